@@ -4,14 +4,16 @@ mod bench;
 mod gpu_bundle;
 mod matrix;
 mod needs;
+mod row;
 mod test_all;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 const USAGE: &str = "\
-usage: cargo xtask test-all [--install] [FILTER]   run the matrix, or the rows whose names hold FILTER
+usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows whose names hold every WORD;
+                                                   --install installs what is missing, --long adds the slow rows
        cargo xtask bench shm|tcp [RUNS]            time the kernels beside MPI and OpenSHMEM
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
 
@@ -19,10 +21,14 @@ fn main() -> Result<()> {
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["test-all", "--install", ref filter @ ..] if filter.len() <= 1 => {
-            needs::install().and_then(|()| test_all::run(filter.first().copied()))
+        ["test-all", ref rest @ ..] => {
+            let (options, words): (Vec<&str>, Vec<&str>) = rest.iter().partition(|word| word.starts_with('-'));
+            ensure!(options.iter().all(|option| ["--install", "--long"].contains(option)), USAGE);
+            if options.contains(&"--install") {
+                needs::install()?;
+            }
+            test_all::run(&words, options.contains(&"--long"))
         }
-        ["test-all", ref filter @ ..] if filter.len() <= 1 => test_all::run(filter.first().copied()),
         ["bench", link @ ("shm" | "tcp")] => bench::run(link, 5),
         ["bench", link @ ("shm" | "tcp"), runs] => bench::run(link, runs.parse()?),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),

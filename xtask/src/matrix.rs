@@ -1,125 +1,132 @@
-//! The rows of the test matrix.
+//! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
 
-use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, NAMESPACES, Need, OPEN_MPI};
+use crate::needs::{GPU, HIP_HEADERS, LIBFABRIC, NAMESPACES, Need};
+use crate::row::Row;
 
-pub struct Row {
-    pub name: &'static str,
-    pub needs: &'static [Need],
-    /// A shell command. `runtime/tests/suite/launcher.rs` explains the `TEST_` variables.
-    pub command: String,
+/// The features that take a system library.
+const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC)];
+/// The other features of `lamellae`.
+const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu"];
+/// The tests that hold on every backend and under every launcher of processes.
+const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
+const RUN: &str = "lamellae-run";
+
+/// The runtime's and the examples' tests, in one build.
+struct Build {
+    features: String,
 }
 
-/// The runtime's suite and the examples' tests, built with `features`, on the modules or tests that `filters` name.
-fn suite(features: &str, filters: &str) -> String {
-    format!(
-        "cargo test -q -p lamellae -p lamellae-examples --features '{features}' --test suite --test programs -- {filters}"
-    )
+impl Build {
+    /// Runs the modules or tests of the suite that `filters` name.
+    fn suite(&self, filters: &str) -> String {
+        self.test(&format!("--test suite --test programs -- {filters}"))
+    }
+
+    fn test(&self, arguments: &str) -> String {
+        format!("cargo test -q -p lamellae -p lamellae-examples --features '{}' {arguments}", self.features)
+    }
 }
 
 pub fn rows() -> Vec<Row> {
-    let row = |name, needs, command: &str| Row { name, needs, command: command.into() };
-    let plain = |filters: &str| suite("", filters);
-    let full = |filters: &str| suite("libfabric pmix gpu", filters);
-    let fabric = "LAMELLAE_BACKEND=libfabric LAMELLAE_NODE_SHORTCUT=off TEST_NETWORK=libfabric";
-    let everything = "portable:: concurrent:: faults:: launched::";
+    // Every row that takes a feature shares this build, which has each network whose library is installed.
+    let networks = NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| feature);
+    let full = Build { features: networks.chain(OTHER_FEATURES).copied().collect::<Vec<_>>().join(" ") };
+    [lints(), one_host(&full), libfabric(&full), gpu(&full)].concat()
+}
+
+fn lints() -> Vec<Row> {
+    let all: Vec<_> = NETWORKS.iter().map(|(_, need)| *need).collect();
+    let alone = |feature: &str| {
+        let command = format!("cargo clippy -q -p lamellae --no-default-features --features {feature} -- -D warnings");
+        Row::new(format!("clippy, {feature} alone"), command)
+    };
+    let mut rows = vec![
+        Row::new("rustfmt", "cargo fmt --all --check"),
+        Row::new("clippy, default features", "cargo clippy -q --all-targets -- -D warnings"),
+        Row::new("clippy, all features", "cargo clippy -q --workspace --all-features --all-targets -- -D warnings")
+            .needs(&all),
+        Row::new("rustdoc", "RUSTDOCFLAGS='-D warnings' cargo doc -q --workspace --all-features --no-deps --lib")
+            .needs(&all),
+    ];
+    rows.extend(NETWORKS.iter().map(|(feature, need)| alone(feature).needs(&[*need])));
+    rows.extend(OTHER_FEATURES.iter().map(|feature| alone(feature)));
+    rows
+}
+
+fn one_host(full: &Build) -> Vec<Row> {
+    let plain = Build { features: String::new() };
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     vec![
-        row("rustfmt", &[], "cargo fmt --all --check"),
-        row("clippy, default features", &[], "cargo clippy -q --all-targets -- -D warnings"),
-        row(
-            "clippy, all features",
-            &[LIBFABRIC],
-            "cargo clippy -q --workspace --all-features --all-targets -- -D warnings",
-        ),
-        row(
-            "clippy, libfabric without shmem",
-            &[LIBFABRIC],
-            "cargo clippy -q -p lamellae --no-default-features --features libfabric -- -D warnings",
-        ),
-        row(
-            "rustdoc",
-            &[LIBFABRIC],
-            "RUSTDOCFLAGS='-D warnings' cargo doc -q --workspace --all-features --no-deps --lib",
-        ),
-        row(
+        Row::new(
             "loom: ring, doorbell, buffer hand-over",
-            &[],
             "export RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR=target/loom && \
              cargo clippy -q -p lamellae-shmem -p lamellae --lib --tests -- -D warnings && \
              cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
         ),
-        row("units; shmem, 1 2 3 5 8 PEs, lamellae-run", &[], "cargo test -q"),
-        row("shmem, 2 8 PEs, LAMELLAE_PES", &[], &format!("TEST_PES=2,8 TEST_LAUNCHER=self {}", plain(everything))),
-        row(
-            "shmem, 1 3 PEs, mpiexec.hydra",
-            &[HYDRA],
-            &format!("TEST_PES=1,3 TEST_LAUNCHER=hydra {}", plain(&format!("{everything} pmi_conform"))),
-        ),
-        row(
-            "shmem, 4 PEs, 64 MiB of /dev/shm",
-            &[NAMESPACES],
-            &format!("TEST_PES=4 TEST_SMALL_SHM=1 {small_shm} {}", plain("--test-threads 1 portable:: launched::")),
-        ),
-        row("shmem, 4 GiB transfers, 500 restarts of 3 PEs", &[], &format!("TEST_PES=3 {}", plain("--ignored slow::"))),
-        row("local, 1 2 3 5 8 threads", &[], &format!("TEST_LAUNCHER=threads {}", plain("portable:: concurrent::"))),
-        row("sim, 1 2 3 5 8 PEs", &[], &format!("TEST_LAUNCHER=sim {}", plain("portable::"))),
-        row(
-            "shmem, 3 PEs, mpirun.openmpi",
-            &[LIBFABRIC, OPEN_MPI],
-            &format!("TEST_PES=3 TEST_LAUNCHER=openmpi {}", full(everything)),
-        ),
-        row("libfabric alone: conformance, shim, async", &[LIBFABRIC], "cargo test -q -p lamellae-libfabric"),
-        row(
-            "libfabric alone, two hosts",
-            &[LIBFABRIC, NAMESPACES],
-            "cargo test -q -p lamellae-libfabric --test namespaces -- --ignored",
-        ),
-        row(
-            "libfabric tcp, 1 2 3 5 8 PEs, lamellae-run",
-            &[LIBFABRIC],
-            &format!("{fabric} LAMELLAE_OFI_PROVIDER=tcp {}", full(everything)),
-        ),
-        row(
-            "libfabric tcp, 4 GiB transfers",
-            &[LIBFABRIC],
-            &format!("{fabric} LAMELLAE_OFI_PROVIDER=tcp {}", full("--ignored slow::transfers")),
-        ),
-        row(
-            "libfabric shm, 2 3 PEs, lamellae-run",
-            &[LIBFABRIC],
-            &format!("{fabric} LAMELLAE_OFI_PROVIDER=shm TEST_PES=2,3 {}", full(everything)),
-        ),
-        row(
-            "libfabric default, 2 PEs, mpiexec.hydra",
-            &[LIBFABRIC, HYDRA],
-            &format!("{fabric} TEST_PES=2 TEST_LAUNCHER=hydra {}", full(everything)),
-        ),
-        row(
-            "libfabric default, 2 PEs, mpirun.openmpi",
-            &[LIBFABRIC, OPEN_MPI],
-            &format!("{fabric} TEST_PES=2 TEST_LAUNCHER=openmpi {}", full("launched::")),
-        ),
-        row(
-            "shmem and libfabric mixed, 4 PEs on two hosts",
-            &[LIBFABRIC, NAMESPACES],
-            &format!(
-                "TEST_NETWORK=libfabric TEST_PES=4 TEST_LAUNCHER=lamellae-run xtask/two-hosts with {}",
-                full(everything)
-            ),
-        ),
-        row("gpu alone, stand-in CUDA and HIP", &[], "cargo test -q -p lamellae-gpu"),
-        row("gpu, HIP table against its headers", &[HIP_HEADERS], "cargo test -q -p lamellae-gpu --lib -- --ignored"),
-        row(
-            "gpu over shmem and sim, stand-in CUDA and HIP",
-            &[],
-            "cargo test -q -p lamellae -p lamellae-examples --features gpu --test gpu",
-        ),
-        row(
-            "gpu over libfabric tcp, stand-in CUDA and HIP",
-            &[LIBFABRIC],
-            "LAMELLAE_BACKEND=libfabric LAMELLAE_OFI_PROVIDER=tcp \
-             cargo test -q -p lamellae -p lamellae-examples --features 'libfabric pmix gpu' --test gpu",
-        ),
-        row("gpu, real hardware", &[GPU], "cargo xtask gpu-bundle && target/gpu-bundle/run"),
+        Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 5 8", RUN),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("2", "self"),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("8", "self").long(),
+        Row::new("shmem", plain.suite(&format!("{EVERYTHING} pmi_conform"))).on("1 3", "hydra"),
+        Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi"),
+        Row::new(
+            "shmem, 64 MiB of /dev/shm",
+            format!("TEST_SMALL_SHM=1 {small_shm} {}", plain.suite("--test-threads 1 portable:: launched::")),
+        )
+        .on("4", RUN)
+        .needs(&[NAMESPACES]),
+        Row::new("shmem, 4 GiB transfers, 500 restarts", plain.suite("--ignored slow::")).on("3", RUN).long(),
+        Row::new("local", plain.suite("portable:: concurrent::")).on("1 2 3 5 8", "threads"),
+        Row::new("sim", plain.suite("portable::")).on("1 2 3 5 8", "sim"),
+    ]
+}
+
+/// The variables that send all of a job's traffic through `backend`, and fail a job that moved no bytes through it.
+fn only(backend: &str) -> String {
+    format!("LAMELLAE_BACKEND={backend} LAMELLAE_NODE_SHORTCUT=off TEST_NETWORK={backend}")
+}
+
+/// The suite on two hosts, with shared memory inside each and `backend` between them.
+fn mixed(full: &Build, backend: &str) -> Row {
+    let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/two-hosts with");
+    Row::new(format!("{backend} and shmem mixed, two hosts"), format!("{command} {}", full.suite(EVERYTHING)))
+        .on("4", RUN)
+        .needs(&[NAMESPACES])
+}
+
+fn libfabric(full: &Build) -> Vec<Row> {
+    let over = |provider: &str, filters: &str| {
+        let command = format!("{} LAMELLAE_OFI_PROVIDER={provider} {}", only("libfabric"), full.suite(filters));
+        Row::new(format!("libfabric {provider}"), command)
+    };
+    let default = |filters| Row::new("libfabric default", format!("{} {}", only("libfabric"), full.suite(filters)));
+    let rows = [
+        Row::new("libfabric alone: conformance, shim, async", "cargo test -q -p lamellae-libfabric"),
+        Row::new("libfabric alone, two hosts", "cargo test -q -p lamellae-libfabric --test namespaces -- --ignored")
+            .needs(&[NAMESPACES]),
+        over("tcp", EVERYTHING).on("3", RUN),
+        over("tcp", EVERYTHING).on("1 2 5 8", RUN).long(),
+        Row { subject: "libfabric tcp, 4 GiB transfers".into(), ..over("tcp", "--ignored slow::transfers") }
+            .on("2", RUN)
+            .long(),
+        over("shm", EVERYTHING).on("2 3", RUN).long(),
+        default(EVERYTHING).on("2", "hydra").long(),
+        default("launched::").on("2", "openmpi"),
+        mixed(full, "libfabric"),
+        Row::new(
+            "libfabric tcp, gpu stand-ins",
+            format!("LAMELLAE_BACKEND=libfabric LAMELLAE_OFI_PROVIDER=tcp {}", full.test("--test gpu")),
+        )
+        .long(),
+    ];
+    rows.map(|row| row.needs(&[LIBFABRIC])).into()
+}
+
+fn gpu(full: &Build) -> Vec<Row> {
+    vec![
+        Row::new("gpu alone, stand-in CUDA and HIP", "cargo test -q -p lamellae-gpu"),
+        Row::new("gpu, HIP table against its headers", "cargo test -q -p lamellae-gpu --lib -- --ignored")
+            .needs(&[HIP_HEADERS]),
+        Row::new("gpu over shmem and sim, stand-ins", full.test("--test gpu")),
+        Row::new("gpu, real hardware", "cargo xtask gpu-bundle && target/gpu-bundle/run").needs(&[GPU]),
     ]
 }

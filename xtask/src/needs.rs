@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 /// Something that a machine may lack.
+#[derive(Clone, Copy)]
 pub struct Need {
     /// A shell command that succeeds if it is there.
     probe: &'static str,
@@ -34,7 +35,7 @@ pub const GPU: Need = Need {
     besides: "no GPU here; take `cargo xtask gpu-bundle` to a host that has one",
 };
 
-const ALL: [Need; 5] = [LIBFABRIC, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
+const ALL: &[Need] = &[LIBFABRIC, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
 
 impl Need {
     pub fn is_met(&self) -> bool {
