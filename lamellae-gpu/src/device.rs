@@ -53,6 +53,7 @@ struct Inner {
     name: String,
     bus: BusId,
     hdp: HostDataPath,
+    coherent: bool,
 }
 
 /// A driver that has been initialised.
@@ -118,9 +119,10 @@ impl Device {
         let context = describe().map_err(|status| loaded.error(status))?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
         let hdp = HostDataPath::new(options.hdp_flush);
-        let device = Self(Arc::new(Inner { loaded, context, ordinal, name, bus, hdp }));
-        device.include_in_flush(&bus)?;
-        Ok(device)
+        let own = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
+        hdp.include(driver, own).map_err(|status| loaded.error(status))?;
+        let coherent = options.hdp_flush && !hdp.is_needed();
+        Ok(Self(Arc::new(Inner { loaded, context, ordinal, name, bus, hdp, coherent })))
     }
 
     /// Its driver.
@@ -157,6 +159,17 @@ impl Device {
         let bus =
             CStr::from_bytes_until_nul(bus).map_err(|_| Error::Corrupt("a device's address has no end".into()))?;
         self.0.hdp.include(&*self.0.loaded.driver, bus).map_err(|status| self.error(status))
+    }
+
+    /// Whether the driver was asked for its flush register, and named none.
+    pub(crate) fn is_coherent(&self) -> bool {
+        self.0.coherent
+    }
+
+    /// Waits for every copy and kernel. A device that has faulted runs nothing.
+    pub(crate) fn wait_until_idle(&self) {
+        // SAFETY: the call only waits.
+        let _ = self.call(|driver| unsafe { driver.synchronize_device() });
     }
 
     pub(crate) fn bus(&self) -> &BusId {

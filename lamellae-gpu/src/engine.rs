@@ -134,7 +134,7 @@ impl CopyEngine {
             spare: VecDeque::new(),
             bounce: Bounce::new(device, options.staging)?,
             ledgers: BTreeMap::new(),
-            stats: CopyStats { events: options.events.max(1), ..CopyStats::default() },
+            stats: CopyStats { events: options.events.max(2), ..CopyStats::default() },
             failure: None,
         };
         Ok(Self { device: device.clone(), pending: AtomicUsize::new(0), state: Mutex::new(state) })
@@ -150,7 +150,7 @@ impl CopyEngine {
     pub unsafe fn try_copy(&self, transfer: Transfer<'_>, done: Option<&Completion>) -> Result<usize> {
         let Transfer { target, source, len, context, stream } = transfer;
         let mut state = self.state.lock();
-        if !state.has_room()? {
+        if !state.has_room(stream.is_some())? {
             return Ok(0);
         }
         let (target, source, len, piece, done) = match (target, source, stream) {
@@ -176,7 +176,7 @@ impl CopyEngine {
     /// Has `done` finish when everything that is on `stream` now is done. Returns `false` if the ring is full.
     pub fn try_mark(&self, stream: &Stream, context: u64, done: &Completion) -> Result<bool> {
         let mut state = self.state.lock();
-        if !state.has_room()? {
+        if !state.has_room(true)? {
             return Ok(false);
         }
         self.enqueue(&mut state, Some(stream), context, Piece::default(), Some(done), |_| Ok(())).map(|()| true)
@@ -280,8 +280,10 @@ impl State {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    fn has_room(&self) -> Result<bool> {
-        self.check().map(|()| self.stats.in_flight < self.stats.events)
+    /// Callers' streams never hold the whole ring: their kernels may be waiting for a copy on the engine's own.
+    fn has_room(&self, on_callers_stream: bool) -> Result<bool> {
+        let reserved = usize::from(on_callers_stream && self.queues[0].entries.is_empty());
+        self.check().map(|()| self.stats.in_flight + reserved < self.stats.events)
     }
 
     fn queue(&mut self, stream: Option<&Stream>) -> &mut Queue {

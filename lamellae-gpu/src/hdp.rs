@@ -45,8 +45,13 @@ impl HostDataPath {
     }
 
     #[inline]
+    pub(crate) fn is_needed(&self) -> bool {
+        self.needed.load(Acquire)
+    }
+
+    #[inline]
     pub(crate) fn flush(&self) {
-        if !self.needed.load(Acquire) {
+        if !self.is_needed() {
             return;
         }
         fence(SeqCst);

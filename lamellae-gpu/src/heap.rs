@@ -1,13 +1,10 @@
 //! Segments of device memory, shared between the processes of a host.
 
 use std::collections::{BTreeMap, btree_map};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use lamellae_core::{Error, Pe, RemoteSegment, Result, Segment, SegmentId};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::device::BusId;
 use crate::driver::IpcHandle;
@@ -18,9 +15,6 @@ use crate::{Device, DevicePtr, Memory, Stream};
 /// The driver carves smaller allocations out of a block of this size, and an IPC handle shares the whole block.
 const GRANULE: usize = 2 << 20;
 
-/// How often [`DeviceHeap::poll`] asks whether importers have closed.
-const RETRY: Duration = Duration::from_millis(1);
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Key {
@@ -29,19 +23,23 @@ struct Key {
     id: u64,
     len: u64,
     address: DevicePtr,
+    /// 1 if the device is known to have no flush register, so that an importer need not be able to see it.
+    coherent: u64,
     bus: BusId,
     handle: IpcHandle,
 }
 
 /// One PE's segments of device memory, and those of its peers that it has opened.
 ///
-/// A peer's handle is opened once, however often it is attached, and closed with the last detach. A heap never opens a
-/// handle of its own process. A destroyed segment is freed only after every importer has closed it or died.
+/// A peer's handle is opened once, however often it is attached. A heap never opens a handle of its own process. A
+/// destroyed segment is freed only after every importer has closed it or died.
+///
+/// Closing a handle and freeing memory wait for every kernel on the device, and a kernel may be waiting for a peer. So
+/// they happen only in [`reclaim`](Self::reclaim), in [`create`](Self::create) and when the heap is dropped.
 #[derive(Debug)]
 pub struct DeviceHeap {
     stream: Stream,
     owner: Owner,
-    has_condemned: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -52,7 +50,6 @@ struct State {
     live: BTreeMap<u64, Memory>,
     /// Destroyed, but perhaps still open elsewhere.
     condemned: BTreeMap<u64, Memory>,
-    last_try: Instant,
     peers: BTreeMap<Owner, Peer>,
 }
 
@@ -75,13 +72,13 @@ impl DeviceHeap {
     /// An empty heap on `device`.
     pub fn new(device: &Device) -> Result<Self> {
         let ((leases, owner), (live, condemned, peers)) = (Leases::create()?, Default::default());
-        let state = Mutex::new(State { leases, next: 1, live, condemned, last_try: Instant::now(), peers });
-        Ok(Self { stream: device.stream()?, owner, has_condemned: AtomicBool::new(false), state })
+        let state = Mutex::new(State { leases, next: 1, live, condemned, peers });
+        Ok(Self { stream: device.stream()?, owner, state })
     }
 
-    /// Creates a segment of `len` zeroed bytes. It takes up a multiple of 2 MiB.
+    /// Creates a segment of `len` zeroed bytes. It takes up a multiple of 2 MiB. This [reclaims](Self::reclaim) first.
     pub fn create(&self, len: usize) -> Result<Segment> {
-        self.free_condemned(&mut self.state.lock());
+        self.reclaim();
         let device = self.stream.device();
         // Past this, drivers call the size invalid instead of too large.
         let memory = device.allocate(len.clamp(1, 1 << 46).next_multiple_of(GRANULE)).map_err(|error| match error {
@@ -93,7 +90,8 @@ impl DeviceHeap {
             unsafe { self.stream.zero(memory.address(), len) }.and_then(|()| self.stream.synchronize())?;
         }
         let (handle, address, mut state) = (memory.export()?, memory.address(), self.state.lock());
-        let key = Key { owner: self.owner, id: state.next, len: len as u64, address, bus: *device.bus(), handle };
+        let (coherent, bus) = (device.is_coherent().into(), *device.bus());
+        let key = Key { owner: self.owner, id: state.next, len: len as u64, address, coherent, bus, handle };
         state.next += 1;
         state.live.insert(key.id, memory);
         Ok(Segment::new(SegmentId(key.id), None, len, bytemuck::bytes_of(&key).to_vec()))
@@ -104,30 +102,40 @@ impl DeviceHeap {
         self.state.lock().live.get(&id.0).map(Memory::address)
     }
 
-    /// Destroys a segment of this heap. Its memory is freed now if no importer has it open, and otherwise by a later
-    /// [`poll`](Self::poll) or [`create`](Self::create). Freeing waits for the device's running work.
+    /// Destroys a segment of this heap, without waiting. A later [`reclaim`](Self::reclaim) frees its memory.
     pub fn destroy(&self, id: SegmentId) {
         let mut state = self.state.lock();
         if let Some(memory) = state.live.remove(&id.0) {
             state.condemned.insert(id.0, memory);
-            self.free_condemned(&mut state);
         }
     }
 
-    /// Frees destroyed segments that their importers have closed. With none waiting it costs one load.
-    #[inline]
-    pub fn poll(&self) {
-        if self.has_condemned.load(Relaxed)
-            && let Some(mut state) = self.state.try_lock().filter(|state| state.last_try.elapsed() >= RETRY)
-        {
-            self.free_condemned(&mut state);
+    /// Closes the handles that are no longer attached, and frees the destroyed segments that no importer has open. If
+    /// there are any, it waits for the device's running work. Other threads may use the heap meanwhile.
+    pub fn reclaim(&self) {
+        let mut state = self.state.lock();
+        let mut closed = Vec::new();
+        for (&owner, peer) in &state.peers {
+            let unused = peer.attached.iter().filter(|(_, attached)| attached.users == 0);
+            closed.extend(unused.map(|(&id, _)| (owner, id)));
         }
-    }
-
-    fn free_condemned(&self, state: &mut State) {
-        state.condemned.retain(|&id, _| !state.leases.revoke(id));
-        state.last_try = Instant::now();
-        self.has_condemned.store(!state.condemned.is_empty(), Relaxed);
+        if !closed.is_empty() {
+            // The long wait comes first and outside the lock, so that closing finds the device idle.
+            MutexGuard::unlocked(&mut state, || self.stream.device().wait_until_idle());
+        }
+        for (owner, id) in closed {
+            if let Some(peer) = state.peers.get_mut(&owner)
+                && peer.attached.get(&id).is_some_and(|attached| attached.users == 0)
+            {
+                peer.attached.remove(&id);
+                peer.leases.let_go(id);
+            }
+        }
+        let State { peers, condemned, leases, .. } = &mut *state;
+        peers.retain(|_, peer| !peer.attached.is_empty());
+        let freed: Vec<_> = condemned.extract_if(.., |&id, _| leases.revoke(id)).collect();
+        drop(state);
+        drop(freed);
     }
 
     /// How many segments hold memory, destroyed ones that wait for an importer included.
@@ -164,7 +172,9 @@ impl DeviceHeap {
                 if key.owner.is_this_process() && key.bus != *device.bus() {
                     return Err(Error::Unreachable(pe));
                 }
-                device.include_in_flush(&key.bus)?;
+                if key.coherent == 0 {
+                    device.include_in_flush(&key.bus)?;
+                }
                 place.insert(Peer { attached: BTreeMap::new(), leases })
             }
         };
@@ -188,19 +198,13 @@ impl DeviceHeap {
         segment.route[0]
     }
 
-    /// Undoes one [`attach`](Self::attach). Closing a handle waits for the device's running work.
+    /// Undoes one [`attach`](Self::attach), without waiting. After the last, a [`reclaim`](Self::reclaim) closes the handle.
     pub fn detach(&self, segment: &RemoteSegment) {
-        let [address, id] = segment.route;
-        self.state.lock().peers.retain(|_, peer| {
-            if let Some(attached) = peer.attached.get_mut(&id).filter(|attached| attached.address == address) {
-                attached.users -= 1;
-                if attached.users == 0 {
-                    peer.attached.remove(&id);
-                    peer.leases.let_go(id);
-                }
-            }
-            !peer.attached.is_empty()
-        });
+        let ([address, id], peers) = (segment.route, &mut self.state.lock().peers);
+        let mut with_id = peers.values_mut().filter_map(|peer| peer.attached.get_mut(&id));
+        if let Some(attached) = with_id.find(|attached| attached.address == address && attached.users > 0) {
+            attached.users -= 1;
+        }
     }
 }
 

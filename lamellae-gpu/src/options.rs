@@ -35,7 +35,8 @@ pub struct Options {
     pub vendor: Option<Vendor>,
     /// The device's number, among those that the driver shows to this process. By default 0.
     pub device: usize,
-    /// How many copies may be in flight, each with its event. By default 400, and at least 1.
+    /// How many copies may be in flight, each with its event. By default 400, and at least 2: one is kept for the
+    /// engine's own stream.
     pub events: usize,
     /// Bytes of pinned memory through which copies to and from ordinary host memory go. By default 8 MiB, and at least
     /// 4 KiB.

@@ -18,7 +18,8 @@ use crate::{Address, CopyEngine, Device, DeviceHeap, Options, Transfer};
 ///
 /// A host transport, its *carrier*, takes its messages and barriers and notices a peer's death. A context's local
 /// buffers are host memory; to copy from device to device, give [`DeviceHeap::mapped`] addresses to the
-/// [engine](Self::engine).
+/// [engine](Self::engine). Creating, destroying and detaching a segment [reclaim](DeviceHeap::reclaim), and so may wait
+/// for the device's kernels.
 pub struct Gpu(Arc<Shared>);
 
 struct Shared {
@@ -89,6 +90,7 @@ unsafe impl CommMem for Gpu {
 
     unsafe fn destroy_segment(&self, id: SegmentId) {
         self.0.heap.destroy(id);
+        self.0.heap.reclaim();
     }
 
     fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
@@ -101,6 +103,7 @@ unsafe impl CommMem for Gpu {
 
     unsafe fn detach(&self, segment: &RemoteSegment) {
         self.0.heap.detach(segment);
+        self.0.heap.reclaim();
     }
 
     fn locate(&self, _address: *const u8) -> Option<(SegmentId, usize)> {
@@ -119,7 +122,6 @@ impl CommProgress for Gpu {
     }
 
     fn poll(&self) -> Result<bool> {
-        self.0.heap.poll();
         self.spread(self.0.engine.poll().and_then(|copied| Ok(self.0.carrier.poll()? || copied)))
     }
 

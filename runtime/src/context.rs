@@ -126,12 +126,18 @@ impl Runtime {
 
     fn start_slow_quiet(&self, stream: Option<&Stream>) -> Result<Completion> {
         let done = Completion::new();
-        if !self.all_mapped() {
-            stream.map_or_else(|| self.transport.quiet_all(&done), |stream| stream.context.quiet(&done))?;
-            self.emulation.watch(&done);
-        }
+        self.quiet_host(stream, &done)?;
         self.gpu.quiet(stream.map(|stream| stream.id), &done)?;
         Ok(done)
+    }
+
+    /// Holds `done` until the operations on host memory of `stream`, or of every stream, are complete.
+    pub(crate) fn quiet_host(&self, stream: Option<&Stream>, done: &Completion) -> Result<()> {
+        if !self.all_mapped() {
+            stream.map_or_else(|| self.transport.quiet_all(done), |stream| stream.context.quiet(done))?;
+            self.emulation.watch(done);
+        }
+        Ok(())
     }
 
     /// Completes `stream`, or every stream.

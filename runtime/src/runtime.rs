@@ -164,8 +164,13 @@ impl Runtime {
     /// Frees what has been dropped here, and what peers have said is free.
     pub(crate) fn reap(&self) -> Result<()> {
         self.pass(Mode::Transport)?;
-        while self.objects.has_chores() && self.do_chores().map_err(|error| self.fail(error))? {}
-        Ok(())
+        let mut waited = false;
+        loop {
+            while self.objects.has_chores() && self.do_chores().map_err(|error| self.fail(error))? {}
+            // Waiting once is enough for what was dropped before this call, and other threads may go on dropping.
+            let Some(done) = self.objects.parked_on_host().filter(|_| !waited) else { return Ok(()) };
+            waited = self.settle("freeing a region", &done).map(|_| true)?;
+        }
     }
 
     /// The same, unless this is no place to run the destructors of the program's values.
@@ -234,7 +239,7 @@ impl Runtime {
             Control::Unstage => self.unstage(body),
             Control::Atomic => self.serve_atomic(from, body),
             Control::Fetched => self.emulation.receive(body),
-            Control::Device => self.gpu.receive(from, body),
+            Control::Device => self.gpu.receive(self, from, body),
         }
     }
 

@@ -174,7 +174,7 @@ impl Settings {
             gpu: GpuSettings {
                 hip: optional(overrides, "LAMELLAE_GPU", |text| choice(text, &[("cuda", false), ("hip", true)]))?,
                 device: optional(overrides, "LAMELLAE_GPU_DEVICE", |text| number(text, 0, 1023))?,
-                events: get(overrides, "LAMELLAE_GPU_EVENTS", |text| number(text, 1, 65_536))?,
+                events: get(overrides, "LAMELLAE_GPU_EVENTS", |text| number(text, 2, 65_536))?,
                 staging: get(overrides, "LAMELLAE_GPU_STAGING", |text| size(text, "64K", "1G"))?,
                 hdp_flush: get(overrides, "LAMELLAE_GPU_HDP_FLUSH", |text| {
                     choice(text, &[("on", true), ("off", false)])

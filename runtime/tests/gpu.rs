@@ -5,13 +5,16 @@
 
 #[path = "../../lamellae-gpu/tests/device/common/drivers.rs"]
 mod drivers;
+#[path = "suite/patterns.rs"]
+mod patterns;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lamellae::gpu::DeviceRegion;
-use lamellae::{Am, Builder, Error, Sum, Team, World};
+use lamellae::{Am, Builder, Error, Sum, World};
 use lamellae_core::sim;
+use patterns::{pattern, ring};
 use serde::{Deserialize, Serialize};
 
 const PATHS: [(&str, &str); 2] = [("LAMELLAE_NODE_SHORTCUT", "on"), ("LAMELLAE_NODE_SHORTCUT", "off")];
@@ -39,16 +42,6 @@ fn job(pes: usize, program: impl Fn(&World) -> Result<()> + Sync) {
 
 fn is_relayed() -> bool {
     std::env::var("LAMELLAE_NODE_SHORTCUT").is_ok_and(|value| value == "off")
-}
-
-/// This PE, the next and the previous.
-fn ring(team: &Team) -> (usize, usize, usize) {
-    let (me, pes) = (team.my_pe(), team.num_pes());
-    (me, (me + 1) % pes, (me + pes - 1) % pes)
-}
-
-fn pattern(seed: usize, len: usize) -> Vec<u64> {
-    (0..len).map(|index| (seed * 1_000_003 + index * 7 + 1) as u64).collect()
 }
 
 fn filled(world: &World, words: &[u64]) -> Result<DeviceRegion<u64>> {
@@ -94,7 +87,7 @@ fn any_mix_of_host_and_device_on_two_pes() {
 
 #[test]
 fn any_mix_on_three_pes_with_tiny_rings() {
-    job_with(Builder::new().pes(3).gpu_events(1).gpu_staging(64 << 10), |world| every_mix(world, &[3, 20_001]));
+    job_with(Builder::new().pes(3).gpu_events(2).gpu_staging(64 << 10), |world| every_mix(world, &[3, 20_001]));
 }
 
 #[test]
@@ -162,6 +155,29 @@ fn fence_and_contexts(world: &World) -> Result<()> {
         world.barrier_all()?;
     }
     Ok(())
+}
+
+/// Nobody awaits the gets.
+fn quiet_covers_gets_into_the_device(world: &World) -> Result<()> {
+    let ((me, next, _), context) = (ring(world), world.context()?);
+    let (host, device) = (world.region::<u64>(40_000)?, world.device_region::<u64>(30_000)?);
+    host.local().put(0, &pattern(me, 40_000)).and_then(|()| world.barrier())?;
+    for round in 0..3 {
+        let part = if round == 0 { host.at(next).via(&context) } else { host.at(next) };
+        drop(part.get_into_async(round, &device));
+        match round {
+            0 => context.quiet()?,
+            1 => world.quiet()?,
+            _ => world.barrier()?,
+        }
+        assert!(device.local().to_vec()? == pattern(next, 40_000)[round..][..30_000], "round {round}");
+    }
+    Ok(())
+}
+
+#[test]
+fn quiet_and_barrier_complete_a_get_from_a_host_region() {
+    job_with(Builder::new().pes(2).gpu_staging(64 << 10), quiet_covers_gets_into_the_device);
 }
 
 #[test]
@@ -351,6 +367,7 @@ mod standin {
             options.hosts = hosts;
             let program = |world: &World| {
                 assert_eq!(world.device_region::<u8>(1)?.at(ring(world).1).device_ptr()?, None);
+                quiet_covers_gets_into_the_device(world)?;
                 every_mix(world, &[1, 3001]).and_then(|()| fence_and_contexts(world)).and_then(|()| collectives(world))
             };
             let builder = Builder::new().gpu_device(0).gpu_staging(128 << 10).node_shortcut(true);
@@ -369,12 +386,11 @@ mod standin {
         observe(Builder::new().gpu_events(7).log(lamellae::LogLevel::Info), program, check);
     }
 
-    #[test]
-    fn a_driver_failure_ends_the_job_with_its_cause() {
+    fn failure_ends_the_job(operation: &str) {
         let program = |world: &World| {
             let region = world.device_region::<u64>(1)?;
             if world.my_pe() == 1 {
-                drivers::fail_next("query");
+                drivers::fail_next(operation);
             }
             world.sync()?;
             region.at(ring(world).1).put_value(0, 1)?;
@@ -382,6 +398,111 @@ mod standin {
         };
         let check = |passed: bool, log: &str| assert!(!passed && log.contains("an injected failure"), "{log}");
         observe(Builder::new().pes(2), program, check);
+    }
+
+    #[test]
+    fn a_failed_copy_ends_the_job_with_its_cause() {
+        failure_ends_the_job("copy");
+    }
+
+    #[test]
+    fn a_failed_record_ends_the_job_with_its_cause() {
+        failure_ends_the_job("record");
+    }
+
+    #[test]
+    fn a_failed_query_ends_the_job_with_its_cause() {
+        failure_ends_the_job("query");
+    }
+
+    #[test]
+    fn a_part_that_cannot_be_imported_is_relayed_with_a_warning() {
+        let program = |world: &World| {
+            let (me, next, previous) = ring(world);
+            world.gpu()?;
+            if me == 1 {
+                drivers::fail_next("open");
+            }
+            let region = world.device_region::<u64>(100)?;
+            assert_eq!(region.at(next).device_ptr()?.is_none(), me == 1 || is_relayed());
+            region.at(next).put(0, &pattern(me, 100)).and_then(|()| world.barrier())?;
+            assert_eq!(region.local().to_vec()?, pattern(previous, 100));
+            Ok(())
+        };
+        let warned = |log: &str| log.contains("PE 1 cannot map the GPU memory of PE 0") && log.contains("injected");
+        let check = |passed: bool, log: &str| assert!(passed && warned(log) != log.contains("\"off\""), "{log}");
+        observe(Builder::new().pes(2), program, check);
+    }
+
+    #[test]
+    fn an_absent_driver_fails_the_allocation_and_the_job_goes_on() {
+        if drivers::folder().is_none() {
+            return drivers::runs().for_each(|mut run| {
+                run.install("/nowhere".as_ref());
+                run.start(&[]);
+                run.pass().lines().filter(|line| line.contains("not run")).for_each(|line| println!("{line}"));
+            });
+        }
+        let program = |world: &World| {
+            let outcome = world.device_region::<u8>(1);
+            let maps = std::fs::read_to_string("/proc/self/maps")?;
+            if maps.contains("/libcuda.so") || maps.contains("/libamdhip64.so") {
+                println!("not run: this machine has a driver for {:?}", drivers::vendor());
+            } else {
+                let Err(Error::Gpu { pe: 0, detail, .. }) = outcome else { panic!("{outcome:?}") };
+                assert!(detail.contains("cannot be loaded") && detail.contains("LD_LIBRARY_PATH"), "{detail}");
+            }
+            assert_eq!(world.all_reduce(1, Sum)?, 2);
+            anyhow::Ok(())
+        };
+        Builder::new().pes(2).run(program).unwrap();
+    }
+
+    /// PE 1 has a kernel that waits for PE 0, which first needs PE 1 to free regions, run handlers and serve transfers.
+    #[test]
+    fn a_kernel_that_waits_for_a_peer_holds_nothing_else_up() {
+        job_with(Builder::new().pes(2).gpu_events(16), |world| {
+            let (device, flag, data) = (world.gpu()?, filled(world, &[0])?, filled(world, &[7; 40])?);
+            let (inbox, freed, sent) = (filled(world, &[0; 40])?, filled(world, &[0])?, filled(world, &[0])?);
+            // SAFETY: the stand-in only looks for the name in the image.
+            let (stream, spin) = (device.stream()?, unsafe { device.load_kernel(b"spin", c"spin") }?);
+            if world.my_pe() == 1 {
+                // SAFETY: the kernel reads one word of a region that outlives it.
+                unsafe { spin.launch(&stream, 1, 1, &[0, flag.device_ptr(), 1]) }?;
+            }
+            let sent = (world.my_pe() == 0).then_some(sent);
+            drop(freed);
+            world.quiesce()?;
+            if let Some(sent) = sent {
+                // By now PE 1 has used every event or slot that its stream may have.
+                std::thread::sleep(Duration::from_millis(200));
+                for _ in 0..3 {
+                    assert_eq!(world.call(1, Stamp(sent.clone()))?, 1);
+                }
+                flag.at(1).put_value(0, 1)?;
+            } else {
+                let context = world.context()?;
+                for at in 0..40 {
+                    inbox.at(0).via(&context).on(&stream).put_from(at, &data.sub_region(at..=at)?)?;
+                    // In one's own memory, a copy takes an event and no slot.
+                    inbox.local().via(&context).on(&stream).put_from(at, &data.sub_region(at..=at)?)?;
+                }
+            }
+            world.barrier()?;
+            assert_eq!(inbox.local().to_vec()?, [7; 40]);
+            Ok(())
+        });
+    }
+
+    #[test]
+    fn trimming_gives_dropped_regions_back_to_the_driver() {
+        job(2, |world| {
+            let before = world.gpu()?.memory_info()?;
+            drop(world.device_region::<u8>(5 << 20)?);
+            world.trim_gpu()?;
+            assert_eq!((world.gpu()?.memory_info()?, drivers::count("imported")), (before, 0));
+            Ok(())
+        });
     }
 
     #[test]

@@ -28,11 +28,12 @@ fn known(device: i32) -> Outcome<i32> {
 }
 
 fn bus(device: i32) -> String {
-    format!("0000:{:02x}:00.0", 0x40 + device)
+    let domain = if std::env::var_os("STANDIN_HIDDEN").is_some() { std::process::id() } else { 0 };
+    format!("{domain:04x}:{:02x}:00.0", 0x40 + device)
 }
 
 /// Counts a call, and runs it unless it is to fail. `body` gets the thread's device.
-fn enter(name: &str, operation: &'static str, body: impl FnOnce(&mut Machine, Outcome<i32>) -> Outcome) -> u32 {
+fn enter(name: &str, operation: &'static str, body: impl Fn(&mut Machine, Outcome<i32>) -> Outcome) -> u32 {
     let (mut machine, is_cuda) = (machine(), name.starts_with("cu"));
     *machine.calls.entry(operation).or_default() += 1;
     if is_cuda && !machine.initialized && operation != "init" {
@@ -42,7 +43,14 @@ fn enter(name: &str, operation: &'static str, body: impl FnOnce(&mut Machine, Ou
         return LAUNCH_FAILED;
     }
     let device = if is_cuda { CONTEXT.get().ok_or(INVALID_CONTEXT) } else { Ok(HIP_DEVICE.get()) };
-    body(&mut machine, device).err().unwrap_or(0)
+    loop {
+        match body(&mut machine, device) {
+            Err(BLOCKED) => drop(machine),
+            outcome => return outcome.err().unwrap_or(0),
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        machine = crate::machine();
+    }
 }
 
 /// Exports each body under one or two names. `operation` is what a test calls it.

@@ -11,8 +11,8 @@
 //!
 //! It cannot run GPU code. A kernel is a function here with the same name, which must occur in the loaded image.
 //!
-//! `STANDIN_DEVICES` sets the number of devices (2), and `STANDIN_COHERENT` takes their flush registers away. Tests reach
-//! the functions named `standin_*` through the loader.
+//! `STANDIN_DEVICES` sets the number of devices (2), and `STANDIN_COHERENT` takes their flush registers away. With
+//! `STANDIN_HIDDEN`, no two processes see the same devices. Tests reach the functions named `standin_*` through the loader.
 
 mod exports;
 mod memory;
@@ -31,6 +31,8 @@ const INVALID_HANDLE: u32 = 400;
 const NOT_FOUND: u32 = 500;
 const NOT_READY: u32 = 600;
 const LAUNCH_FAILED: u32 = 719;
+/// No driver's code: the call has to wait for a kernel, and is made again once other threads have had a turn.
+const BLOCKED: u32 = u32::MAX;
 
 type Outcome<T = ()> = Result<T, u32>;
 

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::memory::Spaces;
-use crate::{INVALID_HANDLE, NOT_FOUND, NOT_READY, Outcome, require, violation};
+use crate::{BLOCKED, INVALID_HANDLE, NOT_FOUND, NOT_READY, Outcome, require, violation};
 
 /// The kernels of the tests and examples. Each takes a target, a source and a count.
-const KERNELS: [&str; 2] = ["add_one", "diffuse"];
+/// `spin` holds up its stream until the word at its source is the count.
+const KERNELS: [&str; 3] = ["add_one", "diffuse", "spin"];
 
 pub(crate) enum Work {
     Copy { target: u64, source: u64, len: u64 },
@@ -57,16 +58,16 @@ impl Queues {
     /// Does a stream's work until `until` items are done.
     pub(crate) fn run(&mut self, memory: &Spaces, stream: u64, until: u64) -> Outcome {
         let stream = self.streams.get_mut(&stream).ok_or(INVALID_HANDLE)?;
-        while let Some(work) = stream.waiting.pop_front_if(|_| stream.done < until) {
+        while let Some(work) = stream.waiting.pop_front_if(|work| stream.done < until && !work.is_spinning(memory)) {
             work.run(memory).unwrap_or_else(|_| violation("queued work reaches outside its allocation"));
             stream.done += 1;
         }
-        Ok(())
+        require(stream.done >= until || stream.waiting.is_empty(), BLOCKED)
     }
 
     pub(crate) fn run_device(&mut self, memory: &Spaces, device: i32) -> Outcome {
         let streams: Vec<_> = self.streams.iter().filter(|(_, stream)| stream.device == device).map(|s| *s.0).collect();
-        streams.into_iter().try_for_each(|stream| self.run(memory, stream, u64::MAX))
+        streams.into_iter().map(|stream| self.run(memory, stream, u64::MAX)).fold(Ok(()), Result::and)
     }
 
     pub(crate) fn waiting(&self) -> u64 {
@@ -97,7 +98,7 @@ impl Queues {
         let Some((stream, place)) = event.mark.filter(is_ahead) else { return Ok(()) };
         event.queries += 1;
         require(event.queries >= 3, NOT_READY)?;
-        self.run(memory, stream, place)
+        self.run(memory, stream, place).map_err(|code| if code == BLOCKED { NOT_READY } else { code })
     }
 
     pub(crate) fn load(&mut self, image: String) -> u64 {
@@ -117,6 +118,13 @@ impl Queues {
 }
 
 impl Work {
+    fn is_spinning(&self, memory: &Spaces) -> bool {
+        let &Self::Kernel { function, arguments: [_, source, count], .. } = self else { return false };
+        // SAFETY: `find` checks the word, which is as aligned as its allocation.
+        let differs = |word: *mut u8| unsafe { word.cast::<u64>().read_volatile() } != count;
+        KERNELS[function as usize - 1] == "spin" && memory.find(source, 8).is_ok_and(differs)
+    }
+
     fn run(self, memory: &Spaces) -> Outcome {
         // SAFETY: `find` checks each range, and a kernel's elements are as aligned as its allocation.
         unsafe {
@@ -128,6 +136,7 @@ impl Work {
                     memory.find(target, len)?.copy_from(memory.find(source, len)?, len as usize);
                 }
                 Self::Fill { target, byte, len } => memory.find(target, len)?.write_bytes(byte, len as usize),
+                Self::Kernel { function, .. } if KERNELS[function as usize - 1] == "spin" => {}
                 Self::Kernel { function, threads, arguments: [target, source, count] } => {
                     let word = |base: u64, index: u64| memory.find(base + 8 * index, 8).map(<*mut u8>::cast::<u64>);
                     let cell = |index| word(source, index).map(|cell| f64::from_bits(*cell));

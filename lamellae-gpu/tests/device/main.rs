@@ -62,7 +62,7 @@ fn a_thousand_reallocations_keep_data_right_and_memory_flat() {
             assert_eq!(get(&link, &own).unwrap()[..4], [0, round, pe.me as u64, 0]);
             addresses.push(DeviceHeap::mapped(&own));
             free.push(device.memory_info().unwrap().0);
-            assert!(gpu.heap().segments() <= 2);
+            assert!(gpu.heap().segments() <= 3);
             // No barrier: the owner may well get there before the importer.
             gpu.heap().destroy(segment.id);
             gpu.heap().detach(&next);
@@ -84,12 +84,17 @@ fn the_owner_frees_only_after_the_importer_has_closed() {
         gpu.barrier().unwrap();
         gpu.heap().destroy(segment.id);
         gpu.heap().detach(&first);
+        gpu.heap().reclaim();
         gpu.barrier().unwrap();
+        gpu.heap().reclaim();
         put(&link, &second, 0, &[7; 8]).unwrap();
         assert_eq!((get(&link, &second).unwrap(), gpu.heap().segments()), (vec![7; 8], 1));
         gpu.barrier().unwrap();
         gpu.heap().detach(&second);
-        wait_until(&gpu, &[], || Ok((gpu.heap().segments() == 0).then_some(()))).unwrap();
+        gpu.heap().reclaim();
+        gpu.barrier().unwrap();
+        gpu.heap().reclaim();
+        assert_eq!(gpu.heap().segments(), 0);
         gpu.barrier().unwrap();
         assert!(gpu.attach(pe.next, &key).unwrap_err().to_string().contains("has freed"));
         gpu.shutdown().unwrap();
@@ -162,7 +167,7 @@ fn a_dead_peer_fails_waiting_calls_and_releases_its_imports() {
     assert!(matches!(put(&link, &next, 0, &[2]), Err(Error::PeerFailed { pe: 1, .. })));
     gpu.heap().destroy(segment.id);
     while gpu.heap().segments() > 0 {
-        gpu.heap().poll();
+        gpu.heap().reclaim();
     }
 }
 

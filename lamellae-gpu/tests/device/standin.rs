@@ -44,6 +44,7 @@ fn a_failed_allocation_or_import_leaves_nothing_behind() {
         assert!(gpu.attach(pe.next, &key).is_err());
         gpu.barrier().unwrap();
         gpu.heap().destroy(segment.id);
+        gpu.heap().reclaim();
         assert_eq!(device.memory_info().unwrap(), before);
         gpu.shutdown().unwrap();
     });
@@ -65,8 +66,10 @@ fn handles_open_once_events_are_reused_and_idle_polls_call_nothing() {
         (0..100).for_each(|_| drop(gpu.poll()));
         assert_eq!(([count("query"), count("context")], count("event")), (calls, 5));
         gpu.heap().detach(&first);
+        gpu.heap().reclaim();
         assert_eq!(get(&link, &second).unwrap(), [1; 100]);
         gpu.heap().detach(&second);
+        gpu.heap().reclaim();
         assert_eq!(count("imported"), 0);
         gpu.shutdown().unwrap();
     });
@@ -95,6 +98,23 @@ fn hip_flushes_its_own_device_and_its_peers() {
 #[test]
 fn coherent_hardware_is_not_flushed() {
     job_with(2, &[("STANDIN_COHERENT", "1")], |pe| assert_eq!(flushed(pe, true), 0));
+}
+
+#[test]
+fn a_hidden_device_is_mapped_unless_it_needs_a_flush() {
+    let attaches = |pe: &Pe| {
+        let Node { gpu, .. } = pe.open();
+        let attached = gpu.attach(pe.next, &pe.create(&gpu, 64).1).is_ok();
+        gpu.shutdown().map(|()| attached).unwrap()
+    };
+    let check = |pe: &Pe| {
+        let needs_flush = drivers::vendor() == Some(Vendor::Hip) && std::env::var_os("STANDIN_COHERENT").is_none();
+        assert_eq!(attaches(pe), !needs_flush);
+    };
+    job_with(2, &[("STANDIN_HIDDEN", "1")], check);
+    if drivers::folder().is_none() {
+        job_with(2, &[("STANDIN_HIDDEN", "1"), ("STANDIN_COHERENT", "1")], check);
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use lamellae_core::{Completion, Pe};
 
+use crate::objects::Value;
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
@@ -38,8 +39,12 @@ impl Gpu {
         Ok(())
     }
 
-    pub(crate) fn receive(&self, _: Pe, _: &[u8]) -> Result<()> {
+    pub(crate) fn receive(&self, _: &Runtime, _: Pe, _: &[u8]) -> Result<()> {
         Err(Error::Decode("it is for a GPU, and this build has no `gpu` feature".into()))
+    }
+
+    pub(crate) fn is_device_memory(_: &Value) -> bool {
+        false
     }
 
     pub(crate) fn abandon(&self) {}

@@ -46,7 +46,7 @@ impl Turn<'_> {
             self.agree_after_reaping(call).await?;
             let block = DeviceBlock::create(self.team, layout::<T>(len, 1)?.size(), type_digest::<T>());
             match self.all_or_none(block.as_ref().map(|block| block.segment.key.clone())).await {
-                Err(Error::OutOfMemory { .. }) if attempts.next() < Some(ATTEMPTS) => {}
+                Err(Error::OutOfMemory { .. }) if attempts.next() < Some(ATTEMPTS) => rt.quiet_async(None).await?,
                 keys => break keys.and_then(|keys| Ok((block?, keys)))?,
             }
         };

@@ -1,14 +1,13 @@
 //! Device regions where host memory is expected: as the local end of a put or get on a host region, and in collectives.
 
-use std::borrow::Cow;
-
 use lamellae_core::Completion;
+use lamellae_gpu::{Address, DevicePtr, Transfer};
 
 use super::DeviceRegion;
-use crate::progress::Duty;
+use super::pieces::{finished, report, until};
 use crate::runtime::Runtime;
-use crate::team::Private;
-use crate::{Data, DataMut, Element, Error, Part, Pending, Result};
+use crate::team::region_data;
+use crate::{Element, Error, Part, Pending, Result};
 
 /// A long copy goes through a host buffer of about this many bytes.
 const PIECE: usize = 1 << 20;
@@ -38,10 +37,19 @@ impl<T: Element> Part<'_, T> {
         target.team().rt.complete_uploads()
     }
 
-    /// Starts a [`get_into`](Self::get_into). Await it: a [`quiet`](crate::World::quiet) covers only its first half.
+    /// Starts a [`get_into`](Self::get_into).
     pub fn get_into_async(self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
-        let (get, own) = (self.get_async(index, target.len()), target.clone());
-        Pending::spawn(&target.team().rt, Duty::Work, async move { own.store(&get.await?, Private) })
+        Pending::start(|| {
+            let (rt, stream, mut got) = (target.team().rt.clone(), self.stream_of(&target.team().rt)?.id, None);
+            // SAFETY: the vector goes to a piece, which is dropped early only after the transport has let go of it.
+            let buffer = unsafe { self.start_get(index, target.len(), &mut got) }?;
+            let (adding, done) = (rt.gpu.pieces.adding(&rt).map_err(|error| rt.fail(error))?, Completion::new());
+            let (shared, to, token) = (rt.clone(), target.device_ptr(), done.begin());
+            adding.add(Some(stream), async move { report(Some(token), upload(&shared, got, buffer, to).await) });
+            rt.engine.notify();
+            let shared = rt.clone();
+            Ok(Pending::watch(&rt, async move { shared.completed(&done).await.map(drop) }))
+        })
     }
 
     /// Checks `len` elements from `index`, and then calls `copy` with the start of each piece and a buffer for it.
@@ -55,6 +63,26 @@ impl<T: Element> Part<'_, T> {
     }
 }
 
+/// Copies `buffer` to `target` once it has been `got`. The calling piece keeps that memory from being freed.
+async fn upload<T: Element>(rt: &Runtime, got: Option<Completion>, buffer: Vec<T>, target: DevicePtr) -> Result<()> {
+    finished(&got.unwrap_or_default()).await?;
+    let (engine, bytes, mut at) = (&rt.gpu.opened().engine, bytemuck::cast_slice::<T, u8>(&buffer), 0);
+    while at < bytes.len() {
+        until(|| {
+            let (target, source) =
+                (Address::Device(target + at as u64), Address::Host(bytes[at..].as_ptr().cast_mut()));
+            // SAFETY: the rest of both ranges; a host source is read before the call returns.
+            let taken = unsafe { engine.try_copy(Transfer::new(target, source, bytes.len() - at), None) }?;
+            at += taken;
+            Ok(taken > 0)
+        })
+        .await?;
+    }
+    let done = Completion::new();
+    engine.quiet(Some(0), &done)?;
+    finished(&done).await
+}
+
 impl Runtime {
     /// Waits for this thread's copies into its own device.
     fn complete_uploads(&self) -> Result<()> {
@@ -64,26 +92,4 @@ impl Runtime {
     }
 }
 
-macro_rules! data {
-    ($($ty:ty),*) => {$(
-        impl<T: Element> Data for $ty {
-            type Element = T;
-
-            fn elements(&self, _: Private) -> Result<Cow<'_, [T]>> {
-                self.local().to_vec().map(Cow::Owned)
-            }
-        }
-
-        impl<T: Element> DataMut for $ty {
-            fn lend(&mut self, _: Private) -> Option<&mut [T]> {
-                None
-            }
-
-            fn store(&self, result: &[T], _: Private) -> Result<()> {
-                self.local().put(0, result).and_then(|()| self.team().rt.complete_uploads())
-            }
-        }
-    )*};
-}
-
-data!(DeviceRegion<T>, &DeviceRegion<T>);
+region_data!(DeviceRegion, |region| region.team().rt.complete_uploads());

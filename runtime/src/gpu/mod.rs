@@ -16,6 +16,7 @@
 mod allocate;
 mod host;
 mod part;
+mod pieces;
 mod region;
 mod relay;
 
@@ -27,15 +28,18 @@ use lamellae_gpu::{CopyEngine, DeviceHeap, Options};
 pub use lamellae_gpu::{CopyStats, Device, DevicePtr, Kernel, Stream, Vendor};
 use parking_lot::Mutex;
 pub use part::DevicePart;
+use pieces::Pieces;
 pub use region::DeviceRegion;
 use relay::Relay;
 
+use crate::objects::Value;
 use crate::runtime::Runtime;
 use crate::{Error, LogLevel, Result, World};
 
 /// One PE's use of a GPU, and the hooks through which the rest of the runtime drives it.
 #[derive(Default)]
 pub(crate) struct Gpu {
+    pieces: Pieces,
     /// Made when some region first has a part that is not mapped.
     relay: OnceLock<Relay>,
     open: OnceLock<Open>,
@@ -87,14 +91,18 @@ impl Gpu {
     /// Whether a transfer may be in flight.
     #[inline]
     pub(crate) fn is_busy(&self) -> bool {
-        self.open.get().is_some_and(|open| open.engine.is_busy() || self.relay.get().is_some_and(Relay::is_busy))
+        self.open.get().is_some_and(|open| open.engine.is_busy() || self.pieces.is_busy())
     }
 
     #[inline]
     pub(crate) fn poll(&self, rt: &Runtime) -> Result<bool> {
         let Some(open) = self.open.get() else { return Ok(false) };
-        open.heap.poll();
-        Ok(open.engine.poll()? | self.relay.get().map_or(Ok(false), |relay| relay.poll(rt))?)
+        Ok(open.engine.poll()? | self.pieces.poll(rt)?)
+    }
+
+    /// Whether transfers of the GPU's can refer to this value of an object.
+    pub(crate) fn is_device_memory(value: &Value) -> bool {
+        value.is::<region::DeviceBlock>()
     }
 
     /// A finished copy wakes nobody.
@@ -112,17 +120,20 @@ impl Gpu {
 
     /// Holds `done` until the transfers of one stream, or of all, are complete.
     pub(crate) fn quiet(&self, stream: Option<u64>, done: &Completion) -> Result<()> {
-        self.relay.get().inspect(|relay| relay.quiet(stream, done));
+        self.pieces.quiet(stream, done);
         Ok(self.open.get().map_or(Ok(()), |open| open.engine.quiet(stream, done))?)
     }
 
-    pub(crate) fn receive(&self, from: Pe, body: &[u8]) -> Result<()> {
-        self.relay.get().ok_or_else(|| Error::Decode("it is for a GPU that is not in use".into()))?.receive(from, body)
+    pub(crate) fn receive(&self, rt: &Runtime, from: Pe, body: &[u8]) -> Result<()> {
+        self.relay
+            .get()
+            .ok_or_else(|| Error::Decode("it is for a GPU that is not in use".into()))?
+            .receive(rt, from, body)
     }
 
     /// Fails every transfer, once the job has ended. Afterwards no host buffer of the program's is touched.
     pub(crate) fn abandon(&self) {
-        self.relay.get().inspect(|relay| relay.abandon());
+        self.pieces.abandon();
         self.open.get().inspect(|open| open.engine.close(&lamellae_core::Error::Closed));
     }
 
@@ -163,6 +174,19 @@ impl World {
                 "cannot select GPU {number}: this PE already uses GPU {current}; select before the first device region"
             ))),
         }
+    }
+
+    /// Gives the memory of dropped device regions back to the driver. Collective.
+    ///
+    /// It [quiesces](Self::quiesce), and waits for the kernels on every device that has such memory. Allocating a device
+    /// region reuses that memory without this call; it is for making room for another library.
+    pub fn trim_gpu(&self) -> Result<()> {
+        self.quiesce()?;
+        // The importers close in the first round, so the owners can free in the second.
+        (0..2).try_for_each(|_| {
+            self.rt.gpu.open.get().inspect(|open| open.heap.reclaim());
+            self.sync()
+        })
     }
 
     /// What this PE's copy engine has done, its high-water mark included. All zero if no device is open.

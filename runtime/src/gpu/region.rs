@@ -54,8 +54,9 @@ impl Drop for DeviceBlock {
 
 /// GPU memory with an equally long part on every PE of a team. Make one with [`Team::device_region`].
 ///
-/// This is a handle: clone it, or send it to the team's members inside a message. The memory is freed when the last
-/// handle anywhere, in flight or not, has gone; the driver then waits for the kernels that are running on the device.
+/// This is a handle: clone it, or send it to the team's members inside a message. Once the last handle anywhere, in
+/// flight or not, has gone, the next device allocation or [`trim_gpu`](crate::World::trim_gpu) frees the memory, and waits
+/// for the kernels that are running on the device to do so.
 ///
 /// A reference to it is [`Data`](crate::Data), so [`broadcast`](Team::broadcast), [`all_reduce`](Team::all_reduce) and the
 /// other collectives take it. They go through host memory, and do not wait for your kernels.

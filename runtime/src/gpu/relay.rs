@@ -9,21 +9,18 @@
 //! | Get | sends a request | copies from the device, puts that to the asker's slot, and answers | empties its slot |
 //!
 //! Serving has slots of its own and waits for nothing that an asker holds, so PEs that flood each other cannot deadlock.
-//! Each piece is a future that any pass of progress polls, because a put has to finish where handlers may not run.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::{self, Poll, Waker};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::{Pod, Zeroable};
-use lamellae_core::{Completion, Context, Epoch, Ledger, Pe, RemoteSegment, Token, racy};
+use lamellae_core::{Completion, Context, Pe, RemoteSegment, Token, racy};
 use lamellae_gpu::{Address, DevicePtr, Pinned, Transfer};
 use parking_lot::Mutex;
 
+use super::pieces::{finished, report, until};
 use super::refusal;
 use super::region::DeviceBlock;
 use crate::context::Direction;
@@ -59,8 +56,6 @@ pub(super) struct Far {
     pub(super) offset: usize,
 }
 
-type Piece = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
-
 pub(super) struct Relay {
     /// Unpinned before the pool is freed.
     pinned: Pinned,
@@ -69,10 +64,6 @@ pub(super) struct Relay {
     /// One for each serving slot, so that completing one piece does not wait for the others.
     contexts: Vec<Box<dyn Context>>,
     answered: [AtomicBool; SLOTS],
-    /// Pieces, and requests that wait for a slot.
-    unfinished: AtomicUsize,
-    /// Locked while they are polled, and before `book`.
-    pieces: Mutex<Vec<Piece>>,
     book: Mutex<Book>,
 }
 
@@ -80,9 +71,8 @@ pub(super) struct Relay {
 struct Book {
     free_to_ask: Vec<usize>,
     free_to_serve: Vec<usize>,
+    /// Those that wait for a slot.
     requests: VecDeque<(Pe, Message)>,
-    /// The pieces that each stream has asked for.
-    ledgers: BTreeMap<u64, Ledger>,
     peers: BTreeMap<Pe, Pool>,
 }
 
@@ -104,8 +94,7 @@ impl Relay {
         let pinned = unsafe { rt.gpu.opened().device.pin(base, pool.shape.len) }.map_err(|error| refusal(rt, error))?;
         let contexts = (0..SLOTS).map(|_| rt.transport.open_context()).collect::<Result<_, _>>()?;
         let book = Book { free_to_ask: (0..SLOTS).collect(), free_to_serve: (0..SLOTS).collect(), ..Book::default() };
-        let (answered, unfinished, pieces) = Default::default();
-        let relay = Self { pinned, pool, slot_len, contexts, answered, unfinished, pieces, book: Mutex::new(book) };
+        let relay = Self { pinned, pool, slot_len, contexts, answered: Default::default(), book: Mutex::new(book) };
         Ok(rt.gpu.relay.get_or_init(|| relay))
     }
 
@@ -128,58 +117,32 @@ impl Relay {
         self.pinned.address() + (number * self.slot_len) as u64
     }
 
-    #[inline]
-    pub(super) fn is_busy(&self) -> bool {
-        self.unfinished.load(SeqCst) > 0
-    }
-
-    /// Advances every piece, and returns whether one finished.
-    pub(super) fn poll(&self, rt: &Runtime) -> Result<bool> {
-        let Some(mut pieces) = self.is_busy().then(|| self.pieces.try_lock()).flatten() else { return Ok(false) };
-        rt.engine.check()?;
-        let mut book = self.book.lock();
-        while !book.requests.is_empty()
-            && let Some(slot) = book.free_to_serve.pop()
-        {
-            let (from, request) = book.requests.pop_front().expect("there is a request");
-            let route = &book.peers.get(&from).ok_or_else(malformed)?.routes[0];
-            let theirs = (route.segment, route.skew + request.slot * self.slot_len);
-            pieces.push(Box::pin(serve(rt.share(), request, slot, theirs)));
-        }
-        drop(book);
-        let (before, mut outcome, mut cx) = (pieces.len(), Ok(()), task::Context::from_waker(Waker::noop()));
-        pieces.retain_mut(|piece| {
-            piece.as_mut().poll(&mut cx).map(|end| outcome = outcome.clone().and(end)).is_pending()
-        });
-        self.unfinished.fetch_sub(before - pieces.len(), SeqCst);
-        outcome.map(|()| pieces.len() < before)
-    }
-
-    pub(super) fn receive(&self, from: Pe, mut body: &[u8]) -> Result<()> {
+    pub(super) fn receive(&self, rt: &Runtime, from: Pe, mut body: &[u8]) -> Result<()> {
         let message: Message = codec::take(&mut body)?;
         match message.kind {
             _ if message.slot >= SLOTS || !(1..=self.slot_len).contains(&message.len) => return Err(malformed()),
             ANSWER => self.answered[message.slot].store(true, Release),
             PUT | GET => {
-                self.unfinished.fetch_add(1, SeqCst);
-                self.book.lock().requests.push_back((from, message));
+                let (adding, book) = (rt.gpu.pieces.adding(rt)?, &mut *self.book.lock());
+                book.requests.push_back((from, message));
+                if let Some(slot) = book.free_to_serve.pop() {
+                    adding.add(None, serve_waiting(rt.share(), slot));
+                }
             }
             _ => return Err(malformed()),
         }
         Ok(())
     }
 
-    pub(super) fn quiet(&self, stream: Option<u64>, done: &Completion) {
-        let streams = stream.map_or(0..=u64::MAX, |stream| stream..=stream);
-        self.book.lock().ledgers.range_mut(streams).for_each(|(_, ledger)| ledger.watch(done));
-    }
-
-    /// Drops every piece, which fails whoever waits for it.
-    pub(super) fn abandon(&self) {
-        self.pieces.lock().clear();
+    /// The next request for serving slot `number`, and where the asker's slot is. If there is none, the slot is free.
+    fn next_request(&self, number: usize) -> Result<Option<(Message, (RemoteSegment, usize))>> {
         let book = &mut *self.book.lock();
-        book.ledgers.clear();
-        book.requests.clear();
+        let Some((from, request)) = book.requests.pop_front() else {
+            book.free_to_serve.push(number);
+            return Ok(None);
+        };
+        let route = &book.peers.get(&from).ok_or_else(malformed)?.routes[0];
+        Ok(Some((request, (route.segment, route.skew + request.slot * self.slot_len))))
     }
 }
 
@@ -200,12 +163,16 @@ impl Far {
         hop: impl FnOnce(DevicePtr) -> Transfer<'a>,
         done: Option<&Completion>,
     ) -> Result<usize> {
-        let relay = relay(rt);
-        // Whoever ends the job takes this lock afterwards, and so finds the piece.
-        let mut pieces = relay.pieces.lock();
-        rt.engine.check()?;
-        let Some(slot) = relay.book.lock().free_to_ask.pop() else { return Ok(0) };
+        let (relay, adding) = (relay(rt), rt.gpu.pieces.adding(rt)?);
+        let mut book = relay.book.lock();
+        let Some(&slot) = book.free_to_ask.last() else { return Ok(0) };
         let (mut hop, filled) = (hop(relay.slot(slot)), Completion::new());
+        // A piece on the program's stream may wait for a kernel, and that for another piece, so it leaves the last slot.
+        if hop.stream.is_some() && book.free_to_ask.len() == 1 {
+            return Ok(0);
+        }
+        book.free_to_ask.pop();
+        drop(book);
         hop.len = hop.len.min(relay.slot_len);
         // SAFETY: the caller's promise; and the slot is this piece's alone.
         if direction == Direction::Put && !unsafe { try_hop(rt, hop, &filled) }? {
@@ -213,20 +180,17 @@ impl Far {
             return Ok(0);
         }
         let kind = if direction == Direction::Put { PUT } else { GET };
-        pieces.push(Box::pin(ask(Asking {
+        let asking = Asking {
             rt: rt.share(),
             pe: self.pe,
             request: Message { kind, slot, region: self.region, offset: self.offset, len: hop.len },
             filled,
             target: End(hop.target),
             token: done.map(Completion::begin),
-            stream: hop.context,
-            epoch: relay.book.lock().ledgers.entry(hop.context).or_default().issue(),
-        })));
-        relay.unfinished.fetch_add(1, SeqCst);
-        drop(pieces);
+        };
+        adding.add(Some(hop.context), ask(asking));
         // The request leaves now if it can. If not, a thread that is asleep has to start looking.
-        relay.poll(rt)?;
+        rt.gpu.pieces.poll(rt)?;
         rt.engine.notify();
         Ok(hop.len)
     }
@@ -267,11 +231,9 @@ struct Asking {
     /// For a get, where the bytes go.
     target: End,
     token: Option<Token>,
-    stream: u64,
-    epoch: Epoch,
 }
 
-async fn ask(Asking { rt, pe, request, filled, target, mut token, stream, epoch }: Asking) -> Result<()> {
+async fn ask(Asking { rt, pe, request, filled, target, mut token }: Asking) -> Result<()> {
     let relay = relay(&rt);
     let steps = async {
         finished(&filled).await?;
@@ -285,31 +247,28 @@ async fn ask(Asking { rt, pe, request, filled, target, mut token, stream, epoch 
         }
         Ok(())
     };
-    if let Err(error) = steps.await {
-        // Whoever waits may hear of this before the thread that polls has ended the job, and must get the cause.
-        if let (Some(token), Error::Transport(cause)) = (token, &error) {
-            token.fail(cause.clone());
-        }
-        return Err(error);
+    let end = steps.await.map(|()| relay.book.lock().free_to_ask.push(request.slot));
+    report(token, end)
+}
+
+/// Serves requests through serving slot `number` until none is waiting.
+async fn serve_waiting(rt: Arc<Runtime>, number: usize) -> Result<()> {
+    while let Some((request, theirs)) = relay(&rt).next_request(number)? {
+        serve(&rt, request, number, theirs).await?;
     }
-    token.into_iter().for_each(Token::finish);
-    let book = &mut *relay.book.lock();
-    book.free_to_ask.push(request.slot);
-    book.ledgers.entry(stream).and_modify(|ledger| ledger.retire(epoch));
-    book.ledgers.retain(|_, ledger| !ledger.is_idle());
     Ok(())
 }
 
 /// Serves a request through serving slot `number`. `theirs` is where the asker's slot is.
-async fn serve(rt: Arc<Runtime>, request: Message, number: usize, theirs: (RemoteSegment, usize)) -> Result<()> {
-    let (relay, Message { kind, region, offset, len, .. }, (segment, start)) = (relay(&rt), request, theirs);
+async fn serve(rt: &Runtime, request: Message, number: usize, theirs: (RemoteSegment, usize)) -> Result<()> {
+    let (relay, Message { kind, region, offset, len, .. }, (segment, start)) = (relay(rt), request, theirs);
     let inside = |block: &DeviceBlock| (offset.checked_add(len)? <= block.segment.len).then(|| block.base());
     // The asker holds the region until it has the answer.
     let memory = rt.objects.with(region, inside)?.ok_or_else(malformed)? + offset as u64;
     let (slot, context, done, mut at) = (relay.slot(SLOTS + number), &relay.contexts[number], Completion::new(), 0);
     let ends = [slot, memory].map(|address| End(Address::Device(address)));
     if kind == GET {
-        hop(&rt, ends[0], ends[1], len).await?;
+        hop(rt, ends[0], ends[1], len).await?;
     }
     let cross = || {
         while at < len {
@@ -334,9 +293,8 @@ async fn serve(rt: Arc<Runtime>, request: Message, number: usize, theirs: (Remot
     }
     finished(&done).await?;
     if kind == PUT {
-        hop(&rt, ends[1], ends[0], len).await?;
+        hop(rt, ends[1], ends[0], len).await?;
     }
-    relay.book.lock().free_to_serve.push(number);
     rt.post.control(segment.pe, Control::Device, bytemuck::bytes_of(&Message { kind: ANSWER, ..request }))
 }
 
@@ -347,14 +305,6 @@ async fn hop(rt: &Runtime, target: End, source: End, len: usize) -> Result<()> {
     // device or pinned memory is not freed before the device is idle.
     until(|| unsafe { try_hop(rt, Transfer::new({ ends.0 }.0, { ends.1 }.0, len), &done) }).await?;
     finished(&done).await
-}
-
-fn until(mut ready: impl FnMut() -> Result<bool>) -> impl Future<Output = Result<()>> {
-    poll_fn(move |_| ready().map(|ready| ready.then_some(())).transpose().map_or(Poll::Pending, Poll::Ready))
-}
-
-fn finished(done: &Completion) -> impl Future<Output = Result<()>> {
-    poll_fn(|_| done.status().map(|status| Ok(status.map(drop)?)))
 }
 
 fn malformed() -> Error {

@@ -7,24 +7,24 @@
 //!
 //! An object that a team made has a value on every member. That value stays, lease or not, until the root says so.
 
+mod chores;
 mod handle;
 mod table;
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use crossbeam_queue::SegQueue;
+use chores::{Chore, Chores};
 pub(crate) use handle::Handle;
 use lamellae_core::Pe;
 use parking_lot::Mutex;
 pub(crate) use table::{Exports, Imports, Recipients, is_encoding};
 
 use crate::codec::take;
-use crate::progress::{Control, Engine, Inside, Place};
-use crate::runtime::Runtime;
+use crate::progress::{Control, Engine};
 use crate::team::Members;
 use crate::{Error, Result};
 
@@ -57,32 +57,6 @@ pub(crate) struct Lease {
     chores: Arc<Chores>,
 }
 
-enum Chore {
-    /// A lease has ended.
-    Release(Arc<Object>, Option<Pe>),
-    /// A handle arrived that was not needed.
-    Repay(ObjectId, Pe),
-    /// No PE holds this object of a team.
-    Free(ObjectId),
-}
-
-/// Work that `Drop` and the control lane leave for a thread that may wait and run destructors.
-struct Chores {
-    engine: Arc<Engine>,
-    queue: SegQueue<Chore>,
-    /// The transport has closed and nobody will do chores any more, so an object may simply be dropped.
-    over: AtomicBool,
-}
-
-impl Chores {
-    fn add(&self, chore: Chore) {
-        if !self.over.load(SeqCst) {
-            self.engine.begin_work();
-            self.queue.push(chore);
-        }
-    }
-}
-
 impl Drop for Lease {
     fn drop(&mut self) {
         self.chores.add(Chore::Release(self.object.clone(), self.parent));
@@ -109,12 +83,7 @@ pub(crate) struct Objects {
 impl Objects {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
         let (entries, made_alone, region_bytes) = Default::default();
-        Self {
-            entries,
-            chores: Arc::new(Chores { engine, queue: SegQueue::new(), over: AtomicBool::new(false) }),
-            made_alone,
-            region_bytes,
-        }
+        Self { entries, chores: Arc::new(Chores::new(engine)), made_alone, region_bytes }
     }
 
     fn lease(&self, object: Arc<Object>, parent: Option<Pe>) -> Arc<Lease> {
@@ -195,11 +164,6 @@ impl Objects {
         Ok(())
     }
 
-    #[inline]
-    pub(crate) fn has_chores(&self) -> bool {
-        !self.chores.queue.is_empty()
-    }
-
     /// Takes back a team's object whose creation failed on every member.
     pub(crate) fn withdraw<T>(&self, handle: Handle<T>) {
         let entry = self.entries.lock().remove(&handle.id());
@@ -208,10 +172,9 @@ impl Objects {
 
     /// Lets go of everything when the job has ended. A value lives on while a local handle to it does.
     pub(crate) fn clear(&self) {
-        self.chores.over.store(true, SeqCst);
+        self.chores.close();
         let entries = std::mem::take(&mut *self.entries.lock());
         drop(entries);
-        while self.chores.queue.pop().is_some() {}
     }
 }
 
@@ -228,65 +191,4 @@ fn children(members: &Members) -> impl Iterator<Item = Pe> {
 
 fn unknown() -> Error {
     Error::Decode("it names an object that this PE does not hold".into())
-}
-
-impl Runtime {
-    /// Repays ended leases and frees dead objects, in one message per PE. Returns whether there were any.
-    pub(crate) fn do_chores(&self) -> Result<bool> {
-        let objects = &self.objects;
-        let chores: Vec<_> = std::iter::from_fn(|| objects.chores.queue.pop()).take(4096).collect();
-        if chores.iter().any(|chore| matches!(chore, Chore::Release(..))) {
-            // A put through a dropped handle must land before its memory can be reused.
-            self.quiet(None)?;
-        }
-        let mut notes = BTreeMap::<(Pe, bool), BTreeMap<ObjectId, u64>>::new();
-        let mut note = |pe, free, id| *notes.entry((pe, free)).or_default().entry(id).or_default() += 1;
-        let (mut dead, mut entries) = (Vec::new(), objects.entries.lock());
-        for chore in &chores {
-            let freed = match *chore {
-                Chore::Repay(id, pe) => {
-                    note(pe, false, id);
-                    continue;
-                }
-                Chore::Release(ref object, Some(parent)) => {
-                    match entries.get(&object.id) {
-                        // The entry of a withdrawn object is gone, and nobody is owed anything for it.
-                        None if object.members.is_some() => continue,
-                        Some(entry) if entry.resident.is_none() && entry.lease.strong_count() == 0 => {
-                            entries.remove(&object.id);
-                        }
-                        _ => {}
-                    }
-                    note(parent, false, object.id);
-                    continue;
-                }
-                Chore::Release(ref object, None) => object.id,
-                Chore::Free(id) => id,
-            };
-            if let Some(object) = entries.remove(&freed).and_then(|entry| entry.resident) {
-                object.members.iter().flat_map(|members| children(members)).for_each(|pe| note(pe, true, freed));
-                dead.push(object);
-            }
-        }
-        drop(entries);
-        let count = chores.len() as u64;
-        // The values go first, so that a PE's memory is free by the time others hear of it.
-        self.guard("a destructor", || {
-            let _inside = Inside::new(Place::Handler);
-            drop((dead, chores));
-        })?;
-        for ((pe, free), counts) in notes {
-            let records: Vec<_> = counts.into_iter().map(|([scope, number], count)| [scope, number, count]).collect();
-            for batch in records.chunks(128) {
-                self.engine.begin_work();
-                self.post.control(
-                    pe,
-                    if free { Control::Free } else { Control::Repay },
-                    bytemuck::cast_slice(batch),
-                )?;
-            }
-        }
-        self.engine.finished.fetch_add(count, SeqCst);
-        Ok(count > 0)
-    }
 }

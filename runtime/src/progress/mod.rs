@@ -22,4 +22,4 @@ pub(crate) use post::{Control, Post};
 pub(crate) use tasks::{Duty, PANIC_SITE, Tasks, catching, panic_message};
 pub(crate) use threads::{ThreadState, Threads};
 pub(crate) use tickets::Tickets;
-pub(crate) use wait::{Cue, DOZE, Mode, STEP};
+pub(crate) use wait::{Cue, DOZE, Mode, STEP, Unwinding};

@@ -45,6 +45,22 @@ thread_local! {
     static STALLED: Cell<Option<Duration>> = const { Cell::new(None) };
 }
 
+/// Ends the job, for the reason that it holds, if a panic unwinds past it.
+pub(crate) struct Unwinding<'a>(pub(crate) &'a Runtime, pub(crate) &'static str);
+
+impl Unwinding<'_> {
+    #[inline(always)]
+    pub(crate) fn disarm(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        self.0.abandon(self.1.into());
+    }
+}
+
 impl Runtime {
     /// Whether `waker` belongs to a thread in the wait loop, which polls after every event anyway.
     #[inline]
@@ -68,16 +84,9 @@ impl Runtime {
     /// Blocks on a `future` that needs only the transport. Any error ends the job.
     pub(crate) fn drive<T>(&self, call: &'static str, future: impl Future<Output = Result<T>>) -> Result<T> {
         // A foreign waker or log subscriber can panic in here, and the caller's buffers go with the unwinding.
-        struct Unwinding<'a>(&'a Runtime);
-        impl Drop for Unwinding<'_> {
-            fn drop(&mut self) {
-                self.0.abandon("it panicked while a transfer was in flight".into());
-            }
-        }
-
-        let unwinding = Unwinding(self);
+        let unwinding = Unwinding(self, "it panicked while a transfer was in flight");
         let result = self.block(Mode::Transport, Some(call), future);
-        std::mem::forget(unwinding);
+        unwinding.disarm();
         result.map_err(|error| self.fail(error))
     }
 

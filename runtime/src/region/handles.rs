@@ -1,6 +1,5 @@
 //! The two kinds of region.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::ops::RangeBounds;
 
@@ -9,8 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use super::block::Window;
 use super::{Local, Part};
 use crate::progress::check_may_wait;
-use crate::team::{Call, Private, Turn, spawn_collective};
-use crate::{CastError, Data, DataMut, Element, Error, Pending, Result, Sum, Team};
+use crate::team::{Call, Turn, region_data, spawn_collective};
+use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 
 /// Memory with an equally long part on every PE of a team. Make one with [`Team::region`].
 ///
@@ -204,26 +203,4 @@ impl<T: Element> OneSidedRegion<T> {
     }
 }
 
-macro_rules! data {
-    ($($ty:ty),*) => {$(
-        impl<T: Element> Data for $ty {
-            type Element = T;
-
-            fn elements(&self, _: Private) -> Result<Cow<'_, [T]>> {
-                self.local().to_vec().map(Cow::Owned)
-            }
-        }
-
-        impl<T: Element> DataMut for $ty {
-            fn lend(&mut self, _: Private) -> Option<&mut [T]> {
-                None
-            }
-
-            fn store(&self, result: &[T], _: Private) -> Result<()> {
-                self.local().put(0, result)
-            }
-        }
-    )*};
-}
-
-data!(SharedRegion<T>, &SharedRegion<T>);
+region_data!(SharedRegion, |_region| Ok(()));

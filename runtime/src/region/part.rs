@@ -272,12 +272,30 @@ impl<'a, T: Element> Part<'a, T> {
     /// Starts to [get](Self::get) `len` elements from `index` on.
     pub fn get_async(self, index: usize, len: usize) -> Pending<Vec<T>> {
         Pending::start(|| {
-            let (place, mut target, mut done) = (self.access(index, len, len)?, bytemuck::zeroed_vec(len), None);
-            // SAFETY: the place was just checked, and `pending` keeps the vector, whose elements do not move with it.
-            let started =
-                unsafe { self.start(Direction::Get, place, target.as_mut_ptr(), len * size_of::<T>(), &mut done) };
-            Ok(self.pending(started, done, target, |target, _| target))
+            let mut done = None;
+            // SAFETY: `pending` keeps the vector, whose elements do not move with it.
+            let target = unsafe { self.start_get(index, len, &mut done) }?;
+            Ok(self.pending(Ok(()), done, target, |target, _| target))
         })
+    }
+
+    /// Starts to fill a new vector. After an error, nothing is in flight.
+    ///
+    /// # Safety
+    /// The vector must be kept, and not be read, until `done` is finished or the job has failed.
+    pub(crate) unsafe fn start_get(self, index: usize, len: usize, done: &mut Option<Completion>) -> Result<Vec<T>> {
+        let (place, mut target) = (self.access(index, len, len)?, bytemuck::zeroed_vec(len));
+        // SAFETY: the place was just checked, and the caller keeps the vector.
+        unsafe { self.start(Direction::Get, place, target.as_mut_ptr(), len * size_of::<T>(), done) }.map(|()| target)
+    }
+
+    /// Its stream, if it is a part of `rt`.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn stream_of(self, rt: &crate::runtime::Runtime) -> Result<&'a Stream> {
+        if self.block.rt.id != rt.id {
+            return Err(Error::InvalidArgument("the region belongs to another PE or an earlier job".into()));
+        }
+        self.stream()
     }
 
     /// [Gets](Self::get) every element.

@@ -76,3 +76,33 @@ data!([T: Element] &Vec<T>, T, |this| this);
 data!([T: Element] &[T], T, |this| this);
 data!([T: Element, const N: usize] &[T; N], T, |this| &this[..]);
 data!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
+
+/// Makes this PE's part of a kind of region, by handle or by reference, the data of collectives. `$complete` waits for a
+/// local put.
+macro_rules! region_data {
+    ($region:ident, |$this:ident| $complete:expr) => {
+        region_data!(@one $region<T>, $this, $complete);
+        region_data!(@one &$region<T>, $this, $complete);
+    };
+    (@one $ty:ty, $this:ident, $complete:expr) => {
+        impl<T: $crate::Element> $crate::Data for $ty {
+            type Element = T;
+
+            fn elements(&self, _: $crate::team::Private) -> $crate::Result<std::borrow::Cow<'_, [T]>> {
+                self.local().to_vec().map(Into::into)
+            }
+        }
+
+        impl<T: $crate::Element> $crate::DataMut for $ty {
+            fn lend(&mut self, _: $crate::team::Private) -> Option<&mut [T]> {
+                None
+            }
+
+            fn store(&self, result: &[T], _: $crate::team::Private) -> $crate::Result<()> {
+                let $this = self;
+                self.local().put(0, result).and_then(|()| $complete)
+            }
+        }
+    };
+}
+pub(crate) use region_data;

@@ -22,8 +22,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use call::{Call, type_digest, zero_sized};
-pub(crate) use data::Private;
 pub use data::{Data, DataMut, Element};
+pub(crate) use data::{Private, region_data};
 use lamellae_core::Transport;
 pub(crate) use mail::Mailbox;
 pub(crate) use members::{Levels, Members};

@@ -15,17 +15,7 @@ use super::ops::fold;
 use super::typed::{all_reduce_call, barrier_call, bytes_mut, sync_call};
 use super::{DataMut, Op, Team};
 use crate::Result;
-use crate::progress::{Mode, RAN_HANDLERS, check_may_wait};
-use crate::runtime::Runtime;
-
-/// Ends the job if the program's operator panics, because the other members are left halfway.
-struct Unwinding<'a>(&'a Runtime);
-
-impl Drop for Unwinding<'_> {
-    fn drop(&mut self) {
-        self.0.abandon("it panicked inside `all_reduce`".into());
-    }
-}
+use crate::progress::{Mode, RAN_HANDLERS, Unwinding, check_may_wait};
 
 impl Team {
     /// Takes a place in the team's order and tries `call`. Returns the place, unless the collective is done.
@@ -39,7 +29,8 @@ impl Team {
         let is_next = state.serving.load(Acquire) == number && rt.mail.leaver(state.id, number).is_none();
         let Some(mut call) = call.filter(|_| is_plain && is_next) else { return Ok(Some(number)) };
 
-        let (unwinding, mut native) = (Unwinding(rt), state.native.lock());
+        // If the program's operator panics, the other members are left halfway.
+        let (unwinding, mut native) = (Unwinding(rt, "it panicked inside `all_reduce`"), state.native.lock());
         let mut poll = native.poll(&mut call);
         let passed = if poll.is_pending() {
             // The peer's answer is a cache miss away, which is time enough to look after this PE's messages.
@@ -54,7 +45,7 @@ impl Team {
             }
             poll = native.poll(&mut call);
         }
-        std::mem::forget(unwinding);
+        unwinding.disarm();
         match poll {
             Poll::Ready(Verdict::Done) => {
                 drop(native);

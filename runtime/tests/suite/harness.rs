@@ -8,6 +8,7 @@ use lamellae::{Backend, Builder, World};
 use lamellae_core::sim::{self, Atomics};
 
 use crate::launcher::{self, Finished, pe_counts};
+pub use crate::patterns::{pattern, ring};
 
 pub trait Program: Fn(&World) -> Result<()> + Sync {}
 
@@ -110,17 +111,6 @@ pub fn job_with(builder: Builder, program: impl Program) {
             }
         }
     }
-}
-
-/// This PE, the next and the previous.
-pub fn ring(team: &lamellae::Team) -> (usize, usize, usize) {
-    let (me, pes) = (team.my_pe(), team.num_pes());
-    (me, (me + 1) % pes, (me + pes - 1) % pes)
-}
-
-/// Data that differs from PE to PE and from place to place.
-pub fn pattern(pe: usize, len: usize) -> Vec<u64> {
-    (0..len).map(|index| (pe * 1_000_003 + index * 7 + 1) as u64).collect()
 }
 
 /// Asserts that a result is an error that matches a pattern, and whose text holds some words.

@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 mod launcher;
+mod patterns;
 
 /// These run on every backend, the simulated fabric included.
 mod portable {
