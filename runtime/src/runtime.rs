@@ -15,10 +15,12 @@ use crate::error::{Thin, ThinResult};
 use crate::gpu::Gpu;
 use crate::heap::Heap;
 use crate::objects::Objects;
-use crate::progress::{Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Tasks, Threads, may_wait, panic_message};
+use crate::progress::{
+    Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, Threads, may_wait, panic_message,
+};
 use crate::region::Emulation;
 use crate::settings::Settings;
-use crate::team::{Mailbox, Members, TeamState};
+use crate::team::{Mailbox, Members, RollCalls, TeamState};
 use crate::{Error, Result, Team, World, codec};
 
 /// Ends the job at once because of an error that no call can return, and may never return itself.
@@ -41,12 +43,14 @@ pub(crate) struct Runtime {
     cooperative: bool,
     pub(crate) post: Post,
     pub(crate) tasks: Arc<Tasks>,
+    pub(crate) stalls: Arc<Stalls>,
     pub(crate) threads: Threads,
     pub(crate) contexts: ContextPool,
     pub(crate) one_sided: Arc<Heap>,
     pub(crate) objects: Objects,
     pub(crate) ams: Ams,
     pub(crate) mail: Mailbox,
+    pub(crate) roll_calls: RollCalls,
     pub(crate) world_team: TeamState,
     pub(crate) teams_proposed: AtomicU64,
     pub(crate) emulation: Emulation,
@@ -77,12 +81,14 @@ impl Runtime {
             cooperative: caps.cooperative,
             post: Post::new(transport.open_context()?),
             tasks: Tasks::new(engine.clone()),
+            stalls: Arc::default(),
             threads: Threads::default(),
             contexts: ContextPool::default(),
             one_sided: Heap::new(settings.heap_size),
             objects: Objects::new(engine.clone()),
             ams: Ams::new(),
             mail: Mailbox::default(),
+            roll_calls: RollCalls::default(),
             world_team: TeamState::new(0, everyone, &*transport, &settings),
             teams_proposed: AtomicU64::new(0),
             emulation: Emulation::default(),
@@ -236,6 +242,7 @@ impl Runtime {
             Control::Letter => self.mail.receive_fragment(from, body),
             Control::Leaving => self.mail.receive_leaving(from, body),
             kind @ (Control::Repay | Control::Free) => self.objects.receive(kind, body),
+            Control::Roll => self.receive_roll_call(from, body),
             Control::Unstage => self.unstage(body),
             Control::Atomic => self.serve_atomic(from, body),
             Control::Fetched => self.emulation.receive(body),
@@ -266,7 +273,8 @@ impl Runtime {
         self.fail_calls(&error);
         self.emulation.abandon();
         self.gpu.abandon();
-        self.tasks.wake_all();
+        self.stalls.wake_all();
+        self.tasks.wake_pollers();
         error
     }
 

@@ -6,7 +6,7 @@ use std::task::Poll;
 
 use lamellae_core::Collective;
 
-use crate::progress::{Duty, check_may_wait};
+use crate::progress::{Duty, Filler, check_may_wait};
 use crate::team::{Call, spawn_collective};
 use crate::{Context, Pending, Result, Team};
 
@@ -52,6 +52,7 @@ impl World {
     }
 
     /// Starts a [`quiet`](Self::quiet).
+    #[track_caller]
     pub fn quiet_async(&self) -> Pending<()> {
         Pending::start(|| Ok(self.rt.quiet_pending(Some(&self.rt.thread()?.stream))))
     }
@@ -77,22 +78,26 @@ impl World {
     }
 
     /// The world's [`barrier`](Team::barrier), under OpenSHMEM's name: complete, then meet.
+    #[track_caller]
     pub fn barrier_all(&self) -> Result<()> {
         self.barrier()
     }
 
     /// The world's [`sync`](Team::sync), under OpenSHMEM's name: meet, without completing.
+    #[track_caller]
     pub fn sync_all(&self) -> Result<()> {
         self.sync()
     }
 
     /// Waits until every active message and task on every PE has finished, with all that they caused in turn; every put
     /// is complete; and everything that was dropped is freed. Collective.
+    #[track_caller]
     pub fn quiesce(&self) -> Result<()> {
         self.run("quiesce", async |turn| turn.quiesce(Call::new("quiesce")).await)
     }
 
     /// Starts a [`quiesce`](Self::quiesce). A handler or task that awaits it waits for itself.
+    #[track_caller]
     pub fn quiesce_async(&self) -> Pending<()> {
         spawn_collective!(&self.0, |turn| turn.quiesce(Call::new("quiesce")))
     }
@@ -107,6 +112,7 @@ impl World {
 /// Futures.
 impl World {
     /// Blocks this thread on `future`, running handlers meanwhile. It fails if the job ends first.
+    #[track_caller]
     pub fn block_on<F: Future>(&self, future: F) -> Result<F::Output> {
         let mut future = std::pin::pin!(future);
         // The future may have taken a lock, and be holding it across an await.
@@ -120,8 +126,9 @@ impl World {
     }
 
     /// Runs `future` in the background, under the same rules as a handler. [`quiesce`](Self::quiesce) waits for it.
+    #[track_caller]
     pub fn spawn<F: Future<Output: Send> + Send + 'static>(&self, future: F) -> Pending<F::Output> {
-        Pending::spawn(&self.rt, Duty::Work, async { Ok(future.await) })
+        Pending::spawn_as(&self.rt, Duty::Work, Filler::Task, async { Ok(future.await) })
     }
 
     /// Sends what is buffered and handles some of what has arrived, without waiting. Returns whether there was anything.

@@ -1,5 +1,6 @@
 //! Making calls, and matching replies to them.
 
+use std::any::type_name;
 use std::cell::UnsafeCell;
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use super::reply::Fault;
 use super::wire::{CALL, tag, take_record};
 use super::{Am, table};
 use crate::error::ThinResult;
-use crate::progress::{Slot, check_may_wait};
+use crate::progress::{Filler, Slot, check_may_wait};
 use crate::runtime::Runtime;
 use crate::{Error, Pending, Result, codec};
 
@@ -95,6 +96,7 @@ impl Drop for Expecting<'_> {
 
 impl Runtime {
     #[inline]
+    #[track_caller]
     pub(super) fn call<A: Am>(&self, pe: Pe, message: &A) -> Result<A::Output> {
         check_may_wait("call")?;
         let waiter = Waiter { reply: UnsafeCell::new(None::<ThinResult<A::Output>>), filled: AtomicBool::new(false) };
@@ -102,14 +104,21 @@ impl Runtime {
             self.ams.calls.lock().issue(Expectant::Blocked((&raw const waiter).cast(), fill_waiter::<A::Output>));
         let expecting = Expecting { rt: self, ticket, filled: &waiter.filled };
         self.emit_now(pe, tag(CALL, table::id::<A>()), ticket, message)?;
-        self.wait("call", poll_fn(|_| if waiter.filled.load(Acquire) { Poll::Ready(Ok(())) } else { Poll::Pending }))?;
+        let answered = poll_fn(|_| {
+            if waiter.filled.load(Acquire) {
+                return Poll::Ready(Ok(()));
+            }
+            Filler::Reply(pe, type_name::<A>).describe_stall(self);
+            Poll::Pending
+        });
+        self.wait("call", answered)?;
         drop(expecting);
         Ok(waiter.reply.into_inner().expect("a filled waiter has its reply")?)
     }
 
     #[inline]
     pub(super) fn start_call<A: Am>(&self, pe: Pe, message: &A) -> Result<Pending<A::Output>> {
-        let slot = Slot::new(self, false);
+        let slot = Slot::new(self, Filler::Reply(pe, type_name::<A>));
         let ticket = self.ams.calls.lock().issue(Expectant::Pending(slot.clone()));
         let sent = self.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), message);
         sent.inspect_err(|_| drop(self.ams.calls.lock().redeem(ticket)))?;

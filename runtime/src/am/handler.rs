@@ -35,7 +35,7 @@ pub(super) fn entry<A: Am>(run: Run<'_>) -> ThinResult<()> {
     // SAFETY: the world lives as long as the runtime. A handler cannot tell that its borrow is `'static`, and its future
     // is dropped either before this returns or, inside a `Suspended`, before that lets go of the runtime.
     let world: &'static World = unsafe { &*std::ptr::from_ref(run.rt.world()) };
-    run.handle(|message: A| message.run(world))
+    world.rt.stalls.handling::<A, _>(|| run.handle(|message: A| message.run(world)))
 }
 
 impl Run<'_> {

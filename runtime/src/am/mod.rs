@@ -106,22 +106,26 @@ impl Team {
 
     /// Runs `message` on `pe` and waits for its output.
     #[inline]
+    #[track_caller]
     pub fn call<A: Am>(&self, pe: usize, message: A) -> Result<A::Output> {
         self.rt.call(self.to_world(pe)?, &message)
     }
 
     /// Starts a [`call`](Self::call). Calls are packed together as [sends](Self::send) are.
+    #[track_caller]
     pub fn call_async<A: Am>(&self, pe: usize, message: A) -> Pending<A::Output> {
         Pending::start(|| self.rt.start_call(self.to_world(pe)?, &message))
     }
 
     /// Runs `message` on every PE of the team, and returns their outputs in order, or the first error.
+    #[track_caller]
     pub fn call_all<A: Am>(&self, message: A) -> Result<Vec<A::Output>> {
         check_may_wait("call_all")?;
         self.call_all_async(message).wait()
     }
 
     /// Starts a [`call_all`](Self::call_all).
+    #[track_caller]
     pub fn call_all_async<A: Am>(&self, message: A) -> Pending<Vec<A::Output>> {
         let start = |pe| Pending::start(|| self.rt.start_call(self.to_world(pe)?, &message));
         let calls: Vec<_> = (0..self.num_pes()).map(start).collect();

@@ -12,6 +12,7 @@ use crate::error::ThinResult;
 use crate::objects::is_encoding;
 use crate::progress::{Claimed, Cue, IN_ENCODER, Mode, ThreadState, may_wait};
 use crate::runtime::Runtime;
+use crate::team::list_pes;
 use crate::{Error, Result};
 
 /// An application's send waits while the backlog is longer than this.
@@ -107,7 +108,11 @@ impl Runtime {
     #[cold]
     fn make_room(&self) -> ThinResult<()> {
         if may_wait() {
-            let room = self.until(Cue::Look, || "for room to send".into(), || Ok(self.has_room().then_some(())));
+            let describe = || match &self.post.congested()[..] {
+                [] => "for other PEs to read its large messages".into(),
+                pes => format!("for room to send to {}", list_pes(pes)),
+            };
+            let room = self.until(Cue::Look, describe, || Ok(self.has_room().then_some(())));
             return Ok(self.block(Mode::Handlers, Some("send"), room)?);
         }
         self.progress(Mode::Transport)?;

@@ -26,11 +26,13 @@ impl Team {
     ///
     /// # Errors
     /// If a PE has no GPU or no room on it, every PE gets [`Error::Gpu`] or [`Error::OutOfMemory`], and the job can go on.
+    #[track_caller]
     pub fn device_region<T: Element>(&self, len: usize) -> Result<DeviceRegion<T>> {
         self.run("device_region", async |turn| turn.device_region(len).await)
     }
 
     /// Starts a [`device_region`](Self::device_region).
+    #[track_caller]
     pub fn device_region_async<T: Element>(&self, len: usize) -> Pending<DeviceRegion<T>> {
         spawn_collective!(self, |turn| turn.device_region(len))
     }

@@ -180,6 +180,7 @@ impl World {
     ///
     /// It [quiesces](Self::quiesce), and waits for the kernels on every device that has such memory. Allocating a device
     /// region reuses that memory without this call; it is for making room for another library.
+    #[track_caller]
     pub fn trim_gpu(&self) -> Result<()> {
         self.quiesce()?;
         // The importers close in the first round, so the owners can free in the second.

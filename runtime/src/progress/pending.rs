@@ -1,7 +1,9 @@
 //! The result of an operation that is under way.
 
 use std::fmt;
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::panic::Location;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -9,22 +11,45 @@ use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
 
+use super::stall::{Stopwatch, is_in_program};
 use super::{Duty, catching};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
+
+/// What fills a slot, for a stall report.
+#[derive(Clone, Copy)]
+pub(crate) enum Filler {
+    /// The reply from this PE to a message of this type.
+    Reply(usize, fn() -> &'static str),
+    /// A task of the runtime's, which reports its own stall.
+    Operation,
+    /// A task of the program's, which may run for as long as it likes.
+    Task,
+}
+
+impl Filler {
+    /// For a wait on the slot that goes on.
+    #[inline]
+    pub(crate) fn describe_stall(self, rt: &Runtime) {
+        match self {
+            Self::Reply(pe, name) => rt.describe_stall(&|| format!("for PE {pe} to answer `{}`", name())),
+            Self::Operation => rt.defer_stall(),
+            Self::Task => rt.describe_stall(&|| "for a task".into()),
+        }
+    }
+}
 
 /// A place for one result.
 pub(crate) struct Slot<T> {
     pub(crate) rt: Arc<Runtime>,
     filled: AtomicBool,
-    /// Whether a task fills it. No task runs once the job has ended, so its waker must then be found some other way.
-    by_task: bool,
+    filler: Filler,
     state: Mutex<(Option<Result<T>>, Option<Waker>)>,
 }
 
 impl<T> Slot<T> {
-    pub(crate) fn new(rt: &Runtime, by_task: bool) -> Arc<Self> {
-        Arc::new(Self { rt: rt.share(), filled: AtomicBool::new(false), by_task, state: Mutex::new((None, None)) })
+    pub(crate) fn new(rt: &Runtime, filler: Filler) -> Arc<Self> {
+        Arc::new(Self { rt: rt.share(), filled: AtomicBool::new(false), filler, state: Mutex::new((None, None)) })
     }
 
     /// The caller then has the engine notified, as a pass that did work and a finished task do.
@@ -39,28 +64,20 @@ impl<T> Slot<T> {
 
     #[inline]
     fn poll(&self, waker: &Waker) -> Poll<Result<T>> {
-        if !self.filled.load(Acquire) && self.rt.is_own(waker) {
-            return Poll::Pending;
-        }
-        if self.by_task && !self.rt.is_own(waker) {
-            self.rt.tasks.wake_at_end(std::ptr::from_ref(self).addr(), Some(waker));
-        }
-        let mut state = self.state.lock();
-        match state.0.take().or_else(|| self.rt.engine.check().err().map(Err)) {
-            Some(result) => Poll::Ready(result),
-            None => {
-                state.1 = Some(waker.clone());
-                Poll::Pending
+        if self.filled.load(Acquire) || !self.rt.is_own(waker) {
+            let mut state = self.state.lock();
+            match state.0.take().or_else(|| self.rt.engine.check().err().map(Err)) {
+                Some(result) => return Poll::Ready(result),
+                None => state.1 = Some(waker.clone()),
             }
         }
+        self.filler.describe_stall(&self.rt);
+        Poll::Pending
     }
 }
 
 impl<T> Drop for Slot<T> {
     fn drop(&mut self) {
-        if self.by_task {
-            self.rt.tasks.wake_at_end(std::ptr::from_ref(self).addr(), None);
-        }
         if let Some(Err(error @ (Error::Panicked { .. } | Error::Mismatch { .. }))) = self.state.get_mut().0.take() {
             self.rt.fail(error);
         }
@@ -72,7 +89,11 @@ impl<T> Drop for Slot<T> {
 /// The operation goes on if this is dropped. If it then ends in a panic or a mismatch, nobody is left to handle that,
 /// so the job ends.
 #[must_use = "await it or call `wait` to learn whether the operation succeeded"]
-pub struct Pending<T>(State<T>);
+pub struct Pending<T> {
+    state: State<T>,
+    /// It has the place where the operation was started.
+    stopwatch: Stopwatch,
+}
 
 enum State<T> {
     Ready(Option<Result<T>>),
@@ -82,36 +103,65 @@ enum State<T> {
 }
 
 impl<T> Pending<T> {
+    #[track_caller]
+    fn new(state: State<T>) -> Self {
+        Self { state, stopwatch: Stopwatch::new(Location::caller()) }
+    }
+
     pub(crate) fn ready(result: Result<T>) -> Self {
-        Self(State::Ready(Some(result)))
+        Self::new(State::Ready(Some(result)))
     }
 
     /// An operation that may have failed to start.
+    #[track_caller]
     pub(crate) fn start(start: impl FnOnce() -> Result<Self>) -> Self {
-        start().unwrap_or_else(|error| Self::ready(Err(error)))
+        let mut pending = start().unwrap_or_else(|error| Self::ready(Err(error)));
+        pending.stopwatch.site = Location::caller();
+        pending
     }
 
+    #[track_caller]
     pub(crate) fn slot(slot: Arc<Slot<T>>) -> Self {
-        Self(State::Slot(slot))
+        Self::new(State::Slot(slot))
     }
 
+    #[track_caller]
     pub(crate) fn watch(rt: &Runtime, future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Self(State::Watch(rt.share(), Box::pin(future)))
+        Self::new(State::Watch(rt.share(), Box::pin(future)))
     }
 
-    /// Runs `future` as a task.
+    /// Runs an operation of the runtime's as a task.
+    #[track_caller]
     pub(crate) fn spawn(rt: &Runtime, duty: Duty, future: impl Future<Output = Result<T>> + Send + 'static) -> Self
+    where
+        T: Send + 'static,
+    {
+        Self::spawn_as(rt, duty, Filler::Operation, future)
+    }
+
+    #[track_caller]
+    pub(crate) fn spawn_as(
+        rt: &Runtime,
+        duty: Duty,
+        filler: Filler,
+        future: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Self
     where
         T: Send + 'static,
     {
         if let Err(error) = rt.engine.check() {
             return Self::ready(Err(error));
         }
-        let slot = Slot::new(rt, true);
-        let shared = slot.clone();
+        let slot = Slot::new(rt, filler);
+        let (shared, mut stopwatch) = (slot.clone(), Stopwatch::new(Location::caller()));
         rt.tasks.spawn(duty, async move {
+            let mut future = pin!(catching(future));
+            let outcome = poll_fn(|cx| match filler {
+                Filler::Operation => stopwatch.poll(&shared.rt, cx, |cx| future.as_mut().poll(cx)),
+                _ => future.as_mut().poll(cx),
+            });
             let panicked = |message| Err(Error::Panicked { pe: shared.rt.me, what: "a task".into(), message });
-            shared.fill(catching(future).await.unwrap_or_else(panicked));
+            shared.fill(outcome.await.unwrap_or_else(panicked));
         });
         Self::slot(slot)
     }
@@ -120,12 +170,14 @@ impl<T> Pending<T> {
     ///
     /// # Errors
     /// The operation's own error, or [`Error::WouldDeadlock`] inside a handler, where you should await it instead.
+    #[track_caller]
     pub fn wait(self) -> Result<T> {
         super::check_may_wait("wait")?;
-        match self.0 {
+        let site = Some(self.stopwatch.site).filter(|site| is_in_program(site)).unwrap_or(Location::caller());
+        match self.state {
             State::Ready(result) => result.expect("the result was already taken by awaiting it"),
-            State::Slot(slot) => slot.rt.wait("wait", std::future::poll_fn(|cx| slot.poll(cx.waker()))),
-            State::Watch(rt, future) => rt.wait("wait", future),
+            State::Slot(slot) => slot.rt.wait_at("wait", site, poll_fn(|cx| slot.poll(cx.waker()))),
+            State::Watch(rt, future) => rt.wait_at("wait", site, future),
         }
     }
 }
@@ -136,10 +188,11 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let (rt, poll) = match &mut self.0 {
+        let Self { state, stopwatch } = &mut *self;
+        let (rt, poll) = match state {
             State::Ready(result) => return Poll::Ready(result.take().expect("polled after it was ready")),
-            State::Slot(slot) => (&slot.rt, slot.poll(cx.waker())),
-            State::Watch(rt, future) => (&*rt, future.as_mut().poll(cx)),
+            State::Slot(slot) => (&slot.rt, stopwatch.poll(&slot.rt, cx, |cx| slot.poll(cx.waker()))),
+            State::Watch(rt, future) => (&*rt, stopwatch.poll(rt, cx, |cx| future.as_mut().poll(cx))),
         };
         // Another executor is about to wait for a request that may still be in this thread's outbox.
         if poll.is_pending() && !rt.is_own(cx.waker()) && super::may_wait() {

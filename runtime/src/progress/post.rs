@@ -1,6 +1,6 @@
 //! Sending without ever blocking: what the transport has no room for waits in the backlog.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
@@ -32,10 +32,12 @@ pub(crate) enum Control {
     Fetched,
     /// A request for GPU memory that the sender does not map, or its answer.
     Device,
+    /// Whether the receiver has reached a collective that has stalled, or the answer.
+    Roll,
 }
 
 impl Control {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Letter,
         Self::Leaving,
         Self::Repay,
@@ -44,6 +46,7 @@ impl Control {
         Self::Atomic,
         Self::Fetched,
         Self::Device,
+        Self::Roll,
     ];
 }
 
@@ -66,6 +69,11 @@ impl Post {
     #[inline]
     pub(crate) fn backlog(&self) -> usize {
         self.bytes.load(Relaxed)
+    }
+
+    /// The PEs that the backlog is for.
+    pub(crate) fn congested(&self) -> Vec<Pe> {
+        Vec::from_iter(BTreeSet::from_iter(self.backlog.lock().keys().map(|&(_, pe)| pe)))
     }
 
     #[inline]

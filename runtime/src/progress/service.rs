@@ -48,6 +48,7 @@ impl Runtime {
             if polled && engine.attendants.load(SeqCst) > 0 {
                 self.tasks.run_pollers();
             }
+            self.scan_for_stalls(self.transport.now());
             let is_calm = self.flush_stale()? && !polled;
             let activity = engine.activity.swap(0, Relaxed);
             let attended = engine.attendants.load(SeqCst) > 0;

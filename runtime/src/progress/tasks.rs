@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
@@ -31,15 +30,13 @@ pub(crate) struct Tasks {
     /// Futures that wait for something that wakes nobody, and so are polled on every pass.
     pollers: Mutex<Vec<Waker>>,
     has_pollers: AtomicBool,
-    /// Who waits for the result of a task, by the address of its slot.
-    awaiters: Mutex<BTreeMap<usize, Waker>>,
     live: [AtomicUsize; 2],
 }
 
 impl Tasks {
     pub(crate) fn new(engine: Arc<Engine>) -> Arc<Self> {
-        let (ready, pollers, has_pollers, awaiters, live) = Default::default();
-        Arc::new(Self { engine, ready, pollers, has_pollers, awaiters, live })
+        let (ready, pollers, has_pollers, live) = Default::default();
+        Arc::new(Self { engine, ready, pollers, has_pollers, live })
     }
 
     /// Runs `future`, which must not panic, to its end.
@@ -93,22 +90,6 @@ impl Tasks {
         self.engine.rouse();
     }
 
-    /// Sets or clears the waker that [`wake_all`](Self::wake_all) wakes for a slot.
-    pub(crate) fn wake_at_end(&self, slot: usize, waker: Option<&Waker>) {
-        let old = match waker {
-            Some(waker) => self.awaiters.lock().insert(slot, waker.clone()),
-            None => self.awaiters.lock().remove(&slot),
-        };
-        drop(old);
-    }
-
-    /// Wakes whatever waits for a task or a condition, so that it finds that the job has ended.
-    pub(crate) fn wake_all(&self) {
-        let awaiters = std::mem::take(&mut *self.awaiters.lock());
-        awaiters.into_values().for_each(Waker::wake);
-        self.wake_pollers();
-    }
-
     #[inline]
     pub(crate) fn has_pollers(&self) -> bool {
         self.has_pollers.load(Relaxed)
@@ -119,7 +100,7 @@ impl Tasks {
         self.run(self.ready());
     }
 
-    fn wake_pollers(&self) {
+    pub(crate) fn wake_pollers(&self) {
         let mut pollers = self.pollers.lock();
         self.has_pollers.store(false, Relaxed);
         let wakers = std::mem::take(&mut *pollers);
@@ -129,7 +110,7 @@ impl Tasks {
 
     /// Drops the tasks that are ready or polling, when the job is over.
     pub(crate) fn abandon(&self) {
-        self.wake_all();
+        self.wake_pollers();
         while self.ready.pop().is_some() {}
     }
 }

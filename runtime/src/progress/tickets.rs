@@ -28,6 +28,14 @@ impl<T> Tickets<T> {
         slot.1.take().inspect(|_| self.free.push(ticket as u32))
     }
 
+    pub(crate) fn get_mut(&mut self, ticket: u64) -> Option<&mut T> {
+        self.slots.get_mut(ticket as u32 as usize).filter(|slot| slot.0 == (ticket >> 32) as u32)?.1.as_mut()
+    }
+
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().filter_map(|slot| slot.1.as_mut())
+    }
+
     /// Takes everything out.
     pub(crate) fn drain(&mut self) -> Vec<T> {
         self.free = (0..self.slots.len() as u32).collect();

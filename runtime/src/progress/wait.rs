@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::panic::Location;
 use std::pin::pin;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Waker};
@@ -9,9 +10,10 @@ use std::time::Duration;
 
 use lamellae_core::{Completion, Lane};
 
+use super::stall::{Overdue, Site, Timer};
 use super::{Backoff, DROVE_TRANSPORT, RAN_HANDLERS, check_may_wait};
+use crate::Result;
 use crate::runtime::Runtime;
-use crate::{LogLevel, Result};
 
 /// The longest sleep when what is awaited wakes nobody.
 pub(crate) const STEP: Duration = Duration::from_millis(1);
@@ -41,8 +43,6 @@ pub(crate) enum Cue {
 thread_local! {
     /// Set by a pending condition that has [`Cue::Look`].
     static MUST_LOOK: Cell<bool> = const { Cell::new(false) };
-    /// Set by the loop when it has waited too long; a pending condition takes it and describes itself.
-    static STALLED: Cell<Option<Duration>> = const { Cell::new(None) };
 }
 
 /// Ends the job, for the reason that it holds, if a panic unwinds past it.
@@ -70,10 +70,22 @@ impl Runtime {
 
     /// Blocks on `future`, running handlers meanwhile.
     #[inline]
+    #[track_caller]
     pub(crate) fn wait<T>(&self, call: &'static str, future: impl Future<Output = Result<T>>) -> Result<T> {
+        self.wait_at(call, Location::caller(), future)
+    }
+
+    /// The same, for a call that was made at `site`.
+    #[inline]
+    pub(super) fn wait_at<T>(
+        &self,
+        call: &'static str,
+        site: Site,
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         check_may_wait(call)?;
         self.flush()?;
-        self.block(Mode::Handlers, Some(call), future)
+        self.block_at(Mode::Handlers, Some((call, site)), future)
     }
 
     /// Blocks until `done` is ready, without running handlers. After an error the transport holds no buffer.
@@ -96,17 +108,29 @@ impl Runtime {
         status.await.map_err(|error| self.fail(error.into()))
     }
 
-    /// The wait loop. A wait without a `call` to blame is never reported as a stall.
+    /// Blocks on `future`. A wait without a `call` to blame is never reported as a stall.
     #[inline]
+    #[track_caller]
     pub(crate) fn block<T>(
         &self,
         mode: Mode,
         call: Option<&str>,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        self.block_at(mode, call.zip(Some(Location::caller())), future)
+    }
+
+    /// The wait loop.
+    #[inline]
+    fn block_at<T>(
+        &self,
+        mode: Mode,
+        call: Option<(&str, Site)>,
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let (mut future, mut cx) = (pin!(future), Context::from_waker(&self.waker));
         let (mut backoff, mut busy) = (Backoff::new(self.patience()), 0u16);
-        let mut vigil = Vigil { rt: self, mode, call, began: None, reported: false };
+        let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default() };
         loop {
             if let Poll::Ready(result) = future.as_mut().poll(&mut cx) {
                 return result;
@@ -123,7 +147,7 @@ impl Runtime {
                 backoff.reset();
             } else if worked || !backoff.linger() {
                 let mut result = None;
-                vigil.sleep(&mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)).is_ready());
+                vigil.sleep(&mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
                 if let Some(result) = result {
                     return result;
                 }
@@ -178,10 +202,7 @@ impl Runtime {
         if self.engine.has_ended() {
             return Poll::Ready(self.engine.ending());
         }
-        if let Some(waited) = STALLED.get() {
-            STALLED.set(None);
-            self.report_stall(waited, &describe());
-        }
+        self.describe_stall(describe);
         Poll::Pending
     }
 
@@ -191,44 +212,29 @@ impl Runtime {
         let over = || Ok((!std::mem::take(&mut first) && self.transport.now() >= end).then_some(()));
         self.until(Cue::Look, describe, over).await
     }
-
-    #[cold]
-    fn report_stall(&self, waited: Duration, what: &str) {
-        let message = format!("PE {} has waited {:.1} s {what}", self.me, waited.as_secs_f64());
-        self.settings.log.log(LogLevel::Warn, &message);
-    }
 }
 
 /// The sleeping part of one wait.
 struct Vigil<'a> {
     rt: &'a Runtime,
     mode: Mode,
-    call: Option<&'a str>,
-    began: Option<Duration>,
-    reported: bool,
+    call: Option<(&'a str, Site)>,
+    timer: Timer,
 }
 
 impl Vigil<'_> {
     #[cold]
-    fn sleep(&mut self, is_ready: &mut dyn FnMut() -> bool) {
+    fn sleep(&mut self, poll: &mut dyn FnMut() -> Poll<()>) {
         let (rt, attends) = (self.rt, usize::from(self.mode == Mode::Handlers));
         let now = rt.transport.now();
-        let waited = now - *self.began.get_or_insert(now);
-        let stalled = self.call.filter(|_| !self.reported && rt.settings.stall.is_some_and(|limit| waited >= limit));
-        let mut attending = 0;
+        self.timer.began.get_or_insert(now);
+        rt.scan_for_stalls(now);
+        let (mut attending, describe) = (0, || format!("in `{}`", self.call.map_or("", |call| call.0)));
         rt.nap(self.mode, || {
             MUST_LOOK.set(false);
-            STALLED.set(stalled.map(|_| waited));
-            let ready = is_ready();
-            if STALLED.get().is_some() && !ready && self.mode == Mode::Handlers {
-                // The thread may be waiting for a task, which knows more.
-                rt.tasks.run_pollers();
-            }
-            if let (Some(_), Some(call), false) = (STALLED.take(), stalled, ready) {
-                rt.report_stall(waited, &format!("in `{call}`"));
-            }
-            self.reported |= stalled.is_some();
-            (!ready).then(|| {
+            let overdue = self.timer.read(now, rt.settings.stall).zip(self.call);
+            let overdue = overdue.map(|(waited, (_, site))| Overdue { waited, site });
+            rt.poll_overdue(overdue, &describe, poll).is_pending().then(|| {
                 rt.engine.attendants.fetch_add(attends, SeqCst);
                 attending = attends;
                 if MUST_LOOK.get() { STEP } else { DOZE }
@@ -242,7 +248,7 @@ impl Drop for Vigil<'_> {
     #[inline]
     fn drop(&mut self) {
         // The service thread may have dozed off because this thread was minding the PE.
-        if self.began.is_some() {
+        if self.timer.began.is_some() {
             self.rt.engine.rouse();
         }
     }

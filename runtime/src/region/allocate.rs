@@ -49,21 +49,25 @@ fn zero(pool: &Pool, start: usize, len: usize) {
 /// Symmetric memory. If a PE cannot get the memory, every PE gets [`Error::OutOfMemory`], and the job can go on.
 impl Team {
     /// Allocates `len` zeroed elements on every PE of the team. Collective.
+    #[track_caller]
     pub fn region<T: Element>(&self, len: usize) -> Result<SharedRegion<T>> {
         self.region_aligned(len, 1)
     }
 
     /// Starts a [`region`](Self::region).
+    #[track_caller]
     pub fn region_async<T: Element>(&self, len: usize) -> Pending<SharedRegion<T>> {
         self.region_aligned_async(len, 1)
     }
 
     /// Like [`region`](Self::region), with each PE's part at a multiple of `align` bytes, which may be any power of two.
+    #[track_caller]
     pub fn region_aligned<T: Element>(&self, len: usize, align: usize) -> Result<SharedRegion<T>> {
         self.run("region", async |turn| turn.region(len, align).await)
     }
 
     /// Starts a [`region_aligned`](Self::region_aligned).
+    #[track_caller]
     pub fn region_aligned_async<T: Element>(&self, len: usize, align: usize) -> Pending<SharedRegion<T>> {
         spawn_collective!(self, |turn| turn.region(len, align))
     }

@@ -7,7 +7,6 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::block::Window;
 use super::{Local, Part};
-use crate::progress::check_may_wait;
 use crate::team::{Call, Turn, region_data, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 
@@ -112,13 +111,14 @@ impl<T: Element> SharedRegion<T> {
     ///
     /// So that atomics of different widths never meet, this must be each PE's only handle to the region, sub-regions
     /// included. If handles have been sent in messages, [`quiesce`](crate::World::quiesce) first.
+    #[track_caller]
     pub fn cast<U: Element>(self) -> Result<SharedRegion<U>, CastError<Self>> {
-        let len =
-            check_may_wait("cast").and_then(|()| self.team().run("cast", async |turn| turn.cast::<T, U>(&self).await));
+        let len = self.team().run("cast", async |turn| turn.cast::<T, U>(&self).await);
         self.into_cast(len)
     }
 
     /// Starts a [`cast`](Self::cast). The outer error is that of a job that has ended.
+    #[track_caller]
     pub fn cast_async<U: Element>(self) -> Pending<Result<SharedRegion<U>, CastError<Self>>> {
         let team = self.team().clone();
         spawn_collective!(&team, |turn| async {

@@ -108,6 +108,7 @@ fn watch<R>(rt: &Runtime, mut look: impl FnMut() -> Option<R>) -> impl Future<Ou
 
 /// Waits until `look`, which reads `len` words, gives a result.
 #[inline(always)]
+#[track_caller]
 fn wait<R>(rt: &Runtime, call: &'static str, mut look: impl FnMut() -> Option<R>, len: usize) -> Result<R> {
     check_may_wait(call)?;
     rt.flush()?;
@@ -125,12 +126,14 @@ macro_rules! waits {
     )*) => {$(
         $(#[$doc])*
         #[inline]
+        #[track_caller]
         pub fn $name(self, $($index: usize,)? mut condition: impl FnMut($($argument),*) -> bool) -> Result<$output> {
             let words = self.words($span)?;
             wait(&words.1.rt, stringify!($name), || words.$look(&mut condition), words.0.len())
         }
 
         #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), "), which dropping cancels.")]
+        #[track_caller]
         pub fn $name_async(
             self,
             $($index: usize,)?

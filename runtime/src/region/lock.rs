@@ -1,5 +1,6 @@
 //! A lock that spans the PEs of a team.
 
+use std::panic::Location;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,13 @@ use crate::{Pending, Result, Team};
 /// The next ticket to hand out, and the ticket that holds the lock. They are a cache line apart, on the first PE.
 const NEXT: usize = 0;
 const SERVING: usize = 8;
+
+/// Tickets go in steps of this. Below it, `SERVING` has one more than the holder's number in the world.
+const TICKET: u64 = 1 << 24;
+
+/// Where each PE has, as text, the end of the place in the program where it made the lock.
+const NAME: usize = 16;
+type Name = [u8; 128];
 
 /// A lock that one thread of one PE of a team holds at a time. It is fair: holders follow in the order that they asked.
 ///
@@ -29,48 +37,77 @@ pub struct DistributedLockGuard(Option<DistributedLock>);
 
 impl Team {
     /// Makes a lock. Collective.
+    #[track_caller]
     pub fn distributed_lock(&self) -> Result<DistributedLock> {
-        self.region(SERVING + 1).map(DistributedLock)
+        DistributedLock::new(self.region(NAME + size_of::<Name>() / 8)?, Location::caller())
     }
 
     /// Starts a [`distributed_lock`](Self::distributed_lock).
+    #[track_caller]
     pub fn distributed_lock_async(&self) -> Pending<DistributedLock> {
-        let words = self.region_async(SERVING + 1);
-        Pending::watch(&self.rt, async { words.await.map(DistributedLock) })
+        let (words, site) = (self.region_async(NAME + size_of::<Name>() / 8), Location::caller());
+        Pending::watch(&self.rt, async move { DistributedLock::new(words.await?, site) })
     }
 }
 
 impl DistributedLock {
+    fn new(words: SharedRegion<u64>, site: &Location<'_>) -> Result<Self> {
+        let (text, mut name) = (site.to_string(), [b' '; size_of::<Name>()]);
+        name.iter_mut().rev().zip(text.bytes().rev()).for_each(|(place, byte)| *place = byte);
+        words.local().put(NAME, &bytemuck::pod_collect_to_vec(&name)).map(|()| Self(words))
+    }
+
     /// Waits for the lock, running handlers meanwhile.
+    #[track_caller]
     pub fn lock(&self) -> Result<DistributedLockGuard> {
         check_may_wait("lock")?;
-        self.0.team().rt.wait("lock", self.clone().wait_for(self.0.at(0).fetch_add(NEXT, 1)?))
+        self.0.team().rt.wait("lock", self.clone().wait_for(self.0.at(0).fetch_add(NEXT, TICKET)?))
     }
 
     /// Joins the queue for the lock now, and gives the guard when its turn comes.
+    #[track_caller]
     pub fn lock_async(&self) -> Pending<DistributedLockGuard> {
-        let ticket = self.0.at(0).fetch_add(NEXT, 1);
-        Pending::start(|| Ok(Pending::spawn(&self.0.team().rt, Duty::Work, self.clone().wait_for(ticket?))))
+        match self.0.at(0).fetch_add(NEXT, TICKET) {
+            Ok(ticket) => Pending::spawn(&self.0.team().rt, Duty::Work, self.clone().wait_for(ticket)),
+            Err(error) => Pending::ready(Err(error)),
+        }
     }
 
     /// Takes the lock if nobody holds it or waits for it.
     pub fn try_lock(&self) -> Result<Option<DistributedLockGuard>> {
-        let serving = self.0.at(0).load(SERVING)?;
-        let is_mine = self.0.at(0).compare_exchange(NEXT, serving, serving + 1)? == serving;
-        Ok(is_mine.then(|| DistributedLockGuard(Some(self.clone()))))
+        let serving = self.0.at(0).load(SERVING)? / TICKET * TICKET;
+        let is_mine = self.0.at(0).compare_exchange(NEXT, serving, serving.wrapping_add(TICKET))? == serving;
+        is_mine.then(|| self.clone().hold()).transpose()
+    }
+
+    /// What this PE adds to `SERVING` while it holds the lock.
+    fn mark(&self) -> u64 {
+        (self.0.team().rt.me as u64 + 1) % TICKET
+    }
+
+    fn hold(self) -> Result<DistributedLockGuard> {
+        self.0.at(0).add(SERVING, self.mark()).map(|()| DistributedLockGuard(Some(self)))
     }
 
     async fn wait_for(self, ticket: u64) -> Result<DistributedLockGuard> {
         // Over a network, those further back ask less often, so the first PE's load hardly grows with the queue.
         let step = if self.0.0.block.mechanism == Mechanism::Cpu { 0 } else { 10 };
         loop {
-            let ahead = ticket.wrapping_sub(self.0.at(0).load(SERVING)?);
+            let serving = self.0.at(0).load(SERVING)?;
+            let (ahead, mark) = (ticket.wrapping_sub(serving / TICKET * TICKET) / TICKET, serving % TICKET);
             if ahead == 0 {
-                return Ok(DistributedLockGuard(Some(self)));
+                return self.hold();
             }
-            let describe = || format!("for a distributed lock, behind {ahead} other(s)");
-            self.0.team().rt.pause(Duration::from_micros(step * ahead.min(1000)), describe).await?;
+            let pause = Duration::from_micros(step * ahead.min(1000));
+            self.0.team().rt.pause(pause, || self.describe(ahead, mark)).await?;
         }
+    }
+
+    fn describe(&self, ahead: u64, mark: u64) -> String {
+        let words = self.0.local().to_vec().unwrap_or_default();
+        let name = String::from_utf8_lossy(bytemuck::cast_slice(words.get(NAME..).unwrap_or_default()));
+        let holder = mark.checked_sub(1).map_or("another PE".into(), |pe| format!("PE {pe}"));
+        format!("for the lock made at {}, which {holder} holds, with {} more ahead", name.trim_start(), ahead - 1)
     }
 }
 
@@ -81,9 +118,9 @@ impl DistributedLockGuard {
     }
 
     fn release(&mut self) -> Result<()> {
-        let Some(DistributedLock(words)) = self.0.take() else { return Ok(()) };
-        words.team().rt.quiet(None)?;
-        words.at(0).fetch_add(SERVING, 1).map(drop)
+        let Some(lock) = self.0.take() else { return Ok(()) };
+        lock.0.team().rt.quiet(None)?;
+        lock.0.at(0).fetch_add(SERVING, TICKET - lock.mark()).map(drop)
     }
 }
 

@@ -10,6 +10,7 @@ mod members;
 mod ops;
 mod quick;
 mod relay;
+mod roll;
 mod split;
 mod turn;
 mod typed;
@@ -29,6 +30,7 @@ pub(crate) use mail::Mailbox;
 pub(crate) use members::{Levels, Members};
 pub use ops::{And, Max, Min, Op, Or, Product, Sum, Xor};
 use parking_lot::Mutex;
+pub(crate) use roll::{RollCalls, list_pes};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub(crate) use turn::Turn;
 
@@ -148,12 +150,14 @@ impl Team {
 
     /// Runs a collective and waits for it.
     #[inline]
+    #[track_caller]
     pub(crate) fn run<T>(&self, call: &'static str, body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
         check_may_wait(call)?;
         self.run_at(call, self.enqueue(), body)
     }
 
     #[inline(never)]
+    #[track_caller]
     fn run_at<T>(
         &self,
         call: &'static str,
@@ -194,12 +198,14 @@ macro_rules! collective {
     )*) => {$(
         $(#[$doc])*
         #[inline]
+        #[track_caller]
         pub fn $name<$($generics)*>(&self, $($argument: $ty),*) -> $crate::Result<$output> {
             $crate::team::collective!(@block self.$name($($argument),*) $($quickly)?)
         }
 
         #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), ").")]
         #[allow(clippy::multiple_bound_locations, reason = "the blocking form shares the other bounds")]
+        #[track_caller]
         pub fn $name_async<$($generics)*>(&self, $($argument: $ty),*) -> $crate::Pending<$output>
         where
             $($ty: Send + 'static,)*

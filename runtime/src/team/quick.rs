@@ -59,6 +59,7 @@ impl Team {
     }
 
     #[inline]
+    #[track_caller]
     pub(super) fn barrier_quickly(&self) -> Result<()> {
         let Some(number) = self.try_quickly("barrier", Some(AllReduce::new(barrier_call().digest, &mut [], 1, &or)))?
         else {
@@ -68,6 +69,7 @@ impl Team {
     }
 
     #[inline]
+    #[track_caller]
     pub(super) fn sync_quickly(&self) -> Result<()> {
         let Some(number) = self.try_quickly("sync", Some(AllReduce::new(sync_call().digest, &mut [], 1, &or)))? else {
             return Ok(());
@@ -76,6 +78,7 @@ impl Team {
     }
 
     #[inline]
+    #[track_caller]
     pub(super) fn all_reduce_quickly<D: DataMut, O: Op<D::Element>>(&self, mut data: D, op: O) -> Result<D> {
         let combine = |left: &mut [u8], right: &[u8]| fold(&op, left, right);
         let small = data.lend(Private).filter(|slice| (1..=SMALL).contains(&size_of_val(*slice)));

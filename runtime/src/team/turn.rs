@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Acquire;
 use lamellae_core::{Lane, Pe};
 
 use super::mail::{Header, Letter};
-use super::{Call, Levels, Team, TeamState};
+use super::{Call, Levels, Team, TeamState, list_pes};
 use crate::objects::ObjectId;
 use crate::progress::{Control, Cue};
 use crate::runtime::Runtime;
@@ -51,8 +51,12 @@ impl<'t> Turn<'t> {
         Err(Error::Mismatch { first, second: format!("PE {pe} of that team reached the end of its program") })
     }
 
+    /// For a stall report. `pes` are all that are missing only if the transport runs the collective for the whole team.
     pub(super) fn waiting_for(&self, pes: &[Pe]) -> String {
-        format!("in {} for PEs {pes:?}", self.call)
+        if self.levels.spans_hosts() || !self.has_native() {
+            self.rt.plan_roll_call(self.state, self.number, self.call.to_string());
+        }
+        format!("in {} for {}", self.call, list_pes(pes))
     }
 
     fn next_letter(&mut self, pe: Pe, direction: usize) -> u64 {

@@ -1,5 +1,7 @@
 //! Whatever happens to one PE, the job ends promptly, says why, and leaves nothing behind.
 
+mod stalls;
+
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -158,20 +160,6 @@ fn a_pe_skips_a_barrier_and_finishes() {
         doom();
         if world.my_pe() == 1 { Ok(()) } else { Ok(world.barrier()?) }
     });
-}
-
-#[test]
-fn a_long_wait_is_reported() {
-    let job = observe(Builder::new().stall_time(Duration::from_millis(1500)), 2, |world| {
-        let flag = world.region::<u32>(1)?;
-        if world.my_pe() == 1 {
-            std::thread::sleep(Duration::from_millis(2500));
-        }
-        world.barrier_async().wait()?;
-        Ok(flag.local().test(0, |flag| flag == 0).map(drop)?)
-    });
-    let report = job.stderr.lines().find(|line| line.contains("PE 0 has waited"));
-    assert!(job.status.success() && report.is_some_and(|line| line.ends_with("in `barrier` for PEs [1]")), "{job:?}");
 }
 
 #[test]
