@@ -121,6 +121,18 @@ impl Atomic {
         Self { ty, op: AtomicOp::CompareExchange, operand: new, expected }
     }
 
+    /// The same operation in the form that libraries are most likely to have: a subtraction becomes an addition, and the
+    /// type is unsigned wherever that gives the same bits. So floats are also compared by their bits, not by value.
+    pub fn canonical(self) -> Self {
+        let signless = self.op.is_bitwise() || !self.ty.is_float() && !matches!(self.op, AtomicOp::Min | AtomicOp::Max);
+        let (op, operand) = match self.op {
+            AtomicOp::Sub if self.ty.is_float() => (AtomicOp::Add, self.operand ^ 1 << (8 * self.ty.size() - 1)),
+            AtomicOp::Sub => (AtomicOp::Add, self.operand.wrapping_neg() & u64::MAX >> (64 - 8 * self.ty.size())),
+            op => (op, self.operand),
+        };
+        Self { ty: if signless { self.ty.unsigned() } else { self.ty }, op, operand, ..self }
+    }
+
     /// The bits that a word holding `old` holds after this operation.
     #[inline(always)]
     pub fn result(self, old: u64) -> u64 {

@@ -22,6 +22,7 @@ mod context;
 mod error;
 mod hosts;
 pub mod racy;
+mod ranges;
 mod segment;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -38,6 +39,7 @@ pub use completion::{Completion, Epoch, Ledger, Token};
 pub use context::{Context, Lane};
 pub use error::{Error, Result};
 pub use hosts::Hosts;
+pub use ranges::Ranges;
 pub use segment::{MemoryKind, RemoteSegment, Segment, SegmentId, SegmentTable};
 pub use sleeper::FdSleeper;
 pub use transport::{CommInfo, CommMem, CommProgress, CommShutdown, Ticket, Transport};

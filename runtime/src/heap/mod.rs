@@ -1,7 +1,6 @@
 //! Local bookkeeping of pools and the blocks in them. Agreement between PEs lives in `region`.
 
 mod pool;
-mod ranges;
 mod report;
 
 use std::alloc::Layout;
@@ -9,10 +8,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use lamellae_core::Transport;
+use lamellae_core::{Ranges, Transport};
 use parking_lot::Mutex;
 pub(crate) use pool::{PAGE, Pool, PoolKey, Route, Shape};
-use ranges::Ranges;
 pub use report::{HeapReport, PoolReport};
 
 use crate::Result;

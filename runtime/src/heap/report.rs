@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Shape;
-use super::ranges::fit;
+use lamellae_core::Ranges;
 
 /// A snapshot of a heap. Sizes are bytes per PE, and an allocation counts as a multiple of 64.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ impl HeapReport {
     pub fn would_fit(&self, layout: Layout) -> bool {
         let block = Shape::block(layout);
         let mut pools = self.pools.iter().filter(|pool| pool.shape.align >= block.align);
-        pools.any(|pool| pool.free.iter().any(|free| fit(free, block.len, block.align).is_some()))
+        pools.any(|pool| pool.free.iter().any(|free| Ranges::fit(free, block.len, block.align).is_some()))
     }
 }
 

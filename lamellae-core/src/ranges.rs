@@ -1,42 +1,43 @@
-//! The free ranges of one pool.
+//! The free ranges of a pool or an arena.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 /// Best-fit allocation of offsets, with frees that coalesce. It touches no memory.
 #[derive(Debug, Default)]
-pub(crate) struct Ranges {
+pub struct Ranges {
     /// Start to end. No two touch.
     by_start: BTreeMap<usize, usize>,
     /// Length and start of the same ranges.
     by_len: BTreeSet<(usize, usize)>,
 }
 
-/// Where `len` bytes at a multiple of `align` would start in `free`, if they fit.
-pub(crate) fn fit(free: &Range<usize>, len: usize, align: usize) -> Option<usize> {
-    let start = free.start.checked_next_multiple_of(align)?;
-    (start.checked_add(len)? <= free.end).then_some(start)
-}
-
 impl Ranges {
-    pub(crate) fn new(len: usize) -> Self {
+    /// Where `len` bytes at a multiple of `align` would start in `free`, if they fit.
+    pub fn fit(free: &Range<usize>, len: usize, align: usize) -> Option<usize> {
+        let start = free.start.checked_next_multiple_of(align)?;
+        (start.checked_add(len)? <= free.end).then_some(start)
+    }
+
+    /// All of `0..len` is free.
+    pub fn new(len: usize) -> Self {
         let mut ranges = Self::default();
         ranges.insert(0..len);
         ranges
     }
 
     /// Takes `len` bytes, which is not zero, at a multiple of `align`.
-    pub(crate) fn take(&mut self, len: usize, align: usize) -> Option<usize> {
+    pub fn take(&mut self, len: usize, align: usize) -> Option<usize> {
         let mut candidates = self.by_len.range((len, 0)..).map(|&(len, start)| start..start + len);
-        let (start, free) = candidates.find_map(|free| Some((fit(&free, len, align)?, free)))?;
+        let (start, free) = candidates.find_map(|free| Some((Self::fit(&free, len, align)?, free)))?;
         self.remove(&free);
         self.insert(free.start..start);
         self.insert(start + len..free.end);
         Some(start)
     }
 
-    /// Frees a range that was taken.
-    pub(crate) fn give_back(&mut self, mut range: Range<usize>) {
+    /// Frees a range, no part of which is free.
+    pub fn give_back(&mut self, mut range: Range<usize>) {
         if let Some((&start, &end)) = self.by_start.range(..range.start).next_back()
             && end == range.start
         {
@@ -51,7 +52,7 @@ impl Ranges {
     }
 
     /// The free ranges, in order.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Range<usize>> {
+    pub fn iter(&self) -> impl Iterator<Item = Range<usize>> {
         self.by_start.iter().map(|(&start, &end)| start..end)
     }
 
