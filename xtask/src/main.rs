@@ -5,6 +5,7 @@ mod gpu_bundle;
 mod matrix;
 mod needs;
 mod row;
+mod setup;
 mod test_all;
 
 use std::path::Path;
@@ -15,6 +16,7 @@ const USAGE: &str = "\
 usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows whose names hold every WORD;
                                                    --install installs what is missing, --long adds the slow rows
        cargo xtask bench shm|tcp [RUNS]            time the kernels beside MPI and OpenSHMEM
+       cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
 
 fn main() -> Result<()> {
@@ -31,6 +33,7 @@ fn main() -> Result<()> {
         }
         ["bench", link @ ("shm" | "tcp")] => bench::run(link, 5),
         ["bench", link @ ("shm" | "tcp"), runs] => bench::run(link, runs.parse()?),
+        ["setup", "rofi"] => setup::rofi(),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),
         ["gpu-bundle", folder] => gpu_bundle::run(folder),
         _ => bail!(USAGE),

@@ -1,0 +1,174 @@
+//! Making ROFI pick the provider and the interface that are wanted.
+//!
+//! ROFI crashes if libfabric offers it nothing, takes the first offer if none matches, and does not say which it took. So
+//! this asks libfabric what ROFI will ask, and works out which arguments lead to the right answer.
+
+use std::ffi::{CStr, c_char};
+use std::{fmt, ptr};
+
+use lamellae_core::Result;
+use lamellae_rofi_sys::libfabric as fi;
+
+use crate::{Options, failure};
+
+/// The providers that put all the traffic to a peer on one TCP stream, which [`wire`](crate::wire) relies on.
+const STREAMS: [&str; 2] = ["tcp", "net"];
+/// Variables that make those providers write memory outside ROFI's calls.
+const ASYNCHRONOUS: [&str; 3] = ["FI_OFI_RXM_DATA_AUTO_PROGRESS", "FI_TCP_IO_URING", "FI_NET_IO_URING"];
+const LOOPBACK: &str = "lo";
+
+/// A libfabric provider on one interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Provider {
+    /// Its name with its layers, such as `tcp;ofi_rxm`.
+    pub name: String,
+    /// The interface.
+    pub domain: String,
+}
+
+impl Provider {
+    fn family(&self) -> &str {
+        self.name.split(';').next().unwrap_or_default()
+    }
+
+    fn is_usable(&self) -> bool {
+        STREAMS.contains(&self.family()) && self.name.ends_with(";ofi_rxm")
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.name, self.domain)
+    }
+}
+
+/// The providers that the transport can run on. It loads ROFI and libfabric, and opens nothing.
+pub fn providers() -> Result<Vec<Provider>> {
+    Ok(offers()?.into_iter().filter(Provider::is_usable).collect())
+}
+
+/// What libfabric will offer ROFI, in order.
+pub(crate) fn offers() -> Result<Vec<Provider>> {
+    // ROFI first, so that both use the libfabric that it was built with.
+    crate::calls::library()?;
+    let (library, mut list, mut found) = (fi::Library::get().map_err(failure)?, ptr::null_mut(), Vec::new());
+    // SAFETY: libfabric allocates the hints with all their parts, and ends each name with a zero byte. Nothing is used
+    // after it is freed.
+    unsafe {
+        let hints = (library.fi_dupinfo)(ptr::null()).as_mut().ok_or_else(|| failure("libfabric is out of memory"))?;
+        (hints.caps, hints.mode) = (fi::FI_RMA | fi::FI_ATOMIC | fi::FI_COLLECTIVE | fi::FI_MSG, fi::FI_CONTEXT);
+        (*hints.ep_attr).type_ = fi::FI_EP_RDM;
+        (*hints.tx_attr).op_flags = fi::FI_DELIVERY_COMPLETE;
+        let domain = &mut *hints.domain_attr;
+        (domain.resource_mgmt, domain.threading) = (fi::FI_RM_ENABLED, fi::FI_THREAD_DOMAIN);
+        // `FI_MR_BASIC`, which is an enumerator in libfabric 1 and a macro in 2.
+        domain.mr_mode = 1;
+        // A failure leaves the list empty.
+        fi::keeping_signal_handlers(|| {
+            (library.fi_getinfo)(fi::API_VERSION, ptr::null(), ptr::null(), 0, hints, &mut list)
+        });
+        let text =
+            |text: *mut c_char| text.as_ref().map_or(String::new(), |_| CStr::from_ptr(text).to_string_lossy().into());
+        for info in std::iter::successors(list.as_ref(), |info| info.next.as_ref()) {
+            found.push(Provider { name: text((*info.fabric_attr).prov_name), domain: text((*info.domain_attr).name) });
+        }
+        (library.fi_freeinfo)(list);
+        (library.fi_freeinfo)(hints);
+    }
+    // Each address of an interface is an offer of its own, and ROFI always takes the first.
+    Ok(found.iter().enumerate().filter(|(at, offer)| !found[..*at].contains(offer)).map(|(_, it)| it.clone()).collect())
+}
+
+/// Refuses settings under which ROFI misbehaves, whatever the host offers.
+pub(crate) fn check(options: &Options) -> Result<()> {
+    if let Some(name) = options.provider.as_ref().filter(|name| !STREAMS.contains(&&*asked_family(name))) {
+        return Err(failure(format!(
+            "it cannot run on the provider `{name}`, only on {}; name one of those, or use the libfabric backend",
+            STREAMS.join(" and ")
+        )));
+    }
+    let is_off = |value: &str| ["0", "no", "off", "false"].contains(&&*value.to_ascii_lowercase());
+    match ASYNCHRONOUS.iter().find(|name| std::env::var(name).is_ok_and(|value| !is_off(&value))) {
+        Some(name) => Err(failure(format!("it cannot tell when operations complete while {name} is on; unset it"))),
+        None => Ok(()),
+    }
+}
+
+fn asked_family(name: &str) -> String {
+    name.split(';').next().unwrap_or_default().to_ascii_lowercase()
+}
+
+/// The provider to use, and the two arguments of `rofi_init` that make ROFI take it.
+pub(crate) fn pick(offers: &[Provider], options: &Options, one_host: bool) -> Result<(Provider, [Option<String>; 2])> {
+    let fits = |offer: &&Provider| {
+        let is_loopback = offer.domain == LOOPBACK;
+        offer.is_usable()
+            && options.provider.as_ref().is_none_or(|name| asked_family(name) == offer.family())
+            && options.domain.as_ref().map_or(is_loopback == one_host, |domain| *domain == offer.domain)
+            && (one_host || !is_loopback)
+    };
+    let Some(wanted) = offers.iter().find(fits) else {
+        let list = offers.iter().map(Provider::to_string).collect::<Vec<_>>().join(", ");
+        return Err(failure(format!(
+            "no usable provider (asked for provider {}, domain {}): it needs {} on {}, and libfabric offers it {}. \
+             FI_PROVIDER, if set, hides the others",
+            options.provider.as_deref().unwrap_or("any"),
+            options.domain.as_deref().unwrap_or("any"),
+            STREAMS.join(" or "),
+            if one_host { "loopback or on the named domain" } else { "an interface that reaches other hosts" },
+            if list.is_empty() { "nothing" } else { &list },
+        )));
+    };
+    // ROFI compares prefixes. Given a provider, it takes that provider's first offer whatever the domain.
+    let names = if offers.iter().find(|offer| offer.domain.starts_with(&wanted.domain)) == Some(wanted) {
+        [None, Some(wanted.domain.clone())]
+    } else if offers.iter().find(|offer| offer.name.starts_with(wanted.family())) == Some(wanted) {
+        [Some(wanted.family().into()), None]
+    } else {
+        let family = wanted.family();
+        return Err(failure(format!(
+            "ROFI cannot be told to take {wanted} while libfabric offers it others first; hide those with \
+             FI_PROVIDER={family},ofi_rxm, and if that is not enough, FI_{}_IFACE={}",
+            family.to_ascii_uppercase(),
+            wanted.domain
+        )));
+    };
+    Ok((wanted.clone(), names))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pick_from(provider: Option<&str>, domain: Option<&str>, one_host: bool) -> Result<String> {
+        let all = ["verbs mlx5_0", "tcp eth10", "tcp eth1", "tcp lo", "net eth10", "net eth1", "net lo"];
+        let offers = all.map(|offer| offer.split_once(' ').unwrap());
+        let offers = offers.map(|(name, domain)| Provider { name: format!("{name};ofi_rxm"), domain: domain.into() });
+        let options =
+            Options { provider: provider.map(Into::into), domain: domain.map(Into::into), ..Options::default() };
+        check(&options)?;
+        pick(&offers, &options, one_host).map(|(provider, names)| format!("{provider} by {names:?}"))
+    }
+
+    #[test]
+    fn one_host_stays_on_loopback_and_many_leave_it() {
+        assert_eq!(pick_from(None, None, true).unwrap(), r#"tcp;ofi_rxm on lo by [None, Some("lo")]"#);
+        assert_eq!(pick_from(None, None, false).unwrap(), r#"tcp;ofi_rxm on eth10 by [None, Some("eth10")]"#);
+        assert_eq!(pick_from(Some("net"), None, false).unwrap(), r#"net;ofi_rxm on eth10 by [Some("net"), None]"#);
+    }
+
+    #[test]
+    fn what_rofi_would_get_wrong_is_refused() {
+        for (provider, domain, one_host, words) in [
+            (Some("verbs"), None, false, "libfabric backend"),
+            (None, Some("mlx5_0"), false, "no usable provider"),
+            (None, Some("lo"), false, "reaches other hosts"),
+            (Some("net"), None, true, "FI_PROVIDER=net,ofi_rxm"),
+            (None, Some("eth1"), false, "FI_TCP_IFACE=eth1"),
+        ] {
+            let error = pick_from(provider, domain, one_host).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The state that a transport shares with its contexts, behind one lock; progress, failure and leaving.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use lamellae_core::{Error, FdSleeper, Lane, Pe, Result};
+use parking_lot::Mutex;
+
+use crate::mailbox::Mailbox;
+use crate::sockets::Sockets;
+use crate::wire::Wire;
+
+/// The provider reads ahead and handles a few dozen requests per round, so it may have work when its sockets have none.
+/// After traffic, this many rounds pass before anybody sleeps.
+const SETTLING: u32 = 6;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Open,
+    /// It starts no more operations, and waits for its last.
+    Draining,
+    /// It has said goodbye, so peers may go.
+    Parted,
+}
+
+pub(crate) struct Engine {
+    pub(crate) wire: Wire,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) phase: Phase,
+    ended: Option<Error>,
+    /// Rounds since the last traffic.
+    calm: u32,
+    /// The lanes whose waiting mail sleepers have been woken for.
+    pub(crate) announced: [bool; Lane::ALL.len()],
+}
+
+pub(crate) struct Shared {
+    engine: Mutex<Engine>,
+    pub(crate) sockets: Arc<Sockets>,
+    pub(crate) sleeper: FdSleeper,
+    pub(crate) me: Pe,
+    pub(crate) pes: usize,
+    pub(crate) bytes: AtomicU64,
+}
+
+impl Shared {
+    pub(crate) fn new(me: Pe, pes: usize, wire: Wire, mailbox: Mailbox, sockets: Arc<Sockets>) -> Result<Self> {
+        let engine = Engine { wire, mailbox, phase: Phase::Open, ended: None, calm: 0, announced: [false; _] };
+        Ok(Self { engine: Mutex::new(engine), sockets, sleeper: FdSleeper::new()?, me, pes, bytes: AtomicU64::new(0) })
+    }
+
+    /// Runs `work` under the lock, unless the transport has ended. An error from `work` ends it. Tokens are used
+    /// afterwards, because their wakers may call back.
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        let mut engine = self.engine.lock();
+        if let Some(error) = &engine.ended {
+            return Err(error.clone());
+        }
+        let outcome = work(&mut engine);
+        let (finished, mut failed) = (std::mem::take(&mut engine.wire.finished), Vec::new());
+        if let Err(error) = &outcome {
+            (engine.ended, failed) = (Some(error.clone()), engine.wire.abandon());
+        }
+        drop(engine);
+        let is_news = !finished.is_empty() || outcome.is_err();
+        for (token, fetched) in finished {
+            match fetched {
+                Some(bits) => token.finish_with(bits),
+                None => token.finish(),
+            }
+        }
+        if let Err(error) = &outcome {
+            failed.into_iter().for_each(|token| token.fail(error.clone()));
+        }
+        if is_news {
+            self.sleeper.wake();
+        }
+        outcome
+    }
+
+    /// Like [`with`](Self::with), for work that the transport takes on only until it starts to shut down.
+    pub(crate) fn while_open<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        self.with(|engine| (engine.phase == Phase::Open).then(|| work(engine)).transpose())?.ok_or(Error::Closed)
+    }
+
+    pub(crate) fn poll(&self) -> Result<bool> {
+        self.with(|engine| {
+            // First, so that ROFI seldom sees a connection end, and prints about it.
+            let news = self.sockets.news();
+            if let Some(pe) = news.lost {
+                // Its goodbye may be the last thing in the connection.
+                if engine.phase != Phase::Parted || !engine.settle().map(|()| engine.mailbox.has_said_goodbye(pe))? {
+                    return Err(self.sockets.loss(pe));
+                }
+                self.sockets.forget(pe);
+            }
+            let (answered, mut mail) = (engine.wire.flush()?, false);
+            for (&lane, announced) in Lane::ALL.iter().zip(&mut engine.announced) {
+                mail |= !std::mem::replace(announced, engine.mailbox.has_mail(lane)) && *announced;
+            }
+            if mail {
+                self.sleeper.wake();
+            }
+            let happened = news.traffic || answered || mail;
+            engine.calm = if happened { 0 } else { engine.calm.saturating_add(1) };
+            Ok(happened)
+        })
+    }
+
+    /// Whether a thread that waits for a message on `lanes`, or for anything else, may sleep.
+    pub(crate) fn may_sleep(&self, lanes: &[Lane]) -> bool {
+        let engine = self.engine.lock();
+        engine.ended.is_none() && engine.calm >= SETTLING && !lanes.iter().any(|&lane| engine.mailbox.has_mail(lane))
+    }
+
+    /// The longest that a thread may sleep. Work can still be hiding in the provider, but seldom and not for long.
+    pub(crate) fn nap(&self) -> Duration {
+        Duration::from_millis(if self.engine.lock().calm < 64 { 1 } else { 100 })
+    }
+
+    /// Ends the transport unless it has been closed. If it `is_abrupt`, the peers see this PE fail.
+    pub(crate) fn close(&self, is_abrupt: bool) {
+        let was_closed = self.engine.lock().ended == Some(Error::Closed);
+        let _ = self.with(|_| Err::<(), _>(Error::Closed));
+        self.engine.lock().ended = Some(Error::Closed);
+        if is_abrupt && !was_closed {
+            self.sockets.hang_up();
+        }
+    }
+}
+
+impl Engine {
+    /// Lets the provider finish with what it holds.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        (0..SETTLING).try_for_each(|_| self.wire.flush().map(drop))
+    }
+}

@@ -1,0 +1,155 @@
+//! Watching the TCP connections under ROFI.
+//!
+//! ROFI has nothing to sleep on, and does not report a lost peer: the next operation spins for ever. The kernel knows both,
+//! so the PEs compare their open connections to find the one between each pair. These are never read or written here.
+
+use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use lamellae_core::{Error, Pe, Result};
+use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{Shutdown, getpeername, getsockname, sockopt};
+
+use crate::failure;
+
+const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+/// The process's connections, each under its own and its peer's address.
+pub(crate) fn connections() -> Result<BTreeMap<(SocketAddr, SocketAddr), RawFd>> {
+    let describe = |entry: std::fs::DirEntry| {
+        let fd: RawFd = entry.file_name().to_str()?.parse().ok()?;
+        // SAFETY: it is not -1, and is only asked for its addresses, which is harmless if it has been closed.
+        let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+        Some(((getsockname(socket).ok()?.try_into().ok()?, getpeername(socket).ok()??.try_into().ok()?), fd))
+    };
+    let entries = std::fs::read_dir("/proc/self/fd").map_err(|error| Error::os("listing /proc/self/fd", error))?;
+    Ok(entries.flatten().filter_map(describe).collect())
+}
+
+/// How a connection appears in the list that its owner publishes. The scope of an address differs from host to host.
+pub(crate) fn label(own: SocketAddr, peer: SocketAddr) -> String {
+    format!("{} {} {} {}", own.ip(), own.port(), peer.ip(), peer.port())
+}
+
+pub(crate) struct Sockets {
+    epoll: OwnedFd,
+    /// A copy of the descriptor of each peer's connection, which outlasts the provider's.
+    peers: Vec<Option<OwnedFd>>,
+    timeout: Duration,
+}
+
+/// What the connections have to report.
+#[derive(Default)]
+pub(crate) struct News {
+    /// Data has arrived, or a full connection has room again.
+    pub(crate) traffic: bool,
+    pub(crate) lost: Option<Pe>,
+}
+
+impl Sockets {
+    /// Watches nothing yet.
+    pub(crate) fn new(pes: usize, timeout: Duration) -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll_create", errno))?;
+        Ok(Self { epoll, peers: (0..pes).map(|_| None).collect(), timeout })
+    }
+
+    /// Watches the one of `mine` whose other end is among the `labels` of `pe`.
+    ///
+    /// # Safety
+    /// A connection in `mine` that leads to `pe` must stay open during the call.
+    pub(crate) unsafe fn watch(
+        &mut self,
+        pe: Pe,
+        mine: &BTreeMap<(SocketAddr, SocketAddr), RawFd>,
+        labels: &str,
+    ) -> Result<()> {
+        let reversed = |line: &str| {
+            let [own, own_port, peer, peer_port] = *line.split(' ').collect::<Vec<_>>() else { return None };
+            let address = |ip: &str, port: &str| Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?));
+            mine.get(&(address(peer, peer_port)?, address(own, own_port)?))
+        };
+        let found: Vec<_> = labels.lines().filter_map(reversed).collect();
+        let [&fd] = found[..] else {
+            return Err(failure(format!(
+                "ROFI should have made one TCP connection to PE {pe}, but {} were found; it cannot run through address \
+                 translation, or while the program connects PEs by other means",
+                found.len()
+            )));
+        };
+        // SAFETY: the caller's promise.
+        let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+        let share = |part: u32| (self.timeout / part).clamp(Duration::from_secs(1), Duration::from_secs(30_000));
+        let set_up = || {
+            // A child that held the connection open would hide this PE's death.
+            rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::CLOEXEC)?;
+            sockopt::set_tcp_user_timeout(socket, self.timeout.as_millis().clamp(1, i32::MAX as u128) as u32)?;
+            sockopt::set_tcp_keepidle(socket, share(2))?;
+            sockopt::set_tcp_keepintvl(socket, share(8))?;
+            sockopt::set_socket_keepalive(socket, true)?;
+            // Data counts for as long as it is unread, but room only when it appears, which takes two entries.
+            let copy = rustix::io::fcntl_dupfd_cloexec(socket, 0)?;
+            epoll::add(&self.epoll, &copy, EventData::new_u64(pe as u64), EventFlags::IN | EventFlags::RDHUP)?;
+            epoll::add(&self.epoll, socket, EventData::new_u64(pe as u64), EventFlags::OUT | EventFlags::ET)?;
+            Ok(copy)
+        };
+        self.peers[pe] = Some(set_up().map_err(|errno: rustix::io::Errno| Error::os("watching a connection", errno))?);
+        Ok(())
+    }
+
+    /// Readable when there is [news](Self::news).
+    pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    pub(crate) fn news(&self) -> News {
+        let (mut events, mut news) = ([MaybeUninit::<Event>::uninit(); 32], News::default());
+        // What an interrupted call misses, the next one finds.
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&NOW)) {
+            let ended = EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR;
+            news.traffic = !events.is_empty();
+            news.lost =
+                events.iter().find(|event| { event.flags }.intersects(ended)).map(|event| event.data.u64() as Pe);
+        }
+        news
+    }
+
+    /// Fails if the connection to `pe` has ended. The kernel shows that before the provider can know it.
+    pub(crate) fn check(&self, pe: Pe) -> Result<()> {
+        let Some(socket) = &self.peers[pe] else { return Ok(()) };
+        match rustix::io::retry_on_intr(|| {
+            rustix::event::poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&NOW))
+        }) {
+            Ok(0) => Ok(()),
+            Ok(_) => Err(self.loss(pe)),
+            Err(errno) => Err(Error::os("poll", errno)),
+        }
+    }
+
+    /// The error for a connection that has ended.
+    pub(crate) fn loss(&self, pe: Pe) -> Error {
+        use rustix::io::Errno;
+        let cause = match self.peers[pe].as_ref().map(sockopt::socket_error) {
+            Some(Ok(Err(Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH))) => format!(
+                "it has not answered for {:?}: its host or the link is down, or it stopped polling. If it is only slow, \
+                 raise the timeout",
+                self.timeout
+            ),
+            _ => "its connection ended: it died, gave up, or cannot be reached".into(),
+        };
+        Error::PeerFailed { pe, cause }
+    }
+
+    /// Stops reporting a peer that has left in good order.
+    pub(crate) fn forget(&self, pe: Pe) {
+        self.peers[pe].iter().for_each(|socket| _ = epoll::delete(&self.epoll, socket));
+    }
+
+    /// Ends every connection, which tells the peers.
+    pub(crate) fn hang_up(&self) {
+        self.peers.iter().flatten().for_each(|socket| _ = rustix::net::shutdown(socket, Shutdown::Both));
+    }
+}
