@@ -13,6 +13,7 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_NODE_SHORTCUT", "on", "off sends traffic within a host through the network backend too"),
     ("LAMELLAE_OFI_PROVIDER", "", "the libfabric provider; unset: the best one found"),
     ("LAMELLAE_OFI_DOMAIN", "", "the libfabric domain or interface; unset: the best one found"),
+    ("LAMELLAE_ROFI_ARENA", "", "all the memory that a PE can share over ROFI; unset: half of the host's"),
     ("LAMELLAE_LINK_SECONDS", "60", "a PE that does not answer over the network for this long counts as dead"),
     ("LAMELLAE_HEAP_SIZE", "1M", "the first pool of each heap; more are added on demand"),
     ("LAMELLAE_WORKERS", "0", "threads that run handlers in parallel; 0: whichever thread is waiting"),
@@ -38,14 +39,17 @@ pub enum Backend {
     Shmem,
     /// Any network that libfabric drives (feature `libfabric`).
     Libfabric,
+    /// TCP through the ROFI library (feature `rofi`).
+    Rofi,
 }
 
 impl Backend {
     /// Each backend, with its name, its feature and whether that is on.
-    pub(crate) const ALL: [(Self, &str, &str, bool); 3] = [
+    pub(crate) const ALL: [(Self, &str, &str, bool); 4] = [
         (Self::Local, "local", "shmem", cfg!(feature = "shmem")),
         (Self::Shmem, "shmem", "shmem", cfg!(feature = "shmem")),
         (Self::Libfabric, "libfabric", "libfabric", cfg!(feature = "libfabric")),
+        (Self::Rofi, "rofi", "rofi", cfg!(feature = "rofi")),
     ];
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -95,7 +99,7 @@ impl LogLevel {
 pub(crate) type Overrides = BTreeMap<&'static str, String>;
 
 #[derive(Clone, Debug)]
-#[cfg_attr(not(feature = "libfabric"), expect(dead_code))]
+#[cfg_attr(not(any(feature = "libfabric", feature = "rofi")), expect(dead_code))]
 pub(crate) struct Ofi {
     pub(crate) provider: Option<String>,
     pub(crate) domain: Option<String>,
@@ -118,8 +122,10 @@ pub(crate) struct Settings {
     pub(crate) pes: Option<usize>,
     pub(crate) backend: Option<Backend>,
     pub(crate) node_shortcut: bool,
-    #[cfg_attr(not(feature = "libfabric"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "libfabric", feature = "rofi")), expect(dead_code))]
     pub(crate) ofi: Ofi,
+    #[cfg_attr(not(feature = "rofi"), expect(dead_code))]
+    pub(crate) rofi_arena: Option<usize>,
     pub(crate) heap_size: usize,
     pub(crate) workers: usize,
     #[cfg_attr(not(feature = "shmem"), expect(dead_code))]
@@ -166,6 +172,7 @@ impl Settings {
                     number(text, 1, 31_536_000)
                 })? as u64),
             },
+            rofi_arena: optional(overrides, "LAMELLAE_ROFI_ARENA", |text| size(text, "1M", "64T"))?,
             heap_size: get(overrides, "LAMELLAE_HEAP_SIZE", |text| size(text, "4K", "1T"))?,
             workers: get(overrides, "LAMELLAE_WORKERS", |text| number(text, 0, 1024))?,
             queue_size: get(overrides, "LAMELLAE_QUEUE_SIZE", |text| size(text, "16K", "64M"))?,
@@ -256,7 +263,7 @@ mod tests {
 
     #[test]
     fn a_bad_value_names_its_variable() {
-        for (name, ..) in SETTINGS.iter().filter(|setting| !setting.0.contains("OFI")) {
+        for (name, ..) in SETTINGS.iter().filter(|setting| !setting.0.contains("_OFI_")) {
             let error = Settings::read(&Overrides::from([(*name, "-1x".into())])).unwrap_err().to_string();
             assert!(error.starts_with(&format!("{name} is \"-1x\", but must be ")), "{error}");
         }

@@ -68,6 +68,14 @@ fn info() -> String {
         ),
         Err(error) => text.push_str(&format!("No providers: {error}\n")),
     }
+    #[cfg(feature = "rofi")]
+    match lamellae_rofi::providers() {
+        Ok(providers) => {
+            text.push_str("Providers that ROFI can use:\n");
+            text.extend(providers.iter().map(|found| format!("  {found}\n")));
+        }
+        Err(error) => text.push_str(&format!("No providers for ROFI: {error}\n")),
+    }
     let limit =
         |resource| rustix::process::getrlimit(resource).current.map_or("none".into(), |limit| limit.to_string());
     let _ = writeln!(text, "Limits:\n  largest active message   {} bytes", crate::codec::MAX_VALUE);

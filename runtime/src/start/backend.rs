@@ -43,6 +43,7 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         }
         Some(backend) => backend,
         None if hosts == 1 && cfg!(feature = "shmem") => Backend::Shmem,
+        None if cfg!(all(feature = "rofi", not(feature = "libfabric"))) => Backend::Rofi,
         None => Backend::Libfabric,
     };
     match backend {
@@ -55,13 +56,14 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
             let mut options = lamellae_libfabric::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
             options.timeout = Some(settings.ofi.timeout);
-            let network = Arc::new(lamellae_libfabric::Libfabric::open(bootstrap, &options)?);
-            #[cfg(feature = "shmem")]
-            if settings.node_shortcut && hosts < bootstrap.size() {
-                let near = lamellae_shmem::Shmem::open(bootstrap, &shmem_options(settings))?;
-                return Ok(Arc::new(super::hybrid::Hybrid::new(near, network)?));
-            }
-            Ok(network)
+            with_shortcut(Arc::new(lamellae_libfabric::Libfabric::open(bootstrap, &options)?), bootstrap, settings)
+        }
+        #[cfg(feature = "rofi")]
+        Backend::Rofi => {
+            let mut options = lamellae_rofi::Options::default();
+            (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
+            (options.timeout, options.arena) = (settings.ofi.timeout, settings.rofi_arena);
+            with_shortcut(Arc::new(lamellae_rofi::Rofi::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[allow(unreachable_patterns, reason = "it depends on the features")]
         _ => Err(Error::Startup(format!(
@@ -69,6 +71,22 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
             if hosts > 1 { "libfabric" } else { "shmem" }
         ))),
     }
+}
+
+/// Adds shared memory to `network` for the PEs that share a host, unless the settings say not to. Collective.
+#[cfg(any(feature = "libfabric", feature = "rofi"))]
+#[cfg_attr(not(feature = "shmem"), expect(unused_variables))]
+fn with_shortcut(
+    network: Arc<dyn Transport>,
+    bootstrap: &dyn Bootstrap,
+    settings: &Settings,
+) -> Result<Arc<dyn Transport>> {
+    #[cfg(feature = "shmem")]
+    if settings.node_shortcut && network.hosts().num_hosts() < bootstrap.size() {
+        let near = lamellae_shmem::Shmem::open(bootstrap, &shmem_options(settings))?;
+        return Ok(Arc::new(super::hybrid::Hybrid::new(near, network)?));
+    }
+    Ok(network)
 }
 
 /// Fails on every PE unless all run one binary and will open the same transport.

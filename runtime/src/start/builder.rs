@@ -49,6 +49,12 @@ impl Builder {
         self.set("LAMELLAE_OFI_DOMAIN", domain)
     }
 
+    /// `LAMELLAE_ROFI_ARENA`: what a PE's heaps may add up to over ROFI, which cannot add memory later. A page takes
+    /// memory only once it is touched. By default, half of the host's memory.
+    pub fn rofi_arena(self, bytes: usize) -> Self {
+        self.set("LAMELLAE_ROFI_ARENA", bytes)
+    }
+
     /// `LAMELLAE_LINK_SECONDS`: how long a PE may fail to answer over the network before it counts as dead, in whole
     /// seconds; 60 by default.
     pub fn link_time(self, time: Duration) -> Self {

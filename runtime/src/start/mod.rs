@@ -3,7 +3,7 @@
 mod backend;
 mod builder;
 mod cores;
-#[cfg(all(feature = "shmem", feature = "libfabric"))]
+#[cfg(all(feature = "shmem", any(feature = "libfabric", feature = "rofi")))]
 mod hybrid;
 mod identity;
 mod life;
