@@ -60,6 +60,7 @@ pub(crate) fn offers() -> Result<Vec<Provider>> {
         (hints.caps, hints.mode) = (fi::FI_RMA | fi::FI_ATOMIC | fi::FI_COLLECTIVE | fi::FI_MSG, fi::FI_CONTEXT);
         (*hints.ep_attr).type_ = fi::FI_EP_RDM;
         (*hints.tx_attr).op_flags = fi::FI_DELIVERY_COMPLETE;
+        // ROFI also asks for manual progress, which rules nothing out.
         let domain = &mut *hints.domain_attr;
         (domain.resource_mgmt, domain.threading) = (fi::FI_RM_ENABLED, fi::FI_THREAD_DOMAIN);
         // `FI_MR_BASIC`, which is an enumerator in libfabric 1 and a macro in 2.

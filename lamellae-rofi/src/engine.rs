@@ -57,7 +57,13 @@ impl Shared {
         if let Some(error) = &engine.ended {
             return Err(error.clone());
         }
-        let outcome = work(&mut engine);
+        let outcome = work(&mut engine).and_then(|value| {
+            while std::mem::take(&mut engine.wire.stirred) {
+                engine.calm = 0;
+                self.notice(&mut engine)?;
+            }
+            Ok(value)
+        });
         let (finished, mut failed) = (std::mem::take(&mut engine.wire.finished), Vec::new());
         if let Err(error) = &outcome {
             (engine.ended, failed) = (Some(error.clone()), engine.wire.abandon());
@@ -90,22 +96,31 @@ impl Shared {
             let news = self.sockets.news();
             if let Some(pe) = news.lost {
                 // Its goodbye may be the last thing in the connection.
-                if engine.phase != Phase::Parted || !engine.settle().map(|()| engine.mailbox.has_said_goodbye(pe))? {
+                if engine.phase == Phase::Parted {
+                    engine.settle();
+                }
+                if engine.phase != Phase::Parted || !engine.mailbox.has_said_goodbye(pe) {
                     return Err(self.sockets.loss(pe));
                 }
                 self.sockets.forget(pe);
             }
-            let (answered, mut mail) = (engine.wire.flush()?, false);
-            for (&lane, announced) in Lane::ALL.iter().zip(&mut engine.announced) {
-                mail |= !std::mem::replace(announced, engine.mailbox.has_mail(lane)) && *announced;
-            }
-            if mail {
-                self.sleeper.wake();
-            }
-            let happened = news.traffic || answered || mail;
+            engine.wire.flush();
+            let happened = self.notice(engine)? || news.traffic;
             engine.calm = if happened { 0 } else { engine.calm.saturating_add(1) };
             Ok(happened)
         })
+    }
+
+    /// Looks at what ROFI's last call has brought in, and returns whether that is an answer or new mail.
+    fn notice(&self, engine: &mut Engine) -> Result<bool> {
+        let mut mail = false;
+        for (&lane, announced) in Lane::ALL.iter().zip(&mut engine.announced) {
+            mail |= !std::mem::replace(announced, engine.mailbox.has_mail(lane)) && *announced;
+        }
+        if mail {
+            self.sleeper.wake();
+        }
+        Ok(engine.wire.harvest()? || mail)
     }
 
     /// Whether a thread that waits for a message on `lanes`, or for anything else, may sleep.
@@ -132,7 +147,7 @@ impl Shared {
 
 impl Engine {
     /// Lets the provider finish with what it holds.
-    pub(crate) fn settle(&mut self) -> Result<()> {
-        (0..SETTLING).try_for_each(|_| self.wire.flush().map(drop))
+    pub(crate) fn settle(&self) {
+        (0..SETTLING).for_each(|_| self.wire.flush());
     }
 }

@@ -86,8 +86,8 @@ fn check_launcher(me: Pe, pes: usize) -> Result<()> {
     let file = number("PMI_FD").and_then(|fd| std::fs::metadata(format!("/proc/self/fd/{fd}")).ok());
     if !file.is_some_and(|file| file.file_type().is_socket()) {
         Err(failure(
-            "ROFI needs a launcher that offers PMI-1 on PMI_FD, and PMIx will not do; start the job with `lamellae-run`, \
-             `mpiexec.hydra` or `srun --mpi=pmi2`, or use another backend",
+            "ROFI needs a launcher that offers PMI-1 on PMI_FD, and PMIx will not do; start the job with `lamellae-run` \
+             or `mpiexec.hydra`, or use another backend",
         ))
     } else if (number("PMI_RANK"), number("PMI_SIZE")) != (Some(me), Some(pes)) {
         Err(failure(format!("ROFI joins the launcher's whole job, in which this is not PE {me} of {pes}")))
@@ -122,7 +122,7 @@ fn join(bootstrap: &dyn Bootstrap, options: &Options, one_host: bool) -> Result<
     let (calls, arena) = start_in_time(names, len, (me, pes), options.timeout.max(Duration::from_secs(10)))?;
     let mut mine = sockets::connections()?;
     mine.retain(|ends, _| !before.contains_key(ends));
-    let labels: Vec<_> = mine.keys().map(|&(own, peer)| sockets::label(own, peer)).collect();
+    let labels: Vec<_> = mine.keys().map(String::as_str).collect();
     // SAFETY: the arena is alive, and the puts of start-up are from it.
     let all = bootstrap.allgather(labels.join("\n").as_bytes(), &mut || unsafe { calls.flush() })?;
     let watched = (0..pes).filter(|&pe| pe != me).try_for_each(|pe| {

@@ -18,21 +18,18 @@ use crate::failure;
 
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
-/// The process's connections, each under its own and its peer's address.
-pub(crate) fn connections() -> Result<BTreeMap<(SocketAddr, SocketAddr), RawFd>> {
+/// The process's connections, each under its own and its peer's address and port, with a space between them.
+pub(crate) fn connections() -> Result<BTreeMap<String, RawFd>> {
+    // The scope of an address differs from host to host.
+    let plain = |address| SocketAddr::try_from(address).ok().map(|it| SocketAddr::new(it.ip(), it.port()));
     let describe = |entry: std::fs::DirEntry| {
         let fd: RawFd = entry.file_name().to_str()?.parse().ok()?;
         // SAFETY: it is not -1, and is only asked for its addresses, which is harmless if it has been closed.
         let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-        Some(((getsockname(socket).ok()?.try_into().ok()?, getpeername(socket).ok()??.try_into().ok()?), fd))
+        Some((format!("{} {}", plain(getsockname(socket).ok()?)?, plain(getpeername(socket).ok()??)?), fd))
     };
     let entries = std::fs::read_dir("/proc/self/fd").map_err(|error| Error::os("listing /proc/self/fd", error))?;
     Ok(entries.flatten().filter_map(describe).collect())
-}
-
-/// How a connection appears in the list that its owner publishes. The scope of an address differs from host to host.
-pub(crate) fn label(own: SocketAddr, peer: SocketAddr) -> String {
-    format!("{} {} {} {}", own.ip(), own.port(), peer.ip(), peer.port())
 }
 
 pub(crate) struct Sockets {
@@ -57,22 +54,13 @@ impl Sockets {
         Ok(Self { epoll, peers: (0..pes).map(|_| None).collect(), timeout })
     }
 
-    /// Watches the one of `mine` whose other end is among the `labels` of `pe`.
+    /// Watches the one of `mine` whose other end is a line of `theirs`, the connections of `pe`.
     ///
     /// # Safety
     /// A connection in `mine` that leads to `pe` must stay open during the call.
-    pub(crate) unsafe fn watch(
-        &mut self,
-        pe: Pe,
-        mine: &BTreeMap<(SocketAddr, SocketAddr), RawFd>,
-        labels: &str,
-    ) -> Result<()> {
-        let reversed = |line: &str| {
-            let [own, own_port, peer, peer_port] = *line.split(' ').collect::<Vec<_>>() else { return None };
-            let address = |ip: &str, port: &str| Some(SocketAddr::new(ip.parse().ok()?, port.parse().ok()?));
-            mine.get(&(address(peer, peer_port)?, address(own, own_port)?))
-        };
-        let found: Vec<_> = labels.lines().filter_map(reversed).collect();
+    pub(crate) unsafe fn watch(&mut self, pe: Pe, mine: &BTreeMap<String, RawFd>, theirs: &str) -> Result<()> {
+        let reversed = |line: &str| line.split_once(' ').and_then(|(own, peer)| mine.get(&format!("{peer} {own}")));
+        let found: Vec<_> = theirs.lines().filter_map(reversed).collect();
         let [&fd] = found[..] else {
             return Err(failure(format!(
                 "ROFI should have made one TCP connection to PE {pe}, but {} were found; it cannot run through address \

@@ -52,7 +52,10 @@ impl Rofi {
             shared.with(|engine| Ok((0..shared.pes).all(|pe| engine.mailbox.has_said_goodbye(pe)).then_some(())))
         })?;
         // A goodbye may have been queued behind data that its peer was still fetching.
-        shared.with(|engine| engine.settle())
+        shared.with(|engine| {
+            engine.settle();
+            Ok(())
+        })
     }
 }
 

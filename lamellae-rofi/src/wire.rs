@@ -88,6 +88,8 @@ pub(crate) struct Wire {
     sockets: Arc<Sockets>,
     peers: Vec<Peer>,
     in_flight: usize,
+    /// An operation has been started, and ROFI makes a round of progress whenever it starts one.
+    pub(crate) stirred: bool,
     /// Tokens to finish once no lock is held, with what they fetched.
     pub(crate) finished: Vec<(Token, Option<u64>)>,
 }
@@ -95,12 +97,13 @@ pub(crate) struct Wire {
 impl Wire {
     pub(crate) fn new(me: Pe, pes: usize, calls: Option<Calls>, arena: Arc<Arena>, sockets: Arc<Sockets>) -> Self {
         let peers = (0..pes).map(|_| Peer::default()).collect();
-        Self { me, calls, arena, sockets, peers, in_flight: 0, finished: Vec::new() }
+        Self { me, calls, arena, sockets, peers, in_flight: 0, stirred: false, finished: Vec::new() }
     }
 
     /// ROFI, if it is safe to start an operation on `pe`.
-    fn calls(&self, pe: Pe) -> Result<&Calls> {
+    fn calls(&mut self, pe: Pe) -> Result<&Calls> {
         self.sockets.check(pe)?;
+        self.stirred = true;
         self.calls.as_ref().ok_or(Error::Unreachable(pe))
     }
 
@@ -158,13 +161,14 @@ impl Wire {
         len: usize,
         done: &Completion,
     ) -> Result<()> {
+        let remote = self.arena.at(offset);
         if pe == self.me {
             // SAFETY: the caller's promise.
-            unsafe { racy::copy(self.arena.at(offset), local, len) };
+            unsafe { racy::copy(remote, local, len) };
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.calls(pe)?.get(pe, self.arena.at(offset), local, len) }?;
+        unsafe { self.calls(pe)?.get(pe, remote, local, len) }?;
         self.started(pe, Operation { waiters: vec![done.begin()], counts: true, ..Operation::default() })
     }
 
@@ -177,15 +181,16 @@ impl Wire {
         atomic: Atomic,
         fetch: Option<&Completion>,
     ) -> Result<()> {
+        let remote = self.arena.at(offset);
         if pe == self.me {
-            // SAFETY: the caller's promise. The atomics of peers take effect only inside `flush`, so not meanwhile.
-            let old = unsafe { atomic.apply(self.arena.at(offset)) };
+            // SAFETY: the caller's promise. The atomics of peers take effect only inside ROFI's calls, so not meanwhile.
+            let old = unsafe { atomic.apply(remote) };
             self.finished.extend(fetch.map(|done| (done.begin(), Some(old))));
             return Ok(());
         }
         let words = Lent::new(size_of::<Words>());
         // SAFETY: the caller's promise, and the words are kept until the operation is confirmed.
-        unsafe { self.calls(pe)?.atomic(pe, self.arena.at(offset), atomic, words.as_ptr(), fetch.is_some()) }?;
+        unsafe { self.calls(pe)?.atomic(pe, remote, atomic, words.as_ptr(), fetch.is_some()) }?;
         self.started(
             pe,
             Operation { buffer: Some(words), fetch: fetch.map(Completion::begin), waiters: Vec::new(), counts: true },
@@ -213,8 +218,9 @@ impl Wire {
             return Ok(());
         }
         let (words, load) = (Lent::new(size_of::<Words>()), Atomic::new(AtomicType::U64, AtomicOp::Load, 0));
+        let beacon = self.arena.at(BEACON);
         // SAFETY: the beacon is an aligned word of the arena, and the words are kept until the answer is in them.
-        unsafe { self.calls(pe)?.atomic(pe, self.arena.at(BEACON), load, words.as_ptr(), true) }?;
+        unsafe { self.calls(pe)?.atomic(pe, beacon, load, words.as_ptr(), true) }?;
         self.peers[pe].probe = Some((words, self.peers[pe].unconfirmed.len()));
         self.in_flight += 1;
         Ok(())
@@ -240,10 +246,14 @@ impl Wire {
         self.in_flight == 0
     }
 
-    /// Lets ROFI serve peers and take in answers. Returns whether a probe was answered.
-    pub(crate) fn flush(&mut self) -> Result<bool> {
+    /// Lets ROFI serve peers and take in what has arrived.
+    pub(crate) fn flush(&self) {
         // SAFETY: this holds the arena and its own buffers, and callers keep theirs until a token that this holds is used.
         self.calls.iter().for_each(|calls| unsafe { calls.flush() });
+    }
+
+    /// Ends the operations whose probe has been answered, and returns whether there were any.
+    pub(crate) fn harvest(&mut self) -> Result<bool> {
         let mut any = false;
         for pe in 0..self.peers.len() {
             let peer = &mut self.peers[pe];

@@ -28,6 +28,9 @@ fn main() -> Result<()> {
             ensure!(options.iter().all(|option| ["--install", "--long"].contains(option)), USAGE);
             if options.contains(&"--install") {
                 needs::install()?;
+                if !needs::ROFI.is_met() {
+                    setup::rofi()?;
+                }
             }
             test_all::run(&words, options.contains(&"--long"))
         }

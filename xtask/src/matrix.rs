@@ -1,10 +1,10 @@
 //! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
 
-use crate::needs::{GPU, HIP_HEADERS, LIBFABRIC, NAMESPACES, Need};
+use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, NAMESPACES, Need, ROFI};
 use crate::row::Row;
 
 /// The features that take a system library.
-const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC)];
+const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("rofi", ROFI)];
 /// The other features of `lamellae`.
 const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu"];
 /// The tests that hold on every backend and under every launcher of processes.
@@ -31,7 +31,7 @@ pub fn rows() -> Vec<Row> {
     // Every row that takes a feature shares this build, which has each network whose library is installed.
     let networks = NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| feature);
     let full = Build { features: networks.chain(OTHER_FEATURES).copied().collect::<Vec<_>>().join(" ") };
-    [lints(), one_host(&full), libfabric(&full), gpu(&full)].concat()
+    [lints(), one_host(&full), libfabric(&full), rofi(&full), gpu(&full)].concat()
 }
 
 fn lints() -> Vec<Row> {
@@ -119,6 +119,38 @@ fn libfabric(full: &Build) -> Vec<Row> {
         .long(),
     ];
     rows.map(|row| row.needs(&[LIBFABRIC])).into()
+}
+
+fn rofi(full: &Build) -> Vec<Row> {
+    let over = |subject: &str, variables: &str, filters: &str| {
+        Row::new(format!("rofi {subject}"), format!("{} {variables} {}", only("rofi"), full.suite(filters)))
+    };
+    let alone = |subject: &str, arguments: &str| {
+        Row::new(format!("rofi alone{subject}"), format!("cargo test -q -p lamellae-rofi {arguments}")).needs(&[HYDRA])
+    };
+    let briefly = full.suite("portable::atomics:: portable::ordering:: launched::");
+    let rows = [
+        alone(": conformance, refusals, lost peers", ""),
+        alone(", a cut link", "--test processes -- --ignored cut_link").needs(&[NAMESPACES]),
+        alone(", 5 and 8 PEs", "--test processes -- --ignored wider").long(),
+        over("tcp", "", &format!("{EVERYTHING} rofi::")).on("3", RUN),
+        over("tcp", "", EVERYTHING).on("1 2 5 8", RUN).long(),
+        over("tcp", "", "launched::").on("2", "self"),
+        over("tcp", "", "faults:: launched::").on("2", "hydra"),
+        over("tcp", "", EVERYTHING).on("3", "hydra").long(),
+        over("net", "FI_PROVIDER=net,ofi_rxm", EVERYTHING).on("2", RUN).long(),
+        over("tcp, 4 GiB transfers", "", "--ignored slow::transfers").on("2", RUN).long(),
+        over("is refused", "", "--ignored rofi::").on("2", "openmpi"),
+        Row::new(
+            "rofi and shmem mixed, two hosts, briefly",
+            format!("LAMELLAE_BACKEND=rofi TEST_NETWORK=rofi xtask/two-hosts with {briefly}"),
+        )
+        .on("4", RUN)
+        .needs(&[NAMESPACES]),
+        mixed(full, "rofi").long(),
+        Row::new("rofi tcp, gpu stand-ins", format!("LAMELLAE_BACKEND=rofi {}", full.test("--test gpu"))).long(),
+    ];
+    rows.map(|row| row.needs(&[LIBFABRIC, ROFI])).into()
 }
 
 fn gpu(full: &Build) -> Vec<Row> {

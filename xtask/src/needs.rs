@@ -20,6 +20,11 @@ pub const LIBFABRIC: Need = Need {
     packages: "libfabric-dev libclang-dev pkg-config gcc",
     besides: "",
 };
+pub const ROFI: Need = Need {
+    probe: "pkg-config --exists libfabric && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so",
+    packages: "",
+    besides: "run `cargo xtask setup rofi` (`--install` does), or set ROFI_DIR",
+};
 pub const HYDRA: Need = Need { probe: "command -v mpiexec.hydra", packages: "mpich", besides: "" };
 pub const OPEN_MPI: Need = Need { probe: "command -v mpirun.openmpi", packages: "openmpi-bin libpmix2", besides: "" };
 pub const NAMESPACES: Need = Need {

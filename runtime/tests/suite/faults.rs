@@ -46,7 +46,9 @@ pub fn check_ended(job: &Finished, pes: usize, status: i32, words: &[&str]) {
     assert!(!job.status.success(), "{job:?}");
     if is_ours() {
         assert!(now() - doomed.expect("the fault happened") < 2.0, "it took too long: {job:?}");
-        assert_eq!((job.status.code(), job.stderr.lines().count()), (Some(status), 1), "{job:?}");
+        // ROFI prints about a connection that ends while it is being called.
+        let messages = job.stderr.lines().filter(|line| !line.starts_with("[ROFI ")).count();
+        assert_eq!((job.status.code(), messages), (Some(status), 1), "{job:?}");
         assert!(words.iter().all(|word| job.stderr.contains(word)), "{job:?}");
         check_nothing_is_left(&job.stdout, pes);
     }

@@ -23,6 +23,9 @@ mod concurrent;
 mod faults;
 /// These test our own launcher, start-up, and the limits of shared memory.
 mod host;
+/// These test what only the ROFI backend does.
+#[cfg(all(feature = "rofi", feature = "shmem"))]
+mod rofi;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;
