@@ -10,6 +10,7 @@ use lamellae_core::bootstrap::allgather_outcome;
 use lamellae_core::{AtomicOp, AtomicType, Bootstrap, Caps, Error, Hosts, MessageBarrier, Pe, Result};
 use lamellae_rofi_sys::libfabric::keeping_signal_handlers;
 use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
 
 use crate::arena::{Arena, Segments};
@@ -41,6 +42,9 @@ impl Default for Options {
         Self { provider: None, domain: None, arena: None, timeout: Duration::from_secs(60) }
     }
 }
+
+/// More descriptors than ROFI opens apart from its connections.
+const SPARE_FILES: usize = 64;
 
 /// Whether this process has called `rofi_init`, which cannot be undone.
 static STARTED: AtomicBool = AtomicBool::new(false);
@@ -104,6 +108,10 @@ fn join(bootstrap: &dyn Bootstrap, options: &Options, one_host: bool) -> Result<
         check_launcher(me, pes).and_then(|()| choose::check(options))?;
         // If ROFI could not map the arena on one PE, the others would wait for it.
         let len = Arena::new(arena_len(options, pes))?.len;
+        // ROFI ignores a failure to open its endpoint, and then crashes.
+        let spare =
+            (0..SPARE_FILES + 3 * pes).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect::<Result<Vec<_>, _>>();
+        drop(spare.map_err(|errno| Error::os("opening as many files as ROFI needs", errno))?);
         let choice = choose::pick(&choose::offers()?, options, one_host)?;
         Ok((len, choice, sockets::connections()?, Sockets::new(pes, options.timeout)?))
     };

@@ -11,6 +11,7 @@ use lamellae_core::{
 };
 use lamellae_rofi::{Options, Rofi};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// Runs `program` on each PE of a job of each size. The shell puts `prefix` before the launcher's command.
 fn job<F: Fn(&Pmi)>(prefix: &str, sizes: &[usize], program: F) {
@@ -91,6 +92,26 @@ fn a_quiet_lasts_until_the_target_has_the_data() {
         pmi.allgather(&[], &mut || drop(rofi.poll())).unwrap();
         // SAFETY: the segment is this long, and nobody is writing it.
         assert_eq!(unsafe { mine.base.unwrap().cast::<[u32; 2]>().read() }, [[0, 0], [7, 9]][pmi.rank()]);
+        rofi.shutdown().unwrap();
+    });
+}
+
+/// ROFI would spin in the call that starts one operation too many.
+#[test]
+fn a_target_that_does_not_poll_blocks_no_call() {
+    job("", &[2], |pmi| {
+        let (rofi, source) = (open(pmi), vec![3; 1 << 20]);
+        let (link, done) = (Blocking::new(&rofi).unwrap(), Completion::new());
+        let theirs = exchange(pmi, &rofi, &rofi.create_segment(source.len()).unwrap());
+        pmi.allgather(&[], &mut || ()).unwrap();
+        if pmi.rank() == 0 {
+            // SAFETY: the segment is as long as the source, which outlives the quiet.
+            let put = |len| unsafe { link.context().try_put(&theirs, 0, source.as_ptr(), len, &done) }.unwrap();
+            let taken = [8, source.len()].into_iter().cycle().take(5000).filter(|&len| put(len) > 0).count();
+            assert!((2..1024).contains(&taken) && done.status().is_pending(), "it took {taken} puts");
+        }
+        pmi.allgather(&[], &mut || ()).unwrap();
+        link.quiet().and_then(|()| link.wait(&done)).unwrap();
         rofi.shutdown().unwrap();
     });
 }
@@ -209,6 +230,8 @@ fn what_would_crash_or_hang_rofi_is_refused_on_every_pe() {
         assert!(refusal(|_| ()).contains("libfabric offers it nothing"));
         assert!(refusal(|options| options.provider = Some("shm".into())).contains("only on tcp and net"));
         assert!(refusal(|options| options.arena = Some(usize::MAX)).contains("lower LAMELLAE_ROFI_ARENA"));
+        setrlimit(Resource::Nofile, Rlimit { current: Some(30), maximum: Some(30) }).unwrap();
+        assert!(refusal(|_| ()).contains("ulimit -n"));
     });
 }
 
