@@ -29,7 +29,9 @@ fn job<F: Fn(&Pmi)>(prefix: &str, sizes: &[usize], program: F) {
         let output = command.args(["--exact", test, "--include-ignored", "--nocapture"]).output().unwrap();
         let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
         assert!(output.status.success() && out.matches("this PE passed").count() == *pes, "{pes} PEs:\n{out}\n{err}");
-        assert!(!err.contains("[ROFI") || out.contains("ROFI may complain"), "{err}");
+        // A library from ROFI's own build system always says that it cannot find the data segment.
+        let complains = err.lines().any(|line| line.contains("[ROFI") && !line.contains("symmetric data segment"));
+        assert!(!complains || out.contains("ROFI may complain"), "{err}");
     }
 }
 
