@@ -19,15 +19,15 @@ pub enum Error {
         /// The size of the team.
         size: usize,
     },
-    /// An index or range reaches outside a region.
-    #[error("{len} element(s) from index {start} do not fit in a region of {size}")]
+    /// An index or range reaches outside a region or array.
+    #[error("{len} element(s) from index {start} do not fit in a region or array of {size}")]
     #[non_exhaustive]
     OutOfBounds {
         /// The first index.
         start: usize,
         /// How many elements the access spans.
         len: usize,
-        /// The length of the region.
+        /// The length of the region or array.
         size: usize,
     },
     /// An argument makes no sense, such as a size that overflows or a cast that does not fit.
@@ -40,8 +40,8 @@ pub enum Error {
         /// Its owner's number in the world.
         owner: usize,
     },
-    /// A cast found another handle to the same memory.
-    #[error("another handle to the region is alive or in flight; drop it, call `quiesce`, and try again")]
+    /// A cast or a change of mode found another handle to the same memory.
+    #[error("another handle to the memory is alive or in flight; drop it, call `quiesce`, and try again")]
     HandleShared,
     /// The heap could not grow.
     #[error("PE {pe} cannot get {requested} bytes of memory: {detail}")]
@@ -183,14 +183,14 @@ impl From<Thin> for Error {
     }
 }
 
-/// A cast that failed, with the handle that it was given.
+/// A cast or a change of mode that failed, with the handle that it was given.
 pub struct CastError<H> {
     pub(crate) handle: H,
     pub(crate) error: Error,
 }
 
 impl<H> CastError<H> {
-    /// Why the cast failed.
+    /// Why it failed.
     pub fn error(&self) -> &Error {
         &self.error
     }

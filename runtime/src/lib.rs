@@ -24,7 +24,9 @@
 //! | Put, get and update remote memory | [`SharedRegion`], [`OneSidedRegion`], [`Part`], [`Local`] |
 //! | Order and complete those | [`World::fence`], [`World::quiet`], [`Team::barrier`], [`Context`] |
 //! | Run code on another PE | [`Am`], [`Team::send`], [`Team::call`], [`World::quiesce`] |
-//! | Keep state for handlers | [`Darc`], [`Mutex`] |
+//! | Wait for some messages apart from the rest | [`TaskGroup`] |
+//! | Keep state for handlers | [`Darc`], [`Mutex`], [`RwDarc`], [`WeakDarc`] |
+//! | Spread data over the PEs | [`Array`], [`DistributedMap`] |
 //! | Combine data, and group PEs | [`Team`] |
 //! | Do the same with GPU memory | the `gpu` module, with the feature of that name |
 //!
@@ -33,11 +35,14 @@
 //! Every call fails with [`Error::PeerFailed`] once a PE has died, and with [`Error::Closed`] after the job.
 
 mod am;
+pub mod array;
+mod batch;
 mod bytes;
 mod codec;
 mod context;
 mod darc;
 mod error;
+mod gate;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 #[cfg(not(feature = "gpu"))]
@@ -45,6 +50,7 @@ pub mod gpu;
 mod gpu;
 mod heap;
 mod launch;
+mod map;
 mod mutex;
 mod objects;
 mod progress;
@@ -53,17 +59,21 @@ mod runtime;
 mod settings;
 mod start;
 mod team;
+pub mod update;
 mod world;
 
-pub use am::Am;
+pub use am::{Am, TaskGroup};
+pub use array::Array;
 pub use bytes::Bytes;
 pub use context::Context;
-pub use darc::Darc;
+pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};
+pub use gate::{ReadGuard, WriteGuard};
 pub use heap::{HeapReport, PoolReport};
 pub use lamellae_core::{AtomicOp, Collective};
 #[doc(hidden)]
 pub use launch::launcher_main;
+pub use map::{DistributedMap, Wire};
 pub use mutex::{Mutex, MutexGuard};
 pub use progress::Pending;
 pub use region::{

@@ -30,7 +30,7 @@ pub struct MutexGuard<'a, T: ?Sized> {
 
 /// A number that no other live thread has.
 #[inline]
-fn thread_mark() -> usize {
+pub(crate) fn thread_mark() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod copier;
 mod frame;
+mod group;
 mod handler;
 mod outbox;
 mod quiesce;
@@ -14,6 +15,7 @@ mod wire;
 
 use std::sync::atomic::AtomicBool;
 
+pub use group::TaskGroup;
 pub(crate) use outbox::Outbox;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -114,7 +116,12 @@ impl Team {
     /// Starts a [`call`](Self::call). Calls are packed together as [sends](Self::send) are.
     #[track_caller]
     pub fn call_async<A: Am>(&self, pe: usize, message: A) -> Pending<A::Output> {
-        Pending::start(|| self.rt.start_call(self.to_world(pe)?, &message))
+        self.call_borrowed(pe, &message)
+    }
+
+    #[track_caller]
+    pub(crate) fn call_borrowed<A: Am>(&self, pe: usize, message: &A) -> Pending<A::Output> {
+        Pending::start(|| self.rt.start_call(self.to_world(pe)?, message))
     }
 
     /// Runs `message` on every PE of the team, and returns their outputs in order, or the first error.
@@ -127,8 +134,7 @@ impl Team {
     /// Starts a [`call_all`](Self::call_all).
     #[track_caller]
     pub fn call_all_async<A: Am>(&self, message: A) -> Pending<Vec<A::Output>> {
-        let start = |pe| Pending::start(|| self.rt.start_call(self.to_world(pe)?, &message));
-        let calls: Vec<_> = (0..self.num_pes()).map(start).collect();
+        let calls: Vec<_> = (0..self.num_pes()).map(|pe| self.call_borrowed(pe, &message)).collect();
         Pending::watch(&self.rt, async {
             let mut outputs = Vec::with_capacity(calls.len());
             for call in calls {

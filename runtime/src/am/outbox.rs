@@ -80,8 +80,8 @@ impl Runtime {
     fn open_run<'t>(&self, thread: &'t ThreadState, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.engine.check()?;
         // Replies have reserved room: there is at most one for each call that its sender is holding.
-        if tag != REPLY && !self.has_room() {
-            self.make_room()?;
+        if tag != REPLY {
+            self.ensure_room()?;
         }
         let mut outbox = self.claim("send", thread)?;
         let Outbox { frames, listed, .. } = &mut *outbox;
@@ -102,6 +102,11 @@ impl Runtime {
     #[inline]
     fn has_room(&self) -> bool {
         self.post.backlog() <= BACKLOG_WINDOW && self.ams.staging.bytes() <= STAGING_WINDOW
+    }
+
+    #[inline]
+    pub(crate) fn ensure_room(&self) -> ThinResult<()> {
+        if self.has_room() { Ok(()) } else { self.make_room() }
     }
 
     /// Waits for room, receiving meanwhile. A sender that must not wait goes ahead, up to the limit.

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use lamellae_core::Pe;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::table::{export_index, with_import};
@@ -30,6 +31,14 @@ impl<T: Any> Handle<T> {
     pub(super) fn new(lease: Arc<Lease>) -> Option<Self> {
         let value = NonNull::from(lease.object.value.get()?.downcast_ref::<T>()?);
         Some(Self { lease, value })
+    }
+
+    /// A new handle to the object `id`, if this PE still has a lease on it.
+    pub(crate) fn find(objects: &Objects, id: ObjectId) -> Option<Self> {
+        let lease = objects.entries.lock().get(&id)?.lease.upgrade()?;
+        // A census has to notice this as it would a handle that arrives.
+        lease.object.imports.fetch_add(1, SeqCst);
+        Self::new(lease)
     }
 
     /// Decodes a handle. If the object is new to this PE, `make` builds its value from its descriptor.
@@ -64,6 +73,17 @@ pub(crate) struct Census {
 impl<T> Handle<T> {
     pub(crate) fn id(&self) -> ObjectId {
         self.lease.object.id
+    }
+
+    /// The first PE of the team that made the object, or `None` if no team did.
+    pub(crate) fn root(&self) -> Option<Pe> {
+        self.lease.object.members.as_ref().map(|members| members.pes[0])
+    }
+
+    /// A handle to a part of the value. It cannot be decoded.
+    #[inline]
+    pub(crate) fn project<U>(&self, part: impl FnOnce(&T) -> &U) -> Handle<U> {
+        Handle { lease: self.lease.clone(), value: NonNull::from(part(self)) }
     }
 
     pub(crate) fn census(&self, objects: &Objects) -> Census {

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 
 use super::stall::{Stopwatch, is_in_program};
-use super::{Duty, catching};
+use super::{Duty, Inside, Place, catching};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
@@ -164,6 +164,39 @@ impl<T> Pending<T> {
             shared.fill(outcome.await.unwrap_or_else(panicked));
         });
         Self::slot(slot)
+    }
+
+    /// Runs `future` here until it first has to wait, and from then on as a task that `quiesce` waits for.
+    #[track_caller]
+    pub(crate) fn begin(rt: &Runtime, future: impl Future<Output = Result<T>> + Send + 'static) -> Self
+    where
+        T: Send + 'static,
+    {
+        let (pe, mut future) = (rt.me, Box::pin(catching(future)));
+        let panicked = move |message| Err(Error::Panicked { pe, what: "a task".into(), message });
+        // The future sends as a handler does, without waiting, so this is what holds back a flood of them.
+        if let Err(error) = rt.ensure_room() {
+            return Self::ready(Err(error.into()));
+        }
+        let _inside = Inside::new(Place::Handler);
+        match future.as_mut().poll(&mut Context::from_waker(&rt.waker)) {
+            Poll::Ready(result) => Self::ready(result.unwrap_or_else(panicked)),
+            Poll::Pending => Self::spawn(rt, Duty::Work, async move { future.await.unwrap_or_else(panicked) }),
+        }
+    }
+
+    /// The same operation, whose result goes through `finish`.
+    pub(crate) fn map<U>(self, rt: &Runtime, finish: fn(T) -> U) -> Pending<U>
+    where
+        T: Send + 'static,
+        U: 'static,
+    {
+        let stopwatch = Stopwatch::new(self.stopwatch.site);
+        let state = match self.state {
+            State::Ready(result) => State::Ready(result.map(|result| result.map(finish))),
+            _ => State::Watch(rt.share(), Box::pin(async move { self.await.map(finish) })),
+        };
+        Pending { state, stopwatch }
     }
 
     /// Blocks until the operation is done, running handlers meanwhile.

@@ -41,7 +41,9 @@ fn forbidden() -> Option<&'static str> {
     match DEPTH.with(|depth| (depth[0].get(), depth[1].get())) {
         _ if crate::objects::is_encoding() => Some(IN_ENCODER),
         (0, 0) => None,
-        (0, _) => Some("while this thread holds a `lamellae::Mutex` that a handler may need; drop the guard first"),
+        (0, _) => {
+            Some("under a `lamellae::Mutex` that a handler may need, or in an array's update; drop the guard first")
+        }
         _ => Some("inside a handler or task; await the `_async` form instead"),
     }
 }

@@ -80,7 +80,7 @@ impl Team {
 }
 
 impl Turn<'_> {
-    async fn region<T: Element>(&mut self, len: usize, align: usize) -> Result<SharedRegion<T>> {
+    pub(crate) async fn region<T: Element>(&mut self, len: usize, align: usize) -> Result<SharedRegion<T>> {
         let call = Call::new("region").of::<T>().with(&["length", "alignment"], [len as i64, align as i64]);
         self.agree_after_reaping(call).await?;
         let block = self.allocate(call, layout::<T>(len, align)?, type_digest::<T>()).await?;

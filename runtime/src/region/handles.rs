@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::block::Window;
 use super::{Local, Part};
+use crate::objects::Handle;
 use crate::team::{Call, Turn, region_data, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 
@@ -136,20 +137,26 @@ impl<T: Element> SharedRegion<T> {
 }
 
 impl Turn<'_> {
+    /// Whether `handle` is each PE's only one to an object of this team, with none in flight or still to be repaid.
+    pub(crate) async fn has_sole_handles<T>(&mut self, call: Call, handle: &Handle<T>) -> Result<bool> {
+        let (objects, others) = (&self.rt.objects, self.team.num_pes() as u64 - 1);
+        // Each PE but the first accounts for one export. A handle that moves while the PEs count shows up as an import.
+        let before = handle.census(objects);
+        let mut extra = [before.handles - 1, before.exports];
+        self.all_reduce_slice(call, None, &mut extra, &Sum).await?;
+        let mut moved = [u64::from(handle.census(objects) != before)];
+        self.all_reduce_slice(call, None, &mut moved, &Sum).await?;
+        Ok((extra, moved) == ([0, others], [0]))
+    }
+
     /// Checks that every PE can cast `region`, and returns its new length.
     async fn cast<T: Element, U: Element>(&mut self, region: &SharedRegion<T>) -> Result<usize> {
-        let (window, objects, others) = (&region.0, &self.rt.objects, self.team.num_pes() as u64 - 1);
+        let window = &region.0;
         let place = [window.block.id()[1], window.offset as u64, window.len as u64].map(|number| number as i64);
         let call = Call::new("cast").of::<U>().with(&["region number", "offset", "length"], place);
         self.agree_after_reaping(call).await?;
         let len = window.len_as::<U>()?;
-        // Each PE but the first accounts for one export. A handle that moves while the PEs count shows up as an import.
-        let before = window.block.census(objects);
-        let mut extra = [before.handles - 1, before.exports];
-        self.all_reduce_slice(call, None, &mut extra, &Sum).await?;
-        let mut moved = [u64::from(window.block.census(objects) != before)];
-        self.all_reduce_slice(call, None, &mut moved, &Sum).await?;
-        if (extra, moved) != ([0, others], [0]) {
+        if !self.has_sole_handles(call, &window.block).await? {
             return Err(Error::HandleShared);
         }
         // No other handle is left to start an operation of the old width.

@@ -10,16 +10,33 @@ use super::block::Mechanism;
 use crate::progress::{Duty, check_may_wait};
 use crate::{Pending, Result, Team};
 
-/// The next ticket to hand out, and the ticket that holds the lock. They are a cache line apart, on the first PE.
+/// The sums of the requests that have been made and of those that are over. They are a cache line apart, on the first PE.
 const NEXT: usize = 0;
 const SERVING: usize = 8;
 
-/// Tickets go in steps of this. Below it, `SERVING` has one more than the holder's number in the world.
-const TICKET: u64 = 1 << 24;
+/// The number in the world of the PE that last took the lock.
+const HOLDER: usize = 9;
 
-/// Where each PE has, as text, the end of the place in the program where it made the lock.
+/// Where each PE has, as text, the end of what a stall report calls the lock.
 const NAME: usize = 16;
 type Name = [u8; 128];
+
+/// What a request for a fair reader-writer lock adds to a count. Its *ticket* is the sum of the requests before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub(crate) enum Access {
+    Read = 1,
+    Write = 1 << 32,
+}
+
+impl Access {
+    /// Whether a request may go ahead, given the sum of those that are over. Readers that carry into the upper half only
+    /// make the next reader wait for them.
+    #[inline(always)]
+    pub(crate) fn admits(self, ticket: u64, over: u64) -> bool {
+        if self == Self::Read { ticket >> 32 == over >> 32 } else { ticket == over }
+    }
+}
 
 /// A lock that one thread of one PE of a team holds at a time. It is fair: holders follow in the order that they asked.
 ///
@@ -33,26 +50,29 @@ pub struct DistributedLock(SharedRegion<u64>);
 /// sees them.
 #[derive(Debug)]
 #[must_use = "the lock is released when this is dropped"]
-pub struct DistributedLockGuard(Option<DistributedLock>);
+pub struct DistributedLockGuard(Option<(DistributedLock, Access)>);
 
 impl Team {
     /// Makes a lock. Collective.
     #[track_caller]
     pub fn distributed_lock(&self) -> Result<DistributedLock> {
-        DistributedLock::new(self.region(NAME + size_of::<Name>() / 8)?, Location::caller())
+        DistributedLock::new(self.region(DistributedLock::WORDS)?, &format!("made at {}", Location::caller()))
     }
 
     /// Starts a [`distributed_lock`](Self::distributed_lock).
     #[track_caller]
     pub fn distributed_lock_async(&self) -> Pending<DistributedLock> {
-        let (words, site) = (self.region_async(NAME + size_of::<Name>() / 8), Location::caller());
-        Pending::watch(&self.rt, async move { DistributedLock::new(words.await?, site) })
+        let (words, site) = (self.region_async(DistributedLock::WORDS), Location::caller());
+        Pending::watch(&self.rt, async move { DistributedLock::new(words.await?, &format!("made at {site}")) })
     }
 }
 
 impl DistributedLock {
-    fn new(words: SharedRegion<u64>, site: &Location<'_>) -> Result<Self> {
-        let (text, mut name) = (site.to_string(), [b' '; size_of::<Name>()]);
+    pub(crate) const WORDS: usize = NAME + size_of::<Name>() / 8;
+
+    /// A stall report has `text` after "the lock".
+    pub(crate) fn new(words: SharedRegion<u64>, text: &str) -> Result<Self> {
+        let mut name = [b' '; size_of::<Name>()];
         name.iter_mut().rev().zip(text.bytes().rev()).for_each(|(place, byte)| *place = byte);
         words.local().put(NAME, &bytemuck::pod_collect_to_vec(&name)).map(|()| Self(words))
     }
@@ -61,53 +81,52 @@ impl DistributedLock {
     #[track_caller]
     pub fn lock(&self) -> Result<DistributedLockGuard> {
         check_may_wait("lock")?;
-        self.0.team().rt.wait("lock", self.clone().wait_for(self.0.at(0).fetch_add(NEXT, TICKET)?))
+        self.0.team().rt.wait("lock", self.request(Access::Write)?)
     }
 
     /// Joins the queue for the lock now, and gives the guard when its turn comes.
     #[track_caller]
     pub fn lock_async(&self) -> Pending<DistributedLockGuard> {
-        match self.0.at(0).fetch_add(NEXT, TICKET) {
-            Ok(ticket) => Pending::spawn(&self.0.team().rt, Duty::Work, self.clone().wait_for(ticket)),
+        match self.request(Access::Write) {
+            Ok(turn) => Pending::spawn(&self.0.team().rt, Duty::Work, turn),
             Err(error) => Pending::ready(Err(error)),
         }
     }
 
     /// Takes the lock if nobody holds it or waits for it.
     pub fn try_lock(&self) -> Result<Option<DistributedLockGuard>> {
-        let serving = self.0.at(0).load(SERVING)? / TICKET * TICKET;
-        let is_mine = self.0.at(0).compare_exchange(NEXT, serving, serving.wrapping_add(TICKET))? == serving;
-        is_mine.then(|| self.clone().hold()).transpose()
+        let over = self.0.at(0).load(SERVING)?;
+        let is_mine = self.0.at(0).compare_exchange(NEXT, over, over.wrapping_add(Access::Write as u64))? == over;
+        is_mine.then(|| self.clone().hold(Access::Write)).transpose()
     }
 
-    /// What this PE adds to `SERVING` while it holds the lock.
-    fn mark(&self) -> u64 {
-        (self.0.team().rt.me as u64 + 1) % TICKET
+    /// Joins the queue. Those behind never get the lock unless the future is run to its end.
+    pub(crate) fn request(&self, access: Access) -> Result<impl Future<Output = Result<DistributedLockGuard>> + use<>> {
+        Ok(self.clone().wait_for(access, self.0.at(0).fetch_add(NEXT, access as u64)?))
     }
 
-    fn hold(self) -> Result<DistributedLockGuard> {
-        self.0.at(0).add(SERVING, self.mark()).map(|()| DistributedLockGuard(Some(self)))
+    fn hold(self, access: Access) -> Result<DistributedLockGuard> {
+        self.0.at(0).store(HOLDER, self.0.team().rt.me as u64).map(|()| DistributedLockGuard(Some((self, access))))
     }
 
-    async fn wait_for(self, ticket: u64) -> Result<DistributedLockGuard> {
+    async fn wait_for(self, access: Access, ticket: u64) -> Result<DistributedLockGuard> {
         // Over a network, those further back ask less often, so the first PE's load hardly grows with the queue.
         let step = if self.0.0.block.mechanism == Mechanism::Cpu { 0 } else { 10 };
         loop {
-            let serving = self.0.at(0).load(SERVING)?;
-            let (ahead, mark) = (ticket.wrapping_sub(serving / TICKET * TICKET) / TICKET, serving % TICKET);
-            if ahead == 0 {
-                return self.hold();
+            let over = self.0.at(0).load(SERVING)?;
+            if access.admits(ticket, over) {
+                return self.hold(access);
             }
-            let pause = Duration::from_micros(step * ahead.min(1000));
-            self.0.team().rt.pause(pause, || self.describe(ahead, mark)).await?;
+            let ahead = (ticket.wrapping_sub(over) >> 32) + (ticket.wrapping_sub(over) & u64::from(u32::MAX));
+            self.0.team().rt.pause(Duration::from_micros(step * ahead.min(1000)), || self.describe(ahead)).await?;
         }
     }
 
-    fn describe(&self, ahead: u64, mark: u64) -> String {
+    fn describe(&self, ahead: u64) -> String {
         let words = self.0.local().to_vec().unwrap_or_default();
         let name = String::from_utf8_lossy(bytemuck::cast_slice(words.get(NAME..).unwrap_or_default()));
-        let holder = mark.checked_sub(1).map_or("another PE".into(), |pe| format!("PE {pe}"));
-        format!("for the lock made at {}, which {holder} holds, with {} more ahead", name.trim_start(), ahead - 1)
+        let holder = self.0.at(0).load(HOLDER).map_or("another PE".into(), |pe| format!("PE {pe}"));
+        format!("for the lock {}, which {holder} holds, with {} more ahead", name.trim_start(), ahead - 1)
     }
 }
 
@@ -118,9 +137,9 @@ impl DistributedLockGuard {
     }
 
     fn release(&mut self) -> Result<()> {
-        let Some(lock) = self.0.take() else { return Ok(()) };
+        let Some((lock, access)) = self.0.take() else { return Ok(()) };
         lock.0.team().rt.quiet(None)?;
-        lock.0.at(0).fetch_add(SERVING, TICKET - lock.mark()).map(drop)
+        lock.0.at(0).fetch_add(SERVING, access as u64).map(drop)
     }
 }
 

@@ -9,11 +9,13 @@ mod local;
 mod lock;
 mod part;
 
+#[cfg(feature = "gpu")]
+pub(crate) use allocate::layout;
 pub use atomic::{AtomicElement, AtomicInteger, Signal};
+pub(crate) use block::sub_range;
 pub(crate) use emulate::Emulation;
 pub use handles::{OneSidedRegion, SharedRegion};
 pub use local::Local;
+pub(crate) use lock::Access;
 pub use lock::{DistributedLock, DistributedLockGuard};
 pub use part::Part;
-#[cfg(feature = "gpu")]
-pub(crate) use {allocate::layout, block::sub_range};

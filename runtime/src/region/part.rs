@@ -95,6 +95,12 @@ impl<'a, T: Element> Part<'a, T> {
         }
     }
 
+    /// The address of the first element, if the part is mapped here.
+    #[inline(always)]
+    pub(crate) fn mapped(self) -> Result<Option<*mut T>> {
+        Ok(self.place(0, 0)?.direct().map(<*mut u8>::cast))
+    }
+
     /// Checks `len` elements from `index`, and counts an operation that moves `moved` of them.
     #[inline(always)]
     pub(super) fn access(self, index: usize, len: usize, moved: usize) -> Result<Place<'a>> {

@@ -19,6 +19,8 @@ pub(crate) struct Turn<'t> {
     pub(super) state: &'t TeamState,
     pub(super) levels: &'t Levels,
     number: u64,
+    /// How many object ids it has used.
+    objects: u64,
     /// What the PEs last agreed on, or are trying to.
     pub(super) call: Call,
     /// Letters sent to each PE, and received from it, so far.
@@ -35,12 +37,23 @@ impl<'t> Turn<'t> {
             let is_next = || Ok((state.serving.load(Acquire) == number).then_some(()));
             rt.until(Cue::Event, || "for the team's earlier collectives".into(), is_next).await?;
         }
-        Ok(Self { rt, team, state, levels: &state.levels, number, call: Call::new(""), letters: BTreeMap::new() })
+        Ok(Self {
+            rt,
+            team,
+            state,
+            levels: &state.levels,
+            number,
+            objects: 0,
+            call: Call::new(""),
+            letters: BTreeMap::new(),
+        })
     }
 
-    /// An id for an object that this collective makes.
-    pub(crate) fn object_id(&self) -> ObjectId {
-        [self.state.id, self.number]
+    /// A new id for an object that this collective makes, of which there may be four.
+    pub(crate) fn object_id(&mut self) -> ObjectId {
+        assert!(self.objects < 4);
+        self.objects += 1;
+        [self.state.id, self.number + ((self.objects - 1) << 62)]
     }
 
     /// Fails if a member has finished its program instead of making this call.

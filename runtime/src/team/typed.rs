@@ -172,7 +172,7 @@ impl Turn<'_> {
         Ok(data)
     }
 
-    pub(super) async fn exclusive_scan<D: DataMut, O: Op<D::Element>>(
+    pub(crate) async fn exclusive_scan<D: DataMut, O: Op<D::Element>>(
         &mut self,
         mut data: D,
         op: O,
@@ -250,7 +250,7 @@ impl Turn<'_> {
         self.all_to_all_on_team(blocks, block).await.map(joined)
     }
 
-    pub(super) async fn all_to_all_varying<T: Element>(&mut self, blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
+    pub(crate) async fn all_to_all_varying<T: Element>(&mut self, blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
         let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
         if blocks.len() != self.levels.all.len() {
             return self.refuse(call, "give one block for each").await;

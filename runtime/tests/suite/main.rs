@@ -7,9 +7,13 @@ mod patterns;
 
 /// These run on every backend, the simulated fabric included.
 mod portable {
+    mod arrays;
     mod atomics;
     mod collectives;
+    mod iterators;
     mod lifetimes;
+    mod locks;
+    mod maps;
     mod messages;
     mod mismatches;
     pub mod ordering;

@@ -1,9 +1,14 @@
 //! A distributed `Arc`.
 
+mod rw;
+mod weak;
+
 use std::fmt;
 use std::ops::Deref;
 
+pub use rw::RwDarc;
 use serde::{Deserialize, Serialize};
+pub use weak::WeakDarc;
 
 use crate::objects::Handle;
 use crate::team::{Call, Turn, collective};
@@ -30,10 +35,15 @@ impl Team {
 
 impl Turn<'_> {
     async fn darc<T: Send + Sync + 'static>(&mut self, value: T) -> Result<Darc<T>> {
+        self.publish(Call::new("darc").of::<T>(), Own(value)).await.map(Darc)
+    }
+
+    /// Makes an object of each PE's `value`, if they agree on `call`.
+    pub(crate) async fn publish<T: Send + Sync + 'static>(&mut self, call: Call, value: T) -> Result<Handle<T>> {
         let objects = &self.rt.objects;
-        let handle = objects.add_for_team(self.object_id(), &self.team.state().levels.all, Own(value));
-        match self.agree(Call::new("darc").of::<T>()).await {
-            Ok(()) => Ok(Darc(handle)),
+        let handle = objects.add_for_team(self.object_id(), &self.team.state().levels.all, value);
+        match self.agree(call).await {
+            Ok(()) => Ok(handle),
             Err(error) => {
                 objects.withdraw(handle);
                 Err(error)

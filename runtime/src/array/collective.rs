@@ -1,0 +1,185 @@
+//! What all of an array's PEs do to it together: reductions, scans and changes in place.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::mode::Rules;
+use super::shard::View;
+use super::{Array, Mode, Writable};
+use crate::gate::{Hold, Scope};
+use crate::progress::{Inside, Place};
+use crate::region::Access;
+use crate::team::{Call, Turn, spawn_collective};
+use crate::{DistributedLockGuard, Element, Op, Pending, Result};
+
+/// An `Option` that collectives can carry.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+pub(super) struct Maybe<T> {
+    value: T,
+    is_some: u8,
+}
+
+// SAFETY: it is packed, and both fields are plain data.
+unsafe impl<T: Pod> Zeroable for Maybe<T> {}
+// SAFETY: as above.
+unsafe impl<T: Pod> Pod for Maybe<T> {}
+
+impl<T: Pod> Maybe<T> {
+    pub(super) fn new(value: Option<T>) -> Self {
+        value.map_or_else(Self::zeroed, |value| Self { value, is_some: 1 })
+    }
+
+    pub(super) fn get(self) -> Option<T> {
+        (self.is_some != 0).then_some(self.value)
+    }
+}
+
+/// An operator that passes over what is missing.
+pub(super) struct Present<O>(pub(super) O);
+
+impl<T: Pod, O: Op<T>> Op<Maybe<T>> for Present<O> {
+    fn combine(&self, left: Maybe<T>, right: Maybe<T>) -> Maybe<T> {
+        Maybe::new(left.get().into_iter().chain(right.get()).reduce(|left, right| self.0.combine(left, right)))
+    }
+}
+
+/// The `pe`th of `pes` runs of nearly equal length that make up `0..len`, cut as a block layout is.
+pub(super) fn share(len: usize, pe: usize, pes: usize) -> Range<usize> {
+    let [start, end] = [pe, pe + 1].map(|pe| len.div_ceil(pes).saturating_mul(pe).min(len));
+    start..end
+}
+
+impl<T: Element> View<T> {
+    /// The signature of a collective on these elements.
+    pub(super) fn call(&self, name: &'static str) -> Call {
+        let place = [self.shard.number(), self.start as i64, self.len as i64];
+        Call::new(name).of::<T>().with(&["array number", "start", "length"], place)
+    }
+
+    /// Runs a collective and waits for it.
+    #[track_caller]
+    pub(super) fn run<R>(&self, name: &'static str, body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<R>) -> Result<R> {
+        self.check_may_wait(name)?;
+        self.team().run(name, body)
+    }
+
+    /// Calls `visit` on some of this PE's elements, under its lock if the mode needs that.
+    pub(super) async fn with_own<R>(&self, offsets: Range<usize>, visit: impl FnOnce(&[T]) -> R) -> Result<R> {
+        let _pass = if self.rules.are_one_sided() { None } else { Some(self.shard.gate.pass(Access::Read).await?) };
+        let _inside = Inside::new(Place::Lock);
+        // SAFETY: the lock is held, or the mode says that nobody is writing.
+        Ok(visit(unsafe { &*self.shard.own(offsets) }))
+    }
+}
+
+impl Turn<'_> {
+    /// Waits until every PE has made `call`, and then until the first has the team's lock for all, if there is one.
+    pub(super) async fn enter<T: Element>(
+        &mut self,
+        call: Call,
+        view: &View<T>,
+        access: Access,
+    ) -> Result<Option<DistributedLockGuard>> {
+        self.agree(call).await?;
+        if view.rules != Rules::GloballyLocked {
+            return Ok(None);
+        }
+        let lock = if self.team.my_pe() == 0 { view.lock(access).await? } else { None };
+        self.agree(call).await.map(|()| lock)
+    }
+
+    /// Combines the values of those PEs that have one.
+    pub(super) async fn reduce_present<T: Element, O: Op<T>>(
+        &mut self,
+        call: Call,
+        mine: Option<T>,
+        op: O,
+    ) -> Result<Option<T>> {
+        let mut all = [Maybe::new(mine)];
+        self.all_reduce_slice(call, None, &mut all, &Present(op)).await.map(|()| all[0].get())
+    }
+
+    async fn reduce_array<T: Element, O: Op<T>>(&mut self, view: &View<T>, op: O) -> Result<Option<T>> {
+        let call = view.call("reduce").by::<O>();
+        let _lock = self.enter(call, view, Access::Read).await?;
+        let fold = |own: &[T]| own.iter().copied().reduce(|left, right| op.combine(left, right));
+        let mine = view.with_own(view.part(self.team.my_pe()), fold).await?;
+        self.reduce_present(call, mine, op).await
+    }
+
+    /// This PE's block of the indices, whatever the layout, and the elements that it holds.
+    pub(super) async fn read_share<T: Element>(&self, view: &View<T>) -> Result<(usize, Vec<T>)> {
+        let indices = share(view.len, self.team.my_pe(), self.team.num_pes());
+        let mut values = bytemuck::zeroed_vec(indices.len());
+        view.read(indices.start, &mut values).await.map(|()| (indices.start, values))
+    }
+
+    async fn scan_array<T: Element, O: Op<T> + Clone>(&mut self, view: &View<T>, op: O) -> Result<()> {
+        let call = view.call("scan").by::<O>();
+        let _lock = self.enter(call, view, Access::Write).await?;
+        let (start, mut values) = self.read_share(view).await?;
+        let total = values.iter().copied().reduce(|left, right| op.combine(left, right));
+        let before = self.exclusive_scan([Maybe::new(total)], Present(op.clone())).await?;
+        let mut sum = before.and_then(|[before]| before.get());
+        for value in &mut values {
+            *value = *sum.insert(sum.map_or(*value, |sum| op.combine(sum, *value)));
+        }
+        view.write(start, &values).await?;
+        self.agree(call).await
+    }
+}
+
+/// Collectives. Every PE of the team must make the same call on the same elements. It sees all that the PEs' earlier
+/// calls did.
+impl<T: Element, M: Mode> Array<T, M> {
+    /// Combines all the elements with `op`, such as [`Sum`](crate::Sum) or a closure, and gives every PE the result;
+    /// `None` if there are no elements. Collective.
+    #[doc(alias = "sum")]
+    #[track_caller]
+    pub fn reduce<O: Op<T>>(&self, op: O) -> Result<Option<T>> {
+        self.view.run("reduce", async |turn| turn.reduce_array(&self.view, op).await)
+    }
+
+    /// Starts a [`reduce`](Self::reduce).
+    #[track_caller]
+    pub fn reduce_async<O: Op<T> + Send>(&self, op: O) -> Pending<Option<T>> {
+        let view = self.view.clone();
+        spawn_collective!(self.team(), |turn| turn.reduce_array(&view, op))
+    }
+}
+
+/// Collectives that change the elements. What they did is visible everywhere when they return.
+impl<T: Element, M: Writable> Array<T, M> {
+    /// Replaces each element with the combination of those up to and including it, in order. With [`Sum`](crate::Sum) it
+    /// is a prefix sum. Collective.
+    #[doc(alias = "prefix_sum")]
+    #[track_caller]
+    pub fn scan<O: Op<T> + Clone>(&self, op: O) -> Result<()> {
+        self.view.run("scan", async |turn| turn.scan_array(&self.view, op).await)
+    }
+
+    /// Starts a [`scan`](Self::scan).
+    #[track_caller]
+    pub fn scan_async<O: Op<T> + Clone + Send>(&self, op: O) -> Pending<()> {
+        let view = self.view.clone();
+        spawn_collective!(self.team(), |turn| turn.scan_array(&view, op))
+    }
+
+    /// Has each PE call `change` with the index of each of its elements, and the element. Collective.
+    ///
+    /// Other operations on a PE's elements wait meanwhile, so `change` must not use this array.
+    #[doc(alias = "iter_mut", alias = "fill")]
+    #[track_caller]
+    pub fn for_each_mut(&self, mut change: impl FnMut(usize, &mut T)) -> Result<()> {
+        let (view, call) = (&self.view, self.view.call("for_each_mut"));
+        let _lock = view.run("for_each_mut", async |turn| turn.enter(call, view, Access::Write).await)?;
+        let hold = Hold::take(&view.shard.project(|shard| &shard.gate), "for_each_mut", Scope::Local, Access::Write)?;
+        // SAFETY: the lock is held, and whatever does not take it is ruled out by the mode.
+        let own = unsafe { &mut *view.shard.own(view.part(self.team().my_pe())) };
+        self.local_indices().zip(own).for_each(|(index, element)| change(index, element));
+        drop(hold);
+        self.team().run("for_each_mut", async |turn| turn.agree(call).await)
+    }
+}

@@ -1,0 +1,325 @@
+//! Operations on single elements, and on batches of them.
+
+use std::any::type_name;
+use std::borrow::Borrow;
+
+use super::mode::Rules;
+use super::request::{Deck, Hand, Load, access, apply};
+use super::shard::View;
+use super::{Array, Mode, Writable};
+use crate::batch::{Discard, stream};
+use crate::progress::{Inside, Place};
+use crate::update::{CompareExchange, Store, Update};
+use crate::{Element, Pending, Result};
+
+impl<T: Element> View<T> {
+    /// Applies an update here and now if that is possible, and returns the element as it was.
+    #[inline(always)]
+    fn try_update<U: Update<T>>(&self, pe: usize, offset: usize, operand: U::Operand) -> Result<Option<T>> {
+        if self.rules == Rules::GloballyLocked {
+            return Ok(None);
+        }
+        let Some(reach) = self.reach(pe, access::<U>(), self.is_one_sided::<U>())? else { return Ok(None) };
+        let _inside = Inside::new(Place::Lock);
+        // SAFETY: the reach is leave to do so.
+        Ok(Some(self.rt().guard(type_name::<U>(), || unsafe { apply::<T, U>(reach.elements, offset, operand) })?))
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn update<U: Update<T, Operand: Element>>(
+        &self,
+        call: &'static str,
+        index: usize,
+        operand: U::Operand,
+    ) -> Result<T> {
+        if !self.is_one_sided::<U>() {
+            self.check_may_wait(call)?;
+        }
+        let (pe, offset) = self.admit::<U>(index, &operand)?;
+        match self.try_update::<U>(pe, offset, operand)? {
+            Some(old) => Ok(old),
+            None if self.is_one_sided::<U>() => self.shard.data.at(pe).get_value(offset),
+            None => self.rt().wait(call, self.ask::<U>(pe, offset, operand)),
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    fn update_async<U: Update<T, Operand: Element>>(&self, index: usize, operand: U::Operand) -> Pending<T> {
+        Pending::start(|| {
+            let (pe, offset) = self.admit::<U>(index, &operand)?;
+            let old = self.try_update::<U>(pe, offset, operand)?;
+            Ok(old.map_or_else(|| self.ask::<U>(pe, offset, operand), |old| Pending::ready(Ok(old))))
+        })
+    }
+
+    #[inline(never)]
+    #[track_caller]
+    fn ask<U: Update<T, Operand: Element>>(&self, pe: usize, offset: usize, operand: U::Operand) -> Pending<T> {
+        let submit = move |view: &Self| {
+            view.submit::<U, true>(pe, &mut Hand::one(offset, operand)).map(view.rt(), |old| old.0[0])
+        };
+        if self.rules != Rules::GloballyLocked {
+            return submit(self);
+        }
+        let view = self.clone();
+        Pending::begin(self.rt(), async move {
+            let _lock = view.lock(access::<U>()).await?;
+            submit(&view).await
+        })
+    }
+
+    pub(super) async fn batch<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        let _lock = self.lock(access::<U>()).await?;
+        stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await
+    }
+
+    #[track_caller]
+    fn batch_async<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        requests: impl Iterator<Item = (usize, U::Operand)> + Send + 'static,
+    ) -> Pending<Vec<T>> {
+        let (view, mut results) = (self.clone(), Vec::new());
+        Pending::begin(self.rt(), async move { view.batch::<U, FETCH>(requests, &mut results).await.map(|()| results) })
+    }
+
+    /// Loads straight from every PE's memory, if the mode allows that and all of it is mapped here.
+    fn gather(&self, indices: &mut impl Iterator<Item = usize>, results: &mut impl Extend<T>) -> Result<bool> {
+        let (shard, pes) = (&*self.shard, self.team().num_pes());
+        if !self.rules.are_one_sided() {
+            return Ok(false);
+        }
+        let parts = (0..pes).map(|pe| shard.data.at(pe).mapped()).collect::<Result<Option<Vec<_>>>>()?;
+        let Some(parts) = parts else { return Ok(false) };
+        let (spread, start, len, mut outside) = (shard.spread, self.start, self.len, None);
+        let mut values = Vec::with_capacity((16 << 10) / size_of::<T>() + 1);
+        loop {
+            let mut count = 0;
+            for (value, index) in values.spare_capacity_mut().iter_mut().zip(&mut *indices) {
+                if index >= len {
+                    outside = Some(index);
+                    break;
+                }
+                let (pe, offset) = spread.locate(start + index);
+                // SAFETY: the place of an element of the array, which the mode says that nobody is writing.
+                value.write(unsafe { parts[pe].add(offset).read() });
+                count += 1;
+            }
+            let is_last = count < values.capacity();
+            // SAFETY: that many have been written.
+            unsafe { values.set_len(count) };
+            results.extend(values.iter().copied());
+            values.clear();
+            if is_last {
+                return outside.map_or(Ok(true), |index| Err(self.outside(index, 1)));
+            }
+        }
+    }
+}
+
+fn loads(indices: impl Iterator<Item: Borrow<usize>>) -> impl Iterator<Item = (usize, ())> {
+    indices.map(|index| (*index.borrow(), ()))
+}
+
+fn pairs<O: Copy>(requests: impl Iterator<Item: Borrow<(usize, O)>>) -> impl Iterator<Item = (usize, O)> {
+    requests.map(|request| *request.borrow())
+}
+
+/// Reading elements.
+///
+/// A batch takes a slice or an iterator, sorts it by owner as it goes, and uses a few megabytes however long it is. An
+/// index that is out of range ends it with [`Error::OutOfBounds`](crate::Error::OutOfBounds): everything before that
+/// index has been done, and nothing after it.
+impl<T: Element, M: Mode> Array<T, M> {
+    /// The element at `index`. Where reads are one-sided, a handler may call it too.
+    #[inline]
+    #[track_caller]
+    pub fn load(&self, index: usize) -> Result<T> {
+        self.view.update::<Load>("load", index, ())
+    }
+
+    /// Starts a [`load`](Self::load).
+    #[track_caller]
+    pub fn load_async(&self, index: usize) -> Pending<T> {
+        self.view.update_async::<Load>(index, ())
+    }
+
+    /// The element at each of `indices`, in order.
+    #[track_caller]
+    pub fn batch_load(&self, indices: impl IntoIterator<Item: Borrow<usize>>) -> Result<Vec<T>> {
+        let mut results = Vec::new();
+        self.batch_load_into(indices, &mut results).map(|()| results)
+    }
+
+    /// A [`batch_load`](Self::batch_load) that adds the elements to `results` as they arrive.
+    #[track_caller]
+    pub fn batch_load_into(
+        &self,
+        indices: impl IntoIterator<Item: Borrow<usize>>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        self.view.check_may_wait("batch_load")?;
+        let mut indices = indices.into_iter().map(|index| *index.borrow());
+        if self.view.gather(&mut indices, results)? {
+            return Ok(());
+        }
+        self.view.wait("batch_load", self.view.batch::<Load, true>(loads(indices), results))
+    }
+
+    /// Starts a [`batch_load`](Self::batch_load).
+    #[track_caller]
+    pub fn batch_load_async(
+        &self,
+        indices: impl IntoIterator<Item: Borrow<usize> + 'static, IntoIter: Send + 'static>,
+    ) -> Pending<Vec<T>> {
+        self.view.batch_async::<Load, true>(loads(indices.into_iter()))
+    }
+}
+
+/// Changing elements. [`update`](crate::update) has the built-in updates, and says how to write one.
+///
+/// A batch takes pairs of an index and an operand, from a slice or an iterator, and applies those for one element in
+/// order. Other PEs' operations may come between them. An index that is out of range, or an operand that the update
+/// refuses, ends it with an error that names the index: everything before has been done, and nothing after. If an update
+/// panics, it is unspecified how much of the batch has been done.
+impl<T: Element, M: Writable> Array<T, M> {
+    /// Replaces the element at `index`.
+    #[inline]
+    #[track_caller]
+    pub fn store(&self, index: usize, value: T) -> Result<()> {
+        self.update(Store, index, value)
+    }
+
+    /// Starts a [`store`](Self::store).
+    #[track_caller]
+    pub fn store_async(&self, index: usize, value: T) -> Pending<()> {
+        self.update_async(Store, index, value)
+    }
+
+    /// Replaces the element at `index`, and returns it as it was.
+    #[inline]
+    #[track_caller]
+    pub fn swap(&self, index: usize, value: T) -> Result<T> {
+        self.fetch_update(Store, index, value)
+    }
+
+    /// Starts a [`swap`](Self::swap).
+    #[track_caller]
+    pub fn swap_async(&self, index: usize, value: T) -> Pending<T> {
+        self.fetch_update_async(Store, index, value)
+    }
+
+    /// Replaces the element at `index` with `new` if its bytes are those of `expected`. Returns it as it was either way.
+    #[inline]
+    #[track_caller]
+    pub fn compare_exchange(&self, index: usize, expected: T, new: T) -> Result<T> {
+        self.fetch_update(CompareExchange, index, [expected, new])
+    }
+
+    /// Starts a [`compare_exchange`](Self::compare_exchange).
+    #[track_caller]
+    pub fn compare_exchange_async(&self, index: usize, expected: T, new: T) -> Pending<T> {
+        self.fetch_update_async(CompareExchange, index, [expected, new])
+    }
+
+    /// Updates the element at `index`, as in `array.update(Add, 7, 1)`.
+    #[inline]
+    #[doc(alias = "add", alias = "sub", alias = "mul", alias = "div", alias = "min", alias = "max")]
+    #[track_caller]
+    pub fn update<U: Update<T, Operand: Element>>(&self, _update: U, index: usize, operand: U::Operand) -> Result<()> {
+        self.view.update::<U>("update", index, operand).map(drop)
+    }
+
+    /// Starts an [`update`](Self::update).
+    #[track_caller]
+    pub fn update_async<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        index: usize,
+        operand: U::Operand,
+    ) -> Pending<()> {
+        self.view.update_async::<U>(index, operand).map(self.view.rt(), drop)
+    }
+
+    /// Updates the element at `index`, and returns it as it was.
+    #[inline]
+    #[doc(alias = "fetch_add")]
+    #[track_caller]
+    pub fn fetch_update<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        index: usize,
+        operand: U::Operand,
+    ) -> Result<T> {
+        self.view.update::<U>("fetch_update", index, operand)
+    }
+
+    /// Starts a [`fetch_update`](Self::fetch_update).
+    #[track_caller]
+    pub fn fetch_update_async<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        index: usize,
+        operand: U::Operand,
+    ) -> Pending<T> {
+        self.view.update_async::<U>(index, operand)
+    }
+
+    /// Updates many elements.
+    #[doc(alias = "batch_add", alias = "batch_store")]
+    #[track_caller]
+    pub fn batch_update<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)>>,
+    ) -> Result<()> {
+        self.view.wait("batch_update", self.view.batch::<U, false>(pairs(requests.into_iter()), &mut Discard))
+    }
+
+    /// Starts a [`batch_update`](Self::batch_update).
+    #[track_caller]
+    pub fn batch_update_async<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)> + 'static, IntoIter: Send + 'static>,
+    ) -> Pending<()> {
+        self.view.batch_async::<U, false>(pairs(requests.into_iter())).map(self.view.rt(), drop)
+    }
+
+    /// Updates many elements, and returns what each request found, in order.
+    #[track_caller]
+    pub fn batch_fetch_update<U: Update<T, Operand: Element>>(
+        &self,
+        update: U,
+        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)>>,
+    ) -> Result<Vec<T>> {
+        let mut results = Vec::new();
+        self.batch_fetch_update_into(update, requests, &mut results).map(|()| results)
+    }
+
+    /// A [`batch_fetch_update`](Self::batch_fetch_update) that adds what was found to `results` as it arrives.
+    #[track_caller]
+    pub fn batch_fetch_update_into<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)>>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        self.view.wait("batch_fetch_update", self.view.batch::<U, true>(pairs(requests.into_iter()), results))
+    }
+
+    /// Starts a [`batch_fetch_update`](Self::batch_fetch_update).
+    #[track_caller]
+    pub fn batch_fetch_update_async<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)> + 'static, IntoIter: Send + 'static>,
+    ) -> Pending<Vec<T>> {
+        self.view.batch_async::<U, true>(pairs(requests.into_iter()))
+    }
+}

@@ -1,0 +1,274 @@
+//! Iterating over an array on all of its PEs at once.
+//!
+//! A pipeline is a function from a range of this PE's positions to the items that they give. It works on a thousand
+//! positions at a time, so a stage costs one indirect call for all of them, and no lock is held while the program's code runs.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+use super::collective::share;
+use super::{Array, Layout, Mode};
+use crate::progress::Patience;
+use crate::region::Access;
+use crate::team::{Call, Turn};
+use crate::{Element, Error, Op, Result, Sum, Team};
+
+/// How many elements go through the stages together, and how many futures run at once.
+const BATCH: usize = 1024;
+
+/// Items, and the index that each came from, in ascending order.
+struct Items<I> {
+    indices: Vec<usize>,
+    values: Vec<I>,
+}
+
+type Pipeline<'a, I> = Box<dyn Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a>;
+
+/// An iteration in which each PE takes its own share of an array. See [`Array::iter`].
+///
+/// The calls that consume it are collective, and every PE must have built it the same way. Each PE uses one thread, and
+/// one more for each [worker](crate::Builder::workers). The closures may use any array, this one included, but no
+/// collective. If a call fails on one PE, it fails on all.
+///
+/// ```
+/// # use lamellae::array::Layout;
+/// # lamellae::run(|world| {
+/// let numbers = world.array::<usize>(10, Layout::Cyclic)?;
+/// numbers.for_each_mut(|index, number| *number = index)?;
+/// let squares = numbers.iter().filter(|number| number % 3 == 0).map(|number| number * number).collect(Layout::Block)?;
+/// assert_eq!(squares.to_vec()?, [0, 9, 36, 81]);
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
+#[must_use = "iterators are lazy"]
+pub struct Iter<'a, I> {
+    team: &'a Team,
+    call: Call,
+    /// How many indices there are in all, how many positions on this PE, and how many of those make a batch.
+    len: usize,
+    positions: usize,
+    batch: usize,
+    /// Fails if the calling thread may not use one of the arrays, or they do not fit together.
+    check: Result<()>,
+    pipeline: Pipeline<'a, I>,
+}
+
+impl<T: Element, M: Mode> Array<T, M> {
+    /// Iterates over copies of the elements, each on the PE that has it.
+    #[doc(alias = "dist_iter")]
+    #[track_caller]
+    pub fn iter(&self) -> Iter<'_, T> {
+        let (view, me) = (&self.view, self.team().my_pe());
+        let part = view.part(me);
+        self.source("iter", view.len, part.len(), BATCH, move |positions| {
+            let offsets = part.start + positions.start..part.start + positions.end;
+            let indices = offsets.clone().map(|offset| view.shard.spread.index(me, offset) - view.start).collect();
+            let copy = async {
+                let _lock = view.lock(Access::Read).await?;
+                view.with_own(offsets, <[T]>::to_vec).await
+            };
+            Ok(Items { indices, values: view.wait("iter", copy)? })
+        })
+    }
+
+    /// Iterates over runs of `size` consecutive elements, whatever PEs have them; the last may be shorter. Each PE gets
+    /// one block of the runs, whose indices are their numbers.
+    #[track_caller]
+    pub fn chunks(&self, size: usize) -> Iter<'_, Vec<T>> {
+        let (view, team, step) = (&self.view, self.team(), size.max(1));
+        let count = view.len.div_ceil(step);
+        let mine = share(count, team.my_pe(), team.num_pes());
+        let mut chunks = self.source("chunks", count, mine.len(), BATCH.div_ceil(step), move |positions| {
+            let numbers = mine.start + positions.start..mine.start + positions.end;
+            let (start, end) = (numbers.start * step, numbers.end.saturating_mul(step).min(view.len));
+            let all = view.wait("chunks", view.get(start, end - start))?;
+            Ok(Items { indices: numbers.collect(), values: all.chunks(step).map(<[T]>::to_vec).collect() })
+        });
+        if size == 0 {
+            chunks.check = Err(Error::InvalidArgument("a chunk must hold an element".into()));
+        }
+        chunks
+    }
+
+    fn source<'a, I>(
+        &'a self,
+        name: &'static str,
+        len: usize,
+        positions: usize,
+        batch: usize,
+        pipeline: impl Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a,
+    ) -> Iter<'a, I> {
+        let (call, check) = (self.view.call(name), self.view.check_may_wait(name));
+        Iter { team: self.team(), call, len, positions, batch, check, pipeline: Box::new(pipeline) }
+    }
+}
+
+/// Stages.
+impl<'a, I: 'a> Iter<'a, I> {
+    fn then<J>(self, stage: impl Fn(Items<I>) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
+        let Self { team, call, len, positions, batch, check, pipeline } = self;
+        let pipeline = Box::new(move |positions| stage(pipeline(positions)?));
+        Iter { team, call, len, positions, batch, check, pipeline }
+    }
+
+    /// Replaces each item with what `change` makes of it.
+    pub fn map<J>(self, change: impl Fn(I) -> J + Sync + 'a) -> Iter<'a, J> {
+        self.then(move |Items { indices, values }| {
+            Ok(Items { indices, values: values.into_iter().map(&change).collect() })
+        })
+    }
+
+    /// Keeps the items for which `keep` holds.
+    pub fn filter(self, keep: impl Fn(&I) -> bool + Sync + 'a) -> Self {
+        self.then(move |Items { indices, values }| {
+            let (indices, values) = indices.into_iter().zip(values).filter(|(_, value)| keep(value)).unzip();
+            Ok(Items { indices, values })
+        })
+    }
+
+    /// Pairs each item with the index that it came from, which a [`filter`](Self::filter) does not change.
+    pub fn enumerate(self) -> Iter<'a, (usize, I)> {
+        self.then(|Items { indices, values }| {
+            Ok(Items { values: indices.iter().copied().zip(values).collect(), indices })
+        })
+    }
+
+    /// Pairs each item with the element of `other` at the index that it came from. `other` must have an element for every
+    /// index. It may have any layout, and with the same one nothing travels.
+    pub fn zip<U: Element, N: Mode>(mut self, other: &'a Array<U, N>) -> Iter<'a, (I, U)> {
+        let fits = if other.len() < self.len { Err(other.view.outside(0, self.len)) } else { Ok(()) };
+        self.check = self.check.and(fits).and_then(|()| other.view.check_may_wait("zip"));
+        self.then(|Items { indices, values }| {
+            Ok(Items { values: values.into_iter().zip(other.batch_load(&indices)?).collect(), indices })
+        })
+    }
+}
+
+/// Consuming. Each of these is collective.
+impl<I> Iter<'_, I> {
+    /// Meets the other PEs, passes each batch to `take` with its thread's state, and meets them again.
+    #[track_caller]
+    fn drain<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
+        let (rt, call, next) = (&self.team.rt, self.call, AtomicUsize::new(0));
+        self.team.run(call.name, async |turn| turn.settle(call, self.check.clone()).await)?;
+        let work = || {
+            let mut state = S::default();
+            let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));
+            for start in starts.take_while(|&start| start < self.positions) {
+                take(&mut state, (self.pipeline)(start..self.positions.min(start + self.batch))?)?;
+            }
+            Ok(state)
+        };
+        let helpers = if rt.patience() == Patience::Sleep { 0 } else { rt.settings.workers };
+        let states = std::thread::scope(|scope| {
+            // If there are no more threads to be had, the others do the work.
+            let start = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+            let helpers: Vec<_> = (0..helpers.min(self.positions / self.batch)).map_while(start).collect();
+            let mine = work();
+            let join = |helper: std::thread::ScopedJoinHandle<'_, _>| {
+                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            [mine].into_iter().chain(helpers.into_iter().map(join).collect::<Vec<_>>()).collect::<Result<Vec<_>>>()
+        });
+        self.team.run(call.name, async |turn| turn.settle(call, states).await)
+    }
+
+    /// Calls `visit` on every item, in no particular order, and returns when every PE has done so.
+    #[track_caller]
+    pub fn for_each(self, visit: impl Fn(I) + Sync) -> Result<()> {
+        let take = |(): &mut (), items: Items<I>| {
+            items.values.into_iter().for_each(&visit);
+            Ok(())
+        };
+        self.drain(take).map(drop)
+    }
+
+    /// Like [`for_each`](Self::for_each), with a `visit` that can await and fail. Each thread has up to 1,024 calls under
+    /// way at once, so their messages are packed together.
+    #[doc(alias = "for_each_async")]
+    #[track_caller]
+    pub fn for_each_concurrent(self, visit: impl AsyncFn(I) -> Result<()> + Sync) -> Result<()> {
+        let take = |(): &mut (), items: Items<I>| {
+            let mut futures: Vec<Pin<Box<_>>> = items.values.into_iter().map(|item| Box::pin(visit(item))).collect();
+            let mut outcome = Ok(());
+            self.team.world().block_on(poll_fn(|cx| {
+                futures.retain_mut(|future| {
+                    future.as_mut().poll(cx).map(|result| outcome = outcome.clone().and(result)).is_pending()
+                });
+                if futures.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+            }))?;
+            outcome
+        };
+        self.drain(take).map(drop)
+    }
+
+    /// How many items there are, on all PEs together.
+    #[track_caller]
+    pub fn count(self) -> Result<usize> {
+        let counts = self.drain(|count: &mut usize, items| {
+            *count += items.values.len();
+            Ok(())
+        })?;
+        self.team.all_reduce(counts.into_iter().sum::<usize>(), Sum)
+    }
+}
+
+impl<I: Element> Iter<'_, I> {
+    /// Combines all the items, in no particular order, and gives every PE the result; `None` if there are no items.
+    #[track_caller]
+    pub fn reduce<O: Op<I>>(self, op: O) -> Result<Option<I>> {
+        let combine = |left, right| op.combine(left, right);
+        let totals = self.drain(|total: &mut Option<I>, items| {
+            *total = total.take().into_iter().chain(items.values).reduce(combine);
+            Ok(())
+        })?;
+        let mine = totals.into_iter().flatten().reduce(combine);
+        self.team.run("reduce", async |turn| turn.reduce_present(self.call.by::<O>(), mine, op).await)
+    }
+
+    /// Makes an array of the items, in the order of the indices that they came from.
+    #[track_caller]
+    pub fn collect(self, layout: Layout) -> Result<Array<I>> {
+        let (team, pes) = (self.team, self.team.num_pes());
+        let found = self.drain(|found: &mut Vec<_>, items| {
+            found.push(items);
+            Ok(())
+        })?;
+        // Each PE puts one block of the indices in order.
+        let (mut indices, mut values) = (vec![Vec::new(); pes], vec![Vec::new(); pes]);
+        let block = share(self.len, 0, pes).len();
+        for (index, value) in found.into_iter().flatten().flat_map(|items| items.indices.into_iter().zip(items.values))
+        {
+            indices[index / block].push(index);
+            values[index / block].push(value);
+        }
+        let (indices, values) = (team.all_to_all_varying(indices)?, team.all_to_all_varying(values)?);
+        let mut mine: Vec<_> = indices.into_iter().flatten().zip(values.into_iter().flatten()).collect();
+        mine.sort_by_key(|&(index, _)| index);
+        let mine: Vec<_> = mine.into_iter().map(|(_, value)| value).collect();
+        let array = team.array(team.all_reduce(mine.len(), Sum)?, layout)?;
+        array.put(team.exclusive_scan(mine.len(), Sum)?.unwrap_or(0), &mine)?;
+        team.sync().map(|()| array)
+    }
+}
+
+impl Turn<'_> {
+    /// Meets, and fails on every PE if `outcome` is a failure on any.
+    async fn settle<R>(&mut self, call: Call, outcome: Result<R>) -> Result<R> {
+        let mut first = [if outcome.is_err() { self.team.my_pe() } else { usize::MAX }];
+        self.all_reduce_slice(call, None, &mut first, &crate::Min).await?;
+        let [pe @ ..usize::MAX] = first else { return outcome };
+        let cause: String = self.share(call, pe, outcome.as_ref().err().map(Error::to_string)).await?;
+        outcome.and(Err(Error::InvalidArgument(format!("the iteration failed on PE {pe} of the team: {cause}"))))
+    }
+}
+
+impl<I> fmt::Debug for Iter<'_, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Iter").field("len", &self.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,151 @@
+//! Distributed arrays.
+//!
+//! An [`Array`] has one range of indices, whose elements are spread over the PEs of a team by a [`Layout`]. Its
+//! [`Mode`] says who may touch them, and how.
+//!
+//! ```
+//! use lamellae::Sum;
+//! use lamellae::array::{Layout, ReadOnly};
+//! use lamellae::update::Add;
+//!
+//! # lamellae::run(|world| {
+//! let counts = world.array::<u64>(10, Layout::Cyclic)?;
+//! counts.batch_update(Add, [3, 1, 4, 1, 5].map(|index| (index, 1)))?; // sorted by owner and packed for you
+//! let pes = world.num_pes() as u64;
+//! assert_eq!(counts.reduce(Sum)?, Some(5 * pes));
+//!
+//! let counts = counts.into_mode::<ReadOnly>()?;
+//! assert_eq!(counts.batch_load([1, 2])?, [2 * pes, 0]);
+//! # Ok::<(), lamellae::Error>(()) }).unwrap();
+//! ```
+
+mod collective;
+mod elements;
+mod iter;
+mod layout;
+mod locks;
+mod mode;
+mod plain;
+mod ranges;
+mod request;
+mod shard;
+mod sort;
+mod values;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+pub use iter::Iter;
+pub use layout::Layout;
+pub use locks::GlobalGuard;
+pub use mode::{Atomic, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, SafeMode, Unchecked, Writable};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use shard::{Shard, View};
+pub use values::Values;
+
+use crate::objects::Handle;
+use crate::region::sub_range;
+use crate::team::{Private, collective};
+use crate::{Element, Result, Team};
+
+/// An array that is spread over the PEs of a team. Make one with [`Team::array`].
+///
+/// Any PE may use any element without its owner's program taking part, and what a call did is visible everywhere when it
+/// returns. Calls wait as [`Team::call`] does, so a handler must await their `_async` forms.
+///
+/// This is a handle: clone it, or send it to the team's members inside a message. The memory is freed when the last
+/// handle anywhere has gone.
+pub struct Array<T, M = Atomic> {
+    view: View<T>,
+    mode: PhantomData<fn() -> M>,
+}
+
+impl Team {
+    collective! {
+        /// Makes an array of `len` zeroed elements in all, in the [`Atomic`] mode. Collective.
+        fn array, array_async [T: Element](len: usize, layout: Layout) -> Array<T>;
+    }
+}
+
+impl<T: Element, M: Mode> Array<T, M> {
+    fn new(shard: Handle<Shard<T>>, start: usize, len: usize) -> Self {
+        shard.count_handle(1);
+        Self { view: View { shard, start, len, rules: M::rules(Private) }, mode: PhantomData }
+    }
+
+    /// Another handle to the same elements, in the mode `N`.
+    fn as_mode<N: Mode>(&self) -> Array<T, N> {
+        Array::new(self.view.shard.clone(), self.view.start, self.view.len)
+    }
+
+    /// How many elements there are, on all PEs together.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.view.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.view.len == 0
+    }
+
+    /// The team that made the array.
+    #[inline]
+    pub fn team(&self) -> &Team {
+        self.view.team()
+    }
+
+    /// A handle to some of the elements, which it numbers from 0. They stay where they are.
+    pub fn sub_array(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = sub_range(range, self.view.len)?;
+        Ok(Self::new(self.view.shard.clone(), self.view.start + range.start, range.len()))
+    }
+
+    /// The PE that has the element at `index`, and its position in that PE's slice; `None` if there is no such element.
+    #[inline]
+    pub fn locate(&self, index: usize) -> Option<(usize, usize)> {
+        let (pe, offset) = self.view.locate(index).ok()?;
+        Some((pe, offset - self.view.part(pe).start))
+    }
+
+    /// The indices of this PE's elements, in ascending order, which is that of its slice.
+    pub fn local_indices(&self) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator + use<T, M> {
+        let (me, spread, start) = (self.team().my_pe(), self.view.shard.spread, self.view.start);
+        self.view.part(me).map(move |offset| spread.index(me, offset) - start)
+    }
+}
+
+impl<T: Element, M: Mode> Clone for Array<T, M> {
+    fn clone(&self) -> Self {
+        self.as_mode()
+    }
+}
+
+impl<T, M> Drop for Array<T, M> {
+    fn drop(&mut self) {
+        self.view.shard.count_handle(-1);
+    }
+}
+
+impl<T, M> Serialize for Array<T, M> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.view.shard, self.view.start, self.view.len).serialize(serializer)
+    }
+}
+
+impl<'de, T: Element, M: Mode> Deserialize<'de> for Array<T, M> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (shard, start, len) = <(Handle<Shard<T>>, usize, usize)>::deserialize(deserializer)?;
+        if !shard.allows(M::rules(Private)) || start > shard.len || len > shard.len - start {
+            return Err(de::Error::custom("the handle is not to an array of this mode and length"));
+        }
+        Ok(Self::new(shard, start, len))
+    }
+}
+
+impl<T, M> fmt::Debug for Array<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Array").field("len", &self.view.len).finish_non_exhaustive()
+    }
+}

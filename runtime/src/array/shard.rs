@@ -1,0 +1,183 @@
+//! One PE's state of an array, and a window on the whole that knows nothing of the mode's type.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicIsize, AtomicU8};
+
+use super::layout::Spread;
+use super::mode::Rules;
+use super::{Array, Layout};
+use crate::gate::{Gate, Pass, Scope};
+use crate::objects::Handle;
+use crate::region::Access;
+use crate::runtime::Runtime;
+use crate::team::{Call, Turn};
+use crate::{DistributedLockGuard, Element, Error, Result, SharedRegion, Team};
+
+/// The region is nobody else's, so the rules of the mode are all that governs its elements.
+pub(super) struct Shard<T> {
+    /// As long as PE 0's part, which is the longest.
+    pub(super) data: SharedRegion<T>,
+    pub(super) gate: Gate,
+    pub(super) spread: Spread,
+    pub(super) len: usize,
+    /// This PE's elements. Unlike the region's calls, it serves after the job has ended too.
+    own: *mut [T],
+    /// The [`kind`] of the rules that every handle follows.
+    kind: AtomicU8,
+    /// How many `Array`s there are on this PE.
+    handles: AtomicIsize,
+}
+
+// SAFETY: `own` points into `data`, and is followed only as the mode allows.
+unsafe impl<T: Element> Send for Shard<T> {}
+// SAFETY: as above.
+unsafe impl<T: Element> Sync for Shard<T> {}
+
+/// Rules of one kind can be mixed without a data race.
+fn kind(rules: Rules) -> u8 {
+    (if rules == Rules::GloballyLocked { Rules::Locked } else { rules }) as u8
+}
+
+impl Turn<'_> {
+    pub(super) async fn array<T: Element>(&mut self, len: usize, layout: Layout) -> Result<Array<T>> {
+        let block = match layout {
+            Layout::Block => -1,
+            Layout::Cyclic => 1,
+            Layout::BlockCyclic(block) => block.min(isize::MAX as usize) as i64,
+        };
+        let call = Call::new("array").of_elements::<T>().with(&["length", "block size"], [len as i64, block]);
+        let Some(spread) = Spread::new(layout, len, self.team.num_pes()) else {
+            return self.refuse(call, "a block must hold an element").await;
+        };
+        self.agree(call).await?;
+        let data = self.region::<T>(spread.part(0, 0..len).len(), 1).await?;
+        let gate = Gate::new(self, std::any::type_name::<Array<T>>()).await?;
+        let me = self.team.my_pe();
+        let first = data.at(me).mapped()?.expect("a PE maps its own part");
+        let own = std::ptr::slice_from_raw_parts_mut(first, spread.part(me, 0..len).len());
+        let shard = Shard { data, gate, spread, len, own, kind: kind(Rules::Locked).into(), handles: 0.into() };
+        Ok(Array::new(self.publish(call, shard).await?, 0, len))
+    }
+}
+
+impl<T> Shard<T> {
+    pub(super) fn count_handle(&self, change: isize) {
+        self.handles.fetch_add(change, SeqCst);
+    }
+
+    /// How many handles and guards the program has on this PE.
+    pub(super) fn users(&self) -> usize {
+        self.handles.load(SeqCst) as usize + self.gate.holds()
+    }
+
+    pub(super) fn allows(&self, rules: Rules) -> bool {
+        self.kind.load(Relaxed) == kind(rules)
+    }
+
+    pub(super) fn set_rules(&self, rules: Rules) {
+        self.kind.store(kind(rules), Relaxed);
+    }
+
+    /// Some of this PE's elements.
+    ///
+    /// # Panics
+    /// If there are not that many.
+    #[inline]
+    pub(super) fn own(&self, offsets: Range<usize>) -> *mut [T] {
+        assert!(offsets.start <= offsets.end && offsets.end <= self.own.len(), "the request is outside the array");
+        std::ptr::slice_from_raw_parts_mut(self.own.cast::<T>().wrapping_add(offsets.start), offsets.len())
+    }
+
+    #[inline]
+    pub(super) fn all_own(&self) -> *mut [T] {
+        self.own
+    }
+}
+
+impl<T> Handle<Shard<T>> {
+    /// Tells the array from the team's others.
+    pub(super) fn number(&self) -> i64 {
+        (self.id()[1] << 2 >> 2) as i64
+    }
+}
+
+/// `len` elements from the index `start`, which lie inside the array.
+pub(super) struct View<T> {
+    pub(super) shard: Handle<Shard<T>>,
+    pub(super) start: usize,
+    pub(super) len: usize,
+    pub(super) rules: Rules,
+}
+
+impl<T> Clone for View<T> {
+    fn clone(&self) -> Self {
+        Self { shard: self.shard.clone(), ..*self }
+    }
+}
+
+/// A PE's elements, with leave to touch them here and now.
+pub(super) struct Reach<'a, T> {
+    pub(super) elements: *mut [T],
+    _pass: Option<Pass<'a>>,
+}
+
+impl<T: Element> View<T> {
+    #[inline(always)]
+    pub(super) fn team(&self) -> &Team {
+        self.shard.gate.team()
+    }
+
+    #[inline(always)]
+    pub(super) fn rt(&self) -> &Runtime {
+        &self.team().rt
+    }
+
+    #[inline(always)]
+    pub(super) fn locate(&self, index: usize) -> Result<(usize, usize)> {
+        if index < self.len { Ok(self.shard.spread.locate(self.start + index)) } else { Err(self.outside(index, 1)) }
+    }
+
+    #[cold]
+    pub(super) fn outside(&self, start: usize, len: usize) -> Error {
+        Error::OutOfBounds { start, len, size: self.len }
+    }
+
+    /// The offsets of the elements that `pe` has.
+    pub(super) fn part(&self, pe: usize) -> Range<usize> {
+        self.shard.spread.part(pe, self.start..self.start + self.len)
+    }
+
+    /// The elements of `pe`, if they are mapped here and, unless the access is `one_sided`, its lock is free.
+    #[inline(always)]
+    pub(super) fn reach(&self, pe: usize, access: Access, one_sided: bool) -> Result<Option<Reach<'_, T>>> {
+        let Some(first) = self.shard.data.at(pe).mapped()? else { return Ok(None) };
+        let pass = if one_sided { None } else { self.shard.gate.try_pass(pe, access)? };
+        let elements = std::ptr::slice_from_raw_parts_mut(first, self.shard.data.len());
+        Ok((one_sided || pass.is_some()).then_some(Reach { elements, _pass: pass }))
+    }
+
+    /// Fails if this thread may not block on the array.
+    #[inline(always)]
+    pub(super) fn check_may_wait(&self, call: &'static str) -> Result<()> {
+        if self.rules == Rules::GloballyLocked {
+            self.shard.gate.check_may_wait(call, Scope::Global)?;
+        }
+        self.shard.gate.check_may_wait(call, Scope::Local)
+    }
+
+    /// Blocks on an operation.
+    #[track_caller]
+    pub(super) fn wait<R>(&self, call: &'static str, operation: impl Future<Output = Result<R>>) -> Result<R> {
+        self.check_may_wait(call)?;
+        self.rt().wait(call, operation)
+    }
+
+    /// Takes the team's lock, if the mode has one.
+    pub(super) async fn lock(&self, access: Access) -> Result<Option<DistributedLockGuard>> {
+        if self.rules != Rules::GloballyLocked {
+            return Ok(None);
+        }
+        self.shard.gate.global.request(access)?.await.map(Some)
+    }
+}

@@ -1,0 +1,148 @@
+//! Sorting an array.
+//!
+//! Each PE sorts one block of the indices. The PEs then find, for every border between blocks, the exact cut in each PE's
+//! run, by a binary search with random pivots that takes O(log n) all-reductions of P values. So each element moves
+//! straight to the PE that merges its final block, however many are equal.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::collective::{Maybe, Present, share};
+use super::shard::View;
+use super::{Array, Writable};
+use crate::region::Access;
+use crate::team::{Call, Turn, spawn_collective};
+use crate::{Element, Pending, Result, Sum};
+
+/// An element that a PE proposes. That with the highest bid is used.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Pivot<T> {
+    value: T,
+    bid: f64,
+    pe: usize,
+}
+
+// SAFETY: it is packed, and every field is plain data.
+unsafe impl<T: Pod> Zeroable for Pivot<T> {}
+// SAFETY: as above.
+unsafe impl<T: Pod> Pod for Pivot<T> {}
+
+fn higher<T: Pod>(left: Pivot<T>, right: Pivot<T>) -> Pivot<T> {
+    if (left.bid, left.pe) >= (right.bid, right.pe) { left } else { right }
+}
+
+/// Well-mixed bits, from a counter.
+fn scramble(counter: u64) -> u64 {
+    let fold = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    fold(fold(fold(counter)))
+}
+
+impl Turn<'_> {
+    /// For each PE but the first, how many of this PE's sorted `values` go before its block.
+    async fn find_cuts<T: Element>(
+        &mut self,
+        call: Call,
+        values: &[T],
+        len: usize,
+        compare: &impl Fn(&T, &T) -> Ordering,
+    ) -> Result<Vec<usize>> {
+        let (me, pes) = (self.team.my_pe(), self.team.num_pes());
+        let (mut windows, mut draws): (Vec<Range<usize>>, _) = (vec![0..values.len(); pes - 1], (me as u64) << 40);
+        loop {
+            // Bids of this form make each PE's chance proportional to the length of its window.
+            let mut propose = |window: &Range<usize>| {
+                draws += 1;
+                let bid = ((scramble(draws) >> 11) as f64 / (1u64 << 53) as f64).ln() / window.len() as f64;
+                Maybe::new((!window.is_empty()).then(|| Pivot {
+                    value: values[window.start.midpoint(window.end)],
+                    bid,
+                    pe: me,
+                }))
+            };
+            let mut pivots: Vec<_> = windows.iter().map(&mut propose).collect();
+            self.all_reduce_slice(call, None, &mut pivots, &Present(higher::<T>)).await?;
+            if pivots.iter().all(|pivot| pivot.get().is_none()) {
+                return Ok(windows.into_iter().map(|window| window.start).collect());
+            }
+            // Equal elements keep their order: by PE, and then by position.
+            let cut = |(window, pivot): (&Range<usize>, &Maybe<Pivot<T>>)| match pivot.get() {
+                None => window.start,
+                Some(pivot) if { pivot.pe } == me => window.start.midpoint(window.end),
+                Some(Pivot { value, pe, .. }) => {
+                    window.start
+                        + values[window.clone()].partition_point(|own| compare(own, &value).then(me.cmp(&pe)).is_lt())
+                }
+            };
+            let cuts: Vec<_> = windows.iter().zip(&pivots).map(cut).collect();
+            let mut ranks = cuts.clone();
+            self.all_reduce_slice(call, None, &mut ranks, &Sum).await?;
+            for (border, (window, pivot)) in windows.iter_mut().zip(pivots).enumerate() {
+                let is_mine = pivot.get().is_some_and(|Pivot { pe, .. }| pe == me);
+                match ranks[border].cmp(&share(len, border, pes).end) {
+                    Ordering::Less => window.start = cuts[border] + usize::from(is_mine),
+                    Ordering::Equal => *window = cuts[border]..cuts[border],
+                    Ordering::Greater => window.end = cuts[border],
+                }
+            }
+        }
+    }
+
+    async fn sort<T: Element>(&mut self, view: &View<T>, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
+        let call = view.call("sort");
+        let _lock = self.enter(call, view, Access::Write).await?;
+        let (_, mut values) = self.read_share(view).await?;
+        values.sort_by(&compare);
+        let cuts = self.find_cuts(call, &values, view.len, &compare).await?;
+        // If `compare` is no total order, cuts may cross and blocks be uneven, but no element is lost.
+        let mut start = 0;
+        let mut take = |end: usize| {
+            let block = values[start..start.max(end)].to_vec();
+            start += block.len();
+            block
+        };
+        let blocks = cuts.into_iter().chain([values.len()]).map(&mut take).collect();
+        drop(values);
+        let mut values = self.all_to_all_varying(blocks).await?.concat();
+        values.sort_by(&compare);
+        let start = self.exclusive_scan(values.len(), Sum).await?.unwrap_or(0);
+        view.write(start, &values).await?;
+        self.agree(call).await
+    }
+}
+
+/// Sorting is collective and stable. Each PE moves, and needs room for, a few times its share of the elements.
+impl<T: Element, M: Writable> Array<T, M> {
+    /// Puts the elements in ascending order.
+    #[track_caller]
+    pub fn sort(&self) -> Result<()>
+    where
+        T: Ord,
+    {
+        self.sort_by(T::cmp)
+    }
+
+    /// Starts a [`sort`](Self::sort).
+    #[track_caller]
+    pub fn sort_async(&self) -> Pending<()>
+    where
+        T: Ord,
+    {
+        self.sort_by_async(T::cmp)
+    }
+
+    /// Puts the elements in the order of `compare`, which must be total, and the same on every PE.
+    #[track_caller]
+    pub fn sort_by(&self, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
+        self.view.run("sort", async |turn| turn.sort(&self.view, compare).await)
+    }
+
+    /// Starts a [`sort_by`](Self::sort_by).
+    #[track_caller]
+    pub fn sort_by_async(&self, compare: impl Fn(&T, &T) -> Ordering + Send + Sync + 'static) -> Pending<()> {
+        let view = self.view.clone();
+        spawn_collective!(self.team(), |turn| turn.sort(&view, compare))
+    }
+}

@@ -1,0 +1,107 @@
+//! A `Darc` whose values are behind a reader-writer lock.
+
+use std::cell::UnsafeCell;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gate::{Gate, Guarded, Scope};
+use crate::objects::Handle;
+use crate::team::{Call, Turn, collective};
+use crate::{Pending, ReadGuard, Result, Team, WriteGuard};
+
+/// A [`Darc`](crate::Darc) whose values are behind a fair reader-writer lock: one for each PE, or one for the team.
+///
+/// A guard gives the value of the PE that it is on. Unlike a [`Mutex`](crate::Mutex)'s, it may be held across any wait,
+/// since handlers await the lock instead of blocking on it. The lock is not re-entrant: a thread that asks again while it
+/// has a guard from a blocking call gets [`Error::WouldDeadlock`](crate::Error::WouldDeadlock).
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let log = world.local_rw_darc(Vec::new())?;
+/// log.write()?.push("started");
+/// assert_eq!(log.read()?.len(), 1);
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
+#[derive(Serialize, Deserialize)]
+#[serde(transparent, bound(serialize = "", deserialize = "T: 'static"))]
+pub struct RwDarc<T>(Handle<Locked<T>>);
+
+struct Locked<T> {
+    gate: Gate,
+    scope: Scope,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the value is reached only through the gate, as in any reader-writer lock.
+unsafe impl<T: Send + Sync> Sync for Locked<T> {}
+
+impl Team {
+    collective! {
+        /// Makes an [`RwDarc`] in which each PE's `value` has a lock of its own. Collective.
+        fn local_rw_darc, local_rw_darc_async [T: Send + Sync + 'static](value: T) -> RwDarc<T>;
+
+        /// Makes an [`RwDarc`] with one lock for the whole team: a writer on any PE keeps out readers on all. Collective.
+        fn global_rw_darc, global_rw_darc_async [T: Send + Sync + 'static](value: T) -> RwDarc<T>;
+    }
+}
+
+impl Turn<'_> {
+    async fn local_rw_darc<T: Send + Sync + 'static>(&mut self, value: T) -> Result<RwDarc<T>> {
+        self.rw_darc(Call::new("local_rw_darc").of::<T>(), Scope::Local, value).await
+    }
+
+    async fn global_rw_darc<T: Send + Sync + 'static>(&mut self, value: T) -> Result<RwDarc<T>> {
+        self.rw_darc(Call::new("global_rw_darc").of::<T>(), Scope::Global, value).await
+    }
+
+    async fn rw_darc<T: Send + Sync + 'static>(&mut self, call: Call, scope: Scope, value: T) -> Result<RwDarc<T>> {
+        self.agree(call).await?;
+        let gate = Gate::new(self, std::any::type_name::<RwDarc<T>>()).await?;
+        self.publish(call, Locked { gate, scope, value: value.into() }).await.map(RwDarc)
+    }
+}
+
+impl<T: Send + Sync + 'static> RwDarc<T> {
+    fn guarded(&self) -> Guarded<T> {
+        // SAFETY: the value is in the same object as the gate, and is only ever reached through it with this scope.
+        unsafe { Guarded::new(self.0.project(|locked| &locked.gate), self.0.scope, self.0.value.get()) }
+    }
+
+    /// Waits until there is no writer, and gives shared access to this PE's value.
+    #[track_caller]
+    pub fn read(&self) -> Result<ReadGuard<T>> {
+        self.guarded().read("read")
+    }
+
+    /// Starts a [`read`](Self::read).
+    #[track_caller]
+    pub fn read_async(&self) -> Pending<ReadGuard<T>> {
+        self.guarded().read_async()
+    }
+
+    /// Waits until there is no other holder, and gives sole access to this PE's value.
+    #[track_caller]
+    pub fn write(&self) -> Result<WriteGuard<T>> {
+        self.guarded().write("write")
+    }
+
+    /// Starts a [`write`](Self::write).
+    #[track_caller]
+    pub fn write_async(&self) -> Pending<WriteGuard<T>> {
+        self.guarded().write_async()
+    }
+}
+
+impl<T> Clone for RwDarc<T> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> fmt::Debug for RwDarc<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RwDarc").field("scope", &self.0.scope).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,173 @@
+//! Holding a gate's lock for as long as the program likes.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::{Gate, Pass, Scope};
+use crate::mutex::thread_mark;
+use crate::objects::Handle;
+use crate::region::Access;
+use crate::{DistributedLockGuard, Pending, Result};
+
+/// The holding of one of a gate's locks. It keeps the gate's object alive.
+pub(crate) struct Hold {
+    gate: Handle<Gate>,
+    access: Access,
+    /// `None` if it is this PE's lock that is held.
+    global: Option<DistributedLockGuard>,
+    /// Its entry among the gate's holders.
+    holder: Option<(usize, Scope)>,
+}
+
+impl Hold {
+    /// The lock must have been taken.
+    fn new(gate: Handle<Gate>, access: Access, global: Option<DistributedLockGuard>) -> Self {
+        gate.holds.fetch_add(1, Relaxed);
+        Self { gate, access, global, holder: None }
+    }
+
+    async fn acquire(gate: Handle<Gate>, scope: Scope, access: Access) -> Result<Self> {
+        let global = match scope {
+            Scope::Global => Some(gate.global.request(access)?.await?),
+            Scope::Local => {
+                std::mem::forget(gate.pass(access).await?);
+                None
+            }
+        };
+        Ok(Self::new(gate, access, global))
+    }
+
+    /// Blocks until the lock is held.
+    #[track_caller]
+    pub(crate) fn take(gate: &Handle<Gate>, call: &'static str, scope: Scope, access: Access) -> Result<Self> {
+        gate.check_may_wait(call, scope)?;
+        let mut hold = gate.team().rt.wait(call, Self::acquire(gate.clone(), scope, access))?;
+        gate.holders.lock().push(*hold.holder.insert((thread_mark(), scope)));
+        Ok(hold)
+    }
+
+    /// Joins the queue now, and gives what `guard` makes of the hold.
+    #[track_caller]
+    pub(crate) fn start<G: Send + 'static>(
+        gate: Handle<Gate>,
+        scope: Scope,
+        access: Access,
+        guard: impl FnOnce(Self) -> G + Send + 'static,
+    ) -> Pending<G> {
+        let is_free = |gate: &Gate| gate.try_pass(gate.team().my_pe(), access).ok().flatten().map(std::mem::forget);
+        if scope == Scope::Local && is_free(&gate).is_some() {
+            return Pending::ready(Ok(guard(Self::new(gate, access, None))));
+        }
+        Pending::begin(&gate.team().rt.clone(), async move { Self::acquire(gate, scope, access).await.map(guard) })
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let gate = &*self.gate;
+        if let Some(holder) = self.holder {
+            gate.holders.lock().retain(|other| *other != holder);
+        }
+        // Once the job has ended there are no counts, and nobody gets the lock again.
+        if self.global.take().is_none()
+            && let Ok(counts) = gate.own_counts()
+        {
+            drop(Pass(counts, self.access));
+            if counts[0].load(Relaxed) != counts[1].load(Relaxed) {
+                gate.team().rt.engine.notify();
+            }
+        }
+        gate.holds.fetch_sub(1, Release);
+    }
+}
+
+/// A value, and the lock that is to be taken for it.
+pub(crate) struct Guarded<T: ?Sized> {
+    gate: Handle<Gate>,
+    scope: Scope,
+    value: Target<T>,
+}
+
+/// Invariant in `T`, as a mutable reference is.
+struct Target<T: ?Sized>(*mut T);
+
+// SAFETY: it is followed only under the lock, to a shared or a sole reference, and `T` allows both on any thread.
+unsafe impl<T: ?Sized + Send + Sync> Send for Target<T> {}
+// SAFETY: as above.
+unsafe impl<T: ?Sized + Send + Sync> Sync for Target<T> {}
+
+impl<T: ?Sized + Send + Sync + 'static> Guarded<T> {
+    /// # Safety
+    /// `value` must be valid while the gate's object has a handle. Meanwhile it may be read only under the lock of
+    /// `scope`, and written only under its write side.
+    pub(crate) unsafe fn new(gate: Handle<Gate>, scope: Scope, value: *mut T) -> Self {
+        Self { gate, scope, value: Target(value) }
+    }
+
+    #[track_caller]
+    pub(crate) fn read(self, call: &'static str) -> Result<ReadGuard<T>> {
+        Hold::take(&self.gate, call, self.scope, Access::Read).map(|_hold| ReadGuard { value: self.value, _hold })
+    }
+
+    #[track_caller]
+    pub(crate) fn read_async(self) -> Pending<ReadGuard<T>> {
+        let Self { gate, scope, value } = self;
+        Hold::start(gate, scope, Access::Read, |_hold| ReadGuard { value, _hold })
+    }
+
+    #[track_caller]
+    pub(crate) fn write(self, call: &'static str) -> Result<WriteGuard<T>> {
+        Hold::take(&self.gate, call, self.scope, Access::Write).map(|_hold| WriteGuard { value: self.value, _hold })
+    }
+
+    #[track_caller]
+    pub(crate) fn write_async(self) -> Pending<WriteGuard<T>> {
+        let Self { gate, scope, value } = self;
+        Hold::start(gate, scope, Access::Write, |_hold| WriteGuard { value, _hold })
+    }
+}
+
+/// Shared access to this PE's value of an [`RwDarc`](crate::RwDarc), or to its part of an [`Array`](crate::Array).
+#[must_use = "the lock is released when this is dropped"]
+pub struct ReadGuard<T: ?Sized> {
+    value: Target<T>,
+    _hold: Hold,
+}
+
+/// Sole access to this PE's value of an [`RwDarc`](crate::RwDarc), or to its part of an [`Array`](crate::Array).
+#[must_use = "the lock is released when this is dropped"]
+pub struct WriteGuard<T: ?Sized> {
+    value: Target<T>,
+    _hold: Hold,
+}
+
+macro_rules! guard {
+    ($($name:ident)*) => {$(
+        impl<T: ?Sized> Deref for $name<T> {
+            type Target = T;
+
+            #[inline]
+            fn deref(&self) -> &T {
+                // SAFETY: the hold keeps the value alive, and keeps other writers out.
+                unsafe { &*self.value.0 }
+            }
+        }
+
+        impl<T: ?Sized + fmt::Debug> fmt::Debug for $name<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                (**self).fmt(f)
+            }
+        }
+    )*};
+}
+
+guard!(ReadGuard WriteGuard);
+
+impl<T: ?Sized> DerefMut for WriteGuard<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the hold keeps the value alive, and keeps everybody else out.
+        unsafe { &mut *self.value.0 }
+    }
+}

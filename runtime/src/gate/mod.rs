@@ -1,0 +1,115 @@
+//! The fair reader-writer locks of arrays and `RwDarc`s: one on each PE, and one for the team.
+//!
+//! A PE's lock is two counts in a region, which only CPUs touch. Its owner queues for it. A peer that maps it may take it
+//! while it is free, and so do a short operation without the owner's help, but never queues.
+
+mod guard;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+pub(crate) use guard::{Guarded, Hold};
+pub use guard::{ReadGuard, WriteGuard};
+use parking_lot::Mutex;
+
+use crate::mutex::thread_mark;
+use crate::progress::{Cue, check_may_wait};
+use crate::region::Access;
+use crate::team::Turn;
+use crate::{DistributedLock, Error, Result, SharedRegion, Team};
+
+/// Where the team's lock starts among the words, clear of the cache lines of the first PE's own.
+const GLOBAL: usize = 16;
+
+/// Which of a gate's locks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Local,
+    Global,
+}
+
+pub(crate) struct Gate {
+    words: SharedRegion<u64>,
+    pub(crate) global: DistributedLock,
+    name: &'static str,
+    /// How many [`Hold`]s there are on this PE.
+    holds: AtomicUsize,
+    /// The threads that got those in a blocking call.
+    holders: Mutex<Vec<(usize, Scope)>>,
+}
+
+/// The sums of the requests that have been made and of those that are over. See [`Access`].
+type Counts = [AtomicU64; 2];
+
+/// The holding of one PE's lock.
+pub(crate) struct Pass<'a>(&'a Counts, Access);
+
+impl Drop for Pass<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let [_, over] = self.0;
+        match self.1 {
+            Access::Read => drop(over.fetch_add(Access::Read as u64, Release)),
+            Access::Write => over.store(over.load(Relaxed).wrapping_add(Access::Write as u64), Release),
+        }
+    }
+}
+
+impl Gate {
+    /// `name` is the type that it is for.
+    pub(crate) async fn new(turn: &mut Turn<'_>, name: &'static str) -> Result<Self> {
+        let words = turn.region(GLOBAL + DistributedLock::WORDS, 128).await?;
+        let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
+        Ok(Self { words, global, name, holds: 0.into(), holders: Mutex::default() })
+    }
+
+    #[inline]
+    pub(crate) fn team(&self) -> &Team {
+        self.words.team()
+    }
+
+    #[inline(always)]
+    fn counts(&self, pe: usize) -> Result<Option<&Counts>> {
+        // SAFETY: the first two words of a part of a live region, which nothing touches but through these atomics.
+        Ok(self.words.at(pe).mapped()?.map(|words| unsafe { &*words.cast() }))
+    }
+
+    fn own_counts(&self) -> Result<&Counts> {
+        Ok(self.counts(self.team().my_pe())?.expect("a PE maps its own part"))
+    }
+
+    /// Takes the lock of `pe`, if it is mapped here and that needs no waiting.
+    #[inline(always)]
+    pub(crate) fn try_pass(&self, pe: usize, access: Access) -> Result<Option<Pass<'_>>> {
+        let Some(counts @ [requests, over]) = self.counts(pe)? else { return Ok(None) };
+        let ticket = requests.load(Acquire);
+        let is_mine = access.admits(ticket, over.load(Acquire))
+            && requests.compare_exchange(ticket, ticket.wrapping_add(access as u64), Acquire, Relaxed).is_ok();
+        Ok(is_mine.then(|| Pass(counts, access)))
+    }
+
+    /// Waits for this PE's lock. Those behind never get it unless the future, once polled, is run to its end.
+    pub(crate) async fn pass(&self, access: Access) -> Result<Pass<'_>> {
+        let counts @ [requests, over] = self.own_counts()?;
+        let ticket = requests.fetch_add(access as u64, Relaxed);
+        let admitted = || Ok(access.admits(ticket, over.load(Acquire)).then(|| Pass(counts, access)));
+        let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
+        self.team().rt.until(Cue::Look, describe, admitted).await
+    }
+
+    /// How many guards there are on this PE.
+    pub(crate) fn holds(&self) -> usize {
+        self.holds.load(Acquire)
+    }
+
+    /// Fails if this thread may not block here, or would wait for a guard of its own. Whether it would have to depends on
+    /// the other PEs, so any guard in `scope` counts, and the mistake shows on the first run.
+    #[inline]
+    pub(crate) fn check_may_wait(&self, call: &'static str, scope: Scope) -> Result<()> {
+        if self.holds.load(Relaxed) > 0 && self.holders.lock().contains(&(thread_mark(), scope)) {
+            let place = "while this thread has a guard on the same data; use the guard, or drop it first";
+            return Err(Error::WouldDeadlock { call, place });
+        }
+        check_may_wait(call)
+    }
+}

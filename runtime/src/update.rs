@@ -1,0 +1,160 @@
+//! What can be done to an element of an [`Array`](crate::Array) or a value in a
+//! [`DistributedMap`](crate::DistributedMap).
+
+use bytemuck::{Pod, bytes_of};
+
+pub use crate::{And, Max, Min, Or, Xor};
+use crate::{Op, Product, Sum};
+
+/// A change to a value of type `T`. It runs where the value is, with nothing else touching the value meanwhile.
+///
+/// Only the type and the operand travel, so an update is a unit struct. It must not wait for anything.
+///
+/// ```
+/// use lamellae::array::Layout;
+/// use lamellae::update::Update;
+///
+/// struct SaturatingAdd;
+///
+/// impl Update<u8> for SaturatingAdd {
+///     type Operand = u8;
+///
+///     fn apply(value: &mut u8, operand: u8) {
+///         *value = value.saturating_add(operand);
+///     }
+/// }
+///
+/// # lamellae::run(|world| {
+/// let levels = world.array::<u8>(10, Layout::Block)?;
+/// levels.batch_update(SaturatingAdd, [(3, 200), (3, 200)])?;
+/// assert_eq!(levels.load(3)?, 255);
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
+pub trait Update<T>: 'static {
+    /// What the caller gives with each index or key. Use `()` for nothing.
+    type Operand: Send + 'static;
+
+    /// Whether the order of updates makes no difference to the outcome. More of a batch is then under way at once.
+    const COMMUTES: bool = false;
+
+    /// Makes the change. If it panics, the caller gets [`Error::Panicked`](crate::Error::Panicked).
+    fn apply(value: &mut T, operand: Self::Operand);
+
+    /// Says what is wrong with an operand, if anything. The caller then gets
+    /// [`Error::InvalidArgument`](crate::Error::InvalidArgument), and the operand is not sent.
+    #[inline(always)]
+    fn refuse(_operand: &Self::Operand) -> Option<&'static str> {
+        None
+    }
+}
+
+macro_rules! updates {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct $name;
+    )*};
+}
+
+updates! {
+    /// Replaces the value with the operand. In a fetching call it is a swap.
+    Store;
+    /// Takes `[expected, new]`, and replaces the value with `new` if its bytes are those of `expected`.
+    CompareExchange;
+    /// Adds the operand. Integers wrap.
+    Add;
+    /// Subtracts the operand. Integers wrap.
+    Sub;
+    /// Multiplies by the operand. Integers wrap.
+    Mul;
+    /// Divides by the operand. Integers wrap, and refuse zero.
+    Div;
+    /// Takes the remainder of that division.
+    Rem;
+    /// Shifts left by a number of bits, which must be less than the type has.
+    Shl;
+    /// Shifts right by a number of bits, which must be less than the type has. A signed type keeps its sign.
+    Shr;
+}
+
+impl<T: Send + 'static> Update<T> for Store {
+    type Operand = T;
+
+    #[inline(always)]
+    fn apply(value: &mut T, operand: T) {
+        *value = operand;
+    }
+}
+
+impl<T: Pod + Send> Update<T> for CompareExchange {
+    type Operand = [T; 2];
+
+    #[inline(always)]
+    fn apply(value: &mut T, [expected, new]: [T; 2]) {
+        if bytes_of(value) == bytes_of(&expected) {
+            *value = new;
+        }
+    }
+}
+
+/// Implements `$name` on `$ty` with an operand of `$operand`.
+macro_rules! update {
+    ($ty:ty; $($name:ident($operand:ty), $commutes:literal: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
+        impl Update<$ty> for $name {
+            type Operand = $operand;
+
+            const COMMUTES: bool = $commutes;
+
+            #[inline(always)]
+            fn apply(value: &mut $ty, $b: $operand) {
+                let $a = *value;
+                *value = $result;
+            }
+
+            $(
+                #[inline(always)]
+                fn refuse(&$b: &$operand) -> Option<&'static str> {
+                    $bad.then_some($why)
+                }
+            )?
+        }
+    )*};
+}
+
+macro_rules! integers {
+    ($($ty:ty)*) => {$(
+        update! {
+            $ty;
+            Add($ty), true: |a, b| Sum.combine(a, b);
+            Sub($ty), true: |a, b| a.wrapping_sub(b);
+            Mul($ty), true: |a, b| Product.combine(a, b);
+            Div($ty), false: |a, b| a.wrapping_div(b), (b == 0) => "it divides by zero";
+            Rem($ty), false: |a, b| a.wrapping_rem(b), (b == 0) => "it divides by zero";
+            Min($ty), true: |a, b| Min.combine(a, b);
+            Max($ty), true: |a, b| Max.combine(a, b);
+            And($ty), true: |a, b| And.combine(a, b);
+            Or($ty), true: |a, b| Or.combine(a, b);
+            Xor($ty), true: |a, b| Xor.combine(a, b);
+            Shl(u32), true: |a, b| a.wrapping_shl(b), (b >= <$ty>::BITS) => "it shifts by the type's width or more";
+            Shr(u32), true: |a, b| a.wrapping_shr(b), (b >= <$ty>::BITS) => "it shifts by the type's width or more";
+        }
+    )*};
+}
+
+macro_rules! floats {
+    ($($ty:ty)*) => {$(
+        update! {
+            $ty;
+            Add($ty), false: |a, b| a + b;
+            Sub($ty), false: |a, b| a - b;
+            Mul($ty), false: |a, b| a * b;
+            Div($ty), false: |a, b| a / b;
+            Rem($ty), false: |a, b| a % b;
+            Min($ty), true: |a, b| Min.combine(a, b);
+            Max($ty), true: |a, b| Max.combine(a, b);
+        }
+    )*};
+}
+
+integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+floats!(f32 f64);

@@ -1,0 +1,372 @@
+//! Arrays, checked against a `Vec` that every PE keeps from one seed.
+
+use std::fmt::Debug;
+use std::ops::Range;
+
+use anyhow::Result;
+use bytemuck::{Pod, Zeroable};
+use fastrand::Rng;
+use lamellae::array::{Atomic, GlobalLock, Layout, LocalLock, Mode, ReadOnly, Writable};
+use lamellae::update::{self, Add, CompareExchange, Div, Shl, Store, Update};
+use lamellae::{Array, Element, Error, Max, Sum, Team};
+
+use crate::harness::{job, ring};
+
+pub const LAYOUTS: [Layout; 4] = [Layout::Block, Layout::Cyclic, Layout::BlockCyclic(2), Layout::BlockCyclic(7)];
+
+/// Each layout at each awkward length, with the whole range or a random part of it.
+pub fn shapes(team: &Team, random: &mut Rng) -> Vec<(Layout, usize, Range<usize>)> {
+    let pes = team.num_pes();
+    let shapes = LAYOUTS.into_iter().flat_map(|layout| [0, 1, pes - 1, pes + 1, 61].map(|len| (layout, len, 0..len)));
+    let mut shapes: Vec<_> = shapes.collect();
+    shapes.extend(LAYOUTS.map(|layout| (layout, 90, random.usize(..40)..random.usize(40..=90))));
+    shapes
+}
+
+/// An array with random contents, a window on it, and what the window holds.
+pub fn filled(
+    team: &Team,
+    (layout, len, range): (Layout, usize, Range<usize>),
+    random: &mut Rng,
+) -> Result<(Array<i64>, Vec<i64>)> {
+    let (array, model) = (team.array(len, layout)?, Vec::from_iter((0..len).map(|_| random.i64(-20..20))));
+    array.for_each_mut(|index, element| *element = model[index])?;
+    Ok((array.sub_array(range.clone())?, model[range].to_vec()))
+}
+
+/// Does `update` in each of its forms, and `plain` to the model. Only the PE whose turn it is touches the array.
+fn check_update<T: Element + Debug + PartialEq, M: Writable, U: Update<T, Operand: Element> + Copy>(
+    (array, model, random, is_my_turn): (&Array<T, M>, &mut [T], &mut Rng, bool),
+    update: U,
+    mut operand: impl FnMut(&mut Rng) -> U::Operand,
+    plain: impl Fn(T, U::Operand) -> T,
+) -> Result<()> {
+    let (form, len) = (random.usize(..8), model.len());
+    let count = if len == 0 { 0 } else { [[1; 4], [0, 1, 9, 150]][form / 4][random.usize(..4)] };
+    let same = Some(operand(random)).filter(|_| random.bool());
+    let requests: Vec<_> = (0..count).map(|_| (random.usize(..len), same.unwrap_or_else(|| operand(random)))).collect();
+    let mut expected = Vec::new();
+    for &(index, operand) in &requests {
+        expected.push(model[index]);
+        model[index] = plain(model[index], operand);
+    }
+    let found = match (form, requests.first()) {
+        _ if !is_my_turn => None,
+        (0, Some(&(index, operand))) => array.update(update, index, operand).map(|()| None)?,
+        (1, Some(&(index, operand))) => array.update_async(update, index, operand).wait().map(|()| None)?,
+        (2, Some(&(index, operand))) => Some(vec![array.fetch_update(update, index, operand)?]),
+        (3, Some(&(index, operand))) => Some(vec![array.fetch_update_async(update, index, operand).wait()?]),
+        (4, _) => array.batch_update(update, &requests).map(|()| None)?,
+        (5, _) => array.batch_update_async(update, requests).wait().map(|()| None)?,
+        (6, _) => Some(array.batch_fetch_update(update, &requests)?),
+        _ => Some(array.batch_fetch_update_async(update, requests).wait()?),
+    };
+    assert!(found.as_ref().is_none_or(|found| *found == expected), "{}: {found:?}", std::any::type_name::<U>());
+    Ok(())
+}
+
+fn check_reads<M: Mode>(array: &Array<i64, M>, model: &[i64], random: &mut Rng) -> Result<()> {
+    let (len, count) = (model.len(), if model.is_empty() { 0 } else { 70 });
+    let indices: Vec<_> = (0..count).map(|_| random.usize(..len)).collect();
+    let expected: Vec<_> = indices.iter().map(|&index| model[index]).collect();
+    assert_eq!((array.len(), array.to_vec()?), (len, model.to_vec()));
+    assert_eq!(array.batch_load(&indices)?, expected);
+    if let Some(&index) = indices.first() {
+        assert_eq!([array.load(index)?, array.load_async(index).wait()?], [model[index]; 2]);
+    }
+    assert_eq!(array.batch_load_async(indices).wait()?, expected);
+    let start = random.usize(..=len);
+    let mut part = vec![0; random.usize(..=len - start)];
+    array.get(start, &mut part)?;
+    assert_eq!(part, model[start..][..part.len()]);
+    assert_eq!(array.get_async(start, part.len()).wait()?, part);
+    Ok(array.team().sync()?)
+}
+
+fn check_writes<M: Writable>(array: &Array<i64, M>, model: &mut [i64], random: &mut Rng) -> Result<()> {
+    let team = array.team();
+    let is_my_turn = random.usize(..team.num_pes()) == team.my_pe();
+    let any = |random: &mut Rng| random.i64(-3..4) << (random.u32(..2) * 61);
+    let (divisor, bits) = (|random: &mut Rng| any(random) | 1, |random: &mut Rng| random.u32(..64));
+    macro_rules! check {
+        ($($update:expr, $operand:expr, $plain:expr;)*) => {$(
+            check_update((array, &mut *model, &mut *random, is_my_turn), $update, $operand, $plain)?;
+        )*};
+    }
+    check! {
+        Add, any, i64::wrapping_add;
+        update::Sub, any, i64::wrapping_sub;
+        update::Mul, divisor, i64::wrapping_mul;
+        update::Xor, any, |a, b| a ^ b;
+        Div, divisor, i64::wrapping_div;
+        update::Or, any, |a, b| a | b;
+        update::Shr, bits, |a, b| a >> b;
+        update::Max, any, i64::max;
+        Shl, bits, |a, b| a << b;
+        update::Rem, divisor, i64::wrapping_rem;
+        Store, any, |_, b| b;
+        CompareExchange, |random| [any(random), any(random)], |a, [expected, new]| if a == expected { new } else { a };
+        update::Min, any, i64::min;
+        update::And, any, |a, b| a & b;
+    }
+    let start = random.usize(..=model.len());
+    let part: Vec<_> = (0..random.usize(..=model.len() - start)).map(|_| random.i64(..)).collect();
+    model[start..][..part.len()].copy_from_slice(&part);
+    match (is_my_turn, random.bool()) {
+        (true, true) => array.put(start, &part)?,
+        (true, false) => assert_eq!(array.put_async(start, part.clone()).wait()?, part),
+        (false, _) => {}
+    }
+    team.sync()?;
+    check_reads(array, model, random)
+}
+
+#[test]
+fn every_operation_matches_a_vec_in_every_layout_and_mode() {
+    job(|world| {
+        let random = &mut Rng::with_seed(world.num_pes() as u64);
+        for (number, shape) in shapes(world, random).into_iter().enumerate() {
+            let (array, mut model) = filled(world, shape, random)?;
+            let array = match number % 4 {
+                0 => check_writes(&array, &mut model, random).map(|()| array.into_mode::<ReadOnly>())??,
+                1 => {
+                    let array = array.into_mode::<LocalLock>()?;
+                    check_writes(&array, &mut model, random).map(|()| array.into_mode())??
+                }
+                2 => {
+                    let array = array.into_mode_async::<GlobalLock>().wait()??;
+                    check_writes(&array, &mut model, random).map(|()| array.into_mode())??
+                }
+                _ => {
+                    // SAFETY: one PE writes at a time, and the PEs meet before and after they read.
+                    let array = unsafe { array.into_unchecked() }?;
+                    check_writes(&array, &mut model, random).map(|()| array.into_mode())??
+                }
+            };
+            check_reads(&array, &model, random)?;
+            let indices: Vec<_> = array.local_indices().collect();
+            assert_eq!(array.local(), Vec::from_iter(indices.iter().map(|&index| model[index])));
+            assert!(indices.iter().enumerate().all(|(at, &index)| array.locate(index) == Some((world.my_pe(), at))));
+            assert_eq!((world.all_reduce(indices.len(), Sum)?, array.locate(model.len())), (model.len(), None));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn layouts_deal_as_they_say_on_any_team() {
+    job(|world| {
+        let team = world.split(Some(world.my_pe() % 2), -(world.my_pe() as i64))?.unwrap();
+        let pes = team.num_pes();
+        for (layout, block) in LAYOUTS.into_iter().zip([23usize.div_ceil(pes), 1, 2, 7]) {
+            let array = team.array::<u8>(23, layout)?;
+            assert!((0..23).all(|index| array.locate(index).unwrap().0 == index / block % pes), "{layout:?}");
+            array.batch_update(Add, (0..23).map(|index| (index, 1)))?;
+            assert_eq!(array.reduce(Sum)?, Some(23 * pes as u8));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn long_batches_from_every_pe_lose_nothing_and_keep_their_order() {
+    job(|world| {
+        let (pes, len, rounds) = (world.num_pes(), 3, 12_000);
+        let counts = world.array::<u64>(len, Layout::Cyclic)?;
+        let found = counts.batch_fetch_update(Add, (0..rounds).map(|round| (round % len, 1)))?;
+        assert!(found.iter().zip(&found[len..]).all(|(earlier, later)| earlier < later));
+        let mut tickets = world.all_gather(Vec::from_iter(found.into_iter().step_by(len)))?;
+        tickets.sort();
+        assert!(tickets.into_iter().eq(0..(pes * rounds / len) as u64));
+
+        // Wide offsets, and more than one step of a range.
+        let wide = world.array::<[u64; 4]>(70_000 * pes.min(2), Layout::BlockCyclic(1000))?;
+        let model: Vec<_> = (0..wide.len() as u64).map(|index| [index; 4]).collect();
+        if world.my_pe() == 0 {
+            wide.put(0, &model)?;
+            assert!(wide.to_vec()? == model);
+            let backwards = || (0..wide.len()).rev().step_by(7);
+            assert!(wide.batch_load(backwards())?.into_iter().eq(backwards().map(|index| model[index])));
+        }
+        Ok(())
+    });
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Mean {
+    sum: f64,
+    count: u64,
+    check: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Observe;
+
+impl Update<Mean> for Observe {
+    type Operand = f32;
+
+    fn apply(mean: &mut Mean, sample: f32) {
+        assert!(!sample.is_nan(), "not a number");
+        *mean = Mean { sum: mean.sum + f64::from(sample), count: mean.count + 1, check: !(mean.count + 1) };
+    }
+}
+
+message!(Record(array: Array<Mean>, index: usize) -> u64 = |_| {
+    assert_error!(array.load(index), Error::WouldDeadlock { .. }, "_async");
+    array.fetch_update_async(Observe, index, 1.0).await.unwrap().count
+});
+
+#[test]
+fn a_struct_is_updated_whole_from_programs_and_handlers() {
+    job(|world| {
+        let ((_, next, _), pes) = (ring(world), world.num_pes() as u64);
+        let means = world.array::<Mean>(5, Layout::Block)?;
+        for _ in 0..40 {
+            world.send(next, Record(means.sub_array(3..)?, 1))?;
+            means.update(Observe, 4, 0.5)?;
+            let seen = means.load(4)?;
+            assert_eq!(seen.check, !seen.count);
+        }
+        world.quiesce()?;
+        assert_eq!(means.load(4)?, Mean { sum: 60.0 * pes as f64, count: 80 * pes, check: !(80 * pes) });
+        assert_error!(means.update(Observe, 0, f32::NAN), Error::Panicked { .. }, "not a number");
+        assert_error!(means.batch_update(Observe, [(0, f32::NAN); 99]), Error::Panicked { .. }, "not a number");
+        assert_eq!(means.load(0)?.count, 0);
+
+        let floats = world.array::<f32>(world.num_pes(), Layout::Cyclic)?;
+        floats.store(next, 7.0)?;
+        floats.batch_update(Div, [(next, 2.0)])?;
+        floats.update(update::Rem, next, 2.0)?;
+        assert_eq!(
+            [floats.swap(next, -0.0)?, floats.compare_exchange(next, 0.0, 1.0)?, floats.load(next)?],
+            [1.5, 0.0, 0.0]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_bad_request_is_named_and_ends_its_batch() {
+    job(|world| {
+        assert_error!(world.array::<u8>(1, Layout::BlockCyclic(0)), Error::InvalidArgument(_), "block");
+        assert_error!(world.array::<()>(1, Layout::Block), Error::InvalidArgument(_), "no bytes");
+        assert_error!(world.array::<u64>(usize::MAX, Layout::Cyclic), Error::InvalidArgument(_), "overflow");
+        let whole = world.array::<u32>(12 * world.num_pes(), Layout::Cyclic)?;
+        let mine = whole.sub_array(12 * world.my_pe()..)?.sub_array(..10)?;
+        assert_error!(mine.load(10), Error::OutOfBounds { start: 10, size: 10, .. }, "index 10");
+        assert_error!(mine.store(usize::MAX, 1), Error::OutOfBounds { .. });
+        assert_error!(mine.put(9, &[1, 1]), Error::OutOfBounds { .. });
+        assert_error!(mine.get_async(1, usize::MAX).wait(), Error::OutOfBounds { .. });
+        assert_error!(mine.sub_array(4..11), Error::OutOfBounds { .. });
+        let requests = (0..100).map(|at| (at % 2, 1)).chain([(11, 1), (2, 1)]);
+        assert_error!(mine.batch_update(Add, requests), Error::OutOfBounds { start: 11, .. }, "index 11");
+        assert_error!(mine.batch_update(Div, [(0, 5), (3, 0), (1, 5)]), Error::InvalidArgument(_), "index 3", "zero");
+        assert_error!(mine.update(Shl, 0, 32), Error::InvalidArgument(_), "width");
+        let mut found = Vec::new();
+        assert_error!(mine.batch_load_into([0, 1, 2, 10, 0], &mut found), Error::OutOfBounds { start: 10, .. });
+        assert_eq!(found, [10, 50, 0]);
+        assert_eq!(whole.reduce(Sum)?, Some(60 * world.num_pes() as u32));
+        drop(whole);
+        let mine = mine.into_mode::<ReadOnly>()?;
+        assert_error!(mine.batch_load_into([1, 10, 0], &mut found), Error::OutOfBounds { start: 10, .. });
+        assert_eq!(found, [10, 50, 0, 50]);
+        Ok(())
+    });
+}
+
+/// Leaves as an array that can be written, and arrives as one that cannot.
+#[derive(serde::Deserialize)]
+enum Forged {
+    #[serde(skip_deserializing)]
+    Sent(Array<u8>),
+    Arrived(#[allow(dead_code)] Array<u8, ReadOnly>),
+}
+
+impl serde::Serialize for Forged {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self::Sent(array) = self else { unreachable!() };
+        serializer.serialize_newtype_variant("", 0, "", array)
+    }
+}
+
+message!(Smuggle(_forged: Forged) -> () = |_| ());
+
+#[test]
+fn a_mode_changes_only_with_the_sole_handle_and_copies_nothing() {
+    job(|world| {
+        let array = world.array::<u8>(9 * world.num_pes(), Layout::Block)?;
+        assert_error!(world.call(0, Smuggle(Forged::Sent(array.clone()))), Error::Decode(_), "mode");
+        world.quiesce()?;
+        let other = (world.my_pe() == world.num_pes() - 1).then(|| array.sub_array(1..2));
+        let failure = array.into_mode::<LocalLock>().unwrap_err();
+        assert_eq!(failure.error(), &Error::HandleShared);
+        drop(other);
+        let array = failure.into_handle().into_mode::<LocalLock>()?;
+        let guard = array.read_local_async().wait()?;
+        let (address, failure) = (guard.as_ptr(), array.into_mode::<Atomic>().unwrap_err());
+        drop(guard);
+        let array = failure.into_handle();
+        drop(array.batch_update_async(Add, (0..900).map(|at| (at % 9, 1))));
+        let array = array.into_mode::<ReadOnly>()?;
+        assert_eq!((array.local().as_ptr(), array.load(8)?), (address, (100 * world.num_pes()) as u8));
+        drop(array);
+        world.quiesce()?;
+        assert_eq!(world.symmetric_heap()?.bytes_in_use(), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn reductions_scans_and_sorts_match_a_vec() {
+    job(|world| {
+        let random = &mut Rng::with_seed(11);
+        for (number, shape) in shapes(world, random).into_iter().enumerate() {
+            let (array, mut model) = filled(world, shape, random)?;
+            assert_eq!(array.reduce(Max)?, model.iter().copied().max());
+            assert_eq!(array.reduce_async(|a: i64, b: i64| a ^ b).wait()?, model.iter().copied().reduce(|a, b| a ^ b));
+            // Many are equal in this order, so it shows whether the sort is stable.
+            let coarse = |a: &i64, b: &i64| (a / 8).cmp(&(b / 8));
+            model.sort_by(coarse);
+            if number % 2 == 0 {
+                array.sort_by(coarse)?
+            } else {
+                array.sort_by_async(coarse).wait()?
+            };
+            assert_eq!(array.to_vec()?, model);
+            // Associative, but not commutative.
+            let last_odd = |a: i64, b: i64| if b % 2 == 0 { a } else { b };
+            (1..model.len()).for_each(|at| model[at] = last_odd(model[at - 1], model[at]));
+            (1..model.len()).for_each(|at| model[at] += model[at - 1]);
+            let array = array.into_mode::<GlobalLock>()?;
+            array.scan(last_odd)?;
+            array.scan_async(Sum).wait()?;
+            assert_eq!(array.to_vec()?, model);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sort_moves_each_pes_share_and_no_more_even_if_all_keys_are_equal() {
+    job(|world| {
+        let share = 6000;
+        let array = world.array::<u64>(share * world.num_pes(), Layout::Block)?;
+        for spread in [1, u64::MAX] {
+            let key = |index: usize| Rng::with_seed(index as u64).u64(..spread);
+            array.for_each_mut(|index, element| *element = key(index))?;
+            let sent = || world.traffic().iter().map(|traffic| traffic.bytes as usize).sum::<usize>();
+            let before = sent();
+            array.sort()?;
+            let moved = sent() - before;
+            assert!(moved < 8 * share + 8000 * world.num_pes(), "{moved} bytes");
+            world.sync()?;
+            if world.my_pe() == 0 {
+                let mut model: Vec<_> = (0..array.len()).map(key).collect();
+                model.sort();
+                assert!(array.to_vec()? == model);
+            }
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,88 @@
+//! Iterating over arrays.
+
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use lamellae::array::{Layout, LocalLock, ReadOnly};
+use lamellae::update::Add;
+use lamellae::{Builder, Error, Sum};
+use rayon::prelude::*;
+
+use super::arrays::{LAYOUTS, filled, shapes};
+use crate::harness::{job, job_with};
+
+#[test]
+fn every_stage_matches_the_standard_one() {
+    job(|world| {
+        let random = &mut Rng::with_seed(5);
+        for shape in shapes(world, random) {
+            let (array, model) = filled(world, shape, random)?;
+            let (len, layout) = (model.len(), LAYOUTS[random.usize(..4)]);
+            let (other, weights) = filled(world, (layout, len + 1, 0..len + 1), random)?;
+            let (keep, mix) =
+                (|&(_, (value, _)): &(usize, (i64, i64))| value % 3 != 0, |(at, (a, b))| at as i64 + a * b);
+            let expected: Vec<_> = model.iter().copied().zip(weights).enumerate().filter(keep).map(mix).collect();
+            let stages = || array.iter().zip(&other).enumerate().filter(keep).map(mix);
+            assert_eq!(stages().collect(layout)?.to_vec()?, expected);
+            assert_eq!(stages().reduce(Sum)?, expected.iter().copied().reduce(|a, b| a + b));
+
+            let (size, digest) = (random.usize(1..9), |run: &[i64]| run.iter().fold(1, |sum, value| sum * 3 + value));
+            let runs = array.chunks(size).map(|run| digest(&run)).collect(Layout::Cyclic)?;
+            assert_eq!(runs.to_vec()?, Vec::from_iter(model.chunks(size).map(digest)));
+            assert_eq!(array.values().collect::<Result<Vec<_>, _>>()?, model);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn long_arrays_are_walked_by_threads_futures_and_one_pe() {
+    job_with(Builder::new().workers(usize::from(crate::harness::launcher() != "sim")), |world| {
+        let len = 2500 * world.num_pes();
+        let (numbers, copy) =
+            (world.array::<[i64; 8]>(len, Layout::BlockCyclic(3))?, world.array::<i64>(len, Layout::Block)?);
+        numbers.for_each_mut(|index, number| number[7] = index as i64)?;
+        let (total, expected) = (AtomicI64::new(0), (len * (len - 1) / 2) as i64);
+        numbers.iter().for_each(|number| _ = total.fetch_add(number[7], Relaxed))?;
+        assert_eq!(world.all_reduce(total.into_inner(), Sum)?, expected);
+        assert_eq!(numbers.iter().filter(|number| number[7] % 2 == 0).count()?, len / 2);
+
+        numbers.iter().enumerate().for_each_concurrent(async |(index, _)| {
+            let mirrored = numbers.load_async(len - 1 - index).await?;
+            copy.update_async(Add, index, mirrored[7]).await
+        })?;
+        if world.my_pe() == 0 {
+            assert!(copy.values().map(Result::unwrap).eq((0..len as i64).rev()));
+            assert!(numbers.values().map(|number| number.unwrap()[7]).eq(0..len as i64));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failure_on_one_pe_fails_the_iteration_on_all() {
+    job(|world| {
+        let (array, short) = (world.array::<u8>(9, Layout::Block)?, world.array::<u8>(8, Layout::Block)?);
+        assert_error!(array.iter().zip(&short).count(), Error::OutOfBounds { .. });
+        assert_error!(array.chunks(0).count(), Error::InvalidArgument(_), "chunk");
+        let walk = array.iter().enumerate().for_each_concurrent(async |(at, _)| short.store_async(at, 1).await);
+        assert!(walk.unwrap_err().to_string().contains("index 8"));
+        array.for_each_mut(|index, _| assert_error!(array.load(index), Error::WouldDeadlock { .. }, "guard"))?;
+        assert_eq!(short.reduce(Sum)?, Some(8));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_local_part_is_a_slice_for_std_and_rayon() {
+    job(|world| {
+        let array = world.array::<usize>(100, Layout::Cyclic)?.into_mode::<LocalLock>()?;
+        let indices: Vec<_> = array.local_indices().collect();
+        array.write_local()?.par_iter_mut().zip(&indices).for_each(|(element, index)| *element = 2 * index);
+        assert!(array.read_local()?.iter().zip(indices).all(|(element, index)| *element == 2 * index));
+        let array = array.into_mode::<ReadOnly>()?;
+        assert_eq!(world.all_reduce(array.local().par_iter().sum::<usize>(), Sum)?, 9900);
+        Ok(())
+    });
+}

@@ -1,0 +1,67 @@
+//! The distributed hash map.
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use lamellae::update::{Add, Div, Min, Update};
+use lamellae::{DistributedMap, Error};
+
+use crate::harness::{job, ring};
+
+#[test]
+fn a_map_matches_a_hash_map() {
+    job(|world| {
+        let (sums, least) = (world.distributed_map::<String, u64>()?, world.distributed_map_async().wait()?);
+        assert_eq!((sums.count()?, sums.batch_get([])?), (0, vec![]));
+        let (mut random, mut model) = (Rng::with_seed(3), HashMap::<String, (u64, u64)>::new());
+        for _ in 0..3000 {
+            let (pe, key, value) =
+                (random.usize(..world.num_pes()), "k".repeat(random.usize(..300)), random.u64(1..99));
+            let entry = model.entry(key.clone()).or_insert((0, value));
+            *entry = (entry.0 + value, entry.1.min(value));
+            if pe == world.my_pe() {
+                sums.update(Add, key.clone(), value)?;
+                least.insert_or_update(Min, key, value)?;
+            }
+        }
+        assert_eq!([sums.count()?, least.count_async().wait()?], [model.len(); 2]);
+        assert!(sums.local().keys().all(|key| sums.owner(key) == world.my_pe()));
+        let keys: Vec<_> = (0..2500).map(|_| "k".repeat(random.usize(..330))).collect();
+        let expected = |pick: fn(&(u64, u64)) -> u64| Vec::from_iter(keys.iter().map(|key| model.get(key).map(pick)));
+        assert_eq!(sums.batch_get(keys.clone())?, expected(|entry| entry.0));
+        assert_eq!(least.batch_get_async(keys.clone()).wait()?, expected(|entry| entry.1));
+        assert_error!(sums.update(Div, "k".into(), 0), Error::InvalidArgument(_), "zero");
+        Ok(())
+    });
+}
+
+struct Push;
+
+impl Update<Vec<String>> for Push {
+    type Operand = String;
+
+    fn apply(list: &mut Vec<String>, word: String) {
+        assert!(!word.is_empty(), "an empty word");
+        list.push(word);
+    }
+}
+
+message!(Note(map: DistributedMap<usize, Vec<String>>, key: usize) -> Option<Vec<String>> = |_| {
+    map.update(Push, key, "handler".into()).unwrap();
+    map.get_async(key).await.unwrap()
+});
+
+#[test]
+fn a_pe_reads_its_own_writes_and_hears_of_their_failures() {
+    job(|world| {
+        let ((me, next, _), map) = (ring(world), world.distributed_map()?);
+        map.insert(me, vec!["first".to_owned()])?;
+        assert_eq!(map.get(me)?.unwrap(), ["first"]);
+        assert_eq!(world.call(next, Note(map.clone(), me))?.unwrap(), ["first", "handler"]);
+        world.sync()?;
+        map.update(Push, me, String::new())?;
+        assert_error!(map.flush(), Error::Panicked { .. }, "an empty word");
+        assert_eq!((map.remove(me)?.map(|list| list.len()), map.remove(me)?, map.count()?), (Some(2), None, 0));
+        Ok(())
+    });
+}
