@@ -1,9 +1,11 @@
 //! The example programs, run as users run them.
 
+#[path = "programs/graphs.rs"]
+mod graphs;
 #[path = "../../runtime/tests/suite/launcher.rs"]
 mod launcher;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use launcher::{Finished, pe_counts};
@@ -71,6 +73,34 @@ mod launched {
     }
 
     #[test]
+    fn randperm_gives_a_permutation() {
+        for (pes, len) in pe_counts().into_iter().flat_map(|pes| [(pes, pes - 1), (pes, 20), (pes, 3000)]) {
+            let job = run(env!("CARGO_BIN_EXE_randperm"), pes, &[&len.to_string(), "1"], b"");
+            assert!(job.stdout.ends_with(&format!("\nis a permutation of 0..{len}\n")), "{job:?}");
+            let first: Vec<usize> = job.stdout.lines().next().unwrap().split(' ').flat_map(str::parse).collect();
+            assert_eq!(BTreeSet::from_iter(first.iter().filter(|&&number| number < len)).len(), len.min(20));
+            assert!(len < 20 || !first.is_sorted());
+        }
+    }
+
+    #[test]
+    fn bfs_matches_a_serial_search_and_validates_its_tree() {
+        let edges = graphs::sample();
+        let file = save("graph.txt", graphs::list(&edges, " ", "\n").as_bytes());
+        let mut searches = BTreeSet::new();
+        for pes in pe_counts() {
+            let job = run(graphs::BFS, pes, &[file.to_str().unwrap(), "--root", &edges[0][0].to_string()], b"");
+            assert_eq!(job.stdout, graphs::expected(&edges, edges[0][0]), "{pes} PEs: {}", job.stderr);
+            let job = run(graphs::BFS, pes, &["--rmat", "10"], b"");
+            let (search, _) = job.stdout.split_once("edges_per_second ").unwrap_or_else(|| panic!("{job:?}"));
+            assert!(search.contains("\nlevel 2 ") && search.contains("\nvalidated 16"), "{search}");
+            searches.insert(search.to_owned());
+        }
+        assert_eq!(searches.len(), 1);
+        std::fs::remove_file(file).unwrap();
+    }
+
+    #[test]
     fn stencil_matches_its_serial_run() {
         for pes in pe_counts() {
             let job = run(env!("CARGO_BIN_EXE_stencil"), pes, &["37", "30"], b"");
@@ -82,7 +112,10 @@ mod launched {
     fn the_soak_holds() {
         for pes in pe_counts() {
             let job = run(env!("CARGO_BIN_EXE_bench"), pes, &["soak", "1"], b"");
-            assert!(job.status.success() && job.stdout.starts_with("soak ") && !job.stdout.contains(" 0 "), "{job:?}");
+            assert!(
+                job.status.success() && job.stdout.starts_with("soak ") && !job.stdout.contains(" 0 rounds"),
+                "{job:?}"
+            );
         }
     }
 
@@ -90,7 +123,7 @@ mod launched {
     fn every_kernel_gets_its_answer_right() {
         let job = run(env!("CARGO_BIN_EXE_bench"), pe_counts()[0].max(2), &["--scale", "1000", "all"], b"");
         let values = job.stdout.lines().filter_map(|line| line.split(' ').nth(1)?.parse::<f64>().ok());
-        assert!(job.status.success() && values.count() == 11, "{job:?}");
+        assert!(job.status.success() && values.count() == 15, "{job:?}");
     }
 }
 

@@ -9,6 +9,8 @@ use anyhow::{Result, ensure};
 use lamellae::{Am, Bytes, Sum, World};
 use serde::{Deserialize, Serialize};
 
+use crate::irregular::{histo, ig};
+
 const MIB: usize = 1 << 20;
 const ROUNDS: u64 = 200_000;
 const COPIES: u64 = 2_000;
@@ -28,6 +30,10 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("barrier", "ns", barrier),
     ("allreduce8", "ns", allreduce8),
     ("allreduce1m", "ns", allreduce1m),
+    ("histo1k", "Mop/s", histo::<1_000>),
+    ("ig1k", "Mop/s", ig::<1_000>),
+    ("histo", "Mop/s", histo::<1_000_000>),
+    ("ig", "Mop/s", ig::<1_000_000>),
 ];
 
 pub struct Bench<'w> {

@@ -4,6 +4,7 @@
 
 #[cfg(feature = "gpu")]
 mod gpu;
+mod irregular;
 mod kernels;
 mod soak;
 

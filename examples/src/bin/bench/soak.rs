@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
+use lamellae::array::{GlobalLock, Layout, ReadOnly};
+use lamellae::update::Add;
 use lamellae::{Am, Bytes, Darc, Max, OneSidedRegion, Signal, Sum, Team, World};
 use serde::{Deserialize, Serialize};
 
@@ -20,10 +22,12 @@ const ROUNDS: &[(&str, Round)] = &[
     ("lock", lock),
     ("calls", calls),
     ("collectives", collectives),
+    ("arrays", arrays),
+    ("map", map),
 ];
 
 pub fn run(world: &World, time: Duration) -> Result<()> {
-    let (start, mut rounds) = (Instant::now(), 0);
+    let (start, mut rounds, mut peaks) = (Instant::now(), 0, [0; 2]);
     while world.all_reduce(u8::from(start.elapsed() >= time), Max)? == 0 {
         let mut random = Rng::with_seed(rounds);
         let colours: Vec<_> = (0..world.num_pes()).map(|_| random.usize(..2)).collect();
@@ -34,14 +38,25 @@ pub fn run(world: &World, time: Duration) -> Result<()> {
         }
         flood(world, &mut random).with_context(|| format!("flood, round {rounds}"))?;
         rounds += 1;
+        let peak = &mut peaks[usize::from(start.elapsed() > time / 2)];
+        *peak = resident_kib()?.max(*peak);
     }
     world.quiesce()?;
     let in_use = (world.symmetric_heap()?.bytes_in_use(), world.one_sided_heap()?.bytes_in_use());
     ensure!(in_use == (0, 0), "memory was not freed: {in_use:?}");
+    let [early, late] = world.all_reduce(peaks, Max)?;
     if world.my_pe() == 0 {
-        println!("soak {rounds} rounds");
+        println!("soak {rounds} rounds\nsoak_memory_first_half {early} KiB\nsoak_memory_second_half {late} KiB");
     }
+    // Pools and buffers reach their working size only after some hundreds of rounds.
+    ensure!(rounds < 2000 || late <= early + early / 4, "memory grew from {early} to {late} KiB");
     Ok(())
+}
+
+fn resident_kib() -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let field = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+    Ok(field.context("the kernel gives no resident size")?.parse()?)
 }
 
 /// A length of any magnitude up to about 100,000.
@@ -180,6 +195,32 @@ fn collectives(team: &Team, random: &mut Rng) -> Result<()> {
     ensure!(team.scatter(root, whole)? == share, "wrong gather or scatter");
     let received = team.all_to_all_varying((0..pes).map(|pe| pattern(me, len % 100 * pe)).collect())?;
     ensure!(received.into_iter().eq((0..pes).map(|pe| pattern(pe, len % 100 * me))), "wrong all-to-all");
+    Ok(())
+}
+
+fn arrays(team: &Team, random: &mut Rng) -> Result<()> {
+    let (len, pes) = (any_len(random) / 8 + 1, team.num_pes() as u64);
+    let array = team.array::<u64>(len, [Layout::Block, Layout::Cyclic, Layout::BlockCyclic(5)][random.usize(..3)])?;
+    let (indices, mut model) = (Vec::from_iter((0..any_len(random)).map(|_| random.usize(..len))), vec![0; len]);
+    indices.iter().for_each(|&index| model[index] += pes);
+    let batch = array.batch_update_async(Add, indices.clone().into_iter().map(|index| (index, 1)));
+    array.update(Add, 0, 2)?;
+    model[0] += 2 * pes;
+    batch.wait()?;
+    let array = array.into_mode::<GlobalLock>()?;
+    array.sort()?;
+    model.sort();
+    ensure!(array.read()?.to_vec()? == model, "wrong sort");
+    let found = array.into_mode::<ReadOnly>()?.batch_load(&indices)?;
+    ensure!(found.into_iter().eq(indices.iter().map(|&index| model[index])), "wrong gather");
+    Ok(())
+}
+
+fn map(team: &Team, random: &mut Rng) -> Result<()> {
+    let (map, keys) = (team.distributed_map::<usize, usize>()?, any_len(random) / 64);
+    (0..keys).try_for_each(|key| map.update(Add, key, key))?;
+    ensure!(map.count()? == keys, "a key was lost");
+    ensure!(map.batch_get(0..keys)?.into_iter().eq((0..keys).map(|key| Some(key * team.num_pes()))), "wrong value");
     Ok(())
 }
 
