@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use lamellae_core::{Hosts, Pe, Result};
+use lamellae_core::{Hosts, Interface, Pe, Result};
 
 use crate::ffi::failure;
 use crate::{Options, Provider};
@@ -12,9 +12,6 @@ const RDMA: &[&str] = &["cxi", "efa", "efa-direct", "opx", "psm2", "gni", "verbs
 /// Providers that run on the kernel's sockets, best first. `net` is a fork of `tcp` that makes fewer system calls.
 const SOCKETS: &[&str] = &["net", "tcp", "sockets", "udp"];
 const SHARED_MEMORY: &[&str] = &["shm", "sm2"];
-/// How the names of interfaces that serve containers and virtual machines begin.
-const BRIDGES: &[&str] =
-    &["docker", "br-", "virbr", "podman", "cni", "flannel", "cali", "cilium", "kube", "lxc", "lxdbr", "incusbr"];
 
 /// The name without its layers.
 pub(crate) fn family(provider: &Provider) -> &str {
@@ -58,7 +55,7 @@ fn objection(provider: &Provider, options: &Options, one_host: bool) -> Option<&
         None
     } else if one_host && !stays_on_host(provider) && (sockets || options.provider.is_none()) {
         Some("a job on one host binds loopback only, unless the domain is named")
-    } else if BRIDGES.iter().any(|prefix| provider.domain.starts_with(prefix)) {
+    } else if Interface::is_bridge(&provider.domain) {
         Some("a container bridge is used only if the domain is named")
     } else {
         None

@@ -52,7 +52,9 @@ impl Libfabric {
         let open = || {
             let epoll = self.shared.wakeup.epoll()?;
             let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-            epoll::add(&epoll, &timer, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            for descriptor in [&timer, &self.shared.lifeline] {
+                epoll::add(&epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+            }
             io::Result::Ok(Driver { shared: self.shared.clone(), epoll, timer })
         };
         open().map_err(|error| Error::os("opening a driver's descriptors", error))

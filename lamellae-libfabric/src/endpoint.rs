@@ -246,14 +246,6 @@ impl Endpoint {
         unsafe { ffi::fi_sendmsg(self.ep, &message, ffi::FI_COMPLETION | self.inject_flag(len)) }
     }
 
-    /// Sends a short message if that can be done at once, and never learns what became of it.
-    pub(crate) fn send_and_forget(&mut self, addr: fi_addr_t, message: &[u8]) {
-        if message.len() <= self.limits.inject {
-            // SAFETY: an injected buffer is copied during the call, and needs no registration.
-            unsafe { ffi::fi_inject(self.ep, message.as_ptr().cast(), message.len(), addr) };
-        }
-    }
-
     /// Starts a write, which completes when it is visible at the target, or else a read.
     ///
     /// # Safety

@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
-use lamellae_core::{Atomic, Error, Lane, Pe, Result, racy};
+use lamellae_core::mail::Mailbox;
+use lamellae_core::mail::wire::{self, Frame};
+use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
 use crate::endpoint::{Endpoint, Local, Reaped, Route};
 use crate::ffi::{self, fi_addr_t};
-use crate::mailbox::Mailbox;
-use crate::memory::{self, Mapping};
+use crate::memory;
 use crate::shared::Duty;
 use crate::slots::{self, Slots};
-use crate::watchdog::Watchdog;
-use crate::wire::{self, Frame};
 
-/// The longest single transfer, so that a slow link still completes something within the timeout.
+/// The longest single transfer, so that others get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
 /// How soon to try again what the provider turned away, since nothing announces that it has room.
 pub(crate) const RETRY: Duration = Duration::from_millis(1);
@@ -26,7 +25,6 @@ pub(crate) type Keep = Arc<Vec<u8>>;
 #[derive(Clone, Copy)]
 enum Kind {
     Send,
-    Heartbeat,
     Transfer,
     /// A get into the slot's buffer, to be copied to its real target.
     StagedGet(*mut u8, usize),
@@ -42,20 +40,12 @@ struct Operation {
 // SAFETY: the target of a staged get is lent to the transport, on whichever thread completes it.
 unsafe impl Send for Operation {}
 
-struct Peer {
-    address: fi_addr_t,
-    /// A connection is likely to exist, so a farewell could go out at once.
-    contacted: bool,
-}
-
 /// What this PE knows of the job once the PEs have met.
 pub(crate) struct Job {
     pub(crate) me: Pe,
     pub(crate) key: u64,
     pub(crate) addresses: Vec<fi_addr_t>,
-    /// The beacon of the next PE in the ring.
-    pub(crate) beacon: Route,
-    pub(crate) timeout: Duration,
+    pub(crate) lifeline: Lifeline,
 }
 
 /// An endpoint with the memory that it uses. The endpoint is declared first, so that it closes first.
@@ -66,7 +56,7 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// Also returns the route to this PE's beacon: two words, which peers read to learn that it is alive and on which
+    /// Also returns the route to this PE's beacon: two words, which peers read to make first contact and on which
     /// one of them tries atomics.
     pub(crate) fn new(mut endpoint: Endpoint) -> Result<(Self, Route)> {
         let (beacon, slots) = (Mapping::new(16)?, Slots::new(&mut endpoint)?);
@@ -82,17 +72,17 @@ impl Port {
 pub(crate) struct Engine {
     pub(crate) port: Port,
     pub(crate) mailbox: Mailbox,
-    pub(crate) watchdog: Watchdog,
+    pub(crate) lifeline: Lifeline,
+    pub(crate) in_flight: usize,
     me: Pe,
     key: u64,
-    peers: Vec<Peer>,
+    addresses: Vec<fi_addr_t>,
     /// What each busy slot is doing.
     operations: Vec<Option<Operation>>,
-    beacon: Route,
-    heartbeat_due: bool,
-    heartbeat_in_flight: bool,
-    /// Set once every PE has finished its work: when to stop waiting for their goodbyes.
-    pub(crate) leave_by: Option<Instant>,
+    /// When first contact has to be made. A provider may say "try again" for ever about a PE that it cannot reach.
+    pub(crate) contact_by: Option<Instant>,
+    /// Every PE has finished its work, so a lost connection is only a peer that left first.
+    pub(crate) leaving: bool,
     /// When to wake the tasks that were told "would block", if nothing else does.
     pub(crate) retry_at: Option<Instant>,
     /// Sleeps since the last activity.
@@ -105,22 +95,18 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(port: Port, job: Job) -> Self {
-        let Job { me, key, addresses, beacon, timeout } = job;
-        let pes = addresses.len();
-        // The heartbeat connects each PE to its neighbours in the ring.
-        let peer = |(pe, address)| Peer { address, contacted: (pe + 1) % pes == me || (me + 1) % pes == pe };
+        let Job { me, key, addresses, lifeline } = job;
         Self {
             port,
-            mailbox: Mailbox::new(pes),
-            watchdog: Watchdog::new(pes, timeout),
+            mailbox: Mailbox::new(addresses.len()),
+            lifeline,
+            in_flight: 0,
             me,
             key,
-            peers: addresses.into_iter().enumerate().map(peer).collect(),
+            addresses,
             operations: (0..slots::COUNT).map(|_| None).collect(),
-            beacon,
-            heartbeat_due: false,
-            heartbeat_in_flight: false,
-            leave_by: None,
+            contact_by: None,
+            leaving: false,
             retry_at: None,
             naps: 0,
             finished: Vec::new(),
@@ -136,18 +122,17 @@ impl Engine {
         duty: impl FnOnce() -> Option<Duty>,
         post: impl FnOnce(&mut Endpoint, fi_addr_t, Local) -> isize,
     ) -> Result<bool> {
-        let (Port { endpoint, slots, .. }, peer) = (&mut self.port, &mut self.peers[pe]);
+        let Port { endpoint, slots, .. } = &mut self.port;
         let Some(slot) = slots.take(len) else { return Ok(false) };
-        let code = post(endpoint, peer.address, slots.local(slot, len)) as i32;
+        let code = post(endpoint, self.addresses[pe], slots.local(slot, len)) as i32;
         if code == 0 {
-            (peer.contacted, self.naps) = (true, 0);
-            self.watchdog.started(pe);
+            (self.in_flight, self.naps) = (self.in_flight + 1, 0);
             self.operations[slot] = Some(Operation { pe, kind, duty: duty() });
             return Ok(true);
         }
         slots.give_back(slot);
         match -code {
-            ffi::FI_EAGAIN => self.watchdog.refused(pe),
+            ffi::FI_EAGAIN => {}
             ffi::FI_ENOSYS | ffi::FI_EOPNOTSUPP if matches!(kind, Kind::Atomic) => {
                 return Err(Error::Unsupported("an atomic operation that the provider lacks".into()));
             }
@@ -202,15 +187,7 @@ impl Engine {
 
     /// Sends `parts`, which add up to `len` bytes and fit in a message.
     pub(crate) fn send(&mut self, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
-        if !self.mailbox.has_room(pe, lane, len) {
-            return Ok(false);
-        }
-        let frame = Frame::Message { lane, credit: self.mailbox.owed(pe, lane) };
-        let sent = self.send_frame(pe, frame, parts)?;
-        if sent {
-            self.mailbox.spend(pe, lane, len);
-        }
-        Ok(sent)
+        self.mailbox.message(pe, lane, len).map_or(Ok(false), |frame| self.send_frame(pe, frame, parts))
     }
 
     fn send_frame(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]]) -> Result<bool> {
@@ -228,33 +205,14 @@ impl Engine {
             unsafe { endpoint.send(address, slot) }
         };
         let sent = pe == me || self.start((pe, Kind::Send, len), || None, post)?;
-        if let (true, Frame::Message { lane, .. } | Frame::Credit { lane, .. }) = (sent, frame) {
-            self.mailbox.repay(pe, lane);
+        if sent {
+            self.mailbox.sent(pe, frame, len - wire::HEADER);
         }
         if pe == me {
-            self.accept(me, frame, parts.concat())?;
+            self.news = true;
+            self.mailbox.accept(me, frame, parts)?;
         }
         Ok(sent)
-    }
-
-    fn accept(&mut self, pe: Pe, frame: Frame, payload: Vec<u8>) -> Result<()> {
-        (self.peers[pe].contacted, self.news) = (true, true);
-        self.watchdog.heard(pe);
-        match frame {
-            Frame::Message { lane, credit } => {
-                self.mailbox.refund(pe, lane, credit)?;
-                self.mailbox.deliver(pe, lane, payload)
-            }
-            Frame::Credit { lane, credit } => self.mailbox.refund(pe, lane, credit),
-            Frame::Farewell { culprit } => {
-                self.peers[pe].contacted = false;
-                let cause = match culprit as Pe == pe {
-                    true => "it closed its transport without an orderly shutdown".into(),
-                    false => format!("PE {pe} reports that it is gone"),
-                };
-                Err(Error::PeerFailed { pe: culprit as Pe, cause })
-            }
-        }
     }
 
     pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
@@ -266,10 +224,10 @@ impl Engine {
     }
 
     fn return_credit(&mut self) -> Result<()> {
-        for (pe, lane) in self.mailbox.take_due() {
-            let frame = Frame::Credit { lane, credit: self.mailbox.owed(pe, lane) };
-            if self.leave_by.is_none() && !self.send_frame(pe, frame, &[])? {
-                self.mailbox.defer(pe, lane);
+        while let Some((pe, frame)) = self.mailbox.take_due() {
+            if !self.leaving && !self.send_frame(pe, frame, &[])? {
+                self.mailbox.defer(pe, frame);
+                break;
             }
         }
         Ok(())
@@ -302,20 +260,19 @@ impl Engine {
             self.port.slots.give_back(slot);
             // SAFETY: the provider has finished with the slot, which is posted again only after this call.
             let bytes = unsafe { slice::from_raw_parts(buffer, entry.len.min(slots::LARGE)) };
-            match wire::open(bytes, self.key, self.peers.len())? {
-                Some((pe, frame, payload)) => self.accept(pe, frame, payload.to_vec())?,
+            match wire::open(bytes, self.key, self.addresses.len())? {
+                Some((pe, frame, payload)) => self.mailbox.accept(pe, frame, &[payload])?,
                 None => tracing::warn!(len = entry.len, "refused a message that lacks this job's key"),
             }
-        } else if let Some(Operation { pe, kind, duty }) = self.operations[slot].take() {
+        } else if let Some(Operation { kind, duty, .. }) = self.operations[slot].take() {
             self.port.slots.give_back(slot);
-            self.watchdog.ended(pe, !matches!(kind, Kind::Send));
+            self.in_flight -= 1;
             let mut fetched = 0;
             match kind {
                 // SAFETY: the provider has filled the slot, and the target is lent until the duty is discharged.
                 Kind::StagedGet(target, len) => unsafe { racy::copy(buffer, target, len) },
                 // SAFETY: the provider has written the slot's first word.
                 Kind::Atomic => fetched = unsafe { ptr::read(buffer.cast()) },
-                Kind::Heartbeat => self.heartbeat_in_flight = false,
                 Kind::Send | Kind::Transfer => {}
             }
             self.finished.extend(duty.map(|duty| (duty, fetched)));
@@ -326,7 +283,7 @@ impl Engine {
     fn failed(&mut self, context: *mut std::ffi::c_void, code: i32, cause: String) -> Result<()> {
         match self.port.slots.of_context(context) {
             // No PE of this job sends more than a buffer holds. A receive is cancelled when its sender hangs up, and
-            // the heartbeat finds out whether that was a PE.
+            // the lifeline finds out whether that was a PE.
             Some(slot) if Slots::is_receive(slot) && [ffi::FI_ETRUNC as i32, ffi::FI_ECANCELED].contains(&code) => {
                 tracing::warn!(cause, "refused a message");
                 self.port.slots.give_back(slot);
@@ -361,23 +318,11 @@ impl Engine {
         Ok(())
     }
 
-    /// Reads the next PE's beacon once a tick, so that every PE is watched by one other even when nobody addresses it.
     fn keep_watch(&mut self) -> Result<()> {
-        let ticked = self.watchdog.tick()?;
-        if let Some(deadline) = self.leave_by {
-            self.heartbeat_due = false;
-            return if Instant::now() < deadline { Ok(()) } else { Err(Error::Closed) };
+        if self.contact_by.is_some_and(|deadline| Instant::now() > deadline) {
+            return Err(ffi::failure("the next PE did not answer at start-up; name another provider or domain"));
         }
-        self.heartbeat_due |= ticked && !self.heartbeat_in_flight && self.peers.len() > 1;
-        if self.heartbeat_due {
-            let (next, beacon) = ((self.me + 1) % self.peers.len(), self.beacon);
-            // SAFETY: the slot stays taken until the completion.
-            let post =
-                |endpoint: &mut Endpoint, address, slot| unsafe { endpoint.transfer(false, address, beacon, slot) };
-            self.heartbeat_in_flight = self.start((next, Kind::Heartbeat, 8), || None, post)?;
-            self.heartbeat_due = !self.heartbeat_in_flight;
-        }
-        Ok(())
+        self.lifeline.check()
     }
 
     /// The longest that the transport may go unpolled. Unless a descriptor is sure to wake it, that grows with idleness.
@@ -385,29 +330,19 @@ impl Engine {
         self.naps = self.naps.saturating_add(1);
         if !exact_wakeup {
             Duration::from_micros(10 * u64::from(self.naps.min(200)))
-        } else if self.heartbeat_due
+        } else if self.contact_by.is_some()
             || self.retry_at.is_some()
             || self.mailbox.has_due()
             || !self.port.slots.unposted.is_empty()
         {
             RETRY
         } else {
-            self.watchdog.until_tick()
+            Duration::MAX
         }
     }
 
-    /// Closes the endpoint, first telling the peers in reach if `culprit` names a failed PE. Returns the duties of the
-    /// operations that were discarded, whose buffers are now free.
-    pub(crate) fn close(mut self, culprit: Option<Pe>) -> Vec<Duty> {
-        if let Some(culprit) = culprit {
-            let mut farewell = [0; wire::HEADER];
-            wire::seal(&mut farewell, self.key, self.me, Frame::Farewell { culprit: culprit as u32 });
-            for (pe, peer) in self.peers.iter().enumerate() {
-                if peer.contacted && pe != self.me && pe != culprit {
-                    self.port.endpoint.send_and_forget(peer.address, &farewell);
-                }
-            }
-        }
+    /// Closes the endpoint. Returns the duties of the operations that were discarded, whose buffers are now free.
+    pub(crate) fn close(self) -> Vec<Duty> {
         drop(self.port);
         self.operations.into_iter().filter_map(|operation| operation?.duty).collect()
     }

@@ -25,7 +25,6 @@ mod endpoint;
 mod engine;
 mod ffi;
 mod futures;
-mod mailbox;
 mod memory;
 mod open;
 mod shared;
@@ -34,8 +33,6 @@ mod shim;
 mod slots;
 mod transport;
 mod wakeup;
-mod watchdog;
-mod wire;
 
 pub use discover::{Provider, providers};
 pub use driver::Driver;

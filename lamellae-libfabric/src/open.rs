@@ -1,10 +1,13 @@
 //! Start-up. Each step ends in an exchange that also carries failures, so that no PE waits for one that has given up.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use lamellae_core::bootstrap::allgather_outcome;
+use lamellae_core::mail::wire;
 use lamellae_core::{
-    Atomic, AtomicOp, Blocking, Bootstrap, CommInfo, CommProgress, Error, Hosts, RemoteSegment, Result, random_u64,
+    Atomic, AtomicOp, Blocking, Bootstrap, CommInfo, CommProgress, Error, Hosts, Interface, Lifeline, RemoteSegment,
+    Result, random_u64,
 };
 
 use crate::discover::{self, Info};
@@ -12,7 +15,7 @@ use crate::endpoint::{Endpoint, Route};
 use crate::engine::{Engine, Job, Port};
 use crate::shared::Shared;
 use crate::wakeup::Wakeup;
-use crate::{Libfabric, Provider, atomics, choose, ffi, slots, wire};
+use crate::{Libfabric, Provider, atomics, choose, ffi, slots};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The least that the transport contract allows as a message limit.
@@ -26,30 +29,15 @@ pub struct Options {
     pub provider: Option<String>,
     /// A device or network interface, as [`providers`](crate::providers) lists it.
     pub domain: Option<String>,
-    /// How long a peer may fail to answer before it counts as dead; 60 seconds if unset. On most providers a PE answers
-    /// only while it polls. [`Duration::MAX`] waits for ever.
+    /// How long a peer's host may fail to answer before it counts as lost; 60 seconds if unset. A PE that is only slow
+    /// or stopped never does. [`Duration::MAX`] waits for ever.
     pub timeout: Option<Duration>,
 }
 
-/// Gives every PE the bytes of every PE, or an error if any has one. A PE keeps its own error, and the value beside
-/// its bytes.
-fn exchange<T>(
-    bootstrap: &dyn Bootstrap,
-    mine: Result<(T, Vec<u8>)>,
-    idle: &mut dyn FnMut(),
-) -> Result<(T, Vec<Vec<u8>>)> {
-    let report = match &mine {
-        Ok((_, bytes)) => [bytes.as_slice(), &[1]].concat(),
-        Err(error) => [error.to_string().as_bytes(), &[0]].concat(),
-    };
-    let all = bootstrap.allgather(&report, idle);
-    let (value, mut all) = (mine?.0, all?);
-    for (pe, report) in all.iter_mut().enumerate() {
-        if report.pop() != Some(1) {
-            return Err(Error::PeerFailed { pe, cause: String::from_utf8_lossy(report).into_owned() });
-        }
-    }
-    Ok((value, all))
+/// An [`allgather_outcome`] that keeps a value beside this PE's bytes.
+fn exchange<T>(bootstrap: &dyn Bootstrap, mine: Result<(T, Vec<u8>)>) -> Result<(T, Vec<Vec<u8>>)> {
+    let all = allgather_outcome(bootstrap, mine.as_ref().map(|it| it.1.clone()).map_err(Clone::clone), &mut || ())?;
+    Ok((mine?.0, all))
 }
 
 /// What a PE tells the others about its endpoint.
@@ -77,7 +65,7 @@ fn choose_provider(bootstrap: &dyn Bootstrap, options: &Options, hosts: &Hosts) 
         let names: Vec<_> = found.iter().map(|(provider, _)| provider.clone()).collect();
         Ok((found, choose::encode(&choose::acceptable(&names, options, hosts.num_hosts() == 1)?)))
     });
-    let (found, offers) = exchange(bootstrap, offer, &mut || ())?;
+    let (found, offers) = exchange(bootstrap, offer)?;
     let offers: Vec<_> = offers.iter().map(|offer| choose::decode(offer)).collect();
     Ok(choose::agree(&offers, hosts, bootstrap.rank()).and_then(|chosen| {
         let mine = found.into_iter().find(|(provider, _)| provider == chosen);
@@ -103,22 +91,24 @@ impl Libfabric {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let opened = choose_provider(bootstrap, options, &hosts)?
             .and_then(|(provider, info)| open_port(&info, pes).map(|(port, card)| ((provider, port), card)));
-        let ((provider, mut port), cards) = exchange(bootstrap, opened, &mut || ())?;
+        let ((provider, mut port), cards) = exchange(bootstrap, opened)?;
         let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Vec<_>>>()?;
+        let timeout = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        // Watch the link that the provider uses, if that is an IP interface.
+        let interface = Interface::choose(bootstrap, &hosts, &[&provider.domain])?;
+        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;
 
         port.endpoint.limits.max_transfer = cards.iter().fold(usize::MAX, |least, card| least.min(card.max_transfer));
         let max_message = wire::MAX_MESSAGE.min(port.endpoint.limits.max_transfer - wire::HEADER);
         let addresses = cards.iter().map(|card| port.endpoint.insert(card.name)).collect::<Result<_>>();
         let shared = addresses.and_then(|addresses| {
-            let (beacon, timeout) = (cards[(me + 1) % pes].beacon, options.timeout.unwrap_or(DEFAULT_TIMEOUT));
             let wakeup = Wakeup::new(port.endpoint.descriptor()?, choose::family(&provider) == "net")?;
-            let engine = Engine::new(port, Job { me, key: cards[0].key, addresses, beacon, timeout });
+            let engine = Engine::new(port, Job { me, key: cards[0].key, addresses, lifeline });
             Ok((Shared::new(engine, wakeup, me, pes, max_message)?, Vec::new()))
         });
-        let mut fabric = Self::new(exchange(bootstrap, shared, &mut || ())?.0, provider, hosts);
+        let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);
 
-        let probed = fabric.probe(&cards).map(|claims| ((), claims));
-        let ((), claims) = exchange(bootstrap, probed, &mut || drop(fabric.poll()))?;
+        let claims = allgather_outcome(bootstrap, fabric.probe(&cards, timeout), &mut || drop(fabric.poll()))?;
         for (index, (ty, op)) in atomics::all().enumerate() {
             if claims.iter().all(|claims| claims.get(index) == Some(&1)) {
                 fabric.caps.allow_atomic(ty, op);
@@ -135,7 +125,14 @@ impl Libfabric {
     }
 
     /// Makes first contact, and returns a flag for each atomic operation that works here.
-    fn probe(&self, cards: &[Card<'_>]) -> Result<Vec<u8>> {
+    fn probe(&self, cards: &[Card<'_>], timeout: Duration) -> Result<Vec<u8>> {
+        let expect_contact = |by| {
+            self.shared.with(|engine| {
+                engine.contact_by = by;
+                Ok(())
+            })
+        };
+        expect_contact(Instant::now().checked_add(timeout.max(Duration::from_secs(10))))?;
         let (link, next) = (Blocking::new(self)?, (self.my_pe() + 1) % cards.len());
         let beacon = |pe: usize| RemoteSegment::new(pe, 16, None, cards[pe].beacon);
         // The shm provider maps a peer on first contact, which has to come before the files are unlinked.
@@ -162,6 +159,7 @@ impl Libfabric {
                 }
             };
         }
+        expect_contact(None)?;
         Ok(claims.into_iter().map(|claimed| u8::from(claimed && honest)).collect())
     }
 }

@@ -4,7 +4,7 @@
 //! while taking a [`Stream`]'s, never the other way round.
 
 use std::mem;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
@@ -87,6 +87,8 @@ pub(crate) struct Shared {
     pub(crate) all: Stream,
     pub(crate) bytes_moved: AtomicU64,
     pub(crate) wakeup: Wakeup,
+    /// Readable when a PE has failed.
+    pub(crate) lifeline: OwnedFd,
     pub(crate) sleeper: FdSleeper,
     pub(crate) tasks: Mutex<Tasks>,
 }
@@ -95,6 +97,7 @@ impl Shared {
     pub(crate) fn new(engine: Engine, wakeup: Wakeup, me: Pe, pes: usize, max_message: usize) -> Result<Self> {
         Ok(Self {
             wakeup,
+            lifeline: engine.lifeline.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?,
             engine: Mutex::new(Ok(engine)),
             waiting: AtomicU8::new(0),
             heard: AtomicBool::new(false),
@@ -125,17 +128,12 @@ impl Shared {
         if let Err(error) = &mut result
             && !matches!(error, Error::Unsupported(_) | Error::OutOfMemory { .. })
         {
-            // Once every PE has finished its work, a lost connection is only a peer that left first.
-            let culprit = match *error {
-                _ if engine.leave_by.is_some() => None,
-                Error::PeerFailed { pe, .. } => Some(pe),
-                _ => Some(self.me),
-            };
-            if culprit.is_none() {
+            *error = engine.lifeline.cut(error.clone());
+            if engine.leaving {
                 *error = Error::Closed;
             }
             if let Ok(engine) = mem::replace(&mut *guard, Err(error.clone())) {
-                discarded = engine.close(culprit);
+                discarded = engine.close();
             }
             (waiting, news) = (u8::MAX, true);
         }
@@ -178,6 +176,7 @@ impl Shared {
                 Ok(false)
             }
             _ => {
+                engine.lifeline.check_now()?;
                 let idle = engine.port.endpoint.may_sleep();
                 // Asking clears the descriptor even if work is left, and this thread may go away without polling.
                 engine.news |= !idle && self.wakeup.is_exact();
@@ -193,7 +192,8 @@ impl Shared {
     }
 
     pub(crate) fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        if self.sleeper.sleep(ticket, self.wakeup.descriptor().as_slice(), timeout.min(self.nap())) {
+        let descriptors = [self.lifeline.as_fd(), self.wakeup.descriptor().unwrap_or(self.lifeline.as_fd())];
+        if self.sleeper.sleep(ticket, &descriptors, timeout.min(self.nap())) {
             self.heard.store(true, Relaxed);
         }
     }

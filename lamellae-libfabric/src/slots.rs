@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use lamellae_core::Result;
+use lamellae_core::mail::wire;
+use lamellae_core::{Mapping, Result};
 
 use crate::endpoint::{Endpoint, Local};
-use crate::memory::{self, Mapping};
-use crate::{ffi, wire};
+use crate::ffi;
+use crate::memory;
 
 /// The buffer size of the many slots that carry atomics, short transfers and operations on the caller's own buffer.
 pub(crate) const SMALL: usize = 256;

@@ -4,22 +4,20 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use lamellae_core::mail::wire;
 use lamellae_core::{
-    Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts, Lane, MessageBarrier, Pe,
-    RemoteSegment, Result, Segment, SegmentId, SegmentTable, Ticket, wait_until,
+    Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts, Lane, Mapping,
+    MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, SegmentTable, Ticket, wait_until,
 };
 use parking_lot::Mutex;
 
 use crate::context::FabricContext;
 use crate::endpoint::RegionId;
-use crate::memory::{self, Mapping};
+use crate::memory;
 use crate::shared::Shared;
-use crate::{Provider, ffi, wire};
-
-/// How long a PE that is shutting down keeps serving peers that have yet to see that everyone has finished.
-const LINGER: Duration = Duration::from_secs(5);
+use crate::{Provider, ffi};
 
 /// One PE's end of a job over libfabric. Dropping it without a [shutdown](CommShutdown::shutdown) is a
 /// [forced one](CommShutdown::force_shutdown).
@@ -61,7 +59,7 @@ impl Libfabric {
 
     /// Waits until the provider has finished every operation and message of this PE.
     fn drain(&self) -> Result<()> {
-        wait_until(self, &[], || self.shared.with(|engine| Ok(engine.watchdog.is_idle().then_some(()))))
+        wait_until(self, &[], || self.shared.with(|engine| Ok((engine.in_flight == 0).then_some(()))))
     }
 }
 
@@ -179,7 +177,7 @@ impl CommShutdown for Libfabric {
         self.drain()?;
         self.barrier()?;
         self.shared.with(|engine| {
-            engine.leave_by = Some(Instant::now() + LINGER);
+            engine.leaving = true;
             Ok(())
         })?;
         // All work is done, but a peer still in the barrier above would take a closed connection for a failure. A

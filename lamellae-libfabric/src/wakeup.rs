@@ -60,7 +60,7 @@ impl Wakeup {
 
 /// Whether the provider's descriptor makes this [epoll set](Wakeup::epoll) readable.
 pub(crate) fn provider_is_ready(set: &OwnedFd) -> bool {
-    let mut events = [MaybeUninit::uninit(); 2];
+    let mut events = [MaybeUninit::uninit(); 3];
     epoll::wait(set, &mut events, Some(&Timespec::default()))
         .is_ok_and(|(events, _)| events.iter().any(|event| event.data.u64() == PROVIDER))
 }

@@ -7,7 +7,7 @@ use bindgen::callbacks::{IntKind, ParseCallbacks};
 
 /// The inline functions to wrap. Each only calls through an object's table, so none needs the library at link time.
 const INLINE: &str = "fi_(close|control|domain|endpoint|ep_bind|enable|getname|av_open|av_insert|cq_open|cq_read|\
-    cq_readerr|cq_strerror|trywait|mr_reg|mr_bind|mr_enable|mr_key|mr_desc|recv|sendmsg|inject|readmsg|writemsg|\
+    cq_readerr|cq_strerror|trywait|mr_reg|mr_bind|mr_enable|mr_key|mr_desc|recv|sendmsg|readmsg|writemsg|\
     atomicmsg|fetch_atomicmsg|compare_atomicmsg|atomicvalid|fetch_atomicvalid|compare_atomicvalid)";
 
 /// Gives error numbers and registration modes the type `int`, and the other constants that of a flags word.

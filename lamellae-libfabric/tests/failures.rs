@@ -51,33 +51,25 @@ fn a_forced_shutdown_reaches_every_pe() {
 }
 
 #[test]
-fn a_silent_peer_fails_transfers_and_shutdown_after_the_timeout() {
-    // The shm provider serves the heartbeat without the target's help, so there a PE that is alive is never silent.
-    for (provider, transfer) in [("tcp", true), ("tcp", false), ("shm", true)] {
-        common::job(2, move |bootstrap| {
-            let mut options = common::options(provider);
-            options.timeout = Some(Duration::from_secs(1));
-            let fabric = Libfabric::open(bootstrap, &options).unwrap();
-            let (_, parts) = common::share(&fabric, bootstrap, 4096);
-            bootstrap.allgather(&[], &mut || ()).unwrap();
-            if fabric.my_pe() == 0 {
-                let (link, start, quiet) = (Blocking::new(&fabric).unwrap(), Instant::now(), Completion::new());
-                if transfer {
-                    // SAFETY: inside the segment, which outlives this PE's use of it.
-                    unsafe { link.put(&parts[1], 0, &[1]) }.unwrap();
-                    link.context().quiet(&quiet).unwrap();
-                }
-                let error = fabric.shutdown().unwrap_err();
-                assert!(matches!(error, Error::PeerFailed { pe: 1, .. }), "{error}");
-                assert!((900..5000).contains(&start.elapsed().as_millis()));
-                assert_eq!(quiet.status(), Poll::Ready(if transfer { Err(error) } else { Ok(0) }));
-            } else {
-                // It stays silent to the end.
-                std::mem::forget(fabric);
-            }
-            bootstrap.allgather(&[], &mut || ()).unwrap();
-        });
-    }
+fn a_peer_that_does_not_poll_is_waited_for_until_it_dies() {
+    common::job(2, |bootstrap| {
+        let mut options = common::options("tcp");
+        options.timeout = Some(Duration::from_secs(1));
+        let fabric = Libfabric::open(bootstrap, &options).unwrap();
+        let (_, parts) = common::share(&fabric, bootstrap, 4096);
+        let start = Instant::now();
+        bootstrap.allgather(&[], &mut || ()).unwrap();
+        if fabric.my_pe() == 1 {
+            return std::thread::sleep(Duration::from_secs(3));
+        }
+        let (link, quiet) = (Blocking::new(&fabric).unwrap(), Completion::new());
+        // SAFETY: inside the segment, whose owner never serves the put.
+        unsafe { link.put(&parts[1], 0, &[1]) }.unwrap();
+        link.context().quiet(&quiet).unwrap();
+        let error = fabric.shutdown().unwrap_err();
+        assert!(matches!(error, Error::PeerFailed { pe: 1, .. }) && start.elapsed().as_secs() >= 3, "{error}");
+        assert_eq!(quiet.status(), Poll::Ready(Err(error)));
+    });
 }
 
 #[test]

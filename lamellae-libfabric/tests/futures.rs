@@ -83,9 +83,7 @@ async fn exercise(link: AsyncContext, target: RemoteSegment) -> Result<()> {
 
 #[test]
 fn under_tokio() {
-    for (mut options, workers) in [(Options::default(), 2), (common::options("tcp"), 0), (common::options("shm"), 0)] {
-        // No heartbeat comes to the rescue of a sleeper.
-        options.timeout = Some(Duration::MAX);
+    for (options, workers) in [(Options::default(), 2), (common::options("tcp"), 0), (common::options("shm"), 0)] {
         common::job(2, move |bootstrap| {
             let fabric = Libfabric::open(bootstrap, &options).unwrap();
             let (_, parts) = common::share(&fabric, bootstrap, 16 * MIB);
@@ -139,8 +137,7 @@ impl Wake for Wakes {
 #[test]
 fn first_contact_needs_no_driver() {
     common::job(4, |bootstrap| {
-        let mut options = common::options("tcp");
-        options.timeout = Some(Duration::MAX);
+        let options = common::options("tcp");
         let fabric = Libfabric::open(bootstrap, &options).unwrap();
         // PE 2 is not a neighbour of PE 0, so the provider turns the message away until it has connected.
         if fabric.my_pe() == 0 {

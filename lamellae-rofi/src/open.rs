@@ -118,7 +118,7 @@ fn join(bootstrap: &dyn Bootstrap, options: &Options, one_host: bool) -> Result<
     let prepared: Result<_> = prepare();
     let offer =
         prepared.as_ref().map(|(len, (provider, _), ..)| [&len.to_le_bytes(), provider.name.as_bytes()].concat());
-    let offers = allgather_outcome(bootstrap, offer.map_err(Error::clone))?;
+    let offers = allgather_outcome(bootstrap, offer.map_err(Error::clone), &mut || ())?;
     let (mut len, (provider, names), before, mut sockets) = prepared?;
     for (pe, offer) in offers.iter().enumerate() {
         let Some((theirs, _)) = offer.split_first_chunk().filter(|(_, name)| *name == provider.name.as_bytes()) else {
@@ -137,7 +137,7 @@ fn join(bootstrap: &dyn Bootstrap, options: &Options, one_host: bool) -> Result<
         // SAFETY: the provider closes a connection only inside ROFI's calls.
         unsafe { sockets.watch(pe, &mine, &String::from_utf8_lossy(&all[pe])) }
     });
-    allgather_outcome(bootstrap, watched.map(|()| Vec::new()))?;
+    allgather_outcome(bootstrap, watched.map(|()| Vec::new()), &mut || ())?;
     Ok((calls, arena, sockets, provider))
 }
 

@@ -72,7 +72,7 @@ impl Shmem {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, hosts, layout) = (bootstrap.rank(), Hosts::discover(bootstrap)?, Layout::new(options.queue_bytes));
         let offer = random_u64().map(|nonce| format!("{nonce:016x} {}", layout.len).into_bytes());
-        let offers = allgather_outcome(bootstrap, offer)?;
+        let offers = allgather_outcome(bootstrap, offer, &mut || ())?;
         if offers.iter().any(|offer| offer.get(16..) != offers[0].get(16..)) {
             return Err(Error::Backend { backend: "shmem", message: "give every PE the same queue size".into() });
         }
@@ -81,7 +81,7 @@ impl Shmem {
 
         let len = span(names.0.len(), host_memory());
         let own = Arena::create(&format!("/{stem}-{me}"), len).and_then(|arena| furnish(arena, &layout));
-        allgather_outcome(bootstrap, own.as_ref().map(|_| Vec::new()).map_err(Clone::clone))?;
+        allgather_outcome(bootstrap, own.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
         let (own, space) = own?;
 
         let mut arenas = vec![None; hosts.num_pes()];
@@ -90,7 +90,7 @@ impl Shmem {
             Ok(())
         });
         let roll = mapped.and_then(|()| Roll::sign(&names.0[0].1, me));
-        allgather_outcome(bootstrap, roll.as_ref().map(|_| Vec::new()).map_err(Clone::clone))?;
+        allgather_outcome(bootstrap, roll.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
         Ok(Self::new("shmem", Node::new(me, hosts, layout, arenas, own, space, Some(roll?))))
     }
 

@@ -41,10 +41,14 @@ pub trait Bootstrap: Send + Sync {
 
 /// An [allgather](Bootstrap::allgather) that ends a step of start-up which may have failed on some PEs. If it did, every
 /// PE gets an error: its own, or the first that another PE met.
-pub fn allgather_outcome(bootstrap: &dyn Bootstrap, mine: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+pub fn allgather_outcome(
+    bootstrap: &dyn Bootstrap,
+    mine: Result<Vec<u8>>,
+    idle: &mut dyn FnMut(),
+) -> Result<Vec<Vec<u8>>> {
     let mut offer = mine.clone().unwrap_or_else(|error| error.to_string().into_bytes());
     offer.push(mine.is_ok().into());
-    let all = bootstrap.allgather(&offer, &mut || ());
+    let all = bootstrap.allgather(&offer, idle);
     mine?;
     let check = |(pe, mut bytes): (Pe, Vec<u8>)| match bytes.pop() {
         Some(1) => Ok(bytes),

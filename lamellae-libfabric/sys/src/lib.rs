@@ -5,14 +5,15 @@
 //! and runs where libfabric is not installed.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
-use std::{mem, ptr};
 
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
 pub use generated::*;
+pub use lamellae_core::load::keeping_signal_handlers;
 
 /// The version of the interface that the headers describe.
 pub const API_VERSION: u32 = (FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION) as u32;
@@ -45,18 +46,14 @@ impl Library {
     /// dynamic linker's path, and then where the library was at build time. The error names the cause and the fix.
     pub fn get() -> Result<&'static Self, &'static str> {
         static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-        LIBRARY.get_or_init(|| keeping_signal_handlers(Self::load)).as_ref().map_err(String::as_str)
+        LIBRARY.get_or_init(Self::load).as_ref().map_err(String::as_str)
     }
 
     fn load() -> Result<Self, String> {
-        let explain = |cause: libloading::Error| {
-            format!("cannot load {SONAME} ({cause}); install `libfabric1`, or add its folder to LD_LIBRARY_PATH")
-        };
         // SAFETY: libfabric's constructors may run at any time, and the library is never unloaded.
-        let open = |path: &str| unsafe { libloading::Library::new(path) };
-        let built_with = format!("{}/{SONAME}", env!("LIBFABRIC_BUILD_LIBDIR"));
-        let library = open(SONAME).or_else(|first| open(&built_with).map_err(|_| first)).map_err(explain)?;
-        let library = mem::ManuallyDrop::new(library);
+        let library = unsafe { lamellae_core::load::library(SONAME, env!("LIBFABRIC_BUILD_LIBDIR"), "libfabric1") };
+        let library = ManuallyDrop::new(library?);
+        let explain = |cause| format!("cannot use {SONAME}: {cause}");
         macro_rules! symbols {
             ($($name:ident),*) => {
                 // SAFETY: each field has the signature that the headers give its symbol.
@@ -65,26 +62,4 @@ impl Library {
         }
         Ok(symbols!(fi_getinfo, fi_dupinfo, fi_freeinfo, fi_fabric, fi_strerror))
     }
-}
-
-/// Runs `work`, and then puts back the handlers of the signals that libfabric's providers take over: the PSM libraries
-/// as they load, and `shm` when it opens its first endpoint.
-pub fn keeping_signal_handlers<T>(work: impl FnOnce() -> T) -> T {
-    // Without this, one thread could save, and later put back, a handler that another's `work` had just installed.
-    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
-    let saved = [libc::SIGABRT, libc::SIGBUS, libc::SIGILL, libc::SIGINT, libc::SIGSEGV, libc::SIGTERM].map(|signal| {
-        // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.
-        unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            libc::sigaction(signal, ptr::null(), &mut action);
-            (signal, action)
-        }
-    });
-    let result = work();
-    for (signal, action) in &saved {
-        // SAFETY: the action was in force a moment ago.
-        unsafe { libc::sigaction(*signal, action, ptr::null_mut()) };
-    }
-    result
 }

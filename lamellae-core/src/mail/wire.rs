@@ -5,23 +5,26 @@
 //! | 0..8 | the job's key |
 //! | 8..12 | a checksum of the length and of everything after this field |
 //! | 12..16 | the sender |
-//! | 16..20 | the credit returned on the lane; in a farewell, the PE that failed |
+//! | 16..20 | the credit returned on the lane |
 //! | 20, 21 | the kind, and the lane |
 //! | 22..24 | zero |
 
-use lamellae_core::{Error, Lane, Pe, Result};
+use crate::{Error, Lane, Pe, Result};
 
-pub(crate) const HEADER: usize = 24;
-pub(crate) const MAX_MESSAGE: usize = 32 << 10;
+/// The bytes before a payload.
+pub const HEADER: usize = 24;
+/// The longest payload.
+pub const MAX_MESSAGE: usize = 32 << 10;
 
+/// What a header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Frame {
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are the same in both")]
+pub enum Frame {
     /// A message, which also returns credit on its lane.
     Message { lane: Lane, credit: u32 },
     /// Credit that found no message to ride on.
     Credit { lane: Lane, credit: u32 },
-    /// The sender is closing because `culprit`, perhaps itself, failed.
-    Farewell { culprit: u32 },
 }
 
 /// Two running sums, the second of which notices words that change places. It detects accidents, not forgery.
@@ -35,11 +38,10 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 /// Writes the header at the start of `bytes`, whose payload is already in place.
-pub(crate) fn seal(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
+pub fn seal(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
     let (kind, lane, value) = match frame {
         Frame::Message { lane, credit } => (0, lane as u8, credit),
         Frame::Credit { lane, credit } => (1, lane as u8, credit),
-        Frame::Farewell { culprit } => (2, 0, culprit),
     };
     bytes[..8].copy_from_slice(&key.to_le_bytes());
     bytes[12..16].copy_from_slice(&(sender as u32).to_le_bytes());
@@ -50,7 +52,7 @@ pub(crate) fn seal(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
 }
 
 /// The sender, frame and payload. `None` is a stranger's message, and an error is one of this job's that was damaged.
-pub(crate) fn open(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Frame, &[u8])>> {
+pub fn open(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Frame, &[u8])>> {
     if !bytes.starts_with(&key.to_le_bytes()) {
         return Ok(None);
     }
@@ -62,19 +64,18 @@ pub(crate) fn open(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Fra
         _ if sender >= pes || sum != checksum(&bytes[12..]) => return Err(damaged()),
         (0, Some(&lane)) => Frame::Message { lane, credit: value },
         (1, Some(&lane)) => Frame::Credit { lane, credit: value },
-        (2, _) if (value as Pe) < pes => Frame::Farewell { culprit: value },
         _ => return Err(damaged()),
     };
     Ok(Some((sender, frame, payload)))
 }
 
 /// Encodes words, for segment keys and the exchanges at start-up.
-pub(crate) fn pack(words: &[u64]) -> Vec<u8> {
+pub fn pack(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
 /// The first `N` words of what [`pack`] made, and the bytes after them.
-pub(crate) fn unpack<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
+pub fn unpack<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
     let words = bytes.as_chunks().0.first_chunk::<N>()?;
     Some((words.map(u64::from_le_bytes), &bytes[8 * N..]))
 }

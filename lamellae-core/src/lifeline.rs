@@ -1,0 +1,201 @@
+//! Telling a dead or unreachable PE from one that is only slow.
+//!
+//! The PEs form a ring of idle TCP connections. A process that ends closes its connections at once. A host that cannot
+//! be reached fails the kernel's keep-alive probes. The kernel answers those itself, so a PE that is computing, stopped
+//! or in a debugger stays alive. The only data is a last word: the number of the PE that failed, passed on round the ring.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::net::{self, sockopt};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::bootstrap::allgather_outcome;
+use crate::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
+
+/// How often [`Lifeline::check`] makes a system call.
+const PERIOD: Duration = Duration::from_millis(10);
+/// The longest wait for a connection at start-up, which the peer's kernel makes without the peer's help.
+const CONNECTING: Duration = Duration::from_secs(30);
+
+/// A PE's connections to its two neighbours in the ring. Its descriptor is readable once one of them has bad news.
+#[derive(Debug)]
+pub struct Lifeline {
+    neighbours: Vec<(Pe, TcpStream)>,
+    set: OwnedFd,
+    me: Pe,
+    pes: usize,
+    timeout: Duration,
+    next_look: Duration,
+    verdict: Result<()>,
+}
+
+impl Lifeline {
+    /// Joins the ring. Another host reaches this PE at `address`, and counts as lost when its kernel has not answered
+    /// for `timeout`; never, if that is over 24 days. Collective: if it fails on one PE it fails on all.
+    pub fn open(bootstrap: &dyn Bootstrap, hosts: &Hosts, address: IpAddr, timeout: Duration) -> Result<Self> {
+        let (me, pes) = (bootstrap.rank(), bootstrap.size());
+        let (previous, next) = ((me + pes - 1) % pes, (me + 1) % pes);
+        let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll", errno));
+        let (neighbours, next_look) = Default::default();
+        let mut lifeline = set.map(|set| Self { neighbours, set, me, pes, timeout, next_look, verdict: Ok(()) });
+        if pes == 1 {
+            return lifeline;
+        }
+        let address = if hosts.host_of(previous) == hosts.host_of(me) { Ipv4Addr::LOCALHOST.into() } else { address };
+        let door = TcpListener::bind((address, 0)).and_then(|door| Ok((door.local_addr()?, door)));
+        let door = door.map_err(|error| Error::os("listening for a neighbour's TCP connection", error));
+        let door = door.and_then(|(address, door)| Ok((address, random_u64()?, door)));
+        let card = door.as_ref().map(|(address, secret, _)| format!("{address} {secret}").into());
+        let cards = allgather_outcome(bootstrap, card.map_err(Clone::clone), &mut || ())?;
+        let (_, secret, door) = door?;
+
+        let mut add = |pe, stream: Result<TcpStream>| {
+            let added = lifeline.as_mut().map_err(|error| error.clone()).and_then(|it| it.add(pe, stream?));
+            allgather_outcome(bootstrap, added.map(|()| Vec::new()), &mut || ())
+        };
+        add(next, knock(next, &cards[next]))?;
+        add(
+            previous,
+            admit(&door, secret).map_err(|error| Error::os("accepting a neighbour's TCP connection", error)),
+        )?;
+        lifeline
+    }
+
+    fn add(&mut self, pe: Pe, stream: TcpStream) -> Result<()> {
+        let configure = || {
+            stream.set_nonblocking(true)?;
+            if let Ok(millis) = i32::try_from(self.timeout.as_millis()) {
+                let interval = (self.timeout / 16).clamp(Duration::from_secs(1), Duration::from_secs(3600));
+                sockopt::set_tcp_keepidle(&stream, interval)?;
+                sockopt::set_tcp_keepintvl(&stream, interval)?;
+                sockopt::set_tcp_user_timeout(&stream, millis.max(1) as u32)?;
+                sockopt::set_socket_keepalive(&stream, true)?;
+            }
+            std::io::Result::Ok(epoll::add(&self.set, &stream, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+        };
+        configure().map_err(|error| Error::os("setting up a TCP connection", error))?;
+        self.neighbours.push((pe, stream));
+        Ok(())
+    }
+
+    /// Fails if a PE has. It is cheap enough for every poll, because it looks only every 10 ms.
+    #[inline]
+    pub fn check(&mut self) -> Result<()> {
+        let time = clock_gettime(ClockId::MonotonicCoarse);
+        let now = Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
+        if now < self.next_look {
+            return Ok(());
+        }
+        self.next_look = now + PERIOD;
+        self.check_now()
+    }
+
+    /// Fails if a PE has. Call it before sleeping on the descriptor.
+    pub fn check_now(&mut self) -> Result<()> {
+        self.wait(Duration::ZERO)
+    }
+
+    fn wait(&mut self, patience: Duration) -> Result<()> {
+        if self.verdict.is_ok() && is_readable(self.as_fd(), patience) {
+            self.verdict = self.read();
+        }
+        self.verdict.clone()
+    }
+
+    fn read(&mut self) -> Result<()> {
+        for &mut (pe, ref mut stream) in &mut self.neighbours {
+            let mut word = [0; 4];
+            let (pe, cause) = match (stream.read(&mut word), u32::from_le_bytes(word) as Pe) {
+                (Err(error), _) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
+                (Ok(4), culprit) if culprit == pe => (pe, "it closed its transport without an orderly shutdown".into()),
+                (Ok(4), culprit) if culprit < self.pes => (culprit, format!("PE {pe} reports that it is gone")),
+                (Err(error), _) if error.kind() != ErrorKind::ConnectionReset => (
+                    pe,
+                    format!("its host has not answered for {:?} ({error}): it is down, or a link is", self.timeout),
+                ),
+                _ => (pe, "its process ended".into()),
+            };
+            return Err(Error::PeerFailed { pe, cause });
+        }
+        Ok(())
+    }
+
+    /// Tells the neighbours that this PE is leaving because of `error`, and returns what to blame. A peer whose
+    /// connection broke may only have left because another PE died, so the ring gets 100 ms to say so.
+    pub fn cut(&mut self, mut error: Error) -> Error {
+        if matches!(error, Error::PeerFailed { .. } | Error::Backend { .. }) && !self.neighbours.is_empty() {
+            error = self.wait(Duration::from_millis(100)).err().unwrap_or(error);
+        }
+        let culprit = if let Error::PeerFailed { pe, .. } = error { pe } else { self.me };
+        for (_, stream) in self.neighbours.drain(..) {
+            let _ = net::send(&stream, &(culprit as u32).to_le_bytes(), net::SendFlags::NOSIGNAL);
+        }
+        error
+    }
+}
+
+impl AsFd for Lifeline {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.set.as_fd()
+    }
+}
+
+fn is_readable(descriptor: BorrowedFd<'_>, patience: Duration) -> bool {
+    let watched = &mut [PollFd::from_borrowed_fd(descriptor, PollFlags::IN)];
+    rustix::event::poll(watched, Timespec::try_from(patience).ok().as_ref()) == Ok(1)
+}
+
+fn knock(pe: Pe, card: &[u8]) -> Result<TcpStream> {
+    let parse = || {
+        let (address, secret) = str::from_utf8(card).ok()?.split_once(' ')?;
+        Some((address.parse::<SocketAddr>().ok()?, secret.parse::<u64>().ok()?))
+    };
+    let (address, secret) = parse().ok_or_else(|| Error::Corrupt("a PE's address was damaged at start-up".into()))?;
+    TcpStream::connect_timeout(&address, CONNECTING)
+        .and_then(|mut stream| stream.write_all(&secret.to_le_bytes()).map(|()| stream))
+        .map_err(|error| {
+            let cause = format!("no TCP connection to {address} ({error}); allow those, or name another interface");
+            Error::PeerFailed { pe, cause }
+        })
+}
+
+/// Takes the first connection that knows the secret.
+fn admit(door: &TcpListener, secret: u64) -> std::io::Result<TcpStream> {
+    let start = Instant::now();
+    while let Some(left) = CONNECTING.checked_sub(start.elapsed()) {
+        if is_readable(door.as_fd(), left) {
+            let (mut stream, mut word) = (door.accept()?.0, [0; 8]);
+            stream.set_read_timeout(Some(CONNECTING / 6))?;
+            if stream.read_exact(&mut word).is_ok() && word == secret.to_le_bytes() {
+                return Ok(stream);
+            }
+        }
+    }
+    Err(rustix::io::Errno::TIMEDOUT.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bootstrap::Threads;
+
+    #[test]
+    fn the_first_to_leave_is_blamed_all_round_the_ring() {
+        let pe = |bootstrap: Threads| {
+            let (hosts, timeout) = (Hosts::from_labels([0; 6]), Duration::from_secs(1));
+            let mut lifeline = Lifeline::open(&bootstrap, &hosts, Ipv4Addr::LOCALHOST.into(), timeout).unwrap();
+            assert_eq!(lifeline.check(), Ok(()));
+            bootstrap.allgather(&[], &mut || ()).unwrap();
+            if bootstrap.rank() != 2 {
+                assert!(is_readable(lifeline.as_fd(), Duration::from_secs(30)));
+                let error = lifeline.cut(Error::PeerFailed { pe: 0, cause: "a broken connection".into() });
+                assert!(matches!(error, Error::PeerFailed { pe: 2, .. }), "{error}");
+            }
+        };
+        std::thread::scope(|scope| Threads::group(6).into_iter().for_each(|end| drop(scope.spawn(move || pe(end)))));
+    }
+}

@@ -1,0 +1,126 @@
+//! Lanes with back-pressure, for a network library whose messages have neither.
+//!
+//! Each sender has a window of bytes on each lane of each receiver. A message leaves the library's buffer as soon as it
+//! arrives, so an unread lane holds up nothing else, and its credit goes back when it is taken: on the next message the
+//! other way, or alone once half the window is owed.
+
+pub mod wire;
+
+use std::collections::VecDeque;
+
+use crate::{Error, Lane, Pe, Result};
+
+use wire::{Frame, MAX_MESSAGE};
+
+const LANES: usize = Lane::ALL.len();
+
+/// The credit that a message takes, which covers its place in the queue too.
+const fn cost(len: usize) -> u32 {
+    len as u32 + 64
+}
+
+#[derive(Clone, Copy, Default)]
+struct Account {
+    /// Sent to the peer, and not yet repaid.
+    spent: u32,
+    /// Received from the peer, and not yet repaid.
+    held: u32,
+    /// The part of `held` that has been taken.
+    owed: u32,
+}
+
+/// Messages that have arrived, and the credit that bounds them.
+pub struct Mailbox {
+    window: u32,
+    accounts: Vec<[Account; LANES]>,
+    queues: [VecDeque<(Pe, Vec<u8>)>; LANES],
+    /// Accounts that may need credit sent alone.
+    due: Vec<(Pe, Lane)>,
+    spare: Vec<Vec<u8>>,
+}
+
+impl Mailbox {
+    /// An empty mailbox for a job of `pes` PEs.
+    pub fn new(pes: usize) -> Self {
+        // Half a window must hold the longest message, or a sender could wait for credit that is not yet due.
+        let window = ((32 << 20) / pes as u32).clamp(2 * cost(MAX_MESSAGE), 1 << 20);
+        let (queues, due, spare) = Default::default();
+        Self { window, accounts: vec![Default::default(); pes], queues, due, spare }
+    }
+
+    /// The frame in which `len` bytes may go to `pe` now, or `None` for "would block".
+    pub fn message(&self, pe: Pe, lane: Lane, len: usize) -> Option<Frame> {
+        let account = self.accounts[pe][lane as usize];
+        (account.spent + cost(len) <= self.window).then_some(Frame::Message { lane, credit: account.owed })
+    }
+
+    /// Notes that `frame` is on its way to `pe` with a payload of `len` bytes.
+    pub fn sent(&mut self, pe: Pe, frame: Frame, len: usize) {
+        let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
+        let account = &mut self.accounts[pe][lane as usize];
+        account.held -= credit;
+        account.owed -= credit;
+        account.spent += if matches!(frame, Frame::Message { .. }) { cost(len) } else { 0 };
+    }
+
+    /// Takes in a frame from `pe`, whose payload is the concatenation of `parts`.
+    pub fn accept(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]]) -> Result<()> {
+        let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
+        let account = &mut self.accounts[pe][lane as usize];
+        let excess = || Error::Corrupt(format!("PE {pe} returned credit that it never had"));
+        account.spent = account.spent.checked_sub(credit).ok_or_else(excess)?;
+        if let Frame::Message { .. } = frame {
+            let mut message = self.spare.pop().unwrap_or_default();
+            parts.iter().for_each(|part| message.extend_from_slice(part));
+            account.held += cost(message.len());
+            if account.held > self.window {
+                return Err(Error::Corrupt(format!("PE {pe} sent more than its credit allows")));
+            }
+            self.queues[lane as usize].push_back((pe, message));
+        }
+        Ok(())
+    }
+
+    /// Keeps the memory of a message that has been read, for a later one.
+    pub fn recycle(&mut self, mut message: Vec<u8>) {
+        if self.spare.len() < 32 {
+            message.clear();
+            self.spare.push(message);
+        }
+    }
+
+    /// The oldest message on `lane`, with its sender. Credit may then be [due](Self::take_due).
+    pub fn take(&mut self, lane: Lane) -> Option<(Pe, Vec<u8>)> {
+        let (pe, message) = self.queues[lane as usize].pop_front()?;
+        let owed = &mut self.accounts[pe][lane as usize].owed;
+        let before = std::mem::replace(owed, *owed + cost(message.len()));
+        if before < self.window / 2 && *owed >= self.window / 2 {
+            self.due.push((pe, lane));
+        }
+        Some((pe, message))
+    }
+
+    /// One bit for each lane on which a message waits.
+    pub fn waiting(&self) -> u8 {
+        self.queues.iter().enumerate().map(|(lane, queue)| u8::from(!queue.is_empty()) << lane).sum()
+    }
+
+    /// Whether [`take_due`](Self::take_due) may have something.
+    pub fn has_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// Credit that must go back now, with whom it is for. What cannot be sent has to be [deferred](Self::defer).
+    pub fn take_due(&mut self) -> Option<(Pe, Frame)> {
+        std::iter::from_fn(|| self.due.pop()).find_map(|(pe, lane)| {
+            let credit = self.accounts[pe][lane as usize].owed;
+            (credit >= self.window / 2).then_some((pe, Frame::Credit { lane, credit }))
+        })
+    }
+
+    /// Puts back what [`take_due`](Self::take_due) gave, behind the rest.
+    pub fn defer(&mut self, pe: Pe, frame: Frame) {
+        let (Frame::Message { lane, .. } | Frame::Credit { lane, .. }) = frame;
+        self.due.insert(0, (pe, lane));
+    }
+}
