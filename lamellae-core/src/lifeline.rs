@@ -18,6 +18,8 @@ use crate::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
 
 /// How often [`Lifeline::check`] makes a system call.
 const PERIOD: Duration = Duration::from_millis(10);
+/// Probes are a second apart at best, and one that is lost must not end a job.
+const LEAST_TIMEOUT: Duration = Duration::from_secs(4);
 /// The longest wait for a connection at start-up, which the peer's kernel makes without the peer's help.
 const CONNECTING: Duration = Duration::from_secs(30);
 
@@ -35,17 +37,18 @@ pub struct Lifeline {
 
 impl Lifeline {
     /// Joins the ring. Another host reaches this PE at `address`, and counts as lost when its kernel has not answered
-    /// for `timeout`; never, if that is over 24 days. Collective: if it fails on one PE it fails on all.
+    /// for `timeout`: at least 4 seconds, and for ever if over 24 days. Collective: if it fails on one PE it fails on all.
     pub fn open(bootstrap: &dyn Bootstrap, hosts: &Hosts, address: IpAddr, timeout: Duration) -> Result<Self> {
         let (me, pes) = (bootstrap.rank(), bootstrap.size());
         let (previous, next) = ((me + pes - 1) % pes, (me + 1) % pes);
         let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll", errno));
-        let (neighbours, next_look) = Default::default();
+        let (timeout, (neighbours, next_look)) = (timeout.max(LEAST_TIMEOUT), Default::default());
         let mut lifeline = set.map(|set| Self { neighbours, set, me, pes, timeout, next_look, verdict: Ok(()) });
         if pes == 1 {
             return lifeline;
         }
-        let address = if hosts.host_of(previous) == hosts.host_of(me) { Ipv4Addr::LOCALHOST.into() } else { address };
+        let is_far = |pe| hosts.host_of(pe) != hosts.host_of(me);
+        let address = if is_far(previous) { address } else { Ipv4Addr::LOCALHOST.into() };
         let door = TcpListener::bind((address, 0)).and_then(|door| Ok((door.local_addr()?, door)));
         let door = door.map_err(|error| Error::os("listening for a neighbour's TCP connection", error));
         let door = door.and_then(|(address, door)| Ok((address, random_u64()?, door)));
@@ -54,7 +57,7 @@ impl Lifeline {
         let (_, secret, door) = door?;
 
         let mut add = |pe, stream: Result<TcpStream>| {
-            let added = lifeline.as_mut().map_err(|error| error.clone()).and_then(|it| it.add(pe, stream?));
+            let added = lifeline.as_mut().map_err(|error| error.clone()).and_then(|it| it.add(pe, stream?, is_far(pe)));
             allgather_outcome(bootstrap, added.map(|()| Vec::new()), &mut || ())
         };
         add(next, knock(next, &cards[next]))?;
@@ -65,14 +68,14 @@ impl Lifeline {
         lifeline
     }
 
-    fn add(&mut self, pe: Pe, stream: TcpStream) -> Result<()> {
+    fn add(&mut self, pe: Pe, stream: TcpStream, is_far: bool) -> Result<()> {
         let configure = || {
             stream.set_nonblocking(true)?;
-            if let Ok(millis) = i32::try_from(self.timeout.as_millis()) {
+            if let (true, Ok(millis)) = (is_far, i32::try_from(self.timeout.as_millis())) {
                 let interval = (self.timeout / 16).clamp(Duration::from_secs(1), Duration::from_secs(3600));
                 sockopt::set_tcp_keepidle(&stream, interval)?;
                 sockopt::set_tcp_keepintvl(&stream, interval)?;
-                sockopt::set_tcp_user_timeout(&stream, millis.max(1) as u32)?;
+                sockopt::set_tcp_user_timeout(&stream, millis as u32)?;
                 sockopt::set_socket_keepalive(&stream, true)?;
             }
             std::io::Result::Ok(epoll::add(&self.set, &stream, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)

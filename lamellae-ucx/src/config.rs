@@ -1,0 +1,58 @@
+//! What UCX is told.
+
+use std::time::Duration;
+
+use lamellae_core::{Hosts, Interface};
+
+/// How to open UCX.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// UCX's settings, by the names of their variables without `UCX_`, such as `("TLS", "tcp,self")`. They win over the
+    /// environment, which wins over this crate's defaults.
+    pub settings: Vec<(String, String)>,
+    /// How long a peer's host may fail to answer before it counts as lost; 60 seconds if unset. A PE that is only slow
+    /// or stopped never does. [`Duration::MAX`] waits for ever.
+    pub timeout: Option<Duration>,
+}
+
+impl Options {
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(Duration::from_secs(60))
+    }
+
+    /// The value that the user gave a setting.
+    pub(crate) fn given(&self, name: &str) -> Option<String> {
+        let set = self.settings.iter().rfind(|setting| setting.0 == name).map(|setting| setting.1.clone());
+        set.or_else(|| std::env::var(format!("UCX_{name}")).ok())
+    }
+
+    /// Our values for the settings that the user left alone.
+    pub(crate) fn defaults(&self, hosts: &Hosts, interface: &Interface) -> Vec<(String, String)> {
+        // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
+        let rdma = if hosts.num_hosts() > 1 { rdma_ports() } else { Vec::new() };
+        let devices = [rdma, vec![interface.name.clone()]].concat().join(",");
+        let keep_idle = format!("{}s", self.timeout().as_secs().clamp(1, i16::MAX as u64));
+        let defaults = [
+            ("NET_DEVICES", &*devices),
+            // Or else first contact across a cut link blocks.
+            ("TCP_CONN_NB", "y"),
+            ("TCP_KEEPIDLE", &keep_idle),
+            // A put or get over TCP takes a system call for each piece of this size.
+            ("TCP_TX_SEG_SIZE", "64K"),
+        ];
+        let defaults = defaults.into_iter().filter(|(name, _)| self.given(name).is_none());
+        // Old versions of UCX take a transport's settings only without its prefix, and new ones only with it.
+        let spellings = |name: &'static str| name.strip_prefix("TCP_").into_iter().chain([name]);
+        defaults.flat_map(|(name, value)| spellings(name).map(move |name| (name.into(), value.into()))).collect()
+    }
+}
+
+/// The ports of this host's RDMA devices, as UCX names them.
+fn rdma_ports() -> Vec<String> {
+    let list = |folder: &str| {
+        let entries = std::fs::read_dir(format!("/sys/class/infiniband/{folder}")).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+    };
+    list("").flat_map(|device| list(&format!("{device}/ports")).map(move |port| format!("{device}:{port}"))).collect()
+}

@@ -1,0 +1,248 @@
+//! Starting operations and reaping their completions. Everything here runs under the transport's lock.
+
+use std::rc::Rc;
+
+use lamellae_core::mail::wire::{self, Frame};
+use lamellae_core::{Atomic, Completion, Error, Lane, Lifeline, Pe, RemoteSegment, Result, Token};
+
+use crate::atomics;
+use crate::ffi::*;
+use crate::peers::Peers;
+use crate::requests::{Operation, Requests, StreamId};
+use crate::segments::Segments;
+use crate::worker::{MESSAGE, Worker};
+
+/// The longest single transfer, so that messages get their turn on the link.
+const MAX_CHUNK: usize = 16 << 20;
+
+/// The fields are dropped in the order that UCX needs: keys, then the worker, then the memory that it may use.
+pub(crate) struct Engine {
+    pub(crate) peers: Peers,
+    pub(crate) worker: Rc<Worker>,
+    pub(crate) requests: Requests,
+    pub(crate) segments: Segments,
+    pub(crate) lifeline: Lifeline,
+    pub(crate) me: Pe,
+    /// Every PE has finished its work, so a lost connection is only a peer that left first.
+    pub(crate) leaving: bool,
+    /// Something happened that a sleeping thread may be waiting for.
+    pub(crate) news: bool,
+}
+
+// SAFETY: the worker is in UCX's serialized mode, so any one thread at a time may use it. Every `Rc` and every handle
+// stays inside the engine, and moves with it.
+unsafe impl Send for Engine {}
+
+impl Engine {
+    /// Takes what an `_nbx` call returned, and returns whether the operation has finished already.
+    #[inline]
+    fn track(
+        &mut self,
+        returned: ucs_status_ptr_t,
+        pe: Pe,
+        stream: Option<StreamId>,
+        done: Option<&Completion>,
+    ) -> Result<bool> {
+        match immediate(returned) {
+            Some(UCS_OK) => Ok(true),
+            Some(status) => Err(self.blame(pe, status)),
+            None => {
+                let operation = Operation { pe, stream, token: done.map(Completion::begin), request: returned };
+                // SAFETY: the context gives each request room for a `usize`.
+                unsafe { returned.cast::<usize>().write_unaligned(self.requests.begin(operation)) };
+                Ok(false)
+            }
+        }
+    }
+
+    #[cold]
+    fn blame(&self, pe: Pe, status: ucs_status_t) -> Error {
+        let is_local = matches!(status, UCS_ERR_NO_MEMORY | UCS_ERR_INVALID_PARAM | UCS_ERR_UNSUPPORTED);
+        match explain(status) {
+            cause if is_local || pe == self.me => failure(format!("an operation on PE {pe} failed: {cause}")),
+            cause => Error::PeerFailed { pe, cause: format!("UCX lost its connection: {cause}") },
+        }
+    }
+
+    /// Starts a put, or else a get, and returns how many bytes it took on.
+    ///
+    /// # Safety
+    /// As for [`try_put`](lamellae_core::Context::try_put) or [`try_get`](lamellae_core::Context::try_get).
+    #[inline]
+    pub(crate) unsafe fn transfer(
+        &mut self,
+        put: bool,
+        stream: StreamId,
+        (&RemoteSegment { pe, route: [serial, base], .. }, offset): (&RemoteSegment, usize),
+        (buffer, len): (*mut u8, usize),
+        done: &Completion,
+    ) -> Result<usize> {
+        if !self.requests.has_room(pe) {
+            return Ok(0);
+        }
+        let ((endpoint, key), parameters) = (self.peers.route(pe, serial)?, self.worker.parameters());
+        let (ucp, len, address) = (self.worker.ucp, len.min(MAX_CHUNK), base + offset as u64);
+        // SAFETY: the caller vouches for both ranges, and the key was unpacked on this endpoint.
+        let returned = unsafe {
+            if put {
+                self.requests.note_write(stream, pe);
+                ucp.ucp_put_nbx(endpoint, buffer.cast(), len, address, key, &parameters)
+            } else {
+                ucp.ucp_get_nbx(endpoint, buffer.cast(), len, address, key, &parameters)
+            }
+        };
+        self.track(returned, pe, Some(stream), Some(done)).map(|_| len)
+    }
+
+    /// # Safety
+    /// As for [`try_atomic`](lamellae_core::Context::try_atomic).
+    pub(crate) unsafe fn atomic(
+        &mut self,
+        stream: StreamId,
+        (&RemoteSegment { pe, route: [serial, base], .. }, offset): (&RemoteSegment, usize),
+        atomic: Atomic,
+        fetch: Option<&Completion>,
+    ) -> Result<bool> {
+        let unsupported = || Error::Unsupported(format!("UCX has no atomic {:?} on {:?}", atomic.op, atomic.ty));
+        let native = atomics::translate(atomic).ok_or_else(unsupported)?;
+        if !self.requests.has_room(pe) {
+            return Ok(false);
+        }
+        let ((endpoint, key), mut parameters) = (self.peers.route(pe, serial)?, self.worker.parameters());
+        let words = &mut self.requests.next_buffers().words;
+        words.clear();
+        words.extend(native.words);
+        let (operand, reply) = (words.as_mut_ptr(), words.as_mut_ptr().wrapping_add(1));
+        parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        parameters.datatype = (atomic.ty.size() as u64) << UCP_DATATYPE_SHIFT | u64::from(UCP_DATATYPE_CONTIG);
+        if fetch.is_some() || native.must_fetch {
+            parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+            parameters.reply_buffer = reply.cast();
+        } else {
+            // Otherwise UCX 1.13 calls it complete even when it only joins a queue, which then has no bound.
+            parameters.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+            self.requests.note_write(stream, pe);
+        }
+        let (ucp, address) = (self.worker.ucp, base + offset as u64);
+        // SAFETY: the caller vouches for the word. The slot keeps both of ours until the operation ends.
+        unsafe {
+            let returned = ucp.ucp_atomic_op_nbx(endpoint, native.opcode, operand.cast(), 1, address, key, &parameters);
+            if let (true, Some(fetch)) = (self.track(returned, pe, Some(stream), fetch)?, fetch) {
+                self.requests.finished.push((fetch.begin(), reply.read()));
+            }
+        }
+        Ok(true)
+    }
+
+    /// A put or a plain atomic ends when its source is reusable, so each PE that was written to is flushed.
+    pub(crate) fn quiet(&mut self, only: Option<StreamId>, done: &Completion) -> Result<()> {
+        for stream in self.requests.streams(only) {
+            let mut from = 0;
+            while let Some(pe) = self.requests.take_written(stream, from) {
+                let endpoint = self.peers.endpoint(pe)?;
+                // SAFETY: the endpoint is open.
+                let returned = unsafe { self.worker.ucp.ucp_ep_flush_nbx(endpoint, &self.worker.parameters()) };
+                self.track(returned, pe, Some(stream), None)?;
+                from = pe;
+            }
+        }
+        self.requests.watch(only, done);
+        Ok(())
+    }
+
+    /// Sends `parts`, which add up to `len` bytes and fit in a message.
+    pub(crate) fn send(&mut self, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
+        let frame = self.worker.events.borrow().mailbox.message(pe, lane, len).filter(|_| self.requests.has_room(pe));
+        frame.map_or(Ok(false), |frame| self.send_frame(pe, frame, parts, len).map(|()| true))
+    }
+
+    fn send_frame(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]], len: usize) -> Result<()> {
+        let mut events = self.worker.events.borrow_mut();
+        events.mailbox.sent(pe, frame, len);
+        if pe == self.me {
+            self.news = true;
+            return events.mailbox.accept(pe, frame, parts);
+        }
+        let bytes = &mut self.requests.next_buffers().bytes;
+        bytes.clear();
+        bytes.extend_from_slice(&[0; wire::HEADER]);
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        wire::seal(bytes, events.job_key, self.me, frame);
+        drop(events);
+        let (endpoint, mut parameters) = (self.peers.endpoint(pe)?, self.worker.parameters());
+        parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+        parameters.flags = UCP_AM_SEND_FLAG_EAGER;
+        let (ucp, data, len) = (self.worker.ucp, bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the slot keeps the bytes until the operation ends.
+        let returned = unsafe { ucp.ucp_am_send_nbx(endpoint, MESSAGE, std::ptr::null(), 0, data, len, &parameters) };
+        self.track(returned, pe, None, None).map(drop)
+    }
+
+    pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
+        let mut events = self.worker.events.borrow_mut();
+        let (message, due) = (events.mailbox.take(lane), events.mailbox.take_due());
+        drop(events);
+        if let Some((pe, credit)) = due.filter(|_| !self.leaving) {
+            self.send_frame(pe, credit, &[], 0)?;
+        }
+        Ok(message)
+    }
+
+    /// Returns whether anything happened.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> Result<bool> {
+        // SAFETY: the worker is alive, and the events are not borrowed.
+        self.news |= unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } > 0;
+        self.reap()?;
+        self.lifeline.check().map(|()| self.news)
+    }
+
+    /// Deals with what the callbacks have seen.
+    #[inline]
+    pub(crate) fn reap(&mut self) -> Result<()> {
+        let mut events = self.worker.events.borrow_mut();
+        // A lost endpoint comes first, because UCX reports its flushes as having succeeded.
+        if let Some((endpoint, status)) = events.lost {
+            return Err(self.blame(self.peers.owner_of(endpoint), status));
+        }
+        while let Some((request, status)) = events.completed.pop() {
+            // SAFETY: the request is ours until it is freed, and `track` wrote its slot's index into it.
+            let index = unsafe { request.cast::<usize>().read_unaligned() };
+            if status != UCS_OK {
+                return Err(self.blame(self.requests.target_of(index).unwrap_or(self.me), status));
+            }
+            self.requests.end(index);
+            self.news = true;
+            // SAFETY: it has completed, so freeing it runs no callback.
+            unsafe { self.worker.ucp.ucp_request_free(request) };
+        }
+        events.corrupt.take().map_or(Ok(()), Err)
+    }
+
+    /// Returns whether the descriptors will announce the next event.
+    pub(crate) fn arm(&mut self) -> Result<bool> {
+        self.lifeline.check_now()?;
+        // UCX may be armed only after a pass that found nothing.
+        if self.poll()? {
+            return Ok(false);
+        }
+        // SAFETY: the worker is alive, and the events are not borrowed.
+        match unsafe { self.worker.ucp.ucp_worker_arm(self.worker.handle()) } {
+            // Arming has used up the event, which another sleeper may have been counting on.
+            UCS_ERR_BUSY => self.news = true,
+            status => check("ucp_worker_arm", status)?,
+        }
+        Ok(!self.news)
+    }
+
+    /// Gives up on every operation, and returns their tokens. The worker is never driven again. It stays, so that keys
+    /// can be destroyed before their endpoints, unless a network card may still be using a caller's buffer.
+    pub(crate) fn close(&mut self) -> Vec<Token> {
+        // SAFETY: each request is ours, and may be released before it completes.
+        let tokens = self.requests.abandon(|request| unsafe { self.worker.ucp.ucp_request_free(request) });
+        if !tokens.is_empty() {
+            self.worker.destroy();
+        }
+        tokens
+    }
+}

@@ -1,0 +1,154 @@
+//! The endpoint to each PE and the keys of its segments, both made on first use.
+
+use std::ptr::{NonNull, null_mut};
+use std::rc::Rc;
+
+use lamellae_core::{Error, Pe, Result};
+
+use crate::ffi::*;
+use crate::segments::Key;
+use crate::worker::Worker;
+
+/// How many keys of one PE are kept while nobody has them attached. Each large message attaches its sender's pool.
+const IDLE_KEYS: usize = 4;
+/// A longer mapping is not kept, because it holds on to its memory after the owner has destroyed the segment.
+const IDLE_MAPPING: u64 = 64 << 20;
+
+/// An unpacked remote key.
+pub(crate) struct Rkey {
+    worker: Rc<Worker>,
+    handle: ucp_rkey_h,
+}
+
+impl Rkey {
+    /// Where `address` of the owner is in this process, if it is mapped here. It is for as long as this key lives.
+    pub(crate) fn pointer(&self, address: u64) -> Option<NonNull<u8>> {
+        let mut local = null_mut();
+        // SAFETY: the key is alive.
+        let status = unsafe { self.worker.ucp.ucp_rkey_ptr(self.handle, address, &mut local) };
+        NonNull::new(local.cast()).filter(|_| status == UCS_OK)
+    }
+}
+
+impl Drop for Rkey {
+    fn drop(&mut self) {
+        // A key that outlives its worker is leaked, along with its mapping.
+        if !self.worker.handle().is_null() {
+            // SAFETY: the key's operations are over, and its endpoint is open.
+            unsafe { self.worker.ucp.ucp_rkey_destroy(self.handle) };
+        }
+    }
+}
+
+struct Attachment {
+    serial: u64,
+    len: u64,
+    users: usize,
+    packed: Vec<u8>,
+    rkey: Option<Rkey>,
+    mapped: Option<NonNull<u8>>,
+}
+
+struct Peer {
+    address: Vec<u8>,
+    endpoint: Option<NonNull<ucp_ep>>,
+    attachments: Vec<Attachment>,
+}
+
+pub(crate) struct Peers {
+    me: Pe,
+    all: Vec<Peer>,
+    worker: Rc<Worker>,
+}
+
+impl Peers {
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: impl Iterator<Item = Vec<u8>>) -> Self {
+        let all = addresses.map(|address| Peer { address, endpoint: None, attachments: Vec::new() }).collect();
+        Self { me, all, worker }
+    }
+
+    #[inline]
+    pub(crate) fn endpoint(&mut self, pe: Pe) -> Result<ucp_ep_h> {
+        self.all[pe].endpoint.map_or_else(|| self.connect(pe), |endpoint| Ok(endpoint.as_ptr()))
+    }
+
+    #[cold]
+    fn connect(&mut self, pe: Pe) -> Result<ucp_ep_h> {
+        let (peer, mut endpoint) = (&mut self.all[pe], null_mut());
+        // UCX's mode for peer failures is not used: it rules out some transports, and in UCX 1.22 all atomics. The
+        // handler hears of a broken connection even so, and the lifeline of the rest.
+        let parameters = ucp_ep_params_t {
+            field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER).into(),
+            address: peer.address.as_ptr().cast(),
+            err_handler: self.worker.error_handler(),
+            ..Default::default()
+        };
+        // SAFETY: the address is a worker's, as the bootstrap delivered it.
+        match unsafe { self.worker.ucp.ucp_ep_create(self.worker.handle(), &parameters, &mut endpoint) } {
+            UCS_OK => peer.endpoint = NonNull::new(endpoint),
+            status => {
+                let fix = "if it is alive, check that UCX_TLS and UCX_NET_DEVICES leave a way to it";
+                return Err(Error::PeerFailed {
+                    pe,
+                    cause: format!("UCX cannot reach it: {}; {fix}", explain(status)),
+                });
+            }
+        }
+        Ok(endpoint)
+    }
+
+    pub(crate) fn owner_of(&self, endpoint: ucp_ep_h) -> Pe {
+        self.all.iter().position(|peer| peer.endpoint == NonNull::new(endpoint)).unwrap_or(self.me)
+    }
+
+    pub(crate) fn unpack(&mut self, pe: Pe, packed: &[u8]) -> Result<Rkey> {
+        let (endpoint, mut handle) = (self.endpoint(pe)?, null_mut());
+        // SAFETY: the endpoint is open, and `packed` is the whole of a key that its PE packed.
+        match unsafe { self.worker.ucp.ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut handle) } {
+            UCS_OK => Ok(Rkey { worker: self.worker.clone(), handle }),
+            status => Err(failure(format!("cannot attach a segment of PE {pe}: {}", explain(status)))),
+        }
+    }
+
+    /// Returns where the segment is in this process, if `may_map` and UCX can map it.
+    pub(crate) fn attach(&mut self, pe: Pe, key: &Key<'_>, may_map: bool) -> Result<Option<NonNull<u8>>> {
+        if let Some(known) = self.all[pe].attachments.iter_mut().find(|known| known.serial == key.serial) {
+            known.users += 1;
+            return Ok(known.mapped);
+        }
+        let no_room = |error| match error {
+            Error::Backend { message, .. } => Error::OutOfMemory { requested: key.len as usize, detail: message },
+            other => other,
+        };
+        let rkey = may_map.then(|| self.unpack(pe, key.packed).map_err(no_room)).transpose()?;
+        let mapped = rkey.as_ref().and_then(|rkey| rkey.pointer(key.base));
+        let (serial, len, packed) = (key.serial, key.len, key.packed.to_vec());
+        self.all[pe].attachments.push(Attachment { serial, len, users: 1, packed, rkey, mapped });
+        Ok(mapped)
+    }
+
+    pub(crate) fn detach(&mut self, pe: Pe, serial: u64) {
+        let attachments = &mut self.all[pe].attachments;
+        attachments.iter_mut().filter(|it| it.serial == serial).for_each(|it| it.users -= 1);
+        attachments.retain(|it| it.users > 0 || it.mapped.is_none() || it.len <= IDLE_MAPPING);
+        if attachments.iter().filter(|it| it.users == 0).count() > IDLE_KEYS {
+            attachments.iter().position(|it| it.users == 0).map(|oldest| attachments.remove(oldest));
+        }
+    }
+
+    /// The endpoint and key for an operation on an attached segment.
+    #[inline]
+    pub(crate) fn route(&mut self, pe: Pe, serial: u64) -> Result<(ucp_ep_h, ucp_rkey_h)> {
+        let index = self.all[pe].attachments.iter().position(|it| it.serial == serial);
+        let index =
+            index.ok_or_else(|| failure(format!("an operation names a segment of PE {pe} that is not attached")))?;
+        let handle = match &self.all[pe].attachments[index] {
+            Attachment { rkey: Some(rkey), .. } => rkey.handle,
+            Attachment { packed, .. } => {
+                let rkey = self.unpack(pe, &packed.clone())?;
+                self.all[pe].attachments[index].rkey.insert(rkey).handle
+            }
+        };
+        Ok((self.endpoint(pe)?, handle))
+    }
+}

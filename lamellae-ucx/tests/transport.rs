@@ -1,0 +1,160 @@
+//! The transport contract and its failures, with threads as PEs. They share a host, so TCP stays on loopback.
+
+use std::sync::mpsc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use lamellae_core::bootstrap::Threads;
+use lamellae_core::{
+    Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
+    Error, Lane, RemoteSegment, Segment, conformance,
+};
+use lamellae_ucx::{Options, Ucx};
+
+const TCP: &str = "tcp,self";
+const SHARED_MEMORY: &str = "sm,self";
+
+fn options(transports: &str) -> Options {
+    let mut options = Options::default();
+    options.settings = vec![("TLS".into(), transports.into())];
+    options.timeout = Some(Duration::from_secs(1));
+    options
+}
+
+/// Runs `pe` on `pes` threads and returns their results in rank order. Panics if one panics, or after 60 seconds.
+fn job<T: Send + 'static>(pes: usize, pe: impl Fn(&Threads) -> T + Copy + Send + 'static) -> Vec<T> {
+    let start = |bootstrap: Threads| {
+        let (sender, receiver) = mpsc::channel();
+        std::thread::spawn(move || sender.send(pe(&bootstrap)).is_ok());
+        receiver
+    };
+    let results: Vec<_> = Threads::group(pes).into_iter().map(start).collect();
+    results.iter().map(|result| result.recv_timeout(Duration::from_secs(60)).expect("a PE hung or panicked")).collect()
+}
+
+/// Makes a segment on every PE, and attaches them all.
+fn share(ucx: &Ucx, bootstrap: &dyn Bootstrap, len: usize) -> (Segment, Vec<RemoteSegment>) {
+    let segment = ucx.create_segment(len).unwrap();
+    let keys = bootstrap.allgather(&segment.key, &mut || drop(ucx.poll())).unwrap();
+    let parts = keys.iter().enumerate().map(|(pe, key)| ucx.attach(pe, key).unwrap()).collect();
+    bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
+    (segment, parts)
+}
+
+fn conforms(transports: &'static str) {
+    for pes in [1, 2, 3, 8] {
+        job(pes, move |bootstrap| {
+            let ucx = Ucx::open(bootstrap, &options(transports)).unwrap();
+            assert_eq!((ucx.name(), ucx.bytes_moved()), ("ucx", 0));
+            for part in share(&ucx, bootstrap, 4096).1 {
+                assert_eq!(part.direct.is_some(), transports == SHARED_MEMORY || part.pe == ucx.my_pe());
+            }
+            assert_eq!(conformance::run(&ucx).unwrap().not_run, ["own collectives"]);
+            assert!(ucx.bytes_moved() > 1 << 20 && ucx.atomic_op_avail(AtomicType::I32, AtomicOp::Sub));
+            assert!(AtomicType::ALL.iter().all(|&ty| ucx.atomic_avail(ty)));
+        });
+    }
+}
+
+#[test]
+fn tcp_conforms() {
+    conforms(TCP);
+}
+
+#[test]
+fn shared_memory_conforms() {
+    conforms(SHARED_MEMORY);
+}
+
+#[test]
+fn transports_that_are_missing_or_do_not_meet_are_an_error_on_every_pe() {
+    for (transports, words) in [([TCP, "nonesuch"], "UCX_TLS"), ([TCP, SHARED_MEMORY], "UCX cannot reach it")] {
+        for error in job(2, move |bootstrap| Ucx::open(bootstrap, &options(transports[bootstrap.rank()])).unwrap_err())
+        {
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_forced_shutdown_reaches_every_pe_and_leaves_mappings_in_place() {
+    for transports in [TCP, SHARED_MEMORY] {
+        job(6, move |bootstrap| {
+            let ucx = Ucx::open(bootstrap, &options(transports)).unwrap();
+            let (_, parts) = share(&ucx, bootstrap, 4096);
+            if ucx.my_pe() == 2 {
+                ucx.force_shutdown();
+            }
+            let error = Blocking::new(&ucx).and_then(|link| link.receive(Lane::Bulk)).unwrap_err();
+            assert!(
+                matches!((ucx.my_pe(), &error), (2, Error::Closed) | (_, Error::PeerFailed { pe: 2, .. })),
+                "{error}"
+            );
+            assert_eq!((ucx.poll(), ucx.shutdown()), (Err(error.clone()), Err(error)));
+            // SAFETY: the segments are still attached, and nobody writes to them.
+            assert!(parts.iter().filter_map(|part| part.direct).all(|byte| unsafe { byte.read() } == 0));
+        });
+    }
+}
+
+#[test]
+fn a_peer_that_does_not_poll_holds_up_no_other_and_is_waited_for_until_it_dies() {
+    job(3, |bootstrap| {
+        let (start, ucx) = (Instant::now(), Ucx::open(bootstrap, &options(TCP)).unwrap());
+        let (_, parts) = share(&ucx, bootstrap, 1 << 20);
+        let (link, other) = (Blocking::new(&ucx).unwrap(), Blocking::new(&ucx).unwrap());
+        let (data, mut room, add) =
+            (vec![1; 1 << 20], vec![0; 1 << 20], Atomic::new(AtomicType::U64, AtomicOp::Add, 1));
+        let [transfers, quiet] = [(); 2].map(|()| Completion::new());
+        // SAFETY: every range is inside its segment, and the buffers outlive the transport's failure.
+        unsafe {
+            link.put(&parts[1], 0, &[1]).and_then(|()| link.quiet()).and_then(|()| ucx.barrier()).unwrap();
+            bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
+            if ucx.my_pe() == 1 {
+                return std::thread::sleep(Duration::from_secs(3));
+            }
+            std::thread::sleep(Duration::from_millis(300));
+            assert!(link.context().try_atomic(&parts[1], 0, add, Some(&transfers)).unwrap());
+            assert!(link.context().try_get(&parts[1], 0, room.as_mut_ptr(), room.len(), &transfers).unwrap() > 0);
+            while link.context().try_put(&parts[1], 0, data.as_ptr(), data.len(), &transfers).unwrap() > 0 {}
+            link.context().quiet(&quiet).unwrap();
+            other.put(&parts[2 - ucx.my_pe()], 0, &data).and_then(|()| other.quiet()).unwrap();
+        }
+        let error = ucx.shutdown().unwrap_err();
+        assert!(matches!(error, Error::PeerFailed { pe: 1, .. }) && start.elapsed().as_secs() >= 3, "{error}");
+        assert_eq!([transfers.status(), quiet.status()], [Poll::Ready(Err(error.clone())), Poll::Ready(Err(error))]);
+    });
+}
+
+#[test]
+fn attaching_again_maps_nothing_new_and_a_damaged_key_is_refused() {
+    job(2, |bootstrap| {
+        let ucx = Ucx::open(bootstrap, &options(SHARED_MEMORY)).unwrap();
+        let (segment, other) = (ucx.create_segment(4096).unwrap(), 1 - ucx.my_pe());
+        let key = &bootstrap.allgather(&segment.key, &mut || ()).unwrap()[other];
+        assert!((0..key.len()).all(|len| ucx.attach(other, &key[..len]).is_err()));
+        assert!(ucx.attach(other, &segment.key).is_err(), "a key was accepted for the wrong PE");
+        let first = ucx.attach(other, key).unwrap();
+        // SAFETY: it was just attached, and is not used.
+        unsafe { ucx.detach(&first) };
+        // This would be likely to take the address, if that were free.
+        ucx.create_segment(4096).unwrap();
+        assert_eq!(ucx.attach(other, key).unwrap().direct, first.direct);
+        ucx.shutdown().unwrap();
+    });
+}
+
+#[test]
+fn staggered_shutdowns_never_fail() {
+    for transports in [TCP, SHARED_MEMORY] {
+        job(4, move |bootstrap| {
+            for round in 0..5 {
+                let ucx = Ucx::open(bootstrap, &options(transports)).unwrap();
+                let link = Blocking::new(&ucx).unwrap();
+                (0..4).for_each(|pe| link.send(pe, Lane::Bulk, &[0; 20_000]).unwrap());
+                std::thread::sleep(Duration::from_millis(((ucx.my_pe() + round) % 4 * 5) as u64));
+                ucx.shutdown().unwrap();
+            }
+        });
+    }
+}
