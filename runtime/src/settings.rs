@@ -14,7 +14,7 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_OFI_PROVIDER", "", "the libfabric provider; unset: the best one found"),
     ("LAMELLAE_OFI_DOMAIN", "", "the libfabric domain or interface; unset: the best one found"),
     ("LAMELLAE_ROFI_ARENA", "", "all the memory that a PE can share over ROFI; unset: half of the host's"),
-    ("LAMELLAE_LINK_SECONDS", "60", "a PE that does not answer over the network for this long counts as dead"),
+    ("LAMELLAE_LINK_SECONDS", "60", "a host that does not answer over the network for this long counts as lost"),
     ("LAMELLAE_HEAP_SIZE", "1M", "the first pool of each heap; more are added on demand"),
     ("LAMELLAE_WORKERS", "0", "threads that run handlers in parallel; 0: whichever thread is waiting"),
     ("LAMELLAE_QUEUE_SIZE", "512K", "each shared-memory message queue"),
@@ -41,15 +41,18 @@ pub enum Backend {
     Libfabric,
     /// TCP through the ROFI library (feature `rofi`).
     Rofi,
+    /// Any network that UCX drives (feature `ucx`).
+    Ucx,
 }
 
 impl Backend {
     /// Each backend, with its name, its feature and whether that is on.
-    pub(crate) const ALL: [(Self, &str, &str, bool); 4] = [
+    pub(crate) const ALL: [(Self, &str, &str, bool); 5] = [
         (Self::Local, "local", "shmem", cfg!(feature = "shmem")),
         (Self::Shmem, "shmem", "shmem", cfg!(feature = "shmem")),
         (Self::Libfabric, "libfabric", "libfabric", cfg!(feature = "libfabric")),
         (Self::Rofi, "rofi", "rofi", cfg!(feature = "rofi")),
+        (Self::Ucx, "ucx", "ucx", cfg!(feature = "ucx")),
     ];
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -103,7 +106,6 @@ pub(crate) type Overrides = BTreeMap<&'static str, String>;
 pub(crate) struct Ofi {
     pub(crate) provider: Option<String>,
     pub(crate) domain: Option<String>,
-    pub(crate) timeout: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -124,6 +126,8 @@ pub(crate) struct Settings {
     pub(crate) node_shortcut: bool,
     #[cfg_attr(not(any(feature = "libfabric", feature = "rofi")), expect(dead_code))]
     pub(crate) ofi: Ofi,
+    #[cfg_attr(not(any(feature = "libfabric", feature = "rofi", feature = "ucx")), expect(dead_code))]
+    pub(crate) link_time: Duration,
     #[cfg_attr(not(feature = "rofi"), expect(dead_code))]
     pub(crate) rofi_arena: Option<usize>,
     pub(crate) heap_size: usize,
@@ -168,10 +172,10 @@ impl Settings {
             ofi: Ofi {
                 provider: text(overrides, "LAMELLAE_OFI_PROVIDER"),
                 domain: text(overrides, "LAMELLAE_OFI_DOMAIN"),
-                timeout: Duration::from_secs(get(overrides, "LAMELLAE_LINK_SECONDS", |text| {
-                    number(text, 1, 31_536_000)
-                })? as u64),
             },
+            link_time: Duration::from_secs(
+                get(overrides, "LAMELLAE_LINK_SECONDS", |text| number(text, 1, 31_536_000))? as u64,
+            ),
             rofi_arena: optional(overrides, "LAMELLAE_ROFI_ARENA", |text| size(text, "1M", "64T"))?,
             heap_size: get(overrides, "LAMELLAE_HEAP_SIZE", |text| size(text, "4K", "1T"))?,
             workers: get(overrides, "LAMELLAE_WORKERS", |text| number(text, 0, 1024))?,

@@ -1,10 +1,10 @@
 //! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
 
-use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, NAMESPACES, Need, ROFI};
+use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX};
 use crate::row::Row;
 
 /// The features that take a system library.
-const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("rofi", ROFI)];
+const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("rofi", ROFI)];
 /// The other features of `lamellae`.
 const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu"];
 /// The tests that hold on every backend and under every launcher of processes.
@@ -31,7 +31,7 @@ pub fn rows() -> Vec<Row> {
     // Every row that takes a feature shares this build, which has each network whose library is installed.
     let networks = NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| feature);
     let full = Build { features: networks.chain(OTHER_FEATURES).copied().collect::<Vec<_>>().join(" ") };
-    [lints(), one_host(&full), libfabric(&full), rofi(&full), gpu(&full)].concat()
+    [lints(), one_host(&full), libfabric(&full), ucx(&full), rofi(&full), gpu(&full)].concat()
 }
 
 fn lints() -> Vec<Row> {
@@ -49,6 +49,12 @@ fn lints() -> Vec<Row> {
             .needs(&all),
     ];
     rows.extend(NETWORKS.iter().map(|(feature, need)| alone(feature).needs(&[*need])));
+    rows.push(Row::new(
+        "a missing library's package is named",
+        "export PKG_CONFIG_LIBDIR=/nonexistent PKG_CONFIG_PATH= && \
+         cargo check -q -p lamellae-libfabric-sys 2>&1 | grep 'Install `libfabric-dev`' && \
+         cargo check -q -p lamellae-ucx-sys 2>&1 | grep 'Install `libucx-dev`'",
+    ));
     rows.extend(OTHER_FEATURES.iter().map(|feature| alone(feature)));
     rows
 }
@@ -68,6 +74,7 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem", plain.suite(EVERYTHING)).on("8", "self").long(),
         Row::new("shmem", plain.suite(&format!("{EVERYTHING} pmi_conform"))).on("1 3", "hydra"),
         Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi"),
+        Row::new("one binary with every backend", full.suite("networks::")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",
             format!("TEST_SMALL_SHM=1 {small_shm} {}", plain.suite("--test-threads 1 portable:: launched::")),
@@ -93,6 +100,12 @@ fn mixed(full: &Build, backend: &str) -> Row {
         .needs(&[NAMESPACES])
 }
 
+fn links(full: &Build, backend: &str) -> Row {
+    let command =
+        format!("{} xtask/two-hosts with {}", only(backend), full.suite("--ignored --test-threads 1 links::"));
+    Row::new(format!("{backend}, a cut link and a stopped PE"), command).on("2 4", RUN).needs(&[NAMESPACES, NFTABLES])
+}
+
 fn libfabric(full: &Build) -> Vec<Row> {
     let over = |provider: &str, filters: &str| {
         let command = format!("{} LAMELLAE_OFI_PROVIDER={provider} {}", only("libfabric"), full.suite(filters));
@@ -112,6 +125,7 @@ fn libfabric(full: &Build) -> Vec<Row> {
         default(EVERYTHING).on("2", "hydra").long(),
         default("launched::").on("2", "openmpi"),
         mixed(full, "libfabric"),
+        links(full, "libfabric"),
         Row::new(
             "libfabric tcp, gpu stand-ins",
             format!("LAMELLAE_BACKEND=libfabric LAMELLAE_OFI_PROVIDER=tcp {}", full.test("--test gpu")),
@@ -119,6 +133,42 @@ fn libfabric(full: &Build) -> Vec<Row> {
         .long(),
     ];
     rows.map(|row| row.needs(&[LIBFABRIC])).into()
+}
+
+fn ucx(full: &Build) -> Vec<Row> {
+    let over = |transport: &str, subject: &str, filters: &str| {
+        let command = format!("{} UCX_TLS={transport},self {}", only("ucx"), full.suite(filters));
+        Row::new(format!("ucx {transport}{subject}"), command)
+    };
+    let alone = Row::new("ucx alone: conformance, lost peers", "cargo test -q -p lamellae-ucx");
+    let apart = format!("{} xtask/two-hosts with {}", only("ucx"), full.suite(EVERYTHING));
+    let newest = format!(
+        "new=$PWD/target/ucx-1.22 && (test -d $new/lib || micromamba create -q -y -p $new -c conda-forge ucx=1.22) && \
+         export LD_LIBRARY_PATH=$new/lib && {} && {} && PKG_CONFIG_PATH=$new/lib/pkgconfig {}",
+        over("tcp", "", EVERYTHING).script,
+        over("sm", "", EVERYTHING).script,
+        alone.script,
+    );
+    let rows = [
+        alone,
+        over("tcp", "", EVERYTHING).on("3", RUN),
+        over("tcp", "", EVERYTHING).on("1 2 5 8", RUN).long(),
+        over("tcp", "", EVERYTHING).on("2", "hydra").long(),
+        over("tcp", "", "launched::").on("2", "openmpi"),
+        over("tcp", ", 4 GiB transfers, 500 restarts", "--ignored slow::").on("3", RUN).long(),
+        over("sm", "", EVERYTHING).on("2", RUN),
+        over("sm", "", EVERYTHING).on("1 3 5 8", RUN).long(),
+        Row::new("ucx tcp and sm, two hosts", apart).on("4", RUN).needs(&[NAMESPACES]).long(),
+        mixed(full, "ucx"),
+        links(full, "ucx"),
+        Row::new(
+            "ucx tcp, gpu stand-ins",
+            format!("LAMELLAE_BACKEND=ucx UCX_TLS=tcp,self {}", full.test("--test gpu")),
+        )
+        .long(),
+        Row::new("ucx 1.22: tcp, sm, and alone", newest).on("3", RUN).needs(&[MICROMAMBA]).long(),
+    ];
+    rows.map(|row| row.needs(&[UCX])).into()
 }
 
 fn rofi(full: &Build) -> Vec<Row> {

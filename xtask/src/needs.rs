@@ -20,6 +20,13 @@ pub const LIBFABRIC: Need = Need {
     packages: "libfabric-dev libclang-dev pkg-config gcc",
     besides: "",
 };
+pub const UCX: Need = Need {
+    probe: "pkg-config --exists ucx && /sbin/ldconfig -p | grep -q libclang",
+    packages: "libucx-dev libclang-dev pkg-config",
+    besides: "",
+};
+pub const MICROMAMBA: Need = Need { probe: "command -v micromamba", packages: "", besides: "install micromamba" };
+pub const NFTABLES: Need = Need { probe: "command -v nft", packages: "nftables", besides: "" };
 pub const ROFI: Need = Need {
     probe: "pkg-config --exists libfabric && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so",
     packages: "",
@@ -40,7 +47,7 @@ pub const GPU: Need = Need {
     besides: "no GPU here; take `cargo xtask gpu-bundle` to a host that has one",
 };
 
-const ALL: &[Need] = &[LIBFABRIC, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
+const ALL: &[Need] = &[LIBFABRIC, UCX, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
 
 impl Need {
     pub fn is_met(&self) -> bool {

@@ -68,6 +68,11 @@ fn info() -> String {
         ),
         Err(error) => text.push_str(&format!("No providers: {error}\n")),
     }
+    #[cfg(feature = "ucx")]
+    match lamellae_ucx::version() {
+        Ok(version) => text.push_str(&format!("UCX {version}; `ucx_info -d` lists its transports and devices\n")),
+        Err(error) => text.push_str(&format!("No UCX: {error}\n")),
+    }
     #[cfg(feature = "rofi")]
     match lamellae_rofi::providers() {
         Ok(providers) => {

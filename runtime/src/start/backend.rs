@@ -43,8 +43,10 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         }
         Some(backend) => backend,
         None if hosts == 1 && cfg!(feature = "shmem") => Backend::Shmem,
-        None if cfg!(all(feature = "rofi", not(feature = "libfabric"))) => Backend::Rofi,
-        None => Backend::Libfabric,
+        // libfabric drives the most kinds of RDMA hardware, and ROFI the fewest.
+        None if cfg!(feature = "libfabric") => Backend::Libfabric,
+        None if cfg!(feature = "ucx") => Backend::Ucx,
+        None => Backend::Rofi,
     };
     match backend {
         #[cfg(feature = "shmem")]
@@ -55,26 +57,32 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         Backend::Libfabric => {
             let mut options = lamellae_libfabric::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
-            options.timeout = Some(settings.ofi.timeout);
+            options.timeout = Some(settings.link_time);
             with_shortcut(Arc::new(lamellae_libfabric::Libfabric::open(bootstrap, &options)?), bootstrap, settings)
+        }
+        #[cfg(feature = "ucx")]
+        Backend::Ucx => {
+            let mut options = lamellae_ucx::Options::default();
+            options.timeout = Some(settings.link_time);
+            with_shortcut(Arc::new(lamellae_ucx::Ucx::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[cfg(feature = "rofi")]
         Backend::Rofi => {
             let mut options = lamellae_rofi::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
-            (options.timeout, options.arena) = (settings.ofi.timeout, settings.rofi_arena);
+            (options.timeout, options.arena) = (settings.link_time, settings.rofi_arena);
             with_shortcut(Arc::new(lamellae_rofi::Rofi::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[allow(unreachable_patterns, reason = "it depends on the features")]
         _ => Err(Error::Startup(format!(
-            "this build has no backend for PEs on {hosts} host(s); build it with the `{}` feature",
-            if hosts > 1 { "libfabric" } else { "shmem" }
+            "this build has no backend for PEs on {hosts} host(s); build it with the {} feature",
+            if hosts > 1 { "`libfabric` or `ucx`" } else { "`shmem`" }
         ))),
     }
 }
 
 /// Adds shared memory to `network` for the PEs that share a host, unless the settings say not to. Collective.
-#[cfg(any(feature = "libfabric", feature = "rofi"))]
+#[cfg(any(feature = "libfabric", feature = "rofi", feature = "ucx"))]
 #[cfg_attr(not(feature = "shmem"), expect(unused_variables))]
 fn with_shortcut(
     network: Arc<dyn Transport>,

@@ -3,7 +3,7 @@
 mod backend;
 mod builder;
 mod cores;
-#[cfg(all(feature = "shmem", any(feature = "libfabric", feature = "rofi")))]
+#[cfg(all(feature = "shmem", any(feature = "libfabric", feature = "rofi", feature = "ucx")))]
 mod hybrid;
 mod identity;
 mod life;

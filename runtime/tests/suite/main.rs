@@ -27,6 +27,8 @@ mod concurrent;
 mod faults;
 /// These test our own launcher, start-up, and the limits of shared memory.
 mod host;
+mod links;
+mod networks;
 /// These test what only the ROFI backend does.
 #[cfg(all(feature = "rofi", feature = "shmem"))]
 mod rofi;

@@ -17,16 +17,6 @@ fn a_full_arena_is_an_error_on_every_pe_and_the_job_goes_on() {
 }
 
 #[test]
-fn a_shared_memory_job_loads_neither_rofi_nor_libfabric() {
-    let job = observe(Builder::new().backend(Backend::Shmem), 2, |_| {
-        let maps = std::fs::read_to_string("/proc/self/maps")?;
-        assert!(!maps.contains("librofi.so") && !maps.contains("libfabric.so"));
-        Ok(())
-    });
-    assert!(job.status.success(), "{job:?}");
-}
-
-#[test]
 #[ignore = "needs TEST_LAUNCHER=openmpi and the `pmix` feature"]
 fn a_launcher_with_only_pmix_is_refused() {
     let job = observe(Builder::new().backend(Backend::Rofi), 2, |_| Ok(()));

@@ -1,0 +1,72 @@
+//! What a network backend makes of a cut link and of a stopped PE. Run these one at a time, under `xtask/two-hosts`.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use lamellae::{Builder, Bytes, Sum};
+
+use crate::harness::{check_finished, observe};
+
+const LINK_TIME: Duration = Duration::from_secs(4);
+
+fn builder() -> Builder {
+    assert!(std::env::var_os("TEST_HOSTS").is_some(), "not run: this test needs the hosts of xtask/two-hosts");
+    Builder::new().link_time(LINK_TIME)
+}
+
+/// Runs `nft` on the second host.
+fn firewall(commands: &str) {
+    let mut nft = Command::new(std::env::var_os("TEST_WRAPPER").unwrap());
+    assert!(nft.env("PMI_RANK", "1").args(["nft", commands]).status().unwrap().success(), "nft {commands}");
+}
+
+message!(Ballast(_bytes: Bytes) -> () = |_| {});
+
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_cut_link_ends_the_job_after_the_link_time() {
+    let start = Instant::now();
+    let job = observe(builder(), 2, |world| {
+        let region = world.region::<u8>(100_000)?;
+        for round in 0.. {
+            if round == 20 && world.my_pe() == 1 {
+                // Packets vanish, and neither kernel is told.
+                firewall(
+                    "add table inet cut; add chain inet cut input { type filter hook input priority 0; policy drop; }",
+                );
+            }
+            region.put_all(0, &[1; 100_000])?;
+            world.barrier()?;
+        }
+        Ok(())
+    });
+    let took = start.elapsed();
+    firewall("delete table inet cut");
+    assert!(!job.status.success() && job.stderr.contains("has not answered for 4s"), "{job:?}");
+    // The last probe that was answered may be a second older than the cut.
+    assert!(took >= LINK_TIME - Duration::from_secs(1), "{took:?}");
+}
+
+#[test]
+#[ignore = "needs two hosts"]
+fn a_stopped_pe_is_waited_for() {
+    let job = observe(builder(), 4, |world| {
+        let (region, start) = (world.region::<u8>(8 << 20)?, Instant::now());
+        world.barrier()?;
+        if world.my_pe() == 1 {
+            let script = format!("kill -STOP $PPID; sleep {}; kill -CONT $PPID", 2 * LINK_TIME.as_secs());
+            assert!(Command::new("sh").args(["-c", &script]).status()?.success());
+        } else {
+            // This is more than the sockets hold, and for some PEs it is the first contact.
+            std::thread::sleep(Duration::from_millis(500));
+            world.send(1, Ballast(vec![0; 20_000].into()))?;
+            region.at(1).put(0, &vec![7; 8 << 20])?;
+        }
+        world.quiesce()?;
+        assert!(start.elapsed() >= 2 * LINK_TIME && region.at(1).get_value((8 << 20) - 1)? == 7);
+        assert_eq!(world.all_reduce(1, Sum)?, 4);
+        Ok(())
+    });
+    assert!(job.status.success(), "{job:?}");
+    check_finished(&job.stdout, 4);
+}
