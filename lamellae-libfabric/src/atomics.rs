@@ -11,11 +11,8 @@ pub(crate) fn all() -> impl Iterator<Item = (AtomicType, AtomicOp)> {
 
 /// libfabric's type, operation and operand for `atomic`, if it has any.
 pub(crate) fn translate(atomic: Atomic) -> Option<(fi_datatype, fi_op, u64)> {
-    // Bits have no type, and libfabric would compare floats by value. Unsigned sums and products wrap as signed ones
-    // do, and more hardware has them.
-    let signless =
-        atomic.op.is_bitwise() || !atomic.ty.is_float() && !matches!(atomic.op, AtomicOp::Min | AtomicOp::Max);
-    let datatype = match if signless { atomic.ty.unsigned() } else { atomic.ty } {
+    let atomic = atomic.canonical();
+    let datatype = match atomic.ty {
         AtomicType::U32 => ffi::FI_UINT32,
         AtomicType::I32 => ffi::FI_INT32,
         AtomicType::F32 => ffi::FI_FLOAT,
@@ -28,7 +25,7 @@ pub(crate) fn translate(atomic: Atomic) -> Option<(fi_datatype, fi_op, u64)> {
         AtomicOp::Load => ffi::FI_ATOMIC_READ,
         AtomicOp::Store => ffi::FI_ATOMIC_WRITE,
         AtomicOp::CompareExchange => ffi::FI_CSWAP,
-        AtomicOp::Add | AtomicOp::Sub => ffi::FI_SUM,
+        AtomicOp::Add => ffi::FI_SUM,
         AtomicOp::Mul => ffi::FI_PROD,
         AtomicOp::Min => ffi::FI_MIN,
         AtomicOp::Max => ffi::FI_MAX,
@@ -37,10 +34,5 @@ pub(crate) fn translate(atomic: Atomic) -> Option<(fi_datatype, fi_op, u64)> {
         AtomicOp::Xor => ffi::FI_BXOR,
         _ => return None,
     };
-    let operand = match atomic.op {
-        AtomicOp::Sub if atomic.ty.is_float() => atomic.operand ^ 1 << (8 * atomic.ty.size() - 1),
-        AtomicOp::Sub => atomic.operand.wrapping_neg(),
-        _ => atomic.operand,
-    };
-    Some((datatype, op, operand))
+    Some((datatype, op, atomic.operand))
 }

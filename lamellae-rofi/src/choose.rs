@@ -15,7 +15,6 @@ use crate::{Options, failure};
 const STREAMS: [&str; 2] = ["tcp", "net"];
 /// Variables that make those providers write memory outside ROFI's calls.
 const ASYNCHRONOUS: [&str; 3] = ["FI_OFI_RXM_DATA_AUTO_PROGRESS", "FI_TCP_IO_URING", "FI_NET_IO_URING"];
-const LOOPBACK: &str = "lo";
 
 /// A libfabric provider on one interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,23 +100,20 @@ fn asked_family(name: &str) -> String {
 }
 
 /// The provider to use, and the two arguments of `rofi_init` that make ROFI take it.
-pub(crate) fn pick(offers: &[Provider], options: &Options, one_host: bool) -> Result<(Provider, [Option<String>; 2])> {
+pub(crate) fn pick(
+    offers: &[Provider],
+    provider: Option<&str>,
+    domain: &str,
+) -> Result<(Provider, [Option<String>; 2])> {
     let fits = |offer: &&Provider| {
-        let is_loopback = offer.domain == LOOPBACK;
-        offer.is_usable()
-            && options.provider.as_ref().is_none_or(|name| asked_family(name) == offer.family())
-            && options.domain.as_ref().map_or(is_loopback == one_host, |domain| *domain == offer.domain)
-            && (one_host || !is_loopback)
+        offer.is_usable() && offer.domain == domain && provider.is_none_or(|name| asked_family(name) == offer.family())
     };
     let Some(wanted) = offers.iter().find(fits) else {
         let list = offers.iter().map(Provider::to_string).collect::<Vec<_>>().join(", ");
         return Err(failure(format!(
-            "no usable provider (asked for provider {}, domain {}): it needs {} on {}, and libfabric offers it {}. \
-             FI_PROVIDER, if set, hides the others",
-            options.provider.as_deref().unwrap_or("any"),
-            options.domain.as_deref().unwrap_or("any"),
-            STREAMS.join(" or "),
-            if one_host { "loopback or on the named domain" } else { "an interface that reaches other hosts" },
+            "no usable provider: it needs {} on {domain}, and libfabric offers it {}. Name a provider and a domain that \
+             fit; FI_PROVIDER, if set, hides the others",
+            provider.map_or(STREAMS.join(" or "), asked_family),
             if list.is_empty() { "nothing" } else { &list },
         )));
     };
@@ -142,33 +138,29 @@ pub(crate) fn pick(offers: &[Provider], options: &Options, one_host: bool) -> Re
 mod tests {
     use super::*;
 
-    fn pick_from(provider: Option<&str>, domain: Option<&str>, one_host: bool) -> Result<String> {
+    fn pick_from(provider: Option<&str>, domain: &str) -> Result<String> {
         let all = ["verbs mlx5_0", "tcp eth10", "tcp eth1", "tcp lo", "net eth10", "net eth1", "net lo"];
         let offers = all.map(|offer| offer.split_once(' ').unwrap());
         let offers = offers.map(|(name, domain)| Provider { name: format!("{name};ofi_rxm"), domain: domain.into() });
-        let options =
-            Options { provider: provider.map(Into::into), domain: domain.map(Into::into), ..Options::default() };
-        check(&options)?;
-        pick(&offers, &options, one_host).map(|(provider, names)| format!("{provider} by {names:?}"))
+        check(&Options { provider: provider.map(Into::into), ..Options::default() })?;
+        pick(&offers, provider, domain).map(|(provider, names)| format!("{provider} by {names:?}"))
     }
 
     #[test]
-    fn one_host_stays_on_loopback_and_many_leave_it() {
-        assert_eq!(pick_from(None, None, true).unwrap(), r#"tcp;ofi_rxm on lo by [None, Some("lo")]"#);
-        assert_eq!(pick_from(None, None, false).unwrap(), r#"tcp;ofi_rxm on eth10 by [None, Some("eth10")]"#);
-        assert_eq!(pick_from(Some("net"), None, false).unwrap(), r#"net;ofi_rxm on eth10 by [Some("net"), None]"#);
+    fn rofi_gets_the_one_name_that_leads_to_the_choice() {
+        assert_eq!(pick_from(None, "lo").unwrap(), r#"tcp;ofi_rxm on lo by [None, Some("lo")]"#);
+        assert_eq!(pick_from(Some("net"), "eth10").unwrap(), r#"net;ofi_rxm on eth10 by [Some("net"), None]"#);
     }
 
     #[test]
     fn what_rofi_would_get_wrong_is_refused() {
-        for (provider, domain, one_host, words) in [
-            (Some("verbs"), None, false, "libfabric backend"),
-            (None, Some("mlx5_0"), false, "no usable provider"),
-            (None, Some("lo"), false, "reaches other hosts"),
-            (Some("net"), None, true, "FI_PROVIDER=net,ofi_rxm"),
-            (None, Some("eth1"), false, "FI_TCP_IFACE=eth1"),
+        for (provider, domain, words) in [
+            (Some("verbs"), "mlx5_0", "libfabric backend"),
+            (None, "mlx5_0", "no usable provider"),
+            (Some("net"), "lo", "FI_PROVIDER=net,ofi_rxm"),
+            (None, "eth1", "FI_TCP_IFACE=eth1"),
         ] {
-            let error = pick_from(provider, domain, one_host).unwrap_err().to_string();
+            let error = pick_from(provider, domain).unwrap_err().to_string();
             assert!(error.contains(words), "{error}");
         }
     }

@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use lamellae_core::{Error, FdSleeper, Lane, Pe, Result};
+use lamellae_core::{Error, FdSleeper, Lane, Lifeline, Pe, Result};
 use parking_lot::Mutex;
 
 use crate::mailbox::Mailbox;
-use crate::sockets::Sockets;
+use crate::sockets::{Sockets, loss};
 use crate::wire::Wire;
 
 /// The provider reads ahead and handles a few dozen requests per round, so it may have work when its sockets have none.
 /// After traffic, this many rounds pass before anybody sleeps.
 const SETTLING: u32 = 6;
+
+/// How long goodbyes that have been sent may take to arrive.
+const LAST_GOODBYES: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -29,6 +32,9 @@ pub(crate) struct Engine {
     pub(crate) mailbox: Mailbox,
     pub(crate) phase: Phase,
     ended: Option<Error>,
+    lifeline: Lifeline,
+    /// When the lifeline first had bad news.
+    alarmed: Option<Instant>,
     /// Rounds since the last traffic.
     calm: u32,
     /// The lanes whose waiting mail sleepers have been woken for.
@@ -45,8 +51,7 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub(crate) fn new(me: Pe, pes: usize, wire: Wire, mailbox: Mailbox, sockets: Arc<Sockets>) -> Result<Self> {
-        let engine = Engine { wire, mailbox, phase: Phase::Open, ended: None, calm: 0, announced: [false; _] };
+    pub(crate) fn new(me: Pe, pes: usize, engine: Engine, sockets: Arc<Sockets>) -> Result<Self> {
         Ok(Self { engine: Mutex::new(engine), sockets, sleeper: FdSleeper::new()?, me, pes, bytes: AtomicU64::new(0) })
     }
 
@@ -64,6 +69,7 @@ impl Shared {
             }
             Ok(value)
         });
+        let outcome = outcome.map_err(|error| engine.lifeline.cut(error));
         let (finished, mut failed) = (std::mem::take(&mut engine.wire.finished), Vec::new());
         if let Err(error) = &outcome {
             (engine.ended, failed) = (Some(error.clone()), engine.wire.abandon());
@@ -100,10 +106,11 @@ impl Shared {
                     engine.settle();
                 }
                 if engine.phase != Phase::Parted || !engine.mailbox.has_said_goodbye(pe) {
-                    return Err(self.sockets.loss(pe));
+                    return Err(loss(pe));
                 }
                 self.sockets.forget(pe);
             }
+            engine.check_lifeline()?;
             engine.wire.flush();
             let happened = self.notice(engine)? || news.traffic;
             engine.calm = if happened { 0 } else { engine.calm.saturating_add(1) };
@@ -129,7 +136,7 @@ impl Shared {
         engine.ended.is_none() && engine.calm >= SETTLING && !lanes.iter().any(|&lane| engine.mailbox.has_mail(lane))
     }
 
-    /// The longest that a thread may sleep. Work can still be hiding in the provider, but seldom and not for long.
+    /// The longest that a thread may sleep. Neither the lifeline nor work that is hiding in the provider wakes it.
     pub(crate) fn nap(&self) -> Duration {
         Duration::from_millis(if self.engine.lock().calm < 64 { 1 } else { 100 })
     }
@@ -146,6 +153,17 @@ impl Shared {
 }
 
 impl Engine {
+    pub(crate) fn new(wire: Wire, mailbox: Mailbox, lifeline: Lifeline) -> Self {
+        Self { wire, mailbox, phase: Phase::Open, ended: None, lifeline, alarmed: None, calm: 0, announced: [false; _] }
+    }
+
+    /// A neighbour that leaves in good order breaks the lifeline too, but then every goodbye is already on its way.
+    fn check_lifeline(&mut self) -> Result<()> {
+        let Err(error) = self.lifeline.check() else { return Ok(()) };
+        let is_early = self.alarmed.get_or_insert_with(Instant::now).elapsed() < LAST_GOODBYES;
+        if self.phase == Phase::Parted && is_early { Ok(()) } else { Err(error) }
+    }
+
     /// Lets the provider finish with what it holds.
     pub(crate) fn settle(&self) {
         (0..SETTLING).for_each(|_| self.wire.flush());

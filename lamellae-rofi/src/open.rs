@@ -7,7 +7,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use lamellae_core::bootstrap::allgather_outcome;
-use lamellae_core::{AtomicOp, AtomicType, Bootstrap, Caps, Error, Hosts, MessageBarrier, Pe, Result};
+use lamellae_core::{
+    AtomicOp, AtomicType, Bootstrap, Caps, Error, Hosts, Interface, Lifeline, MessageBarrier, Pe, Result,
+};
 use lamellae_rofi_sys::libfabric::keeping_signal_handlers;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
@@ -15,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::arena::{Arena, Segments};
 use crate::calls::Calls;
-use crate::engine::Shared;
+use crate::engine::{Engine, Shared};
 use crate::mailbox::{self, Mailbox};
 use crate::sockets::{self, Sockets};
 use crate::wire::{BEACON, Wire};
@@ -27,12 +29,12 @@ use crate::{Provider, Rofi, choose, failure};
 pub struct Options {
     /// libfabric's provider: `tcp` or `net`. By default, the first that libfabric offers.
     pub provider: Option<String>,
-    /// The network interface. By default, loopback if the job is on one host, and else the first other one.
+    /// The network interface. By default, loopback if the job is on one host, and else one that the hosts share.
     pub domain: Option<String>,
     /// The bytes that all of a PE's segments may add up to. It is address space: a page takes memory once it is touched.
     /// By default, half of the host's memory or a quarter of `ulimit -v`. Every PE gets the least that any asks for.
     pub arena: Option<usize>,
-    /// A peer whose host does not answer for this long has failed. Start-up may take as long, and at least 10 seconds.
+    /// A peer whose host does not answer for this long, at least 4 seconds, has failed. Start-up may take as long, at least 10.
     /// By default, a minute.
     pub timeout: Duration,
 }
@@ -56,11 +58,14 @@ impl Rofi {
     /// launcher's job, nothing else may use that socket meanwhile, and the call succeeds only once in a process.
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
+        let interface = Interface::choose(bootstrap, &hosts, options.domain.as_deref().as_slice())?;
+        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout)?;
         let (calls, arena, sockets, provider) = if pes == 1 {
             choose::check(options)?;
-            (None, Arena::new(arena_len(options, pes))?, Sockets::new(pes, options.timeout)?, None)
+            (None, Arena::new(arena_len(options, pes))?, Sockets::new(pes)?, None)
         } else {
-            let (calls, arena, sockets, provider) = join(bootstrap, options, hosts.num_hosts() == 1)?;
+            let domain = options.domain.as_ref().unwrap_or(&interface.name);
+            let (calls, arena, sockets, provider) = join(bootstrap, options, &hosts, domain)?;
             (Some(calls), arena, sockets, Some(provider))
         };
         let mut caps = Caps::new(mailbox::MAX_MESSAGE);
@@ -71,7 +76,8 @@ impl Rofi {
         }
         let (arena, sockets) = (Arc::new(arena), Arc::new(sockets));
         let wire = Wire::new(me, pes, calls, arena.clone(), sockets.clone());
-        let shared = Arc::new(Shared::new(me, pes, wire, Mailbox::new(me, pes, arena.clone()), sockets)?);
+        let engine = Engine::new(wire, Mailbox::new(me, pes, arena.clone()), lifeline);
+        let shared = Arc::new(Shared::new(me, pes, engine, sockets)?);
         let segments = Mutex::new(Segments::new(mailbox::reserved(pes)..arena.len));
         Ok(Self { shared, arena, segments, hosts, caps, provider, barrier: MessageBarrier::default() })
     }
@@ -102,18 +108,26 @@ fn check_launcher(me: Pe, pes: usize) -> Result<()> {
     }
 }
 
-fn join(bootstrap: &dyn Bootstrap, options: &Options, one_host: bool) -> Result<(Calls, Arena, Sockets, Provider)> {
+fn join(
+    bootstrap: &dyn Bootstrap,
+    options: &Options,
+    hosts: &Hosts,
+    domain: &str,
+) -> Result<(Calls, Arena, Sockets, Provider)> {
     let (me, pes) = (bootstrap.rank(), bootstrap.size());
     let prepare = || {
         check_launcher(me, pes).and_then(|()| choose::check(options))?;
+        if domain == "lo" && hosts.num_hosts() > 1 {
+            return Err(failure("the domain `lo` cannot reach other hosts; name another, or none"));
+        }
         // If ROFI could not map the arena on one PE, the others would wait for it.
         let len = Arena::new(arena_len(options, pes))?.len;
         // ROFI ignores a failure to open its endpoint, and then crashes.
         let spare =
             (0..SPARE_FILES + 3 * pes).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect::<Result<Vec<_>, _>>();
         drop(spare.map_err(|errno| Error::os("opening as many files as ROFI needs", errno))?);
-        let choice = choose::pick(&choose::offers()?, options, one_host)?;
-        Ok((len, choice, sockets::connections()?, Sockets::new(pes, options.timeout)?))
+        let choice = choose::pick(&choose::offers()?, options.provider.as_deref(), domain)?;
+        Ok((len, choice, sockets::connections()?, Sockets::new(pes)?))
     };
     let prepared: Result<_> = prepare();
     let offer =

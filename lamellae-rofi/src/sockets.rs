@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::time::Duration;
 
 use lamellae_core::{Error, Pe, Result};
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::{Shutdown, getpeername, getsockname, sockopt};
+use rustix::net::{Shutdown, getpeername, getsockname};
 
 use crate::failure;
 
@@ -32,11 +31,15 @@ pub(crate) fn connections() -> Result<BTreeMap<String, RawFd>> {
     Ok(entries.flatten().filter_map(describe).collect())
 }
 
+/// The error for a connection that has ended.
+pub(crate) fn loss(pe: Pe) -> Error {
+    Error::PeerFailed { pe, cause: "its connection ended: it died or gave up".into() }
+}
+
 pub(crate) struct Sockets {
     epoll: OwnedFd,
     /// A copy of the descriptor of each peer's connection, which outlasts the provider's.
     peers: Vec<Option<OwnedFd>>,
-    timeout: Duration,
 }
 
 /// What the connections have to report.
@@ -49,9 +52,9 @@ pub(crate) struct News {
 
 impl Sockets {
     /// Watches nothing yet.
-    pub(crate) fn new(pes: usize, timeout: Duration) -> Result<Self> {
+    pub(crate) fn new(pes: usize) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll_create", errno))?;
-        Ok(Self { epoll, peers: (0..pes).map(|_| None).collect(), timeout })
+        Ok(Self { epoll, peers: (0..pes).map(|_| None).collect() })
     }
 
     /// Watches the one of `mine` whose other end is a line of `theirs`, the connections of `pe`.
@@ -70,14 +73,9 @@ impl Sockets {
         };
         // SAFETY: the caller's promise.
         let socket = unsafe { BorrowedFd::borrow_raw(fd) };
-        let share = |part: u32| (self.timeout / part).clamp(Duration::from_secs(1), Duration::from_secs(30_000));
         let set_up = || {
             // A child that held the connection open would hide this PE's death.
             rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::CLOEXEC)?;
-            sockopt::set_tcp_user_timeout(socket, self.timeout.as_millis().clamp(1, i32::MAX as u128) as u32)?;
-            sockopt::set_tcp_keepidle(socket, share(2))?;
-            sockopt::set_tcp_keepintvl(socket, share(8))?;
-            sockopt::set_socket_keepalive(socket, true)?;
             // Data counts for as long as it is unread, but room only when it appears, which takes two entries.
             let copy = rustix::io::fcntl_dupfd_cloexec(socket, 0)?;
             epoll::add(&self.epoll, &copy, EventData::new_u64(pe as u64), EventFlags::IN | EventFlags::RDHUP)?;
@@ -112,23 +110,9 @@ impl Sockets {
             rustix::event::poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&NOW))
         }) {
             Ok(0) => Ok(()),
-            Ok(_) => Err(self.loss(pe)),
+            Ok(_) => Err(loss(pe)),
             Err(errno) => Err(Error::os("poll", errno)),
         }
-    }
-
-    /// The error for a connection that has ended.
-    pub(crate) fn loss(&self, pe: Pe) -> Error {
-        use rustix::io::Errno;
-        let cause = match self.peers[pe].as_ref().map(sockopt::socket_error) {
-            Some(Ok(Err(Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH))) => format!(
-                "it has not answered for {:?}: its host or the link is down, or it stopped polling. If it is only slow, \
-                 raise the timeout",
-                self.timeout
-            ),
-            _ => "its connection ended: it died, gave up, or cannot be reached".into(),
-        };
-        Error::PeerFailed { pe, cause }
     }
 
     /// Stops reporting a peer that has left in good order.

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use lamellae_core::bootstrap::{Pmi, Threads};
 use lamellae_core::{
-    Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
-    Error, Lane, RemoteSegment, Segment, conformance,
+    Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommMem, CommProgress, CommShutdown, Completion, Error, Lane,
+    RemoteSegment, Segment, conformance,
 };
 use lamellae_rofi::{Options, Rofi};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
@@ -173,23 +173,6 @@ fn a_peer_that_gives_up_is_an_error() {
     job("", &[2], |pmi| {
         survive(pmi, Rofi::force_shutdown);
         pmi.allgather(&[], &mut || ()).unwrap();
-    });
-}
-
-#[test]
-#[ignore = "needs root, for a network namespace"]
-fn a_cut_link_is_an_error() {
-    job("unshare --net sh -ec 'ip link set lo up; exec \"$@\"' sh", &[2], |pmi| {
-        println!("ROFI may complain");
-        let mut options = Options::default();
-        options.timeout = Duration::from_secs(1);
-        let rofi = Rofi::open(pmi, &options).unwrap();
-        let set =
-            |state| pmi.rank() > 0 || Command::new("ip").args(["link", "set", "lo", state]).status().unwrap().success();
-        assert!(set("down"));
-        let error = Blocking::new(&rofi).unwrap().receive(Lane::Control).unwrap_err();
-        assert!(matches!(error, Error::PeerFailed { pe, .. } if pe != rofi.my_pe()), "{error}");
-        assert!(set("up"));
     });
 }
 

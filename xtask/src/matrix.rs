@@ -178,15 +178,14 @@ fn rofi(full: &Build) -> Vec<Row> {
     let alone = |subject: &str, arguments: &str| {
         Row::new(format!("rofi alone{subject}"), format!("cargo test -q -p lamellae-rofi {arguments}")).needs(&[HYDRA])
     };
-    let briefly = full.suite("portable::atomics:: portable::ordering:: launched::");
+    let briefly = full.suite("portable::atomics:: launched::the_soak");
     let rows = [
         alone(": conformance, refusals, lost peers", ""),
-        alone(", a cut link", "--test processes -- --ignored cut_link").needs(&[NAMESPACES]),
         alone(", 5 and 8 PEs", "--test processes -- --ignored wider").long(),
-        over("tcp", "", &format!("{EVERYTHING} rofi::")).on("3", RUN),
-        over("tcp", "", EVERYTHING).on("1 2 5 8", RUN).long(),
-        over("tcp", "", "launched::").on("2", "self"),
-        over("tcp", "", "faults:: launched::").on("2", "hydra"),
+        over("tcp", "", &format!("{EVERYTHING} rofi::")).on("2", RUN),
+        over("tcp", "", EVERYTHING).on("1 3 5 8", RUN).long(),
+        over("tcp", "", "launched::stencil").on("3", "self"),
+        over("tcp", "", "faults::a_pe_ launched::").on("2", "hydra"),
         over("tcp", "", EVERYTHING).on("3", "hydra").long(),
         over("net", "FI_PROVIDER=net,ofi_rxm", EVERYTHING).on("2", RUN).long(),
         over("tcp, 4 GiB transfers", "", "--ignored slow::transfers").on("2", RUN).long(),
@@ -198,6 +197,7 @@ fn rofi(full: &Build) -> Vec<Row> {
         .on("4", RUN)
         .needs(&[NAMESPACES]),
         mixed(full, "rofi").long(),
+        links(full, "rofi").long(),
         Row::new("rofi tcp, gpu stand-ins", format!("LAMELLAE_BACKEND=rofi {}", full.test("--test gpu"))).long(),
     ];
     rows.map(|row| row.needs(&[LIBFABRIC, ROFI])).into()

@@ -35,7 +35,12 @@ fn no_backend_takes_a_signal() {
     if is_job() {
         be_a_pe(Builder::new(), program);
     }
-    let backends = [("shmem", true), ("libfabric", cfg!(feature = "libfabric")), ("ucx", cfg!(feature = "ucx"))];
+    let backends = [
+        ("shmem", true),
+        ("libfabric", cfg!(feature = "libfabric")),
+        ("ucx", cfg!(feature = "ucx")),
+        ("rofi", cfg!(feature = "rofi")),
+    ];
     for (backend, _) in backends.into_iter().filter(|backend| backend.1) {
         let job = finish(command(&program, 2).env("LAMELLAE_BACKEND", backend).spawn().unwrap(), b"");
         assert!(job.status.success(), "{backend}: {job:?}");
