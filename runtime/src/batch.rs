@@ -5,87 +5,73 @@ use std::task::Poll;
 
 use crate::progress::may_wait;
 use crate::runtime::Runtime;
-use crate::{Error, Pending, Result, Team};
+use crate::{Pending, Result, Team};
 
 /// Sorts requests by owner, one *round* at a time.
 pub(crate) trait Dealer {
-    /// An owner's answers, in the order of its requests.
-    type Answers: IntoIterator<IntoIter: Default>;
+    /// The answer to one request, and an owner's answers in the order of its requests.
+    type Answer;
+    type Answers: Default;
 
     /// How many rounds may be under way. With one, each owner gets its requests in order.
     const WINDOW: usize;
 
-    /// Whether there are any answers.
-    const FETCHES: bool;
-
     /// Takes requests until an owner has enough for a message, and returns whether there may be more. If they have
-    /// answers, it lists the owner of each. After an error, those taken before it are still to be sent.
-    fn deal(&mut self, owners: &mut Vec<u32>) -> Result<bool>;
+    /// answers, it notes in `order` where each went. After an error, those taken before it are still to be sent.
+    fn deal(&mut self, order: &mut Vec<u32>) -> Result<bool>;
 
     /// Sends `pe` its requests, if it has any.
     fn send(&mut self, pe: usize) -> Option<Pending<Self::Answers>>;
+
+    /// Passes on the answers that each PE gave to a round, in the order of the requests.
+    fn merge(&self, order: &[u32], answers: Vec<Self::Answers>, results: &mut impl Extend<Self::Answer>);
 }
 
 struct Round<A> {
-    owners: Vec<u32>,
+    order: Vec<u32>,
     calls: Vec<(usize, Pending<A>)>,
 }
 
-type Answer<D> = <<D as Dealer>::Answers as IntoIterator>::Item;
-
 /// Runs a batch. Even if it fails, nothing is under way when it returns.
-pub(crate) async fn stream<D: Dealer>(team: &Team, mut dealer: D, results: &mut impl Extend<Answer<D>>) -> Result<()> {
+pub(crate) async fn stream<D: Dealer>(team: &Team, mut dealer: D, results: &mut impl Extend<D::Answer>) -> Result<()> {
     let (me, pes) = (team.my_pe(), team.num_pes());
-    let (mut rounds, mut spare) = (VecDeque::with_capacity(D::WINDOW), Vec::new());
-    let mut failure = None;
-    let dealt = loop {
-        let mut owners = std::mem::take(&mut spare);
-        owners.clear();
-        let more = dealer.deal(&mut owners);
-        if rounds.len() == D::WINDOW
-            && let Some(oldest) = rounds.pop_front()
-        {
-            spare = finish::<D>(oldest, pes, &mut failure, results).await;
+    let (mut rounds, mut spare) = (VecDeque::<Round<D::Answers>>::with_capacity(D::WINDOW), Vec::new());
+    // The next round, once it has been dealt; whether there may be more after it; and the first call that failed.
+    let (mut dealt, mut more, mut failure) = (None, Ok(true), None);
+    loop {
+        if dealt.is_none() && failure.is_none() && more == Ok(true) {
+            spare.clear();
+            more = dealer.deal(&mut spare);
+            dealt = Some(std::mem::take(&mut spare));
         }
-        if failure.is_some() {
-            break Ok(());
+        if let Some(order) = dealt.take_if(|_| rounds.len() < D::WINDOW && failure.is_none()) {
+            // Each PE starts with its neighbour, and does its own share while the others' travel.
+            let mut calls: Vec<_> = (me + 1..pes).chain(0..me).filter_map(|pe| Some((pe, dealer.send(pe)?))).collect();
+            failure = team.rt.flush().err();
+            calls.extend(dealer.send(me).map(|call| (me, call)));
+            rounds.push_back(Round { order, calls });
+            if more == Ok(true) {
+                failure = failure.or(breathe(&team.rt).await.err());
+            }
+            continue;
         }
-        // Each PE starts with its neighbour, and does its own share while the others' travel.
-        let mut calls: Vec<_> = (me + 1..pes).chain(0..me).filter_map(|pe| Some((pe, dealer.send(pe)?))).collect();
-        let flushed = team.rt.flush();
-        calls.extend(dealer.send(me).map(|call| (me, call)));
-        rounds.push_back(Round { owners, calls });
-        match flushed.and(more) {
-            Ok(true) => failure = breathe(&team.rt).await.err(),
-            over => break over.map(drop),
+        let Some(Round { order, calls }) = rounds.pop_front() else { return failure.map_or(more.map(drop), Err) };
+        let mut answers: Vec<_> = (0..pes).map(|_| D::Answers::default()).collect();
+        failure = failure.or(finish_all(calls, |pe, answer| answers[pe] = answer).await.err());
+        if failure.is_none() {
+            dealer.merge(&order, answers, results);
         }
-    };
-    for round in rounds {
-        finish::<D>(round, pes, &mut failure, results).await;
+        spare = order;
     }
-    failure.map_or(dealt, Err)
 }
 
-/// Awaits a round and, unless something has failed, passes on its answers. Returns its list of owners for reuse.
-async fn finish<D: Dealer>(
-    Round { owners, calls }: Round<D::Answers>,
-    pes: usize,
-    failure: &mut Option<Error>,
-    results: &mut impl Extend<Answer<D>>,
-) -> Vec<u32> {
-    let mut answers = Vec::with_capacity(calls.len());
-    for (pe, call) in calls {
-        match call.await {
-            Ok(answer) => answers.push((pe, answer)),
-            Err(error) => drop(failure.get_or_insert(error)),
-        }
+/// Awaits every call, even after one has failed, and passes each output to `take`.
+pub(crate) async fn finish_all<K, R>(calls: Vec<(K, Pending<R>)>, mut take: impl FnMut(K, R)) -> Result<()> {
+    let mut outcome = Ok(());
+    for (key, call) in calls {
+        outcome = outcome.and(call.await.map(|output| take(key, output)));
     }
-    if D::FETCHES && failure.is_none() {
-        let mut queues: Vec<_> = (0..pes).map(|_| Default::default()).collect();
-        answers.into_iter().for_each(|(pe, answer)| queues[pe] = answer.into_iter());
-        results.extend(owners.iter().map(|&pe| queues[pe as usize].next().expect("an owner answers every request")));
-    }
-    owners
+    outcome
 }
 
 /// Lets this PE serve others in the middle of a long piece of work.

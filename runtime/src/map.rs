@@ -156,10 +156,10 @@ struct LookUps<'a, K, V, I> {
 }
 
 impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Dealer for LookUps<'_, K, V, I> {
+    type Answer = Option<V>;
     type Answers = Vec<Option<V>>;
 
     const WINDOW: usize = 4;
-    const FETCHES: bool = true;
 
     fn deal(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
         Ok(self.keys.any(|key| {
@@ -173,6 +173,11 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Dealer for Loo
     fn send(&mut self, pe: usize) -> Option<Pending<Self::Answers>> {
         let keys = Some(std::mem::take(&mut self.hands[pe])).filter(|keys| !keys.is_empty())?;
         Some(self.map.team().call_async(pe, Get(self.map.clone(), keys)))
+    }
+
+    fn merge(&self, owners: &[u32], answers: Vec<Self::Answers>, results: &mut impl Extend<Option<V>>) {
+        let mut answers: Vec<_> = answers.into_iter().map(Vec::into_iter).collect();
+        results.extend(owners.iter().map(|&pe| answers[pe as usize].next().flatten()));
     }
 }
 

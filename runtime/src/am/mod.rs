@@ -120,7 +120,7 @@ impl Team {
     }
 
     #[track_caller]
-    pub(crate) fn call_borrowed<A: Am>(&self, pe: usize, message: &A) -> Pending<A::Output> {
+    fn call_borrowed<A: Am>(&self, pe: usize, message: &A) -> Pending<A::Output> {
         Pending::start(|| self.rt.start_call(self.to_world(pe)?, message))
     }
 

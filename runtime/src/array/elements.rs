@@ -3,8 +3,9 @@
 use std::any::type_name;
 use std::borrow::Borrow;
 
+use super::deck::{BLOCK, Deck};
 use super::mode::Rules;
-use super::request::{Deck, Hand, Load, access, apply};
+use super::request::{Load, access, apply, prefetch};
 use super::shard::View;
 use super::{Array, Mode, Writable};
 use crate::batch::{Discard, stream};
@@ -57,9 +58,8 @@ impl<T: Element> View<T> {
     #[inline(never)]
     #[track_caller]
     fn ask<U: Update<T, Operand: Element>>(&self, pe: usize, offset: usize, operand: U::Operand) -> Pending<T> {
-        let submit = move |view: &Self| {
-            view.submit::<U, true>(pe, &mut Hand::one(offset, operand)).map(view.rt(), |old| old.0[0])
-        };
+        let submit =
+            move |view: &Self| view.submit::<U, true>(pe, &[offset], &[operand]).map(view.rt(), |old| old.0[0]);
         if self.rules != Rules::GloballyLocked {
             return submit(self);
         }
@@ -89,34 +89,24 @@ impl<T: Element> View<T> {
     }
 
     /// Loads straight from every PE's memory, if the mode allows that and all of it is mapped here.
-    fn gather(&self, indices: &mut impl Iterator<Item = usize>, results: &mut impl Extend<T>) -> Result<bool> {
+    fn gather(&self, requests: &mut impl Iterator<Item = (usize, ())>, results: &mut impl Extend<T>) -> Result<bool> {
         let (shard, pes) = (&*self.shard, self.team().num_pes());
         if !self.rules.are_one_sided() {
             return Ok(false);
         }
         let parts = (0..pes).map(|pe| shard.data.at(pe).mapped()).collect::<Result<Option<Vec<_>>>>()?;
         let Some(parts) = parts else { return Ok(false) };
-        let (spread, start, len, mut outside) = (shard.spread, self.start, self.len, None);
-        let mut values = Vec::with_capacity((16 << 10) / size_of::<T>() + 1);
+        let (mut block, mut places) = ([0; BLOCK], [std::ptr::null(); BLOCK]);
         loop {
-            let mut count = 0;
-            for (value, index) in values.spare_capacity_mut().iter_mut().zip(&mut *indices) {
-                if index >= len {
-                    outside = Some(index);
-                    break;
-                }
-                let (pe, offset) = spread.locate(start + index);
-                // SAFETY: the place of an element of the array, which the mode says that nobody is writing.
-                value.write(unsafe { parts[pe].add(offset).read() });
-                count += 1;
-            }
-            let is_last = count < values.capacity();
-            // SAFETY: that many have been written.
-            unsafe { values.set_len(count) };
-            results.extend(values.iter().copied());
-            values.clear();
-            if is_last {
-                return outside.map_or(Ok(true), |index| Err(self.outside(index, 1)));
+            let (count, outside) = self.take::<Load>(requests, &mut block, &mut [(); BLOCK]);
+            shard.spread.locate_each(&block[..count], &mut places, |place, pe, offset| {
+                *place = parts[pe].cast_const().wrapping_add(offset);
+                prefetch(*place);
+            });
+            // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
+            results.extend(places[..count].iter().map(|place| unsafe { place.read() }));
+            if count < block.len() {
+                return outside.map_or(Ok(true), Err);
             }
         }
     }
@@ -164,11 +154,11 @@ impl<T: Element, M: Mode> Array<T, M> {
         results: &mut impl Extend<T>,
     ) -> Result<()> {
         self.view.check_may_wait("batch_load")?;
-        let mut indices = indices.into_iter().map(|index| *index.borrow());
-        if self.view.gather(&mut indices, results)? {
+        let mut requests = loads(indices.into_iter());
+        if self.view.gather(&mut requests, results)? {
             return Ok(());
         }
-        self.view.wait("batch_load", self.view.batch::<Load, true>(loads(indices), results))
+        self.view.wait("batch_load", self.view.batch::<Load, true>(requests, results))
     }
 
     /// Starts a [`batch_load`](Self::batch_load).

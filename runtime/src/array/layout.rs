@@ -90,6 +90,31 @@ impl Spread {
         (pe, round * block.value + within)
     }
 
+    /// Calls `visit` with each of `outputs`, and the owner and offset of the index beside it.
+    #[inline(always)]
+    pub(super) fn locate_each<O>(
+        &self,
+        indices: &[usize],
+        outputs: &mut [O],
+        mut visit: impl FnMut(&mut O, usize, usize),
+    ) {
+        // A loop for each rule, in which the rule is a constant.
+        macro_rules! with {
+            ($rule:expr) => {{
+                let spread = Self { rule: $rule, ..*self };
+                for (&index, output) in indices.iter().zip(outputs) {
+                    let (pe, offset) = spread.locate(index);
+                    visit(output, pe, offset);
+                }
+            }};
+        }
+        match self.rule {
+            Rule::OneBlockEach => with!(Rule::OneBlockEach),
+            Rule::OneElementEach => with!(Rule::OneElementEach),
+            other => with!(other),
+        }
+    }
+
     /// The inverse of [`locate`](Self::locate).
     #[inline]
     pub(super) fn index(&self, pe: usize, offset: usize) -> usize {

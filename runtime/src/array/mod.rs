@@ -20,6 +20,7 @@
 //! ```
 
 mod collective;
+mod deck;
 mod elements;
 mod iter;
 mod layout;

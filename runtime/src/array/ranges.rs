@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::plain::Plain;
 use super::shard::{Reach, Shard, View};
 use super::{Array, Mode, Writable};
-use crate::batch::breathe;
+use crate::batch::{breathe, finish_all};
 use crate::objects::Handle;
 use crate::region::Access;
 use crate::{Am, Element, Pending, Result, World};
@@ -50,15 +50,6 @@ impl<T> Reach<'_, T> {
         assert!(offsets.end <= self.elements.len());
         std::ptr::slice_from_raw_parts_mut(self.elements.cast::<T>().wrapping_add(offsets.start), offsets.len())
     }
-}
-
-/// Awaits every call, even after one has failed, and passes each output to `take`.
-async fn finish_all<K, R>(calls: Vec<(K, Pending<R>)>, mut take: impl FnMut(K, R)) -> Result<()> {
-    let mut outcome = Ok(());
-    for (key, call) in calls {
-        outcome = outcome.and(call.await.map(|output| take(key, output)));
-    }
-    outcome
 }
 
 impl<T: Element> View<T> {

@@ -1,14 +1,12 @@
-//! Getting elements updated: sorting requests by owner, and applying them there.
+//! Applying requests to one PE's elements, from here or by a message.
 
 use std::any::{TypeId, type_name};
 use std::marker::PhantomData;
 
-use bytemuck::bytes_of;
 use serde::{Deserialize, Serialize};
 
 use super::plain::{Offsets, Plain};
 use super::shard::{Shard, View};
-use crate::batch::Dealer;
 use crate::objects::Handle;
 use crate::progress::{Inside, Place};
 use crate::region::Access;
@@ -17,10 +15,11 @@ use crate::{Am, Element, Error, Pending, Result, World};
 
 /// Up to this many requests, the caller applies them itself to a peer that it maps. More would drag the peer's elements
 /// out of its cache, which costs more than a message.
-const FEW: usize = 32;
+pub(super) const FEW: usize = 32;
 
-/// The most requests that one round holds, unless the PEs are so many that each would get under [`FEW`].
-const ROUND: usize = 1 << 18;
+/// Parts of more bytes than this are prefetched, this many requests ahead.
+const CACHED: usize = 256 << 10;
+const AHEAD: usize = 32;
 
 /// The update that changes nothing.
 pub(super) struct Load;
@@ -56,52 +55,53 @@ pub(super) unsafe fn apply<T: Element, U: Update<T>>(elements: *mut [T], offset:
     }
 }
 
-/// Requests for one PE.
-#[derive(Serialize, Deserialize)]
-#[serde(bound = "O: Element")]
-pub(super) struct Hand<O> {
-    offsets: Offsets,
-    /// One for each offset, or one for all.
-    operands: Plain<O>,
+/// Starts to bring memory into the cache.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, which any address may be given to.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
 }
 
-impl<O: Element> Hand<O> {
-    fn new(offsets: Vec<usize>, operands: Vec<O>) -> Self {
-        Self { offsets: Offsets(offsets), operands: Plain(operands) }
-    }
-
-    pub(super) fn one(offset: usize, operand: O) -> Self {
-        Self::new(vec![offset], vec![operand])
-    }
-
-    /// # Safety
-    /// As for [`apply`].
-    #[inline(never)]
-    unsafe fn play<T: Element, U: Update<T, Operand = O>, const FETCH: bool>(&self, elements: *mut [T]) -> Plain<T> {
-        #[inline(always)]
-        fn run<T, const FETCH: bool>(updates: impl Iterator<Item = T>) -> Vec<T> {
-            if FETCH {
-                return updates.collect();
-            }
-            updates.for_each(drop);
-            Vec::new()
+/// Applies an update at each offset, with its own operand or with the only one.
+///
+/// # Safety
+/// As for [`apply`].
+#[inline(never)]
+unsafe fn apply_all<T: Element, U: Update<T, Operand: Element>, const FETCH: bool>(
+    elements: *mut [T],
+    offsets: &[usize],
+    operands: &[U::Operand],
+) -> Plain<T> {
+    let _inside = Inside::new(Place::Lock);
+    let (mut found, is_far) =
+        (Vec::with_capacity(if FETCH { offsets.len() } else { 0 }), elements.len() > CACHED / size_of::<T>());
+    // With one operand, every position is masked to the first.
+    let mask = if operands.len() == 1 { 0 } else { usize::MAX };
+    let one = move |(at, &offset): (usize, &usize)| {
+        if is_far && let Some(&later) = offsets.get(at + AHEAD) {
+            prefetch(elements.cast::<T>().wrapping_add(later));
         }
-
-        let _inside = Inside::new(Place::Lock);
         // SAFETY: the caller's promise.
-        let one = move |(&offset, &operand): (&usize, &O)| unsafe { apply::<T, U>(elements, offset, operand) };
-        Plain(match self.operands.0[..] {
-            [same] => run::<T, FETCH>(self.offsets.0.iter().map(move |offset| one((offset, &same)))),
-            ref each => run::<T, FETCH>(self.offsets.0.iter().zip(each).map(one)),
-        })
+        unsafe { apply::<T, U>(elements, offset, operands[at & mask]) }
+    };
+    let updates = offsets.iter().enumerate().map(one);
+    if FETCH {
+        found.extend(updates)
+    } else {
+        updates.for_each(drop)
     }
+    Plain(found)
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Element, U::Operand: Element")]
 struct Apply<T, U: Update<T>, const FETCH: bool> {
     shard: Handle<Shard<T>>,
-    hand: Hand<U::Operand>,
+    offsets: Offsets,
+    operands: Plain<U::Operand>,
     update: PhantomData<fn() -> U>,
 }
 
@@ -109,10 +109,11 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Am for Apply
     type Output = Plain<T>;
 
     async fn run(self, _: &World) -> Plain<T> {
+        let offsets = self.offsets.unpack();
         // This fails only when the job has ended, and then no reply leaves.
         let Ok(_pass) = self.shard.gate.pass(access::<U>()).await else { return Plain(Vec::new()) };
         // SAFETY: the lock is held, and only a handle whose mode allows `U` sends this.
-        unsafe { self.hand.play::<T, U, FETCH>(self.shard.all_own()) }
+        unsafe { apply_all::<T, U, FETCH>(self.shard.all_own(), &offsets, &self.operands.0) }
     }
 }
 
@@ -123,30 +124,28 @@ impl<T: Element> View<T> {
         access::<U>() == Access::Read && self.rules.are_one_sided()
     }
 
-    /// Has the requests in `hand` applied on `pe`, and empties it. The team's lock is the caller's concern.
+    /// Has requests applied on `pe`, as by [`apply_all`]. The team's lock is the caller's concern.
     pub(super) fn submit<U: Update<T, Operand: Element>, const FETCH: bool>(
         &self,
         pe: usize,
-        hand: &mut Hand<U::Operand>,
+        offsets: &[usize],
+        operands: &[U::Operand],
     ) -> Pending<Plain<T>> {
         let (team, one_sided) = (self.team(), self.is_one_sided::<U>());
-        let call = Pending::start(|| {
-            if (one_sided || pe == team.my_pe() || hand.offsets.0.len() <= FEW)
+        Pending::start(|| {
+            if (one_sided || pe == team.my_pe() || offsets.len() <= FEW)
                 && let Some(reach) = self.reach(pe, access::<U>(), one_sided)?
             {
                 // SAFETY: the reach is leave to do so.
-                let play = || unsafe { hand.play::<T, U, FETCH>(reach.elements) };
-                return Ok(Pending::ready(Ok(team.rt.guard(type_name::<U>(), play)?)));
+                let apply = || unsafe { apply_all::<T, U, FETCH>(reach.elements, offsets, operands) };
+                return Ok(Pending::ready(Ok(team.rt.guard(type_name::<U>(), apply)?)));
             }
-            let lent = std::mem::replace(hand, Hand::new(Vec::new(), Vec::new()));
-            let message = Apply::<T, U, FETCH> { shard: self.shard.clone(), hand: lent, update: PhantomData };
-            let call = team.call_borrowed(pe, &message);
-            *hand = message.hand;
-            Ok(call)
-        });
-        hand.offsets.0.clear();
-        hand.operands.0.clear();
-        call
+            let (offsets, operands) = (Offsets::pack(offsets), Plain(operands.to_vec()));
+            Ok(team.call_async(
+                pe,
+                Apply::<T, U, FETCH> { shard: self.shard.clone(), offsets, operands, update: PhantomData },
+            ))
+        })
     }
 
     /// Where a request goes, if it is sound.
@@ -160,75 +159,4 @@ impl<T: Element> View<T> {
 #[cold]
 fn refusal(index: usize, reason: &str) -> Error {
     Error::InvalidArgument(format!("cannot update the element at index {index}: {reason}"))
-}
-
-/// A batch of updates that is being sorted by owner.
-pub(super) struct Deck<'a, T, U: Update<T>, I, const FETCH: bool> {
-    view: &'a View<T>,
-    requests: I,
-    hands: Vec<Hand<U::Operand>>,
-    /// A hand of this many is full.
-    limit: usize,
-}
-
-impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: bool> Deck<'a, T, U, I, FETCH> {
-    pub(super) fn new(view: &'a View<T>, requests: I) -> Self {
-        let (pes, width) = (view.team().num_pes(), Offsets::width(view.shard.data.len()));
-        // A full hand, and its answers, each fit in one message beside whatever else is in the frame.
-        let bytes = (width + size_of::<U::Operand>()).max(if FETCH { size_of::<T>() } else { 0 });
-        let limit = (view.rt().max_message * 3 / 4 / bytes).clamp(1, (ROUND / pes).max(FEW));
-        Self { view, requests, hands: (0..pes).map(|_| Hand::new(Vec::new(), Vec::new())).collect(), limit }
-    }
-}
-
-impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool> Dealer
-    for Deck<'_, T, U, I, FETCH>
-{
-    type Answers = Plain<T>;
-
-    const WINDOW: usize = if U::COMMUTES && (!FETCH || size_of::<U::Operand>() == 0) { 4 } else { 1 };
-    const FETCHES: bool = FETCH;
-
-    fn deal(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
-        let (view, limit, hands) = (&self.view.clone(), self.limit, &mut self.hands[..]);
-        let Some(mut request) = self.requests.next() else { return Ok(false) };
-        // Often the operands are all the same, and then only one is kept and sent.
-        let (first, mut are_same) = (request.1, true);
-        let more = loop {
-            let (index, operand) = request;
-            let (pe, offset) = match view.admit::<U>(index, &operand) {
-                Ok(place) => place,
-                Err(error) => break Err(error),
-            };
-            if are_same && bytes_of(&operand) != bytes_of(&first) {
-                hands.iter_mut().for_each(|hand| hand.operands.0.resize(hand.offsets.0.len(), first));
-                are_same = false;
-            }
-            let hand = &mut hands[pe];
-            hand.offsets.0.push(offset);
-            if !are_same {
-                hand.operands.0.push(operand);
-            }
-            if FETCH {
-                owners.push(pe as u32);
-            }
-            if hand.offsets.0.len() == limit {
-                break Ok(true);
-            }
-            match self.requests.next() {
-                Some(next) => request = next,
-                None => break Ok(false),
-            }
-        };
-        hands
-            .iter_mut()
-            .filter(|hand| are_same && !hand.offsets.0.is_empty())
-            .for_each(|hand| hand.operands.0.push(first));
-        more
-    }
-
-    fn send(&mut self, pe: usize) -> Option<Pending<Plain<T>>> {
-        let hand = &mut self.hands[pe];
-        (!hand.offsets.0.is_empty()).then(|| self.view.submit::<U, FETCH>(pe, hand))
-    }
 }

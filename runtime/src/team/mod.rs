@@ -33,6 +33,7 @@ use parking_lot::Mutex;
 pub(crate) use roll::{RollCalls, list_pes};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub(crate) use turn::Turn;
+pub(crate) use typed::bytes;
 
 use crate::heap::Heap;
 use crate::objects::{Handle, Imports};

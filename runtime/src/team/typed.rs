@@ -29,7 +29,7 @@ macro_rules! in_place {
 
 /// The bytes of elements, even of zero-sized ones, which the signature's check refuses later.
 #[inline]
-fn bytes<T: Element>(elements: &[T]) -> &[u8] {
+pub(crate) fn bytes<T: Element>(elements: &[T]) -> &[u8] {
     if size_of::<T>() == 0 { &[] } else { cast_slice(elements) }
 }
 

@@ -1,0 +1,162 @@
+//! Sorting a batch of requests by owner.
+
+use bytemuck::bytes_of;
+
+use super::layout::Spread;
+use super::plain::{Offsets, Plain};
+use super::request::FEW;
+use super::shard::View;
+use crate::batch::Dealer;
+use crate::update::Update;
+use crate::{Element, Error, Pending, Result};
+
+/// The most requests that one round holds, unless the PEs are so many that each would get under [`FEW`].
+const ROUND: usize = 1 << 18;
+
+/// Requests are checked, and then sorted, this many at a time.
+pub(super) const BLOCK: usize = 256;
+
+/// A row of *slots* for each PE, which hold the offsets of its requests.
+struct Rows {
+    offsets: Vec<usize>,
+    /// How many slots of each row are taken.
+    counts: Vec<usize>,
+    /// A row has 2 to this power slots, and at most 2^15.
+    shift: u32,
+}
+
+impl Rows {
+    /// Gives each index, which must be inside the array, a slot in its owner's row, which must have room for all of them.
+    /// Returns the length of the longest row that grew.
+    #[inline(never)]
+    fn add(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) -> usize {
+        let (offsets, counts, shift) = (&mut self.offsets[..], &mut self.counts[..], self.shift);
+        let mut place = |slot: &mut u32, pe: usize, count: usize, offset: usize| {
+            offsets[pe << shift | count] = offset;
+            *slot = (pe << shift | count) as u32;
+        };
+        if counts.len() > 4 {
+            let mut longest = 0;
+            spread.locate_each(indices, slots, |slot, pe, offset| {
+                place(slot, pe, counts[pe], offset);
+                counts[pe] += 1;
+                longest = longest.max(counts[pe]);
+            });
+            return longest;
+        }
+        // With few rows, each count would wait for the store of the one before it; so they share a register instead.
+        let mut packed = counts.iter().rev().fold(0, |packed, &count| packed << 16 | count as u64);
+        spread.locate_each(indices, slots, |slot, pe, offset| {
+            place(slot, pe, usize::from(packed.wrapping_shr(16 * pe as u32) as u16), offset);
+            packed += 1u64.wrapping_shl(16 * pe as u32);
+        });
+        counts.iter_mut().enumerate().for_each(|(pe, count)| *count = usize::from((packed >> (16 * pe)) as u16));
+        counts.iter().fold(0, |longest, &count| count.max(longest))
+    }
+}
+
+impl<T: Element> View<T> {
+    /// Fills `indices` with those in the whole array, and `operands`, up to the first request that is not sound. Returns
+    /// how many it took.
+    #[inline(never)]
+    pub(super) fn take<U: Update<T>>(
+        &self,
+        requests: &mut impl Iterator<Item = (usize, U::Operand)>,
+        indices: &mut [usize],
+        operands: &mut [U::Operand],
+    ) -> (usize, Option<Error>) {
+        let (start, len, operands) = (self.start, self.len, &mut operands[..indices.len()]);
+        for count in 0..indices.len() {
+            let Some((index, operand)) = requests.next() else { return (count, None) };
+            if index >= len || U::refuse(&operand).is_some() {
+                return (count, self.admit::<U>(index, &operand).err());
+            }
+            (indices[count], operands[count]) = (start + index, operand);
+        }
+        (indices.len(), None)
+    }
+}
+
+/// A batch of updates that is being sorted by owner.
+pub(super) struct Deck<'a, T, U: Update<T>, I, const FETCH: bool> {
+    view: &'a View<T>,
+    requests: I,
+    rows: Rows,
+    /// The most that a row may hold, if it needs an operand for each request and if it does not.
+    limits: [usize; 2],
+    /// Often the operands of a round are all the same, and then only this one is kept and sent.
+    same: Option<U::Operand>,
+    /// Otherwise, the operand for each slot.
+    operands: Vec<U::Operand>,
+}
+
+impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: bool> Deck<'a, T, U, I, FETCH> {
+    pub(super) fn new(view: &'a View<T>, requests: I) -> Self {
+        let (pes, width) = (view.team().num_pes(), Offsets::width(view.shard.data.len()));
+        // A full row, and its answers, each fit in one message beside a little else.
+        let most = (ROUND / pes).clamp(FEW, 1 << 14).min(requests.size_hint().1.unwrap_or(usize::MAX));
+        let limits = [size_of::<U::Operand>(), 0].map(|operand| {
+            let bytes = (width + operand).max(if FETCH { size_of::<T>() } else { 0 });
+            (view.rt().max_message * 15 / 16 / bytes).min(most).max(1)
+        });
+        let shift = limits[1].next_power_of_two().ilog2();
+        let rows = Rows { offsets: vec![0; pes << shift], counts: vec![0; pes], shift };
+        Self { view, requests, rows, limits, same: None, operands: Vec::new() }
+    }
+}
+
+impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool> Dealer
+    for Deck<'_, T, U, I, FETCH>
+{
+    type Answer = T;
+    type Answers = Plain<T>;
+
+    const WINDOW: usize = if U::COMMUTES && (!FETCH || size_of::<U::Operand>() == 0) { 4 } else { 1 };
+
+    fn deal(&mut self, order: &mut Vec<u32>) -> Result<bool> {
+        let (view, block, mut longest) = (self.view, BLOCK.min(self.limits[0].div_ceil(2)), 0);
+        let (mut indices, mut slots, mut operands) = ([0; BLOCK], [0; BLOCK], bytemuck::zeroed_vec(block));
+        self.same = None;
+        while longest + block <= self.limits[usize::from(self.same.is_some())] {
+            let (count, refused) = view.take::<U>(&mut self.requests, &mut indices[..block], &mut operands);
+            let (slots, operands) = (&mut slots[..count], &operands[..count]);
+            if longest == 0 {
+                self.same = operands.first().copied();
+            }
+            // They are all the same if the first is, and each equals the next.
+            let (bytes, size) = (crate::team::bytes(operands), size_of::<U::Operand>());
+            let differ = |same: &mut _| {
+                count > 0 && (bytes[..size] != *bytes_of(same) || bytes[size..] != bytes[..bytes.len() - size])
+            };
+            if let Some(same) = self.same.take_if(differ) {
+                self.operands.resize(self.rows.offsets.len(), same);
+                let rows = self.operands.chunks_mut(1 << self.rows.shift).zip(&self.rows.counts);
+                rows.for_each(|(row, &count)| row[..count].fill(same));
+            }
+            longest = longest.max(self.rows.add(&view.shard.spread, &indices[..count], slots));
+            if self.same.is_none() {
+                slots.iter().zip(operands).for_each(|(&slot, &operand)| self.operands[slot as usize] = operand);
+            }
+            if FETCH {
+                order.extend_from_slice(slots);
+            }
+            if count < block {
+                return refused.map_or(Ok(false), Err);
+            }
+        }
+        Ok(true)
+    }
+
+    fn send(&mut self, pe: usize) -> Option<Pending<Plain<T>>> {
+        let (first, count @ 1..) = (pe << self.rows.shift, std::mem::take(&mut self.rows.counts[pe])) else {
+            return None;
+        };
+        let operands = self.same.as_ref().map_or_else(|| &self.operands[first..][..count], std::slice::from_ref);
+        Some(self.view.submit::<U, FETCH>(pe, &self.rows.offsets[first..][..count], operands))
+    }
+
+    fn merge(&self, order: &[u32], answers: Vec<Plain<T>>, results: &mut impl Extend<T>) {
+        let (shift, rows) = (self.rows.shift, &answers[..]);
+        results.extend(order.iter().map(move |&slot| rows[slot as usize >> shift].0[slot as usize & !(!0 << shift)]));
+    }
+}
