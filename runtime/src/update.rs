@@ -37,6 +37,10 @@ pub trait Update<T>: 'static {
     /// Whether the order of updates makes no difference to the outcome. More of a batch is then under way at once.
     const COMMUTES: bool = false;
 
+    /// If two updates are as good as one, in any order: the operand that changes nothing, and how to combine two. A long
+    /// batch on a small array then sends at most one update for each element.
+    const COMBINE: Option<Combine<Self::Operand>> = None;
+
     /// Makes the change. If it panics, the caller gets [`Error::Panicked`](crate::Error::Panicked).
     fn apply(value: &mut T, operand: Self::Operand);
 
@@ -47,6 +51,8 @@ pub trait Update<T>: 'static {
         None
     }
 }
+
+type Combine<O> = (O, fn(O, O) -> O);
 
 macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -99,11 +105,12 @@ impl<T: Pod + Send> Update<T> for CompareExchange {
 
 /// Implements `$name` on `$ty` with an operand of `$operand`.
 macro_rules! update {
-    ($ty:ty; $($name:ident($operand:ty), $commutes:literal: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
+    ($ty:ty; $($name:ident($operand:ty), $commutes:literal $(from $nothing:expr, by $op:ident)?: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
         impl Update<$ty> for $name {
             type Operand = $operand;
 
             const COMMUTES: bool = $commutes;
+            $(const COMBINE: Option<Combine<$ty>> = Some(($nothing, |a, b| $op.combine(a, b)));)?
 
             #[inline(always)]
             fn apply(value: &mut $ty, $b: $operand) {
@@ -125,16 +132,16 @@ macro_rules! integers {
     ($($ty:ty)*) => {$(
         update! {
             $ty;
-            Add($ty), true: |a, b| Sum.combine(a, b);
-            Sub($ty), true: |a, b| a.wrapping_sub(b);
-            Mul($ty), true: |a, b| Product.combine(a, b);
+            Add($ty), true from 0, by Sum: |a, b| Sum.combine(a, b);
+            Sub($ty), true from 0, by Sum: |a, b| a.wrapping_sub(b);
+            Mul($ty), true from 1, by Product: |a, b| Product.combine(a, b);
             Div($ty), false: |a, b| a.wrapping_div(b), (b == 0) => "it divides by zero";
             Rem($ty), false: |a, b| a.wrapping_rem(b), (b == 0) => "it divides by zero";
-            Min($ty), true: |a, b| Min.combine(a, b);
-            Max($ty), true: |a, b| Max.combine(a, b);
-            And($ty), true: |a, b| And.combine(a, b);
-            Or($ty), true: |a, b| Or.combine(a, b);
-            Xor($ty), true: |a, b| Xor.combine(a, b);
+            Min($ty), true from <$ty>::MAX, by Min: |a, b| Min.combine(a, b);
+            Max($ty), true from <$ty>::MIN, by Max: |a, b| Max.combine(a, b);
+            And($ty), true from !0, by And: |a, b| And.combine(a, b);
+            Or($ty), true from 0, by Or: |a, b| Or.combine(a, b);
+            Xor($ty), true from 0, by Xor: |a, b| Xor.combine(a, b);
             Shl(u32), true: |a, b| a.wrapping_shl(b), (b >= <$ty>::BITS) => "it shifts by the type's width or more";
             Shr(u32), true: |a, b| a.wrapping_shr(b), (b >= <$ty>::BITS) => "it shifts by the type's width or more";
         }

@@ -3,12 +3,11 @@
 use std::any::type_name;
 use std::borrow::Borrow;
 
-use super::deck::{BLOCK, Deck};
 use super::mode::Rules;
-use super::request::{Load, access, apply, prefetch};
+use super::request::{Load, access, apply};
 use super::shard::View;
 use super::{Array, Mode, Writable};
-use crate::batch::{Discard, stream};
+use crate::batch::Discard;
 use crate::progress::{Inside, Place};
 use crate::update::{CompareExchange, Store, Update};
 use crate::{Element, Pending, Result};
@@ -70,15 +69,6 @@ impl<T: Element> View<T> {
         })
     }
 
-    pub(super) async fn batch<U: Update<T, Operand: Element>, const FETCH: bool>(
-        &self,
-        requests: impl Iterator<Item = (usize, U::Operand)>,
-        results: &mut impl Extend<T>,
-    ) -> Result<()> {
-        let _lock = self.lock(access::<U>()).await?;
-        stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await
-    }
-
     #[track_caller]
     fn batch_async<U: Update<T, Operand: Element>, const FETCH: bool>(
         &self,
@@ -86,29 +76,6 @@ impl<T: Element> View<T> {
     ) -> Pending<Vec<T>> {
         let (view, mut results) = (self.clone(), Vec::new());
         Pending::begin(self.rt(), async move { view.batch::<U, FETCH>(requests, &mut results).await.map(|()| results) })
-    }
-
-    /// Loads straight from every PE's memory, if the mode allows that and all of it is mapped here.
-    fn gather(&self, requests: &mut impl Iterator<Item = (usize, ())>, results: &mut impl Extend<T>) -> Result<bool> {
-        let (shard, pes) = (&*self.shard, self.team().num_pes());
-        if !self.rules.are_one_sided() {
-            return Ok(false);
-        }
-        let parts = (0..pes).map(|pe| shard.data.at(pe).mapped()).collect::<Result<Option<Vec<_>>>>()?;
-        let Some(parts) = parts else { return Ok(false) };
-        let (mut block, mut places) = ([0; BLOCK], [std::ptr::null(); BLOCK]);
-        loop {
-            let (count, outside) = self.take::<Load>(requests, &mut block, &mut [(); BLOCK]);
-            shard.spread.locate_each(&block[..count], &mut places, |place, pe, offset| {
-                *place = parts[pe].cast_const().wrapping_add(offset);
-                prefetch(*place);
-            });
-            // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
-            results.extend(places[..count].iter().map(|place| unsafe { place.read() }));
-            if count < block.len() {
-                return outside.map_or(Ok(true), Err);
-            }
-        }
     }
 }
 
@@ -122,7 +89,7 @@ fn pairs<O: Copy>(requests: impl Iterator<Item: Borrow<(usize, O)>>) -> impl Ite
 
 /// Reading elements.
 ///
-/// A batch takes a slice or an iterator, sorts it by owner as it goes, and uses a few megabytes however long it is. An
+/// A batch takes a slice or an iterator, sorts it by owner as it goes, and uses at most 64 MiB however long it is. An
 /// index that is out of range ends it with [`Error::OutOfBounds`](crate::Error::OutOfBounds): everything before that
 /// index has been done, and nothing after it.
 impl<T: Element, M: Mode> Array<T, M> {
@@ -153,12 +120,7 @@ impl<T: Element, M: Mode> Array<T, M> {
         indices: impl IntoIterator<Item: Borrow<usize>>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
-        self.view.check_may_wait("batch_load")?;
-        let mut requests = loads(indices.into_iter());
-        if self.view.gather(&mut requests, results)? {
-            return Ok(());
-        }
-        self.view.wait("batch_load", self.view.batch::<Load, true>(requests, results))
+        self.view.wait("batch_load", self.view.batch::<Load, true>(loads(indices.into_iter()), results))
     }
 
     /// Starts a [`batch_load`](Self::batch_load).

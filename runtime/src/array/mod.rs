@@ -27,6 +27,7 @@ mod layout;
 mod locks;
 mod mode;
 mod plain;
+mod plans;
 mod ranges;
 mod request;
 mod shard;

@@ -18,7 +18,7 @@ use crate::{Am, Element, Error, Pending, Result, World};
 pub(super) const FEW: usize = 32;
 
 /// Parts of more bytes than this are prefetched, this many requests ahead.
-const CACHED: usize = 256 << 10;
+pub(super) const CACHED: usize = 256 << 10;
 const AHEAD: usize = 32;
 
 /// The update that changes nothing.

@@ -178,6 +178,14 @@ fn long_batches_from_every_pe_lose_nothing_and_keep_their_order() {
         let mut tickets = world.all_gather(Vec::from_iter(found.into_iter().step_by(len)))?;
         tickets.sort();
         assert!(tickets.into_iter().eq(0..(pes * rounds / len) as u64));
+        // Of unknown length, so it is dealt out; and its operands stop being the same in the middle of a round.
+        let operand = |round| if round < 3 * rounds - 900 { 1 } else { 2 };
+        counts.batch_update(Add, (0..3 * rounds).filter(|_| true).map(|round| (round % len, operand(round))))?;
+        world.sync()?;
+        assert_eq!(
+            counts.batch_load((0..20_000).map(|at| at % len))?,
+            [(pes * (rounds / len + rounds + 300)) as u64; 20_000]
+        );
 
         // Wide offsets, and more than one step of a range.
         let wide = world.array::<[u64; 4]>(70_000 * pes.min(2), Layout::BlockCyclic(1000))?;
@@ -185,6 +193,7 @@ fn long_batches_from_every_pe_lose_nothing_and_keep_their_order() {
         if world.my_pe() == 0 {
             wide.put(0, &model)?;
             assert!(wide.to_vec()? == model);
+            assert!(wide.batch_load(wide.len() - 9000..wide.len())? == model[wide.len() - 9000..]);
             let backwards = || (0..wide.len()).rev().step_by(7);
             assert!(wide.batch_load(backwards())?.into_iter().eq(backwards().map(|index| model[index])));
         }
@@ -259,8 +268,10 @@ fn a_bad_request_is_named_and_ends_its_batch() {
         assert_error!(mine.put(9, &[1, 1]), Error::OutOfBounds { .. });
         assert_error!(mine.get_async(1, usize::MAX).wait(), Error::OutOfBounds { .. });
         assert_error!(mine.sub_array(4..11), Error::OutOfBounds { .. });
-        let requests = (0..100).map(|at| (at % 2, 1)).chain([(11, 1), (2, 1)]);
-        assert_error!(mine.batch_update(Add, requests), Error::OutOfBounds { start: 11, .. }, "index 11");
+        // Only a batch of known length is combined before it is sent.
+        let requests = || (0..50).map(|at| (at % 2, 1)).chain([(11, 1), (2, 1)]);
+        assert_error!(mine.batch_update(Add, requests()), Error::OutOfBounds { start: 11, .. }, "index 11");
+        assert_error!(mine.batch_update(Add, requests().filter(|_| true)), Error::OutOfBounds { start: 11, .. });
         assert_error!(mine.batch_update(Div, [(0, 5), (3, 0), (1, 5)]), Error::InvalidArgument(_), "index 3", "zero");
         assert_error!(mine.update(Shl, 0, 32), Error::InvalidArgument(_), "width");
         let mut found = Vec::new();
