@@ -14,7 +14,7 @@ pub(crate) trait Dealer {
     type Answers: Default;
 
     /// How many rounds may be under way. With one, each owner gets its requests in order.
-    const WINDOW: usize;
+    fn window() -> usize;
 
     /// Takes requests until an owner has enough for a message, and returns whether there may be more. If they have
     /// answers, it notes in `order` where each went. After an error, those taken before it are still to be sent.
@@ -35,7 +35,7 @@ struct Round<A> {
 /// Runs a batch. Even if it fails, nothing is under way when it returns.
 pub(crate) async fn stream<D: Dealer>(team: &Team, mut dealer: D, results: &mut impl Extend<D::Answer>) -> Result<()> {
     let (me, pes) = (team.my_pe(), team.num_pes());
-    let (mut rounds, mut spare) = (VecDeque::<Round<D::Answers>>::with_capacity(D::WINDOW), Vec::new());
+    let (mut rounds, mut spare) = (VecDeque::<Round<D::Answers>>::with_capacity(D::window()), Vec::new());
     // The next round, once it has been dealt; whether there may be more after it; and the first call that failed.
     let (mut dealt, mut more, mut failure) = (None, Ok(true), None);
     loop {
@@ -44,7 +44,7 @@ pub(crate) async fn stream<D: Dealer>(team: &Team, mut dealer: D, results: &mut 
             more = dealer.deal(&mut spare);
             dealt = Some(std::mem::take(&mut spare));
         }
-        if let Some(order) = dealt.take_if(|_| rounds.len() < D::WINDOW && failure.is_none()) {
+        if let Some(order) = dealt.take_if(|_| rounds.len() < D::window() && failure.is_none()) {
             // Each PE starts with its neighbour, and does its own share while the others' travel.
             let mut calls: Vec<_> = (me + 1..pes).chain(0..me).filter_map(|pe| Some((pe, dealer.send(pe)?))).collect();
             failure = team.rt.flush().err();

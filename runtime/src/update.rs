@@ -38,7 +38,8 @@ pub trait Update<T>: 'static {
     const COMMUTES: bool = false;
 
     /// If two updates are as good as one, in any order: the operand that changes nothing, and how to combine two. A long
-    /// batch on a small array then sends at most one update for each element.
+    /// batch on a small array then sends at most one update for each element. The update must not
+    /// [refuse](Self::refuse) any combination of operands that it accepts.
     const COMBINE: Option<Combine<Self::Operand>> = None;
 
     /// Makes the change. If it panics, the caller gets [`Error::Panicked`](crate::Error::Panicked).

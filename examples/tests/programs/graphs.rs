@@ -57,6 +57,9 @@ fn bfs_reads_edge_lists_however_they_were_saved() {
         format!("\u{feff}Friends\r\n;;\r\nfrom;to;weight\r\n{}", list(&edges, ";", ";0,5\r\n")),
         format!("\"a\",\"b\"\r{}", list(&edges, " , ", ",x y\r")),
         format!(",label,Target,Source\n{indexed}"),
+        format!(",node1,node2\n{}", indexed.replace("\"a, b\",", "")),
+        format!("\"V1\" \"V2\"\n{}", plain.lines().map(|line| format!("\"4\" {line}\n")).collect::<String>()),
+        format!("\t\t{plain}"),
     ];
     let mut files = Vec::from(texts.clone().map(String::into_bytes));
     files.push(gzip(texts[2].as_bytes()));

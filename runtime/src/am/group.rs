@@ -118,11 +118,18 @@ impl TaskGroup {
         Pending::watch(&self.0.team.rt, async move { group.finished().await })
     }
 
-    pub(crate) async fn finished(&self) -> Result<()> {
-        let (rt, left) = (&self.0.team.rt, || self.0.unfinished.load(Acquire));
-        let describe = || format!("for {} member(s) of a task group", left());
-        rt.until(Cue::Event, describe, || Ok((left() == 0).then_some(()))).await?;
-        self.0.failure.lock().take().map_or_else(|| rt.engine.check(), Err)
+    async fn finished(&self) -> Result<()> {
+        let describe = || format!("for {} member(s) of a task group", self.unfinished());
+        self.0.team.rt.until(Cue::Event, describe, || Ok((self.unfinished() == 0).then_some(()))).await?;
+        self.take_failure()
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        self.0.unfinished.load(Acquire)
+    }
+
+    pub(crate) fn take_failure(&self) -> Result<()> {
+        self.0.failure.lock().take().map_or_else(|| self.0.team.rt.engine.check(), Err)
     }
 }
 

@@ -61,7 +61,7 @@ impl<T: Element> View<T> {
     /// Runs a collective and waits for it.
     #[track_caller]
     pub(super) fn run<R>(&self, name: &'static str, body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<R>) -> Result<R> {
-        self.check_may_wait(name)?;
+        let _mark = self.begin_blocking(name)?;
         self.team().run(name, body)
     }
 
@@ -145,8 +145,8 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// Starts a [`reduce`](Self::reduce).
     #[track_caller]
     pub fn reduce_async<O: Op<T> + Send>(&self, op: O) -> Pending<Option<T>> {
-        let view = self.view.clone();
-        spawn_collective!(self.team(), |turn| turn.reduce_array(&view, op))
+        let array = self.clone();
+        spawn_collective!(self.team(), |turn| turn.reduce_array(&array.into_view(), op))
     }
 }
 
@@ -163,8 +163,8 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Starts a [`scan`](Self::scan).
     #[track_caller]
     pub fn scan_async<O: Op<T> + Clone + Send>(&self, op: O) -> Pending<()> {
-        let view = self.view.clone();
-        spawn_collective!(self.team(), |turn| turn.scan_array(&view, op))
+        let array = self.clone();
+        spawn_collective!(self.team(), |turn| turn.scan_array(&array.into_view(), op))
     }
 
     /// Has each PE call `change` with the index of each of its elements, and the element. Collective.
@@ -175,7 +175,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     pub fn for_each_mut(&self, mut change: impl FnMut(usize, &mut T)) -> Result<()> {
         let (view, call) = (&self.view, self.view.call("for_each_mut"));
         let _lock = view.run("for_each_mut", async |turn| turn.enter(call, view, Access::Write).await)?;
-        let hold = Hold::take(&view.shard.project(|shard| &shard.gate), "for_each_mut", Scope::Local, Access::Write)?;
+        let hold = Hold::take(&view.gate(), "for_each_mut", Scope::Local, Access::Write)?;
         // SAFETY: the lock is held, and whatever does not take it is ruled out by the mode.
         let own = unsafe { &mut *view.shard.own(view.part(self.team().my_pe())) };
         self.local_indices().zip(own).for_each(|(index, element)| change(index, element));

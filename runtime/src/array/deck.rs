@@ -4,13 +4,15 @@ use bytemuck::bytes_of;
 
 use super::layout::Spread;
 use super::plain::{Offsets, Plain};
-use super::request::FEW;
+use super::request::{FEW, access};
 use super::shard::View;
 use crate::batch::Dealer;
+use crate::region::Access;
 use crate::update::Update;
 use crate::{Element, Error, Pending, Result};
 
-/// The most requests that one round holds, unless the PEs are so many that each would get under [`FEW`].
+/// The most requests that one round holds, unless the PEs are so many that each would get under [`FEW`]. With
+/// operands of over 16 bytes it holds fewer.
 const ROUND: usize = 1 << 18;
 
 /// Requests are checked, and then sorted, this many at a time.
@@ -94,7 +96,8 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: b
     pub(super) fn new(view: &'a View<T>, requests: I) -> Self {
         let (pes, width) = (view.team().num_pes(), Offsets::width(view.shard.data.len()));
         // A full row, and its answers, each fit in one message beside a little else.
-        let most = (ROUND / pes).clamp(FEW, 1 << 14).min(requests.size_hint().1.unwrap_or(usize::MAX));
+        let most = (ROUND / pes).clamp(FEW, 1 << 14) / size_of::<U::Operand>().div_ceil(16).max(1);
+        let most = most.min(requests.size_hint().1.unwrap_or(usize::MAX));
         let limits = [size_of::<U::Operand>(), 0].map(|operand| {
             let bytes = (width + operand).max(if FETCH { size_of::<T>() } else { 0 });
             (view.rt().max_message * 15 / 16 / bytes).min(most).max(1)
@@ -111,7 +114,9 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
     type Answer = T;
     type Answers = Plain<T>;
 
-    const WINDOW: usize = if U::COMMUTES && (!FETCH || size_of::<U::Operand>() == 0) { 4 } else { 1 };
+    fn window() -> usize {
+        if U::COMMUTES && (!FETCH || access::<U>() == Access::Read) { 4 } else { 1 }
+    }
 
     fn deal(&mut self, order: &mut Vec<u32>) -> Result<bool> {
         let (view, block, mut longest) = (self.view, BLOCK.min(self.limits[0].div_ceil(2)), 0);

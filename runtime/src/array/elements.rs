@@ -49,8 +49,8 @@ impl<T: Element> View<T> {
     fn update_async<U: Update<T, Operand: Element>>(&self, index: usize, operand: U::Operand) -> Pending<T> {
         Pending::start(|| {
             let (pe, offset) = self.admit::<U>(index, &operand)?;
-            let old = self.try_update::<U>(pe, offset, operand)?;
-            Ok(old.map_or_else(|| self.ask::<U>(pe, offset, operand), |old| Pending::ready(Ok(old))))
+            let old = self.try_update::<U>(pe, offset, operand).transpose();
+            Ok(old.map_or_else(|| self.ask::<U>(pe, offset, operand), |old| Pending::finished(self.rt(), old)))
         })
     }
 

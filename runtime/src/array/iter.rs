@@ -53,7 +53,7 @@ pub struct Iter<'a, I> {
     positions: usize,
     batch: usize,
     /// Fails if the calling thread may not use one of the arrays, or they do not fit together.
-    check: Result<()>,
+    check: Box<dyn Fn() -> Result<()> + Sync + 'a>,
     pipeline: Pipeline<'a, I>,
 }
 
@@ -89,8 +89,10 @@ impl<T: Element, M: Mode> Array<T, M> {
             Ok(Items { indices: numbers.collect(), values: all.chunks(step).map(<[T]>::to_vec).collect() })
         });
         if size == 0 {
-            chunks.check = Err(Error::InvalidArgument("a chunk must hold an element".into()));
+            chunks.check = Box::new(|| Err(Error::InvalidArgument("a chunk must hold an element".into())));
         }
+        chunks.call =
+            chunks.call.with(&["array number", "length", "size"], [view.shard.number(), view.len as i64, size as i64]);
         chunks
     }
 
@@ -102,7 +104,7 @@ impl<T: Element, M: Mode> Array<T, M> {
         batch: usize,
         pipeline: impl Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a,
     ) -> Iter<'a, I> {
-        let (call, check) = (self.view.call(name), self.view.check_may_wait(name));
+        let (call, check) = (self.view.call(name), Box::new(move || self.view.check_may_wait(name)));
         Iter { team: self.team(), call, len, positions, batch, check, pipeline: Box::new(pipeline) }
     }
 }
@@ -141,7 +143,8 @@ impl<'a, I: 'a> Iter<'a, I> {
     /// index. It may have any layout, and with the same one nothing travels.
     pub fn zip<U: Element, N: Mode>(mut self, other: &'a Array<U, N>) -> Iter<'a, (I, U)> {
         let fits = if other.len() < self.len { Err(other.view.outside(0, self.len)) } else { Ok(()) };
-        self.check = self.check.and(fits).and_then(|()| other.view.check_may_wait("zip"));
+        let earlier = self.check;
+        self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         self.then(|Items { indices, values }| {
             Ok(Items { values: values.into_iter().zip(other.batch_load(&indices)?).collect(), indices })
         })
@@ -154,7 +157,7 @@ impl<I> Iter<'_, I> {
     #[track_caller]
     fn drain<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
         let (rt, call, next) = (&self.team.rt, self.call, AtomicUsize::new(0));
-        self.team.run(call.name, async |turn| turn.settle(call, self.check.clone()).await)?;
+        self.team.run(call.name, async |turn| turn.settle(call, (self.check)()).await)?;
         let work = || {
             let mut state = S::default();
             let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));

@@ -5,18 +5,13 @@ use std::ops::Deref;
 
 use super::shard::View;
 use super::{Array, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, Unchecked};
-use crate::gate::{Gate, Guarded, Hold, Scope};
-use crate::objects::Handle;
+use crate::gate::{Guarded, Hold, Scope};
 use crate::region::Access;
 use crate::{Element, Pending, ReadGuard, Result, WriteGuard};
 
 impl<T: Element> View<T> {
     fn own(&self) -> *mut [T] {
         self.shard.own(self.part(self.team().my_pe()))
-    }
-
-    fn gate(&self) -> Handle<Gate> {
-        self.shard.project(|shard| &shard.gate)
     }
 
     /// # Safety
@@ -29,7 +24,11 @@ impl<T: Element> View<T> {
 
 impl<T: Element> Array<T, ReadOnly> {
     /// This PE's elements, whose indices are [`local_indices`](Self::local_indices).
+    ///
+    /// # Panics
+    /// If the job failed in the middle of a change of mode, which gave this handle back.
     pub fn local(&self) -> &[T] {
+        assert!(self.view.shard.allows(self.view.rules), "the job failed while the array's mode was changing");
         // SAFETY: nobody writes until the mode changes, which takes the only handle.
         unsafe { &*self.view.own() }
     }
@@ -97,7 +96,7 @@ local_guards! {
 }
 
 /// The holding of the lock of a [`GlobalLock`] array. It dereferences to the array in a mode that does not take that
-/// lock again.
+/// lock again. A clone or sub-array of that, or an `_async` call on it, is not covered by the lock once the guard has gone.
 #[must_use = "the lock is released when this is dropped"]
 pub struct GlobalGuard<T, M> {
     array: Array<T, M>,

@@ -81,6 +81,12 @@ impl<T: Element, M: Mode> Array<T, M> {
         Array::new(self.view.shard.clone(), self.view.start, self.view.len)
     }
 
+    /// Stops counting as one of the program's handles. A collective does so only once it has the team's turn, because a
+    /// change of mode that is ahead of it would wait for it for ever.
+    fn into_view(self) -> View<T> {
+        self.view.clone()
+    }
+
     /// How many elements there are, on all PEs together.
     #[inline]
     pub fn len(&self) -> usize {

@@ -32,10 +32,10 @@ impl Rules {
 /// | Mode | Elements and ranges | This PE's part as a slice |
 /// |---|---|---|
 /// | [`Atomic`] | Each element is read or updated whole | No |
-/// | [`ReadOnly`] | Reads only, and they are one-sided | Shared, at no cost |
+/// | [`ReadOnly`] | Reads only, with no lock | Shared, at no cost |
 /// | [`LocalLock`] | As `Atomic`; they wait for the owner's guards | Under that PE's lock |
-/// | [`GlobalLock`] | Each call happens at once, under the team's lock | Under that lock |
-/// | [`Unchecked`] | Reads and ranges are one-sided, and may race | `unsafe` |
+/// | [`GlobalLock`] | Each call but an iteration happens at once, under the team's lock | Under that lock |
+/// | [`Unchecked`] | Reads and ranges take no lock, and must not race | `unsafe` |
 pub trait Mode: 'static {
     #[doc(hidden)]
     fn rules(_: Private) -> Rules;

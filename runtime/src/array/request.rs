@@ -138,7 +138,7 @@ impl<T: Element> View<T> {
             {
                 // SAFETY: the reach is leave to do so.
                 let apply = || unsafe { apply_all::<T, U, FETCH>(reach.elements, offsets, operands) };
-                return Ok(Pending::ready(Ok(team.rt.guard(type_name::<U>(), apply)?)));
+                return Ok(Pending::finished(&team.rt, team.rt.guard(type_name::<U>(), apply).map_err(Error::from)));
             }
             let (offsets, operands) = (Offsets::pack(offsets), Plain(operands.to_vec()));
             Ok(team.call_async(

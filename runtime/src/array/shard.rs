@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicIsize, AtomicU8};
 use super::layout::Spread;
 use super::mode::Rules;
 use super::{Array, Layout};
-use crate::gate::{Gate, Pass, Scope};
+use crate::gate::{Gate, Mark, Pass, Scope};
 use crate::objects::Handle;
 use crate::region::Access;
 use crate::runtime::Runtime;
@@ -95,13 +95,6 @@ impl<T> Shard<T> {
     }
 }
 
-impl<T> Handle<Shard<T>> {
-    /// Tells the array from the team's others.
-    pub(super) fn number(&self) -> i64 {
-        (self.id()[1] << 2 >> 2) as i64
-    }
-}
-
 /// `len` elements from the index `start`, which lie inside the array.
 pub(super) struct View<T> {
     pub(super) shard: Handle<Shard<T>>,
@@ -169,8 +162,19 @@ impl<T: Element> View<T> {
     /// Blocks on an operation.
     #[track_caller]
     pub(super) fn wait<R>(&self, call: &'static str, operation: impl Future<Output = Result<R>>) -> Result<R> {
-        self.check_may_wait(call)?;
+        let _mark = self.begin_blocking(call)?;
         self.rt().wait(call, operation)
+    }
+
+    /// A blocking call may run the program's iterators and closures while it has the team's lock. This keeps them from
+    /// waiting for it.
+    pub(super) fn begin_blocking(&self, call: &'static str) -> Result<Option<Mark>> {
+        self.check_may_wait(call)?;
+        Ok((self.rules == Rules::GloballyLocked).then(|| Mark::new(self.gate(), Scope::Global)))
+    }
+
+    pub(super) fn gate(&self) -> Handle<Gate> {
+        self.shard.project(|shard| &shard.gate)
     }
 
     /// Takes the team's lock, if the mode has one.

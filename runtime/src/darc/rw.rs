@@ -12,7 +12,7 @@ use crate::{Pending, ReadGuard, Result, Team, WriteGuard};
 
 /// A [`Darc`](crate::Darc) whose values are behind a fair reader-writer lock: one for each PE, or one for the team.
 ///
-/// A guard gives the value of the PE that it is on. Unlike a [`Mutex`](crate::Mutex)'s, it may be held across any wait,
+/// A guard gives the value of the PE that it is on. Unlike a [`Mutex`](crate::Mutex)'s, it may be held across a wait,
 /// since handlers await the lock instead of blocking on it. The lock is not re-entrant: a thread that asks again while it
 /// has a guard from a blocking call gets [`Error::WouldDeadlock`](crate::Error::WouldDeadlock).
 ///

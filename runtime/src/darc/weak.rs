@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::{Arc, Weak};
 
 use lamellae_core::Pe;
 use serde::{Deserialize, Serialize};
 
 use super::Darc;
-use crate::objects::{Handle, ObjectId};
-use crate::progress::check_may_wait;
-use crate::{Am, Pending, Result, World};
+use crate::objects::{Handle, Imports, ObjectId};
+use crate::progress::{Engine, check_may_wait};
+use crate::{Am, Error, Pending, Result, World};
 
 /// A reference to a [`Darc`] that does not keep it alive, for breaking cycles. It can travel in messages.
 #[derive(Serialize, Deserialize)]
@@ -18,13 +19,21 @@ pub struct WeakDarc<T> {
     id: ObjectId,
     /// The PE whose lease is the last to end.
     root: Pe,
+    /// Another job uses the same ids.
+    #[serde(skip, default = "current_job")]
+    job: Weak<Engine>,
     value: PhantomData<fn() -> T>,
+}
+
+fn current_job() -> Weak<Engine> {
+    Imports::with_runtime(|rt| Arc::downgrade(&rt.engine)).unwrap_or_default()
 }
 
 impl<T> Darc<T> {
     /// Makes a weak reference.
     pub fn downgrade(this: &Self) -> WeakDarc<T> {
-        WeakDarc { id: this.0.id(), root: this.0.root().expect("a team makes a `Darc`"), value: PhantomData }
+        let (root, job) = (this.0.root().expect("a team makes a `Darc`"), Arc::downgrade(this.0.engine()));
+        WeakDarc { id: this.0.id(), root, job, value: PhantomData }
     }
 }
 
@@ -54,6 +63,9 @@ impl<T: Send + Sync + 'static> WeakDarc<T> {
     /// Starts an [`upgrade`](Self::upgrade).
     #[track_caller]
     pub fn upgrade_async(&self, world: &World) -> Pending<Option<Darc<T>>> {
+        if !std::ptr::eq(self.job.as_ptr(), &*world.rt.engine) {
+            return Pending::ready(Err(Error::Closed));
+        }
         match Handle::find(&world.rt.objects, self.id) {
             Some(handle) => Pending::ready(Ok(Some(Darc(handle)))),
             None => world.call_async(self.root, Upgrade(self.clone())),
@@ -63,7 +75,7 @@ impl<T: Send + Sync + 'static> WeakDarc<T> {
 
 impl<T> Clone for WeakDarc<T> {
     fn clone(&self) -> Self {
-        Self { ..*self }
+        Self { job: self.job.clone(), ..*self }
     }
 }
 

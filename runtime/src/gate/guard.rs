@@ -16,15 +16,32 @@ pub(crate) struct Hold {
     access: Access,
     /// `None` if it is this PE's lock that is held.
     global: Option<DistributedLockGuard>,
-    /// Its entry among the gate's holders.
-    holder: Option<(usize, Scope)>,
+    mark: Option<Mark>,
+}
+
+/// While this lives, the thread that made it may not block on one of a gate's locks.
+pub(crate) struct Mark(Handle<Gate>, (usize, Scope));
+
+impl Mark {
+    pub(crate) fn new(gate: Handle<Gate>, scope: Scope) -> Self {
+        gate.holders.lock().push((thread_mark(), scope));
+        gate.marks.fetch_add(1, Relaxed);
+        Self(gate, (thread_mark(), scope))
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        self.0.holders.lock().retain(|other| *other != self.1);
+        self.0.marks.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Hold {
     /// The lock must have been taken.
     fn new(gate: Handle<Gate>, access: Access, global: Option<DistributedLockGuard>) -> Self {
         gate.holds.fetch_add(1, Relaxed);
-        Self { gate, access, global, holder: None }
+        Self { gate, access, global, mark: None }
     }
 
     async fn acquire(gate: Handle<Gate>, scope: Scope, access: Access) -> Result<Self> {
@@ -43,7 +60,7 @@ impl Hold {
     pub(crate) fn take(gate: &Handle<Gate>, call: &'static str, scope: Scope, access: Access) -> Result<Self> {
         gate.check_may_wait(call, scope)?;
         let mut hold = gate.team().rt.wait(call, Self::acquire(gate.clone(), scope, access))?;
-        gate.holders.lock().push(*hold.holder.insert((thread_mark(), scope)));
+        hold.mark = Some(Mark::new(gate.clone(), scope));
         Ok(hold)
     }
 
@@ -66,9 +83,6 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         let gate = &*self.gate;
-        if let Some(holder) = self.holder {
-            gate.holders.lock().retain(|other| *other != holder);
-        }
         // Once the job has ended there are no counts, and nobody gets the lock again.
         if self.global.take().is_none()
             && let Ok(counts) = gate.own_counts()

@@ -8,7 +8,7 @@ mod guard;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-pub(crate) use guard::{Guarded, Hold};
+pub(crate) use guard::{Guarded, Hold, Mark};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
@@ -34,8 +34,9 @@ pub(crate) struct Gate {
     name: &'static str,
     /// How many [`Hold`]s there are on this PE.
     holds: AtomicUsize,
-    /// The threads that got those in a blocking call.
+    /// The threads that have a lock because of a blocking call, and how many entries that is.
     holders: Mutex<Vec<(usize, Scope)>>,
+    marks: AtomicUsize,
 }
 
 /// The sums of the requests that have been made and of those that are over. See [`Access`].
@@ -60,7 +61,7 @@ impl Gate {
     pub(crate) async fn new(turn: &mut Turn<'_>, name: &'static str) -> Result<Self> {
         let words = turn.region(GLOBAL + DistributedLock::WORDS, 128).await?;
         let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
-        Ok(Self { words, global, name, holds: 0.into(), holders: Mutex::default() })
+        Ok(Self { words, global, name, holds: 0.into(), holders: Mutex::default(), marks: 0.into() })
     }
 
     #[inline]
@@ -106,8 +107,8 @@ impl Gate {
     /// the other PEs, so any guard in `scope` counts, and the mistake shows on the first run.
     #[inline]
     pub(crate) fn check_may_wait(&self, call: &'static str, scope: Scope) -> Result<()> {
-        if self.holds.load(Relaxed) > 0 && self.holders.lock().contains(&(thread_mark(), scope)) {
-            let place = "while this thread has a guard on the same data; use the guard, or drop it first";
+        if self.marks.load(Relaxed) > 0 && self.holders.lock().contains(&(thread_mark(), scope)) {
+            let place = "while this thread has a guard on the same data, or is inside a call that locks it; use the guard, or drop it first";
             return Err(Error::WouldDeadlock { call, place });
         }
         check_may_wait(call)

@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use super::table::{export_index, with_import};
 use super::{Lease, ObjectId, Objects, Value};
 use crate::Result;
+use crate::progress::Engine;
 use crate::runtime::Runtime;
 
 pub(crate) struct Handle<T> {
@@ -73,6 +74,16 @@ pub(crate) struct Census {
 impl<T> Handle<T> {
     pub(crate) fn id(&self) -> ObjectId {
         self.lease.object.id
+    }
+
+    /// Tells the object from its team's others of the same kind.
+    pub(crate) fn number(&self) -> i64 {
+        (self.id()[1] << 2 >> 2) as i64
+    }
+
+    /// Stands for the job, and this PE in it.
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.lease.chores.engine
     }
 
     /// The first PE of the team that made the object, or `None` if no team did.

@@ -112,6 +112,16 @@ impl<T> Pending<T> {
         Self::new(State::Ready(Some(result)))
     }
 
+    /// An operation that has run the program's code already. A panic in that must not go unnoticed.
+    pub(crate) fn finished(rt: &Runtime, result: Result<T>) -> Self {
+        if !matches!(result, Err(Error::Panicked { .. })) {
+            return Self::ready(result);
+        }
+        let slot = Slot::new(rt, Filler::Task);
+        slot.fill(result);
+        Self::slot(slot)
+    }
+
     /// An operation that may have failed to start.
     #[track_caller]
     pub(crate) fn start(start: impl FnOnce() -> Result<Self>) -> Self {
@@ -180,7 +190,7 @@ impl<T> Pending<T> {
         }
         let _inside = Inside::new(Place::Handler);
         match future.as_mut().poll(&mut Context::from_waker(&rt.waker)) {
-            Poll::Ready(result) => Self::ready(result.unwrap_or_else(panicked)),
+            Poll::Ready(result) => Self::finished(rt, result.unwrap_or_else(panicked)),
             Poll::Pending => Self::spawn(rt, Duty::Work, async move { future.await.unwrap_or_else(panicked) }),
         }
     }

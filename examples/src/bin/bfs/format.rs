@@ -24,6 +24,8 @@ pub struct Preamble {
     is_matrix: bool,
     /// The number of each heading's line.
     headings: Vec<u64>,
+    /// How many fields the last heading has, and which of them are the ends.
+    header: Option<(usize, [usize; 2])>,
 }
 
 /// What a line of the preamble turned out to be.
@@ -68,9 +70,19 @@ impl Preamble {
         let is_numeric =
             |field: &[u8]| field.first().is_some_and(|byte| byte.is_ascii_digit() || b"+-.".contains(byte));
         let separator = [b'\t', b';', b','].into_iter().find(|separator| line.contains(separator)).unwrap_or(b' ');
-        let (_, columns) = self.format.columns.unwrap_or((separator, [0, 1]));
         let fields: Vec<_> = Fields { rest: Some(line), separator }.collect();
-        if columns.iter().filter_map(|&column| fields.get(column)).any(|field| is_numeric(field)) {
+        let (names, mut columns) = self.header.unwrap_or((0, [0, 1]));
+        // R quotes each row's name, and gives that column no heading.
+        if let [b'"', name @ ..] = line
+            && names > 1
+            && fields.len() == names + 1
+            && !name.get(fields[0].len() + 2..).is_some_and(|rest| rest.starts_with(b"\""))
+        {
+            columns = columns.map(|column| column + 1);
+        }
+        let first = line.trim_ascii_start();
+        if is_numeric(first) || columns.iter().filter_map(|&column| fields.get(column)).any(|field| is_numeric(field)) {
+            self.format.columns = (columns[0].max(columns[1]) > 1).then_some((separator, columns));
             return Ok(Step::Edge);
         }
         self.headings.push(number);
@@ -80,8 +92,9 @@ impl Preamble {
         let find = |names: &[&str]| {
             fields.iter().position(|field| names.iter().any(|name| field.eq_ignore_ascii_case(name.as_bytes())))
         };
-        let named = find(ENDS[0]).zip(find(ENDS[1])).filter(|&(from, to)| from.max(to) > 1);
-        self.format.columns = named.map(|(from, to)| (separator, [from, to]));
+        // pandas gives its row index an empty heading.
+        let unnamed = if fields.len() > 2 && fields[0].is_empty() && !fields[2].is_empty() { [1, 2] } else { [0, 1] };
+        self.header = Some((fields.len(), find(ENDS[0]).zip(find(ENDS[1])).map_or(unnamed, Into::into)));
         Ok(Step::More)
     }
 

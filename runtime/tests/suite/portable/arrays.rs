@@ -318,6 +318,12 @@ fn a_mode_changes_only_with_the_sole_handle_and_copies_nothing() {
         let (address, failure) = (guard.as_ptr(), array.into_mode::<Atomic>().unwrap_err());
         drop(guard);
         let array = failure.into_handle();
+        let other = array.clone();
+        let (ahead, behind) = (array.into_mode_async::<Atomic>(), other.reduce_async(Sum));
+        drop(other);
+        let array = ahead.wait()?.unwrap_err().into_handle();
+        assert_eq!(behind.wait()?, Some(0));
+        world.sync()?;
         drop(array.batch_update_async(Add, (0..900).map(|at| (at % 9, 1))));
         let array = array.into_mode::<ReadOnly>()?;
         assert_eq!((array.local().as_ptr(), array.load(8)?), (address, (100 * world.num_pes()) as u8));

@@ -55,6 +55,11 @@ fn nobody_sees_half_of_what_is_done_under_a_global_lock() {
             assert_error!(accounts.load(0), Error::WouldDeadlock { .. }, "guard");
             assert_eq!(guard.load(0)?, -guard.load(len - 1)?);
         }
+        let nested = (0..1).map(|index| {
+            assert_error!(accounts.load(index), Error::WouldDeadlock { .. }, "inside a call");
+            (index, 0)
+        });
+        accounts.batch_update(Add, nested)?;
         world.sync()?;
         // Readers share it.
         let guard = accounts.read_async().wait()?;
