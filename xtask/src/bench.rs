@@ -5,7 +5,6 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-const OURS: &str = "lamellae";
 const HARDWARE: &str = "floor";
 
 /// By kernel and then by program: each run's value, and the unit.
@@ -22,39 +21,51 @@ fn output(script: &str) -> Result<String> {
 }
 
 pub fn run(link: &str, runs: usize) -> Result<()> {
-    let (features, ours) = match link {
-        "shm" => ("", "target/release/bench all"),
-        _ => ("libfabric", "LAMELLAE_BACKEND=libfabric LAMELLAE_NODE_SHORTCUT=off target/release/bench --scale 20 all"),
+    let (backends, settings, scale): (&[_], _, _) = match link {
+        "shm" => (&["shmem"], "", 1),
+        _ => (&["ucx", "libfabric"], "LAMELLAE_NODE_SHORTCUT=off UCX_TLS=tcp,self", 20),
     };
-    output(&format!("cargo build --release --target-dir target --bin bench --features '{features}'"))?;
+    output(&format!("cargo build --release --target-dir target --bin bench --features {}", backends.join(",")))?;
     let (mut samples, mut order) = (Samples::new(), Vec::new());
     for run in 1..=runs {
         eprintln!("run {run} of {runs}");
-        let ours: String =
-            output(&format!("LAMELLAE_PES=2 {ours}"))?.lines().map(|line| format!("{OURS} {line}\n")).collect();
-        for line in ours.lines().chain(output(&format!("peers/run {link} 1"))?.lines()) {
+        let mut lines = String::new();
+        for backend in backends {
+            let bench = format!("LAMELLAE_PES=2 LAMELLAE_BACKEND={backend} {settings} target/release/bench");
+            lines
+                .extend(output(&format!("{bench} --scale {scale} all"))?.lines().map(|it| format!("{backend} {it}\n")));
+        }
+        for line in lines.lines().chain(output(&format!("peers/run {link} 1"))?.lines()) {
             let [program, kernel, value, unit] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
-            order.extend((run == 1 && program == OURS).then(|| kernel.to_owned()));
+            order.extend((run == 1 && program == backends[0]).then(|| kernel.to_owned()));
             let entry = samples.entry(kernel.into()).or_default().entry(program.into()).or_default();
             entry.0.push(value.parse()?);
             entry.0.sort_by(f64::total_cmp);
             entry.1 = unit.into();
         }
     }
-    println!("| Kernel | Unit | Lamellae (range) | Best peer | Times better | Hardware |\n|---|---|---|---|---|---|");
-    for kernel in order {
-        let (programs, median) = (&samples[&kernel], |values: &[f64]| values[values.len() / 2]);
-        let (values, unit) = &programs[OURS];
-        let lead = |peer: f64| if unit == "ns" { peer / median(values) } else { median(values) / peer };
-        let peers = programs.iter().filter(|(name, _)| ![OURS, HARDWARE].contains(&name.as_str()));
-        let best =
-            peers.map(|(name, (values, _))| (name, median(values))).min_by(|a, b| lead(a.1).total_cmp(&lead(b.1)));
-        let best = best.map_or(" | ".into(), |(name, value)| format!("{} {name} | {:.2}", short(value), lead(value)));
-        let hardware = programs.get(HARDWARE).map_or(String::new(), |(values, _)| short(median(values)));
-        let [middle, low, high] = [median(values), values[0], values[values.len() - 1]].map(short);
-        println!("| `{kernel}` | {unit} | {middle} ({low} to {high}) | {best} | {hardware} |");
-    }
+    print_table(&samples, &order, backends);
     Ok(())
+}
+
+fn print_table(samples: &Samples, kernels: &[String], backends: &[&str]) {
+    let ours: String = backends.iter().map(|backend| format!(" Over {backend} (range) | Times better |")).collect();
+    println!("| Kernel | Unit | Best peer |{ours} Hardware |\n{}|", "|---".repeat(4 + 2 * backends.len()));
+    for kernel in kernels {
+        let (programs, median) = (&samples[kernel], |values: &[f64]| values[values.len() / 2]);
+        let unit = &programs[backends[0]].1;
+        let speed = |value: f64| if unit == "ns" { value.recip() } else { value };
+        let peers = programs.iter().filter(|(name, _)| *name != HARDWARE && !backends.contains(&name.as_str()));
+        let peers = peers.map(|(name, (values, _))| (name, median(values)));
+        let best = peers.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1)));
+        print!("| `{kernel}` | {unit} | {} |", best.map_or(String::new(), |it| format!("{} {}", short(it.1), it.0)));
+        for (values, _) in backends.iter().map(|&backend| &programs[backend]) {
+            let [middle, low, high] = [median(values), values[0], values[values.len() - 1]].map(short);
+            let lead = best.map_or(String::new(), |it| format!("{:.2}", speed(median(values)) / speed(it.1)));
+            print!(" {middle} ({low} to {high}) | {lead} |");
+        }
+        println!(" {} |", programs.get(HARDWARE).map_or(String::new(), |(values, _)| short(median(values))));
+    }
 }
 
 /// About three significant digits.
