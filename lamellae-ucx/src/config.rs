@@ -33,13 +33,16 @@ impl Options {
         let rdma = if hosts.num_hosts() > 1 { rdma_ports() } else { Vec::new() };
         let devices = [rdma, vec![interface.name.clone()]].concat().join(",");
         let keep_idle = format!("{}s", self.timeout().as_secs().clamp(1, i16::MAX as u64));
+        // UCX refuses to send longer pieces than it receives.
+        let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or("256K".into());
         let defaults = [
             ("NET_DEVICES", &*devices),
             // Or else first contact across a cut link blocks.
             ("TCP_CONN_NB", "y"),
             ("TCP_KEEPIDLE", &keep_idle),
             // A put or get over TCP takes a system call for each piece of this size.
-            ("TCP_TX_SEG_SIZE", "64K"),
+            ("TCP_TX_SEG_SIZE", &segment),
+            ("TCP_RX_SEG_SIZE", &segment),
         ];
         let defaults = defaults.into_iter().filter(|(name, _)| self.given(name).is_none());
         // Old versions of UCX take a transport's settings only without its prefix, and new ones only with it.
@@ -49,7 +52,7 @@ impl Options {
 }
 
 /// The ports of this host's RDMA devices, as UCX names them.
-fn rdma_ports() -> Vec<String> {
+pub(crate) fn rdma_ports() -> Vec<String> {
     let list = |folder: &str| {
         let entries = std::fs::read_dir(format!("/sys/class/infiniband/{folder}")).into_iter().flatten().flatten();
         entries.map(|entry| entry.file_name().to_string_lossy().into_owned())

@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use lamellae_core::mail::wire::{self, Frame};
-use lamellae_core::{Atomic, Completion, Error, Lane, Lifeline, Pe, RemoteSegment, Result, Token};
+use lamellae_core::{
+    Atomic, AtomicOp, AtomicType, Completion, Error, Lane, Lifeline, Pe, RemoteSegment, Result, Token, racy,
+};
 
 use crate::atomics;
 use crate::ffi::*;
@@ -23,6 +25,9 @@ pub(crate) struct Engine {
     pub(crate) segments: Segments,
     pub(crate) lifeline: Lifeline,
     pub(crate) me: Pe,
+    /// Put a single word by swapping it. Without RDMA that takes the same two packets, and its reply shows that the word
+    /// is visible, which spares a quiet the two further packets of a flush.
+    pub(crate) swaps_words: bool,
     /// Every PE has finished its work, so a lost connection is only a peer that left first.
     pub(crate) leaving: bool,
     /// Something happened that a sleeping thread may be waiting for.
@@ -73,10 +78,19 @@ impl Engine {
         &mut self,
         put: bool,
         stream: StreamId,
-        (&RemoteSegment { pe, route: [serial, base], .. }, offset): (&RemoteSegment, usize),
+        place @ (&RemoteSegment { pe, route: [serial, base], .. }, offset): (&RemoteSegment, usize),
         (buffer, len): (*mut u8, usize),
         done: &Completion,
     ) -> Result<usize> {
+        if put && self.swaps_words && matches!(len, 4 | 8) && (base as usize + offset).is_multiple_of(len) {
+            let (ty, mut word) = (if len == 4 { AtomicType::U32 } else { AtomicType::U64 }, [0; 8]);
+            // SAFETY: the caller vouches for both ranges, and the target is aligned.
+            let started = unsafe {
+                racy::copy(buffer, word.as_mut_ptr(), len);
+                self.atomic(stream, place, Atomic::new(ty, AtomicOp::Store, u64::from_le_bytes(word)), None)?
+            };
+            return Ok(if started { len } else { 0 });
+        }
         if !self.requests.has_room(pe) {
             return Ok(0);
         }

@@ -10,8 +10,9 @@ use std::time::Duration;
 use lamellae_core::bootstrap::allgather_outcome;
 use lamellae_core::mail::wire;
 use lamellae_core::{
-    Blocking, Bootstrap, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts,
-    Interface, Lane, Lifeline, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket, random_u64,
+    AtomicOp, AtomicType, Blocking, Bootstrap, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
+    Context, Error, Hosts, Interface, Lane, Lifeline, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId,
+    Ticket, random_u64,
 };
 
 use crate::context::UcxContext;
@@ -21,7 +22,7 @@ use crate::requests::Requests;
 use crate::segments::{Key, Segments};
 use crate::shared::Shared;
 use crate::worker::{self, Worker};
-use crate::{Options, atomics, ffi};
+use crate::{Options, atomics, config, ffi};
 
 /// One PE's end of a job over UCX. Dropping it without a [shutdown](CommShutdown::shutdown) is a
 /// [forced one](CommShutdown::force_shutdown).
@@ -57,6 +58,7 @@ impl Ucx {
             worker,
             lifeline,
             me,
+            swaps_words: false,
             leaving: false,
             news: false,
         };
@@ -72,6 +74,8 @@ impl Ucx {
                 ucx.caps.allow_atomic(ty, op);
             }
         }
+        let can_swap = [AtomicType::U32, AtomicType::U64].iter().all(|&ty| ucx.atomic_op_avail(ty, AtomicOp::Store));
+        ucx.shared.engine.lock().swaps_words = can_swap && config::rdma_ports().is_empty();
         ucx.shared.bytes_moved.store(0, Relaxed);
         Ok(ucx)
     }

@@ -145,6 +145,27 @@ fn attaching_again_maps_nothing_new_and_a_damaged_key_is_refused() {
 }
 
 #[test]
+fn single_words_arrive_whatever_their_alignment() {
+    job(2, |bootstrap| {
+        let ucx = Ucx::open(bootstrap, &options(TCP)).unwrap();
+        let (target, link) = (share(&ucx, bootstrap, 4096).1[1 - ucx.my_pe()], Blocking::new(&ucx).unwrap());
+        let (mut expected, mut seen) = ([0; 4096], [0; 4096]);
+        // SAFETY: every range is inside the segment.
+        unsafe {
+            for index in 0..200 {
+                let (offset, word) = (index * 16 + index % 9, [1, 2, 3, 4, 5, 6, 7, 8].map(|byte| byte + index as u8));
+                let word = &word[..4 << (index % 2)];
+                expected[offset..][..word.len()].copy_from_slice(word);
+                link.put(&target, offset, word).unwrap();
+            }
+            link.quiet().and_then(|()| link.get(&target, 0, &mut seen)).unwrap();
+        }
+        assert_eq!(seen, expected);
+        ucx.shutdown().unwrap();
+    });
+}
+
+#[test]
 fn staggered_shutdowns_never_fail() {
     for transports in [TCP, SHARED_MEMORY] {
         job(4, move |bootstrap| {
