@@ -50,6 +50,7 @@ pub(super) fn live<T, E: From<Error>>(
     report: impl FnOnce(&Failure<E>),
 ) -> Result<T, Failure<E>> {
     let rt = Runtime::new(transport.clone(), settings, on_fault).inspect_err(|_| transport.force_shutdown())?;
+    keep_freed_buffers();
     let program = || {
         let threads = rt.start_threads()?;
         rt.world().run("start-up", async |turn| set_up(turn).await)?;
@@ -75,6 +76,14 @@ pub(super) fn live<T, E: From<Error>>(
     let outcome = outcome.inspect_err(report);
     rt.dismantle();
     outcome
+}
+
+/// glibc starts by giving free memory back to the kernel as soon as it has 128 KiB, so each large message would fault its
+/// buffers in again. Once it has seen a large block freed, it keeps twice that much, unless the user has tuned it.
+fn keep_freed_buffers() {
+    let mut untouched = Vec::<u8>::new();
+    let _ = untouched.try_reserve(4 << 20);
+    std::hint::black_box(untouched);
 }
 
 async fn set_up(turn: &mut Turn<'_>) -> Result<()> {
