@@ -7,6 +7,9 @@ use anyhow::{Context, Result, ensure};
 
 const HARDWARE: &str = "floor";
 
+/// With a backend's name after it, the program that makes the same calls straight on that backend's library.
+const DIRECT: &str = "direct-";
+
 /// By kernel and then by program: each run's value, and the unit.
 type Samples = BTreeMap<String, BTreeMap<String, (Vec<f64>, String)>>;
 
@@ -45,6 +48,7 @@ pub fn run(link: &str, runs: usize) -> Result<()> {
         }
     }
     print_table(&samples, &order, backends);
+    print_overheads(&samples, &order, backends);
     Ok(())
 }
 
@@ -52,10 +56,11 @@ fn print_table(samples: &Samples, kernels: &[String], backends: &[&str]) {
     let ours: String = backends.iter().map(|backend| format!(" Over {backend} (range) | Times better |")).collect();
     println!("| Kernel | Unit | Best peer |{ours} Hardware |\n{}|", "|---".repeat(4 + 2 * backends.len()));
     for kernel in kernels {
-        let (programs, median) = (&samples[kernel], |values: &[f64]| values[values.len() / 2]);
+        let programs = &samples[kernel];
         let unit = &programs[backends[0]].1;
         let speed = |value: f64| if unit == "ns" { value.recip() } else { value };
-        let peers = programs.iter().filter(|(name, _)| *name != HARDWARE && !backends.contains(&name.as_str()));
+        let is_peer = |name: &str| name != HARDWARE && !name.starts_with(DIRECT) && !backends.contains(&name);
+        let peers = programs.iter().filter(|(name, _)| is_peer(name));
         let peers = peers.map(|(name, (values, _))| (name, median(values)));
         let best = peers.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1)));
         print!("| `{kernel}` | {unit} | {} |", best.map_or(String::new(), |it| format!("{} {}", short(it.1), it.0)));
@@ -66,6 +71,22 @@ fn print_table(samples: &Samples, kernels: &[String], backends: &[&str]) {
         }
         println!(" {} |", programs.get(HARDWARE).map_or(String::new(), |(values, _)| short(median(values))));
     }
+}
+
+fn print_overheads(samples: &Samples, kernels: &[String], backends: &[&str]) {
+    let mut rows = String::new();
+    for (backend, kernel) in backends.iter().flat_map(|backend| kernels.iter().map(move |kernel| (backend, kernel))) {
+        let Some((direct, _)) = samples[kernel].get(&format!("{DIRECT}{backend}")) else { continue };
+        let (direct, ours) = (median(direct), median(&samples[kernel][*backend].0));
+        rows += &format!("| {backend} | `{kernel}` | {} | {:.2} |\n", short(direct), ours / direct);
+    }
+    if !rows.is_empty() {
+        print!("\n| Library | Kernel | Called directly, ns | Our time over that |\n|---|---|---|---|\n{rows}");
+    }
+}
+
+fn median(sorted: &[f64]) -> f64 {
+    sorted[sorted.len() / 2]
 }
 
 /// About three significant digits.
