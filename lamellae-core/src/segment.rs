@@ -59,7 +59,8 @@ pub struct RemoteSegment {
     /// Its length in bytes.
     pub len: usize,
     /// Its first byte in this process, if it is mapped here. The mapping outlasts shutdown: it stays valid until the
-    /// segment is detached or the transport is dropped. Either all of a PE's host segments are mapped here, or none is.
+    /// segment is detached or the transport is dropped. Either all the host segments that a PE created are mapped here,
+    /// or none is; memory that it [registered](crate::CommMem::register) may be unmapped even so.
     pub direct: Option<NonNull<u8>>,
     /// The transport's own notes, such as a remote key and a base address.
     pub route: [u64; 2],

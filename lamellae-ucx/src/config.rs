@@ -9,7 +9,8 @@ use lamellae_core::{Hosts, Interface};
 #[non_exhaustive]
 pub struct Options {
     /// UCX's settings, by the names of their variables without `UCX_`, such as `("TLS", "tcp,self")`. They win over the
-    /// environment, which wins over this crate's defaults.
+    /// environment, which wins over this crate's defaults. In UCX 1.13, one with a transport's prefix applies to every
+    /// transport that has a setting of that name.
     pub settings: Vec<(String, String)>,
     /// How long a peer's host may fail to answer before it counts as lost; 60 seconds if unset. A PE that is only slow
     /// or stopped never does. [`Duration::MAX`] waits for ever.
@@ -32,7 +33,8 @@ impl Options {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let rdma = if hosts.num_hosts() > 1 { rdma_ports() } else { Vec::new() };
         let devices = [rdma, vec![interface.name.clone()]].concat().join(",");
-        let keep_idle = format!("{}s", self.timeout().as_secs().clamp(1, i16::MAX as u64));
+        // The kernel takes no longer time than this.
+        let keep_idle = i16::try_from(self.timeout().as_secs()).map_or("inf".into(), |it| format!("{}s", it.max(1)));
         // UCX refuses to send longer pieces than it receives.
         let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or("256K".into());
         let defaults = [
@@ -45,10 +47,21 @@ impl Options {
             ("TCP_RX_SEG_SIZE", &segment),
         ];
         let defaults = defaults.into_iter().filter(|(name, _)| self.given(name).is_none());
-        // Old versions of UCX take a transport's settings only without its prefix, and new ones only with it.
-        let spellings = |name: &'static str| name.strip_prefix("TCP_").into_iter().chain([name]);
-        defaults.flat_map(|(name, value)| spellings(name).map(move |name| (name.into(), value.into()))).collect()
+        defaults.flat_map(|(name, value)| spellings(name, value)).collect()
     }
+
+    /// The user's settings, as any version of UCX takes them.
+    pub(crate) fn spelled_settings(&self) -> Vec<(String, String)> {
+        self.settings.iter().flat_map(|(name, value)| spellings(name, value)).collect()
+    }
+}
+
+/// Old versions of UCX take a transport's settings only without its prefix, and new ones only with it.
+fn spellings(name: &str, value: &str) -> impl Iterator<Item = (String, String)> {
+    const PREFIXES: &str = "TCP_ SM_ MM_ POSIX_ SYSV_ CMA_ RC_VERBS_ RC_MLX5_ RC_ UD_VERBS_ UD_MLX5_ UD_ DC_MLX5_ IB_";
+    // Without a prefix, `SEG_SIZE` is another setting, of UCP itself.
+    let bare = PREFIXES.split(' ').find_map(|prefix| name.strip_prefix(prefix)).filter(|&bare| bare != "SEG_SIZE");
+    bare.into_iter().chain([name]).map(move |name| (name.into(), value.into()))
 }
 
 /// The ports of this host's RDMA devices, as UCX names them.

@@ -10,7 +10,7 @@ use lamellae_core::{
 use crate::atomics;
 use crate::ffi::*;
 use crate::peers::Peers;
-use crate::requests::{Operation, Requests, StreamId};
+use crate::requests::{Kind, Operation, Requests, StreamId};
 use crate::segments::Segments;
 use crate::worker::{MESSAGE, Worker};
 
@@ -46,13 +46,16 @@ impl Engine {
         returned: ucs_status_ptr_t,
         pe: Pe,
         stream: Option<StreamId>,
-        done: Option<&Completion>,
+        done: Option<(Kind, &Completion)>,
     ) -> Result<bool> {
         match immediate(returned) {
             Some(UCS_OK) => Ok(true),
             Some(status) => Err(self.blame(pe, status)),
             None => {
-                let operation = Operation { pe, stream, token: done.map(Completion::begin), request: returned };
+                // It may be queued for room in a peer's shared memory, which no descriptor announces to a sleeper.
+                self.news = true;
+                let token = done.map(|(kind, done)| (kind, done.begin()));
+                let operation = Operation { pe, stream, token, request: returned };
                 // SAFETY: the context gives each request room for a `usize`.
                 unsafe { returned.cast::<usize>().write_unaligned(self.requests.begin(operation)) };
                 Ok(false)
@@ -105,7 +108,7 @@ impl Engine {
                 ucp.ucp_get_nbx(endpoint, buffer.cast(), len, address, key, &parameters)
             }
         };
-        self.track(returned, pe, Some(stream), Some(done)).map(|_| len)
+        self.track(returned, pe, Some(stream), Some((Kind::Transfer, done))).map(|_| len)
     }
 
     /// # Safety
@@ -141,8 +144,9 @@ impl Engine {
         // SAFETY: the caller vouches for the word. The slot keeps both of ours until the operation ends.
         unsafe {
             let returned = ucp.ucp_atomic_op_nbx(endpoint, native.opcode, operand.cast(), 1, address, key, &parameters);
-            if let (true, Some(fetch)) = (self.track(returned, pe, Some(stream), fetch)?, fetch) {
-                self.requests.finished.push((fetch.begin(), reply.read()));
+            let is_over = self.track(returned, pe, Some(stream), fetch.map(|fetch| (Kind::Fetch, fetch)))?;
+            if let (true, Some(fetch)) = (is_over, fetch) {
+                self.requests.finished.push((fetch.begin(), Some(reply.read())));
             }
         }
         Ok(true)
@@ -205,10 +209,11 @@ impl Engine {
     /// Returns whether anything happened.
     #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
+        // This comes first, because UCX may abort the process when it replies to a PE that has died since it asked.
+        self.lifeline.check()?;
         // SAFETY: the worker is alive, and the events are not borrowed.
         self.news |= unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } > 0;
-        self.reap()?;
-        self.lifeline.check().map(|()| self.news)
+        self.reap().map(|()| self.news)
     }
 
     /// Deals with what the callbacks have seen.
@@ -254,9 +259,9 @@ impl Engine {
     pub(crate) fn close(&mut self) -> Vec<Token> {
         // SAFETY: each request is ours, and may be released before it completes.
         let tokens = self.requests.abandon(|request| unsafe { self.worker.ucp.ucp_request_free(request) });
-        if !tokens.is_empty() {
+        if tokens.iter().any(|&(kind, _)| kind == Kind::Transfer) {
             self.worker.destroy();
         }
-        tokens
+        tokens.into_iter().map(|(_, token)| token).collect()
     }
 }

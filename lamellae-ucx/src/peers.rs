@@ -75,8 +75,8 @@ impl Peers {
     #[cold]
     fn connect(&mut self, pe: Pe) -> Result<ucp_ep_h> {
         let (peer, mut endpoint) = (&mut self.all[pe], null_mut());
-        // UCX's mode for peer failures is not used: it rules out some transports, and in UCX 1.22 all atomics. The
-        // handler hears of a broken connection even so, and the lifeline of the rest.
+        // UCX's mode for peer failures is not used: it rules out some transports, and in UCX 1.22 all atomics. Without
+        // it the handler is best effort: UCX promises no call, so it is the lifeline that finds every failure.
         let parameters = ucp_ep_params_t {
             field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER).into(),
             address: peer.address.as_ptr().cast(),
@@ -127,11 +127,15 @@ impl Peers {
         Ok(mapped)
     }
 
-    pub(crate) fn detach(&mut self, pe: Pe, serial: u64) {
+    /// No key is destroyed if `pe` is `busy`, because a queued operation may use it. A later call catches up.
+    pub(crate) fn detach(&mut self, pe: Pe, serial: u64, busy: bool) {
         let attachments = &mut self.all[pe].attachments;
         attachments.iter_mut().filter(|it| it.serial == serial).for_each(|it| it.users -= 1);
+        if busy {
+            return;
+        }
         attachments.retain(|it| it.users > 0 || it.mapped.is_none() || it.len <= IDLE_MAPPING);
-        if attachments.iter().filter(|it| it.users == 0).count() > IDLE_KEYS {
+        for _ in IDLE_KEYS..attachments.iter().filter(|it| it.users == 0).count() {
             attachments.iter().position(|it| it.users == 0).map(|oldest| attachments.remove(oldest));
         }
     }

@@ -2,7 +2,8 @@
 
 use lamellae_core::{Completion, Pe, Token};
 
-/// The operations that may be unfinished on one PE. A PE that is stopped holds up no other.
+/// No put, get, atomic or message starts while this many operations are unfinished on its PE, so a PE that is stopped
+/// holds up no other. Flushes and returns of credit count, but are never held back.
 const WINDOW: u32 = 64;
 
 /// The number of a context. It is used again once the context is dropped; the next inherits what was left unfinished.
@@ -15,11 +16,21 @@ pub(crate) struct Buffers {
     pub(crate) words: Vec<u64>,
 }
 
+/// What a token waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A put or get, which uses the caller's buffer.
+    Transfer,
+    /// An atomic whose previous value is wanted.
+    Fetch,
+    Quiet,
+}
+
 pub(crate) struct Operation {
     pub(crate) pe: Pe,
     /// A message belongs to no stream, because a quiet does not wait for it.
     pub(crate) stream: Option<StreamId>,
-    pub(crate) token: Option<Token>,
+    pub(crate) token: Option<(Kind, Token)>,
     pub(crate) request: *mut std::ffi::c_void,
 }
 
@@ -53,8 +64,8 @@ pub(crate) struct Requests {
     streams: Vec<Stream>,
     free_streams: Vec<StreamId>,
     quiets: Vec<Quiet>,
-    /// Tokens with the bits that they fetched, to be used once the lock is released.
-    pub(crate) finished: Vec<(Token, u64)>,
+    /// Tokens with the bits that they fetched, if any, to be used once the lock is released.
+    pub(crate) finished: Vec<(Token, Option<u64>)>,
 }
 
 impl Requests {
@@ -95,6 +106,10 @@ impl Requests {
         self.in_flight[pe] < WINDOW
     }
 
+    pub(crate) fn is_busy(&self, pe: Pe) -> bool {
+        self.in_flight[pe] > 0
+    }
+
     /// The buffers of the slot that the next [`begin`](Self::begin) takes.
     pub(crate) fn next_buffers(&mut self) -> &mut Buffers {
         let index = self.next_slot();
@@ -130,15 +145,14 @@ impl Requests {
         let Some(Operation { pe, stream, token, .. }) = slot.operation.take() else { return };
         self.free.push(index);
         self.in_flight[pe] -= 1;
-        self.finished.extend(token.map(|token| (token, slot.buffers.words.get(1).copied().unwrap_or(0))));
-        slot.buffers.words.clear();
+        self.finished.extend(token.map(|(kind, token)| (token, (kind == Kind::Fetch).then(|| slot.buffers.words[1]))));
         let Some(stream) = stream else { return };
         self.streams[stream].in_flight -= 1;
         let over = self.quiets.extract_if(.., |quiet| {
             quiet.left -= usize::from(slot.serial <= quiet.last && quiet.stream.is_none_or(|own| own == stream));
             quiet.left == 0
         });
-        self.finished.extend(over.map(|quiet| (quiet.token, 0)));
+        self.finished.extend(over.map(|quiet| (quiet.token, None)));
     }
 
     /// Holds `done` until the operations that `stream`, or else every stream, has begun so far have ended.
@@ -149,9 +163,9 @@ impl Requests {
     }
 
     /// Gives up on everything. `release` gets each request. The buffers stay, for as long as the worker does.
-    pub(crate) fn abandon(&mut self, mut release: impl FnMut(*mut std::ffi::c_void)) -> Vec<Token> {
+    pub(crate) fn abandon(&mut self, mut release: impl FnMut(*mut std::ffi::c_void)) -> Vec<(Kind, Token)> {
         let operations = self.slots.iter_mut().filter_map(|slot| slot.operation.take());
         let tokens = operations.inspect(|operation| release(operation.request)).filter_map(|operation| operation.token);
-        tokens.chain(self.quiets.drain(..).map(|quiet| quiet.token)).collect()
+        tokens.chain(self.quiets.drain(..).map(|quiet| (Kind::Quiet, quiet.token))).collect()
     }
 }

@@ -25,14 +25,21 @@ pub(crate) struct Key<'k> {
 impl<'k> Key<'k> {
     fn encode(&self) -> Vec<u8> {
         let details = (self.owner as u64) << 32 | (self.packed.len() as u64) << 1 | u64::from(self.shared);
-        [&wire::pack(&[self.serial, self.base, self.len, details]), self.packed].concat()
+        let body = [&wire::pack(&[self.serial, self.base, self.len, details]), self.packed].concat();
+        [wire::pack(&[checksum(&body)]), body].concat()
     }
 
     pub(crate) fn decode(bytes: &'k [u8]) -> Option<Self> {
-        let ([serial, base, len, details], packed) = wire::unpack(bytes)?;
+        let (_, body) = wire::unpack(bytes).filter(|&([sum], body)| sum == checksum(body))?;
+        let ([serial, base, len, details], packed) = wire::unpack(body)?;
         let key = Self { owner: (details >> 32) as Pe, serial, base, len, shared: details & 1 == 1, packed };
         (!packed.is_empty() && packed.len() == details as u32 as usize >> 1).then_some(key)
     }
+}
+
+/// FNV-1a. UCX trusts a packed key, so a damaged one must not reach it. This detects accidents, not forgery.
+fn checksum(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |sum, &byte| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 /// Memory that UCX has registered, and perhaps allocated.
@@ -106,7 +113,7 @@ pub(crate) struct Segments {
     context: Rc<Context>,
     me: Pe,
     serial: u64,
-    /// Whether segments are of memory that neighbours can map. Either all are or none is, so the first decides.
+    /// Whether created segments are of memory that neighbours can map. Either all are or none is, so the first decides.
     shared: Option<bool>,
 }
 

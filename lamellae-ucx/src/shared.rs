@@ -60,7 +60,10 @@ impl Shared {
         let (news, finished) = (mem::take(&mut engine.news), &mut engine.requests.finished);
         let (one, more) = (finished.pop(), if finished.is_empty() { Vec::new() } else { mem::take(finished) });
         drop(engine);
-        one.into_iter().chain(more).for_each(|(token, fetched)| token.finish_with(fetched));
+        one.into_iter().chain(more).for_each(|(token, fetched)| match fetched {
+            Some(bits) => token.finish_with(bits),
+            None => token.finish(),
+        });
         if let Err(error) = &result {
             cancelled.into_iter().for_each(|token| token.fail(error.clone()));
         }

@@ -36,14 +36,15 @@ pub struct Ucx {
 
 impl Ucx {
     /// Joins the job. Collective: if it fails on one PE it fails on all, where the others get [`Error::PeerFailed`] with
-    /// the cause. Each PE checks that UCX has a way to the next; other connections are made on first use.
+    /// the cause. Each PE connects to itself and to the next, which checks that UCX has a way there. It connects to
+    /// another on first use, or when it attaches a segment that it may be able to map.
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let devices = options.given("NET_DEVICES").unwrap_or_default();
         let interface = Interface::choose(bootstrap, &hosts, &devices.split(',').collect::<Vec<_>>())?;
         let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout())?;
 
-        let context = worker::Context::open(&options.defaults(&hosts, &interface), &options.settings, pes);
+        let context = worker::Context::open(&options.defaults(&hosts, &interface), &options.spelled_settings(), pes);
         let worker = context.and_then(|context| Worker::open(context, pes));
         let card = worker.clone().and_then(|worker| Ok([wire::pack(&[random_u64()?]), worker.address()?].concat()));
         let (mut cards, worker) = (allgather_outcome(bootstrap, card, &mut || ())?, worker?);
@@ -135,7 +136,8 @@ unsafe impl CommMem for Ucx {
             return Err(Error::Unreachable(pe));
         }
         let corrupt = || Error::Corrupt(format!("{} bytes that are not the key of a segment of PE {pe}", key.len()));
-        let key = Key::decode(key).filter(|key| key.owner == pe).ok_or_else(corrupt)?;
+        let is_live = || self.shared.engine.lock().segments.table.iter().any(|(segment, _)| segment.key == key);
+        let key = Key::decode(key).filter(|key| key.owner == pe && (pe != self.me || is_live())).ok_or_else(corrupt)?;
         let may_map = key.shared && pe != self.me && self.hosts.host_of(pe) == self.hosts.host_of(self.me);
         let mapped = self.shared.with(|engine| engine.peers.attach(pe, &key, may_map))?;
         let own = NonNull::new(std::ptr::with_exposed_provenance_mut(key.base as usize)).filter(|_| pe == self.me);
@@ -143,7 +145,8 @@ unsafe impl CommMem for Ucx {
     }
 
     unsafe fn detach(&self, segment: &RemoteSegment) {
-        self.shared.engine.lock().peers.detach(segment.pe, segment.route[0]);
+        let engine = &mut *self.shared.engine.lock();
+        engine.peers.detach(segment.pe, segment.route[0], engine.requests.is_busy(segment.pe));
     }
 
     fn locate(&self, address: *const u8) -> Option<(SegmentId, usize)> {

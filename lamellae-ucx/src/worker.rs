@@ -33,7 +33,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// UCX may refuse some of the `defaults`, which are not all known to every version, but none of the `settings`.
+    /// A bad value for one of UCP's own `settings` is an error. UCX keeps any other name for its transports, and only
+    /// warns if none of them takes it.
     pub(crate) fn open(defaults: &[(String, String)], settings: &[(String, String)], pes: usize) -> Result<Self> {
         let (ucp, mut config, mut handle) = (ffi::library()?, null_mut(), null_mut());
         let parameters = ucp_params_t {

@@ -30,10 +30,13 @@ fn socket_addresses() -> Vec<String> {
 }
 
 fn pe(bootstrap: Threads) {
-    let ucx = Ucx::open(&bootstrap, &Options::default()).unwrap();
+    let mut options = Options::default();
+    (options.settings, options.timeout) = (vec![("TCP_PORT_RANGE".into(), "20480-20735".into())], Some(Duration::MAX));
+    let ucx = Ucx::open(&bootstrap, &options).unwrap();
     ucx.barrier().unwrap();
     let addresses = socket_addresses();
     assert!(addresses.len() >= 4 && addresses.iter().all(|it| it.starts_with("0100007F:")), "{addresses:?}");
+    assert!(addresses.iter().any(|it| it.starts_with("0100007F:50")), "a setting was ignored: {addresses:?}");
     // The first moments may still be spent on connecting.
     let (start, span, mut turns) = (Instant::now(), Duration::from_secs(2), 0);
     while let Some(left) = span.checked_sub(start.elapsed()) {

@@ -134,6 +134,15 @@ fn attaching_again_maps_nothing_new_and_a_damaged_key_is_refused() {
         let key = &bootstrap.allgather(&segment.key, &mut || ()).unwrap()[other];
         assert!((0..key.len()).all(|len| ucx.attach(other, &key[..len]).is_err()));
         assert!(ucx.attach(other, &segment.key).is_err(), "a key was accepted for the wrong PE");
+        for bit in 0..8 * key.len() {
+            let mut damaged = key.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(matches!(ucx.attach(other, &damaged), Err(Error::Corrupt(_))), "bit {bit}");
+        }
+        let gone = ucx.create_segment(4096).unwrap();
+        // SAFETY: nobody has attached it.
+        unsafe { ucx.destroy_segment(gone.id) };
+        assert!(matches!(ucx.attach(ucx.my_pe(), &gone.key), Err(Error::Corrupt(_))));
         let first = ucx.attach(other, key).unwrap();
         // SAFETY: it was just attached, and is not used.
         unsafe { ucx.detach(&first) };
@@ -178,4 +187,57 @@ fn staggered_shutdowns_never_fail() {
             }
         });
     }
+}
+
+#[test]
+fn a_fetched_value_outlasts_other_operations_on_its_completion() {
+    job(2, |bootstrap| {
+        let ucx = Ucx::open(bootstrap, &options(TCP)).unwrap();
+        let (target, link) = (share(&ucx, bootstrap, 4096).1[1 - ucx.my_pe()], Blocking::new(&ucx).unwrap());
+        let (done, load, mut room) = (Completion::new(), Atomic::new(AtomicType::U64, AtomicOp::Load, 0), [0; 64]);
+        // SAFETY: every range is inside the segment, and the buffer outlives the wait.
+        unsafe {
+            link.put(&target, 0, &77u64.to_le_bytes()).and_then(|()| link.quiet()).unwrap();
+            assert!(link.context().try_atomic(&target, 0, load, Some(&done)).unwrap());
+            assert_eq!(link.context().try_get(&target, 0, room.as_mut_ptr(), 64, &done), Ok(64));
+        }
+        link.context().quiet(&done).unwrap();
+        assert_eq!(link.wait(&done), Ok(77));
+        ucx.shutdown().unwrap();
+    });
+}
+
+/// What this guards against is an abort, so it runs in a process of its own.
+#[test]
+fn requests_from_a_pe_that_has_since_died_are_an_error_and_no_abort() {
+    if std::env::var_os("TEST_IS_CHILD").is_none() {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = child.arg("has_since_died").env("TEST_IS_CHILD", "1").output().unwrap();
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+    }
+    job(2, |bootstrap| {
+        let ucx = Ucx::open(bootstrap, &options(TCP)).unwrap();
+        let (target, mut room) = (share(&ucx, bootstrap, 1 << 20).1[0], vec![0; 1 << 20]);
+        ucx.barrier().unwrap();
+        bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
+        bootstrap.allgather(&[], &mut || ()).unwrap();
+        if ucx.my_pe() == 1 {
+            let (context, done) = (ucx.open_context().unwrap(), Completion::new());
+            let add = Atomic::new(AtomicType::U64, AtomicOp::Add, 1);
+            for _ in 0..16 {
+                // SAFETY: both ranges are inside the segment, and the buffer outlives the transport.
+                unsafe {
+                    assert!(context.try_atomic(&target, 0, add, Some(&done)).unwrap());
+                    assert!(context.try_get(&target, 0, room.as_mut_ptr(), room.len(), &done).unwrap() > 0);
+                }
+            }
+            drop((ucx, context));
+            return drop(bootstrap.allgather(&[], &mut || ()));
+        }
+        bootstrap.allgather(&[], &mut || ()).unwrap();
+        std::thread::sleep(Duration::from_millis(100));
+        assert!(matches!(ucx.poll(), Err(Error::PeerFailed { pe: 1, .. })));
+        // SAFETY: the word is this PE's own, and nobody writes to it any more.
+        assert_eq!(unsafe { target.direct.unwrap().cast::<u64>().read() }, 0, "a dead PE's request was served");
+    });
 }
