@@ -53,7 +53,8 @@ pub trait Update<T>: 'static {
     }
 }
 
-type Combine<O> = (O, fn(O, O) -> O);
+/// An operand that changes nothing, and a function that combines two. See [`Update::COMBINE`].
+pub type Combine<O> = (O, fn(O, O) -> O);
 
 macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(

@@ -8,7 +8,7 @@ use bytemuck::bytes_of;
 use super::deck::{BLOCK, Deck};
 use super::request::{CACHED, access, prefetch};
 use super::shard::View;
-use crate::batch::{breathe, stream};
+use crate::batch::{Discard, breathe, stream};
 use crate::region::Access;
 use crate::update::Update;
 use crate::{Element, Result};
@@ -20,7 +20,10 @@ const REUSE: usize = 4;
 const COPY_BYTES: usize = 64 << 20;
 
 /// The largest table to combine updates in. One that misses the cache is slower than sending them.
-const TOTALS_BYTES: usize = 2 << 20;
+const TABLE_BYTES: usize = 4 << 20;
+
+/// How many bytes of updates that a table of counts cannot hold are gathered before they are sent.
+const SPILL: usize = 1 << 20;
 
 /// How many blocks go by before other PEs are served.
 const BREATH: usize = 64;
@@ -41,51 +44,122 @@ impl<T: Element> View<T> {
             return self.gather::<U>(&parts, requests, results).await;
         }
         if is_load && is_small(size_of::<T>(), COPY_BYTES) {
-            let mut copy = bytemuck::zeroed_vec(self.len);
-            self.read(0, &mut copy).await?;
-            let load = |indices: &[usize], _: &[_]| {
-                let (start, copy) = (self.start, &copy[..]);
-                if size_of_val(copy) > CACHED {
-                    indices.iter().for_each(|index| prefetch(copy.as_ptr().wrapping_add(index - start)));
-                }
-                results.extend(indices.iter().map(move |index| copy[index - start]));
-            };
-            return self.for_each_block::<U>(requests, load).await;
+            return self.load_from_copy::<U>(requests, results).await;
         }
-        if let Some((nothing, _)) = U::COMBINE.filter(|_| !FETCH && is_small(size_of::<U::Operand>(), TOTALS_BYTES)) {
-            let mut totals = vec![nothing; self.len];
-            let add = |indices: &[usize], operands: &[U::Operand]| {
-                // Naming the constant again, instead of capturing it, lets the function be inlined.
-                let (start, totals, Some((_, combine))) = (self.start, &mut totals[..], U::COMBINE) else { return };
-                indices
-                    .iter()
-                    .zip(operands)
-                    .for_each(|(index, &operand)| totals[index - start] = combine(totals[index - start], operand));
-            };
-            let taken = self.for_each_block::<U>(requests, add).await;
-            let changes = totals.into_iter().enumerate().filter(|(_, total)| bytes_of(total) != bytes_of(&nothing));
-            return stream(self.team(), Deck::<T, U, _, FETCH>::new(self, changes), results).await.and(taken);
+        match U::COMBINE.filter(|_| !FETCH) {
+            Some((nothing, _)) if is_small(size_of::<U::Operand>(), TABLE_BYTES) => {
+                self.total::<U>(requests, nothing).await
+            }
+            Some((nothing, combine)) if is_small(1, TABLE_BYTES) => self.count::<U>(requests, nothing, combine).await,
+            _ => stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await,
         }
-        stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await
     }
 
-    /// Calls `visit` on the requests a block at a time, with their indices in the whole array.
+    async fn send<U: Update<T, Operand: Element>>(
+        &self,
+        changes: impl Iterator<Item = (usize, U::Operand)>,
+    ) -> Result<()> {
+        stream(self.team(), Deck::<T, U, _, false>::new(self, changes), &mut Discard).await
+    }
+
+    /// Calls `visit` on the requests a block at a time, with their indices in the whole array, for as long as it returns
+    /// `true`. Returns whether there may be more.
     async fn for_each_block<U: Update<T, Operand: Element>>(
         &self,
-        mut requests: impl Iterator<Item = (usize, U::Operand)>,
-        mut visit: impl FnMut(&[usize], &[U::Operand]),
-    ) -> Result<()> {
+        requests: &mut impl Iterator<Item = (usize, U::Operand)>,
+        mut visit: impl FnMut(&[usize], &[U::Operand]) -> bool,
+    ) -> Result<bool> {
         let (mut indices, mut operands) = (vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
         loop {
             for _ in 0..BREATH {
-                let (count, refused) = self.take::<U>(&mut requests, &mut indices, &mut operands);
-                visit(&indices[..count], &operands[..count]);
-                if count < BLOCK {
-                    return refused.map_or(Ok(()), Err);
+                let (count, refused) = self.take::<U>(requests, &mut indices, &mut operands);
+                if !visit(&indices[..count], &operands[..count]) || count < BLOCK {
+                    return refused.map_or(Ok(count == BLOCK), Err);
                 }
             }
             breathe(self.rt()).await?;
         }
+    }
+
+    /// Prefetches from a private table, unless that stays in the nearest caches anyway.
+    #[inline(always)]
+    fn warm<E>(&self, table: &[E], indices: &[usize]) {
+        if size_of_val(table) > CACHED {
+            indices.iter().for_each(|index| prefetch(table.as_ptr().wrapping_add(index - self.start)));
+        }
+    }
+
+    async fn load_from_copy<U: Update<T, Operand: Element>>(
+        &self,
+        mut requests: impl Iterator<Item = (usize, U::Operand)>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        let mut copy = bytemuck::zeroed_vec(self.len);
+        self.read(0, &mut copy).await?;
+        let load = |indices: &[usize], _: &[_]| {
+            let (start, copy) = (self.start, &copy[..]);
+            self.warm(copy, indices);
+            results.extend(indices.iter().map(move |index| copy[index - start]));
+            true
+        };
+        self.for_each_block::<U>(&mut requests, load).await.map(drop)
+    }
+
+    /// Combines the operands for each element, and sends the totals.
+    async fn total<U: Update<T, Operand: Element>>(
+        &self,
+        mut requests: impl Iterator<Item = (usize, U::Operand)>,
+        nothing: U::Operand,
+    ) -> Result<()> {
+        let mut totals = vec![nothing; self.len];
+        let add = |indices: &[usize], operands: &[U::Operand]| {
+            // Naming the constant, instead of capturing it, lets the function be inlined.
+            let (start, totals, Some((_, combine))) = (self.start, &mut totals[..], U::COMBINE) else { return false };
+            self.warm(totals, indices);
+            for (index, &operand) in indices.iter().zip(operands) {
+                totals[index - start] = combine(totals[index - start], operand);
+            }
+            true
+        };
+        let taken = self.for_each_block::<U>(&mut requests, add).await.map(drop);
+        let changes = totals.into_iter().enumerate().filter(|(_, total)| bytes_of(total) != bytes_of(&nothing));
+        self.send::<U>(changes).await.and(taken)
+    }
+
+    /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's
+    /// do. Other requests, and counts that wrap round, are sent as they come.
+    async fn count<U: Update<T, Operand: Element>>(
+        &self,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
+        nothing: U::Operand,
+        combine: fn(U::Operand, U::Operand) -> U::Operand,
+    ) -> Result<()> {
+        let mut requests = requests.peekable();
+        let usual = requests.peek().map(|first| first.1).filter(|first| U::refuse(first).is_none()).unwrap_or(nothing);
+        let multiples: Vec<_> =
+            std::iter::successors(Some(nothing), |&sum| Some(combine(sum, usual))).take(257).collect();
+        let (mut counts, mut spill, mut more) = (vec![0u8; self.len], Vec::new(), Ok(true));
+        while more == Ok(true) {
+            let add = |indices: &[usize], operands: &[U::Operand]| {
+                let (start, counts) = (self.start, &mut counts[..]);
+                self.warm(counts, indices);
+                for (index, operand) in indices.iter().map(|index| index - start).zip(operands) {
+                    if bytes_of(operand) != bytes_of(&usual) {
+                        spill.push((index, *operand));
+                        continue;
+                    }
+                    counts[index] = counts[index].wrapping_add(1);
+                    if counts[index] == 0 {
+                        spill.push((index, multiples[256]));
+                    }
+                }
+                size_of_val(&spill[..]) < SPILL
+            };
+            more = self.for_each_block::<U>(&mut requests, add).await;
+            self.send::<U>(spill.drain(..)).await?;
+        }
+        let changes = counts.into_iter().enumerate().filter(|&(_, count)| count > 0);
+        self.send::<U>(changes.map(|(index, count)| (index, multiples[usize::from(count)]))).await.and(more.map(drop))
     }
 
     /// The address of each PE's elements, if all are mapped here.
@@ -98,7 +172,7 @@ impl<T: Element> View<T> {
     async fn gather<U: Update<T, Operand: Element>>(
         &self,
         parts: &[usize],
-        requests: impl Iterator<Item = (usize, U::Operand)>,
+        mut requests: impl Iterator<Item = (usize, U::Operand)>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
         let mut places = vec![0; BLOCK];
@@ -109,7 +183,8 @@ impl<T: Element> View<T> {
             });
             // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
             results.extend(places[..indices.len()].iter().map(|&place| unsafe { (place as *const T).read() }));
+            true
         };
-        self.for_each_block::<U>(requests, load).await
+        self.for_each_block::<U>(&mut requests, load).await.map(drop)
     }
 }

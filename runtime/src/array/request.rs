@@ -19,7 +19,7 @@ pub(super) const FEW: usize = 32;
 
 /// Parts of more bytes than this are prefetched, this many requests ahead.
 pub(super) const CACHED: usize = 256 << 10;
-const AHEAD: usize = 32;
+const AHEAD: usize = 96;
 
 /// The update that changes nothing.
 pub(super) struct Load;

@@ -201,6 +201,33 @@ fn long_batches_from_every_pe_lose_nothing_and_keep_their_order() {
     });
 }
 
+/// Adds the first of many numbers, so that a table of totals is too large even for a short array.
+struct AddFirst;
+
+impl Update<u32> for AddFirst {
+    type Operand = [u32; 1024];
+
+    const COMBINE: Option<update::Combine<Self::Operand>> = Some(([0; 1024], |a, b| [a[0] + b[0]; 1024]));
+
+    fn apply(value: &mut u32, operand: [u32; 1024]) {
+        *value += operand[0];
+    }
+}
+
+#[test]
+fn a_batch_that_is_counted_before_it_is_sent_loses_nothing() {
+    job(|world| {
+        let (array, mut model) = (world.array::<u32>(1040, Layout::Cyclic)?.sub_array(5..)?, vec![0; 1035]);
+        let request = |at: usize| (if at < 4600 { at * at % 7 * 99 } else { at }, if at % 97 == 5 { 2 } else { 3 });
+        (0..4600).map(request).for_each(|(index, operand)| model[index] += operand * world.num_pes() as u32);
+        let requests = (0..4700).map(request).map(|(index, operand)| (index, [operand; 1024]));
+        assert_error!(array.batch_update(AddFirst, requests), Error::OutOfBounds { start: 4600, .. });
+        world.sync()?;
+        assert!(array.to_vec()? == model);
+        Ok(())
+    });
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 struct Mean {
