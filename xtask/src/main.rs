@@ -28,8 +28,10 @@ fn main() -> Result<()> {
             ensure!(options.iter().all(|option| ["--install", "--long"].contains(option)), USAGE);
             if options.contains(&"--install") {
                 needs::install()?;
-                if !needs::ROFI.is_met() {
-                    setup::rofi()?;
+                if !needs::ROFI.is_met()
+                    && let Err(error) = setup::rofi()
+                {
+                    eprintln!("warning: ROFI was not built, so its rows will not run: {error:#}");
                 }
             }
             test_all::run(&words, options.contains(&"--long"))

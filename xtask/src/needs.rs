@@ -28,9 +28,10 @@ pub const UCX: Need = Need {
 pub const MICROMAMBA: Need = Need { probe: "command -v micromamba", packages: "", besides: "install micromamba" };
 pub const NFTABLES: Need = Need { probe: "command -v nft", packages: "nftables", besides: "" };
 pub const ROFI: Need = Need {
-    probe: "pkg-config --exists libfabric && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so",
-    packages: "",
-    besides: "run `cargo xtask setup rofi` (`--install` does), or set ROFI_DIR",
+    probe: "pkg-config --exists libfabric && /sbin/ldconfig -p | grep -q libclang \
+            && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so",
+    packages: LIBFABRIC.packages,
+    besides: ", and run `cargo xtask setup rofi` (it does that too) or set ROFI_DIR",
 };
 pub const HYDRA: Need = Need { probe: "command -v mpiexec.hydra", packages: "mpich", besides: "" };
 pub const OPEN_MPI: Need = Need { probe: "command -v mpirun.openmpi", packages: "openmpi-bin libpmix2", besides: "" };

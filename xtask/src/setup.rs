@@ -38,6 +38,8 @@ pub fn rofi() -> Result<()> {
         .arg(format!("-D__OFI_VERSION__={}", major * 100 + minor))
         // ROFI places its memory after this symbol of the executable, and complains if that does not export it.
         .arg("-Wl,--defsym=__data_start=_edata")
+        // Otherwise a program's own libpmi would take the calls meant for ROFI's copy.
+        .arg("-Wl,-Bsymbolic")
         .arg(format!("-Wl,-rpath,{}", pkg_config(&["--variable=libdir"])?))
         .arg(format!("-I{PREFIX}/build"))
         .args(["src/include", "src/pmi-simple", "uthash/include"].map(|at| format!("-I{}", source.join(at).display())))
