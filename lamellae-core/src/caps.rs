@@ -13,6 +13,11 @@ pub struct Caps {
     /// Whether PEs take turns on one scheduler, as in a simulation. The caller must then use the transport from one
     /// thread, and wait only by sleeping in it.
     pub cooperative: bool,
+    /// Whether the transport rests on global state, so that the process cannot open another like it, even after shutdown.
+    pub once_per_process: bool,
+    /// Whether the transport talks to the launcher by itself, besides using its [`Bootstrap`](crate::Bootstrap). It can
+    /// then span only the launcher's whole job.
+    pub own_startup: bool,
     atomics: [u16; AtomicType::ALL.len()],
     collectives: u8,
 }
@@ -20,7 +25,15 @@ pub struct Caps {
 impl Caps {
     /// A transport with this message limit, and no atomics or collectives of its own.
     pub const fn new(max_message: usize) -> Self {
-        Self { max_message, atomics_match_cpu: false, cooperative: false, atomics: [0; _], collectives: 0 }
+        Self {
+            max_message,
+            atomics_match_cpu: false,
+            cooperative: false,
+            once_per_process: false,
+            own_startup: false,
+            atomics: [0; _],
+            collectives: 0,
+        }
     }
 
     /// Declares that the transport performs `op` on `ty`, both with and without fetching.

@@ -103,6 +103,12 @@ impl Segments {
     /// # Safety
     /// The memory must be valid.
     pub(crate) unsafe fn alias(&mut self, arena: &Arena, base: NonNull<u8>, len: usize) -> Result<Segment> {
+        // `mremap` would extend the first mapping, whatever follows it.
+        if !is_one_mapping(base.addr().get(), len)? {
+            return Err(Error::Unsupported(
+                "registering memory that spans several mappings; use `create_segment`".into(),
+            ));
+        }
         let range = self.take(arena, len)?;
         // SAFETY: an old length of zero leaves the caller's mapping alone. The copy is made elsewhere first, so that a
         // refusal leaves no hole in the arena, and then replaces a range that nothing uses.
@@ -131,6 +137,17 @@ impl Segments {
             self.free.give_back(range);
         }
     }
+}
+
+/// Whether a single mapping covers the `len` bytes at `address`.
+fn is_one_mapping(address: usize, len: usize) -> Result<bool> {
+    let maps = std::fs::read("/proc/self/maps").map_err(|error| Error::os("reading /proc/self/maps", error))?;
+    let bounds = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    let covers = |mapping: Range<usize>| mapping.contains(&address) && len <= mapping.end - address;
+    Ok(String::from_utf8_lossy(&maps).lines().filter_map(bounds).any(covers))
 }
 
 /// The range that a segment's key names.

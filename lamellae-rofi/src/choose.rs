@@ -24,11 +24,36 @@ pub struct Provider {
     pub name: String,
     /// The interface.
     pub domain: String,
+    /// libfabric's number for the family of the interface's first address, which is the one that ROFI takes.
+    pub(crate) address_format: u32,
 }
 
 impl Provider {
     fn family(&self) -> &str {
         self.name.split(';').next().unwrap_or_default()
+    }
+
+    /// What must be the same on every PE. ROFI carries on with addresses of another family, which it cannot use.
+    pub(crate) fn terms(&self) -> String {
+        match self.address_format {
+            2 => format!("{} over IPv4", self.name),
+            3 => format!("{} over IPv6", self.name),
+            other => format!("{} with address format {other}", self.name),
+        }
+    }
+
+    /// Refuses `pe` if its [`terms`](Self::terms) are not these.
+    pub(crate) fn check_peer(&self, pe: usize, terms: &[u8]) -> Result<()> {
+        if terms == self.terms().as_bytes() {
+            return Ok(());
+        }
+        Err(failure(format!(
+            "this PE has {} on {}, but PE {pe} has {}; name one provider for all, and a domain whose first address is of \
+             the same family on every host",
+            self.terms(),
+            self.domain,
+            String::from_utf8_lossy(terms)
+        )))
     }
 
     fn is_usable(&self) -> bool {
@@ -51,7 +76,8 @@ pub fn providers() -> Result<Vec<Provider>> {
 pub(crate) fn offers() -> Result<Vec<Provider>> {
     // ROFI first, so that both use the libfabric that it was built with.
     crate::calls::library()?;
-    let (library, mut list, mut found) = (fi::Library::get().map_err(failure)?, ptr::null_mut(), Vec::new());
+    let (library, mut list, mut found) =
+        (fi::Library::get().map_err(failure)?, ptr::null_mut(), Vec::<Provider>::new());
     // SAFETY: libfabric allocates the hints with all their parts, and ends each name with a zero byte. Nothing is used
     // after it is freed.
     unsafe {
@@ -71,13 +97,16 @@ pub(crate) fn offers() -> Result<Vec<Provider>> {
         let text =
             |text: *mut c_char| text.as_ref().map_or(String::new(), |_| CStr::from_ptr(text).to_string_lossy().into());
         for info in std::iter::successors(list.as_ref(), |info| info.next.as_ref()) {
-            found.push(Provider { name: text((*info.fabric_attr).prov_name), domain: text((*info.domain_attr).name) });
+            let (name, domain) = (text((*info.fabric_attr).prov_name), text((*info.domain_attr).name));
+            // Each address of an interface is an offer of its own, and ROFI always takes the first.
+            if !found.iter().any(|offer| offer.name == name && offer.domain == domain) {
+                found.push(Provider { name, domain, address_format: info.addr_format });
+            }
         }
         (library.fi_freeinfo)(list);
         (library.fi_freeinfo)(hints);
     }
-    // Each address of an interface is an offer of its own, and ROFI always takes the first.
-    Ok(found.iter().enumerate().filter(|(at, offer)| !found[..*at].contains(offer)).map(|(_, it)| it.clone()).collect())
+    Ok(found)
 }
 
 /// Refuses settings under which ROFI misbehaves, whatever the host offers.
@@ -141,7 +170,11 @@ mod tests {
     fn pick_from(provider: Option<&str>, domain: &str) -> Result<String> {
         let all = ["verbs mlx5_0", "tcp eth10", "tcp eth1", "tcp lo", "net eth10", "net eth1", "net lo"];
         let offers = all.map(|offer| offer.split_once(' ').unwrap());
-        let offers = offers.map(|(name, domain)| Provider { name: format!("{name};ofi_rxm"), domain: domain.into() });
+        let offers = offers.map(|(name, domain)| Provider {
+            name: format!("{name};ofi_rxm"),
+            domain: domain.into(),
+            address_format: 2,
+        });
         check(&Options { provider: provider.map(Into::into), ..Options::default() })?;
         pick(&offers, provider, domain).map(|(provider, names)| format!("{provider} by {names:?}"))
     }
@@ -150,6 +183,21 @@ mod tests {
     fn rofi_gets_the_one_name_that_leads_to_the_choice() {
         assert_eq!(pick_from(None, "lo").unwrap(), r#"tcp;ofi_rxm on lo by [None, Some("lo")]"#);
         assert_eq!(pick_from(Some("net"), "eth10").unwrap(), r#"net;ofi_rxm on eth10 by [Some("net"), None]"#);
+    }
+
+    #[test]
+    fn a_peer_with_another_address_family_is_refused() {
+        let [v4, v6] =
+            [2, 3].map(|address_format| Provider { name: "tcp".into(), domain: "eth0".into(), address_format });
+        assert_eq!(v4.check_peer(1, v4.terms().as_bytes()), Ok(()));
+        let error = v4.check_peer(1, v6.terms().as_bytes()).unwrap_err().to_string();
+        assert!(error.contains("IPv4 on eth0, but PE 1 has tcp over IPv6"), "{error}");
+    }
+
+    #[test]
+    fn loopback_has_a_known_address_family() {
+        let offer = providers().unwrap().into_iter().find(|offer| offer.domain == "lo").unwrap();
+        assert!(offer.terms().contains(" over IPv"), "{}", offer.terms());
     }
 
     #[test]

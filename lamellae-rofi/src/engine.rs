@@ -158,6 +158,7 @@ impl Engine {
     }
 
     /// A neighbour that leaves in good order breaks the lifeline too, but then every goodbye is already on its way.
+    /// The lifeline keeps only its first bad news, so a cut link gets the same grace.
     fn check_lifeline(&mut self) -> Result<()> {
         let Err(error) = self.lifeline.check() else { return Ok(()) };
         let is_early = self.alarmed.get_or_insert_with(Instant::now).elapsed() < LAST_GOODBYES;

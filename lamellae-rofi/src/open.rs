@@ -56,6 +56,8 @@ impl Rofi {
     ///
     /// With several PEs, ROFI talks to the launcher over `PMI_FD` during the call. So `bootstrap` must describe the
     /// launcher's job, nothing else may use that socket meanwhile, and the call succeeds only once in a process.
+    ///
+    /// If start-up times out, the process must exit: ROFI is still running on a thread, and may be using that socket.
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let interface = Interface::choose(bootstrap, &hosts, options.domain.as_deref().as_slice())?;
@@ -69,6 +71,7 @@ impl Rofi {
             (Some(calls), arena, sockets, Some(provider))
         };
         let mut caps = Caps::new(mailbox::MAX_MESSAGE);
+        (caps.once_per_process, caps.own_startup) = (calls.is_some(), calls.is_some());
         for (&ty, &op) in AtomicType::ALL.iter().flat_map(|ty| AtomicOp::ALL.iter().map(move |op| (ty, op))) {
             if calls.as_ref().is_none_or(|calls| calls.has_atomic(ty, op)) {
                 caps.allow_atomic(ty, op);
@@ -131,22 +134,27 @@ fn join(
     };
     let prepared: Result<_> = prepare();
     let offer =
-        prepared.as_ref().map(|(len, (provider, _), ..)| [&len.to_le_bytes(), provider.name.as_bytes()].concat());
+        prepared.as_ref().map(|(len, (provider, _), ..)| [&len.to_le_bytes(), provider.terms().as_bytes()].concat());
     let offers = allgather_outcome(bootstrap, offer.map_err(Error::clone), &mut || ())?;
     let (mut len, (provider, names), before, mut sockets) = prepared?;
     for (pe, offer) in offers.iter().enumerate() {
-        let Some((theirs, _)) = offer.split_first_chunk().filter(|(_, name)| *name == provider.name.as_bytes()) else {
-            return Err(failure(format!("PE {me} has {provider}, but PE {pe} another provider; name one for all")));
-        };
+        let (theirs, terms) =
+            offer.split_first_chunk().ok_or_else(|| Error::Corrupt("a peer's offer is short".into()))?;
+        provider.check_peer(pe, terms)?;
         len = len.min(usize::from_le_bytes(*theirs));
     }
 
-    let (calls, arena) = start_in_time(names, len, (me, pes), options.timeout.max(Duration::from_secs(10)))?;
-    let mut mine = sockets::connections()?;
-    mine.retain(|ends, _| !before.contains_key(ends));
-    let labels: Vec<_> = mine.keys().map(String::as_str).collect();
+    let started = start_in_time(names, len, (me, pes), options.timeout.max(Duration::from_secs(10)));
+    let started = started.and_then(|(calls, arena)| {
+        let mut mine = sockets::connections()?;
+        mine.retain(|ends, _| !before.contains_key(ends));
+        Ok((calls, arena, mine))
+    });
+    let labels = started.as_ref().map(|(.., mine)| Vec::from_iter(mine.keys().map(String::as_str)).join("\n").into());
     // SAFETY: the arena is alive, and the puts of start-up are from it.
-    let all = bootstrap.allgather(labels.join("\n").as_bytes(), &mut || unsafe { calls.flush() })?;
+    let mut serve = || started.iter().for_each(|(calls, ..)| unsafe { calls.flush() });
+    let all = allgather_outcome(bootstrap, labels.map_err(Error::clone), &mut serve)?;
+    let (calls, arena, mine) = started?;
     let watched = (0..pes).filter(|&pe| pe != me).try_for_each(|pe| {
         // SAFETY: the provider closes a connection only inside ROFI's calls.
         unsafe { sockets.watch(pe, &mine, &String::from_utf8_lossy(&all[pe])) }

@@ -109,7 +109,9 @@ impl Wire {
 
     /// Whether another operation on `pe` may start. If not, room is on its way.
     pub(crate) fn has_room(&mut self, pe: Pe) -> Result<bool> {
-        if pe != self.me && self.in_flight >= WINDOW.1 {
+        // A probe cannot wait for room, so a slot is kept for each peer's.
+        let limit = WINDOW.1.saturating_sub(self.peers.len() - 1).max(1);
+        if pe != self.me && self.in_flight >= limit {
             return self.confirm_all().map(|()| false);
         }
         Ok(self.peers[pe].unconfirmed.len() < WINDOW.0)

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use lamellae_core::bootstrap::{Pmi, Threads};
 use lamellae_core::{
-    Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommMem, CommProgress, CommShutdown, Completion, Error, Lane,
-    RemoteSegment, Segment, conformance,
+    Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
+    Error, Lane, RemoteSegment, Segment, conformance,
 };
 use lamellae_rofi::{Options, Rofi};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
@@ -49,6 +49,7 @@ fn conform(pmi: &Pmi, provider: &str) {
     let rofi = open(pmi);
     let chosen = rofi.provider().map(ToString::to_string);
     assert_eq!(chosen, (pmi.size() > 1).then(|| format!("{provider};ofi_rxm on lo")));
+    assert_eq!([rofi.caps().once_per_process, rofi.caps().own_startup], [pmi.size() > 1; 2]);
     assert_eq!(conformance::run(&rofi).unwrap().not_run, ["direct pointers", "registered memory", "own collectives"]);
 }
 
@@ -137,6 +138,20 @@ fn a_shared_mapping_can_be_registered() {
         }
         rofi.shutdown().unwrap();
     });
+}
+
+#[test]
+fn two_adjacent_mappings_cannot_be_registered_as_one() {
+    let rofi = Rofi::open(&Threads::group(1)[0], &Options::default()).unwrap();
+    let (page, access) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the second mapping replaces half of the first, and neither is ever unmapped.
+    unsafe {
+        let base = mmap_anonymous(ptr::null_mut(), 2 * page, access, MapFlags::SHARED).unwrap();
+        mmap_anonymous(base.byte_add(page), page, access, MapFlags::SHARED | MapFlags::FIXED).unwrap();
+        let base = NonNull::new(base.cast::<u8>()).unwrap();
+        assert!(matches!(rofi.register(base, page + 1), Err(Error::Unsupported(_))));
+        rofi.register(base, page).unwrap();
+    }
 }
 
 /// PE 1 meets its `fate` while PE 0 waits for a get, and PE 0 must hear of it.
