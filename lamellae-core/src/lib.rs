@@ -20,6 +20,8 @@ mod completion;
 pub mod conformance;
 mod context;
 mod error;
+#[cfg(feature = "sim")]
+pub mod fuzz;
 mod hosts;
 mod interface;
 mod lifeline;

@@ -183,7 +183,9 @@ impl CommShutdown for Shmem {
 
     fn force_shutdown(&self) {
         if !self.node.closed.swap(true, SeqCst) {
-            self.node.announce_failure(self.node.me);
+            // If another PE failed first, this may overtake the news of that, so it carries the same news.
+            let first = self.node.own_inbox().header().failed.load(SeqCst).checked_sub(1);
+            self.node.announce_failure(first.unwrap_or(self.node.me));
         }
     }
 }

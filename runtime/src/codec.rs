@@ -22,6 +22,39 @@ const LIMIT: usize = 1 << 40;
 const FORMAT: Configuration<LittleEndian, Fixint, Limit<LIMIT>> =
     bincode::config::standard().with_fixed_int_encoding().with_limit();
 
+/// The most stack that encoding and decoding one value may take, which is the limit on nesting. Decoding takes several
+/// times more for each level, and a value that was sent should not be refused on arrival.
+const ENCODER_STACK: isize = 192 << 10;
+const DECODER_STACK: isize = 1 << 20;
+
+const TOO_DEEP: &str = "it is nested too deeply; send a list or tree as a vector of its nodes";
+
+/// Where the stack was when the encoding or decoding of a value began.
+#[derive(Clone, Copy)]
+struct Depth(isize);
+
+impl Depth {
+    /// Within one function this is one value to the compiler, so a check of a flat value is optimised away.
+    #[inline(always)]
+    fn here() -> Self {
+        let pointer;
+        // SAFETY: it only reads the stack pointer.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("mov {}, rsp", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("mov {}, sp", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
+        }
+        Self(pointer)
+    }
+
+    /// Every level of a value has a tag or a length, so it is enough to ask this for each read or write.
+    #[inline(always)]
+    fn exceeds(self, limit: isize) -> bool {
+        self.0.wrapping_sub(Self::here().0) > limit
+    }
+}
+
 /// Somewhere to encode to.
 pub(crate) trait Sink {
     /// Appends `bytes`, or returns `false` and remembers why it could not.
@@ -35,11 +68,14 @@ impl Sink for Vec<u8> {
     }
 }
 
-struct Output<'a, S>(&'a mut S);
+struct Output<'a, S>(&'a mut S, Depth);
 
 impl<S: Sink> Writer for Output<'_, S> {
     #[inline(always)]
     fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
+        if self.1.exceeds(ENCODER_STACK) {
+            return Err(EncodeError::Other(TOO_DEEP));
+        }
         if self.0.append(bytes) { Ok(()) } else { Err(EncodeError::UnexpectedEnd) }
     }
 }
@@ -50,11 +86,12 @@ pub(crate) fn encode<T: Serialize + ?Sized>(value: &T, sink: &mut impl Sink) -> 
     fn explain(error: EncodeError) -> Error {
         Error::Encode(match error {
             EncodeError::OtherString(message) => message,
+            EncodeError::Other(message) => message.into(),
             EncodeError::Serde(_) => "a sequence or map must know its length, which rules out `serde(flatten)`".into(),
             other => other.to_string(),
         })
     }
-    bincode::serde::encode_into_writer(value, Output(sink), FORMAT).map_err(explain)
+    bincode::serde::encode_into_writer(value, Output(sink, Depth::here()), FORMAT).map_err(explain)
 }
 
 /// Encodes one of the runtime's own values, which cannot fail.
@@ -64,7 +101,7 @@ pub(crate) fn to_vec(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-struct Input<'a>(&'a [u8]);
+struct Input<'a>(&'a [u8], Depth);
 
 impl Reader for Input<'_> {
     #[inline(always)]
@@ -78,6 +115,7 @@ impl<'a> BorrowReader<'a> for Input<'a> {
     #[inline(always)]
     fn take_bytes(&mut self, len: usize) -> Result<&'a [u8], DecodeError> {
         match self.0.split_off(..len) {
+            _ if self.1.exceeds(DECODER_STACK) => Err(DecodeError::Other(TOO_DEEP)),
             Some(bytes) => Ok(bytes),
             None => Err(DecodeError::LimitExceeded),
         }
@@ -91,6 +129,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
     fn explain(error: DecodeError, name: &str) -> Error {
         let cause = match error {
             DecodeError::OtherString(message) => message,
+            DecodeError::Other(message) => message.into(),
             DecodeError::LimitExceeded => "it is cut short, or its `Serialize` and `Deserialize` disagree".into(),
             DecodeError::Serde(_) => {
                 "the format does not describe itself, which rules out untagged and internally tagged enums".into()
@@ -99,7 +138,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
         };
         Error::Decode(format!("not a valid `{name}`: {cause}"))
     }
-    let mut decoder = DecoderImpl::new(Input(bytes), FORMAT, ());
+    let mut decoder = DecoderImpl::new(Input(bytes, Depth::here()), FORMAT, ());
     // Spending all of the limit but the input's length makes a corrupt length fail before anything is allocated for it.
     let value = decoder.claim_bytes_read(LIMIT - bytes.len()).and_then(|()| BorrowCompat::borrow_decode(&mut decoder));
     *bytes = decoder.reader().0;
@@ -144,6 +183,27 @@ mod tests {
             assert!(matches!(from_slice::<String>(&bytes), Err(Error::Decode(_))));
             assert!(matches!(from_slice::<Vec<u64>>(&bytes), Err(Error::Decode(_))));
             assert!(matches!(from_slice::<crate::Bytes>(&bytes), Err(Error::Decode(_))));
+        }
+    }
+
+    #[test]
+    fn whatever_nesting_encodes_also_decodes() {
+        #[derive(Clone, Serialize, serde::Deserialize)]
+        enum Tree {
+            Leaf(f64),
+            List(Vec<Tree>),
+            Node { name: String, children: std::collections::BTreeMap<u8, Tree> },
+        }
+        let list = |tree| Tree::List(vec![Tree::Leaf(0.5), tree]);
+        let node = |tree| Tree::Node { name: "node".into(), children: [(1, tree)].into() };
+        for wrap in [list as fn(Tree) -> Tree, node] {
+            let (mut tree, mut deepest, mut levels) = (Tree::Leaf(0.0), Vec::new(), 0);
+            let mut bytes = Vec::new();
+            while encode(&tree, &mut bytes).is_ok() {
+                (tree, deepest, levels) = (wrap(tree), std::mem::take(&mut bytes), levels + 1);
+            }
+            assert!(levels > 128 && from_slice::<Tree>(&deepest).is_ok(), "{levels} levels");
+            println!("{levels} levels");
         }
     }
 

@@ -126,9 +126,9 @@ impl Runtime {
 
     fn start_slow_quiet(&self, stream: Option<&Stream>) -> Result<Completion> {
         let done = Completion::new();
-        self.quiet_host(stream, &done)?;
-        self.gpu.quiet(stream.map(|stream| stream.id), &done)?;
-        Ok(done)
+        let started =
+            self.quiet_host(stream, &done).and_then(|()| self.gpu.quiet(stream.map(|stream| stream.id), &done));
+        started.map(|()| done).map_err(|error| self.engine.explain(error))
     }
 
     /// Holds `done` until the operations on host memory of `stream`, or of every stream, are complete.
@@ -172,7 +172,7 @@ impl Runtime {
             return self.quiet(Some(stream));
         }
         let done = Completion::new();
-        stream.context.fence(&done)?;
+        stream.context.fence(&done).map_err(|error| self.engine.explain(error.into()))?;
         self.settle("fence", &done).map(drop)
     }
 }

@@ -42,6 +42,8 @@ mod codec;
 mod context;
 mod darc;
 mod error;
+#[cfg(doctest)]
+mod forbidden;
 mod gate;
 #[cfg(feature = "gpu")]
 pub mod gpu;

@@ -16,7 +16,7 @@ use crate::gpu::Gpu;
 use crate::heap::Heap;
 use crate::objects::Objects;
 use crate::progress::{
-    Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, Threads, may_wait, panic_message,
+    Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, Threads, may_wait, take_message,
 };
 use crate::region::Emulation;
 use crate::settings::Settings;
@@ -222,11 +222,12 @@ impl Runtime {
             }
             match self.tasks.ready() {
                 0 => {}
-                ready => worked |= self.tasks.run(ready.min(64)),
+                // A task catches its own panics, but not those of the destructors that run when it ends.
+                ready => worked |= self.guard("a task", || self.tasks.run(ready.min(64)))?,
             }
             if self.tasks.has_pollers() {
                 // Looking is not work: if it finds something, a task finishes or a message follows.
-                self.tasks.run_pollers();
+                self.guard("a task", || self.tasks.run_pollers())?;
             }
         }
         Ok(worked)
@@ -253,8 +254,7 @@ impl Runtime {
     /// Runs the program's code where a panic must not unwind further.
     #[inline]
     pub(crate) fn guard<T>(&self, what: &str, body: impl FnOnce() -> T) -> ThinResult<T> {
-        let panicked =
-            |panic: Box<_>| Error::Panicked { pe: self.me, what: what.into(), message: panic_message(&*panic) };
+        let panicked = |panic: Box<_>| Error::Panicked { pe: self.me, what: what.into(), message: take_message(panic) };
         catch_unwind(AssertUnwindSafe(body)).map_err(|panic| panicked(panic).into())
     }
 

@@ -266,6 +266,20 @@ mod tests {
     }
 
     #[test]
+    fn damaged_values_are_accepted_or_named() {
+        lamellae_core::fuzz::fuzz(&["1", "64K", "2 MiB", "0.5", "1e9", "off", "shmem", "hip"], 300, |input| {
+            let value = String::from_utf8_lossy(input);
+            assert!(edit_distance(&value, "LAMELLAE_PES") <= value.len().max(12));
+            for &(name, ..) in SETTINGS {
+                match Settings::read(&Overrides::from([(name, value.to_string())])) {
+                    Ok(settings) => assert!(settings.heap_size >= 4096 && settings.pes != Some(0)),
+                    Err(error) => assert!(matches!(error, Error::Setting { name: named, .. } if named == name)),
+                }
+            }
+        });
+    }
+
+    #[test]
     fn a_bad_value_names_its_variable() {
         for (name, ..) in SETTINGS.iter().filter(|setting| !setting.0.contains("_OFI_")) {
             let error = Settings::read(&Overrides::from([(*name, "-1x".into())])).unwrap_err().to_string();

@@ -34,7 +34,8 @@ impl<'a> PmiLine<'a> {
 
     /// Undoes [`encode`](Self::encode).
     pub fn decode(text: &str) -> Option<Vec<u8>> {
-        (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
+        let digit = |digit: Option<&u8>| char::from(*digit?).to_digit(16);
+        text.as_bytes().chunks(2).map(|pair| Some((digit(pair.first())? << 4 | digit(pair.get(1))?) as u8)).collect()
     }
 }
 
@@ -204,7 +205,32 @@ mod tests {
         let line = PmiLine("cmd=get_result  rc=0 value=e00ff\n");
         assert_eq!((line.get("cmd"), line.get("value"), line.get("val")), (Some("get_result"), Some("e00ff"), None));
         assert_eq!(PmiLine::decode(&PmiLine::encode(&[0, 10, 255])), Some(vec![0, 10, 255]));
-        assert_eq!([PmiLine::decode("0"), PmiLine::decode("zz"), PmiLine::decode("aéa")], [None, None, None]);
+        assert_eq!(["0", "zz", "aéa", "+f"].map(PmiLine::decode), [const { None }; 4]);
+    }
+
+    #[cfg(feature = "sim")]
+    #[test]
+    fn only_what_was_encoded_decodes() {
+        crate::fuzz::fuzz(&["00ff10", "7f"], 20_000, |input| {
+            let text = String::from_utf8_lossy(input);
+            assert!(PmiLine::decode(&text).is_none_or(|bytes| PmiLine::encode(&bytes).eq_ignore_ascii_case(&text)));
+        });
+    }
+
+    #[cfg(feature = "sim")]
+    #[test]
+    fn damaged_answers_are_errors_or_harmless() {
+        let session = "cmd=response_to_init rc=0 server=lamellae\ncmd=maxes vallen_max=1024\ncmd=my_kvsname kvsname=job\n\
+            cmd=put_result rc=0\ncmd=barrier_out\ncmd=get_result rc=0 value=m00ff\ncmd=get_result value=e07\ncmd=finalize_ack\n";
+        crate::fuzz::fuzz(&[session], 5000, |answers| {
+            let (client, mut server) = UnixStream::pair().unwrap();
+            server.write_all(answers).and_then(|()| server.shutdown(std::net::Shutdown::Write)).unwrap();
+            let gather = |pmi: Pmi| pmi.allgather(&[1], &mut || ()).and_then(|all| pmi.finalize().map(|()| all));
+            match Pmi::connect(client, 0, 2).and_then(gather) {
+                Ok(all) => assert!(all[0] == [1] && (answers != session.as_bytes() || all[1] == [0, 255, 7])),
+                Err(error) => assert!(matches!(error, Error::Bootstrap(_)) && answers != session.as_bytes(), "{error}"),
+            }
+        });
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::Am;
 use super::reply::{Caller, Fault};
 use super::wire::take_record;
 use crate::error::ThinResult;
-use crate::progress::{Duty, catching, panic_message};
+use crate::progress::{Duty, catching, take_message};
 use crate::runtime::Runtime;
 use crate::{World, codec};
 
@@ -52,7 +52,7 @@ impl Run<'_> {
                 }
                 Ok(result) => return result,
                 // A panic with no caller is an error here, so the position in a run of sends does not matter.
-                Err(panic) => self.rt.answer::<A>(caller, Err(Fault::Panicked(panic_message(&*panic))))?,
+                Err(panic) => self.rt.answer::<A>(caller, Err(Fault::Panicked(take_message(panic))))?,
             }
         }
     }
@@ -94,14 +94,15 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     caller: Option<Caller>,
 ) -> ThinResult<()> {
     place.set(Some(future));
-    if !rt.has_workers
+    let is_polled = !rt.has_workers && (caller.is_none() || rt.has_room_for_replies());
+    if is_polled
         && let Some(future) = place.as_mut().as_pin_mut()
         && let Poll::Ready(output) = future.poll(&mut Context::from_waker(&rt.waker))
     {
         place.set(None);
         return rt.answer::<A>(caller, Ok(output));
     }
-    suspend::<A, F>(rt, std::mem::replace(place, Box::pin(None)), caller);
+    suspend::<A, F>(rt, std::mem::replace(place, Box::pin(None)), caller, is_polled);
     Ok(())
 }
 
@@ -110,10 +111,11 @@ fn suspend<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     rt: &Runtime,
     future: Place<F>,
     caller: Option<Caller>,
+    has_started: bool,
 ) {
     // Replies from tasks gather until the PE is idle.
     let caller = caller.map(|caller| Caller { is_last: false, ..caller });
-    rt.tasks.spawn(Duty::Work, Suspended { future, rt: rt.share() }.finish::<A>(caller));
+    rt.tasks.spawn(Duty::Work, Suspended { future, rt: rt.share() }.finish::<A>(caller, has_started));
 }
 
 /// The future borrows from the runtime, so it is declared, and dropped, first.
@@ -123,8 +125,11 @@ struct Suspended<F> {
 }
 
 impl<F: Future> Suspended<F> {
-    async fn finish<A: Am<Output = F::Output>>(mut self, caller: Option<Caller>) {
+    async fn finish<A: Am<Output = F::Output>>(mut self, caller: Option<Caller>, has_started: bool) {
         let handled = async {
+            if !has_started && caller.is_some() && !self.rt.has_room_for_replies() {
+                self.rt.room_for_a_reply().await?;
+            }
             let output = self.future.as_mut().as_pin_mut().expect("a suspended handler has a future").await;
             self.future.set(None);
             self.rt.answer::<A>(caller, Ok(output))

@@ -5,6 +5,7 @@ mod copier;
 mod frame;
 mod group;
 mod handler;
+mod hold;
 mod outbox;
 mod quiesce;
 mod receive;
@@ -67,6 +68,7 @@ pub(crate) struct Ams {
     calls: Mutex<Tickets<calls::Expectant>>,
     pub(crate) staging: staging::Staging,
     throttle: receive::Throttle,
+    line: hold::Line,
     /// A quiesce has the world's turn.
     pub(crate) quiescing: AtomicBool,
 }
@@ -77,13 +79,14 @@ impl Ams {
             calls: Mutex::default(),
             staging: staging::Staging::new(),
             throttle: receive::Throttle::default(),
+            line: hold::Line::default(),
             quiescing: AtomicBool::new(false),
         }
     }
 }
 
-/// Active messages. A message that cannot be encoded, is over 1 GiB, or holds a handle that its target may not have is
-/// not sent, and the call fails with [`Error::Encode`](crate::Error::Encode).
+/// Active messages. A message that cannot be encoded, is over 1 GiB, is nested too deeply (128 levels are safe), or holds
+/// a handle that its target may not have is not sent, and the call fails with [`Error::Encode`](crate::Error::Encode).
 impl Team {
     /// Sends `message` to run on `pe`, and does not wait for it; [`World::quiesce`] does.
     ///

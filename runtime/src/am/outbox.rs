@@ -79,7 +79,7 @@ impl Runtime {
     #[inline(never)]
     fn open_run<'t>(&self, thread: &'t ThreadState, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.engine.check()?;
-        // Replies have reserved room: there is at most one for each call that its sender is holding.
+        // A reply is never refused; its call is held back instead.
         if tag != REPLY {
             self.ensure_room()?;
         }
@@ -193,8 +193,9 @@ impl Runtime {
         threads.iter().filter(|thread| thread.unsent.load(SeqCst)).try_for_each(|thread| Ok(self.flush_thread(thread)?))
     }
 
-    /// Empties the outboxes after the job has ended, so that no send finds an open run, and no frame holds a handle.
+    /// Empties the outboxes after the job has ended, so that no send finds an open run, and no frame or call holds a handle.
     pub(crate) fn discard_outboxes(&self) {
+        self.ams.line.abandon();
         for thread in self.threads.all() {
             let old = thread.outbox.try_claim().map(|mut outbox| std::mem::replace(&mut *outbox, Outbox::new(self)));
             drop(old);

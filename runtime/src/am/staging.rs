@@ -13,10 +13,13 @@ use super::wire::{Header, STAGED};
 use crate::codec::{self, MAX_VALUE, take};
 use crate::context::Direction;
 use crate::error::ThinResult;
-use crate::heap::{Allocation, Heap, Pool, PoolKey};
+use crate::heap::{Allocation, Heap, Pool, PoolKey, Route};
 use crate::progress::{Control, Tickets, may_wait};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
+
+/// The most that is allocated for a frame on the word of its notice.
+const BELIEVED: usize = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Notice {
@@ -82,25 +85,26 @@ impl Runtime {
             // SAFETY: the range is inside the attached segment, and its owner leaves it alone until it hears from us.
             read(unsafe { std::slice::from_raw_parts(base.as_ptr().add(start), len) })?;
         } else {
-            let (mut frame, done) = (Vec::<u8>::with_capacity(len), Completion::new());
-            // SAFETY: both ranges are `len` long, and after `settle` the transport has filled the vector or let go of it.
-            unsafe {
-                self.start_transfer(
-                    &self.thread()?.stream,
-                    Direction::Get,
-                    route,
-                    start,
-                    frame.as_mut_ptr(),
-                    len,
-                    &done,
-                )?;
-                self.settle("receiving a large message", &done)?;
-                frame.set_len(len);
+            // The key comes from the message too, so only the owner's answer shows that a long frame is really there.
+            if len > BELIEVED {
+                self.fetch(route, end - 1, 1)?;
             }
-            read(&frame)?;
+            read(&self.fetch(route, start, len)?)?;
         }
         self.engine.begin_work();
         self.post.control(from, Control::Unstage, &ticket.to_le_bytes())
+    }
+
+    /// Gets bytes that lie inside the pool of `route`.
+    fn fetch(&self, route: &Route, start: usize, len: usize) -> Result<Vec<u8>> {
+        let (mut bytes, done) = (Vec::<u8>::with_capacity(len), Completion::new());
+        // SAFETY: both ranges are `len` long, and after `settle` the transport has filled the vector or let go of it.
+        unsafe {
+            self.start_transfer(&self.thread()?.stream, Direction::Get, route, start, bytes.as_mut_ptr(), len, &done)?;
+            self.settle("receiving a large message", &done)?;
+            bytes.set_len(len);
+        }
+        Ok(bytes)
     }
 
     /// Frees a frame that its receiver has read.

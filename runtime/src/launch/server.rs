@@ -82,3 +82,41 @@ impl Server {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+
+    use super::*;
+
+    /// What a server for one PE answers, and the events that it passes on.
+    fn converse(requests: &[u8]) -> (String, Vec<Event>) {
+        let ((mut client, socket), (events, heard)) = (UnixStream::pair().unwrap(), std::sync::mpsc::channel());
+        client.write_all(requests).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
+        Server::new("job".into(), 1).serve(0, &socket, &events);
+        (std::io::read_to_string(client).unwrap(), heard.try_iter().collect())
+    }
+
+    #[test]
+    fn damaged_requests_get_one_line_each_and_an_abort_never_succeeds() {
+        let sessions = [
+            "cmd=init pmi_version=1\ncmd=get_maxes\ncmd=get_my_kvsname\ncmd=get_universe_size\ncmd=finalize\n",
+            "cmd=put kvsname=job key=a value=e00\ncmd=barrier_in\ncmd=get kvsname=job key=a\ncmd=get key=b\n",
+            "cmd=abort exitcode=101 message=6e6f\n",
+        ];
+        assert!(converse(sessions[1].as_bytes()).0.contains("value=e00\ncmd=get_result rc=-1"));
+        lamellae_core::fuzz::fuzz(&sessions, 5000, |requests| {
+            let (answers, events) = converse(requests);
+            assert!(answers.lines().all(|line| line.starts_with("cmd=") && PmiLine(line).get("rc").is_some()));
+            assert!(answers.lines().count() <= requests.iter().filter(|&&byte| byte == b'\n').count());
+            assert!(!events.iter().any(|event| matches!(event, Event::Failed(0, _))));
+        });
+    }
+
+    #[test]
+    fn a_line_over_the_limit_ends_the_conversation() {
+        let line = |len| format!("cmd=put key=a value={}\ncmd=finalize\n", "0".repeat(len));
+        assert_eq!(converse(line(PmiLine::MAX_LEN - 100).as_bytes()).0.lines().count(), 2);
+        assert_eq!(converse(line(PmiLine::MAX_LEN).as_bytes()).0, "");
+    }
+}

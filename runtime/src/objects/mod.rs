@@ -67,6 +67,8 @@ impl Drop for Lease {
 struct Entry {
     /// A team's object, until it is freed.
     resident: Option<Arc<Object>>,
+    /// An object that this PE made alone. It outlasts the lease until this PE's own requests for it have been served.
+    own: Weak<Object>,
     lease: Weak<Lease>,
     /// The lease and the number of exports that hold it.
     exports: Option<(Arc<Lease>, u64)>,
@@ -101,7 +103,8 @@ impl Objects {
         let parent = members.rank.checked_sub(1).map(|above| members.pes[above / FAN_OUT]);
         let lease = self.lease(object.clone(), parent);
         let exports = Some((lease.clone(), children(members).count() as u64)).filter(|(_, count)| *count > 0);
-        self.entries.lock().insert(id, Entry { resident: Some(object), lease: Arc::downgrade(&lease), exports });
+        let entry = Entry { resident: Some(object), own: Weak::new(), lease: Arc::downgrade(&lease), exports };
+        self.entries.lock().insert(id, entry);
         Handle::new(lease).expect("the value was just stored")
     }
 
@@ -109,7 +112,8 @@ impl Objects {
     pub(crate) fn add_alone<T: Any + Send + Sync>(&self, me: Pe, descriptor: Vec<u8>, value: T) -> Handle<T> {
         let id = [SOLO | me as u64, self.made_alone.fetch_add(1, Relaxed)];
         let lease = self.lease(Object::new(id, None, descriptor, Some(Box::new(value))), None);
-        self.entries.lock().insert(id, Entry { lease: Arc::downgrade(&lease), ..Entry::default() });
+        let entry = Entry { own: Arc::downgrade(&lease.object), lease: Arc::downgrade(&lease), ..Entry::default() };
+        self.entries.lock().insert(id, entry);
         Handle::new(lease).expect("the value was just stored")
     }
 
@@ -132,9 +136,9 @@ impl Objects {
         Ok(lease)
     }
 
-    /// Calls `visit` on this PE's value of an object, if that is a `T`.
+    /// Calls `visit` on this PE's value of an object that it made, alone or in a team, if that is a `T`.
     pub(crate) fn with<T: Any, R>(&self, id: ObjectId, visit: impl FnOnce(&T) -> R) -> Result<R> {
-        let find = |entry: &Entry| entry.resident.clone().or_else(|| Some(entry.lease.upgrade()?.object.clone()));
+        let find = |entry: &Entry| entry.resident.clone().or_else(|| entry.own.upgrade());
         let object = self.entries.lock().get(&id).and_then(find).ok_or_else(unknown)?;
         object.value.get().and_then(|value| value.downcast_ref()).map(visit).ok_or_else(unknown)
     }

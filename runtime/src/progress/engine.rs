@@ -59,6 +59,12 @@ impl Engine {
         self.ending.get().cloned().unwrap_or(Error::Closed)
     }
 
+    /// Another thread that ends the job closes the transport, which then says only that. This gives the cause instead.
+    #[cold]
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        if error == Error::Closed { self.ending() } else { error }
+    }
+
     /// Makes every later call fail with `error`. Returns `false` if the job had already ended.
     pub(crate) fn end(&self, error: Error) -> bool {
         let first = self.ending.set(error).is_ok();

@@ -21,7 +21,7 @@ pub(crate) use pending::{Filler, Slot};
 pub(crate) use place::{IN_ENCODER, Inside, Place, check_may_wait, in_handler, may_wait};
 pub(crate) use post::{Control, Post};
 pub(crate) use stall::Stalls;
-pub(crate) use tasks::{Duty, PANIC_SITE, Tasks, catching, panic_message};
+pub(crate) use tasks::{Duty, PANIC_SITE, Tasks, catching, panic_message, take_message};
 pub(crate) use threads::{ThreadState, Threads};
 pub(crate) use tickets::Tickets;
 pub(crate) use wait::{Cue, DOZE, Mode, STEP, Unwinding};

@@ -171,7 +171,7 @@ impl<T> Pending<T> {
                 _ => future.as_mut().poll(cx),
             });
             let panicked = |message| Err(Error::Panicked { pe: shared.rt.me, what: "a task".into(), message });
-            shared.fill(outcome.await.unwrap_or_else(panicked));
+            shared.fill(outcome.await.unwrap_or_else(panicked).map_err(|error| shared.rt.engine.explain(error)));
         });
         Self::slot(slot)
     }

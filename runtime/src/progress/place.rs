@@ -10,11 +10,13 @@ use crate::{Error, Result};
 pub(crate) enum Place {
     Handler,
     Lock,
+    /// The program's code that a collective calls while it has the team's turn.
+    Collective,
 }
 
 thread_local! {
     /// How deep the thread is in each kind of place.
-    static DEPTH: [Cell<u32>; 2] = const { [Cell::new(0), Cell::new(0)] };
+    static DEPTH: [Cell<u32>; 3] = const { [const { Cell::new(0) }; 3] };
 }
 
 /// The thread is in a [`Place`] while this lives.
@@ -38,10 +40,11 @@ impl Drop for Inside {
 /// Where the thread is, with the fix, if it must not run handlers there.
 #[inline]
 fn forbidden() -> Option<&'static str> {
-    match DEPTH.with(|depth| (depth[0].get(), depth[1].get())) {
+    match DEPTH.with(|depth| (depth[0].get(), depth[1].get(), depth[2].get())) {
         _ if crate::objects::is_encoding() => Some(IN_ENCODER),
-        (0, 0) => None,
-        (0, _) => {
+        (0, 0, 0) => None,
+        (_, _, 1..) => Some("inside a collective's operator or `Deserialize`; do it before or after the collective"),
+        (0, ..) => {
             Some("under a `lamellae::Mutex` that a handler may need, or in an array's update; drop the guard first")
         }
         _ => Some("inside a handler or task; await the `_async` form instead"),

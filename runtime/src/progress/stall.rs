@@ -125,7 +125,7 @@ impl Stopwatch {
             // The outermost of several futures that are overdue together has the program's call site.
             Some(waited) if OVERDUE.get().is_none() => {
                 let overdue = Overdue { waited, site: self.site };
-                rt.poll_overdue(Some(overdue), &|| "for an operation to complete".into(), || poll(cx))
+                rt.poll_overdue(overdue, &|| "for an operation to complete".into(), || poll(cx))
             }
             _ => poll(cx),
         };
@@ -191,14 +191,14 @@ impl Runtime {
         OVERDUE.set(None);
     }
 
-    /// Polls a future that may be `overdue`. If it does not describe itself, `describe` does.
+    /// Polls a future that is `overdue`. If it does not describe itself, `describe` does.
     pub(super) fn poll_overdue<T>(
         &self,
-        overdue: Option<Overdue>,
+        overdue: Overdue,
         describe: &dyn Fn() -> String,
         poll: impl FnOnce() -> Poll<T>,
     ) -> Poll<T> {
-        /// The future may make a blocking call of its own, or panic.
+        /// The future may panic.
         struct Restore(Option<Overdue>);
         impl Drop for Restore {
             fn drop(&mut self) {
@@ -206,7 +206,7 @@ impl Runtime {
             }
         }
 
-        let _restore = Restore(OVERDUE.replace(overdue));
+        let _restore = Restore(OVERDUE.replace(Some(overdue)));
         let result = poll();
         if result.is_pending() {
             self.describe_stall(describe);

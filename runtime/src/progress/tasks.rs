@@ -126,7 +126,7 @@ pub(crate) async fn catching<T>(future: impl Future<Output = T>) -> Result<T, St
                 Ok(output)
             })
         };
-        catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Poll::Ready(Err(panic_message(&*panic))))
+        catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Poll::Ready(Err(take_message(panic))))
     })
     .await
 }
@@ -140,4 +140,12 @@ pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> String {
     let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
     let text = text.unwrap_or("(no message)");
     PANIC_SITE.take().map_or_else(|| text.into(), |site| format!("{text} (at {site})"))
+}
+
+/// The message of a panic that ends here. Dropping its payload may panic again, and so on for ever.
+#[cold]
+pub(crate) fn take_message(panic: Box<dyn Any + Send>) -> String {
+    let message = panic_message(&*panic);
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
+    message
 }

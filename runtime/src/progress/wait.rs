@@ -129,11 +129,11 @@ impl Runtime {
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let (mut future, mut cx) = (pin!(future), Context::from_waker(&self.waker));
-        let (mut backoff, mut busy) = (Backoff::new(self.patience()), 0u16);
+        let (mut backoff, mut busy) = (Backoff::new(self.patience()), 0u8);
         let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default() };
         loop {
             if let Poll::Ready(result) = future.as_mut().poll(&mut cx) {
-                return result;
+                return result.map_err(|error| self.engine.explain(error));
             }
             self.engine.note(if mode == Mode::Handlers { RAN_HANDLERS } else { DROVE_TRANSPORT });
             let mut worked = self.progress(mode)?;
@@ -141,15 +141,16 @@ impl Runtime {
             while !worked && self.all_mapped() && backoff.hurry() {
                 worked = self.pass(mode)?;
             }
-            // A wait that is kept busy by others takes the slow path now and then too, where a stall is noticed.
-            busy = busy.wrapping_add(u16::from(worked));
-            if worked && busy != 0 {
+            if worked {
                 backoff.reset();
-            } else if worked || !backoff.linger() {
+                busy = (busy + 1) % 64;
+            }
+            // A wait that is kept busy by others looks at the clock now and then too.
+            if worked && busy == 0 || !worked && !backoff.linger() {
                 let mut result = None;
-                vigil.sleep(&mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
+                vigil.keep(!worked, &mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
                 if let Some(result) = result {
-                    return result;
+                    return result.map_err(|error| self.engine.explain(error));
                 }
             }
         }
@@ -214,7 +215,7 @@ impl Runtime {
     }
 }
 
-/// The sleeping part of one wait.
+/// The slow part of one wait.
 struct Vigil<'a> {
     rt: &'a Runtime,
     mode: Mode,
@@ -223,18 +224,21 @@ struct Vigil<'a> {
 }
 
 impl Vigil<'_> {
+    /// Reports a stall if it is time to, and sleeps if the thread `is_idle`.
     #[cold]
-    fn sleep(&mut self, poll: &mut dyn FnMut() -> Poll<()>) {
-        let (rt, attends) = (self.rt, usize::from(self.mode == Mode::Handlers));
-        let now = rt.transport.now();
-        self.timer.began.get_or_insert(now);
+    fn keep(&mut self, is_idle: bool, poll: &mut dyn FnMut() -> Poll<()>) {
+        let (rt, now) = (self.rt, self.rt.transport.now());
         rt.scan_for_stalls(now);
-        let (mut attending, describe) = (0, || format!("in `{}`", self.call.map_or("", |call| call.0)));
+        let is_ready = self.timer.read(now, rt.settings.stall).zip(self.call).is_some_and(|(waited, (call, site))| {
+            rt.poll_overdue(Overdue { waited, site }, &|| format!("in `{call}`"), &mut *poll).is_ready()
+        });
+        if is_ready || !is_idle {
+            return;
+        }
+        let (attends, mut attending) = (usize::from(self.mode == Mode::Handlers), 0);
         rt.nap(self.mode, || {
             MUST_LOOK.set(false);
-            let overdue = self.timer.read(now, rt.settings.stall).zip(self.call);
-            let overdue = overdue.map(|(waited, (_, site))| Overdue { waited, site });
-            rt.poll_overdue(overdue, &describe, poll).is_pending().then(|| {
+            poll().is_pending().then(|| {
                 rt.engine.attendants.fetch_add(attends, SeqCst);
                 attending = attends;
                 if MUST_LOOK.get() { STEP } else { DOZE }

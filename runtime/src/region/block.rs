@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use lamellae_core::Pe;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::heap::{Allocation, PAGE, Pool, PoolKey};
+use crate::heap::{Allocation, Pool, PoolKey};
 use crate::objects::{Handle, Value};
 use crate::runtime::Runtime;
 use crate::team::{type_digest, zero_sized};
@@ -82,6 +82,9 @@ impl Block {
 
     fn from_descriptor(rt: &Runtime, descriptor: &[u8]) -> Result<Option<Value>> {
         let Descriptor { owner, key, range, element } = codec::from_slice(descriptor)?;
+        if owner == rt.me {
+            return Err(Error::Decode("it names a region that this PE should have made, and has not".into()));
+        }
         let pool = Pool::attach(&rt.transport, owner, &key, range.end.max(range.start))?;
         Ok(Some(Box::new(Self::new(rt, None, Arc::new(pool), range, element, None))))
     }
@@ -166,7 +169,7 @@ impl<T: Element> Window<T> {
         let (Any(block), offset, len) = <(Any, usize, usize)>::deserialize(deserializer)?;
         let end = len.checked_mul(size_of::<T>()).and_then(|bytes| bytes.checked_add(offset));
         let fits = block.range.start <= offset && end.is_some_and(|end| end <= block.range.end);
-        let typed = block.element.load(Relaxed) == type_digest::<T>() && offset % align_of::<T>().min(PAGE) == 0;
+        let typed = block.element.load(Relaxed) == type_digest::<T>() && offset % align_of::<T>() == 0;
         if !(fits && typed && block.team.is_some() == shared) {
             return Err(de::Error::custom(format!(
                 "the handle is not to this kind of region of `{}`",

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
+use crate::progress::{Inside, Place};
+
 /// How a reduction combines two elements. A closure `Fn(T, T) -> T` is one; write it in one place, because two closures
 /// count as different operators.
 ///
@@ -78,6 +80,7 @@ pub(super) fn fold<T: Pod>(op: &impl Op<T>, left: &mut [u8], right: &[u8]) {
         }
     }
 
+    let _inside = Inside::new(Place::Collective);
     #[cfg(target_arch = "x86_64")]
     if left.len() >= 256 && is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]

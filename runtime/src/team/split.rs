@@ -93,6 +93,7 @@ impl Turn<'_> {
                 host.pes.iter().map(|&pe| keys[parent.rank_of(pe)?].as_deref()).collect::<Option<Vec<_>>>()
         {
             // SAFETY: these are the members' own keys, and a team's state is dropped only when no PE holds the team.
+            // A turn polls one call to its end, or ends the job, and a call's digest covers its length and type.
             unsafe { native.connect(&keys) }.map_err(|error| rt.fail(error.into()))?;
             team.native.lock().collectives = Some(native);
             team.has_native.store(true, Relaxed);

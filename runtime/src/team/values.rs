@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use super::{Call, Turn};
 use crate::codec::{self, take, take_slice};
 use crate::objects::{Exports, Imports, Recipients};
+use crate::progress::{Inside, Place};
 use crate::{Error, Result};
 
 /// In place of a table's length: the value could not be encoded, and the reason follows.
@@ -35,6 +36,7 @@ impl Turn<'_> {
             FAILED => return Err(Error::Encode(format!("on PE {from}: {}", String::from_utf8_lossy(bytes)))),
             len => take_slice(&mut bytes, len as usize)?,
         };
+        let _inside = Inside::new(Place::Collective);
         Imports::new(self.rt, from, table)?.lend(|| codec::from_slice(bytes))
     }
 

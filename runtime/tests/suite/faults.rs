@@ -1,6 +1,8 @@
 //! Whatever happens to one PE, the job ends promptly, says why, and leaves nothing behind.
 
+mod peers;
 mod stalls;
+mod surroundings;
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -8,8 +10,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::bail;
 use lamellae::{Builder, Bytes, World};
 
-use crate::harness::{Program, launcher, observe};
-use crate::launcher::{Finished, pe_counts};
+use crate::harness::{Program, be_a_pe, command, is_job, launcher, observe, rank};
+use crate::launcher::{Finished, finish, pe_counts};
 
 fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
@@ -28,6 +30,11 @@ pub fn doom() {
     println!("doomed at {}", now());
 }
 
+fn doomed_at(job: &Finished) -> f64 {
+    let doomed = job.stdout.lines().find_map(|line| line.strip_prefix("doomed at ")?.parse().ok());
+    doomed.unwrap_or_else(|| panic!("the fault did not happen: {job:?}"))
+}
+
 pub fn check_nothing_is_left(stdout: &str, pes: usize) {
     let lines: Vec<_> = stdout.lines().filter_map(|line| line.strip_prefix("left? ")).collect();
     let left = || lines.iter().flat_map(|line| line.split_whitespace()).find(|path| Path::new(path).exists());
@@ -42,10 +49,9 @@ fn is_ours() -> bool {
 
 /// Checks that the job has ended as promised: with `status`, and one message that has all of `words`.
 pub fn check_ended(job: &Finished, pes: usize, status: i32, words: &[&str]) {
-    let doomed = job.stdout.lines().find_map(|line| line.strip_prefix("doomed at ")?.parse::<f64>().ok());
     assert!(!job.status.success(), "{job:?}");
     if is_ours() {
-        assert!(now() - doomed.expect("the fault happened") < 2.0, "it took too long: {job:?}");
+        assert!(now() - doomed_at(job) < 2.0, "it took too long: {job:?}");
         // ROFI prints about a connection that ends while it is being called.
         let messages = job.stderr.lines().filter(|line| !line.starts_with("[ROFI ")).count();
         assert_eq!((job.status.code(), messages), (Some(status), 1), "{job:?}");
@@ -114,14 +120,138 @@ fn every_pe_fails_at_once() {
     });
 }
 
+/// Each way to go, with the job's status and the words of its message.
+const FATES: [(&str, i32, &str); 4] = [
+    ("panic", 101, "PE 1 panicked: the sky fell"),
+    ("kill", 137, "PE 1 was killed by SIGKILL"),
+    ("error", 1, "PE 1 failed: no luck"),
+    ("exit", 1, "PE 1 exited with status 0"),
+];
+
+fn meet_fate() -> anyhow::Result<()> {
+    doom();
+    match std::env::var("TEST_FATE")?.as_str() {
+        "panic" => panic!("the sky fell"),
+        "kill" => kill_self(),
+        "error" => bail!("no luck"),
+        _ => std::process::exit(0),
+    }
+}
+
+/// Runs `program` once for each fate, and passes on what happened and what should have.
+fn for_each_fate(program: impl Program, check: impl Fn(&Finished, i32, &str)) {
+    if is_job() {
+        be_a_pe(Builder::new(), program);
+    }
+    for (fate, status, words) in FATES {
+        check(&finish(command(&program, size()).env("TEST_FATE", fate).spawn().unwrap(), b""), status, words);
+    }
+}
+
 #[test]
-fn a_pe_dies_while_the_others_are_leaving() {
-    ends(137, &["PE 1", "SIGKILL"], |world| {
+fn a_pe_goes_while_the_others_are_leaving() {
+    let program = |world: &World| {
         introduce(world)?;
         if world.my_pe() == 1 {
-            std::thread::sleep(Duration::from_millis(200));
-            doom();
-            kill_self()?;
+            std::thread::sleep(Duration::from_millis(100));
+            meet_fate()?;
+        }
+        Ok(())
+    };
+    for_each_fate(program, |job, status, words| check_ended(job, size(), status, &[words]));
+}
+
+/// The runtime is not there yet to hear of a panic or an error, so those are an exit with a status.
+#[test]
+fn a_pe_goes_before_it_joins() {
+    if !is_job() && !is_ours() {
+        return println!("not run: another launcher waits for a process that has never spoken to it");
+    }
+    if is_job() && rank() == 1 {
+        let _ = meet_fate();
+        std::process::exit(1);
+    }
+    for_each_fate(
+        |_: &World| Ok(()),
+        |job, status, _| {
+            assert!(job.status.code() == Some(status) && job.stderr.matches("lamellae: ").count() == 1, "{job:?}");
+            assert!(job.stderr.contains("lamellae: PE 1 ") && now() - doomed_at(job) < 2.0, "{job:?}");
+        },
+    );
+}
+
+message!(Die() -> () = |_| {
+    doom();
+    kill_self().unwrap();
+});
+
+#[test]
+fn a_pe_is_killed_after_its_program_has_ended() {
+    ends(137, &["PE 1", "SIGKILL"], |world| {
+        introduce(world)?;
+        if world.my_pe() == 0 {
+            std::thread::sleep(Duration::from_millis(100));
+            world.send(1, Die())?;
+        }
+        Ok(())
+    });
+}
+
+/// Written as a byte that is no `bool`.
+#[derive(serde::Serialize, serde::Deserialize)]
+enum Garbled {
+    #[serde(skip_deserializing)]
+    Written(u8),
+    #[serde(skip_serializing)]
+    Read(#[expect(dead_code)] bool),
+}
+
+message!(Garble(_garbled: Garbled) -> () = |_| println!("it ran"));
+
+#[test]
+fn a_send_that_cannot_be_decoded_runs_nothing() {
+    let job = observe(Builder::new(), size(), |world| {
+        introduce(world)?;
+        doom();
+        if world.my_pe() == 0 {
+            world.send(1, Garble(Garbled::Written(7)))?;
+        }
+        Ok(())
+    });
+    check_ended(&job, size(), 1, &["PE 1", "refused a message", "Garble"]);
+    assert!(!job.stdout.contains("it ran"));
+}
+
+struct Brittle;
+
+impl Drop for Brittle {
+    fn drop(&mut self) {
+        doom();
+        panic!("it shattered");
+    }
+}
+
+#[test]
+fn the_destructor_of_a_darcs_value_panics() {
+    ends(1, &["a destructor", "PE 1", "it shattered"], |world| {
+        introduce(world)?;
+        drop(world.darc((world.my_pe() == 1).then(|| Brittle))?);
+        Ok(world.quiesce()?)
+    });
+}
+
+/// The panic must not surface in whatever call happens to run the task, whose caller might catch it and then wait for ever.
+#[test]
+fn the_destructor_of_an_abandoned_tasks_output_panics() {
+    ends(1, &["a task", "PE 1", "it shattered"], |world| {
+        introduce(world)?;
+        if world.my_pe() == 1 {
+            let flag = world.one_sided_region::<u32>(1)?;
+            let raised = flag.local()?.wait_until_async(0, |flag| flag == 1);
+            drop(world.spawn(async { raised.await.map(|_| Brittle) }));
+            flag.part().store(0, 1)?;
+            let _ =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| world.block_on(std::future::pending::<()>())));
         }
         Ok(())
     });

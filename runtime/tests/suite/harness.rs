@@ -23,6 +23,11 @@ pub fn is_job() -> bool {
     std::env::var_os("TEST_IS_JOB").is_some()
 }
 
+/// In a job, this PE's number, even before the runtime has started.
+pub fn rank() -> usize {
+    ["PMI_RANK", "PMIX_RANK"].iter().find_map(|name| std::env::var(name).ok()?.parse().ok()).unwrap_or(usize::MAX)
+}
+
 /// The command that runs, on `pes` PEs, the test in which the closure `F` is written.
 pub fn command<F>(_: &F, pes: usize) -> Command {
     let name = std::any::type_name::<F>().split("::{{closure}}").next().unwrap().split_once("::").unwrap().1;

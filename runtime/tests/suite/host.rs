@@ -1,7 +1,6 @@
 //! Our own launcher, start-up, shared memory's limits, and jobs inside one process.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::path::Path;
+use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +8,12 @@ use std::time::Duration;
 use anyhow::bail;
 use lamellae::{Backend, Builder, Collective, Error, Sum, World};
 use lamellae_core::bootstrap::Pmi;
-use lamellae_core::{Bootstrap, CommProgress, conformance};
+use lamellae_core::{Blocking, Bootstrap, CommProgress, Lane, conformance};
 use lamellae_shmem::{Options, Shmem};
-use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, kill_process, setrlimit};
 
 use crate::concurrent::foreign_block_on;
-use crate::faults::{check_nothing_is_left, introduce};
+use crate::faults::check_nothing_is_left;
 use crate::harness::{be_a_pe, command, is_job, observe};
 use crate::launcher::{Finished, finish, pe_counts};
 
@@ -24,10 +23,6 @@ fn lamellae_run(arguments: &[&str], input: &[u8]) -> Finished {
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(),
         input,
     )
-}
-
-fn rank() -> usize {
-    std::env::var("PMI_RANK").map_or(usize::MAX, |rank| rank.parse().unwrap())
 }
 
 #[test]
@@ -100,42 +95,6 @@ fn lines_of_different_pes_do_not_mix() {
     assert!(job.stderr.lines().all(|line| line == line[..1].repeat(90_000)));
 }
 
-#[test]
-fn signals_to_the_launcher_leave_nothing_and_spare_another_job() {
-    let program = |world: &World| {
-        introduce(world)?;
-        let mut line = String::new();
-        std::io::stdin().read_line(&mut line)?;
-        Ok(world.barrier()?)
-    };
-    if is_job() {
-        be_a_pe(Builder::new(), program);
-    }
-    let start = || {
-        let mut job = command(&program, 3).spawn().unwrap();
-        let lines = BufReader::new(job.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
-        (lines.filter(|line| line.starts_with("left? ")).take(3).collect::<Vec<_>>().join("\n"), job)
-    };
-    let (_, bystander) = start();
-    for (signal, status) in [(Signal::INT, Some(130)), (Signal::TERM, Some(143)), (Signal::KILL, None)] {
-        let (introductions, mut job) = start();
-        let _still_open = job.stdin.take();
-        kill_process(Pid::from_child(&job), signal).unwrap();
-        assert_eq!(finish(job, b"").status.code(), status);
-        check_nothing_is_left(&introductions, 3);
-    }
-    assert!(finish(bystander, b"go\n").status.success());
-}
-
-#[test]
-fn a_pe_that_never_joins_ends_the_job() {
-    if is_job() && rank() == 1 {
-        std::process::exit(0);
-    }
-    let job = observe(Builder::new(), 3, |_| Ok(()));
-    assert!(job.status.code() == Some(1) && job.stderr.contains("PE 1 exited with status 0"), "{job:?}");
-}
-
 /// Dies just after the arenas have been created, when nobody has unlinked them.
 struct Doomed(Pmi, std::sync::atomic::AtomicUsize);
 
@@ -196,6 +155,53 @@ fn shared_memory_notices_a_dead_process() {
     assert_eq!(job.stdout.matches("PeerFailed { pe: 0").count(), 2, "{job:?}");
 }
 
+/// Runs `program` on shared memory that the test has opened, with no launcher that would end the job, and prints the result.
+fn embedded(program: impl Fn(&World, &Shmem) -> lamellae::Result<()>) -> String {
+    if is_job() {
+        let pmi = Pmi::from_env().unwrap().unwrap();
+        let transport = Arc::new(Shmem::open(&pmi, &Options::default()).unwrap());
+        pmi.finalize().unwrap();
+        println!(
+            "PE {}: {:?}",
+            pmi.rank(),
+            Builder::new().run_on(transport.clone(), |world| program(world, &transport))
+        );
+        std::process::exit(0);
+    }
+    finish(command(&program, 5).spawn().unwrap(), b"").stdout
+}
+
+message!(Never() -> () = |_| std::future::pending().await);
+
+#[test]
+fn every_wait_of_an_embedded_job_fails_when_a_peer_dies() {
+    let results = embedded(|world, _| {
+        let (flag, lock) = (world.region::<u32>(1)?, world.distributed_lock()?);
+        let _held = (world.my_pe() == 0).then(|| lock.lock());
+        world.barrier()?;
+        match world.my_pe() {
+            0 => std::thread::sleep(Duration::from_millis(100)),
+            1 => return world.call(0, Never()),
+            2 => return flag.local().wait_until(0, |flag| flag == 1).map(drop),
+            3 => return lock.lock().map(drop),
+            _ => return foreign_block_on(world.barrier_async()),
+        }
+        std::process::exit(0)
+    });
+    assert_eq!(results.matches("Err(PeerFailed { pe: 0").count(), 4, "{results}");
+}
+
+#[test]
+fn a_corrupt_frame_from_another_process_fails_every_pe() {
+    let results = embedded(|world, transport| {
+        if world.my_pe() == 0 {
+            Blocking::new(transport)?.send(1, Lane::Bulk, &[0xf0; 12])?;
+        }
+        world.block_on(std::future::pending())
+    });
+    assert!(results.contains("PE 1: Err(Decode(") && results.matches("PeerFailed { pe: 1").count() == 4, "{results}");
+}
+
 #[test]
 fn start_up_errors_name_their_cause() {
     let program = |_: &World| Ok(());
@@ -235,35 +241,6 @@ fn start_up_errors_name_their_cause() {
 }
 
 #[test]
-fn different_binaries_are_refused() {
-    let program = |_: &World| Ok(());
-    if is_job() {
-        be_a_pe(Builder::new(), program);
-    }
-    // The same program with another build id, as a rebuild would give it.
-    let mut bytes = std::fs::read(std::env::current_exe().unwrap()).unwrap();
-    let note = bytes.windows(8).position(|window| window == b"\x03\0\0\0GNU\0").expect("a build id");
-    bytes[note + 8] ^= 1;
-    let twin = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("twin-{}", std::process::id()));
-    // Written by another process, so that no child of this one inherits it open and keeps it from running.
-    let mut writer = Command::new("sh")
-        .args(["-c", r#"cat > "$0" && chmod +x "$0""#])
-        .arg(&twin)
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    writer.stdin.take().unwrap().write_all(&bytes).unwrap();
-    assert!(writer.wait().unwrap().success());
-    let words: Vec<_> = command(&program, 1).get_args().skip(2).map(|word| word.to_str().unwrap().to_owned()).collect();
-    let script = r#"export TEST_IS_JOB=1; [ "$PMI_RANK" = 1 ] && shift && exec "$0" "$@"; exec "$@""#;
-    let arguments =
-        ["-n", "2", "sh", "-c", script, twin.to_str().unwrap()].into_iter().chain(words.iter().map(String::as_str));
-    let job = lamellae_run(&arguments.collect::<Vec<_>>(), b"");
-    std::fs::remove_file(twin).unwrap();
-    assert!(!job.status.success() && job.stderr.contains("PE 0 and PE 1 run different binaries"), "{job:?}");
-}
-
-#[test]
 fn a_job_fits_itself_into_a_small_address_space() {
     if is_job() {
         setrlimit(Resource::As, Rlimit { current: Some(2 << 30), maximum: None }).unwrap();
@@ -277,15 +254,6 @@ fn a_job_fits_itself_into_a_small_address_space() {
         Ok(())
     });
     assert!(job.status.success(), "{job:?}");
-}
-
-#[test]
-fn too_few_open_files_is_explained() {
-    if is_job() && rank() == 1 {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(9), maximum: Some(9) }).unwrap();
-    }
-    let job = observe(Builder::new(), 8, |_| Ok(()));
-    assert!(job.stderr.lines().count() == 1 && job.stderr.contains("ulimit -n"), "{job:?}");
 }
 
 fn resident_kib() -> usize {

@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 mod launcher;
+mod meter;
 mod patterns;
 
 /// These run on every backend, the simulated fabric included.
@@ -16,6 +17,7 @@ mod portable {
     mod maps;
     mod messages;
     mod mismatches;
+    mod misuse;
     pub mod ordering;
     mod regions;
     mod teams;
@@ -25,13 +27,19 @@ mod portable {
 mod concurrent;
 /// These watch real processes fail.
 mod faults;
+/// These feed damaged messages to a simulated PE.
+mod frames;
 /// These test our own launcher, start-up, and the limits of shared memory.
 mod host;
 mod links;
 mod networks;
+/// These check random programs against a model, on the simulated fabric.
+mod random;
 /// These test what only the ROFI backend does.
 #[cfg(all(feature = "rofi", feature = "shmem"))]
 mod rofi;
+/// These measure how costs grow with the number of PEs.
+mod scale;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;

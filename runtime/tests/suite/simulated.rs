@@ -1,10 +1,12 @@
 //! What only a simulation can show.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use lamellae::{AtomicOp, Builder, Error, Sum, Team, World};
+use lamellae_core::Transport;
 use lamellae_core::sim::{self, Atomics, Options, Outcome};
-use lamellae_core::{Blocking, Lane, Transport};
 
 use crate::harness::pattern;
 use crate::portable::ordering;
@@ -148,28 +150,6 @@ fn no_pe_carries_a_large_all_reduce_alone() {
 }
 
 #[test]
-fn a_corrupt_message_ends_the_job_without_running_anything() {
-    let frame = |words: [u32; 3]| words.map(u32::to_le_bytes).concat();
-    for (lane, message) in [
-        (Lane::Bulk, vec![1, 2, 3]),
-        (Lane::Bulk, frame([0x0fff_fff0, 1, 0])),
-        (Lane::Bulk, frame([2, 1, u32::MAX])),
-        (Lane::Control, vec![]),
-        (Lane::Control, vec![200]),
-        (Lane::Control, [&[2][..], &[9; 24]].concat()),
-        (Lane::Control, [&[5][..], &[9; 64]].concat()),
-    ] {
-        let outcome = sim::run(1, &Options::new(0), |transport| {
-            Builder::new().run_on(transport.clone(), |world| {
-                Blocking::new(&*transport)?.send(0, lane, &message)?;
-                world.block_on(std::future::pending::<()>())
-            })
-        });
-        assert!(matches!(outcome.results[0], Err(Error::Decode(_))), "{message:?}: {:?}", outcome.results);
-    }
-}
-
-#[test]
 fn one_pe_running_out_of_memory_is_an_error_on_all() {
     let mut options = Options::new(0);
     options.memory = 8 << 20;
@@ -179,4 +159,28 @@ fn one_pe_running_out_of_memory_is_an_error_on_all() {
         assert_eq!(world.region::<u8>(1 << 20)?.at(1).len() + hoard.len() % 2, 1 << 20);
         Ok(())
     });
+}
+
+static MADE: AtomicUsize = AtomicUsize::new(0);
+
+message!(Inflate() -> lamellae::Bytes = |_| {
+    MADE.fetch_add(1, SeqCst);
+    vec![1; 100_000].into()
+});
+
+/// One frame holds every call, and the replies could be built long before the first has been read.
+#[test]
+fn replies_do_not_pile_up_past_the_backlog_limit() {
+    let program = |world: &World| {
+        let calls: Vec<_> = (0..100 * world.my_pe()).map(|_| world.call_async(0, Inflate())).collect();
+        for (read, call) in calls.into_iter().enumerate() {
+            assert_eq!(call.wait()?.len(), 100_000);
+            assert!(MADE.load(SeqCst) <= read + 20, "{MADE:?} replies were made when {read} had been read");
+        }
+        anyhow::Ok(())
+    };
+    sim::run(2, &Options::new(0), |transport| {
+        Builder::new().backlog_limit(1 << 20).run_on(transport, program).unwrap()
+    });
+    assert_eq!(MADE.load(SeqCst), 100);
 }

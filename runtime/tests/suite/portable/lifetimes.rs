@@ -90,6 +90,17 @@ fn a_block_is_reused_only_after_its_puts_have_landed() {
     });
 }
 
+/// Without atomics in the network, the update is a request to oneself, which arrives after the handle has gone.
+#[test]
+fn an_owner_may_drop_its_region_right_after_updating_it() {
+    job(|world| {
+        (0..20).try_for_each(|_| world.one_sided_region::<u64>(1)?.part().add(0, 1))?;
+        world.quiesce()?;
+        assert_eq!(world.one_sided_heap()?.bytes_in_use(), 0);
+        Ok(())
+    });
+}
+
 /// Encodes as one type and decodes as another.
 #[derive(serde::Serialize, serde::Deserialize)]
 enum Disguise {

@@ -1,0 +1,51 @@
+//! Telling a dead peer from a slow one, without the launcher's help.
+
+use std::process::Command;
+use std::time::Duration;
+
+use lamellae::{Builder, Error};
+use rustix::process::{Signal, getpid, kill_process};
+
+use super::stalls::reports;
+use super::{doom, doomed_at, kill_self, now, size};
+use crate::harness::{is_job, observe, rank};
+
+/// PE 1 runs below a process that outlives it and keeps its connection to the launcher, which therefore sees nothing.
+#[test]
+fn a_death_that_the_launcher_misses_fails_waiting_calls() {
+    if is_job() && rank() == 1 && std::env::var_os("TEST_BELOW").is_none() {
+        let mut arguments = std::env::args_os();
+        Command::new(arguments.next().unwrap()).args(arguments).env("TEST_BELOW", "1").status().unwrap();
+        std::thread::sleep(Duration::from_secs(100));
+    }
+    let job = observe(Builder::new().link_time(Duration::from_secs(5)), size(), |world| {
+        world.barrier()?;
+        if world.my_pe() == 1 {
+            std::thread::sleep(Duration::from_millis(100));
+            doom();
+            kill_self()?;
+        }
+        let outcome = world.barrier();
+        println!("it knows: {}", matches!(outcome, Err(Error::PeerFailed { .. })));
+        Ok(outcome?)
+    });
+    assert!(!job.status.success() && now() - doomed_at(&job) < 20.0, "{job:?}");
+    assert!(job.stdout.contains("it knows: true") && job.stderr.contains("PE 1 failed"), "{job:?}");
+}
+
+#[test]
+fn a_pe_that_is_stopped_is_reported_and_not_declared_dead() {
+    reports(size(), &[&["`barrier`", "PEs [1]"]], |world| {
+        let word = world.region::<u64>(1)?;
+        if world.my_pe() == 1 {
+            let script = format!("sleep 3; kill -CONT {}", std::process::id());
+            let mut alarm = Command::new("sh").args(["-c", &script]).spawn()?;
+            word.local().wait_until(0, |present| present == world.num_pes() as u64 - 1)?;
+            kill_process(getpid(), Signal::STOP)?;
+            alarm.wait()?;
+        } else {
+            word.at(1).add(0, 1)?;
+        }
+        Ok(world.barrier()?)
+    });
+}
