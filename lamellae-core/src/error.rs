@@ -59,7 +59,7 @@ pub enum Error {
         errno: i32,
     },
     /// The library under the transport reported a failure.
-    #[error("{backend}: {message}")]
+    #[error("{backend}: {message}{}", remedy_in(message))]
     Backend {
         /// The transport's name.
         backend: &'static str,
@@ -72,6 +72,15 @@ impl Error {
     /// Wraps the failure of a system call.
     pub fn os(call: &'static str, error: impl Into<io::Error>) -> Self {
         Self::Os { call, errno: error.into().raw_os_error().unwrap_or(libc::EIO) }
+    }
+}
+
+/// Libraries tend to give the system's reason only as text.
+fn remedy_in(message: &str) -> String {
+    if message.contains("Too many open files") && !message.contains("ulimit") {
+        remedy(libc::EMFILE)
+    } else {
+        String::new()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
 
-use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX};
+use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX, VALGRIND};
 use crate::row::Row;
 
 /// The features that take a system library.
@@ -61,6 +61,8 @@ fn lints() -> Vec<Row> {
 
 fn one_host(full: &Build) -> Vec<Row> {
     let plain = Build { features: String::new() };
+    let fuzzed = "cargo test -q --lib --test suite -- damaged only_what_was_encoded";
+    let valgrind = "TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes'";
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     vec![
         Row::new(
@@ -83,7 +85,14 @@ fn one_host(full: &Build) -> Vec<Row> {
         .needs(&[NAMESPACES]),
         Row::new("shmem, 4 GiB transfers, 500 restarts", plain.suite("--ignored slow::")).on("3", RUN).long(),
         Row::new("local", plain.suite("portable:: concurrent::")).on("1 2 3 5 8", "threads"),
+        Row::new("local and sim, 16 to 256 PEs", plain.suite("--ignored --nocapture scale::")).long(),
         Row::new("sim", plain.suite("portable::")).on("1 2 3 5 8", "sim"),
+        Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
+        Row::new("parsers, 20 times the fuzzing", format!("TEST_FUZZ=20 {fuzzed}")).long(),
+        Row::new("shmem, valgrind", format!("{valgrind} {}", plain.test("--test suite -- portable::")))
+            .on("2", RUN)
+            .needs(&[VALGRIND])
+            .long(),
     ]
 }
 

@@ -27,6 +27,7 @@ pub const UCX: Need = Need {
 };
 pub const MICROMAMBA: Need = Need { probe: "command -v micromamba", packages: "", besides: "install micromamba" };
 pub const NFTABLES: Need = Need { probe: "command -v nft", packages: "nftables", besides: "" };
+pub const VALGRIND: Need = Need { probe: "command -v valgrind", packages: "valgrind", besides: "" };
 pub const ROFI: Need = Need {
     probe: "pkg-config --exists libfabric && /sbin/ldconfig -p | grep -q libclang \
             && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so",
@@ -48,7 +49,7 @@ pub const GPU: Need = Need {
     besides: "no GPU here; take `cargo xtask gpu-bundle` to a host that has one",
 };
 
-const ALL: &[Need] = &[LIBFABRIC, UCX, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
+const ALL: &[Need] = &[LIBFABRIC, UCX, VALGRIND, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
 
 impl Need {
     pub fn is_met(&self) -> bool {
