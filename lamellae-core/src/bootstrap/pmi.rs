@@ -182,6 +182,8 @@ impl Bootstrap for Pmi {
             let _ = write!(request, " message={}", PmiLine::encode(shown));
         } else {
             let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+            // Hydra drops the output that it has not yet passed on when the request arrives.
+            std::thread::sleep(std::time::Duration::from_millis(100));
         }
         // If the launcher is gone there is nobody left to tell.
         let _ = self.tell(&request);

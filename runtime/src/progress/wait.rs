@@ -129,7 +129,7 @@ impl Runtime {
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let (mut future, mut cx) = (pin!(future), Context::from_waker(&self.waker));
-        let (mut backoff, mut busy) = (Backoff::new(self.patience()), 0u8);
+        let (mut backoff, mut rounds) = (Backoff::new(self.patience()), 0u8);
         let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default() };
         loop {
             if let Poll::Ready(result) = future.as_mut().poll(&mut cx) {
@@ -143,12 +143,13 @@ impl Runtime {
             }
             if worked {
                 backoff.reset();
-                busy = (busy + 1) % 64;
             }
-            // A wait that is kept busy by others looks at the clock now and then too.
-            if worked && busy == 0 || !worked && !backoff.linger() {
+            // A wait that others keep from sleeping looks at the clock now and then too.
+            rounds = (rounds + 1) % 64;
+            let is_idle = !worked && !backoff.linger();
+            if is_idle || rounds == 0 {
                 let mut result = None;
-                vigil.keep(!worked, &mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
+                vigil.keep(is_idle, &mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
                 if let Some(result) = result {
                     return result.map_err(|error| self.engine.explain(error));
                 }

@@ -9,14 +9,14 @@ const SIZES: [usize; 3] = [16, 64, 256];
 
 message!(Greet() -> () = |_| {});
 
-/// Runs some stages, and after each notes the private bytes that this thread has gained since `base`, and the messages and
+/// Runs some stages, and after each notes the private bytes that this thread holds, and the messages and
 /// bytes that the stage sent.
-fn stages(world: &World, base: isize) -> Result<Vec<(&'static str, [i64; 3])>> {
+fn stages(world: &World) -> Result<Vec<(&'static str, [i64; 3])>> {
     let (mut rows, mut before) = (Vec::with_capacity(8), [0; 2]);
     let mut note = |name| {
         let sent =
             world.traffic().iter().fold([0; 2], |sum, pe| [sum[0] + pe.operations as i64, sum[1] + pe.bytes as i64]);
-        rows.push((name, [(HELD.get() - base) as i64, sent[0] - before[0], sent[1] - before[1]]));
+        rows.push((name, [HELD.get() as i64, sent[0] - before[0], sent[1] - before[1]]));
         before = sent;
     };
     note("start-up");
@@ -34,7 +34,7 @@ fn stages(world: &World, base: isize) -> Result<Vec<(&'static str, [i64; 3])>> {
     Ok(rows)
 }
 
-/// Prints the most that any PE had of each figure, and returns that for the last size and the first.
+/// Prints the most that any PE had of each figure, at each size, and returns the same.
 fn table(name: &str, run: impl Fn(usize) -> Vec<Vec<(&'static str, [i64; 3])>>) -> Vec<(&'static str, [[i64; 3]; 3])> {
     let runs = SIZES.map(run);
     let most = |stage: usize, figure: usize| {
@@ -54,7 +54,7 @@ fn private_memory_grows_linearly_with_threads_as_pes() {
         let results = parking_lot::Mutex::new(Vec::new());
         // The other PEs' threads are new, and the first has also opened every transport.
         let program =
-            |world: &World| stages(world, 0).map(|rows| results.lock().extend((world.my_pe() > 0).then_some(rows)));
+            |world: &World| stages(world).map(|rows| results.lock().extend((world.my_pe() > 0).then_some(rows)));
         Builder::new().backend(Backend::Local).pes(pes).run(program).unwrap();
         results.into_inner()
     });
@@ -67,11 +67,10 @@ fn private_memory_grows_linearly_with_threads_as_pes() {
 #[ignore = "simulates 256 PEs"]
 fn messages_grow_logarithmically_with_a_host_for_each_pe() {
     let rows = table("network", |pes| {
-        let run = |transport| Builder::new().heap_size(4096).run_on(transport, |world| stages(world, 0)).unwrap();
+        let run = |transport| Builder::new().heap_size(4096).run_on(transport, stages).unwrap();
         sim::run(pes, &Options::new(0), run).results
     });
-    for (stage, [_, [small, _, large], _]) in &rows[..5] {
-        // Long messages go in fragments, which count as one.
-        assert!(*large <= 2 * small + 1, "{stage}: {small} messages at 16 PEs, and {large} at 256");
+    for (stage, [_, [_, middle, large], _]) in &rows[..5] {
+        assert!(3 * large <= 4 * middle, "{stage}: {middle} messages at 64 PEs, and {large} at 256");
     }
 }

@@ -7,7 +7,7 @@ use lamellae::{Builder, Error};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::stalls::reports;
-use super::{doom, doomed_at, kill_self, now, size};
+use super::{doom, doomed_at, is_ours, kill_self, now, size};
 use crate::harness::{is_job, observe, rank};
 
 /// PE 1 runs below a process that outlives it and keeps its connection to the launcher, which therefore sees nothing.
@@ -30,7 +30,7 @@ fn a_death_that_the_launcher_misses_fails_waiting_calls() {
         Ok(outcome?)
     });
     assert!(!job.status.success() && now() - doomed_at(&job) < 20.0, "{job:?}");
-    assert!(job.stdout.contains("it knows: true") && job.stderr.contains("PE 1 failed"), "{job:?}");
+    assert!(job.stdout.contains("it knows: true") && (job.stderr.contains("PE 1 failed") || !is_ours()), "{job:?}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
 use super::{check_nothing_is_left, introduce, is_ours, size};
 use crate::harness::{be_a_pe, check_finished, command, is_job, launcher, observe, pattern, rank, ring};
-use crate::launcher::finish;
+use crate::launcher::{Finished, finish};
 
 #[test]
 fn signals_to_the_launcher_leave_nothing_and_spare_another_job() {
@@ -43,6 +43,11 @@ fn signals_to_the_launcher_leave_nothing_and_spare_another_job() {
     assert!(finish(bystander, b"go\n").status.success());
 }
 
+/// Another launcher may lose the message on a busy machine.
+fn check_refused(job: &Finished, words: &str) {
+    assert!(!job.status.success() && (job.stderr.contains(words) || !is_ours()), "{job:?}");
+}
+
 #[test]
 fn different_binaries_are_refused() {
     let program = |_: &World| Ok(());
@@ -63,13 +68,13 @@ fn different_binaries_are_refused() {
     assert!(Command::new("sh").args(["-c", &script]).args([&this, &twin]).status().unwrap().success());
     let job = finish(command(&program, 2).env("TEST_TWIN", &twin).spawn().unwrap(), b"");
     std::fs::remove_file(twin).unwrap();
-    assert!(!job.status.success() && job.stderr.contains("PE 0 and PE 1 run different binaries"), "{job:?}");
+    check_refused(&job, "PE 0 and PE 1 run different binaries");
 }
 
 #[test]
 fn a_setting_that_is_wrong_on_one_pe_is_named() {
     let job = observe(if rank() == 1 { Builder::new().workers(1 << 20) } else { Builder::new() }, size(), |_| Ok(()));
-    assert!(!job.status.success() && job.stderr.contains("PE 1 failed: LAMELLAE_WORKERS is \"1048576\""), "{job:?}");
+    check_refused(&job, "PE 1 failed: LAMELLAE_WORKERS is \"1048576\"");
 }
 
 fn limit(resource: Resource, to: u64) {
