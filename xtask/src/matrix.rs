@@ -9,6 +9,8 @@ const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("ro
 const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu"];
 /// The tests that hold on every backend and under every launcher of processes.
 const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
+/// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
+const SAMPLE: &str = "portable::ordering:: portable::teams:: portable::maps:: faults::a_pe_ launched::";
 const RUN: &str = "lamellae-run";
 
 /// The runtime's and the examples' tests, in one build.
@@ -72,10 +74,12 @@ fn one_host(full: &Build) -> Vec<Row> {
              cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
         ),
         Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 5 8", RUN),
-        Row::new("shmem", plain.suite(EVERYTHING)).on("2", "self"),
-        Row::new("shmem", plain.suite(EVERYTHING)).on("8", "self").long(),
-        Row::new("shmem", plain.suite(&format!("{EVERYTHING} pmi_conform"))).on("1 3", "hydra"),
-        Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi"),
+        Row::new("shmem, a sample", plain.suite(SAMPLE)).on("2", "self"),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("2 8", "self").long(),
+        Row::new("shmem", plain.suite(&format!("{EVERYTHING} pmi_conform"))).on("3", "hydra"),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("1", "hydra").long(),
+        Row::new("shmem, a sample", full.suite(SAMPLE)).on("3", "openmpi"),
+        Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi").long(),
         Row::new("one binary with every backend", full.suite("networks::")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",
@@ -86,7 +90,8 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem, 4 GiB transfers, 500 restarts", plain.suite("--ignored slow::")).on("3", RUN).long(),
         Row::new("local", plain.suite("portable:: concurrent::")).on("1 2 3 5 8", "threads"),
         Row::new("local and sim, 16 to 256 PEs", plain.suite("--ignored --nocapture scale::")).long(),
-        Row::new("sim", plain.suite("portable::")).on("1 2 3 5 8", "sim"),
+        Row::new("sim", plain.suite("portable::")).on("1 2 3", "sim"),
+        Row::new("sim", plain.suite("portable::")).on("5 8", "sim").long(),
         Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
         Row::new("parsers, 20 times the fuzzing", format!("TEST_FUZZ=20 {fuzzed}")).long(),
         Row::new("shmem, valgrind", format!("{valgrind} {}", plain.test("--test suite -- portable::")))
@@ -101,10 +106,11 @@ fn only(backend: &str) -> String {
     format!("LAMELLAE_BACKEND={backend} LAMELLAE_NODE_SHORTCUT=off TEST_NETWORK={backend}")
 }
 
-/// The suite on two hosts, with shared memory inside each and `backend` between them.
-fn mixed(full: &Build, backend: &str) -> Row {
+/// The suite, or a sample of it, on two hosts, with shared memory inside each and `backend` between them.
+fn mixed(full: &Build, backend: &str, filters: &str) -> Row {
     let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/two-hosts with");
-    Row::new(format!("{backend} and shmem mixed, two hosts"), format!("{command} {}", full.suite(EVERYTHING)))
+    let extent = if filters == EVERYTHING { "" } else { ", a sample" };
+    Row::new(format!("{backend} and shmem mixed, two hosts{extent}"), format!("{command} {}", full.suite(filters)))
         .on("4", RUN)
         .needs(&[NAMESPACES])
 }
@@ -125,15 +131,16 @@ fn libfabric(full: &Build) -> Vec<Row> {
         Row::new("libfabric alone: conformance, shim, async", "cargo test -q -p lamellae-libfabric"),
         Row::new("libfabric alone, two hosts", "cargo test -q -p lamellae-libfabric --test namespaces -- --ignored")
             .needs(&[NAMESPACES]),
-        over("tcp", EVERYTHING).on("3", RUN),
-        over("tcp", EVERYTHING).on("1 2 5 8", RUN).long(),
+        over("tcp", EVERYTHING).on("2", RUN),
+        over("tcp", EVERYTHING).on("1 3 5 8", RUN).long(),
         Row { subject: "libfabric tcp, 4 GiB transfers".into(), ..over("tcp", "--ignored slow::transfers") }
             .on("2", RUN)
             .long(),
         over("shm", EVERYTHING).on("2 3", RUN).long(),
         default(EVERYTHING).on("2", "hydra").long(),
         default("launched::").on("2", "openmpi"),
-        mixed(full, "libfabric"),
+        mixed(full, "libfabric", SAMPLE),
+        mixed(full, "libfabric", EVERYTHING).long(),
         links(full, "libfabric"),
         Row::new(
             "libfabric tcp, gpu stand-ins",
@@ -165,10 +172,11 @@ fn ucx(full: &Build) -> Vec<Row> {
         over("tcp", "", EVERYTHING).on("2", "hydra").long(),
         over("tcp", "", "launched::").on("2", "openmpi"),
         over("tcp", ", 4 GiB transfers, 500 restarts", "--ignored slow::").on("3", RUN).long(),
-        over("sm", "", EVERYTHING).on("2", RUN),
-        over("sm", "", EVERYTHING).on("1 3 5 8", RUN).long(),
+        over("sm", ", a sample", SAMPLE).on("2", RUN),
+        over("sm", "", EVERYTHING).on("1 2 3 5 8", RUN).long(),
         Row::new("ucx tcp and sm, two hosts", apart).on("4", RUN).needs(&[NAMESPACES]).long(),
-        mixed(full, "ucx"),
+        mixed(full, "ucx", SAMPLE),
+        mixed(full, "ucx", EVERYTHING).long(),
         links(full, "ucx"),
         Row::new(
             "ucx tcp, gpu stand-ins",
@@ -187,7 +195,6 @@ fn rofi(full: &Build) -> Vec<Row> {
     let alone = |subject: &str, arguments: &str| {
         Row::new(format!("rofi alone{subject}"), format!("cargo test -q -p lamellae-rofi {arguments}")).needs(&[HYDRA])
     };
-    let briefly = full.suite("portable::atomics:: launched::the_soak");
     let rows = [
         alone(": conformance, refusals, lost peers", ""),
         alone(", 5 and 8 PEs", "--test processes -- --ignored wider").long(),
@@ -199,13 +206,8 @@ fn rofi(full: &Build) -> Vec<Row> {
         over("net", "FI_PROVIDER=net,ofi_rxm", EVERYTHING).on("2", RUN).long(),
         over("tcp, 4 GiB transfers", "", "--ignored slow::transfers").on("2", RUN).long(),
         over("is refused", "", "--ignored rofi::").on("2", "openmpi"),
-        Row::new(
-            "rofi and shmem mixed, two hosts, briefly",
-            format!("LAMELLAE_BACKEND=rofi TEST_NETWORK=rofi xtask/two-hosts with {briefly}"),
-        )
-        .on("4", RUN)
-        .needs(&[NAMESPACES]),
-        mixed(full, "rofi").long(),
+        mixed(full, "rofi", "portable::atomics:: launched::the_soak"),
+        mixed(full, "rofi", EVERYTHING).long(),
         links(full, "rofi").long(),
         Row::new("rofi tcp, gpu stand-ins", format!("LAMELLAE_BACKEND=rofi {}", full.test("--test gpu"))).long(),
     ];
