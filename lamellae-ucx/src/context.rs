@@ -1,23 +1,62 @@
-//! A stream of operations on the shared worker.
+//! A stream of operations. It takes a worker at its first put, get or atomic that needs one.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, OnceLock};
 
 use lamellae_core::mail::wire::MAX_MESSAGE;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, racy};
 
+use crate::engine::Engine;
 use crate::requests::StreamId;
 use crate::shared::Shared;
+use crate::sides::{self, Lease};
 
 pub(crate) struct UcxContext {
     shared: Arc<Shared>,
+    /// Its stream on the home worker.
     stream: StreamId,
+    has_used_home: AtomicBool,
+    lease: OnceLock<Lease>,
 }
 
 impl UcxContext {
     pub(crate) fn new(shared: &Arc<Shared>) -> Result<Self> {
-        Ok(Self { stream: shared.with(|engine| Ok(engine.requests.open_stream()))?, shared: shared.clone() })
+        let stream = shared.with(|home| Ok(home.engine.requests.open_stream()))?;
+        Ok(Self { shared: shared.clone(), stream, has_used_home: false.into(), lease: OnceLock::new() })
+    }
+
+    /// Runs `start` on the worker through which this context reaches `segment`. For this PE's own memory that is the
+    /// home worker, which reaches it without a connection.
+    #[inline]
+    fn on_worker<T>(
+        &self,
+        &RemoteSegment { pe, route: [serial, _], .. }: &RemoteSegment,
+        start: impl Fn(&mut Engine, StreamId) -> Result<T>,
+    ) -> Result<T> {
+        let shared = &*self.shared;
+        let lend = || {
+            let swaps_words = shared.home.lock().engine.swaps_words;
+            shared.check().map_or(Lease::Guest, |()| shared.sides.lend(swaps_words))
+        };
+        let lease = if pe == shared.me { Lease::Guest } else { *self.lease.get_or_init(lend) };
+        let Some(side) = shared.sides.of(lease) else {
+            self.has_used_home.store(true, Relaxed);
+            return shared.with(|home| start(&mut home.engine, self.stream));
+        };
+        let if_known = |engine: &mut Engine| {
+            engine.peers.packed(pe, serial).is_some().then(|| start(engine, sides::STREAM)).transpose()
+        };
+        if let Some(value) = shared.with_side(side, if_known)? {
+            return Ok(value);
+        }
+        let packed = shared.home.lock().engine.peers.packed(pe, serial).map(<[u8]>::to_vec);
+        shared.with_side(side, |engine| {
+            if let Some(packed) = packed {
+                engine.peers.learn(pe, serial, packed);
+            }
+            start(engine, sides::STREAM)
+        })
     }
 
     fn count(&self, started: bool, len: usize) -> bool {
@@ -46,7 +85,7 @@ impl UcxContext {
                 fence(Acquire);
                 len
             } else {
-                self.shared.with(|engine| engine.transfer(put, self.stream, place, buffer, done))?
+                self.on_worker(segment, |engine, stream| engine.transfer(put, stream, place, buffer, done))?
             }
         };
         self.count(taken > 0, taken);
@@ -56,7 +95,10 @@ impl UcxContext {
 
 impl Drop for UcxContext {
     fn drop(&mut self) {
-        self.shared.engine.lock().requests.close_stream(self.stream);
+        self.shared.home.lock().engine.requests.close_stream(self.stream);
+        if let Some(&lease) = self.lease.get() {
+            self.shared.sides.take_back(lease);
+        }
     }
 }
 
@@ -94,8 +136,9 @@ unsafe impl Context for UcxContext {
         atomic: Atomic,
         fetch: Option<&Completion>,
     ) -> Result<bool> {
+        let place = (target, offset);
         // SAFETY: the caller's promise.
-        let started = self.shared.with(|engine| unsafe { engine.atomic(self.stream, (target, offset), atomic, fetch) });
+        let started = self.on_worker(target, |engine, stream| unsafe { engine.atomic(stream, place, atomic, fetch) });
         Ok(self.count(started?, atomic.ty.size()))
     }
 
@@ -103,7 +146,7 @@ unsafe impl Context for UcxContext {
         match parts.iter().map(|part| part.len()).sum() {
             _ if pe >= self.shared.pes => Err(Error::Unreachable(pe)),
             len if len > MAX_MESSAGE => Err(Error::MessageTooLarge { len, limit: MAX_MESSAGE }),
-            len => Ok(self.count(self.shared.with(|engine| engine.send(pe, lane, parts, len))?, len)),
+            len => Ok(self.count(self.shared.with(|home| home.send(pe, lane, parts, len))?, len)),
         }
     }
 
@@ -111,10 +154,10 @@ unsafe impl Context for UcxContext {
         if !self.shared.may_receive(lane) {
             return Ok(false);
         }
-        let Some((pe, message)) = self.shared.with(|engine| engine.receive(lane))? else { return Ok(false) };
+        let Some((pe, message)) = self.shared.with(|home| home.receive(lane))? else { return Ok(false) };
         sink(pe, &message);
-        if let Some(engine) = self.shared.engine.try_lock() {
-            engine.worker.events.borrow_mut().mailbox.recycle(message);
+        if let Some(home) = self.shared.home.try_lock() {
+            home.engine.worker.events.borrow_mut().mailbox.recycle(message);
         }
         Ok(true)
     }
@@ -122,6 +165,14 @@ unsafe impl Context for UcxContext {
     fn quiet(&self, done: &Completion) -> Result<()> {
         // For puts to mapped memory.
         fence(SeqCst);
-        self.shared.with(|engine| engine.quiet(Some(self.stream), done))
+        if let Some(side) = self.lease.get().and_then(|&lease| self.shared.sides.of(lease)) {
+            self.shared.with_side(side, |engine| engine.quiet(None, done))?;
+        }
+        if !self.has_used_home.load(Relaxed) {
+            return self.shared.check();
+        }
+        self.shared.with(|home| home.engine.quiet(Some(self.stream), done))
     }
+
+    // A fence is the default, a quiet. `ucp_worker_fence` orders neither what UCP has queued nor one lane against another.
 }

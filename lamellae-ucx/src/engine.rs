@@ -1,18 +1,18 @@
-//! Starting operations and reaping their completions. Everything here runs under the transport's lock.
+//! Starting operations on one worker and reaping their completions. Everything here runs under that worker's lock.
 
+use std::mem;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use lamellae_core::mail::wire::{self, Frame};
 use lamellae_core::{
-    Atomic, AtomicOp, AtomicType, Completion, Error, Lane, Lifeline, Pe, RemoteSegment, Result, Token, racy,
+    Atomic, AtomicOp, AtomicType, Completion, Error, FdSleeper, Pe, RemoteSegment, Result, Token, racy,
 };
 
 use crate::atomics;
 use crate::ffi::*;
 use crate::peers::Peers;
 use crate::requests::{Kind, Operation, Requests, StreamId};
-use crate::segments::Segments;
-use crate::worker::{MESSAGE, Worker};
+use crate::worker::Worker;
 
 /// The longest single transfer, so that messages get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
@@ -22,26 +22,56 @@ pub(crate) struct Engine {
     pub(crate) peers: Peers,
     pub(crate) worker: Rc<Worker>,
     pub(crate) requests: Requests,
-    pub(crate) segments: Segments,
-    pub(crate) lifeline: Lifeline,
     pub(crate) me: Pe,
     /// Put a single word by swapping it. Without RDMA that takes the same two packets, and its reply shows that the word
     /// is visible, which spares a quiet the two further packets of a flush.
     pub(crate) swaps_words: bool,
-    /// Every PE has finished its work, so a lost connection is only a peer that left first.
-    pub(crate) leaving: bool,
     /// Something happened that a sleeping thread may be waiting for.
     pub(crate) news: bool,
 }
 
 // SAFETY: the worker is in UCX's serialized mode, so any one thread at a time may use it. Every `Rc` and every handle
-// stays inside the engine, and moves with it.
+// stays under the engine's lock, and moves with it.
 unsafe impl Send for Engine {}
 
+/// What is left to do once an engine's lock is released, because it runs wakers.
+#[must_use]
+pub(crate) struct Report {
+    one: Option<(Token, Option<u64>)>,
+    more: Vec<(Token, Option<u64>)>,
+    news: bool,
+}
+
+impl Report {
+    #[inline]
+    pub(crate) fn deliver(self, sleeper: &FdSleeper) {
+        self.one.into_iter().chain(self.more).for_each(|(token, fetched)| match fetched {
+            Some(bits) => token.finish_with(bits),
+            None => token.finish(),
+        });
+        if self.news {
+            sleeper.wake();
+        }
+    }
+}
+
 impl Engine {
+    /// `addresses` are those of every PE's home worker.
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: Arc<[Vec<u8>]>) -> Self {
+        let (requests, peers) = (Requests::new(addresses.len()), Peers::new(worker.clone(), me, addresses));
+        Self { peers, worker, requests, me, swaps_words: false, news: false }
+    }
+
+    #[inline]
+    pub(crate) fn report(&mut self) -> Report {
+        // One token is the usual case, and leaves the list its memory.
+        let (news, finished) = (mem::take(&mut self.news), &mut self.requests.finished);
+        Report { one: finished.pop(), more: if finished.is_empty() { Vec::new() } else { mem::take(finished) }, news }
+    }
+
     /// Takes what an `_nbx` call returned, and returns whether the operation has finished already.
     #[inline]
-    fn track(
+    pub(crate) fn track(
         &mut self,
         returned: ucs_status_ptr_t,
         pe: Pe,
@@ -168,49 +198,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Sends `parts`, which add up to `len` bytes and fit in a message.
-    pub(crate) fn send(&mut self, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
-        let frame = self.worker.events.borrow().mailbox.message(pe, lane, len).filter(|_| self.requests.has_room(pe));
-        frame.map_or(Ok(false), |frame| self.send_frame(pe, frame, parts, len).map(|()| true))
-    }
-
-    fn send_frame(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]], len: usize) -> Result<()> {
-        let mut events = self.worker.events.borrow_mut();
-        events.mailbox.sent(pe, frame, len);
-        if pe == self.me {
-            self.news = true;
-            return events.mailbox.accept(pe, frame, parts);
-        }
-        let bytes = &mut self.requests.next_buffers().bytes;
-        bytes.clear();
-        bytes.extend_from_slice(&[0; wire::HEADER]);
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        wire::seal(bytes, events.job_key, self.me, frame);
-        drop(events);
-        let (endpoint, mut parameters) = (self.peers.endpoint(pe)?, self.worker.parameters());
-        parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-        parameters.flags = UCP_AM_SEND_FLAG_EAGER;
-        let (ucp, data, len) = (self.worker.ucp, bytes.as_ptr().cast(), bytes.len());
-        // SAFETY: the slot keeps the bytes until the operation ends.
-        let returned = unsafe { ucp.ucp_am_send_nbx(endpoint, MESSAGE, std::ptr::null(), 0, data, len, &parameters) };
-        self.track(returned, pe, None, None).map(drop)
-    }
-
-    pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
-        let mut events = self.worker.events.borrow_mut();
-        let (message, due) = (events.mailbox.take(lane), events.mailbox.take_due());
-        drop(events);
-        if let Some((pe, credit)) = due.filter(|_| !self.leaving) {
-            self.send_frame(pe, credit, &[], 0)?;
-        }
-        Ok(message)
-    }
-
     /// Returns whether anything happened.
     #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
-        // This comes first, because UCX may abort the process when it replies to a PE that has died since it asked.
-        self.lifeline.check()?;
         // SAFETY: the worker is alive, and the events are not borrowed.
         self.news |= unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } > 0;
         self.reap().map(|()| self.news)
@@ -238,9 +228,8 @@ impl Engine {
         events.corrupt.take().map_or(Ok(()), Err)
     }
 
-    /// Returns whether the descriptors will announce the next event.
+    /// Returns whether the descriptor will announce the next event.
     pub(crate) fn arm(&mut self) -> Result<bool> {
-        self.lifeline.check_now()?;
         // UCX may be armed only after a pass that found nothing.
         if self.poll()? {
             return Ok(false);

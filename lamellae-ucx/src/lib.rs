@@ -20,10 +20,12 @@ mod config;
 mod context;
 mod engine;
 mod ffi;
+mod home;
 mod peers;
 mod requests;
 mod segments;
 mod shared;
+mod sides;
 mod transport;
 mod worker;
 

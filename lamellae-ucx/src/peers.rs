@@ -1,7 +1,8 @@
-//! The endpoint to each PE and the keys of its segments, both made on first use.
+//! One worker's endpoint to each PE and the keys of its segments, both made on first use.
 
 use std::ptr::{NonNull, null_mut};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use lamellae_core::{Error, Pe, Result};
 
@@ -49,8 +50,8 @@ struct Attachment {
     mapped: Option<NonNull<u8>>,
 }
 
+#[derive(Default)]
 struct Peer {
-    address: Vec<u8>,
     endpoint: Option<NonNull<ucp_ep>>,
     attachments: Vec<Attachment>,
 }
@@ -58,13 +59,13 @@ struct Peer {
 pub(crate) struct Peers {
     me: Pe,
     all: Vec<Peer>,
+    addresses: Arc<[Vec<u8>]>,
     worker: Rc<Worker>,
 }
 
 impl Peers {
-    pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: impl Iterator<Item = Vec<u8>>) -> Self {
-        let all = addresses.map(|address| Peer { address, endpoint: None, attachments: Vec::new() }).collect();
-        Self { me, all, worker }
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: Arc<[Vec<u8>]>) -> Self {
+        Self { me, all: addresses.iter().map(|_| Peer::default()).collect(), addresses, worker }
     }
 
     #[inline]
@@ -79,7 +80,7 @@ impl Peers {
         // it the handler is best effort: UCX promises no call, so it is the lifeline that finds every failure.
         let parameters = ucp_ep_params_t {
             field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER).into(),
-            address: peer.address.as_ptr().cast(),
+            address: self.addresses[pe].as_ptr().cast(),
             err_handler: self.worker.error_handler(),
             ..Default::default()
         };
@@ -128,16 +129,35 @@ impl Peers {
     }
 
     /// No key is destroyed if `pe` is `busy`, because a queued operation may use it. A later call catches up.
-    pub(crate) fn detach(&mut self, pe: Pe, serial: u64, busy: bool) {
+    /// If any was, this returns the serials that are left.
+    pub(crate) fn detach(&mut self, pe: Pe, serial: u64, busy: bool) -> Option<Vec<u64>> {
         let attachments = &mut self.all[pe].attachments;
         attachments.iter_mut().filter(|it| it.serial == serial).for_each(|it| it.users -= 1);
         if busy {
-            return;
+            return None;
         }
+        let before = attachments.len();
         attachments.retain(|it| it.users > 0 || it.mapped.is_none() || it.len <= IDLE_MAPPING);
         for _ in IDLE_KEYS..attachments.iter().filter(|it| it.users == 0).count() {
             attachments.iter().position(|it| it.users == 0).map(|oldest| attachments.remove(oldest));
         }
+        (attachments.len() < before).then(|| attachments.iter().map(|it| it.serial).collect())
+    }
+
+    /// The packed key of a segment, if it is known here.
+    #[inline]
+    pub(crate) fn packed(&self, pe: Pe, serial: u64) -> Option<&[u8]> {
+        self.all[pe].attachments.iter().find(|it| it.serial == serial).map(|it| &*it.packed)
+    }
+
+    /// Copies a key that the home worker has attached.
+    pub(crate) fn learn(&mut self, pe: Pe, serial: u64, packed: Vec<u8>) {
+        self.all[pe].attachments.push(Attachment { serial, len: 0, users: 0, packed, rkey: None, mapped: None });
+    }
+
+    /// Destroys the keys of `pe` apart from `kept`. No operation on it may be unfinished.
+    pub(crate) fn forget(&mut self, pe: Pe, kept: &[u64]) {
+        self.all[pe].attachments.retain(|it| kept.contains(&it.serial));
     }
 
     /// The endpoint and key for an operation on an attached segment.

@@ -106,6 +106,11 @@ impl Requests {
         self.in_flight[pe] < WINDOW
     }
 
+    /// Whether `stream` has an operation that is unfinished, or that is finished here but may not have arrived.
+    pub(crate) fn is_active(&self, stream: StreamId) -> bool {
+        self.streams[stream].in_flight > 0 || self.streams[stream].written.iter().any(|&word| word != 0)
+    }
+
     pub(crate) fn is_busy(&self, pe: Pe) -> bool {
         self.in_flight[pe] > 0
     }

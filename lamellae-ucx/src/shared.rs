@@ -1,37 +1,47 @@
-//! The lock around the engine, and what happens outside it: completions are reported, and wakers and sinks run, only
-//! after the lock is released.
+//! The locks around the workers, and what happens outside them: completions are reported, and wakers and sinks run,
+//! only after a lock is released. No thread holds two workers' locks at once.
 
-use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::Duration;
 
-use lamellae_core::{Error, FdSleeper, Lane, Result, Ticket};
-use parking_lot::Mutex;
+use lamellae_core::{Completion, Error, FdSleeper, Lane, Pe, Result, Ticket};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::engine::Engine;
+use crate::home::Home;
+use crate::sides::{Recipe, Side, Sides, State};
 
 pub(crate) struct Shared {
+    /// They are dropped first, because they may have this PE's segments in use as local buffers.
+    pub(crate) sides: Sides,
     /// It outlasts shutdown, because its memory and mappings have to. Only [`with`](Self::with) may communicate.
-    pub(crate) engine: Mutex<Engine>,
-    /// Why the transport is closed. It is set under the lock.
+    pub(crate) home: Mutex<Home>,
+    /// Why the transport is closed. It is set under the home worker's lock.
     closed: OnceLock<Error>,
     /// The lanes on which a receive would not come back empty-handed, so that the others need no lock.
     waiting: AtomicU8,
     descriptors: [OwnedFd; 2],
     pub(crate) sleeper: FdSleeper,
+    pub(crate) me: Pe,
     pub(crate) pes: usize,
     pub(crate) bytes_moved: AtomicU64,
 }
 
+/// An error closes the transport, unless it says only that something is unsupported or that memory is short.
+fn is_fatal(error: &Error) -> bool {
+    !matches!(error, Error::Unsupported(_) | Error::OutOfMemory { .. })
+}
+
 impl Shared {
-    pub(crate) fn new(engine: Engine, pes: usize) -> Result<Self> {
-        let lifeline = engine.lifeline.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
-        let (descriptors, sleeper) = ([engine.worker.descriptor()?, lifeline], FdSleeper::new()?);
-        let (closed, waiting, bytes_moved) = Default::default();
-        Ok(Self { engine: Mutex::new(engine), closed, waiting, descriptors, sleeper, pes, bytes_moved })
+    pub(crate) fn new(home: Home, recipe: Recipe) -> Result<Self> {
+        let lifeline = home.lifeline.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
+        let (descriptors, sleeper) = ([home.engine.worker.descriptor()?, lifeline], FdSleeper::new()?);
+        let (me, pes, (closed, waiting, bytes_moved)) = (recipe.me, recipe.addresses.len(), Default::default());
+        let (sides, home) = (Sides::new(recipe), Mutex::new(home));
+        Ok(Self { sides, home, closed, waiting, descriptors, sleeper, me, pes, bytes_moved })
     }
 
     #[inline]
@@ -39,38 +49,105 @@ impl Shared {
         self.closed.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Runs `work` on the engine, and then reports what finished. An error closes the transport, unless it says only
-    /// that something is unsupported or that memory is short.
+    /// Runs `work` on the home worker, and then reports what finished.
     #[inline]
-    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let mut engine = self.engine.lock();
-        self.check()?;
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Home) -> Result<T>) -> Result<T> {
+        let mut home = self.home.lock();
         // A call that finds its connection broken reports that through the callbacks.
-        let mut result = work(&mut engine).and_then(|value| engine.reap().map(|()| value));
-        let (mut waiting, mut cancelled) = (engine.worker.events.borrow().mailbox.waiting(), Vec::new());
-        if let Err(error) = &mut result
-            && !matches!(error, Error::Unsupported(_) | Error::OutOfMemory { .. })
-        {
-            let cause = engine.lifeline.cut(error.clone());
-            *error = self.closed.get_or_init(|| if engine.leaving { Error::Closed } else { cause }).clone();
-            (waiting, engine.news, cancelled) = (u8::MAX, true, engine.close());
+        match self.check().and_then(|()| work(&mut home)).and_then(|value| home.engine.reap().map(|()| value)) {
+            Err(error) if is_fatal(&error) => Err(self.close(home, error)),
+            result => {
+                self.waiting.store(home.engine.worker.events.borrow().mailbox.waiting(), Release);
+                let report = home.engine.report();
+                drop(home);
+                report.deliver(&self.sleeper);
+                result
+            }
         }
-        self.waiting.store(waiting, Release);
-        // One token is the usual case, and leaves the list its memory.
-        let (news, finished) = (mem::take(&mut engine.news), &mut engine.requests.finished);
-        let (one, more) = (finished.pop(), if finished.is_empty() { Vec::new() } else { mem::take(finished) });
-        drop(engine);
-        one.into_iter().chain(more).for_each(|(token, fetched)| match fetched {
-            Some(bits) => token.finish_with(bits),
-            None => token.finish(),
+    }
+
+    /// Runs `work` on a side worker, and then reports what finished.
+    #[inline]
+    pub(crate) fn with_side<T>(&self, side: &Side, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        self.with_locked(side, side.state.lock(), work)
+    }
+
+    #[inline]
+    fn with_locked<T>(
+        &self,
+        side: &Side,
+        mut state: MutexGuard<'_, State>,
+        work: impl FnOnce(&mut Engine) -> Result<T>,
+    ) -> Result<T> {
+        let is_open = state.failure.clone().map_or_else(|| self.check(), Err);
+        match is_open.and_then(|()| work(&mut state.engine)).and_then(|value| state.engine.reap().map(|()| value)) {
+            Err(error) if is_fatal(&error) => {
+                state.failure = Some(error.clone());
+                drop(state);
+                Err(self.close(self.home.lock(), error))
+            }
+            result => {
+                self.sides.update(side, &mut state);
+                let report = state.engine.report();
+                drop(state);
+                report.deliver(&self.sleeper);
+                result
+            }
+        }
+    }
+
+    /// Stops every worker, fails what is unfinished, and returns what to blame. A later caller goes through every
+    /// worker too, so that it cannot return while the first is still on its way.
+    #[cold]
+    fn close(&self, mut home: MutexGuard<'_, Home>, error: Error) -> Error {
+        let error = self.closed.get_or_init(|| {
+            let cause = home.lifeline.cut(error);
+            home.engine.news = true;
+            if home.leaving { Error::Closed } else { cause }
         });
-        if let Err(error) = &result {
+        self.waiting.store(u8::MAX, Release);
+        let stop = |engine: &mut Engine| (engine.close(), engine.report());
+        let mut stopped = vec![stop(&mut home.engine)];
+        drop(home);
+        stopped.extend(self.sides.opened().map(|side| stop(&mut side.state.lock().engine)));
+        // The home worker's comes last, because it wakes the sleepers.
+        for (cancelled, report) in stopped.into_iter().rev() {
             cancelled.into_iter().for_each(|token| token.fail(error.clone()));
+            report.deliver(&self.sleeper);
         }
-        if news {
-            self.sleeper.wake();
+        error.clone()
+    }
+
+    /// A side worker that another thread is using is left for the next poll.
+    #[inline]
+    pub(crate) fn poll(&self) -> Result<bool> {
+        let mut news = self.with(Home::poll)?;
+        for side in self.sides.active() {
+            if let Some(state) = side.state.try_lock() {
+                news |= self.with_locked(side, state, Engine::poll)?;
+            }
         }
-        result
+        Ok(news)
+    }
+
+    pub(crate) fn quiet_all(&self, done: &Completion) -> Result<()> {
+        self.with(|home| home.engine.quiet(None, done))?;
+        self.sides.active().try_for_each(|side| self.with_side(side, |engine| engine.quiet(None, done)))
+    }
+
+    /// A side worker drops its copy of a key when the home worker drops the original, or if it is busy, the next one.
+    pub(crate) fn detach(&self, pe: Pe, serial: u64) {
+        let kept = {
+            let engine = &mut self.home.lock().engine;
+            engine.peers.detach(pe, serial, engine.requests.is_busy(pe))
+        };
+        let Some(kept) = kept else { return };
+        for side in self.sides.opened() {
+            let engine = &mut side.state.lock().engine;
+            if !engine.requests.is_busy(pe) {
+                engine.peers.forget(pe, &kept);
+            }
+        }
     }
 
     #[inline]
@@ -79,12 +156,15 @@ impl Shared {
     }
 
     pub(crate) fn arm(&self, lanes: &[Lane]) -> Option<Ticket> {
-        // The ticket comes first: whatever another thread reaps from now on ends the sleep.
+        // The ticket comes first: whatever another thread reaps or starts from now on ends the sleep.
         let ticket = self.sleeper.arm();
-        (self.with(Engine::arm) == Ok(true) && !lanes.iter().any(|&lane| self.may_receive(lane))).then_some(ticket)
+        let is_armed = self.with(Home::arm) == Ok(true)
+            && self.sides.active().all(|side| self.with_side(side, Engine::arm) == Ok(true));
+        (is_armed && !lanes.iter().any(|&lane| self.may_receive(lane))).then_some(ticket)
     }
 
     pub(crate) fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        self.sleeper.sleep(ticket, &self.descriptors.each_ref().map(AsFd::as_fd), timeout);
+        let descriptors = self.descriptors.iter().chain(self.sides.active().map(|side| &side.descriptor));
+        self.sleeper.sleep(ticket, &descriptors.map(AsFd::as_fd).collect::<Vec<_>>(), timeout);
     }
 }

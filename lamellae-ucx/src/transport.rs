@@ -17,10 +17,10 @@ use lamellae_core::{
 
 use crate::context::UcxContext;
 use crate::engine::Engine;
-use crate::peers::Peers;
-use crate::requests::Requests;
+use crate::home::Home;
 use crate::segments::{Key, Segments};
 use crate::shared::Shared;
+use crate::sides::Recipe;
 use crate::worker::{self, Worker};
 use crate::{Options, atomics, config, ffi};
 
@@ -44,7 +44,8 @@ impl Ucx {
         let interface = Interface::choose(bootstrap, &hosts, &devices.split(',').collect::<Vec<_>>())?;
         let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout())?;
 
-        let context = worker::Context::open(&options.defaults(&hosts, &interface), &options.spelled_settings(), pes);
+        let (defaults, settings) = (options.defaults(&hosts, &interface), options.spelled_settings());
+        let context = worker::Context::open(&defaults, &settings, pes);
         let worker = context.and_then(|context| Worker::open(context, pes));
         let card = worker.clone().and_then(|worker| Ok([wire::pack(&[random_u64()?]), worker.address()?].concat()));
         let (mut cards, worker) = (allgather_outcome(bootstrap, card, &mut || ())?, worker?);
@@ -52,21 +53,14 @@ impl Ucx {
         let ([key], _) = wire::unpack(&cards[0]).filter(|_| cards.iter().all(|it| it.len() > 8)).ok_or_else(short)?;
         worker.events.borrow_mut().job_key = key;
 
-        let engine = Engine {
-            peers: Peers::new(worker.clone(), me, cards.iter_mut().map(|card| card.split_off(8))),
-            segments: Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1),
-            requests: Requests::new(pes),
-            worker,
-            lifeline,
-            me,
-            swaps_words: false,
-            leaving: false,
-            news: false,
-        };
+        let addresses: Arc<[_]> = cards.iter_mut().map(|card| card.split_off(8)).collect();
+        let segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1);
+        let home = Home { engine: Engine::new(worker, me, addresses.clone()), segments, lifeline, leaving: false };
+        let recipe = Recipe { defaults, settings, me, addresses };
         let (caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());
-        let ucx = Shared::new(engine, pes).map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier });
+        let ucx = Shared::new(home, recipe).map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
-            ucx.shared.engine.lock().peers.endpoint((me + 1) % pes)?;
+            ucx.shared.home.lock().engine.peers.endpoint((me + 1) % pes)?;
             atomics::probe(ucx)
         });
         let (flags, mut ucx) = (allgather_outcome(bootstrap, probed, &mut || ())?, ucx?);
@@ -76,7 +70,7 @@ impl Ucx {
             }
         }
         let can_swap = [AtomicType::U32, AtomicType::U64].iter().all(|&ty| ucx.atomic_op_avail(ty, AtomicOp::Store));
-        ucx.shared.engine.lock().swaps_words = can_swap && config::rdma_ports().is_empty();
+        ucx.shared.home.lock().engine.swaps_words = can_swap && config::rdma_ports().is_empty();
         ucx.shared.bytes_moved.store(0, Relaxed);
         Ok(ucx)
     }
@@ -116,19 +110,19 @@ impl CommInfo for Ucx {
     }
 }
 
-// SAFETY: the engine keeps a segment's memory, and the key that maps a neighbour's, until they are given up.
+// SAFETY: the home worker keeps a segment's memory, and the key that maps a neighbour's, until they are given up.
 unsafe impl CommMem for Ucx {
     fn create_segment(&self, len: usize) -> Result<Segment> {
-        self.shared.with(|engine| engine.segments.create(len, &mut engine.peers))
+        self.shared.with(|home| home.segments.create(len, &mut home.engine.peers))
     }
 
     unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {
         // SAFETY: the caller's promise.
-        self.shared.with(|engine| unsafe { engine.segments.register(base, len) })
+        self.shared.with(|home| unsafe { home.segments.register(base, len) })
     }
 
     unsafe fn destroy_segment(&self, id: SegmentId) {
-        self.shared.engine.lock().segments.table.remove(id);
+        self.shared.home.lock().segments.table.remove(id);
     }
 
     fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
@@ -136,25 +130,24 @@ unsafe impl CommMem for Ucx {
             return Err(Error::Unreachable(pe));
         }
         let corrupt = || Error::Corrupt(format!("{} bytes that are not the key of a segment of PE {pe}", key.len()));
-        let is_live = || self.shared.engine.lock().segments.table.iter().any(|(segment, _)| segment.key == key);
+        let is_live = || self.shared.home.lock().segments.table.iter().any(|(segment, _)| segment.key == key);
         let key = Key::decode(key).filter(|key| key.owner == pe && (pe != self.me || is_live())).ok_or_else(corrupt)?;
         let may_map = key.shared && pe != self.me && self.hosts.host_of(pe) == self.hosts.host_of(self.me);
-        let mapped = self.shared.with(|engine| engine.peers.attach(pe, &key, may_map))?;
+        let mapped = self.shared.with(|home| home.engine.peers.attach(pe, &key, may_map))?;
         let own = NonNull::new(std::ptr::with_exposed_provenance_mut(key.base as usize)).filter(|_| pe == self.me);
         Ok(RemoteSegment::new(pe, key.len as usize, own.or(mapped), [key.serial, key.base]))
     }
 
     unsafe fn detach(&self, segment: &RemoteSegment) {
-        let engine = &mut *self.shared.engine.lock();
-        engine.peers.detach(segment.pe, segment.route[0], engine.requests.is_busy(segment.pe));
+        self.shared.detach(segment.pe, segment.route[0]);
     }
 
     fn locate(&self, address: *const u8) -> Option<(SegmentId, usize)> {
-        self.shared.engine.lock().segments.table.locate(address)
+        self.shared.home.lock().segments.table.locate(address)
     }
 
     fn address(&self, id: SegmentId, offset: usize) -> Option<NonNull<u8>> {
-        self.shared.engine.lock().segments.table.address(id, offset)
+        self.shared.home.lock().segments.table.address(id, offset)
     }
 }
 
@@ -164,7 +157,7 @@ impl CommProgress for Ucx {
     }
 
     fn poll(&self) -> Result<bool> {
-        self.shared.with(Engine::poll)
+        self.shared.poll()
     }
 
     fn arm(&self, lanes: &[Lane]) -> Option<Ticket> {
@@ -182,7 +175,7 @@ impl CommProgress for Ucx {
     fn quiet_all(&self, done: &Completion) -> Result<()> {
         // For puts to mapped memory.
         fence(SeqCst);
-        self.shared.with(|engine| engine.quiet(None, done))
+        self.shared.quiet_all(done)
     }
 
     fn barrier(&self) -> Result<()> {
@@ -196,7 +189,7 @@ impl CommShutdown for Ucx {
         self.quiet_all(&done)?;
         Blocking::new(self)?.wait(&done)?;
         self.barrier()?;
-        self.shared.engine.lock().leaving = true;
+        self.shared.home.lock().leaving = true;
         // All work is done, but a peer still in the barrier above would take a closed connection for a failure. A
         // second barrier shows that none is. Its own last messages may be lost, so its failure means nothing.
         let _ = self.barrier();

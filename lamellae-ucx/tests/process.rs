@@ -1,9 +1,10 @@
 //! What the transport does to its process. There is one test, so that nothing else runs beside it.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use lamellae_core::bootstrap::Threads;
-use lamellae_core::{Bootstrap, CommProgress, CommShutdown};
+use lamellae_core::{Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommMem, CommProgress, CommShutdown};
 use lamellae_ucx::{Options, Ucx};
 
 /// Each signal's handler, and this thread's stack for them.
@@ -31,12 +32,24 @@ fn socket_addresses() -> Vec<String> {
 
 fn pe(bootstrap: Threads) {
     let mut options = Options::default();
-    (options.settings, options.timeout) = (vec![("TCP_PORT_RANGE".into(), "20480-20735".into())], Some(Duration::MAX));
+    let settings = [("TCP_PORT_RANGE", "20480-20735")];
+    options.settings = settings.map(|(name, value)| (name.into(), value.into())).into();
+    options.timeout = Some(Duration::MAX);
     let ucx = Ucx::open(&bootstrap, &options).unwrap();
+    // Each worker listens on a port of its own, and two contexts at a time need two workers.
+    let keys = bootstrap.allgather(&ucx.create_segment(4096).unwrap().key, &mut || drop(ucx.poll())).unwrap();
+    let target = ucx.attach(1 - bootstrap.rank(), &keys[1 - bootstrap.rank()]).unwrap();
+    for _ in 0..5 {
+        for link in &[(); 2].map(|()| Blocking::new(&ucx).unwrap()) {
+            // SAFETY: the word is inside the segment.
+            unsafe { link.fetch(&target, 0, Atomic::new(AtomicType::U64, AtomicOp::Add, 1)) }.unwrap();
+        }
+    }
     ucx.barrier().unwrap();
     let addresses = socket_addresses();
     assert!(addresses.len() >= 4 && addresses.iter().all(|it| it.starts_with("0100007F:")), "{addresses:?}");
-    assert!(addresses.iter().any(|it| it.starts_with("0100007F:50")), "a setting was ignored: {addresses:?}");
+    let ports: BTreeSet<_> = addresses.iter().filter(|it| it.starts_with("0100007F:50")).collect();
+    assert_eq!(ports.len(), 4, "expected two workers on each PE, within the range of ports: {addresses:?}");
     // The first moments may still be spent on connecting.
     let (start, span, mut turns) = (Instant::now(), Duration::from_secs(2), 0);
     while let Some(left) = span.checked_sub(start.elapsed()) {

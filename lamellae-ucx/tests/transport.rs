@@ -1,45 +1,17 @@
 //! The transport contract and its failures, with threads as PEs. They share a host, so TCP stays on loopback.
 
-use std::sync::mpsc;
+mod common;
+
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use lamellae_core::bootstrap::Threads;
 use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
-    Error, Lane, RemoteSegment, Segment, conformance,
+    Error, Lane, conformance,
 };
-use lamellae_ucx::{Options, Ucx};
+use lamellae_ucx::Ucx;
 
-const TCP: &str = "tcp,self";
-const SHARED_MEMORY: &str = "sm,self";
-
-fn options(transports: &str) -> Options {
-    let mut options = Options::default();
-    options.settings = vec![("TLS".into(), transports.into())];
-    options.timeout = Some(Duration::from_secs(1));
-    options
-}
-
-/// Runs `pe` on `pes` threads and returns their results in rank order. Panics if one panics, or after 60 seconds.
-fn job<T: Send + 'static>(pes: usize, pe: impl Fn(&Threads) -> T + Copy + Send + 'static) -> Vec<T> {
-    let start = |bootstrap: Threads| {
-        let (sender, receiver) = mpsc::channel();
-        std::thread::spawn(move || sender.send(pe(&bootstrap)).is_ok());
-        receiver
-    };
-    let results: Vec<_> = Threads::group(pes).into_iter().map(start).collect();
-    results.iter().map(|result| result.recv_timeout(Duration::from_secs(60)).expect("a PE hung or panicked")).collect()
-}
-
-/// Makes a segment on every PE, and attaches them all.
-fn share(ucx: &Ucx, bootstrap: &dyn Bootstrap, len: usize) -> (Segment, Vec<RemoteSegment>) {
-    let segment = ucx.create_segment(len).unwrap();
-    let keys = bootstrap.allgather(&segment.key, &mut || drop(ucx.poll())).unwrap();
-    let parts = keys.iter().enumerate().map(|(pe, key)| ucx.attach(pe, key).unwrap()).collect();
-    bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
-    (segment, parts)
-}
+use crate::common::{SHARED_MEMORY, TCP, job, options, share};
 
 fn conforms(transports: &'static str) {
     for pes in [1, 2, 3, 8] {

@@ -1,0 +1,82 @@
+//! The PE's home worker. Peers know only its address, so it carries every message and serves every incoming operation.
+
+use lamellae_core::mail::wire::{self, Frame};
+use lamellae_core::{Lane, Lifeline, Pe, Result};
+
+use crate::engine::Engine;
+use crate::ffi::*;
+use crate::segments::Segments;
+use crate::worker::MESSAGE;
+
+/// The worker is dropped before the memory that it may use.
+pub(crate) struct Home {
+    pub(crate) engine: Engine,
+    pub(crate) segments: Segments,
+    pub(crate) lifeline: Lifeline,
+    /// Every PE has finished its work, so a lost connection is only a peer that left first.
+    pub(crate) leaving: bool,
+}
+
+// SAFETY: the segments share their `Rc` only with the engine, and move with it.
+unsafe impl Send for Home {}
+
+impl Home {
+    /// Sends `parts`, which add up to `len` bytes and fit in a message.
+    pub(crate) fn send(&mut self, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
+        let frame = self
+            .engine
+            .worker
+            .events
+            .borrow()
+            .mailbox
+            .message(pe, lane, len)
+            .filter(|_| self.engine.requests.has_room(pe));
+        frame.map_or(Ok(false), |frame| self.send_frame(pe, frame, parts, len).map(|()| true))
+    }
+
+    fn send_frame(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]], len: usize) -> Result<()> {
+        let mut events = self.engine.worker.events.borrow_mut();
+        events.mailbox.sent(pe, frame, len);
+        if pe == self.engine.me {
+            self.engine.news = true;
+            return events.mailbox.accept(pe, frame, parts);
+        }
+        let bytes = &mut self.engine.requests.next_buffers().bytes;
+        bytes.clear();
+        bytes.extend_from_slice(&[0; wire::HEADER]);
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        wire::seal(bytes, events.job_key, self.engine.me, frame);
+        drop(events);
+        let (endpoint, mut parameters) = (self.engine.peers.endpoint(pe)?, self.engine.worker.parameters());
+        parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+        parameters.flags = UCP_AM_SEND_FLAG_EAGER;
+        let (ucp, data, len) = (self.engine.worker.ucp, bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the slot keeps the bytes until the operation ends.
+        let returned = unsafe { ucp.ucp_am_send_nbx(endpoint, MESSAGE, std::ptr::null(), 0, data, len, &parameters) };
+        self.engine.track(returned, pe, None, None).map(drop)
+    }
+
+    pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
+        let mut events = self.engine.worker.events.borrow_mut();
+        let (message, due) = (events.mailbox.take(lane), events.mailbox.take_due());
+        drop(events);
+        if let Some((pe, credit)) = due.filter(|_| !self.leaving) {
+            self.send_frame(pe, credit, &[], 0)?;
+        }
+        Ok(message)
+    }
+
+    /// Returns whether anything happened.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> Result<bool> {
+        // This comes first, because UCX may abort the process when it replies to a PE that has died since it asked.
+        self.lifeline.check()?;
+        self.engine.poll()
+    }
+
+    /// Returns whether the descriptors will announce the next event.
+    pub(crate) fn arm(&mut self) -> Result<bool> {
+        self.lifeline.check_now()?;
+        self.engine.arm()
+    }
+}
