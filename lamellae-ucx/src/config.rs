@@ -28,7 +28,7 @@ impl Options {
         set.or_else(|| std::env::var(format!("UCX_{name}")).ok())
     }
 
-    /// Our values for the settings that the user left alone.
+    /// What UCX may refuse: our values for the settings that the user left alone, and the old spellings of the user's.
     pub(crate) fn defaults(&self, hosts: &Hosts, interface: &Interface) -> Vec<(String, String)> {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let rdma = if hosts.num_hosts() > 1 { rdma_ports() } else { Vec::new() };
@@ -47,12 +47,8 @@ impl Options {
             ("TCP_RX_SEG_SIZE", &segment),
         ];
         let defaults = defaults.into_iter().filter(|(name, _)| self.given(name).is_none());
-        defaults.flat_map(|(name, value)| spellings(name, value)).collect()
-    }
-
-    /// The user's settings, as any version of UCX takes them.
-    pub(crate) fn spelled_settings(&self) -> Vec<(String, String)> {
-        self.settings.iter().flat_map(|(name, value)| spellings(name, value)).collect()
+        let theirs = self.settings.iter().flat_map(|(name, value)| spellings(name, value).filter(|it| it.0 != *name));
+        defaults.flat_map(|(name, value)| spellings(name, value)).chain(theirs).collect()
     }
 }
 

@@ -44,7 +44,7 @@ impl Ucx {
         let interface = Interface::choose(bootstrap, &hosts, &devices.split(',').collect::<Vec<_>>())?;
         let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout())?;
 
-        let (defaults, settings) = (options.defaults(&hosts, &interface), options.spelled_settings());
+        let (defaults, settings) = (options.defaults(&hosts, &interface), options.settings.clone());
         let context = worker::Context::open(&defaults, &settings, pes);
         let worker = context.and_then(|context| Worker::open(context, pes));
         let card = worker.clone().and_then(|worker| Ok([wire::pack(&[random_u64()?]), worker.address()?].concat()));

@@ -33,8 +33,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// A bad value for one of UCP's own `settings` is an error. UCX keeps any other name for its transports, and only
-    /// warns if none of them takes it.
+    /// If UCX refuses one of the `settings` that is an error, but not one of the `defaults`. UCX 1.13 refuses only a bad
+    /// value for one of UCP's own: it keeps any other name for its transports, and warns if none of them takes it.
     pub(crate) fn open(defaults: &[(String, String)], settings: &[(String, String)], pes: usize) -> Result<Self> {
         let (ucp, mut config, mut handle) = (ffi::library()?, null_mut(), null_mut());
         let parameters = ucp_params_t {
