@@ -39,6 +39,8 @@ impl Options {
         let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or("256K".into());
         let defaults = [
             ("NET_DEVICES", &*devices),
+            // UCX's own list without `thp` and `heap`, so that a segment is fresh from the kernel, and so zeroed.
+            ("ALLOC_PRIO", "md:sysv,md:posix,huge,md:*,mmap"),
             // Or else first contact across a cut link blocks.
             ("TCP_CONN_NB", "y"),
             ("TCP_KEEPIDLE", &keep_idle),

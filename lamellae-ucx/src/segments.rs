@@ -115,11 +115,14 @@ pub(crate) struct Segments {
     serial: u64,
     /// Whether created segments are of memory that neighbours can map. Either all are or none is, so the first decides.
     shared: Option<bool>,
+    /// The user has chosen how UCX allocates, so its memory may have been used before.
+    must_zero: bool,
 }
 
 impl Segments {
-    pub(crate) fn new(context: Rc<Context>, me: Pe, has_neighbours: bool) -> Self {
-        Self { table: SegmentTable::default(), context, me, serial: 0, shared: (!has_neighbours).then_some(false) }
+    pub(crate) fn new(context: Rc<Context>, me: Pe, has_neighbours: bool, must_zero: bool) -> Self {
+        let shared = (!has_neighbours).then_some(false);
+        Self { table: SegmentTable::default(), context, me, serial: 0, shared, must_zero }
     }
 
     pub(crate) fn create(&mut self, len: usize, peers: &mut Peers) -> Result<Segment> {
@@ -131,11 +134,17 @@ impl Segments {
             return self.insert(unsafe { Registration::new(&self.context, Some(base), len) }?, Some(mapping), false);
         }
         drop(mapping);
-        // SAFETY: UCX allocates the memory. What can be mapped is fresh from the kernel, and so zeroed.
+        // SAFETY: UCX allocates the memory.
         let memory = unsafe { Registration::new(&self.context, None, len) }?;
         let shared = peers.unpack(self.me, &memory.pack()?).is_ok_and(|key| key.pointer(memory.address()).is_some());
         match (shared, *self.shared.get_or_insert(shared)) {
-            (true, _) => self.insert(memory, None, true),
+            (true, _) => {
+                if self.must_zero {
+                    // SAFETY: it has this length, and nobody else knows of it.
+                    unsafe { memory.base.write_bytes(0, len) };
+                }
+                self.insert(memory, None, true)
+            }
             (false, false) => {
                 drop(memory);
                 self.create(len, peers)

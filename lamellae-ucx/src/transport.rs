@@ -54,7 +54,8 @@ impl Ucx {
         worker.events.borrow_mut().job_key = key;
 
         let addresses: Arc<[_]> = cards.iter_mut().map(|card| card.split_off(8)).collect();
-        let segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1);
+        let must_zero = options.given("ALLOC_PRIO").is_some();
+        let segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1, must_zero);
         let home = Home { engine: Engine::new(worker, me, addresses.clone()), segments, lifeline, leaving: false };
         let recipe = Recipe { defaults, settings, me, addresses };
         let (caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());

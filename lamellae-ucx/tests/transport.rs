@@ -213,3 +213,25 @@ fn requests_from_a_pe_that_has_since_died_are_an_error_and_no_abort() {
         assert_eq!(unsafe { target.direct.unwrap().cast::<u64>().read() }, 0, "a dead PE's request was served");
     });
 }
+
+#[test]
+fn segments_are_zeroed_however_ucx_allocates() {
+    for methods in [None, Some("heap")] {
+        job(2, move |bootstrap| {
+            let mut options = options(TCP);
+            options.settings.extend(methods.map(|methods| ("ALLOC_PRIO".into(), methods.into())));
+            let ucx = Ucx::open(bootstrap, &options).unwrap();
+            for len in [8192, 2 << 20].repeat(4) {
+                let segment = ucx.create_segment(len).unwrap();
+                // SAFETY: the segment has this length, and no other PE knows of it.
+                unsafe {
+                    let bytes = std::slice::from_raw_parts_mut(segment.base.unwrap().as_ptr(), len);
+                    assert!(*bytes == vec![0; len], "{len} bytes by {methods:?}");
+                    bytes.fill(0xff);
+                    ucx.destroy_segment(segment.id);
+                }
+            }
+            ucx.shutdown().unwrap();
+        });
+    }
+}
