@@ -64,7 +64,9 @@ fn lints() -> Vec<Row> {
 fn one_host(full: &Build) -> Vec<Row> {
     let plain = Build { features: String::new() };
     let fuzzed = "cargo test -q --lib --test suite -- damaged only_what_was_encoded";
-    let valgrind = "TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes'";
+    // The sparse arenas have to fit in valgrind's address space, and a leak check would read every page of them.
+    let valgrind = "ulimit -v 33554432; \
+        TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes --leak-check=no'";
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     vec![
         Row::new(
