@@ -104,6 +104,7 @@ impl Turn<'_> {
 
     async fn allocate(&mut self, call: Call, layout: Layout, element: u64) -> Result<Block> {
         let (heap, shape, is_first) = (&self.team.state().heap, Shape::block(layout), self.team.my_pe() == 0);
+        let mut has_settled = false;
         loop {
             let allocation = is_first.then(|| heap.allocate(shape)).flatten();
             let plan = is_first.then(|| match &allocation {
@@ -125,6 +126,13 @@ impl Turn<'_> {
                         element,
                         allocation,
                     ));
+                }
+                // A region inside an object that was just dropped, as an array's is, is free only when news of that has
+                // gone up the team, down, and up again.
+                Plan::Grow { .. } if !std::mem::replace(&mut has_settled, true) => {
+                    for _ in 0..3 {
+                        self.agree_after_reaping(call).await?;
+                    }
                 }
                 Plan::Grow { retire, choices: [roomy, tight] } => {
                     heap.retire(&retire);

@@ -1,4 +1,6 @@
 //! The histogram and index-gather kernels. Each is one call on a cyclic array, given a list of random indices.
+//!
+//! With `STREAM`, the list's length is hidden, so the call cannot use a private table, as it cannot on a large array.
 
 use std::time::Instant;
 
@@ -34,11 +36,15 @@ impl Bench<'_> {
     }
 }
 
-pub fn histo<const SLOTS: usize>(bench: &Bench<'_>) -> Result<f64> {
+pub fn histo<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Result<f64> {
     let table = bench.world.array::<u64>(SLOTS * bench.world.num_pes(), Layout::Cyclic)?;
     let indices = bench.indices(table.len());
     table.for_each_mut(|_, count| *count = 0)?;
-    let rate = bench.rate(indices.len(), || table.batch_update(Add, indices.iter().map(|&index| (index, 1))))?;
+    let requests = indices.iter().map(|&index| (index, 1));
+    let rate = bench.rate(indices.len(), || match STREAM {
+        true => table.batch_update(Add, requests.filter(|_| true)),
+        false => table.batch_update(Add, requests),
+    })?;
     // Weighing each count by its index shows an increment in the wrong slot too.
     let found = table.iter().enumerate().map(|(index, count)| (index + 1) * count as usize).reduce(Sum)?;
     let expected = bench.world.all_reduce(indices.iter().map(|index| index + 1).sum::<usize>(), Sum)?;
@@ -46,14 +52,17 @@ pub fn histo<const SLOTS: usize>(bench: &Bench<'_>) -> Result<f64> {
     Ok(rate)
 }
 
-pub fn ig<const SLOTS: usize>(bench: &Bench<'_>) -> Result<f64> {
+pub fn ig<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Result<f64> {
     let table = bench.world.array::<usize>(SLOTS * bench.world.num_pes(), Layout::Cyclic)?;
     table.for_each_mut(|index, element| *element = index)?;
     let (indices, table) = (bench.indices(table.len()), table.into_mode::<ReadOnly>()?);
     // The C program writes to its output before the clock starts, too.
     let mut found = vec![usize::MAX; indices.len()];
     std::hint::black_box(&mut found).clear();
-    let rate = bench.rate(indices.len(), || table.batch_load_into(&indices, &mut found))?;
+    let rate = bench.rate(indices.len(), || match STREAM {
+        true => table.batch_load_into(indices.iter().filter(|_| true), &mut found),
+        false => table.batch_load_into(&indices, &mut found),
+    })?;
     ensure!(found == indices, "wrong result");
     Ok(rate)
 }

@@ -30,10 +30,12 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("barrier", "ns", barrier),
     ("allreduce8", "ns", allreduce8),
     ("allreduce1m", "ns", allreduce1m),
-    ("histo1k", "Mop/s", histo::<1_000>),
-    ("ig1k", "Mop/s", ig::<1_000>),
-    ("histo", "Mop/s", histo::<1_000_000>),
-    ("ig", "Mop/s", ig::<1_000_000>),
+    ("histo1k", "Mop/s", histo::<1_000, false>),
+    ("ig1k", "Mop/s", ig::<1_000, false>),
+    ("histo", "Mop/s", histo::<1_000_000, false>),
+    ("ig", "Mop/s", ig::<1_000_000, false>),
+    ("histo_stream", "Mop/s", histo::<1_000_000, true>),
+    ("ig_stream", "Mop/s", ig::<1_000_000, true>),
 ];
 
 pub struct Bench<'w> {
