@@ -14,10 +14,12 @@ fn builder() -> Builder {
     Builder::new().link_time(LINK_TIME)
 }
 
-/// Runs `nft` on the second host.
+/// Runs `nft` on both hosts.
 fn firewall(commands: &str) {
-    let mut nft = Command::new(std::env::var_os("TEST_WRAPPER").unwrap());
-    assert!(nft.env("PMI_RANK", "1").args(["nft", commands]).status().unwrap().success(), "nft {commands}");
+    for rank in ["0", "1"] {
+        let mut nft = Command::new(std::env::var_os("TEST_WRAPPER").unwrap());
+        assert!(nft.env("PMI_RANK", rank).args(["nft", commands]).status().unwrap().success(), "nft {commands}");
+    }
 }
 
 message!(Ballast(_bytes: Bytes) -> () = |_| {});
