@@ -56,6 +56,7 @@ pub(crate) struct Runtime {
     pub(crate) emulation: Emulation,
     pub(crate) gpu: Gpu,
     on_fault: Option<OnFault>,
+    reporting: parking_lot::Mutex<()>,
     /// A world to lend to handlers. Its `Arc` points to this runtime, and is not counted.
     world: OnceLock<ManuallyDrop<World>>,
 }
@@ -95,6 +96,7 @@ impl Runtime {
             gpu: Gpu::default(),
             world: OnceLock::new(),
             on_fault,
+            reporting: parking_lot::Mutex::default(),
             engine,
             transport,
             settings,
@@ -262,12 +264,15 @@ impl Runtime {
     /// the transport touches no buffer, and every wait fails.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
+        // Other threads wait for the report. If they closed the transport first, a peer could report that instead.
+        let reporting = self.reporting.lock();
         if self.engine.end(error.clone())
             && !matches!(error, Error::PeerFailed { .. } | Error::Closed)
             && let Some(on_fault) = &self.on_fault
         {
             on_fault(&error);
         }
+        drop(reporting);
         self.transport.force_shutdown();
         let error = self.engine.ending();
         self.fail_calls(&error);
