@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
-use lamellae_core::{Atomic, Completion};
+use lamellae_core::{Atomic, Completion, Pe, racy};
 use parking_lot::Mutex;
 
 use crate::heap::Route;
+use crate::observe::{Flow, Kind, Span};
 use crate::progress::Cue;
 use crate::runtime::Runtime;
 use crate::{Error, Pending, Result};
@@ -40,7 +41,31 @@ pub(crate) enum Direction {
     Get,
 }
 
+impl Direction {
+    #[inline(always)]
+    pub(crate) fn flow(self) -> Flow {
+        if self == Self::Put { Flow::Put } else { Flow::Get }
+    }
+}
+
 impl Runtime {
+    #[inline]
+    fn time_transfer(&self, direction: Direction, pe: Pe, len: usize) -> Option<Span<'_>> {
+        self.observer.span(Kind::Transfer, if direction == Direction::Put { "put" } else { "get" }, Some(pe), len)
+    }
+
+    /// A put or get of mapped memory that is long enough to show on the timeline.
+    ///
+    /// # Safety
+    /// As for [`racy::copy`].
+    #[inline(never)]
+    pub(crate) unsafe fn copy_large(&self, direction: Direction, pe: Pe, local: *mut u8, remote: *mut u8, len: usize) {
+        let _span = self.time_transfer(direction, pe, len);
+        let (source, target) = if direction == Direction::Put { (local, remote) } else { (remote, local) };
+        // SAFETY: the caller's promise.
+        unsafe { racy::copy(source, target, len) }
+    }
+
     /// The stream of `context`, or else the calling thread's.
     pub(crate) fn stream<'a>(&'a self, context: Option<&'a Context>) -> Result<&'a Stream> {
         match context {
@@ -74,6 +99,7 @@ impl Runtime {
         done: &Completion,
     ) -> Result<()> {
         let (context, segment, mut at) = (&stream.context, &route.segment, 0);
+        let _span = self.time_transfer(direction, segment.pe, len);
         self.submit(segment.pe, || {
             while at < len {
                 let (offset, local) = (route.skew + offset + at, local.wrapping_add(at));

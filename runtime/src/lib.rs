@@ -55,6 +55,7 @@ mod launch;
 mod map;
 mod mutex;
 mod objects;
+mod observe;
 mod progress;
 mod region;
 mod runtime;

@@ -15,6 +15,7 @@ use crate::error::{Thin, ThinResult};
 use crate::gpu::Gpu;
 use crate::heap::Heap;
 use crate::objects::Objects;
+use crate::observe::{Flow, Observer};
 use crate::progress::{
     Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, Threads, may_wait, take_message,
 };
@@ -33,6 +34,7 @@ pub(crate) struct Runtime {
     pub(crate) pes: usize,
     pub(crate) max_message: usize,
     pub(crate) has_workers: bool,
+    pub(crate) observer: Observer,
     pub(crate) settings: Settings,
     pub(crate) transport: Arc<dyn Transport>,
     pub(crate) engine: Arc<Engine>,
@@ -77,6 +79,7 @@ impl Runtime {
             pes,
             max_message: caps.max_message,
             has_workers: settings.workers > 0,
+            observer: Observer::new(me, pes, &settings),
             waker: engine.clone().into(),
             may_spin: AtomicBool::new(false),
             cooperative: caps.cooperative,
@@ -135,7 +138,7 @@ impl Runtime {
 
     /// Counts a message of a collective.
     pub(crate) fn count_message(&self, pe: Pe, len: usize) -> Result<()> {
-        self.thread().map(|thread| thread.count_access(pe, len))
+        self.thread().map(|thread| thread.count(Flow::Letter, pe, 1, len))
     }
 
     /// One pass by a thread that is waiting. When there is nothing else to do, it sends what its handlers have buffered.
@@ -266,11 +269,11 @@ impl Runtime {
     pub(crate) fn fail(&self, error: Error) -> Error {
         // Other threads wait for the report. If they closed the transport first, a peer could report that instead.
         let reporting = self.reporting.lock();
-        if self.engine.end(error.clone())
-            && !matches!(error, Error::PeerFailed { .. } | Error::Closed)
-            && let Some(on_fault) = &self.on_fault
-        {
-            on_fault(&error);
+        if self.engine.end(error.clone()) && error != Error::Closed {
+            self.record_failure(&error.to_string());
+            if let Some(on_fault) = self.on_fault.as_ref().filter(|_| !matches!(error, Error::PeerFailed { .. })) {
+                on_fault(&error);
+            }
         }
         drop(reporting);
         self.transport.force_shutdown();
@@ -283,10 +286,22 @@ impl Runtime {
         error
     }
 
+    /// Tells `tracing` and the timeline why this PE fails.
+    #[cold]
+    pub(crate) fn record_failure(&self, cause: &str) {
+        self.observer.recorder().inspect(|recorder| recorder.salvage(cause));
+        let pe = self.me;
+        // A subscriber that panics must not keep the job from ending.
+        let _ = catch_unwind(|| tracing::error!(target: "lamellae::job", pe, cause, "the job has failed"));
+    }
+
     /// Ends the job, and leaves the report to the panic that is now unwinding.
     #[cold]
     pub(crate) fn abandon(&self, reason: String) {
-        self.engine.end(Error::Panicked { pe: self.me, what: "the program".into(), message: reason });
+        let error = Error::Panicked { pe: self.me, what: "the program".into(), message: reason };
+        if self.engine.end(error.clone()) {
+            self.record_failure(&error.to_string());
+        }
         self.fail(Error::Closed);
     }
 

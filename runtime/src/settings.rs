@@ -26,6 +26,8 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_GPU_STAGING", "8M", "pinned memory for GPU copies; as much again if they cross the network"),
     ("LAMELLAE_GPU_HDP_FLUSH", "on", "off skips the flush of an AMD device's host data path"),
     ("LAMELLAE_STALL_SECONDS", "60", "a wait this long is reported; 0: never"),
+    ("LAMELLAE_STATS", "off", "1 or on prints what the job did to standard error at its end"),
+    ("LAMELLAE_TRACE", "", "a file for the job's timeline, which Perfetto opens"),
     ("LAMELLAE_LOG", "warn", "what is printed to standard error: off, warn or info"),
 ];
 
@@ -139,6 +141,8 @@ pub(crate) struct Settings {
     #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub(crate) gpu: GpuSettings,
     pub(crate) stall: Option<Duration>,
+    pub(crate) stats: bool,
+    pub(crate) trace: Option<String>,
     pub(crate) log: LogLevel,
 }
 
@@ -192,6 +196,10 @@ impl Settings {
                 })?,
             },
             stall: Some(get(overrides, "LAMELLAE_STALL_SECONDS", seconds)?).filter(|time| !time.is_zero()),
+            stats: get(overrides, "LAMELLAE_STATS", |text| {
+                choice(text, &[("1", true), ("on", true), ("0", false), ("off", false)])
+            })?,
+            trace: optional(overrides, "LAMELLAE_TRACE", path)?,
             log: get(overrides, "LAMELLAE_LOG", |text| choice(text, &levels))?,
         })
     }
@@ -220,6 +228,10 @@ fn number(text: &str, low: usize, high: usize) -> Result<usize, String> {
 fn seconds(text: &str) -> Result<Duration, String> {
     let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.ok_or_else(|| "a number of seconds, such as 60 or 0.5".into())
+}
+
+fn path(text: &str) -> Result<String, String> {
+    if text.contains(char::REPLACEMENT_CHARACTER) { Err("a path in UTF-8".into()) } else { Ok(text.into()) }
 }
 
 fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
@@ -281,7 +293,9 @@ mod tests {
 
     #[test]
     fn a_bad_value_names_its_variable() {
-        for (name, ..) in SETTINGS.iter().filter(|setting| !setting.0.contains("_OFI_")) {
+        for (name, ..) in
+            SETTINGS.iter().filter(|setting| !setting.0.contains("_OFI_") && setting.0 != "LAMELLAE_TRACE")
+        {
             let error = Settings::read(&Overrides::from([(*name, "-1x".into())])).unwrap_err().to_string();
             assert!(error.starts_with(&format!("{name} is \"-1x\", but must be ")), "{error}");
         }

@@ -158,13 +158,11 @@ impl World {
 
     /// What this PE has sent to each PE of the world so far.
     pub fn traffic(&self) -> Vec<Traffic> {
-        let threads = self.rt.threads.all();
-        let add = |sum: Traffic, (operations, bytes)| Traffic {
+        let add = |sum: Traffic, [operations, bytes]: [u64; 2]| Traffic {
             operations: sum.operations + operations,
             bytes: sum.bytes + bytes,
         };
-        (0..self.rt.pes)
-            .map(|pe| threads.iter().map(|thread| thread.traffic(pe)).fold(Traffic::default(), add))
-            .collect()
+        let flows = self.rt.threads.traffic(self.rt.pes);
+        flows.into_iter().map(|flows| flows.into_iter().fold(Traffic::default(), add)).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! Running the messages of one run.
 
 use std::any::type_name;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use super::Am;
 use super::reply::{Caller, Fault};
 use super::wire::take_record;
 use crate::error::ThinResult;
+use crate::observe::Kind;
 use crate::progress::{Duty, catching, take_message};
 use crate::runtime::Runtime;
 use crate::{World, codec};
@@ -35,6 +37,7 @@ pub(super) fn entry<A: Am>(run: Run<'_>) -> ThinResult<()> {
     // SAFETY: the world lives as long as the runtime. A handler cannot tell that its borrow is `'static`, and its future
     // is dropped either before this returns or, inside a `Suspended`, before that lets go of the runtime.
     let world: &'static World = unsafe { &*std::ptr::from_ref(run.rt.world()) };
+    let _span = world.rt.observer.span(Kind::Handler, type_name::<A>(), Some(run.from), run.count as usize);
     world.rt.stalls.handling::<A, _>(|| run.handle(|message: A| message.run(world)))
 }
 
@@ -130,7 +133,13 @@ impl<F: Future> Suspended<F> {
             if !has_started && caller.is_some() && !self.rt.has_room_for_replies() {
                 self.rt.room_for_a_reply().await?;
             }
-            let output = self.future.as_mut().as_pin_mut().expect("a suspended handler has a future").await;
+            let mut future = self.future.as_mut().as_pin_mut().expect("a suspended handler has a future");
+            let observer = &self.rt.observer;
+            let step = poll_fn(move |cx| {
+                let _span = observer.span(Kind::Handler, type_name::<A>(), None, 0);
+                future.as_mut().poll(cx)
+            });
+            let output = step.await;
             self.future.set(None);
             self.rt.answer::<A>(caller, Ok(output))
         };

@@ -10,6 +10,7 @@ use super::frame::Frame;
 use super::wire::{NO_RUN, REPLY};
 use crate::error::ThinResult;
 use crate::objects::is_encoding;
+use crate::observe::Flow;
 use crate::progress::{Claimed, Cue, IN_ENCODER, Mode, ThreadState, may_wait};
 use crate::runtime::Runtime;
 use crate::team::list_pes;
@@ -152,7 +153,8 @@ impl Runtime {
     #[inline]
     fn try_ship(&self, thread: &ThreadState, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
         let (records, len) = (frame.seal(self)?, frame.buffer.bytes().len());
-        thread.count_messages(pe, records, len);
+        thread.count(Flow::Message, pe, records, len);
+        self.observer.count(move |tally| tally.frame(records, len));
         if len > self.max_message {
             return Ok(self.send_staged(pe, *frame.buffer.reset().expect("a long frame is staged"), len)?);
         }

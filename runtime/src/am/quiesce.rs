@@ -38,6 +38,8 @@ impl Turn<'_> {
                 let time = ((rt.transport.now() - began) / 32).min(Duration::from_millis(20));
                 rt.pause(time, || format!("in `{}` for handlers on other PEs", call.name)).await?;
             } else if last.replace(counts) == Some(counts) {
+                let (pe, nanos) = (rt.me, (rt.transport.now() - began).as_nanos() as u64);
+                tracing::debug!(target: "lamellae::quiesce", pe, call = call.name, nanos, "no work is left");
                 return Ok(());
             }
         }

@@ -157,6 +157,7 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
             return None;
         };
         let operands = self.same.as_ref().map_or_else(|| &self.operands[first..][..count], std::slice::from_ref);
+        self.view.rt().observer.count(move |tally| tally.batch(count));
         Some(self.view.submit::<U, FETCH>(pe, &self.rows.offsets[first..][..count], operands))
     }
 

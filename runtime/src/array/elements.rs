@@ -20,6 +20,7 @@ impl<T: Element> View<T> {
             return Ok(None);
         }
         let Some(reach) = self.reach(pe, access::<U>(), self.is_one_sided::<U>())? else { return Ok(None) };
+        self.count_direct(pe, 1);
         let _inside = Inside::new(Place::Lock);
         // SAFETY: the reach is leave to do so.
         Ok(Some(self.rt().guard(type_name::<U>(), || unsafe { apply::<T, U>(reach.elements, offset, operand) })?))

@@ -177,6 +177,9 @@ impl<T: Element> View<T> {
     ) -> Result<()> {
         let mut places = vec![0; BLOCK];
         let load = |indices: &[usize], _: &[_]| {
+            if self.rt().observer.recorder().is_some() {
+                self.shard.spread.locate_each(indices, &mut places, |_, pe, _| self.count_direct(pe, 1));
+            }
             self.shard.spread.locate_each(indices, &mut places, |place, pe, offset| {
                 *place = parts[pe] + offset * size_of::<T>();
                 prefetch(*place as *const T);

@@ -78,6 +78,7 @@ impl<T: Element> View<T> {
             };
             for (pe, offsets) in parts {
                 if let Some(reach) = self.reach(pe, Access::Read, one_sided)? {
+                    self.count_direct(pe, offsets.len());
                     // SAFETY: the reach is leave to do so.
                     weave((pe, offsets.clone()), unsafe { &*reach.at(&offsets) });
                 } else if one_sided {
@@ -108,6 +109,7 @@ impl<T: Element> View<T> {
                     });
                 };
                 if let Some(reach) = self.reach(pe, Access::Write, one_sided)? {
+                    self.count_direct(pe, offsets.len());
                     // SAFETY: the reach is leave to do so.
                     unweave(unsafe { &mut *reach.at(&offsets) });
                     continue;

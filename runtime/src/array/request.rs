@@ -136,6 +136,7 @@ impl<T: Element> View<T> {
             if (one_sided || pe == team.my_pe() || offsets.len() <= FEW)
                 && let Some(reach) = self.reach(pe, access::<U>(), one_sided)?
             {
+                self.count_direct(pe, offsets.len());
                 // SAFETY: the reach is leave to do so.
                 let apply = || unsafe { apply_all::<T, U, FETCH>(reach.elements, offsets, operands) };
                 return Ok(Pending::finished(&team.rt, team.rt.guard(type_name::<U>(), apply).map_err(Error::from)));

@@ -150,6 +150,14 @@ impl<T: Element> View<T> {
         Ok((one_sided || pass.is_some()).then_some(Reach { elements, _pass: pass }))
     }
 
+    /// Adds `count` elements of `pe` that were reached in place to the statistics, if they are kept.
+    #[inline(always)]
+    pub(super) fn count_direct(&self, pe: usize, count: usize) {
+        self.rt()
+            .observer
+            .count(move |tally| tally.direct(self.team().state().levels.all.pes[pe], count * size_of::<T>()));
+    }
+
     /// Fails if this thread may not block on the array.
     #[inline(always)]
     pub(super) fn check_may_wait(&self, call: &'static str) -> Result<()> {

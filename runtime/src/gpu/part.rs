@@ -116,7 +116,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
         {
             return Err(Error::InvalidArgument("the source and target of a device copy overlap; use a third".into()));
         }
-        rt.thread()?.count_access(pe, len);
+        rt.thread()?.count(direction.flow(), pe, 1, len);
         Ok(Plan { rt, direction, pe, place, local, len, context, stream: self.stream })
     }
 

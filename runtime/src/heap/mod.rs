@@ -130,6 +130,8 @@ impl Heap {
     }
 
     pub(crate) fn add(&self, pool: Pool) {
+        let (pe, bytes, members) = (pool.transport.my_pe(), pool.shape.len, pool.routes.len());
+        tracing::debug!(target: "lamellae::heap", pe, bytes, members, "a heap gets a pool");
         let mut state = self.state.lock();
         let (number, free) = (state.next, Ranges::new(pool.shape.len));
         state.pools.insert(number, Entry { pool: Arc::new(pool), free, untouched: 0 });

@@ -37,7 +37,7 @@ pub(crate) struct Route {
 
 /// Dropping a pool frees this PE's part, so no PE may still be using that.
 pub(crate) struct Pool {
-    transport: Arc<dyn Transport>,
+    pub(super) transport: Arc<dyn Transport>,
     pub(crate) shape: Shape,
     own: Option<(Segment, PoolKey)>,
     /// In the order that they were connected.

@@ -12,6 +12,7 @@ use super::Claim;
 use crate::Result;
 use crate::am::Outbox;
 use crate::context::Stream;
+use crate::observe::{Flow, Flows};
 use crate::runtime::Runtime;
 
 /// Everything in here is safe to use from any thread; it is merely fastest when one thread does.
@@ -22,37 +23,21 @@ pub(crate) struct ThreadState {
     pub(crate) unsent: AtomicBool,
     /// The thread's default context.
     pub(crate) stream: Stream,
-    /// Operations and bytes sent to each PE. Written by the owner, or under the outbox's claim for the second pair.
-    traffic: Box<[[AtomicU64; 4]]>,
+    /// Operations and bytes sent to each PE. Written by the owner, or under the outbox's claim for messages.
+    traffic: Box<[Flows<AtomicU64>]>,
     /// Whether a live thread has this state. The next new thread takes over one that is free.
     in_use: Arc<AtomicBool>,
 }
 
 impl ThreadState {
-    /// Counts a put, get, atomic or collective's message of the owning thread.
-    #[inline]
-    pub(crate) fn count_access(&self, pe: Pe, bytes: usize) {
-        self.count(pe, 0, 1, bytes);
-    }
-
-    /// Counts messages from the claimed outbox.
-    #[inline]
-    pub(crate) fn count_messages(&self, pe: Pe, messages: u64, bytes: usize) {
-        self.count(pe, 2, messages, bytes);
-    }
-
-    #[inline]
-    fn count(&self, pe: Pe, pair: usize, operations: u64, bytes: usize) {
-        if let Some(counters) = self.traffic.get(pe) {
-            counters[pair].store(counters[pair].load(Relaxed) + operations, Relaxed);
-            counters[pair + 1].store(counters[pair + 1].load(Relaxed) + bytes as u64, Relaxed);
+    /// Counts operations of the owning thread, or messages from the claimed outbox.
+    #[inline(always)]
+    pub(crate) fn count(&self, flow: Flow, pe: Pe, operations: u64, bytes: usize) {
+        if let Some(flows) = self.traffic.get(pe) {
+            let counters = &flows[flow as usize];
+            counters[0].store(counters[0].load(Relaxed) + operations, Relaxed);
+            counters[1].store(counters[1].load(Relaxed) + bytes as u64, Relaxed);
         }
-    }
-
-    /// Operations and bytes sent to `pe`.
-    pub(crate) fn traffic(&self, pe: Pe) -> (u64, u64) {
-        let [accesses, accessed, messages, sent] = self.traffic[pe].each_ref().map(|counter| counter.load(Relaxed));
-        (accesses + messages, accessed + sent)
     }
 }
 
@@ -63,6 +48,17 @@ pub(crate) struct Threads(RwLock<Vec<Arc<ThreadState>>>);
 impl Threads {
     pub(crate) fn all(&self) -> Vec<Arc<ThreadState>> {
         self.0.read().clone()
+    }
+
+    /// What all of them have sent to each of the `pes`.
+    pub(crate) fn traffic(&self, pes: usize) -> Vec<Flows<u64>> {
+        let mut sums = vec![Flows::<u64>::default(); pes];
+        for thread in self.all() {
+            let counters = thread.traffic.as_flattened().as_flattened();
+            let sums = sums.as_flattened_mut().as_flattened_mut();
+            sums.iter_mut().zip(counters).for_each(|(sum, counter)| *sum += counter.load(Relaxed));
+        }
+        sums
     }
 }
 

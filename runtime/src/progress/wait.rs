@@ -13,6 +13,7 @@ use lamellae_core::{Completion, Lane};
 use super::stall::{Overdue, Site, Timer};
 use super::{Backoff, DROVE_TRANSPORT, RAN_HANDLERS, check_may_wait};
 use crate::Result;
+use crate::observe::Kind;
 use crate::runtime::Runtime;
 
 /// The longest sleep when what is awaited wakes nobody.
@@ -114,7 +115,7 @@ impl Runtime {
     pub(crate) fn block<T>(
         &self,
         mode: Mode,
-        call: Option<&str>,
+        call: Option<&'static str>,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         self.block_at(mode, call.zip(Some(Location::caller())), future)
@@ -125,9 +126,10 @@ impl Runtime {
     fn block_at<T>(
         &self,
         mode: Mode,
-        call: Option<(&str, Site)>,
+        call: Option<(&'static str, Site)>,
         future: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        let _span = call.and_then(|(call, _)| self.observer.span(Kind::Wait, call, None, 0));
         let (mut future, mut cx) = (pin!(future), Context::from_waker(&self.waker));
         let (mut backoff, mut rounds) = (Backoff::new(self.patience()), 0u8);
         let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default() };

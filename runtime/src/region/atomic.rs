@@ -7,6 +7,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Caps, Completion};
 use super::Part;
 use super::block::Mechanism;
 use super::part::Place;
+use crate::observe::Flow;
 use crate::runtime::Runtime;
 use crate::team::Private;
 use crate::{Element, Error, Pending, Result, World};
@@ -176,7 +177,7 @@ impl<T: AtomicElement> Part<'_, T> {
     /// Each path builds the request for itself, so that on the CPU's it is a constant and becomes one instruction.
     #[inline(always)]
     fn fetch(self, index: usize, atomic: impl Fn() -> Atomic) -> Result<T> {
-        let place = self.access(index, 1, 1)?;
+        let place = self.access(Flow::Atomic, index, 1, 1)?;
         let bits = match self.on_cpu(place, atomic()) {
             Some(bits) => bits,
             None => self.fetch_remote(place, atomic())?,
@@ -186,7 +187,7 @@ impl<T: AtomicElement> Part<'_, T> {
 
     fn fetch_async(self, index: usize, atomic: Atomic) -> Pending<T> {
         Pending::start(|| {
-            let (place, done) = (self.access(index, 1, 1)?, Completion::new());
+            let (place, done) = (self.access(Flow::Atomic, index, 1, 1)?, Completion::new());
             match self.on_cpu(place, atomic) {
                 Some(bits) => done.begin().finish_with(bits),
                 None => self.start_remote(place, atomic, Some(&done))?,
@@ -197,7 +198,7 @@ impl<T: AtomicElement> Part<'_, T> {
 
     #[inline(always)]
     fn update(self, index: usize, atomic: impl Fn() -> Atomic) -> Result<()> {
-        let place = self.access(index, 1, 1)?;
+        let place = self.access(Flow::Atomic, index, 1, 1)?;
         if self.on_cpu(place, atomic()).is_some() { Ok(()) } else { self.start_remote(place, atomic(), None) }
     }
 

@@ -12,6 +12,7 @@ use super::block::{Block, Window};
 use crate::context::{Direction, Stream};
 use crate::heap::Route;
 use crate::objects::Handle;
+use crate::observe::{Flow, LARGE_COPY};
 use crate::progress::Duty;
 use crate::{Context, Element, Error, Pending, Result};
 
@@ -103,9 +104,9 @@ impl<'a, T: Element> Part<'a, T> {
 
     /// Checks `len` elements from `index`, and counts an operation that moves `moved` of them.
     #[inline(always)]
-    pub(super) fn access(self, index: usize, len: usize, moved: usize) -> Result<Place<'a>> {
+    pub(super) fn access(self, flow: Flow, index: usize, len: usize, moved: usize) -> Result<Place<'a>> {
         let place = self.place(index, len)?;
-        self.block.rt.thread()?.count_access(place.route.segment.pe, moved * size_of::<T>());
+        self.block.rt.thread()?.count(flow, place.route.segment.pe, 1, moved * size_of::<T>());
         Ok(place)
     }
 
@@ -131,6 +132,9 @@ impl<'a, T: Element> Part<'a, T> {
         // SAFETY: the caller's promise; and the region's memory is not reused before this PE has completed its transfers.
         unsafe {
             match (place.direct(), direction) {
+                (Some(remote), _) if len >= LARGE_COPY => {
+                    self.block.rt.copy_large(direction, place.route.segment.pe, local, remote, len)
+                }
                 (Some(remote), Direction::Put) => racy::copy(local, remote, len),
                 (Some(remote), Direction::Get) => racy::copy(remote, local, len),
                 (None, _) => {
@@ -214,7 +218,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// `source` must stay as it is until `done` is finished or the job has failed.
     #[inline(always)]
     unsafe fn start_put(self, index: usize, source: &[T], done: &mut Option<Completion>) -> Result<()> {
-        let place = self.access(index, source.len(), source.len())?;
+        let place = self.access(Flow::Put, index, source.len(), source.len())?;
         // SAFETY: the place was just checked, and the caller keeps the source.
         unsafe { self.start(Direction::Put, place, source.as_ptr(), size_of_val(source), done) }
     }
@@ -239,7 +243,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// [Puts](Self::put) one element.
     #[inline(always)]
     pub fn put_value(self, index: usize, value: T) -> Result<()> {
-        let place = self.access(index, 1, 1)?;
+        let place = self.access(Flow::Put, index, 1, 1)?;
         match place.direct() {
             // SAFETY: a checked element of a region, which is aligned for `T`.
             Some(target) => unsafe { racy::copy_one(&raw const value, target.cast()) },
@@ -251,7 +255,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// [Gets](Self::get) one element.
     #[inline(always)]
     pub fn get_value(self, index: usize) -> Result<T> {
-        let (place, mut value) = (self.access(index, 1, 1)?, T::zeroed());
+        let (place, mut value) = (self.access(Flow::Get, index, 1, 1)?, T::zeroed());
         let Some(source) = place.direct() else { return self.transfer_one(Direction::Get, place, value) };
         // SAFETY: a checked element of a region, which is aligned for `T`.
         unsafe { racy::copy_one(source.cast(), &raw mut value) };
@@ -270,7 +274,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// Fills `target` with the elements from `index` on.
     #[inline]
     pub fn get(self, index: usize, target: &mut [T]) -> Result<()> {
-        let (place, len) = (self.access(index, target.len(), target.len())?, size_of_val(target));
+        let (place, len) = (self.access(Flow::Get, index, target.len(), target.len())?, size_of_val(target));
         // SAFETY: the place was just checked, and `blocking` outlasts the transfer.
         self.blocking("get", |done| unsafe { self.start(Direction::Get, place, target.as_mut_ptr(), len, done) })
     }
@@ -290,7 +294,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// # Safety
     /// The vector must be kept, and not be read, until `done` is finished or the job has failed.
     pub(crate) unsafe fn start_get(self, index: usize, len: usize, done: &mut Option<Completion>) -> Result<Vec<T>> {
-        let (place, mut target) = (self.access(index, len, len)?, bytemuck::zeroed_vec(len));
+        let (place, mut target) = (self.access(Flow::Get, index, len, len)?, bytemuck::zeroed_vec(len));
         // SAFETY: the place was just checked, and the caller keeps the vector.
         unsafe { self.start(Direction::Get, place, target.as_mut_ptr(), len * size_of::<T>(), done) }.map(|()| target)
     }
@@ -339,7 +343,7 @@ impl<'a, T: Element> Part<'a, T> {
         }
         let count = local.len().div_ceil(local_stride);
         let span = count.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(1));
-        let first = self.access(index, span, count)?;
+        let first = self.access(direction.flow(), index, span, count)?;
         self.blocking("a strided put or get", |done| {
             (0..count).try_for_each(|at| {
                 let place = Place { offset: first.offset + at * stride * size_of::<T>(), ..first };

@@ -48,6 +48,8 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         None if cfg!(feature = "ucx") => Backend::Ucx,
         None => Backend::Rofi,
     };
+    let (pe, by_setting) = (bootstrap.rank(), settings.backend.is_some());
+    tracing::debug!(target: "lamellae::job", pe, %backend, hosts, by_setting, "chose a backend");
     match backend {
         #[cfg(feature = "shmem")]
         Backend::Local | Backend::Shmem => {

@@ -1,5 +1,6 @@
 //! Settings in code.
 
+use std::path::Path;
 use std::time::Duration;
 
 use crate::settings::Overrides;
@@ -92,6 +93,18 @@ impl Builder {
     /// `LAMELLAE_STALL_SECONDS`: how long a wait lasts before it is reported, 60 s by default. Zero means never.
     pub fn stall_time(self, time: Duration) -> Self {
         self.set("LAMELLAE_STALL_SECONDS", time.as_secs_f64())
+    }
+
+    /// `LAMELLAE_STATS`: whether PE 0 prints the job's operations, batches, heaps and traffic to standard error at its
+    /// end. Off by default. It must be the same on every PE.
+    pub fn stats(self, on: bool) -> Self {
+        self.set("LAMELLAE_STATS", if on { "on" } else { "off" })
+    }
+
+    /// `LAMELLAE_TRACE`: a file that PE 0 replaces with the job's timeline, in the JSON that Perfetto opens. It must be
+    /// set on every PE or on none.
+    pub fn trace(self, file: impl AsRef<Path>) -> Self {
+        self.set("LAMELLAE_TRACE", file.as_ref().display())
     }
 
     /// `LAMELLAE_LOG`: how much is printed to standard error, warnings by default.

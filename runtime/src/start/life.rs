@@ -12,6 +12,7 @@ use lamellae_core::Transport;
 
 use super::cores::Cores;
 use super::identity::build_identity;
+use super::record;
 use crate::heap::Shape;
 use crate::progress::{Cue, Duty};
 use crate::runtime::{OnFault, Runtime};
@@ -54,8 +55,13 @@ pub(super) fn live<T, E: From<Error>>(
     let program = || {
         let threads = rt.start_threads()?;
         rt.world().run("start-up", async |turn| set_up(turn).await)?;
+        let (pe, pes, backend) = (rt.me, rt.pes, rt.transport.name());
+        let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
+        tracing::info!(target: "lamellae::job", pe, pes, hosts, backend, spins, "the PE has started");
         let value = main(rt.world())?;
+        tracing::debug!(target: "lamellae::job", pe, "the program has returned");
         leave(&rt)?;
+        record::publish(&rt)?;
         log_heaps(&rt);
         rt.gpu.log_use(&rt);
         if !rt.engine.end(Error::Closed) {
@@ -64,6 +70,7 @@ pub(super) fn live<T, E: From<Error>>(
         // Everything has finished, so no thread can be stuck in a handler.
         threads.into_iter().for_each(|thread| drop(thread.join()));
         rt.transport.shutdown().map_err(Error::from)?;
+        tracing::info!(target: "lamellae::job", pe, "the PE has shut down");
         Ok(value)
     };
     let outcome =
@@ -71,6 +78,11 @@ pub(super) fn live<T, E: From<Error>>(
     let outcome = outcome.map_err(|cause| {
         // The call that failed may have heard of a peer's death before the engine did.
         let ending = rt.engine.check().and_then(|()| Ok(rt.transport.poll()?));
+        // `fail` has recorded whatever ended the engine.
+        if !rt.engine.has_ended() {
+            let own = if let Cause::Panic(_) = cause { "the program panicked" } else { "an error was returned" };
+            rt.record_failure(&ending.as_ref().err().map_or(own.into(), Error::to_string));
+        }
         Failure { cause, secondary: ending.is_err_and(|error| is_secondary(&error)) }
     });
     let outcome = outcome.inspect_err(report);
@@ -88,9 +100,12 @@ fn keep_freed_buffers() {
 
 async fn set_up(turn: &mut Turn<'_>) -> Result<()> {
     let rt = turn.rt;
-    let numbers = [build_identity() as i64, rt.settings.heap_size as i64];
-    let call = Call::new("start-up").with(&["binary", "LAMELLAE_HEAP_SIZE"], numbers);
+    let records = i64::from(rt.settings.stats) + 2 * i64::from(rt.settings.trace.is_some());
+    let numbers = [build_identity() as i64, rt.settings.heap_size as i64, records];
+    let labels = &["binary", "LAMELLAE_HEAP_SIZE", "LAMELLAE_STATS (1) plus LAMELLAE_TRACE (2)"];
+    let call = Call::new("start-up").with(labels, numbers);
     turn.agree(call).await?;
+    record::open_trace(turn).await?;
     let cores = turn.exchange(Cores::mine(1 + rt.settings.workers)).await?;
     rt.may_spin.store(cores[rt.me].suffice(&cores), Relaxed);
     turn.connect_native(Some(&rt.world_team)).await?;

@@ -8,6 +8,7 @@ mod hybrid;
 mod identity;
 mod life;
 mod process;
+mod record;
 
 use std::fmt::Display;
 use std::sync::Arc;

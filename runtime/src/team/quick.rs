@@ -27,7 +27,9 @@ impl Team {
         let number = self.enqueue();
         let is_plain = state.has_native.load(Relaxed) && rt.nothing_in_flight() && !rt.engine.has_ended();
         let is_next = state.serving.load(Acquire) == number && rt.mail.leaver(state.id, number).is_none();
-        let Some(mut call) = call.filter(|_| is_plain && is_next) else { return Ok(Some(number)) };
+        // A collective is recorded by its turn.
+        let is_unobserved = rt.observer.recorder().is_none();
+        let Some(mut call) = call.filter(|_| is_plain && is_next && is_unobserved) else { return Ok(Some(number)) };
 
         // If the program's operator panics, the other members are left halfway.
         let (unwinding, mut native) = (Unwinding(rt, "it panicked inside `all_reduce`"), state.native.lock());

@@ -8,6 +8,7 @@ use lamellae_core::{Lane, Pe};
 use super::mail::{Header, Letter};
 use super::{Call, Levels, Team, TeamState, list_pes};
 use crate::objects::ObjectId;
+use crate::observe::Recorder;
 use crate::progress::{Control, Cue};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
@@ -25,6 +26,8 @@ pub(crate) struct Turn<'t> {
     pub(super) call: Call,
     /// Letters sent to each PE, and received from it, so far.
     letters: BTreeMap<Pe, [u64; 2]>,
+    /// By the recorder's clock, if there is one.
+    began: u64,
 }
 
 impl<'t> Turn<'t> {
@@ -46,6 +49,7 @@ impl<'t> Turn<'t> {
             objects: 0,
             call: Call::new(""),
             letters: BTreeMap::new(),
+            began: rt.observer.recorder().map_or(0, Recorder::now),
         })
     }
 
@@ -111,14 +115,14 @@ impl<'t> Turn<'t> {
     }
 
     /// Sends blocks of any lengths as one letter.
-    pub(super) async fn send_blocks(&mut self, pe: Pe, blocks: &[impl AsRef<[u8]> + Sync]) -> Result<()> {
+    pub(crate) async fn send_blocks(&mut self, pe: Pe, blocks: &[impl AsRef<[u8]> + Sync]) -> Result<()> {
         let lengths: Vec<_> = blocks.iter().map(|block| block.as_ref().len() as u64).collect();
         let mut parts = vec![bytemuck::cast_slice(&lengths)];
         parts.extend(blocks.iter().map(AsRef::as_ref));
         self.send(pe, &parts).await
     }
 
-    pub(super) async fn receive_blocks(&mut self, pe: Pe, count: usize) -> Result<Vec<Vec<u8>>> {
+    pub(crate) async fn receive_blocks(&mut self, pe: Pe, count: usize) -> Result<Vec<Vec<u8>>> {
         let mut letter = self.receive(pe).await?;
         let lengths = (0..count).map(|_| letter.read_u64()).collect::<Result<Vec<_>>>()?;
         lengths.into_iter().map(|len| letter.read(len as usize)).collect()
@@ -131,6 +135,9 @@ impl Drop for Turn<'_> {
         if std::thread::panicking() {
             // The other members are left halfway, so the team can never be used again.
             self.rt.abandon(format!("it panicked inside {}", self.call));
+        }
+        if let Some(recorder) = self.rt.observer.recorder() {
+            recorder.collective(self.state.id, self.levels.all.len(), self.call.name, self.began);
         }
         self.state.finish(self.rt, self.number);
     }

@@ -1,0 +1,72 @@
+//! Opening the job's trace, and bringing what the PEs have recorded to PE 0 at the end.
+
+use std::io::Write;
+
+use crate::heap::{Heap, PoolReport};
+use crate::observe::{Recorder, Report, Share, TraceFile};
+use crate::runtime::Runtime;
+use crate::team::{Call, Turn};
+use crate::{Error, LogLevel, Result, codec};
+
+/// Has PE 0 create the file of `LAMELLAE_TRACE`, if that is set. If it cannot, every PE fails.
+pub(super) async fn open_trace(turn: &mut Turn<'_>) -> Result<()> {
+    let rt = turn.rt;
+    let Some((recorder, path)) = rt.observer.recorder().zip(rt.settings.trace.as_ref()) else { return Ok(()) };
+    let origin = turn.exchange(recorder.born).await?.into_iter().min().unwrap_or_default();
+    let file = TraceFile::new(path, origin);
+    let refusal = (rt.me == 0).then(|| file.create().err().map(|error| (path.clone(), error.to_string())));
+    if let Some((value, cause)) = turn.share(Call::new("start-up"), 0, refusal).await? {
+        let expected = format!("a file that PE 0 can write ({cause})");
+        return Err(Error::Setting { name: "LAMELLAE_TRACE", value, expected });
+    }
+    recorder.file.get_or_init(|| file);
+    Ok(())
+}
+
+/// Prints the statistics and writes the timeline, if the settings ask for them. Collective.
+pub(super) fn publish(rt: &Runtime) -> Result<()> {
+    const NAME: &str = "the report";
+    let is_wanted = rt.settings.stats || rt.settings.trace.is_some();
+    let Some(recorder) = rt.observer.recorder().filter(|_| is_wanted) else { return Ok(()) };
+    let pools = |heap: &Heap| heap.report().pools().iter().map(PoolReport::bytes).collect();
+    let heaps = [&*rt.world_team.heap, &rt.one_sided, &rt.ams.staging.heap].map(pools);
+    let share = recorder.tally().map(|tally| Share::new(tally, &rt.threads.traffic(rt.pes), heaps));
+    let (events, dropped) = recorder.take_timeline(None).unwrap_or_default();
+    let mine = vec![codec::to_vec(&(share, dropped)), events.into_bytes()];
+    rt.world().run(NAME, async |turn| {
+        turn.agree(Call::new(NAME)).await?;
+        if rt.me == 0 {
+            collect(turn, recorder, mine).await?;
+        } else {
+            turn.receive_blocks(0, 1).await?;
+            turn.send_blocks(0, &mine).await?;
+        }
+        turn.agree(Call::new(NAME)).await
+    })
+}
+
+/// Asks one PE at a time for its records, so that PE 0 never holds them all.
+async fn collect(turn: &mut Turn<'_>, recorder: &Recorder, mut blocks: Vec<Vec<u8>>) -> Result<()> {
+    let (rt, file) = (turn.rt, recorder.file.get());
+    let (mut report, mut dropped, mut written) = (Report::new(rt.pes, rt.transport.name(), recorder.age()), 0, Ok(()));
+    for pe in 0..rt.pes {
+        if pe > 0 {
+            turn.send_blocks(pe, &[b""]).await?;
+            blocks = turn.receive_blocks(pe, 2).await?;
+        }
+        let (share, lost): (Option<Share>, u64) = codec::from_slice(&blocks[0])?;
+        share.into_iter().for_each(|share| report.add(pe, share));
+        dropped += lost;
+        written = written.and_then(|()| file.map_or(Ok(()), |file| file.append(&blocks[1])));
+    }
+    if rt.settings.stats {
+        let _ = std::io::stderr().write_all(format!("lamellae: {report}").as_bytes());
+    }
+    let warning = match written {
+        Err(error) => format!("is incomplete: {error}"),
+        Ok(()) if dropped > 0 => format!("holds each PE's latest events; {dropped} others were dropped"),
+        Ok(()) => return Ok(()),
+    };
+    file.inspect(|file| rt.settings.log.log(LogLevel::Warn, &format!("the trace {} {warning}", file.path.display())));
+    Ok(())
+}
