@@ -153,3 +153,9 @@ impl<'t> Blocking<'t> {
         wait_until(self.transport, &[], || Ok(attempt()?.then_some(())))
     }
 }
+
+impl std::fmt::Debug for Blocking<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Blocking").field("transport", &self.transport.name()).finish_non_exhaustive()
+    }
+}

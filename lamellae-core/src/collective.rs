@@ -83,3 +83,12 @@ pub trait Collectives: Send {
         Vec::new()
     }
 }
+
+impl std::fmt::Debug for AllReduce<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AllReduce")
+            .field("signature", &self.signature)
+            .field("len", &self.data.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -54,6 +54,7 @@ impl Completion {
 
 /// A transport's duty to finish one operation. Dropping it fails the operation with [`Error::Closed`].
 #[derive(Debug)]
+#[must_use = "dropping it fails the operation"]
 pub struct Token {
     shared: Arc<Shared>,
     error: Option<Error>,

@@ -15,8 +15,11 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    /// Asks every PE where it runs. Collective.
+    /// Asks every PE where it runs, unless `bootstrap` [knows](Bootstrap::hosts). Collective.
     pub fn discover(bootstrap: &dyn Bootstrap) -> Result<Self> {
+        if let Some(hosts) = bootstrap.hosts() {
+            return Ok(hosts.clone());
+        }
         let mut identity = DefaultHasher::new();
         std::fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut identity);
         rustix::system::uname().nodename().hash(&mut identity);

@@ -5,6 +5,8 @@
 //! keeps no global state and starts no thread, so it embeds in any runtime. [`Blocking`] drives one without a runtime.
 //!
 //! The layer is thin and unsafe: callers check bounds and alignment, and a transport trusts them.
+//!
+//! Items that the documentation hides serve the other Lamellae crates, and may change in any release.
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("Lamellae supports Linux on x86-64 and aarch64 only");
@@ -21,11 +23,13 @@ pub mod conformance;
 mod context;
 mod error;
 #[cfg(feature = "sim")]
+#[doc(hidden)]
 pub mod fuzz;
 mod hosts;
 mod interface;
 mod lifeline;
 #[cfg(feature = "load")]
+#[doc(hidden)]
 pub mod load;
 pub mod mail;
 mod mapping;

@@ -36,6 +36,9 @@ pub struct Lifeline {
 }
 
 impl Lifeline {
+    /// The time-out of a transport whose options give none.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
     /// Joins the ring. Another host reaches this PE at `address`, and counts as lost when its kernel has not answered
     /// for `timeout`: at least 4 seconds, and for ever if over 24 days. Collective: if it fails on one PE it fails on all.
     pub fn open(bootstrap: &dyn Bootstrap, hosts: &Hosts, address: IpAddr, timeout: Duration) -> Result<Self> {

@@ -8,12 +8,9 @@ use crate::{Error, Result};
 ///
 /// It is mapped through the C library, whose calls network libraries watch to keep their registration caches right.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Mapping {
-    /// Its first byte.
-    pub base: NonNull<u8>,
-    /// Its length, which is at least 1.
-    pub len: usize,
+    base: NonNull<u8>,
+    len: usize,
 }
 
 // SAFETY: this owns plain memory, and reaching it takes `unsafe`.
@@ -28,6 +25,18 @@ impl Mapping {
         let detail = || Error::os("mmap", std::io::Error::last_os_error()).to_string();
         let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
         Ok(Self { base: base.ok_or_else(|| Error::OutOfMemory { requested, detail: detail() })?, len })
+    }
+
+    /// Its first byte.
+    #[inline]
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    /// Its length in bytes, which is at least 1.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
     }
 }
 

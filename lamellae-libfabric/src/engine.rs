@@ -60,7 +60,7 @@ impl Port {
     /// one of them tries atomics.
     pub(crate) fn new(mut endpoint: Endpoint) -> Result<(Self, Route)> {
         let (beacon, slots) = (Mapping::new(16)?, Slots::new(&mut endpoint)?);
-        let (base, len) = (beacon.base, beacon.len);
+        let (base, len) = (beacon.base(), beacon.size());
         let mut port = Self { endpoint, slots, _beacon: beacon };
         memory::prepare(&port.endpoint.limits, base, len)?;
         // SAFETY: the port drops the endpoint before the beacon.

@@ -17,7 +17,6 @@ use crate::shared::Shared;
 use crate::wakeup::Wakeup;
 use crate::{Libfabric, Provider, atomics, choose, ffi, slots};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The least that the transport contract allows as a message limit.
 const MIN_MESSAGE: usize = 4096;
 
@@ -93,7 +92,7 @@ impl Libfabric {
             .and_then(|(provider, info)| open_port(&info, pes).map(|(port, card)| ((provider, port), card)));
         let ((provider, mut port), cards) = exchange(bootstrap, opened)?;
         let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Vec<_>>>()?;
-        let timeout = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let timeout = options.timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT);
         // Watch the link that the provider uses, if that is an IP interface.
         let interface = Interface::choose(bootstrap, &hosts, &[&provider.domain])?;
         let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;

@@ -41,12 +41,12 @@ impl Slots {
         let limits = endpoint.limits;
         let memory = Mapping::new(Self::offset(COUNT))?;
         if limits.requires(ffi::FI_MR_LOCAL) {
-            memory::prepare(&limits, memory.base, memory.len)?;
+            memory::prepare(&limits, memory.base(), memory.size())?;
             // SAFETY: the engine drops the endpoint before the slots.
-            unsafe { endpoint.register(memory.base.as_ptr(), memory.len, false) }?;
+            unsafe { endpoint.register(memory.base().as_ptr(), memory.size(), false) }?;
         }
         Ok(Self {
-            desc: endpoint.desc(memory.base.as_ptr(), memory.len).unwrap_or_default(),
+            desc: endpoint.desc(memory.base().as_ptr(), memory.size()).unwrap_or_default(),
             memory,
             large: (RECEIVES..RECEIVES + LARGES).collect(),
             small: (RECEIVES + LARGES..COUNT).take(limits.transmit_depth.max(1)).collect(),
@@ -77,12 +77,12 @@ impl Slots {
 
     /// The slot's context, and the first `len` bytes of its buffer, which is aligned to 64.
     pub(crate) fn local(&self, slot: usize, len: usize) -> Local {
-        let at = |offset| self.memory.base.as_ptr().wrapping_add(offset);
+        let at = |offset| self.memory.base().as_ptr().wrapping_add(offset);
         Local { base: at(Self::offset(slot)), len, desc: self.desc, context: at(slot * CONTEXT).cast() }
     }
 
     /// The slot that a completion names, if it names one.
     pub(crate) fn of_context(&self, context: *mut c_void) -> Option<usize> {
-        Some(context.addr().checked_sub(self.memory.base.addr().get())? / CONTEXT).filter(|&slot| slot < COUNT)
+        Some(context.addr().checked_sub(self.memory.base().addr().get())? / CONTEXT).filter(|&slot| slot < COUNT)
     }
 }

@@ -105,7 +105,7 @@ unsafe impl CommMem for Libfabric {
     fn create_segment(&self, len: usize) -> Result<Segment> {
         let mapping = Mapping::new(len)?;
         // SAFETY: the memory is the mapping.
-        unsafe { self.add_segment(mapping.base, mapping.len, Some(mapping)) }
+        unsafe { self.add_segment(mapping.base(), mapping.size(), Some(mapping)) }
     }
 
     unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {

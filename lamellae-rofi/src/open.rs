@@ -24,7 +24,7 @@ use crate::wire::{BEACON, Wire};
 use crate::{Provider, Rofi, choose, failure};
 
 /// How to open the transport.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
     /// libfabric's provider: `tcp` or `net`. By default, the first that libfabric offers.
@@ -35,13 +35,13 @@ pub struct Options {
     /// By default, half of the host's memory or a quarter of `ulimit -v`. Every PE gets the least that any asks for.
     pub arena: Option<usize>,
     /// A peer whose host does not answer for this long, at least 4 seconds, has failed. Start-up may take as long, at least 10.
-    /// By default, a minute.
-    pub timeout: Duration,
+    /// 60 seconds if unset.
+    pub timeout: Option<Duration>,
 }
 
-impl Default for Options {
-    fn default() -> Self {
-        Self { provider: None, domain: None, arena: None, timeout: Duration::from_secs(60) }
+impl Options {
+    fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
     }
 }
 
@@ -61,7 +61,7 @@ impl Rofi {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let interface = Interface::choose(bootstrap, &hosts, options.domain.as_deref().as_slice())?;
-        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout)?;
+        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout())?;
         let (calls, arena, sockets, provider) = if pes == 1 {
             choose::check(options)?;
             (None, Arena::new(arena_len(options, pes))?, Sockets::new(pes)?, None)
@@ -144,7 +144,7 @@ fn join(
         len = len.min(usize::from_le_bytes(*theirs));
     }
 
-    let started = start_in_time(names, len, (me, pes), options.timeout.max(Duration::from_secs(10)));
+    let started = start_in_time(names, len, (me, pes), options.timeout().max(Duration::from_secs(10)));
     let started = started.and_then(|(calls, arena)| {
         let mut mine = sockets::connections()?;
         mine.retain(|ends, _| !before.contains_key(ends));

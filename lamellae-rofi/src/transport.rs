@@ -163,3 +163,9 @@ impl Drop for Rofi {
         self.force_shutdown();
     }
 }
+
+impl std::fmt::Debug for Rofi {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Rofi").field("pe", &self.shared.me).field("provider", &self.provider).finish_non_exhaustive()
+    }
+}

@@ -48,12 +48,12 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(queue_bytes: usize) -> Self {
-        let queue_bytes = queue_bytes.clamp(16 << 10, 64 << 20).next_power_of_two();
-        let max_message = (queue_bytes / 4).min(64 << 10);
+    pub(crate) fn new(queue_size: usize) -> Self {
+        let queue_size = queue_size.clamp(16 << 10, 64 << 20).next_power_of_two();
+        let max_message = (queue_size / 4).min(64 << 10);
         let mut len = size_of::<Header>();
         let lanes = std::array::from_fn(|lane| {
-            let bytes = if Lane::ALL[lane] == Lane::Barrier { 2 * max_message } else { queue_bytes };
+            let bytes = if Lane::ALL[lane] == Lane::Barrier { 2 * max_message } else { queue_size };
             let (slots, start) = (bytes / 1024, len);
             len += slots * size_of::<Slot>() + bytes;
             (Capacity { slots: slots as u32, units: (bytes / UNIT) as u32 }, start)

@@ -17,12 +17,12 @@ use crate::space::Space;
 pub struct Options {
     /// The room for messages in each lane of each PE: 512 KiB by default. It is rounded up to a power of two from
     /// 16 KiB to 64 MiB, and a message takes at most a quarter of it, or 64 KiB.
-    pub queue_bytes: usize,
+    pub queue_size: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { queue_bytes: 512 << 10 }
+        Self { queue_size: 512 << 10 }
     }
 }
 
@@ -70,7 +70,7 @@ impl Shmem {
     /// The PEs may span hosts. Those on another host are then [unreachable](Error::Unreachable), and
     /// [`barrier`](lamellae_core::CommProgress::barrier) does not work.
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
-        let (me, hosts, layout) = (bootstrap.rank(), Hosts::discover(bootstrap)?, Layout::new(options.queue_bytes));
+        let (me, hosts, layout) = (bootstrap.rank(), Hosts::discover(bootstrap)?, Layout::new(options.queue_size));
         let offer = random_u64().map(|nonce| format!("{nonce:016x} {}", layout.len).into_bytes());
         let offers = allgather_outcome(bootstrap, offer, &mut || ())?;
         if offers.iter().any(|offer| offer.get(16..) != offers[0].get(16..)) {
@@ -96,7 +96,7 @@ impl Shmem {
 
     /// Makes a job of `pes` PEs inside this process, in order, each for a thread of its own. It uses no file.
     pub fn local(pes: usize, options: &Options) -> Result<Vec<Self>> {
-        let (layout, len) = (Layout::new(options.queue_bytes), span(pes.max(1), host_memory()));
+        let (layout, len) = (Layout::new(options.queue_size), span(pes.max(1), host_memory()));
         let parts = (0..pes).map(|_| furnish(Arena::anonymous(len)?, &layout)).collect::<Result<Vec<_>>>()?;
         let arenas: Vec<_> = parts.iter().map(|(arena, _)| Some(arena.clone())).collect();
         let hosts = Hosts::from_labels(vec![(); pes]);

@@ -50,6 +50,7 @@ impl Shmem {
     /// Waits, for at most `timeout`, until this PE has been woken a number of times other than `seen`, and returns that
     /// number. It does not arm. With it, a thread can pass wake-ups on to one that has armed this transport but sleeps
     /// in another.
+    #[doc(hidden)]
     pub fn overhear(&self, seen: u32, timeout: Duration) -> u32 {
         let rings = self.node.own_inbox().header().bell.overhear(seen, timeout.min(ROLL_CALL));
         self.node.call_roll(self.now());

@@ -34,7 +34,7 @@ fn local_conforms() {
 #[test]
 fn named_arenas_with_tiny_queues_conform() {
     let mut options = Options::default();
-    options.queue_bytes = 0;
+    options.queue_size = 0;
     each(Threads::group(3), move |bootstrap| conform(Shmem::open(&bootstrap, &options).unwrap()));
 }
 
@@ -56,7 +56,7 @@ fn arenas_are_private_and_unlinked_once_open() {
 fn different_queue_sizes_are_refused_on_every_pe() {
     each(Threads::group(2), |bootstrap| {
         let mut options = Options::default();
-        options.queue_bytes <<= bootstrap.rank();
+        options.queue_size <<= bootstrap.rank();
         assert!(Shmem::open(&bootstrap, &options).unwrap_err().to_string().contains("same queue size"));
     });
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lamellae_core::{Hosts, Interface};
+use lamellae_core::{Hosts, Interface, Lifeline};
 
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]
@@ -19,7 +19,7 @@ pub struct Options {
 
 impl Options {
     pub(crate) fn timeout(&self) -> Duration {
-        self.timeout.unwrap_or(Duration::from_secs(60))
+        self.timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
     }
 
     /// The value that the user gave a setting.

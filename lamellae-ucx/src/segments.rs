@@ -128,7 +128,7 @@ impl Segments {
     pub(crate) fn create(&mut self, len: usize, peers: &mut Peers) -> Result<Segment> {
         // Even where it is not used, this explains a size that cannot be had better than UCX does.
         let mapping = Mapping::new(len)?;
-        let (base, len) = (mapping.base, mapping.len);
+        let (base, len) = (mapping.base(), mapping.size());
         if self.shared == Some(false) {
             // SAFETY: the table keeps the mapping.
             return self.insert(unsafe { Registration::new(&self.context, Some(base), len) }?, Some(mapping), false);

@@ -211,6 +211,16 @@ pub(crate) struct ContextPool(Mutex<(usize, Vec<Stream>)>);
 ///
 /// Each thread has one already; take more from [`World::context`](crate::World::context), and use them through
 /// [`Part::via`](crate::Part::via). Threads may share one. Dropping it completes its work and returns it to the pool.
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let (region, context) = (world.region::<u8>(3)?, world.context()?);
+/// region.at(0).via(&context).put(0, b"abc")?;
+/// context.quiet()?; // completes that put, and need not wait for any other
+/// assert_eq!(region.at(0).to_vec()?, b"abc");
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
+#[must_use]
 pub struct Context {
     pub(crate) rt: Arc<Runtime>,
     stream: Option<Stream>,

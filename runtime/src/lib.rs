@@ -30,9 +30,35 @@
 //! | Combine data, and group PEs | [`Team`] |
 //! | Do the same with GPU memory | the `gpu` module, with the feature of that name |
 //!
-//! Nearly every call that waits has an `_async` form that starts the operation and returns a [`Pending`]. A call that waits for
-//! other PEs runs handlers meanwhile, so do not hold a lock across it that a handler may take; [`Mutex`] checks that.
-//! Every call fails with [`Error::PeerFailed`] once a PE has died, and with [`Error::Closed`] after the job.
+//! # Blocking and async forms
+//!
+//! The plain name blocks. Its `_async` form starts the operation at once and returns a [`Pending`], to await or
+//! [wait](Pending::wait) for; it owns its buffers and hands them back. Every call that waits for a result or for other PEs
+//! has one, except these:
+//!
+//! | Calls | Instead |
+//! |---|---|
+//! | Those that borrow the caller's closures or output: the consumers of an [`Iter`](array::Iter), `for_each_mut`, and the batches that end in `_into` | Make them outside handlers. [`for_each_concurrent`](array::Iter::for_each_concurrent) takes an async closure |
+//! | Shorthands: `to_vec`, `values`, `get_value`, `barrier_all` and `sync_all` | `get_async`, `barrier_async`, `sync_async` |
+//! | Strided transfers, `fence`, `try_lock`, `unlock` and the cast of a one-sided region, which wait only for the transport | A handler may make them as they are |
+//! | [`into_unchecked`](Array::into_unchecked) | Make it outside handlers |
+//!
+//! A call that waits for other PEs runs handlers meanwhile, so do not hold a lock across it that a handler may take;
+//! [`Mutex`] checks that.
+//!
+//! # Errors
+//!
+//! A method's own text names the errors that are special to it. These are common to all:
+//!
+//! | [`Error`] | From |
+//! |---|---|
+//! | [`PeerFailed`](Error::PeerFailed), [`Transport`](Error::Transport), [`Closed`](Error::Closed) | Any call, once a PE has died, the transport has failed, or the job is over |
+//! | [`InvalidPe`](Error::InvalidPe), [`OutOfBounds`](Error::OutOfBounds), [`InvalidArgument`](Error::InvalidArgument) | A bad PE number, index, or other argument |
+//! | [`Mismatch`](Error::Mismatch) | A collective call that differs between PEs |
+//! | [`WouldDeadlock`](Error::WouldDeadlock) | A blocking call that runs handlers, made in a handler or under a [`Mutex`] |
+//! | [`OutOfMemory`](Error::OutOfMemory) | A call that makes a region, an array or a lock |
+//! | [`Encode`](Error::Encode), [`Decode`](Error::Decode) | A call that sends a serde value |
+//! | [`Panicked`](Error::Panicked) | A call that waits for a handler or a task |
 
 mod am;
 pub mod array;
@@ -53,6 +79,7 @@ mod gpu;
 mod heap;
 mod launch;
 mod map;
+mod members;
 mod mutex;
 mod objects;
 mod observe;
@@ -62,8 +89,8 @@ mod runtime;
 mod settings;
 mod start;
 mod team;
+mod threads;
 pub mod update;
-mod world;
 
 pub use am::{Am, TaskGroup};
 pub use array::Array;
@@ -85,10 +112,14 @@ pub use region::{
 };
 pub use settings::{Backend, LogLevel};
 pub use start::{Builder, run};
-pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Xor};
-pub use world::{Traffic, World};
+pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Traffic, World, Xor};
 
 /// Runs the README's program as a test.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+/// And the first program.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/first-program.md")]
+struct FirstProgram;

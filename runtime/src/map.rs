@@ -5,15 +5,13 @@ use std::collections::hash_map::Entry;
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Dealer, stream};
 use crate::objects::Handle;
-use crate::progress::{Cue, check_may_wait};
+use crate::progress::check_may_wait;
 use crate::team::{Call, Turn, collective, spawn_collective};
 use crate::update::{Store, Update};
 use crate::{Am, Error, Mutex, MutexGuard, Pending, Result, Sum, TaskGroup, Team, World};
@@ -25,7 +23,7 @@ const KEYS_PER_ROUND: usize = 1 << 16;
 /// A hash map in which each key lives on one PE of a team. Make one with [`Team::distributed_map`].
 ///
 /// Writes do not wait: they are packed together as [sends](Team::send) are, and applied in any order. A PE's look-ups see
-/// its own earlier writes. They see those of another PE once that has called [`flush`](Self::flush), or after a
+/// its own earlier writes. They see those of another PE once that has called [`quiet`](Self::quiet), or after a
 /// [`quiesce`](World::quiesce). If a write fails, the next call on its PE that waits for writes gets the error.
 ///
 /// This is a handle: clone it, or send it to the team's members inside a message.
@@ -45,32 +43,20 @@ const KEYS_PER_ROUND: usize = 1 << 16;
 /// ```
 #[derive(Serialize, Deserialize)]
 #[serde(transparent, bound(serialize = "", deserialize = "K: 'static, V: 'static"))]
+#[must_use]
 pub struct DistributedMap<K, V>(Handle<Table<K, V>>);
 
 struct Table<K, V> {
     team: Team,
     entries: Mutex<HashMap<K, V>>,
-    /// This PE's writes that have yet to be applied, and which group new ones join. A waiter sends them to the other, so
-    /// that a steady stream of them cannot hold it up.
-    writes: [TaskGroup; 2],
-    current: AtomicUsize,
+    /// This PE's writes that have yet to be applied.
+    writes: TaskGroup,
 }
 
 impl<K, V> Table<K, V> {
     /// Waits for the writes that this PE has made so far.
-    async fn flush(&self) -> Result<()> {
-        let mut was_empty = [false; 2];
-        let are_done = || {
-            let (is_empty, current) =
-                (self.writes.each_ref().map(|group| group.unfinished() == 0), self.current.load(Relaxed));
-            was_empty = [0, 1].map(|group| was_empty[group] || is_empty[group]);
-            if !was_empty[current] && is_empty[1 - current] {
-                self.current.store(1 - current, Relaxed);
-            }
-            Ok((was_empty == [true; 2]).then_some(()))
-        };
-        self.team.rt.until(Cue::Event, || "for its writes to a map to be applied".into(), are_done).await?;
-        self.writes.each_ref().map(TaskGroup::take_failure).into_iter().collect()
+    async fn quiet(&self) -> Result<()> {
+        self.writes.finished(|| "for its writes to a map to be applied".into()).await
     }
 }
 
@@ -88,13 +74,13 @@ impl Team {
 
 impl Turn<'_> {
     async fn distributed_map<K: Send + 'static, V: Send + 'static>(&mut self) -> Result<DistributedMap<K, V>> {
-        let writes = [(); 2].map(|()| self.team.task_group());
-        let table = Table { team: self.team.clone(), entries: Mutex::default(), writes, current: 0.into() };
+        let writes = self.team.task_group();
+        let table = Table { team: self.team.clone(), entries: Mutex::default(), writes };
         self.publish(Call::new("distributed_map").of::<(K, V)>(), table).await.map(DistributedMap)
     }
 
     async fn count_entries<K, V>(&mut self, table: &Handle<Table<K, V>>) -> Result<usize> {
-        let (call, written) = (Call::new("count").with(&["map number"], [table.number()]), table.flush().await);
+        let (call, written) = (Call::new("count").with(&["map number"], [table.number()]), table.quiet().await);
         self.agree(call).await?;
         let mut count = [table.entries.lock().len()];
         self.all_reduce_slice(call, None, &mut count, &Sum).await.and(written).map(|()| count[0])
@@ -231,8 +217,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         if let Some(reason) = refusal {
             return Err(Error::InvalidArgument(format!("cannot update the map with that operand: {reason}")));
         }
-        self.0.writes[self.0.current.load(Relaxed)]
-            .send(self.owner(&key), Write::<K, V, C>(self.clone(), key, operand, PhantomData))
+        self.0.writes.send(self.owner(&key), Write::<K, V, C>(self.clone(), key, operand, PhantomData))
     }
 
     /// Sets the value of `key`.
@@ -260,15 +245,15 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
 
     /// Waits until this PE's writes have been applied, and returns the first failure among them. It is not collective.
     #[track_caller]
-    pub fn flush(&self) -> Result<()> {
-        self.team().rt.wait("flush", self.0.flush())
+    pub fn quiet(&self) -> Result<()> {
+        self.team().rt.wait("quiet", self.0.quiet())
     }
 
-    /// Starts a [`flush`](Self::flush).
+    /// Starts a [`quiet`](Self::quiet).
     #[track_caller]
-    pub fn flush_async(&self) -> Pending<()> {
+    pub fn quiet_async(&self) -> Pending<()> {
         let map = self.clone();
-        Pending::watch(&self.team().rt, async move { map.0.flush().await })
+        Pending::watch(&self.team().rt, async move { map.0.quiet().await })
     }
 
     /// Completes every PE's writes, and counts the entries. Collective.
@@ -296,7 +281,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     pub fn remove_async(&self, key: K) -> Pending<Option<V>> {
         let map = self.clone();
         Pending::begin(&self.team().rt, async move {
-            map.0.flush().await?;
+            map.0.quiet().await?;
             map.team().call_async(map.owner(&key), Remove(map.clone(), key)).await
         })
     }
@@ -316,7 +301,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     pub fn get_async(&self, key: K) -> Pending<Option<V>> {
         let map = self.clone();
         Pending::begin(&self.team().rt, async move {
-            map.0.flush().await?;
+            map.0.quiet().await?;
             Ok(map.team().call_async(map.owner(&key), Get(map.clone(), vec![key])).await?.pop().flatten())
         })
     }
@@ -338,7 +323,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     }
 
     async fn look_up(&self, keys: impl Iterator<Item = K>) -> Result<Vec<Option<V>>> {
-        self.0.flush().await?;
+        self.0.quiet().await?;
         let (hands, mut values) = ((0..self.team().num_pes()).map(|_| Vec::new()).collect(), Vec::new());
         stream(self.team(), LookUps { map: self, keys, hands }, &mut values).await.map(|()| values)
     }

@@ -14,14 +14,14 @@ use crate::context::ContextPool;
 use crate::error::{Thin, ThinResult};
 use crate::gpu::Gpu;
 use crate::heap::Heap;
+use crate::members::Members;
 use crate::objects::Objects;
 use crate::observe::{Flow, Observer};
-use crate::progress::{
-    Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, Threads, may_wait, take_message,
-};
+use crate::progress::{Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, may_wait, take_message};
 use crate::region::Emulation;
 use crate::settings::Settings;
-use crate::team::{Mailbox, Members, RollCalls, TeamState};
+use crate::team::{Mailbox, RollCalls, TeamState};
+use crate::threads::Threads;
 use crate::{Error, Result, Team, World, codec};
 
 /// Ends the job at once because of an error that no call can return, and may never return itself.

@@ -240,7 +240,7 @@ fn collectives(world: &World) -> Result<()> {
         let add = |sums: Vec<u64>, pe| sums.iter().zip(pattern(pe, len)).map(|(sum, word)| sum + word).collect();
         assert!(region.local().to_vec()? == (0..pes).fold(vec![0; len], add));
         region.local().put(0, &pattern(me, len))?;
-        world.broadcast_async(pes - 1, region.clone()).wait()?;
+        drop(world.broadcast_async(pes - 1, region.clone()).wait()?);
         assert!(region.local().to_vec()? == pattern(pes - 1, len));
     }
     Ok(())

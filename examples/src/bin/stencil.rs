@@ -105,7 +105,7 @@ fn simulate(world: &World, size: usize, steps: usize) -> Result<Tile> {
         let slot = |side: usize| 2 * side + step as usize % 2;
         for (side, pe) in neighbours() {
             let (edge, slot): (Vec<_>, _) = (tile.line(side, 1).map(|at| tile.cells[at]).collect(), slot(side ^ 1));
-            halos.at(pe).put_signal(slot * size, &edge, arrived.at(pe), slot, Signal::Set(step))?;
+            halos.at(pe).put_signal(slot * size, &edge, arrived.at(pe), slot, Signal::Store(step))?;
         }
         for (side, _) in neighbours() {
             arrived.local().wait_until(slot(side), |last| last == step)?;

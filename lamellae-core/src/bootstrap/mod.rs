@@ -5,12 +5,14 @@ mod pmi;
 mod pmix;
 mod threads;
 
-pub use pmi::{Pmi, PmiLine};
+pub use pmi::Pmi;
+#[doc(hidden)]
+pub use pmi::PmiLine;
 #[cfg(feature = "pmix")]
 pub use pmix::Pmix;
 pub use threads::Threads;
 
-use crate::{Error, Pe, Result};
+use crate::{Error, Hosts, Pe, Result};
 
 /// A slow channel between all the PEs of a job, supplied by whoever started them.
 pub trait Bootstrap: Send + Sync {
@@ -26,6 +28,12 @@ pub trait Bootstrap: Send + Sync {
 
     /// Asks for the whole job to be ended with `status`, and for `message` to be shown. It may return before that.
     fn abort(&self, status: u8, message: &str);
+
+    /// Which PEs share a host, if that is known already. It saves [`Hosts::discover`] an exchange, so every PE must give
+    /// the same answer.
+    fn hosts(&self) -> Option<&Hosts> {
+        None
+    }
 
     /// The launcher's name for the job. A transport puts it in the names of files that it makes, so that the launcher
     /// can remove those of a PE that was killed.

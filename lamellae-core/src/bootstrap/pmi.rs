@@ -13,6 +13,7 @@ use crate::{Bootstrap, Error, Pe, Result};
 
 /// One line of the protocol: `cmd=NAME key=value ...`.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct PmiLine<'a>(pub &'a str);
 
 impl<'a> PmiLine<'a> {

@@ -1,5 +1,6 @@
 //! Checks of messages, sleeping and collectives.
 
+use std::mem::ManuallyDrop;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -107,7 +108,9 @@ pub(super) fn barrier(rig: &Rig<'_>) -> Result<bool> {
 }
 
 pub(super) fn own_collectives(rig: &Rig<'_>) -> Result<bool> {
-    let Some(mut group) = rig.transport.open_collectives(&Vec::from_iter(0..rig.pes))? else { return Ok(false) };
+    let Some(group) = rig.transport.open_collectives(&Vec::from_iter(0..rig.pes))? else { return Ok(false) };
+    // Peers may be reading it until the barrier below, so a failure leaks it.
+    let mut group = ManuallyDrop::new(group);
     let keys = rig.allgather(&group.key())?;
     // SAFETY: these are the members' own keys, and each keeps its group until the barrier below.
     unsafe { group.connect(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>()) }?;
@@ -132,5 +135,6 @@ pub(super) fn own_collectives(rig: &Rig<'_>) -> Result<bool> {
         }
     }
     rig.transport.barrier()?;
+    drop(ManuallyDrop::into_inner(group));
     Ok(true)
 }

@@ -100,7 +100,11 @@ impl Rig<'_> {
 
     /// Runs `check` on a fresh symmetric segment.
     fn symmetric(&self, len: usize, check: impl FnOnce(&[RemoteSegment]) -> Result<()>) -> Result<bool> {
-        self.share(&self.transport.create_symmetric(len, &Vec::from_iter(0..self.pes))?, check)
+        self.share(&self.transport.create_symmetric(len, &Vec::from_iter(0..self.pes))?, |parts| {
+            // The checks' unsafe calls count on this, and the transport may be a broken one.
+            assert!(parts.iter().all(|part| part.len >= len), "a segment is shorter than was asked for");
+            check(parts)
+        })
     }
 
     fn put(&self, target: &RemoteSegment, offset: usize, bytes: &[u8]) -> Result<()> {

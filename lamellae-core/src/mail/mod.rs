@@ -124,3 +124,9 @@ impl Mailbox {
         self.due.insert(0, (pe, lane));
     }
 }
+
+impl std::fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Mailbox").field("window", &self.window).finish_non_exhaustive()
+    }
+}

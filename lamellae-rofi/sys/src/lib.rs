@@ -8,7 +8,13 @@ use std::sync::OnceLock;
 /// The library that ROFI is built on.
 pub use lamellae_libfabric_sys as libfabric;
 
-#[allow(missing_docs, non_camel_case_types, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(
+    missing_debug_implementations,
+    missing_docs,
+    non_camel_case_types,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }

@@ -5,7 +5,13 @@
 
 use std::sync::OnceLock;
 
-#[allow(missing_docs, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks)]
+#[allow(
+    missing_debug_implementations,
+    missing_docs,
+    nonstandard_style,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }

@@ -1,9 +1,13 @@
 //! Messages and tasks that are awaited together.
 
+use std::cell::Cell;
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::Context;
 
 use parking_lot::Mutex;
 
@@ -11,7 +15,8 @@ use super::calls::{Expectant, Fill};
 use super::wire::{CALL, tag};
 use super::{Am, table};
 use crate::error::ThinResult;
-use crate::progress::{Cue, Duty, catching};
+use crate::progress::{Cue, Duty, catching_task};
+use crate::runtime::Runtime;
 use crate::{Error, Pending, Result, Team};
 
 /// Messages and tasks that can be waited for apart from all other traffic, and without the other PEs taking part.
@@ -32,13 +37,27 @@ use crate::{Error, Pending, Result, Team};
 /// # Ok::<(), lamellae::Error>(()) }).unwrap();
 /// ```
 #[derive(Clone)]
-pub struct TaskGroup(Arc<Tally>);
+#[must_use]
+pub struct TaskGroup(Arc<Generations>);
+
+/// New members join one of two tallies, and a waiter sends them to the other so that the first can drain.
+struct Generations {
+    tallies: [Arc<Tally>; 2],
+    /// Its lowest bit picks the tally. It goes up by one, under the lock, only when the other is seen to be empty.
+    number: AtomicUsize,
+    turning: Mutex<()>,
+}
 
 struct Tally {
     team: Team,
     unfinished: AtomicUsize,
-    /// The first failure since the last wait.
-    failure: Mutex<Option<Error>>,
+    /// The first failure since the last wait, in either tally.
+    failure: Arc<Mutex<Option<Error>>>,
+}
+
+thread_local! {
+    /// The address of the tally of the task that this thread is polling.
+    static PARENT: Cell<usize> = const { Cell::new(0) };
 }
 
 impl Tally {
@@ -47,6 +66,23 @@ impl Tally {
             self.failure.lock().get_or_insert(error);
         }
         self.unfinished.fetch_sub(1, Release);
+    }
+
+    /// Runs a member, so that whatever it adds to the group joins this tally.
+    async fn run(&self, task: impl Future<Output = ()>) -> Result<()> {
+        struct Restore(usize);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                PARENT.set(self.0);
+            }
+        }
+
+        let mut task = pin!(task);
+        let poll = |cx: &mut Context<'_>| {
+            let _restore = Restore(PARENT.replace(std::ptr::from_ref(self).addr()));
+            task.as_mut().poll(cx).map(Ok)
+        };
+        poll_fn(poll).await
     }
 }
 
@@ -58,7 +94,8 @@ impl Fill for Tally {
 
 impl Drop for Tally {
     fn drop(&mut self) {
-        if let Some(error) = self.failure.get_mut().take() {
+        let failure = self.failure.lock().take();
+        if let Some(error) = failure {
             self.team.rt.fail(error);
         }
     }
@@ -67,7 +104,9 @@ impl Drop for Tally {
 impl Team {
     /// Makes an empty group, whose messages go to PEs of this team. It is not collective.
     pub fn task_group(&self) -> TaskGroup {
-        TaskGroup(Arc::new(Tally { team: self.clone(), unfinished: 0.into(), failure: Mutex::default() }))
+        let failure = Arc::<Mutex<_>>::default();
+        let tally = |()| Arc::new(Tally { team: self.clone(), unfinished: 0.into(), failure: failure.clone() });
+        TaskGroup(Arc::new(Generations { tallies: [(); 2].map(tally), number: 0.into(), turning: Mutex::new(()) }))
     }
 }
 
@@ -75,8 +114,9 @@ impl TaskGroup {
     /// [Sends](Team::send) `message` as a member of the group. Its output is dropped.
     #[inline]
     pub fn send<A: Am>(&self, pe: usize, message: A) -> Result<()> {
-        let (rt, pe) = (&self.0.team.rt, self.0.team.to_world(pe)?);
-        let ticket = rt.ams.calls.lock().issue(Expectant::Pending(self.0.clone()));
+        let tally = self.tally();
+        let (rt, pe) = (self.rt(), tally.team.to_world(pe)?);
+        let ticket = rt.ams.calls.lock().issue(Expectant::Pending(tally.clone()));
         /// Takes a message that was not sent, because of an error or a panic in its encoder, out of the group again.
         struct Unsent<'a>(&'a Tally, u64);
         impl Drop for Unsent<'_> {
@@ -86,8 +126,8 @@ impl TaskGroup {
             }
         }
 
-        self.0.unfinished.fetch_add(1, Relaxed);
-        let unsent = Unsent(&self.0, ticket);
+        tally.unfinished.fetch_add(1, Relaxed);
+        let unsent = Unsent(tally, ticket);
         rt.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), &message)?;
         std::mem::forget(unsent);
         Ok(())
@@ -95,46 +135,69 @@ impl TaskGroup {
 
     /// [Spawns](crate::World::spawn) `future` as a member of the group.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) -> Result<()> {
-        let (rt, tally) = (&self.0.team.rt, self.0.clone());
+        let (rt, tally) = (self.rt(), self.tally().clone());
         rt.engine.check()?;
         tally.unfinished.fetch_add(1, Relaxed);
         rt.tasks.spawn(Duty::Work, async move {
-            let panicked = |message| Error::Panicked { pe: tally.team.rt.me, what: "a task".into(), message };
-            tally.finish(catching(future).await.map_err(panicked));
+            tally.finish(catching_task(tally.team.rt.me, tally.run(future)).await);
         });
         Ok(())
     }
 
-    /// Waits until no member is unfinished, and returns the first failure among them. The group can then be used again.
+    /// Waits for the members so far, and for those that its tasks add in turn, and returns the first failure among them. A
+    /// steady stream of new members from elsewhere does not hold it up. The group can then be used again.
     #[track_caller]
     pub fn wait(&self) -> Result<()> {
-        self.0.team.rt.wait("wait", self.finished())
+        self.rt().wait("wait", self.finished(|| self.describe()))
     }
 
     /// Starts a [`wait`](Self::wait).
     #[track_caller]
     pub fn wait_async(&self) -> Pending<()> {
         let group = self.clone();
-        Pending::watch(&self.0.team.rt, async move { group.finished().await })
+        Pending::watch(self.rt(), async move { group.finished(|| group.describe()).await })
     }
 
-    async fn finished(&self) -> Result<()> {
-        let describe = || format!("for {} member(s) of a task group", self.unfinished());
-        self.0.team.rt.until(Cue::Event, describe, || Ok((self.unfinished() == 0).then_some(()))).await?;
-        self.take_failure()
+    /// Waits until each tally has been empty at some moment since now.
+    pub(crate) async fn finished(&self, describe: impl Fn() -> String) -> Result<()> {
+        let Generations { tallies, number, turning } = &*self.0;
+        let mut goal = None;
+        let has_drained = || {
+            let (_turning, mut now) = (turning.lock(), number.load(Relaxed));
+            let goal = *goal.get_or_insert(now + 2);
+            while now < goal && tallies[(now + 1) % 2].unfinished.load(Acquire) == 0 {
+                now += 1;
+                number.store(now, Relaxed);
+            }
+            Ok((now >= goal).then_some(()))
+        };
+        self.rt().until(Cue::Event, describe, has_drained).await?;
+        tallies[0].failure.lock().take().map_or_else(|| self.rt().engine.check(), Err)
     }
 
-    pub(crate) fn unfinished(&self) -> usize {
-        self.0.unfinished.load(Acquire)
+    /// The tally that a new member joins.
+    #[inline]
+    fn tally(&self) -> &Arc<Tally> {
+        let Generations { tallies, number, .. } = &*self.0;
+        let inherited = tallies.iter().find(|tally| Arc::as_ptr(tally).addr() == PARENT.get());
+        inherited.unwrap_or_else(|| &tallies[number.load(Relaxed) % 2])
     }
 
-    pub(crate) fn take_failure(&self) -> Result<()> {
-        self.0.failure.lock().take().map_or_else(|| self.0.team.rt.engine.check(), Err)
+    fn rt(&self) -> &Runtime {
+        &self.0.tallies[0].team.rt
+    }
+
+    fn unfinished(&self) -> usize {
+        self.0.tallies.iter().map(|tally| tally.unfinished.load(Relaxed)).sum()
+    }
+
+    fn describe(&self) -> String {
+        format!("for {} member(s) of a task group", self.unfinished())
     }
 }
 
 impl fmt::Debug for TaskGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TaskGroup").field("unfinished", &self.0.unfinished).finish()
+        f.debug_struct("TaskGroup").field("unfinished", &self.unfinished()).finish()
     }
 }

@@ -119,12 +119,7 @@ impl Team {
     /// Starts a [`call`](Self::call). Calls are packed together as [sends](Self::send) are.
     #[track_caller]
     pub fn call_async<A: Am>(&self, pe: usize, message: A) -> Pending<A::Output> {
-        self.call_borrowed(pe, &message)
-    }
-
-    #[track_caller]
-    fn call_borrowed<A: Am>(&self, pe: usize, message: &A) -> Pending<A::Output> {
-        Pending::start(|| self.rt.start_call(self.to_world(pe)?, message))
+        Pending::start(|| self.rt.start_call(self.to_world(pe)?, &message))
     }
 
     /// Runs `message` on every PE of the team, and returns their outputs in order, or the first error.
@@ -137,7 +132,8 @@ impl Team {
     /// Starts a [`call_all`](Self::call_all).
     #[track_caller]
     pub fn call_all_async<A: Am>(&self, message: A) -> Pending<Vec<A::Output>> {
-        let calls: Vec<_> = (0..self.num_pes()).map(|pe| self.call_borrowed(pe, &message)).collect();
+        let start = |&pe| Pending::start(|| self.rt.start_call(pe, &message));
+        let calls: Vec<_> = self.state().levels.all.pes.iter().map(start).collect();
         Pending::watch(&self.rt, async {
             let mut outputs = Vec::with_capacity(calls.len());
             for call in calls {

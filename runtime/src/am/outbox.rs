@@ -9,11 +9,11 @@ use serde::Serialize;
 use super::frame::Frame;
 use super::wire::{NO_RUN, REPLY};
 use crate::error::ThinResult;
-use crate::objects::is_encoding;
 use crate::observe::Flow;
-use crate::progress::{Claimed, Cue, IN_ENCODER, Mode, ThreadState, may_wait};
+use crate::progress::{Claimed, Cue, IN_ENCODER, Mode, is_encoding, may_wait};
 use crate::runtime::Runtime;
 use crate::team::list_pes;
+use crate::threads::ThreadState;
 use crate::{Error, Result};
 
 /// An application's send waits while the backlog is longer than this.

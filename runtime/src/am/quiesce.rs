@@ -1,7 +1,6 @@
 //! Detecting that no message, handler or task is left anywhere.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use crate::progress::{Cue, Duty};
 use crate::team::{Call, Turn};
@@ -34,9 +33,7 @@ impl Turn<'_> {
             let mut counts = [rt.engine.finished.load(SeqCst), rt.engine.created.load(SeqCst)];
             self.all_reduce_slice(call, None, &mut counts, &Sum).await?;
             if counts[0] != counts[1] {
-                // Asking less often as time goes by keeps a long wait cheap, and makes it little longer.
-                let time = ((rt.transport.now() - began) / 32).min(Duration::from_millis(20));
-                rt.pause(time, || format!("in `{}` for handlers on other PEs", call.name)).await?;
+                rt.back_off(began, || format!("in `{}` for handlers on other PEs", call.name)).await?;
             } else if last.replace(counts) == Some(counts) {
                 let (pe, nanos) = (rt.me, (rt.transport.now() - began).as_nanos() as u64);
                 tracing::debug!(target: "lamellae::quiesce", pe, call = call.name, nanos, "no work is left");

@@ -58,6 +58,7 @@ use crate::{Element, Result, Team};
 ///
 /// This is a handle: clone it, or send it to the team's members inside a message. The memory is freed when the last
 /// handle anywhere has gone.
+#[must_use]
 pub struct Array<T, M = Atomic> {
     view: View<T>,
     mode: PhantomData<fn() -> M>,

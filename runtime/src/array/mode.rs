@@ -1,7 +1,5 @@
 //! Who may touch an array's elements, and how that changes.
 
-use std::time::Duration;
-
 use super::Array;
 use crate::team::{Call, Private, Turn, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum};
@@ -150,8 +148,7 @@ impl Turn<'_> {
             if self.has_sole_handles(call, shard).await? {
                 break;
             }
-            let time = ((rt.transport.now() - began) / 32).min(Duration::from_millis(20));
-            rt.pause(time, || "in `into_mode` for operations on the array to finish".into()).await?;
+            rt.back_off(began, || "in `into_mode` for operations on the array to finish".into()).await?;
         }
         // A PE that is done may send its new handle at once, so every PE has to expect the new mode first.
         shard.set_rules(N::rules(Private));

@@ -19,8 +19,31 @@ use crate::{Result, Team};
 /// It dereferences to the value of the PE that it is on. Put it in an [active message](crate::Am), and the handler sees
 /// the target's value; `T` itself never travels. All the values are dropped once no PE has a handle and none is in
 /// flight. Dropping a handle never blocks.
+///
+/// ```
+/// use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+///
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Hit(lamellae::Darc<AtomicUsize>);
+///
+/// impl lamellae::Am for Hit {
+///     type Output = ();
+///
+///     async fn run(self, _: &lamellae::World) {
+///         self.0.fetch_add(1, Relaxed); // the target's counter
+///     }
+/// }
+///
+/// # lamellae::run(|world| {
+/// let hits = world.darc(AtomicUsize::new(0))?;
+/// world.send_all(Hit(hits.clone()))?;
+/// world.quiesce()?;
+/// assert_eq!(hits.load(Relaxed), world.num_pes());
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
 #[derive(Serialize, Deserialize)]
 #[serde(transparent, bound(serialize = "", deserialize = "T: 'static"))]
+#[must_use]
 pub struct Darc<T>(Handle<Own<T>>);
 
 /// Keeps a handle to one of the runtime's own objects from being decoded as a `Darc`.

@@ -25,6 +25,7 @@ use crate::{Pending, ReadGuard, Result, Team, WriteGuard};
 /// ```
 #[derive(Serialize, Deserialize)]
 #[serde(transparent, bound(serialize = "", deserialize = "T: 'static"))]
+#[must_use]
 pub struct RwDarc<T>(Handle<Locked<T>>);
 
 struct Locked<T> {

@@ -15,6 +15,7 @@ use crate::{Am, Error, Pending, Result, World};
 /// A reference to a [`Darc`] that does not keep it alive, for breaking cycles. It can travel in messages.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
+#[must_use]
 pub struct WeakDarc<T> {
     id: ObjectId,
     /// The PE whose lease is the last to end.

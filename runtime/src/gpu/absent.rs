@@ -43,7 +43,7 @@ impl Gpu {
         Err(Error::Decode("it is for a GPU, and this build has no `gpu` feature".into()))
     }
 
-    pub(crate) fn is_device_memory(_: &Value) -> bool {
+    pub(crate) fn is_device_memory(&self, _: &Value) -> bool {
         false
     }
 

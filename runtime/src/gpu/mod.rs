@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use lamellae_core::{Completion, Pe};
 use lamellae_gpu::{CopyEngine, DeviceHeap, Options};
-pub use lamellae_gpu::{CopyStats, Device, DevicePtr, Kernel, Stream, Vendor};
+pub use lamellae_gpu::{CopyStats, Device, DevicePtr, Kernel, Memory, Pinned, Stream, Vendor};
 use parking_lot::Mutex;
 pub use part::DevicePart;
 use pieces::Pieces;
@@ -101,7 +101,7 @@ impl Gpu {
     }
 
     /// Whether transfers of the GPU's can refer to this value of an object.
-    pub(crate) fn is_device_memory(value: &Value) -> bool {
+    pub(crate) fn is_device_memory(&self, value: &Value) -> bool {
         value.is::<region::DeviceBlock>()
     }
 

@@ -20,6 +20,7 @@ use crate::{Context, Element, Error, Pending, Result};
 /// [on your stream](Self::on). An index out of range is an error, and touches nothing. None of these calls runs handlers,
 /// and a handler may make any of them.
 #[derive(Clone, Copy)]
+#[must_use]
 pub struct DevicePart<'a, T> {
     region: &'a DeviceRegion<T>,
     rank: usize,

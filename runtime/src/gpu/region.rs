@@ -61,6 +61,7 @@ impl Drop for DeviceBlock {
 /// A reference to it is [`Data`](crate::Data), so [`broadcast`](Team::broadcast), [`all_reduce`](Team::all_reduce) and the
 /// other collectives take it. They go through host memory, and do not wait for your kernels.
 #[derive(Clone)]
+#[must_use]
 pub struct DeviceRegion<T> {
     pub(super) block: Handle<DeviceBlock>,
     /// In bytes. The elements lie inside the block.

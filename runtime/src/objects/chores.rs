@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 
 use super::{Object, ObjectId, Objects, children};
 use crate::Result;
-use crate::gpu::Gpu;
 use crate::progress::{Control, Engine, Inside, Place};
 use crate::runtime::Runtime;
 
@@ -99,7 +98,8 @@ impl Runtime {
         for chore in std::iter::from_fn(|| self.objects.chores.queue.pop()).take(4096) {
             match &chore {
                 Chore::Release(object, _) => {
-                    releases[usize::from(object.value.get().is_some_and(Gpu::is_device_memory))].push(chore);
+                    let on_device = object.value.get().is_some_and(|value| self.gpu.is_device_memory(value));
+                    releases[usize::from(on_device)].push(chore);
                 }
                 _ => chores.push(chore),
             }

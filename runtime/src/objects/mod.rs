@@ -21,11 +21,11 @@ use chores::{Chore, Chores};
 pub(crate) use handle::Handle;
 use lamellae_core::Pe;
 use parking_lot::Mutex;
-pub(crate) use table::{Exports, Imports, Recipients, is_encoding};
+pub(crate) use table::{Exports, Imports, Recipients};
 
 use crate::codec::take;
+use crate::members::Members;
 use crate::progress::{Control, Engine};
-use crate::team::Members;
 use crate::{Error, Result};
 
 /// The scope that made an object (a team, or a PE) and its number there. An id is never reused.

@@ -14,18 +14,12 @@ use super::{Lease, Objects};
 use crate::Result;
 use crate::codec::{take, take_slice};
 use crate::error::ThinResult;
+use crate::members::Members;
+use crate::progress::ENCODING;
 use crate::runtime::Runtime;
-use crate::team::Members;
 
 thread_local! {
-    static ENCODING: Cell<*mut Exports> = const { Cell::new(std::ptr::null_mut()) };
     static DECODING: Cell<*const Imports<'static>> = const { Cell::new(std::ptr::null()) };
-}
-
-/// Whether this thread is inside a `Serialize` that the runtime called.
-#[inline]
-pub(crate) fn is_encoding() -> bool {
-    !ENCODING.get().is_null()
 }
 
 /// The PEs that will each decode a frame once.
@@ -52,7 +46,7 @@ pub(crate) struct Exports {
 }
 
 /// While this lives, handles that this thread serializes go into a table.
-pub(crate) struct Encoding<'a>(*mut Exports, PhantomData<&'a mut Exports>);
+pub(crate) struct Encoding<'a>(*mut (), PhantomData<&'a mut Exports>);
 
 impl Drop for Encoding<'_> {
     #[inline]
@@ -74,7 +68,7 @@ impl Exports {
     /// The guard must be dropped, not forgotten.
     #[inline]
     pub(crate) fn collect(&mut self) -> Encoding<'_> {
-        Encoding(ENCODING.replace(self), PhantomData)
+        Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
     }
 
     /// Counts the exports, empties the table, and returns its bytes, which must reach every recipient.
@@ -109,7 +103,7 @@ impl Exports {
 #[inline]
 pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
     // SAFETY: a non-null pointer is to a table that a live `Encoding` on this thread borrows exclusively.
-    let Some(exports) = (unsafe { ENCODING.get().as_mut() }) else {
+    let Some(exports) = (unsafe { ENCODING.get().cast::<Exports>().as_mut() }) else {
         return Err("a Lamellae handle can be serialized only as part of an active message or a collective".into());
     };
     let recent = exports.leases.iter().enumerate().rev().take(8).find(|(_, known)| Arc::ptr_eq(known, lease));

@@ -1,4 +1,4 @@
-//! Waiting, waking, tasks and threads. What one pass of progress does is decided above, in `runtime`.
+//! Waiting, waking and tasks. What one pass of progress does is decided above, in `runtime`.
 
 mod backoff;
 mod claim;
@@ -9,7 +9,6 @@ mod post;
 mod service;
 mod stall;
 mod tasks;
-mod threads;
 mod tickets;
 mod wait;
 
@@ -18,10 +17,9 @@ pub(crate) use claim::{Claim, Claimed};
 pub(crate) use engine::{DROVE_TRANSPORT, Engine, RAN_HANDLERS};
 pub use pending::Pending;
 pub(crate) use pending::{Filler, Slot};
-pub(crate) use place::{IN_ENCODER, Inside, Place, check_may_wait, in_handler, may_wait};
+pub(crate) use place::{ENCODING, IN_ENCODER, Inside, Place, check_may_wait, in_handler, is_encoding, may_wait};
 pub(crate) use post::{Control, Post};
 pub(crate) use stall::Stalls;
-pub(crate) use tasks::{Duty, PANIC_SITE, Tasks, catching, panic_message, take_message};
-pub(crate) use threads::{ThreadState, Threads};
+pub(crate) use tasks::{Duty, PANIC_SITE, Tasks, catching, catching_task, panic_message, take_message};
 pub(crate) use tickets::Tickets;
 pub(crate) use wait::{Cue, DOZE, Mode, STEP, Unwinding};

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 
 use super::stall::{Stopwatch, is_in_program};
-use super::{Duty, Inside, Place, catching};
+use super::{Duty, Inside, Place, catching_task};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
@@ -88,6 +88,15 @@ impl<T> Drop for Slot<T> {
 ///
 /// The operation goes on if this is dropped. If it then ends in a panic or a mismatch, nobody is left to handle that,
 /// so the job ends.
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let sum = world.all_reduce_async(1usize, lamellae::Sum); // both are under way
+/// let names = world.all_gather_value_async(format!("PE {}", world.my_pe()));
+/// assert_eq!(sum.wait()?, world.num_pes());
+/// assert_eq!(world.block_on(async { names.await })??[0], "PE 0");
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
 #[must_use = "await it or call `wait` to learn whether the operation succeeded"]
 pub struct Pending<T> {
     state: State<T>,
@@ -165,13 +174,12 @@ impl<T> Pending<T> {
         let slot = Slot::new(rt, filler);
         let (shared, mut stopwatch) = (slot.clone(), Stopwatch::new(Location::caller()));
         rt.tasks.spawn(duty, async move {
-            let mut future = pin!(catching(future));
+            let mut future = pin!(catching_task(shared.rt.me, future));
             let outcome = poll_fn(|cx| match filler {
                 Filler::Operation => stopwatch.poll(&shared.rt, cx, |cx| future.as_mut().poll(cx)),
                 _ => future.as_mut().poll(cx),
             });
-            let panicked = |message| Err(Error::Panicked { pe: shared.rt.me, what: "a task".into(), message });
-            shared.fill(outcome.await.unwrap_or_else(panicked).map_err(|error| shared.rt.engine.explain(error)));
+            shared.fill(outcome.await.map_err(|error| shared.rt.engine.explain(error)));
         });
         Self::slot(slot)
     }
@@ -182,16 +190,15 @@ impl<T> Pending<T> {
     where
         T: Send + 'static,
     {
-        let (pe, mut future) = (rt.me, Box::pin(catching(future)));
-        let panicked = move |message| Err(Error::Panicked { pe, what: "a task".into(), message });
+        let mut future = Box::pin(catching_task(rt.me, future));
         // The future sends as a handler does, without waiting, so this is what holds back a flood of them.
         if let Err(error) = rt.ensure_room() {
             return Self::ready(Err(error.into()));
         }
         let _inside = Inside::new(Place::Handler);
         match future.as_mut().poll(&mut Context::from_waker(&rt.waker)) {
-            Poll::Ready(result) => Self::finished(rt, result.unwrap_or_else(panicked)),
-            Poll::Pending => Self::spawn(rt, Duty::Work, async move { future.await.unwrap_or_else(panicked) }),
+            Poll::Ready(result) => Self::finished(rt, result),
+            Poll::Pending => Self::spawn(rt, Duty::Work, future),
         }
     }
 

@@ -17,6 +17,14 @@ pub(crate) enum Place {
 thread_local! {
     /// How deep the thread is in each kind of place.
     static DEPTH: [Cell<u32>; 3] = const { [const { Cell::new(0) }; 3] };
+    /// The table of handles of the message that the thread is encoding, if it is. Only `objects` writes or follows it.
+    pub(crate) static ENCODING: Cell<*mut ()> = const { Cell::new(std::ptr::null_mut()) };
+}
+
+/// Whether this thread is inside a `Serialize` that the runtime called.
+#[inline]
+pub(crate) fn is_encoding() -> bool {
+    !ENCODING.get().is_null()
 }
 
 /// The thread is in a [`Place`] while this lives.
@@ -41,7 +49,7 @@ impl Drop for Inside {
 #[inline]
 fn forbidden() -> Option<&'static str> {
     match DEPTH.with(|depth| (depth[0].get(), depth[1].get(), depth[2].get())) {
-        _ if crate::objects::is_encoding() => Some(IN_ENCODER),
+        _ if is_encoding() => Some(IN_ENCODER),
         (0, 0, 0) => None,
         (_, _, 1..) => Some("inside a collective's operator or `Deserialize`; do it before or after the collective"),
         (0, ..) => {

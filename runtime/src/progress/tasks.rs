@@ -11,9 +11,11 @@ use std::task::{Poll, Waker};
 
 use async_task::Runnable;
 use crossbeam_queue::SegQueue;
+use lamellae_core::Pe;
 use parking_lot::Mutex;
 
 use super::{Engine, Inside, Place};
+use crate::{Error, Result};
 
 /// Who waits for a task.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,6 +131,11 @@ pub(crate) async fn catching<T>(future: impl Future<Output = T>) -> Result<T, St
         catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Poll::Ready(Err(take_message(panic))))
     })
     .await
+}
+
+/// Awaits a task of `pe`, and turns a panic in it into an error.
+pub(crate) async fn catching_task<T>(pe: Pe, task: impl Future<Output = Result<T>>) -> Result<T> {
+    catching(task).await.unwrap_or_else(|message| Err(Error::Panicked { pe, what: "a task".into(), message }))
 }
 
 thread_local! {

@@ -210,6 +210,12 @@ impl Runtime {
         Poll::Pending
     }
 
+    /// Pauses between the rounds of a wait that `began` then. Asking less often as time goes by keeps a long wait cheap,
+    /// and makes it little longer.
+    pub(crate) async fn back_off(&self, began: Duration, describe: impl Fn() -> String) -> Result<()> {
+        self.pause(((self.transport.now() - began) / 32).min(Duration::from_millis(20)), describe).await
+    }
+
     /// Lets at least one pass of progress, and at least `time`, go by.
     pub(crate) async fn pause(&self, time: Duration, describe: impl Fn() -> String) -> Result<()> {
         let (end, mut first) = (self.transport.now() + time, true);

@@ -107,7 +107,7 @@ impl World {
 #[non_exhaustive]
 pub enum Signal {
     /// Stores this value.
-    Set(u64),
+    Store(u64),
     /// Adds this value.
     Add(u64),
 }
@@ -167,7 +167,7 @@ impl<T: Element> Part<'_, T> {
     fn signal(self, signals: Part<'_, u64>, index: usize, signal: Signal) -> Result<()> {
         self.block.rt.fence(self.stream()?)?;
         match signal {
-            Signal::Set(value) => signals.store(index, value),
+            Signal::Store(value) => signals.store(index, value),
             Signal::Add(value) => signals.add(index, value),
         }
     }

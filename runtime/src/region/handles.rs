@@ -27,14 +27,26 @@ use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 /// ```
 #[derive(Clone, Serialize)]
 #[serde(transparent, bound = "")]
+#[must_use]
 pub struct SharedRegion<T>(pub(super) Window<T>);
 
 /// Memory on one PE that any PE can reach. Make one with [`World::one_sided_region`](crate::World::one_sided_region).
 ///
 /// This is a handle: clone it, or send it to any PE inside a message. The memory is freed when the last handle anywhere,
 /// in flight or not, has gone.
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let mine = world.one_sided_region::<u32>(2)?;
+/// mine.local()?.put(0, &[7, 8])?;
+/// world.quiet()?;
+/// let first = world.broadcast_value(0, Some(mine))?; // PE 0's handle
+/// assert_eq!(first.part().to_vec()?, [7, 8]);
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
 #[derive(Clone, Serialize)]
 #[serde(transparent, bound = "")]
+#[must_use]
 pub struct OneSidedRegion<T>(pub(super) Window<T>);
 
 macro_rules! region {

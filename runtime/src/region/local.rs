@@ -15,6 +15,7 @@ use crate::{AtomicElement, Element, Pending, Result};
 
 /// The elements that this PE has of a region. It is a [`Part`] that can also be waited on.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Local<'a, T>(Part<'a, T>);
 
 impl<'a, T> Deref for Local<'a, T> {

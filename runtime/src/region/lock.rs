@@ -42,8 +42,20 @@ impl Access {
 ///
 /// It guards whatever the program agrees that it does, usually parts of regions. It is not re-entrant. This is a handle:
 /// clone it, or send it to the team's members inside a message.
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let (lock, total) = (world.distributed_lock()?, world.region::<usize>(1)?);
+/// let guard = lock.lock()?;
+/// total.at(0).put_value(0, total.at(0).get_value(0)? + 1)?;
+/// guard.unlock()?;
+/// world.barrier()?;
+/// assert_eq!(total.at(0).get_value(0)?, world.num_pes());
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
+#[must_use]
 pub struct DistributedLock(SharedRegion<u64>);
 
 /// The holding of a [`DistributedLock`]. Releasing it first completes this PE's puts and atomics, so the next holder

@@ -22,6 +22,7 @@ use crate::{Context, Element, Error, Pending, Result};
 /// write is no undefined behaviour, but may tear a value; [atomics](Self::fetch_add) never tear. An index out of range
 /// is an error, and touches nothing. None of these calls runs handlers, and a handler may make any of them.
 #[derive(Clone, Copy)]
+#[must_use]
 pub struct Part<'a, T> {
     pub(super) block: &'a Handle<Block>,
     /// The index of the route in the pool, if there is such a route.

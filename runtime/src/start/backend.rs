@@ -11,7 +11,7 @@ use crate::{Backend, Error, Result};
 #[cfg(feature = "shmem")]
 fn shmem_options(settings: &Settings) -> lamellae_shmem::Options {
     let mut options = lamellae_shmem::Options::default();
-    options.queue_bytes = settings.queue_size;
+    options.queue_size = settings.queue_size;
     options
 }
 
@@ -26,10 +26,47 @@ pub(super) fn open_local(pes: usize, settings: &Settings) -> Result<Vec<Arc<dyn 
     (0..pes).map(|_| open(&lamellae_core::bootstrap::Threads::group(1)[0], settings)).collect()
 }
 
+/// A bootstrap that has the hosts already, so that no transport asks every PE for them again.
+struct Located<'a> {
+    bootstrap: &'a dyn Bootstrap,
+    hosts: Hosts,
+}
+
+impl Bootstrap for Located<'_> {
+    fn rank(&self) -> usize {
+        self.bootstrap.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.bootstrap.size()
+    }
+
+    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> lamellae_core::Result<Vec<Vec<u8>>> {
+        self.bootstrap.allgather(mine, idle)
+    }
+
+    fn abort(&self, status: u8, message: &str) {
+        self.bootstrap.abort(status, message);
+    }
+
+    fn hosts(&self) -> Option<&Hosts> {
+        Some(&self.hosts)
+    }
+
+    fn job_name(&self) -> Option<&str> {
+        self.bootstrap.job_name()
+    }
+
+    fn finalize(&self) -> lamellae_core::Result<()> {
+        self.bootstrap.finalize()
+    }
+}
+
 /// The transport for a PE that is a process. Collective.
 pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc<dyn Transport>> {
     check_agreement(bootstrap, settings)?;
-    let hosts = Hosts::discover(bootstrap)?.num_hosts();
+    let located = Located { hosts: Hosts::discover(bootstrap)?, bootstrap };
+    let (bootstrap, hosts) = (&located, located.hosts.num_hosts());
     let backend = match settings.backend {
         Some(Backend::Local) if bootstrap.size() > 1 => {
             return Err(Error::Startup(
@@ -72,7 +109,7 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         Backend::Rofi => {
             let mut options = lamellae_rofi::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
-            (options.timeout, options.arena) = (settings.link_time, settings.rofi_arena);
+            (options.timeout, options.arena) = (Some(settings.link_time), settings.rofi_arena);
             with_shortcut(Arc::new(lamellae_rofi::Rofi::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[allow(unreachable_patterns, reason = "it depends on the features")]

@@ -10,6 +10,16 @@ use crate::{Backend, LogLevel};
 ///
 /// Each method stands for the environment variable that it names, and wins over it. Values are checked when the job
 /// starts.
+///
+/// ```
+/// use lamellae::{Backend, Builder, Sum};
+///
+/// # #[cfg(feature = "shmem")] {
+/// let pes = Builder::new().backend(Backend::Local).pes(3).run(|world| world.all_reduce(1, Sum))?;
+/// assert_eq!(pes, 3);
+/// # }
+/// # Ok::<(), lamellae::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder(pub(super) Overrides);

@@ -18,8 +18,9 @@ use lamellae_shmem::Shmem;
 use parking_lot::Mutex;
 
 pub(super) struct Hybrid {
-    near: Arc<Shmem>,
+    /// It has shared memory registered, so it must go first: here, in the relay, and in each context.
     far: Arc<dyn Transport>,
+    near: Arc<Shmem>,
     caps: Caps,
     /// The network's id of each segment, by its id in shared memory.
     registered: Mutex<BTreeMap<SegmentId, SegmentId>>,
@@ -100,11 +101,13 @@ unsafe impl CommMem for Hybrid {
     fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
         let keys = key.split_first().and_then(|(&len, keys)| keys.split_at_checked(len.into()));
         let (near, far) = keys.ok_or_else(|| Error::Corrupt("a segment's key is cut short".into()))?;
-        let direct = match self.near.attach(pe, near) {
+        let mapped = match self.near.attach(pe, near) {
             Err(Error::Unreachable(_)) => None,
-            mapped => mapped?.direct,
+            mapped => Some(mapped?),
         };
-        self.far.attach(pe, far).map(|far| RemoteSegment::new(pe, far.len, direct, far.route))
+        // The halves of a damaged key need not agree, and the length must hold for both ways to the memory.
+        let (direct, limit) = mapped.map_or((None, usize::MAX), |near| (near.direct, near.len));
+        self.far.attach(pe, far).map(|far| RemoteSegment::new(pe, far.len.min(limit), direct, far.route))
     }
 
     unsafe fn detach(&self, segment: &RemoteSegment) {
@@ -172,6 +175,7 @@ impl CommShutdown for Hybrid {
 struct HybridContext {
     near: Box<dyn Context>,
     far: Box<dyn Context>,
+    /// After `far`, whose registrations it outlasts.
     shmem: Arc<Shmem>,
     limit: usize,
     /// Flips with each message received, so that neither transport starves the other.

@@ -4,9 +4,9 @@ mod blocks;
 mod call;
 mod collectives;
 mod data;
+mod levels;
 mod mail;
 mod meet;
-mod members;
 mod ops;
 mod quick;
 mod relay;
@@ -16,6 +16,7 @@ mod turn;
 mod typed;
 mod values;
 mod vectors;
+mod world;
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,21 +27,23 @@ pub(crate) use call::{Call, type_digest, zero_sized};
 pub use data::{Data, DataMut, Element};
 pub(crate) use data::{Private, region_data};
 use lamellae_core::Transport;
+pub(crate) use levels::Levels;
 pub(crate) use mail::Mailbox;
-pub(crate) use members::{Levels, Members};
 pub use ops::{And, Max, Min, Op, Or, Product, Sum, Xor};
 use parking_lot::Mutex;
 pub(crate) use roll::{RollCalls, list_pes};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub(crate) use turn::Turn;
 pub(crate) use typed::bytes;
+pub use world::{Traffic, World};
 
 use crate::heap::Heap;
+use crate::members::Members;
 use crate::objects::{Handle, Imports};
 use crate::progress::{Control, check_may_wait, in_handler};
 use crate::runtime::Runtime;
 use crate::settings::Settings;
-use crate::{Error, Result, World};
+use crate::{Error, Result};
 
 /// One member's state of a team.
 pub(crate) struct TeamState {
@@ -89,6 +92,14 @@ impl TeamState {
 ///
 /// Every PE number given to a team, or to a region that it made, is a number in that team. Teams run their collectives
 /// independently of each other. A team is a handle: clone it, or send it to its own members inside a message.
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let parity = world.split(Some(world.my_pe() % 2), 0)?.expect("every PE gave a colour");
+/// assert_eq!(parity.my_pe(), world.my_pe() / 2);
+/// assert_eq!(parity.translate(0, world), Some(world.my_pe() % 2));
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
 #[derive(Clone)]
 pub struct Team {
     pub(crate) rt: Arc<Runtime>,

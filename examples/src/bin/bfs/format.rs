@@ -251,13 +251,13 @@ mod tests {
         }
     }
 
-    /// `FUZZ_ROUNDS` makes it run for longer.
+    /// `TEST_FUZZ=N` makes it run N times as long.
     #[test]
     fn damaged_lines_never_panic_or_invent_an_id() {
         let pieces =
             ["1", "23", "0", " ", "\t", ",", ";", "\"", "#", "%", ".0", "e+00", "-", "source", "to", "\u{e9}", "\0"];
         let pieces = [&pieces[..], &["18446744073709551615", "%%MatrixMarket matrix coordinate", "9 9 9"]].concat();
-        for seed in 0..std::env::var("FUZZ_ROUNDS").map_or(20_000, |rounds| rounds.parse().unwrap()) {
+        for seed in 0..20_000 * std::env::var("TEST_FUZZ").map_or(1, |factor| factor.parse().unwrap()) {
             let (mut random, mut preamble) = (fastrand::Rng::with_seed(seed), Preamble::default());
             for number in 1..5 {
                 let line: String = (0..random.usize(..8)).map(|_| pieces[random.usize(..pieces.len())]).collect();

@@ -168,3 +168,54 @@ fn a_task_group_waits_for_its_own_members_alone() {
         Ok(stuck.wait()?)
     });
 }
+
+#[test]
+fn a_task_group_waits_for_what_its_tasks_add_but_not_for_a_stream_of_others() {
+    type Count = std::sync::Arc<AtomicUsize>;
+
+    fn descend(group: lamellae::TaskGroup, left: usize, reached: Count) {
+        let member = group.clone();
+        let step = async move {
+            reached.fetch_add(1, SeqCst);
+            if left > 1 {
+                descend(member, left - 1, reached);
+            }
+        };
+        group.spawn(step).unwrap();
+    }
+
+    job(|world| {
+        let (group, reached) = (world.task_group(), Count::default());
+        descend(group.clone(), 500, reached.clone());
+        group.wait()?;
+        assert_eq!(reached.load(SeqCst), 500);
+
+        // Each member ends only once the next has joined, so the group is never empty.
+        let (joined, ended) = (Count::default(), Count::default());
+        let add = || {
+            let (number, joined, ended) = (joined.load(SeqCst), joined.clone(), ended.clone());
+            group.spawn(std::future::poll_fn(move |cx| {
+                if joined.load(SeqCst) <= number + 1 {
+                    cx.waker().wake_by_ref();
+                    return std::task::Poll::Pending;
+                }
+                ended.fetch_add(1, SeqCst);
+                std::task::Poll::Ready(())
+            }))
+        };
+        add()?;
+        joined.fetch_add(1, SeqCst);
+        let mut wait = group.wait_async();
+        world.block_on(std::future::poll_fn(|cx| {
+            if ended.load(SeqCst) + 1 == joined.load(SeqCst) {
+                assert!(joined.load(SeqCst) < 100, "the wait is starving");
+                add().unwrap();
+                joined.fetch_add(1, SeqCst);
+            }
+            std::pin::Pin::new(&mut wait).poll(cx)
+        }))??;
+        assert!(ended.load(SeqCst) >= 1);
+        joined.fetch_add(1, SeqCst);
+        Ok(group.wait()?)
+    });
+}

@@ -60,7 +60,7 @@ fn a_pe_reads_its_own_writes_and_hears_of_their_failures() {
         assert_eq!(world.call(next, Note(map.clone(), me))?.unwrap(), ["first", "handler"]);
         world.sync()?;
         map.update(Push, me, String::new())?;
-        assert_error!(map.flush(), Error::Panicked { .. }, "an empty word");
+        assert_error!(map.quiet(), Error::Panicked { .. }, "an empty word");
         assert_eq!((map.remove(me)?.map(|list| list.len()), map.remove(me)?, map.count()?), (Some(2), None, 0));
         Ok(())
     });

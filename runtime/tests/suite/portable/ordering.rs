@@ -98,7 +98,7 @@ fn signal(world: &World, on: bool) -> Result<usize> {
     for round in 1..=ROUNDS {
         let (target, payload) = (data.at(next), vec![round; 3000]);
         match (on, round % 2) {
-            (true, 0) => target.put_signal(0, &payload, flag.at(next), 0, Signal::Set(round))?,
+            (true, 0) => target.put_signal(0, &payload, flag.at(next), 0, Signal::Store(round))?,
             (true, _) => drop(target.put_signal_async(0, payload, flag.at(next), 0, Signal::Add(1))),
             (false, _) => {
                 drop(target.put_async(0, payload));

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use lamellae_core::Pe;
 use parking_lot::RwLock;
 
-use super::Claim;
 use crate::Result;
 use crate::am::Outbox;
 use crate::context::Stream;
 use crate::observe::{Flow, Flows};
+use crate::progress::Claim;
 use crate::runtime::Runtime;
 
 /// Everything in here is safe to use from any thread; it is merely fastest when one thread does.

@@ -6,8 +6,8 @@ use std::task::Poll;
 
 use lamellae_core::Collective;
 
+use super::{Call, spawn_collective};
 use crate::progress::{Duty, Filler, check_may_wait};
-use crate::team::{Call, spawn_collective};
 use crate::{Context, Pending, Result, Team};
 
 /// All the PEs of the job, and the calls that concern this PE as a whole.
