@@ -1,7 +1,9 @@
 //! The project's chores. Run them as `cargo xtask CHORE`.
 
+mod api;
 mod bench;
 mod gpu_bundle;
+mod layers;
 mod matrix;
 mod needs;
 mod row;
@@ -15,6 +17,8 @@ use anyhow::{Result, bail, ensure};
 const USAGE: &str = "\
 usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows whose names hold every WORD;
                                                    --install installs what is missing, --long adds the slow rows
+       cargo xtask api [--write]                   compare the public API with its listing in api/, or rewrite that
+       cargo xtask layers                          check the runtime's imports against docs/architecture.md
        cargo xtask bench shm|tcp [RUNS]            time the kernels beside MPI and OpenSHMEM
        cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
@@ -38,6 +42,9 @@ fn main() -> Result<()> {
         }
         ["bench", link @ ("shm" | "tcp")] => bench::run(link, 5),
         ["bench", link @ ("shm" | "tcp"), runs] => bench::run(link, runs.parse()?),
+        ["api"] => api::run(false),
+        ["api", "--write"] => api::run(true),
+        ["layers"] => layers::run(),
         ["setup", "rofi"] => setup::rofi(),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),
         ["gpu-bundle", folder] => gpu_bundle::run(folder),

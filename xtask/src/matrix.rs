@@ -1,5 +1,6 @@
 //! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
 
+use crate::api;
 use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX, VALGRIND};
 use crate::row::Row;
 
@@ -44,11 +45,12 @@ fn lints() -> Vec<Row> {
     };
     let mut rows = vec![
         Row::new("rustfmt", "cargo fmt --all --check"),
+        Row::new("imports follow the layers", "cargo xtask layers"),
         Row::new("clippy, default features", "cargo clippy -q --all-targets -- -D warnings"),
         Row::new("clippy, all features", "cargo clippy -q --workspace --all-features --all-targets -- -D warnings")
             .needs(&all),
-        Row::new("rustdoc", "RUSTDOCFLAGS='-D warnings' cargo doc -q --workspace --all-features --no-deps --lib")
-            .needs(&all),
+        Row::new("rustdoc", format!("RUSTDOCFLAGS='-D warnings' cargo {}", api::DOCUMENT)).needs(&all),
+        Row::new("the public API against its listing", "cargo xtask api").needs(api::NEEDS),
     ];
     rows.extend(NETWORKS.iter().map(|(feature, need)| alone(feature).needs(&[*need])));
     rows.push(Row::new(
@@ -63,7 +65,7 @@ fn lints() -> Vec<Row> {
 
 fn one_host(full: &Build) -> Vec<Row> {
     let plain = Build { features: String::new() };
-    let fuzzed = "cargo test -q --lib --test suite -- damaged only_what_was_encoded";
+    let fuzzed = "cargo test -q --lib --bin bfs --test suite -- damaged only_what_was_encoded";
     // The sparse arenas have to fit in valgrind's address space, and a leak check would read every page of them.
     let valgrind = "ulimit -v 33554432; \
         TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes --leak-check=no'";

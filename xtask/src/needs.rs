@@ -43,6 +43,11 @@ pub const NAMESPACES: Need = Need {
 };
 pub const HIP_HEADERS: Need =
     Need { probe: "echo '#include <hip/hip_version.h>' | cc -E -", packages: "libamdhip64-dev gcc", besides: "" };
+pub const API_TOOLCHAIN: Need = Need {
+    probe: "rustdoc --version | grep -F ' 1.95.'",
+    packages: "",
+    besides: "the listing is made with Rust 1.95, and rustdoc's JSON differs between releases; set RUSTUP_TOOLCHAIN=1.95",
+};
 pub const GPU: Need = Need {
     probe: "nvidia-smi -L | grep -q GPU || test -e /dev/kfd",
     packages: "",

@@ -1,0 +1,82 @@
+//! Checking that the runtime's imports point down the list of layers in `docs/architecture.md`.
+
+use std::collections::HashMap;
+use std::fs::read_to_string;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+const SOURCES: &str = "runtime/src";
+/// They hold every layer's state, so they stand outside the order.
+const HUBS: &[&str] = &["runtime", "threads"];
+/// They only list, or only test, the others.
+const EXEMPT: &[&str] = &["lib", "bin", "forbidden"];
+
+pub fn run() -> Result<()> {
+    let manual = read_to_string("docs/architecture.md")?;
+    let list = manual.split("\n\n").find(|block| block.starts_with("    ") && block.contains(" > "));
+    let layers = list.context("docs/architecture.md has no list of layers")?.split('>').enumerate();
+    let depths: HashMap<_, _> =
+        layers.flat_map(|(depth, layer)| layer.split(',').map(move |module| (module.trim(), depth))).collect();
+    let root = code(Path::new(SOURCES).join("lib.rs"))?;
+    let homes = re_exports(&root);
+
+    let mut faults = Vec::new();
+    for file in files(SOURCES.into())? {
+        let first = file.strip_prefix(SOURCES)?.iter().next().and_then(|name| name.to_str());
+        let module = first.context("a file's name is not text")?.trim_end_matches(".rs");
+        if HUBS.contains(&module) || EXEMPT.contains(&module) {
+            continue;
+        }
+        let depth =
+            depths.get(module).with_context(|| format!("add `{module}` to the layers in docs/architecture.md"))?;
+        let text = code(&file)?;
+        for name in text.split("crate::").skip(1).flat_map(heads) {
+            let home = homes.get(name).copied().unwrap_or(name);
+            if home != module && depths.get(home).is_some_and(|other| other <= depth) {
+                faults.push(format!("{} uses `{name}`, but `{home}` is not below `{module}`", file.display()));
+            }
+        }
+    }
+    ensure!(faults.is_empty(), "imports must point down the layers in docs/architecture.md:\n{}", faults.join("\n"));
+    Ok(())
+}
+
+/// A file's text without its comments, whose links may point anywhere.
+fn code(file: impl AsRef<Path>) -> Result<String> {
+    Ok(read_to_string(file)?.lines().filter(|line| !line.trim_start().starts_with("//")).collect::<Vec<_>>().join("\n"))
+}
+
+fn files(path: PathBuf) -> Result<Vec<PathBuf>> {
+    if path.is_file() {
+        return Ok(vec![path]);
+    }
+    Ok(path.read_dir()?.map(|entry| files(entry?.path())).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The module that each name at the crate's root comes from.
+fn re_exports(root: &str) -> HashMap<&str, &str> {
+    let uses = root.split("pub use ").skip(1).filter_map(|rest| rest.split_once("::"));
+    uses.flat_map(|(module, rest)| heads(rest).into_iter().map(move |name| (name, module))).collect()
+}
+
+/// The first name of the path that `text` starts with, or of each path in a `{...}` group.
+fn heads(text: &str) -> Vec<&str> {
+    fn head(text: &str) -> &str {
+        text.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default()
+    }
+
+    let Some(group) = text.strip_prefix('{') else { return vec![head(text)] };
+    let (mut heads, mut depth) = (vec![head(group)], 0);
+    for (at, c) in group.char_indices() {
+        match (c, depth) {
+            ('}', 0) => break,
+            (',', 0) => heads.push(head(&group[at + 1..])),
+            ('{', _) => depth += 1,
+            ('}', _) => depth -= 1,
+            _ => {}
+        }
+    }
+    heads.retain(|head| !head.is_empty());
+    heads
+}
