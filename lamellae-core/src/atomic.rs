@@ -109,6 +109,11 @@ pub struct Atomic {
 }
 
 impl Atomic {
+    /// Every pair of a type and an operation, in an order that is the same on every PE.
+    pub fn kinds() -> impl Iterator<Item = (AtomicType, AtomicOp)> {
+        AtomicType::ALL.iter().flat_map(|&ty| AtomicOp::ALL.iter().map(move |&op| (ty, op)))
+    }
+
     /// An operation with one operand.
     #[inline]
     pub const fn new(ty: AtomicType, op: AtomicOp, operand: u64) -> Self {

@@ -4,11 +4,6 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType};
 
 use crate::ffi::{self, fi_datatype, fi_op};
 
-/// Every pair of type and operation, in the order that PEs use to compare their abilities.
-pub(crate) fn all() -> impl Iterator<Item = (AtomicType, AtomicOp)> {
-    AtomicType::ALL.iter().flat_map(|&ty| AtomicOp::ALL.iter().map(move |&op| (ty, op)))
-}
-
 /// libfabric's type, operation and operand for `atomic`, if it has any.
 pub(crate) fn translate(atomic: Atomic) -> Option<(fi_datatype, fi_op, u64)> {
     let atomic = atomic.canonical();

@@ -15,7 +15,7 @@ use crate::endpoint::{Endpoint, Route};
 use crate::engine::{Engine, Job, Port};
 use crate::shared::Shared;
 use crate::wakeup::Wakeup;
-use crate::{Libfabric, Provider, atomics, choose, ffi, slots};
+use crate::{Libfabric, Provider, choose, ffi, slots};
 
 /// The least that the transport contract allows as a message limit.
 const MIN_MESSAGE: usize = 4096;
@@ -108,7 +108,7 @@ impl Libfabric {
         let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);
 
         let claims = allgather_outcome(bootstrap, fabric.probe(&cards, timeout), &mut || drop(fabric.poll()))?;
-        for (index, (ty, op)) in atomics::all().enumerate() {
+        for (index, (ty, op)) in Atomic::kinds().enumerate() {
             if claims.iter().all(|claims| claims.get(index) == Some(&1)) {
                 fabric.caps.allow_atomic(ty, op);
             }
@@ -140,10 +140,10 @@ impl Libfabric {
             unsafe { link.get(&beacon(pe), 0, &mut [0; 8]) }?;
         }
         let claims =
-            |engine: &mut Engine| Ok(atomics::all().map(|(ty, op)| engine.port.endpoint.claims(ty, op)).collect());
+            |engine: &mut Engine| Ok(Atomic::kinds().map(|(ty, op)| engine.port.endpoint.claims(ty, op)).collect());
         let claims: Vec<bool> = self.shared.with(claims)?;
         // Some providers claim atomics and then refuse or botch them, so one is tried.
-        let trial = atomics::all().zip(&claims).find(|&((_, op), &claimed)| claimed && op != AtomicOp::Load);
+        let trial = Atomic::kinds().zip(&claims).find(|&((_, op), &claimed)| claimed && op != AtomicOp::Load);
         let mut honest = true;
         if let Some(((ty, op), _)) = trial {
             let (atomic, mut after) = (Atomic::new(ty, op, 1), [0; 8]);

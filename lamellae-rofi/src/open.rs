@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use lamellae_core::bootstrap::allgather_outcome;
 use lamellae_core::{
-    AtomicOp, AtomicType, Bootstrap, Caps, Error, Hosts, Interface, Lifeline, MessageBarrier, Pe, Result,
+    Atomic, AtomicOp, AtomicType, Bootstrap, Caps, Error, Hosts, Interface, Lifeline, MessageBarrier, Pe, Result,
 };
 use lamellae_rofi_sys::libfabric::keeping_signal_handlers;
 use parking_lot::Mutex;
@@ -72,7 +72,7 @@ impl Rofi {
         };
         let mut caps = Caps::new(mailbox::MAX_MESSAGE);
         (caps.once_per_process, caps.own_startup) = (calls.is_some(), calls.is_some());
-        for (&ty, &op) in AtomicType::ALL.iter().flat_map(|ty| AtomicOp::ALL.iter().map(move |op| (ty, op))) {
+        for (ty, op) in Atomic::kinds() {
             if calls.as_ref().is_none_or(|calls| calls.has_atomic(ty, op)) {
                 caps.allow_atomic(ty, op);
             }

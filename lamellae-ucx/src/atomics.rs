@@ -1,6 +1,6 @@
 //! Our atomic operations in terms of UCP's, which treat words as unsigned integers.
 
-use lamellae_core::{Atomic, AtomicOp, AtomicType, Blocking, Result, Transport};
+use lamellae_core::{Atomic, AtomicOp, Blocking, Result, Transport};
 
 use crate::ffi::*;
 
@@ -27,10 +27,6 @@ pub(crate) fn translate(Atomic { ty, op, operand, expected, .. }: Atomic) -> Opt
     Some(Native { opcode, words, must_fetch })
 }
 
-pub(crate) fn all() -> impl Iterator<Item = (AtomicType, AtomicOp)> {
-    AtomicType::ALL.iter().flat_map(|&ty| AtomicOp::ALL.iter().map(move |&op| (ty, op)))
-}
-
 /// Tries each operation on a word of this PE, and returns a flag for each that works. In Debian 12's UCX, the fetching
 /// bitwise ones leave a wrong value behind.
 pub(crate) fn probe(transport: &dyn Transport) -> Result<Vec<u8>> {
@@ -51,7 +47,7 @@ pub(crate) fn probe(transport: &dyn Transport) -> Result<Vec<u8>> {
                 },
         ))
     };
-    let flags = all().map(works).collect::<Result<_>>()?;
+    let flags = Atomic::kinds().map(works).collect::<Result<_>>()?;
     // SAFETY: every operation has finished.
     unsafe {
         transport.detach(&word);

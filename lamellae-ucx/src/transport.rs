@@ -10,7 +10,7 @@ use std::time::Duration;
 use lamellae_core::bootstrap::allgather_outcome;
 use lamellae_core::mail::wire;
 use lamellae_core::{
-    AtomicOp, AtomicType, Blocking, Bootstrap, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
+    Atomic, AtomicOp, AtomicType, Blocking, Bootstrap, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion,
     Context, Error, Hosts, Interface, Lane, Lifeline, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId,
     Ticket, random_u64,
 };
@@ -65,7 +65,7 @@ impl Ucx {
             atomics::probe(ucx)
         });
         let (flags, mut ucx) = (allgather_outcome(bootstrap, probed, &mut || ())?, ucx?);
-        for (index, (ty, op)) in atomics::all().enumerate() {
+        for (index, (ty, op)) in Atomic::kinds().enumerate() {
             if flags.iter().all(|flags| flags.get(index) == Some(&1)) {
                 ucx.caps.allow_atomic(ty, op);
             }

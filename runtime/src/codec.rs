@@ -13,6 +13,11 @@ use serde::de::DeserializeOwned;
 use crate::error::{Thin, ThinResult};
 use crate::{Error, Result};
 
+/// A value that can travel between PEs, in a collective or a map. Every serde type that owns its data is one.
+pub trait Wire: Serialize + DeserializeOwned + Send + 'static {}
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Wire for T {}
+
 /// The most bytes that one encoded value may take.
 pub(crate) const MAX_VALUE: usize = 1 << 30;
 

@@ -95,6 +95,7 @@ pub mod update;
 pub use am::{Am, TaskGroup};
 pub use array::Array;
 pub use bytes::Bytes;
+pub use codec::Wire;
 pub use context::Context;
 pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};
@@ -103,7 +104,7 @@ pub use heap::{HeapReport, PoolReport};
 pub use lamellae_core::{AtomicOp, Collective};
 #[doc(hidden)]
 pub use launch::launcher_main;
-pub use map::{DistributedMap, Wire};
+pub use map::DistributedMap;
 pub use mutex::{Mutex, MutexGuard};
 pub use progress::Pending;
 pub use region::{

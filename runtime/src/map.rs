@@ -6,7 +6,6 @@ use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Dealer, stream};
@@ -14,7 +13,7 @@ use crate::objects::Handle;
 use crate::progress::check_may_wait;
 use crate::team::{Call, Turn, collective, spawn_collective};
 use crate::update::{Store, Update};
-use crate::{Am, Error, Mutex, MutexGuard, Pending, Result, Sum, TaskGroup, Team, World};
+use crate::{Am, Error, Mutex, MutexGuard, Pending, Result, Sum, TaskGroup, Team, Wire, World};
 
 /// The most keys that one look-up sends to one PE, and to all of them.
 const KEYS_PER_PE: usize = 512;
@@ -59,11 +58,6 @@ impl<K, V> Table<K, V> {
         self.writes.finished(|| "for its writes to a map to be applied".into()).await
     }
 }
-
-/// What a key, a value or an operand has to be. Every serde type that owns its data is.
-pub trait Wire: Serialize + DeserializeOwned + Send + 'static {}
-
-impl<T: Serialize + DeserializeOwned + Send + 'static> Wire for T {}
 
 impl Team {
     collective! {

@@ -118,7 +118,7 @@ pub(super) fn atomic_operations(rig: &Rig<'_>) -> Result<bool> {
     let mut any = false;
     rig.symmetric(4096, |parts| {
         let target = &parts[rig.next];
-        for (&ty, &op) in AtomicType::ALL.iter().flat_map(|ty| AtomicOp::ALL.iter().map(move |op| (ty, op))) {
+        for (ty, op) in Atomic::kinds() {
             if !rig.transport.atomic_op_avail(ty, op) {
                 continue;
             }

@@ -10,8 +10,8 @@ use super::fabric::Fabric;
 use super::wire::{Access, Buffer, Envelope, Event, Memory, Operation, Stream};
 use super::{Atomics, Options};
 use crate::{
-    Atomic, AtomicOp, AtomicType, Blocking, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context,
-    Error, Hosts, Lane, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket,
+    Atomic, AtomicOp, Blocking, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts,
+    Lane, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket,
 };
 
 /// The longest message, and the most that one put or get takes on.
@@ -35,7 +35,7 @@ impl SimTransport {
     pub(super) fn new(fabric: Arc<Fabric>, me: Pe, options: &Options) -> Self {
         let mut caps = Caps::new(LARGEST);
         caps.cooperative = true;
-        for (&ty, &op) in AtomicType::ALL.iter().flat_map(|ty| AtomicOp::ALL.iter().map(move |op| (ty, op))) {
+        for (ty, op) in Atomic::kinds() {
             let basic = ty == ty.unsigned() && matches!(op, AtomicOp::CompareExchange | AtomicOp::Add);
             if options.atomics == Atomics::All || options.atomics == Atomics::Few && basic {
                 caps.allow_atomic(ty, op);

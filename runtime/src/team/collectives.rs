@@ -1,9 +1,7 @@
 //! The public face of the collectives.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use super::{Data, DataMut, Element, Op, Team, collective};
+use crate::Wire;
 
 /// Collectives. Every PE of the team must make the same calls in the same order, with the same lengths, types, roots and
 /// operators. If they do not, all of them get [`Error::Mismatch`](crate::Error::Mismatch), and the team stays usable.
@@ -75,13 +73,13 @@ impl Team {
 
         /// Gives every PE the root's value, which may hold handles. The other PEs pass `None`.
         fn broadcast_value, broadcast_value_async
-            [T: Serialize + DeserializeOwned + Send + 'static](root: usize, value: Option<T>) -> T;
+            [T: Wire](root: usize, value: Option<T>) -> T;
 
         /// Gives the root every PE's value, which may hold handles.
         fn gather_value, gather_value_async
-            [T: Serialize + DeserializeOwned + Send + 'static](root: usize, value: T) -> Option<Vec<T>>;
+            [T: Wire](root: usize, value: T) -> Option<Vec<T>>;
 
         /// Gives every PE every PE's value, which may hold handles.
-        fn all_gather_value, all_gather_value_async [T: Serialize + DeserializeOwned + Send + 'static](value: T) -> Vec<T>;
+        fn all_gather_value, all_gather_value_async [T: Wire](value: T) -> Vec<T>;
     }
 }
