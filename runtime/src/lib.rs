@@ -115,6 +115,11 @@ pub use settings::{Backend, LogLevel};
 pub use start::{Builder, run};
 pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Traffic, World, Xor};
 
+/// Runs the program on the page about tokio as a test.
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../docs/tokio.md")]
+struct TokioPage;
+
 /// Runs the README's program as a test.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

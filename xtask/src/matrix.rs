@@ -7,7 +7,7 @@ use crate::row::Row;
 /// The features that take a system library.
 const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("rofi", ROFI)];
 /// The other features of `lamellae`.
-const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu"];
+const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio"];
 /// The tests that hold on every backend and under every launcher of processes.
 const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
@@ -84,6 +84,7 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem", plain.suite(EVERYTHING)).on("1", "hydra").long(),
         Row::new("shmem, a sample", full.suite(SAMPLE)).on("3", "openmpi"),
         Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi").long(),
+        Row::new("tokio", format!("{} && {}", full.suite("with_tokio::"), full.test("--doc -- Tokio"))).on("1 3", RUN),
         Row::new("one binary with every backend", full.suite("networks::")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",

@@ -11,7 +11,7 @@ use super::wire::{CALL, Header, REPLY, STAGED, TABLE, handler_of, take_run};
 use crate::Error;
 use crate::error::ThinResult;
 use crate::objects::Imports;
-use crate::progress::{DOZE, Duty, Inside, Place, STEP};
+use crate::progress::{DOZE, Duty, Inside, Place, STEP, reactor};
 use crate::runtime::Runtime;
 
 /// Hardly a frame is taken while this many tasks are ready to run.
@@ -106,14 +106,8 @@ impl Runtime {
                 } else if let Some((kind, id)) = handler_of(tag)
                     && let Some(entry) = table::find(id)
                 {
-                    entry(Run {
-                        rt: self,
-                        from,
-                        wants_reply: kind == CALL,
-                        is_last: frame.len() == tail,
-                        count,
-                        records,
-                    })?;
+                    let (wants_reply, is_last) = (kind == CALL, frame.len() == tail);
+                    reactor::for_handlers(|| entry(Run { rt: self, from, wants_reply, is_last, count, records }))?;
                 }
             }
             Ok(())

@@ -6,6 +6,7 @@ mod engine;
 mod pending;
 mod place;
 mod post;
+pub(crate) mod reactor;
 mod service;
 mod stall;
 mod tasks;

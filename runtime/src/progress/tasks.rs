@@ -14,7 +14,7 @@ use crossbeam_queue::SegQueue;
 use lamellae_core::Pe;
 use parking_lot::Mutex;
 
-use super::{Engine, Inside, Place};
+use super::{Engine, Inside, Place, reactor};
 use crate::{Error, Result};
 
 /// Who waits for a task.
@@ -79,7 +79,13 @@ impl Tasks {
     /// Runs up to `count` of them, and returns whether it ran any.
     pub(crate) fn run(&self, count: usize) -> bool {
         let _inside = Inside::new(Place::Handler);
-        std::iter::from_fn(|| self.ready.pop()).take(count).map(Runnable::run).count() > 0
+        let may_miss_wakes = count > 0 && reactor::holds_back_wakers();
+        let run = |task: Runnable| {
+            let waker = may_miss_wakes.then(|| task.waker());
+            task.run();
+            waker.inspect(|waker| self.poll_again(waker));
+        };
+        reactor::for_handlers(|| std::iter::from_fn(|| self.ready.pop()).take(count).map(run).count() > 0)
     }
 
     pub(crate) fn poll_again(&self, waker: &Waker) {

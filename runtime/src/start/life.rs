@@ -14,7 +14,7 @@ use super::cores::Cores;
 use super::identity::build_identity;
 use super::record;
 use crate::heap::Shape;
-use crate::progress::{Cue, Duty};
+use crate::progress::{Cue, Duty, reactor};
 use crate::runtime::{OnFault, Runtime};
 use crate::settings::Settings;
 use crate::team::{Call, TeamState, Turn};
@@ -53,12 +53,13 @@ pub(super) fn live<T, E: From<Error>>(
     let rt = Runtime::new(transport.clone(), settings, on_fault).inspect_err(|_| transport.force_shutdown())?;
     keep_freed_buffers();
     let program = || {
+        reactor::start()?;
         let threads = rt.start_threads()?;
         rt.world().run("start-up", async |turn| set_up(turn).await)?;
         let (pe, pes, backend) = (rt.me, rt.pes, rt.transport.name());
         let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
         tracing::info!(target: "lamellae::job", pe, pes, hosts, backend, spins, "the PE has started");
-        let value = main(rt.world())?;
+        let value = reactor::for_program(|| main(rt.world()))?;
         tracing::debug!(target: "lamellae::job", pe, "the program has returned");
         leave(&rt)?;
         record::publish(&rt)?;

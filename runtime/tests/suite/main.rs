@@ -35,6 +35,8 @@ mod links;
 mod networks;
 /// These check random programs against a model, on the simulated fabric.
 mod random;
+/// These read the statistics, the timeline and the `tracing` events of known programs.
+mod records;
 /// These test what only the ROFI backend does.
 #[cfg(all(feature = "rofi", feature = "shmem"))]
 mod rofi;
@@ -43,3 +45,6 @@ mod scale;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;
+/// These await the runtime in tokio's tasks, and tokio in handlers.
+#[cfg(feature = "tokio")]
+mod with_tokio;

@@ -71,7 +71,7 @@ fn data_movement_at_every_size() {
 fn every_operator() {
     job(|world| {
         let (me, pes) = (world.my_pe() as i32, world.num_pes() as i32);
-        assert_eq!(world.all_reduce(i64::from(me) + 1, Product)?, (1..=i64::from(pes)).product());
+        assert_eq!(world.all_reduce(i64::from(me) + 1, Product)?, (1..=i64::from(pes)).product::<i64>());
         assert_eq!((world.all_reduce(-me, Min)?, world.all_reduce(me as f32, Max)?), (1 - pes, pes as f32 - 1.0));
         assert_eq!(
             (world.all_reduce(1u16 << me, Or)?, world.all_reduce(!(1u16 << me), And)?),

@@ -173,7 +173,7 @@ fn waiting_in_a_handler_or_under_a_lock_is_an_error() {
         };
         assert_error!(world.block_on(holding), Error::WouldDeadlock { .. });
         world.quiesce()?;
-        assert_eq!(list.lock().iter().sum::<usize>(), (0..20_000).sum());
+        assert_eq!(list.lock().iter().sum::<usize>(), (0..20_000).sum::<usize>());
         Ok(())
     });
 }
