@@ -76,7 +76,7 @@ fn no_update_is_lost_under_contention() {
             world.poll()?;
         }
         world.barrier()?;
-        assert_eq!(world.all_reduce(tickets, Sum)?, (0..40 * pes).sum::<usize>());
+        assert_eq!(world.all_reduce(tickets, Sum)?, (0..40 * pes).sum::<u64>());
         assert_eq!(
             (counters.at(0).load(1)?, floats.at(0).load(0)?, own.part().load(0)?),
             (80 * pes, 10.0 * pes as f32, -40 * pes as i32)
