@@ -29,6 +29,7 @@
 //! | Spread data over the PEs | [`Array`], [`DistributedMap`] |
 //! | Combine data, and group PEs | [`Team`] |
 //! | Do the same with GPU memory | the `gpu` module, with the feature of that name |
+//! | See what a job does | [`Builder::stats`], [`Builder::trace`] |
 //!
 //! # Blocking and async forms
 //!

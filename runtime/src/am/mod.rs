@@ -31,7 +31,8 @@ use crate::{Pending, Result, Team, World};
 /// and teams. Messages run in no particular order, on any thread of their PE: one that is waiting in a Lamellae call,
 /// the service thread, or a [worker](crate::Builder::workers).
 ///
-/// A handler may send, put, get and use atomics. To wait for anything else it must await the `_async` form.
+/// A handler may send, put, get and use atomics. To wait for anything else it must await the `_async` form. With
+/// the `tokio` feature it may also await tokio's timers and I/O, whichever thread it is on.
 ///
 /// ```
 /// use lamellae::{Am, World};

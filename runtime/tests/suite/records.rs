@@ -1,5 +1,7 @@
 //! `LAMELLAE_STATS`, `LAMELLAE_TRACE` and `tracing`.
 
+#![expect(clippy::redundant_closure, reason = "a closure's type tells the harness which test to run again")]
+
 use std::collections::BTreeMap;
 use std::fmt::{Debug, Write};
 use std::path::{Path, PathBuf};

@@ -1,5 +1,7 @@
 //! The `tokio` feature.
 
+#![expect(clippy::redundant_closure, reason = "a closure's type tells the harness which test to run again")]
+
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
