@@ -28,6 +28,7 @@
 //! | Keep state for handlers | [`Darc`], [`Mutex`], [`RwDarc`], [`WeakDarc`] |
 //! | Spread data over the PEs | [`Array`], [`DistributedMap`] |
 //! | Combine data, and group PEs | [`Team`] |
+//! | Test a program on several PEs | [`testing`] |
 //! | Do the same with GPU memory | the `gpu` module, with the feature of that name |
 //! | See what a job does | [`Builder::stats`], [`Builder::trace`] |
 //!
@@ -113,7 +114,7 @@ pub use region::{
     Signal,
 };
 pub use settings::{Backend, LogLevel};
-pub use start::{Builder, run};
+pub use start::{Builder, run, testing};
 pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Traffic, World, Xor};
 
 /// Runs the program on the page about tokio as a test.

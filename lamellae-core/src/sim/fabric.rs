@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -79,6 +80,7 @@ impl Fabric {
         state.clock = state.clock.max(first);
         ready.retain(|&(time, _)| time <= state.clock);
         state.running = ready[state.random.usize(..ready.len())].1;
+        state.options.turn.store(state.running, Relaxed);
         state.record(state.running);
         self.turns[state.running].notify_one();
     }

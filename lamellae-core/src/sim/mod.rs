@@ -13,6 +13,7 @@ mod wire;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use fabric::Fabric;
@@ -48,13 +49,16 @@ pub struct Options {
     pub memory: usize,
     /// The job fails when the virtual clock passes this, which turns a hang into an error.
     pub time_limit: Duration,
+    /// Shows which PE is running, so that a watchdog can name one that never gives up its turn.
+    #[doc(hidden)]
+    pub turn: Arc<AtomicUsize>,
 }
 
 impl Options {
     /// No atomics, a host for each PE, 1 GiB each and two virtual minutes.
     pub fn new(seed: u64) -> Self {
-        let time_limit = Duration::from_secs(120);
-        Self { seed, atomics: Atomics::None, hosts: usize::MAX, steady_latency: None, memory: 1 << 30, time_limit }
+        let (memory, time_limit, turn) = (1 << 30, Duration::from_secs(120), Arc::default());
+        Self { seed, atomics: Atomics::None, hosts: usize::MAX, steady_latency: None, memory, time_limit, turn }
     }
 }
 
@@ -84,7 +88,9 @@ pub fn run<T: Send>(pes: usize, options: &Options, main: impl Fn(Arc<dyn Transpo
         result
     };
     let results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..pes).map(|pe| scope.spawn(move || live(pe))).collect();
+        let thread = |pe| std::thread::Builder::new().name(format!("PE {pe}")).stack_size(8 << 20);
+        let start = |pe| thread(pe).spawn_scoped(scope, move || live(pe)).expect("a thread for each PE");
+        let threads: Vec<_> = (0..pes).map(start).collect();
         threads.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect()
     });
     match first_panic.into_inner() {

@@ -9,6 +9,7 @@ mod identity;
 mod life;
 mod process;
 mod record;
+pub mod testing;
 
 use std::fmt::Display;
 use std::sync::Arc;

@@ -2,10 +2,12 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use lamellae::{Backend, Builder, World};
-use lamellae_core::sim::{self, Atomics};
+use lamellae::testing::Job;
+use lamellae::{Builder, World};
 
 use crate::launcher::{self, Finished, pe_counts};
 pub use crate::patterns::{pattern, ring};
@@ -74,43 +76,27 @@ pub fn observe(builder: Builder, pes: usize, program: impl Program) -> Finished 
 }
 
 /// Runs `program` at every size. It must succeed and say nothing, so a leak fails it too.
-pub fn job(program: impl Program) {
+pub fn job(program: impl Program + Send + 'static) {
     job_with(Builder::new(), program);
 }
 
-pub fn job_with(builder: Builder, program: impl Program) {
+pub fn job_with(builder: Builder, program: impl Program + Send + 'static) {
     if is_job() {
         be_a_pe(builder, program);
     }
+    let shared = Arc::new(program);
     for pes in pe_counts() {
+        let job = Job::new(pes).settings(builder.clone()).timeout(Duration::from_secs(120));
+        let run = |job: Job| {
+            let program = shared.clone();
+            job.run(move |world| Ok(program(world)?));
+        };
         match launcher().as_str() {
-            "sim" => {
-                // Between them, each atomic mechanism, and one, two and many hosts.
-                for (seed, (atomics, hosts)) in
-                    [(Atomics::None, 2), (Atomics::Few, pes), (Atomics::All, 1)].into_iter().enumerate()
-                {
-                    let mut options = sim::Options::new((pes * 3 + seed) as u64);
-                    (options.atomics, options.hosts) = (atomics, hosts);
-                    let outcome = sim::run(pes, &options, |transport| builder.clone().run_on(transport, &program));
-                    assert!(outcome.results.iter().all(Result::is_ok), "{pes} PEs, {options:?}: {:?}", outcome.results);
-                }
-            }
-            "threads" => {
-                let (running, done) = std::sync::mpsc::channel::<()>();
-                std::thread::spawn(move || {
-                    if done.recv_timeout(std::time::Duration::from_secs(120))
-                        == Err(std::sync::mpsc::RecvTimeoutError::Timeout)
-                    {
-                        eprintln!("a job of {pes} threads hung");
-                        std::process::exit(1);
-                    }
-                });
-                builder.clone().backend(Backend::Local).pes(pes).run(&program).unwrap();
-                drop(running);
-            }
+            "sim" => (0..3).for_each(|fabric| run(job.clone().simulated(pes as u64 * 3 + fabric))),
+            "threads" => run(job),
             _ => {
                 let Finished { status, stdout, stderr } =
-                    launcher::finish(command(&program, pes).spawn().unwrap(), b"");
+                    launcher::finish(command(&*shared, pes).spawn().unwrap(), b"");
                 assert!(status.success() && !stderr.contains("lamellae:"), "{pes} PEs: {status}\n{stderr}");
                 check_finished(&stdout, pes);
             }

@@ -45,6 +45,7 @@ mod scale;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;
+mod testing;
 /// These await the runtime in tokio's tasks, and tokio in handlers.
 #[cfg(feature = "tokio")]
 mod with_tokio;
