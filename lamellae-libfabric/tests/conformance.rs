@@ -49,3 +49,12 @@ fn a_provider_without_atomics() {
 fn shm() {
     [1, 2, 3, 8].into_iter().for_each(|pes| conforms("shm", pes));
 }
+
+#[test]
+fn it_opens_twice_at_once_and_again() {
+    for provider in ["tcp", "shm"] {
+        common::job(2, move |bootstrap| {
+            assert_eq!(conformance::run_instances(|| Libfabric::open(bootstrap, &common::options(provider))), Ok(true));
+        });
+    }
+}

@@ -71,3 +71,10 @@ fn a_dropped_peer_fails_waiting_calls() {
         assert!(matches!(transport.barrier(), Err(Error::PeerFailed { pe: 1, .. })));
     });
 }
+
+#[test]
+fn it_opens_twice_at_once_and_again() {
+    each(Threads::group(2), |bootstrap| {
+        assert_eq!(conformance::run_instances(|| Shmem::open(&bootstrap, &Options::default())), Ok(true));
+    });
+}

@@ -39,6 +39,15 @@ fn shared_memory_conforms() {
 }
 
 #[test]
+fn it_opens_twice_at_once_and_again() {
+    for transports in [TCP, SHARED_MEMORY] {
+        job(2, move |bootstrap| {
+            assert_eq!(conformance::run_instances(|| Ucx::open(bootstrap, &options(transports))), Ok(true));
+        });
+    }
+}
+
+#[test]
 fn transports_that_are_missing_or_do_not_meet_are_an_error_on_every_pe() {
     for (transports, words) in [([TCP, "nonesuch"], "UCX_TLS"), ([TCP, SHARED_MEMORY], "UCX cannot reach it")] {
         for error in job(2, move |bootstrap| Ucx::open(bootstrap, &options(transports[bootstrap.rank()])).unwrap_err())

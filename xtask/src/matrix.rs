@@ -78,6 +78,7 @@ fn one_host(full: &Build) -> Vec<Row> {
              cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
         ),
         Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 5 8", RUN),
+        embedded("shmem"),
         Row::new("shmem, a sample", plain.suite(SAMPLE)).on("2", "self"),
         Row::new("shmem", plain.suite(EVERYTHING)).on("2 8", "self").long(),
         Row::new("shmem", plain.suite(&format!("{EVERYTHING} pmi_conform"))).on("3", "hydra"),
@@ -120,6 +121,12 @@ fn mixed(full: &Build, backend: &str, filters: &str) -> Row {
         .needs(&[NAMESPACES])
 }
 
+/// The example that has its own runtime, on `backend` alone.
+fn embedded(backend: &str) -> Row {
+    let command = format!("cargo test -q -p lamellae-embed --no-default-features --features {backend} --test programs");
+    Row::new(format!("{backend} embedded in another runtime"), command)
+}
+
 fn links(full: &Build, backend: &str) -> Row {
     let command =
         format!("{} xtask/two-hosts with {}", only(backend), full.suite("--ignored --test-threads 1 links::"));
@@ -136,6 +143,7 @@ fn libfabric(full: &Build) -> Vec<Row> {
         Row::new("libfabric alone: conformance, shim, async", "cargo test -q -p lamellae-libfabric"),
         Row::new("libfabric alone, two hosts", "cargo test -q -p lamellae-libfabric --test namespaces -- --ignored")
             .needs(&[NAMESPACES]),
+        embedded("libfabric"),
         over("tcp", EVERYTHING).on("2", RUN),
         over("tcp", EVERYTHING).on("1 3 5 8", RUN).long(),
         Row { subject: "libfabric tcp, 4 GiB transfers".into(), ..over("tcp", "--ignored slow::transfers") }
@@ -172,6 +180,7 @@ fn ucx(full: &Build) -> Vec<Row> {
     );
     let rows = [
         alone,
+        embedded("ucx"),
         over("tcp", "", EVERYTHING).on("3", RUN),
         over("tcp", "", EVERYTHING).on("1 2 5 8", RUN).long(),
         over("tcp", "", EVERYTHING).on("2", "hydra").long(),

@@ -3,8 +3,11 @@
 //! Start a job of any size, open the transport on each PE, and call [`run`] on each. A check that finds a broken promise
 //! panics; one that the transport's capabilities rule out is reported as not run.
 
+mod instances;
 mod memory;
 mod messages;
+
+pub use instances::run_instances;
 
 use crate::{Blocking, Error, Lane, Pe, RemoteSegment, Result, Segment, Transport};
 
