@@ -14,6 +14,10 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 /// `source` must be valid for reads and `target` for writes of `len` bytes.
 #[inline]
 pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    if cfg!(lamellae_portable) {
+        // SAFETY: the caller's promise.
+        return unsafe { copy_portably(source, target, len) };
+    }
     let memmove: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
     // SAFETY: this is a call to the C library's tuned `memmove` under the C calling convention, with arguments that the
     // caller vouches for. Without `nostack`, the stack is aligned for a call and the red zone is not in use.
@@ -23,6 +27,13 @@ pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
         #[cfg(target_arch = "aarch64")]
         asm!("blr {}", in(reg) memmove, in("x0") target, in("x1") source, in("x2") len, clobber_abi("C"));
     }
+}
+
+/// [`copy`] without assembly, a byte at a time.
+unsafe fn copy_portably(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for `len` bytes at both pointers.
+    let one = |at| unsafe { copy_one(source.add(at), target.add(at)) };
+    if target.addr() < source.addr() { (0..len).for_each(one) } else { (0..len).rev().for_each(one) }
 }
 
 /// Copies one `T`. A `T` of 1, 2, 4 or 8 bytes that is aligned to its size moves whole, and never tears.
@@ -44,6 +55,26 @@ pub unsafe fn copy_one<T>(source: *const T, target: *mut T) {
             (4, 4) => whole!(AtomicU32),
             (8, 8) => whole!(AtomicU64),
             (len, _) => copy(source.cast(), target.cast(), len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn assembly_and_portable_copies_agree_however_they_overlap() {
+        for copy in [copy, copy_portably] {
+            for (from, to, len) in (0..20).flat_map(|from| [0, 1, 9, 200].map(|len| (from, 10, len))) {
+                let mut expected = Vec::from_iter(0..=255);
+                let mut bytes = expected.clone();
+                expected.copy_within(from..from + len, to);
+                let base = bytes.as_mut_ptr();
+                // SAFETY: both ranges are inside `bytes`.
+                unsafe { copy(base.add(from), base.add(to), len) };
+                assert_eq!(bytes, expected, "{len} bytes from {from}");
+            }
         }
     }
 }

@@ -42,6 +42,9 @@ impl Depth {
     /// Within one function this is one value to the compiler, so a check of a flat value is optimised away.
     #[inline(always)]
     fn here() -> Self {
+        if cfg!(lamellae_portable) {
+            return Self::here_portably();
+        }
         let pointer;
         // SAFETY: it only reads the stack pointer.
         unsafe {
@@ -51,6 +54,13 @@ impl Depth {
             std::arch::asm!("mov {}, sp", out(reg) pointer, options(pure, nomem, nostack, preserves_flags));
         }
         Self(pointer)
+    }
+
+    /// The same to within a stack frame, without assembly.
+    #[inline(always)]
+    fn here_portably() -> Self {
+        let local = 0u8;
+        Self(std::hint::black_box(&raw const local).addr() as isize)
     }
 
     /// Every level of a value has a tag or a length, so it is enough to ask this for each read or write.
@@ -217,5 +227,20 @@ mod tests {
         let value = ('é', Some(String::from("word")), vec![1u16, 2], true, -1.5f32, u128::MAX);
         assert_eq!(from_slice(&to_vec(&value)), Ok(value));
         assert!(from_slice::<u8>(&[1, 2]).is_err());
+    }
+
+    #[test]
+    fn assembly_and_portable_stack_depths_agree() {
+        #[inline(never)]
+        fn deeper(here: fn() -> Depth) -> isize {
+            let filler = std::hint::black_box([0u8; 64 << 10]);
+            let depth = std::hint::black_box(here)().0;
+            std::hint::black_box(&filler);
+            depth
+        }
+        assert!((Depth::here().0 - Depth::here_portably().0).abs() < 4096);
+        for here in [Depth::here, Depth::here_portably] {
+            assert!((60 << 10..256 << 10).contains(&(here().0 - deeper(here))));
+        }
     }
 }

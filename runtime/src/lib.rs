@@ -124,7 +124,7 @@ struct TokioPage;
 
 /// Runs the README's program as a test.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
 /// And the first program.

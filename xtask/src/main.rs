@@ -3,6 +3,7 @@
 mod api;
 mod bench;
 mod gpu_bundle;
+mod install;
 mod layers;
 mod matrix;
 mod needs;
@@ -20,6 +21,7 @@ usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows w
        cargo xtask api [--write]                   compare the public API with its listing in api/, or rewrite that
        cargo xtask layers                          check the runtime's imports against docs/architecture.md
        cargo xtask bench shm|tcp [RUNS]            time the kernels beside MPI and OpenSHMEM
+       cargo xtask check-install [FEATURE...]      use the crates from outside: by git URL, packaged, and installed
        cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
 
@@ -45,6 +47,7 @@ fn main() -> Result<()> {
         ["api"] => api::run(false),
         ["api", "--write"] => api::run(true),
         ["layers"] => layers::run(),
+        ["check-install", ref features @ ..] => install::check(features),
         ["setup", "rofi"] => setup::rofi(),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),
         ["gpu-bundle", folder] => gpu_bundle::run(folder),

@@ -1,7 +1,9 @@
 //! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
 
 use crate::api;
-use crate::needs::{GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX, VALGRIND};
+use crate::needs::{
+    AARCH64, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX, VALGRIND,
+};
 use crate::row::Row;
 
 /// The features that take a system library.
@@ -69,6 +71,7 @@ fn one_host(full: &Build) -> Vec<Row> {
     // The sparse arenas have to fit in valgrind's address space, and a leak check would read every page of them.
     let valgrind = "ulimit -v 33554432; \
         TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes --leak-check=no'";
+    let portable = "RUSTFLAGS='--cfg lamellae_portable' CARGO_TARGET_DIR=target/portable";
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     vec![
         Row::new(
@@ -100,6 +103,14 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("sim", plain.suite("portable::")).on("5 8", "sim").long(),
         Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
         Row::new("parsers, 20 times the fuzzing", format!("TEST_FUZZ=20 {fuzzed}")).long(),
+        Row::new("shmem, no CPU's own instructions", format!("{portable} {}", plain.test("--test suite -- portable::")))
+            .on("3", RUN)
+            .long(),
+        Row::new("local, aarch64 under QEMU", "xtask/aarch64 -p lamellae-core -p lamellae-shmem -p lamellae --lib --test suite -- portable:: assembly_and_portable both_ways")
+            .on("3", "threads")
+            .needs(&[AARCH64])
+            .long(),
+        Row::new("used from outside: git, packages, install", "cargo xtask check-install").long(),
         Row::new("shmem, valgrind", format!("{valgrind} {}", plain.test("--test suite -- portable::")))
             .on("2", RUN)
             .needs(&[VALGRIND])

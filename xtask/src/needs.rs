@@ -26,6 +26,11 @@ pub const UCX: Need = Need {
     besides: "",
 };
 pub const MICROMAMBA: Need = Need { probe: "command -v micromamba", packages: "", besides: "install micromamba" };
+pub const AARCH64: Need = Need {
+    probe: "command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc && command -v micromamba",
+    packages: "",
+    besides: "install qemu-user, gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and micromamba",
+};
 pub const NFTABLES: Need = Need { probe: "command -v nft", packages: "nftables", besides: "" };
 pub const VALGRIND: Need = Need { probe: "command -v valgrind", packages: "valgrind", besides: "" };
 pub const ROFI: Need = Need {

@@ -44,11 +44,15 @@ impl Copier {
 /// `target` must be valid for as many bytes as `source` has, which is at least 64, and not overlap it.
 unsafe fn stream(source: &[u8], target: *mut u8) {
     let (head, rest) = source.split_at(target.addr().wrapping_neg() % 64);
-    let (lines, tail) = if cfg!(target_arch = "x86_64") { rest.as_chunks::<64>() } else { (&[][..], rest) };
+    let (lines, tail) = if cfg!(all(target_arch = "x86_64", not(lamellae_portable))) {
+        rest.as_chunks::<64>()
+    } else {
+        (&[][..], rest)
+    };
     // SAFETY: the three parts cover the target, whose lines are aligned; the fence ends the streaming stores.
     unsafe {
         target.copy_from_nonoverlapping(head.as_ptr(), head.len());
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
         {
             use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
             let words = target.add(head.len()).cast::<__m128i>();

@@ -21,6 +21,9 @@ unsafe extern "C" {
 /// The id of the handler of `A`. Each place where this is inlined adds an entry, so a type may have several ids.
 #[inline(always)]
 pub(super) fn id<A: Am>() -> u32 {
+    if cfg!(lamellae_portable) {
+        return id_portably::<A>();
+    }
     let slot: usize;
     // SAFETY: this adds one pointer to a function of type `Entry` to the table, and only computes that pointer's address.
     unsafe {
@@ -38,6 +41,22 @@ pub(super) fn id<A: Am>() -> u32 {
         );
     }
     (slot.wrapping_sub((&raw const START).addr()) / size_of::<Entry>()) as u32
+}
+
+/// [`id`] without any CPU's instructions: it adds the entry with assembler directives alone, and searches for it.
+#[inline(never)]
+fn id_portably<A: Am>() -> u32 {
+    // SAFETY: this runs no instruction. It adds one pointer to a function of type `Entry` to the table.
+    unsafe {
+        asm!(
+            ".pushsection lamellae_handlers,\"awR\"", ".balign 8", ".quad {entry}", ".popsection",
+            entry = sym entry::<A>, options(nomem, nostack, preserves_flags),
+        );
+    }
+    let len = ((&raw const STOP).addr() - (&raw const START).addr()) / size_of::<Entry>();
+    // A function may have several copies, but this one names the same copy twice.
+    let is_it = |&id: &u32| find(id).is_some_and(|found| std::ptr::fn_addr_eq(found, entry::<A> as Entry));
+    (0..len as u32).find(is_it).expect("the entry was added above")
 }
 
 /// The handler with this id, if there is one.
@@ -59,4 +78,28 @@ pub(super) fn find(id: u32) -> Option<Entry> {
     }
     // SAFETY: the linker put the section between the two symbols, it holds only entries, and nothing writes to it.
     unsafe { std::ptr::with_exposed_provenance::<Option<Entry>>(slot).read() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Constant<const N: u8>;
+
+    impl<const N: u8> Am for Constant<N> {
+        type Output = u8;
+
+        async fn run(self, _: &crate::World) -> u8 {
+            N
+        }
+    }
+
+    #[test]
+    fn assembly_and_portable_ids_name_the_same_handlers() {
+        let address = |id| find(id).expect("an id is in the table") as usize;
+        let assembly = [id::<Constant<1>>(), id::<Constant<2>>()].map(address);
+        assert_eq!(assembly, [id_portably::<Constant<1>>(), id_portably::<Constant<2>>()].map(address));
+        assert_ne!(assembly[0], assembly[1]);
+    }
 }

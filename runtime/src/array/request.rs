@@ -58,7 +58,7 @@ pub(super) unsafe fn apply<T: Element, U: Update<T>>(elements: *mut [T], offset:
 /// Starts to bring memory into the cache.
 #[inline(always)]
 pub(super) fn prefetch<T>(_address: *const T) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
     // SAFETY: a prefetch is a hint, which any address may be given to.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());

@@ -81,7 +81,7 @@ pub(super) fn fold<T: Pod>(op: &impl Op<T>, left: &mut [u8], right: &[u8]) {
     }
 
     let _inside = Inside::new(Place::Collective);
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
     if left.len() >= 256 && is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         fn wide<T: Pod>(op: &impl Op<T>, left: &mut [u8], right: &[u8]) {
