@@ -10,6 +10,9 @@ pub struct Caps {
     pub max_message: usize,
     /// Whether the transport's atomics are atomic with respect to the CPU's own on the same word.
     pub atomics_match_cpu: bool,
+    /// Whether the target's CPU carries out puts and gets, as over TCP. A message then costs no more than a put, and
+    /// [registering](crate::CommMem::register) memory less than copying it.
+    pub software_rma: bool,
     /// Whether PEs take turns on one scheduler, as in a simulation. The caller must then use the transport from one
     /// thread, and wait only by sleeping in it.
     pub cooperative: bool,
@@ -28,6 +31,7 @@ impl Caps {
         Self {
             max_message,
             atomics_match_cpu: false,
+            software_rma: false,
             cooperative: false,
             once_per_process: false,
             own_startup: false,

@@ -22,6 +22,10 @@ pub(crate) fn is_shared_memory(provider: &Provider) -> bool {
     SHARED_MEMORY.contains(&family(provider))
 }
 
+pub(crate) fn uses_sockets(provider: &Provider) -> bool {
+    SOCKETS.contains(&family(provider))
+}
+
 fn stays_on_host(provider: &Provider) -> bool {
     is_shared_memory(provider) || provider.address.is_some_and(|address| address.is_loopback())
 }
@@ -42,7 +46,7 @@ pub(crate) fn rank(provider: &Provider) -> impl Ord + use<> {
 fn objection(provider: &Provider, options: &Options, one_host: bool) -> Option<&'static str> {
     let names = [&provider.name, family(provider), &format!("{};", provider.name)];
     let named = |name: &String| names.iter().any(|own| own.eq_ignore_ascii_case(name));
-    let sockets = SOCKETS.contains(&family(provider));
+    let sockets = uses_sockets(provider);
     if options.provider.as_ref().is_some_and(|name| !named(name)) {
         Some("another provider was asked for")
     } else if options.domain.as_ref().is_some_and(|domain| *domain != provider.domain) {

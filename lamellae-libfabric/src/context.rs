@@ -111,7 +111,10 @@ unsafe impl Context for FabricContext {
     }
 
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
-        Ok(self.take(lane)?.map(|(pe, message)| sink(pe, &message)).is_some())
+        let Some((pe, message)) = self.take(lane)? else { return Ok(false) };
+        sink(pe, &message);
+        self.shared.recycle(message);
+        Ok(true)
     }
 
     fn quiet(&self, done: &Completion) -> Result<()> {

@@ -159,6 +159,13 @@ impl Shared {
         let _ = self.with(|_| Err::<(), _>(Error::Closed));
     }
 
+    /// Keeps the memory of a message that has been read, if the engine is free.
+    pub(crate) fn recycle(&self, message: Vec<u8>) {
+        if let Some(Ok(engine)) = self.engine.try_lock().as_deref_mut() {
+            engine.mailbox.recycle(message);
+        }
+    }
+
     pub(crate) fn may_receive(&self, lane: Lane) -> bool {
         self.waiting.load(Acquire) & 1 << lane as u8 != 0
     }

@@ -8,11 +8,11 @@ use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Completion, Error, FdSleeper, Pe, RemoteSegment, Result, Token, racy,
 };
 
-use crate::atomics;
 use crate::ffi::*;
 use crate::peers::Peers;
 use crate::requests::{Kind, Operation, Requests, StreamId};
 use crate::worker::Worker;
+use crate::{atomics, config};
 
 /// The longest single transfer, so that messages get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
@@ -26,6 +26,8 @@ pub(crate) struct Engine {
     /// Put a single word by swapping it. Without RDMA that takes the same two packets, and its reply shows that the word
     /// is visible, which spares a quiet the two further packets of a flush.
     pub(crate) swaps_words: bool,
+    /// The host has an RDMA device, which moves data without the worker being driven.
+    pub(crate) has_rdma: bool,
     /// Something happened that a sleeping thread may be waiting for.
     pub(crate) news: bool,
 }
@@ -59,7 +61,7 @@ impl Engine {
     /// `addresses` are those of every PE's home worker.
     pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: Arc<[Vec<u8>]>) -> Self {
         let (requests, peers) = (Requests::new(addresses.len()), Peers::new(worker.clone(), me, addresses));
-        Self { peers, worker, requests, me, swaps_words: false, news: false }
+        Self { peers, worker, requests, me, swaps_words: false, has_rdma: !config::rdma_ports().is_empty(), news: false }
     }
 
     #[inline]
@@ -245,10 +247,15 @@ impl Engine {
 
     /// Gives up on every operation, and returns their tokens. The worker is never driven again. It stays, so that keys
     /// can be destroyed before their endpoints, unless a network card may still be using a caller's buffer.
-    pub(crate) fn close(&mut self) -> Vec<Token> {
+    ///
+    /// UCX 1.13 aborts the process if a worker is destroyed while a peer's connection to it is half made, which only an
+    /// orderly close rules out. So otherwise the worker is leaked, where nothing but driving it can move data.
+    pub(crate) fn close(&mut self, is_orderly: bool) -> Vec<Token> {
         // SAFETY: each request is ours, and may be released before it completes.
         let tokens = self.requests.abandon(|request| unsafe { self.worker.ucp.ucp_request_free(request) });
-        if tokens.iter().any(|&(kind, _)| kind == Kind::Transfer) {
+        if !is_orderly && !self.has_rdma {
+            self.worker.abandon();
+        } else if tokens.iter().any(|&(kind, _)| kind == Kind::Transfer) {
             self.worker.destroy();
         }
         tokens.into_iter().map(|(_, token)| token).collect()

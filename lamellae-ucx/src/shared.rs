@@ -106,7 +106,8 @@ impl Shared {
             if home.leaving { Error::Closed } else { cause }
         });
         self.waiting.store(u8::MAX, Release);
-        let stop = |engine: &mut Engine| (engine.close(), engine.report());
+        let is_orderly = home.leaving || self.pes == 1;
+        let stop = |engine: &mut Engine| (engine.close(is_orderly), engine.report());
         let mut stopped = vec![stop(&mut home.engine)];
         drop(home);
         stopped.extend(self.sides.opened().map(|side| stop(&mut side.state.lock().engine)));

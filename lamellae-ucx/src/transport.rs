@@ -22,7 +22,7 @@ use crate::segments::{Key, Segments};
 use crate::shared::Shared;
 use crate::sides::Recipe;
 use crate::worker::{self, Worker};
-use crate::{Options, atomics, config, ffi};
+use crate::{Options, atomics, ffi};
 
 /// One PE's end of a job over UCX. Dropping it without a [shutdown](CommShutdown::shutdown) is a
 /// [forced one](CommShutdown::force_shutdown).
@@ -62,7 +62,8 @@ impl Ucx {
         let ucx = Shared::new(home, recipe).map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
             ucx.shared.home.lock().engine.peers.endpoint((me + 1) % pes)?;
-            atomics::probe(ucx)
+            let has_rdma = ucx.shared.home.lock().engine.has_rdma;
+            Ok([atomics::probe(ucx)?, vec![has_rdma.into()]].concat())
         });
         let (flags, mut ucx) = (allgather_outcome(bootstrap, probed, &mut || ())?, ucx?);
         for (index, (ty, op)) in Atomic::kinds().enumerate() {
@@ -71,7 +72,8 @@ impl Ucx {
             }
         }
         let can_swap = [AtomicType::U32, AtomicType::U64].iter().all(|&ty| ucx.atomic_op_avail(ty, AtomicOp::Store));
-        ucx.shared.home.lock().engine.swaps_words = can_swap && config::rdma_ports().is_empty();
+        ucx.caps.software_rma = flags.iter().all(|flags| flags.last() == Some(&0));
+        ucx.shared.home.lock().engine.swaps_words = can_swap && ucx.caps.software_rma;
         ucx.shared.bytes_moved.store(0, Relaxed);
         Ok(ucx)
     }

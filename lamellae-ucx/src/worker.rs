@@ -79,6 +79,8 @@ pub(crate) struct Worker {
     handle: Cell<ucp_worker_h>,
     pub(crate) context: Rc<Context>,
     pub(crate) events: RefCell<Events>,
+    /// Dropping the worker leaks it, with its context.
+    is_abandoned: Cell<bool>,
 }
 
 impl Worker {
@@ -93,7 +95,8 @@ impl Worker {
         check("ucp_worker_create", unsafe { ucp.ucp_worker_create(context.handle, &parameters, &mut handle) })?;
         let (job_key, completed, lost, corrupt) = Default::default();
         let events = Events { job_key, pes, mailbox: Mailbox::new(pes), completed, lost, corrupt };
-        let worker = Rc::new(Self { ucp, handle: handle.into(), context: Rc::new(context), events: events.into() });
+        let (context, events) = (Rc::new(context), events.into());
+        let worker = Rc::new(Self { ucp, handle: handle.into(), context, events, is_abandoned: false.into() });
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
         let handler = ucp_am_handler_param_t {
             field_mask: (fields | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG).into(),
@@ -118,6 +121,11 @@ impl Worker {
             // SAFETY: the handle is forgotten here, and the events outlive the call.
             unsafe { self.ucp.ucp_worker_destroy(self.handle.replace(null_mut())) };
         }
+    }
+
+    /// Has the worker leaked instead of destroyed. It must never be driven again, and no network card may serve it.
+    pub(crate) fn abandon(&self) {
+        self.is_abandoned.set(true);
     }
 
     /// What every callback takes.
@@ -161,7 +169,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.destroy();
+        if self.is_abandoned.get() { std::mem::forget(self.context.clone()) } else { self.destroy() }
     }
 }
 
