@@ -33,7 +33,8 @@ pub struct Libfabric {
 
 impl Libfabric {
     pub(crate) fn new(shared: Shared, provider: Provider, hosts: Hosts) -> Self {
-        let (mut caps, segments, barrier) = (Caps::new(shared.max_message), Mutex::default(), MessageBarrier::default());
+        let (mut caps, segments, barrier) =
+            (Caps::new(shared.max_message), Mutex::default(), MessageBarrier::default());
         caps.software_rma = crate::choose::uses_sockets(&provider);
         Self { shared: Arc::new(shared), caps, provider, hosts, segments, barrier }
     }

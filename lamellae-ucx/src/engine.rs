@@ -61,7 +61,15 @@ impl Engine {
     /// `addresses` are those of every PE's home worker.
     pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: Arc<[Vec<u8>]>) -> Self {
         let (requests, peers) = (Requests::new(addresses.len()), Peers::new(worker.clone(), me, addresses));
-        Self { peers, worker, requests, me, swaps_words: false, has_rdma: !config::rdma_ports().is_empty(), news: false }
+        Self {
+            peers,
+            worker,
+            requests,
+            me,
+            swaps_words: false,
+            has_rdma: !config::rdma_ports().is_empty(),
+            news: false,
+        }
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! A byte payload that travels at the speed of a copy.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -7,15 +8,25 @@ use std::sync::Arc;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// A buffer for large message payloads. Serde walks a `Vec<u8>` byte by byte; this is encoded with one copy and decoded
-/// with one. Cloning it copies nothing.
+/// A buffer for large message payloads. Serde walks a `Vec<u8>` byte by byte; this is encoded with at most one copy and
+/// decoded with one. Cloning it copies nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Bytes(Arc<Vec<u8>>);
+
+thread_local! {
+    static ENCODING: Cell<*const Bytes> = const { Cell::new(std::ptr::null()) };
+}
 
 impl Bytes {
     /// The buffer itself, which is copied only if it has been cloned.
     pub fn into_vec(self) -> Vec<u8> {
         Arc::unwrap_or_clone(self.0)
+    }
+
+    /// The buffer that this thread is encoding, if `bytes` is all of it.
+    pub(crate) fn being_encoded(bytes: &[u8]) -> Option<Self> {
+        // SAFETY: the pointer is null, or to a buffer that a call further up this stack has borrowed.
+        unsafe { ENCODING.get().as_ref() }.filter(|own| std::ptr::eq(&own[..], bytes)).cloned()
     }
 }
 
@@ -41,6 +52,16 @@ impl AsRef<[u8]> for Bytes {
 
 impl Serialize for Bytes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        struct Encoding;
+        impl Drop for Encoding {
+            #[inline]
+            fn drop(&mut self) {
+                ENCODING.set(std::ptr::null());
+            }
+        }
+
+        let _encoding = Encoding;
+        ENCODING.set(self);
         serializer.serialize_bytes(self)
     }
 }

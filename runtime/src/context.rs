@@ -33,6 +33,10 @@ impl Stream {
             mixed: AtomicBool::new(false),
         })
     }
+
+    pub(crate) fn context(&self) -> &dyn lamellae_core::Context {
+        &*self.context
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -162,6 +166,9 @@ impl Runtime {
         if !self.all_mapped() {
             stream.map_or_else(|| self.transport.quiet_all(done), |stream| stream.context.quiet(done))?;
             self.emulation.watch(done);
+            if stream.is_none_or(|stream| stream.mixed.load(Relaxed)) {
+                self.courier.watch(done);
+            }
         }
         Ok(())
     }

@@ -89,6 +89,7 @@ mod progress;
 mod region;
 mod runtime;
 mod settings;
+mod staging;
 mod start;
 mod team;
 mod threads;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
-use lamellae_core::{Lane, Pe, Transport};
+use lamellae_core::{Collective, Lane, Pe, Transport};
 
 use crate::am::Ams;
 use crate::context::ContextPool;
@@ -18,8 +18,9 @@ use crate::members::Members;
 use crate::objects::Objects;
 use crate::observe::{Flow, Observer};
 use crate::progress::{Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, may_wait, take_message};
-use crate::region::Emulation;
+use crate::region::{Courier, Emulation};
 use crate::settings::Settings;
+use crate::staging::Staging;
 use crate::team::{Mailbox, RollCalls, TeamState};
 use crate::threads::Threads;
 use crate::{Error, Result, Team, World, codec};
@@ -33,6 +34,7 @@ pub(crate) struct Runtime {
     pub(crate) me: Pe,
     pub(crate) pes: usize,
     pub(crate) max_message: usize,
+    pub(crate) software_rma: bool,
     pub(crate) has_workers: bool,
     pub(crate) observer: Observer,
     pub(crate) settings: Settings,
@@ -50,12 +52,14 @@ pub(crate) struct Runtime {
     pub(crate) contexts: ContextPool,
     pub(crate) one_sided: Arc<Heap>,
     pub(crate) objects: Objects,
+    pub(crate) staging: Staging,
     pub(crate) ams: Ams,
     pub(crate) mail: Mailbox,
     pub(crate) roll_calls: RollCalls,
     pub(crate) world_team: TeamState,
     pub(crate) teams_proposed: AtomicU64,
     pub(crate) emulation: Emulation,
+    pub(crate) courier: Courier,
     pub(crate) gpu: Gpu,
     on_fault: Option<OnFault>,
     reporting: parking_lot::Mutex<()>,
@@ -78,6 +82,7 @@ impl Runtime {
             me,
             pes,
             max_message: caps.max_message,
+            software_rma: caps.software_rma,
             has_workers: settings.workers > 0,
             observer: Observer::new(me, pes, &settings),
             waker: engine.clone().into(),
@@ -90,12 +95,14 @@ impl Runtime {
             contexts: ContextPool::default(),
             one_sided: Heap::new(settings.heap_size),
             objects: Objects::new(engine.clone()),
+            staging: Staging::new(),
             ams: Ams::new(),
             mail: Mailbox::default(),
             roll_calls: RollCalls::default(),
             world_team: TeamState::new(0, everyone, &*transport, &settings),
             teams_proposed: AtomicU64::new(0),
             emulation: Emulation::default(),
+            courier: Courier::default(),
             gpu: Gpu::default(),
             world: OnceLock::new(),
             on_fault,
@@ -125,6 +132,13 @@ impl Runtime {
     #[inline]
     pub(crate) fn all_mapped(&self) -> bool {
         self.world_team.mapped.load(Relaxed)
+    }
+
+    /// Whether `pe` is reached over a network, and not through shared memory.
+    pub(crate) fn is_far(&self, pe: Pe) -> bool {
+        let hosts = self.transport.hosts();
+        let shares_memory = self.transport.collective_avail(Collective::AllReduce);
+        pe != self.me && !self.all_mapped() && !(shares_memory && hosts.host_of(pe) == hosts.host_of(self.me))
     }
 
     #[inline]
@@ -207,6 +221,9 @@ impl Runtime {
 
     #[inline]
     fn try_pass(&self, mode: Mode) -> ThinResult<bool> {
+        if self.courier.owes() {
+            self.answer_puts()?;
+        }
         let mut worked = self.transport.poll()? | self.gpu.poll(self)?;
         if self.post.backlog() > 0 {
             worked |= self.post.drain()?;
@@ -219,6 +236,9 @@ impl Runtime {
                 break;
             }
             worked = routed.map(|()| true)?;
+        }
+        if self.has_arrivals() {
+            worked |= self.advance_arrivals(|from, header, bytes| self.mail.add_fragment(from, header, bytes))?;
         }
         if mode == Mode::Handlers {
             worked |= self.receive_frame()?;
@@ -245,7 +265,10 @@ impl Runtime {
             .get(usize::from(kind))
             .ok_or_else(|| Error::Decode(format!("{kind} is no kind of message")))?
         {
-            Control::Letter => self.mail.receive_fragment(from, body),
+            Control::Letter => self.mail.add_fragment(from, codec::take(&mut body)?, body.to_vec()),
+            Control::Parcel => self.receive_notice(from, Some(codec::take(&mut body)?), body).map(drop),
+            Control::Put => self.serve_put(from, body),
+            Control::Landed => self.courier.receive(body),
             Control::Leaving => self.mail.receive_leaving(from, body),
             kind @ (Control::Repay | Control::Free) => self.objects.receive(kind, body),
             Control::Roll => self.receive_roll_call(from, body),
@@ -280,6 +303,7 @@ impl Runtime {
         let error = self.engine.ending();
         self.fail_calls(&error);
         self.emulation.abandon();
+        self.courier.abandon();
         self.gpu.abandon();
         self.stalls.wake_all();
         self.tasks.wake_pollers();
@@ -311,6 +335,6 @@ impl Runtime {
         self.tasks.abandon();
         self.discard_outboxes();
         self.objects.clear();
-        [&self.world_team.heap, &self.one_sided, &self.ams.staging.heap].into_iter().for_each(|heap| heap.clear());
+        [&self.world_team.heap, &self.one_sided, &self.staging.heap].into_iter().for_each(|heap| heap.clear());
     }
 }

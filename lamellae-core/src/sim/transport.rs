@@ -34,7 +34,7 @@ pub(super) struct SimTransport {
 impl SimTransport {
     pub(super) fn new(fabric: Arc<Fabric>, me: Pe, options: &Options) -> Self {
         let mut caps = Caps::new(LARGEST);
-        caps.cooperative = true;
+        (caps.cooperative, caps.software_rma) = (true, options.seed % 2 == 1);
         for (ty, op) in Atomic::kinds() {
             let basic = ty == ty.unsigned() && matches!(op, AtomicOp::CompareExchange | AtomicOp::Add);
             if options.atomics == Atomics::All || options.atomics == Atomics::Few && basic {

@@ -1,5 +1,7 @@
 //! A frame that is being filled for one PE.
 
+use std::mem::ManuallyDrop;
+
 use lamellae_core::Pe;
 use serde::Serialize;
 
@@ -8,18 +10,20 @@ use super::wire::{Header, MAX_COUNT, NO_RUN, TABLE};
 use crate::Error;
 use crate::codec::{self, MAX_VALUE, Sink};
 use crate::error::{Thin, ThinResult};
-use crate::heap::{Allocation, Shape};
 use crate::objects::{Exports, Recipients};
 use crate::runtime::Runtime;
+use crate::staging::{Loan, MAX_LOANS, Parcel};
 
 /// Bytes that grow in private memory while they could go in one message, and then move to the staging heap.
 pub(super) struct Buffer {
-    /// The first `len` of these `capacity` bytes are written. They are `staged` if that is set, else `private`'s spare room.
+    /// The first `len` of these `capacity` bytes are written or lent. They are `staged` if that is set, else `private`'s
+    /// spare room.
     base: *mut u8,
     len: usize,
     capacity: usize,
     private: Vec<u8>,
-    staged: Option<Box<Allocation>>,
+    staged: Option<Box<Parcel>>,
+    to: Pe,
     copier: Copier,
     /// Why the buffer last failed to grow.
     failure: Option<Thin>,
@@ -43,6 +47,14 @@ impl Writer<'_> {
     }
 }
 
+impl Drop for Writer<'_> {
+    /// It is dropped only by a panic.
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.buffer.recall_loans();
+    }
+}
+
 impl Sink for Writer<'_> {
     #[inline(always)]
     fn append(&mut self, bytes: &[u8]) -> bool {
@@ -55,7 +67,7 @@ impl Sink for Writer<'_> {
             if bytes.len() < LONG {
                 self.next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
             } else {
-                self.buffer.copier.copy(bytes, self.next)
+                self.buffer.place_long(self.rt, bytes, self.next)
             }
             self.next = self.next.add(bytes.len());
         }
@@ -69,12 +81,37 @@ impl Buffer {
     fn extend(&mut self, rt: &Runtime, write: impl FnOnce(&mut Writer<'_>) -> ThinResult<()>) -> ThinResult<()> {
         let (next, end) = (self.base.wrapping_add(self.len), self.base.wrapping_add(self.capacity));
         let mut writer = Writer { next, end, buffer: self, rt };
-        match write(&mut writer) {
+        let written = write(&mut writer);
+        let Writer { next, buffer, .. } = &mut *ManuallyDrop::new(writer);
+        match written {
             Ok(()) => {
-                self.len = writer.next.addr() - self.base.addr();
+                buffer.len = next.addr() - buffer.base.addr();
                 Ok(())
             }
-            Err(error) => Err(self.failure.take().unwrap_or(error)),
+            Err(error) => {
+                buffer.recall_loans();
+                Err(buffer.failure.take().unwrap_or(error))
+            }
+        }
+    }
+
+    /// Ends the loans of a value that was not finished.
+    #[cold]
+    fn recall_loans(&mut self) {
+        self.staged.iter_mut().for_each(|parcel| parcel.loans.retain(|loan| loan.range().end <= self.len));
+    }
+
+    /// Lends or copies a long payload.
+    ///
+    /// # Safety
+    /// The buffer must have room for `bytes` at `target`, and they must be at least [`LONG`].
+    #[inline(never)]
+    unsafe fn place_long(&mut self, rt: &Runtime, bytes: &[u8], target: *mut u8) {
+        let (at, to) = (target.addr() - self.base.addr(), self.to);
+        let loans = self.staged.as_mut().map(|parcel| &mut parcel.loans).filter(|loans| loans.len() < MAX_LOANS);
+        if loans.and_then(|loans| Some(loans.push(Loan::new(rt, to, at, bytes)?))).is_none() {
+            // SAFETY: the caller's promise.
+            unsafe { self.copier.copy(bytes, target) };
         }
     }
 
@@ -97,7 +134,7 @@ impl Buffer {
                 Error::Encode(format!("it is over the limit of {MAX_VALUE} bytes; split it, or use a region")).into()
             );
         }
-        // SAFETY: the writer has written the first `used` bytes.
+        // SAFETY: the writer has written the first `used` bytes, or lent them out of a segment, which is never uninitialised.
         let written = unsafe { std::slice::from_raw_parts(self.base, used) };
         if needed <= rt.max_message {
             let mut private = Vec::with_capacity(needed.next_power_of_two().clamp(256, rt.max_message));
@@ -105,12 +142,12 @@ impl Buffer {
             self.private = private;
             (self.base, self.capacity) = (self.private.as_mut_ptr(), self.private.capacity());
         } else {
-            let len = (needed + 4096).max(2 * used).min(self.len + MAX_VALUE).next_multiple_of(64);
-            let block = rt.ams.staging.heap.allocate_or_grow(&rt.transport, Shape { len, align: 64 })?;
-            let base = block.pool.local().expect("a one-sided pool is local").as_ptr().wrapping_add(block.range.start);
-            // SAFETY: the block is new, longer than `used`, and known to no other PE.
-            unsafe { base.copy_from_nonoverlapping(written.as_ptr(), used) };
-            (self.base, self.capacity, self.staged) = (base, len, Some(block.into()));
+            let len = (needed + 4096).max(2 * used).min(self.len + MAX_VALUE);
+            let mut parcel = rt.new_parcel(len)?;
+            // SAFETY: the parcel is new, longer than `used`, and known to no other PE.
+            unsafe { parcel.base().copy_from_nonoverlapping(written.as_ptr(), used) };
+            parcel.loans = self.staged.take().map(|old| old.loans).unwrap_or_default();
+            (self.base, self.capacity, self.staged) = (parcel.base(), len, Some(parcel.into()));
         }
         Ok(())
     }
@@ -124,6 +161,12 @@ impl Buffer {
     }
 
     #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes of a buffer that fits in a message, and so has no loans.
+    #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: the first `len` bytes are written, and `base` is not null even when there are none.
         unsafe { std::slice::from_raw_parts(self.base, self.len) }
@@ -131,7 +174,7 @@ impl Buffer {
 
     /// Empties the buffer, and gives up the staged block, if its bytes were in one.
     #[inline(always)]
-    pub(super) fn reset(&mut self) -> Option<Box<Allocation>> {
+    pub(super) fn reset(&mut self) -> Option<Box<Parcel>> {
         (self.base, self.len, self.capacity) = (self.private.as_mut_ptr(), 0, self.private.capacity());
         self.staged.take()
     }
@@ -161,6 +204,7 @@ impl Frame {
             capacity: 0,
             private: Vec::new(),
             staged: None,
+            to,
             copier: Copier::default(),
             failure: None,
         };

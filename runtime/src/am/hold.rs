@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::progress::Cue;
 use crate::runtime::Runtime;
+use crate::staging::Account;
 
 /// Only the first in the line looks for room, so a long line costs a pass nothing.
 #[derive(Default)]
@@ -36,7 +37,7 @@ impl Line {
 impl Runtime {
     #[inline]
     pub(super) fn has_room_for_replies(&self) -> bool {
-        self.post.backlog() + self.ams.staging.unwaited() <= self.settings.backlog_limit / 2
+        self.post.backlog() + self.staging.unread(Account::Unwaited) <= self.settings.backlog_limit / 2
     }
 
     /// For a task, whose waker never changes.

@@ -10,7 +10,6 @@ mod outbox;
 mod quiesce;
 mod receive;
 mod reply;
-mod staging;
 mod table;
 mod wire;
 
@@ -67,7 +66,6 @@ pub trait Am: Serialize + DeserializeOwned + Send + 'static {
 /// One PE's messaging state, apart from the threads' outboxes.
 pub(crate) struct Ams {
     calls: Mutex<Tickets<calls::Expectant>>,
-    pub(crate) staging: staging::Staging,
     throttle: receive::Throttle,
     line: hold::Line,
     /// A quiesce has the world's turn.
@@ -78,7 +76,6 @@ impl Ams {
     pub(crate) fn new() -> Self {
         Self {
             calls: Mutex::default(),
-            staging: staging::Staging::new(),
             throttle: receive::Throttle::default(),
             line: hold::Line::default(),
             quiescing: AtomicBool::new(false),

@@ -7,11 +7,12 @@ use lamellae_core::{Lane, Pe};
 use serde::Serialize;
 
 use super::frame::Frame;
-use super::wire::{NO_RUN, REPLY};
+use super::wire::{Header, NO_RUN, REPLY, STAGED};
 use crate::error::ThinResult;
 use crate::observe::Flow;
 use crate::progress::{Claimed, Cue, IN_ENCODER, Mode, is_encoding, may_wait};
 use crate::runtime::Runtime;
+use crate::staging::Account;
 use crate::team::list_pes;
 use crate::threads::ThreadState;
 use crate::{Error, Result};
@@ -19,8 +20,9 @@ use crate::{Error, Result};
 /// An application's send waits while the backlog is longer than this.
 const BACKLOG_WINDOW: usize = 32 << 10;
 
-/// Or while peers have yet to read more than this many staged bytes.
-const STAGING_WINDOW: usize = 3 << 19;
+/// Or while peers have yet to read more than this many staged bytes. Shared memory is fastest while they stay in the
+/// cache, and a network while the next frame is ready before the last has crossed.
+const STAGING_WINDOWS: [usize; 2] = [3 << 19, 5 << 19];
 
 pub(crate) struct Outbox {
     frames: Box<[Frame]>,
@@ -102,7 +104,8 @@ impl Runtime {
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.post.backlog() <= BACKLOG_WINDOW && self.ams.staging.bytes() <= STAGING_WINDOW
+        let staged = self.staging.unread(Account::Waited) + self.staging.unread(Account::Unwaited);
+        self.post.backlog() <= BACKLOG_WINDOW && staged <= STAGING_WINDOWS[usize::from(!self.all_mapped())]
     }
 
     #[inline]
@@ -123,7 +126,7 @@ impl Runtime {
         }
         self.progress(Mode::Transport)?;
         let limit = self.settings.backlog_limit;
-        if self.post.backlog() + self.ams.staging.unwaited() > limit {
+        if self.post.backlog() + self.staging.unread(Account::Unwaited) > limit {
             Err(Error::BacklogFull { limit }.into())
         } else {
             Ok(())
@@ -152,15 +155,24 @@ impl Runtime {
 
     #[inline]
     fn try_ship(&self, thread: &ThreadState, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
-        let (records, len) = (frame.seal(self)?, frame.buffer.bytes().len());
+        let (records, len) = (frame.seal(self)?, frame.buffer.len());
         thread.count(Flow::Message, pe, records, len);
         self.observer.count(move |tally| tally.frame(records, len));
         if len > self.max_message {
-            return Ok(self.send_staged(pe, *frame.buffer.reset().expect("a long frame is staged"), len)?);
+            return self.ship_staged(frame, pe, len);
         }
         let sent = self.post.send(pe, Lane::Bulk, &[frame.buffer.bytes()]);
         frame.buffer.reset();
         sent
+    }
+
+    #[inline(never)]
+    fn ship_staged(&self, frame: &mut Frame, pe: Pe, len: usize) -> ThinResult<()> {
+        let account = if may_wait() { Account::Waited } else { Account::Unwaited };
+        // SAFETY: a buffer's bytes are written or lent.
+        let notice = unsafe { self.stage(*frame.buffer.reset().expect("a long frame is staged"), len, account) };
+        let header: Header = [STAGED, 1, notice.len() as u32];
+        self.post.send(pe, Lane::Bulk, &[bytemuck::bytes_of(&header), &notice])
     }
 
     /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.

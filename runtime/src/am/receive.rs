@@ -13,6 +13,7 @@ use crate::error::ThinResult;
 use crate::objects::Imports;
 use crate::progress::{DOZE, Duty, Inside, Place, STEP, reactor};
 use crate::runtime::Runtime;
+use crate::staging::{Account, Arrival};
 
 /// Hardly a frame is taken while this many tasks are ready to run.
 const READY_TASKS: usize = 1024;
@@ -49,7 +50,7 @@ impl Runtime {
     pub(crate) fn is_congested(&self) -> bool {
         let share = self.settings.backlog_limit / 8;
         self.post.backlog() > share.min(1 << 20)
-            || self.ams.staging.unwaited() > share.min(STAGED_BYTES)
+            || self.staging.unread(Account::Unwaited) > share.min(STAGED_BYTES)
             || self.tasks.live(Duty::Work) > LIVE_TASKS
     }
 
@@ -78,6 +79,11 @@ impl Runtime {
         if (is_busy || self.is_congested()) && !self.has_earned_a_frame(is_busy) {
             return Ok(false);
         }
+        if self.has_arrivals()
+            && let Some(arrival) = self.take_arrival(false)
+        {
+            return self.run_parcel(arrival).map(|()| true);
+        }
         let mut handled = Ok(());
         let received =
             self.post.context.try_receive(Lane::Bulk, &mut |from, frame| handled = self.open_frame(from, frame))?;
@@ -85,18 +91,21 @@ impl Runtime {
     }
 
     fn open_frame(&self, from: Pe, frame: &[u8]) -> ThinResult<()> {
-        let _inside = Inside::new(Place::Handler);
-        match take_run(&mut { frame })? {
-            (STAGED, _, notice) => self.read_staged(from, notice, |frame| self.run_frame(from, frame))?,
-            _ => self.run_frame(from, frame)?,
+        if let (STAGED, _, notice) = take_run(&mut { frame })? {
+            return self.receive_notice(from, None, notice)?.map_or(Ok(()), |arrival| self.run_parcel(arrival));
         }
-        self.engine.finish_work();
-        Ok(())
+        self.run_frame(from, frame).map(|()| self.engine.finish_work())
+    }
+
+    #[inline(never)]
+    fn run_parcel(&self, arrival: Arrival) -> ThinResult<()> {
+        let from = arrival.sender();
+        arrival.read(self, |frame| self.run_frame(from, frame)).map(|()| self.engine.finish_work())
     }
 
     #[inline]
     fn run_frame(&self, from: Pe, mut frame: &[u8]) -> ThinResult<()> {
-        let table = inspect(frame)?;
+        let (table, _inside) = (inspect(frame)?, Inside::new(Place::Handler));
         let tail = if table.is_empty() { 0 } else { size_of::<Header>() + table.len() };
         Imports::new(self, from, table)?.lend(|| {
             while !frame.is_empty() {

@@ -25,6 +25,13 @@ pub(crate) struct PoolKey {
     skew: usize,
 }
 
+impl PoolKey {
+    /// The key to the whole of a segment.
+    pub(crate) fn of(segment: &Segment) -> Self {
+        Self { segment: segment.key.clone(), skew: 0 }
+    }
+}
+
 /// The way to one PE's part of a pool.
 #[derive(Debug)]
 pub(crate) struct Route {

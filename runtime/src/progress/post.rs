@@ -24,7 +24,7 @@ pub(crate) enum Control {
     Repay,
     /// Objects that no PE holds any more.
     Free,
-    /// The receiver has read a staged frame.
+    /// The receiver has read a parcel.
     Unstage,
     /// An atomic operation for the owner to perform.
     Atomic,
@@ -34,10 +34,16 @@ pub(crate) enum Control {
     Device,
     /// Whether the receiver has reached a collective that has stalled, or the answer.
     Roll,
+    /// The notice of a long fragment of a collective's message.
+    Parcel,
+    /// A short put.
+    Put,
+    /// Short puts that are visible.
+    Landed,
 }
 
 impl Control {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::Letter,
         Self::Leaving,
         Self::Repay,
@@ -47,6 +53,9 @@ impl Control {
         Self::Fetched,
         Self::Device,
         Self::Roll,
+        Self::Parcel,
+        Self::Put,
+        Self::Landed,
     ];
 }
 

@@ -176,7 +176,9 @@ impl Runtime {
         let Some(ticket) = self.transport.arm(lanes) else { return std::thread::yield_now() };
         let Some(timeout) = look() else { return };
         if !(self.engine.has_ended() || handlers && self.has_local_work()) {
-            let must_look = self.post.backlog() > 0 || handlers && (self.tasks.has_pollers() || self.is_congested());
+            let must_look = self.post.backlog() > 0
+                || self.has_arrivals()
+                || handlers && (self.tasks.has_pollers() || self.is_congested());
             self.transport.sleep(ticket, self.gpu.longest_sleep().min(if must_look { STEP } else { timeout }));
         }
     }

@@ -3,6 +3,7 @@
 mod allocate;
 mod atomic;
 mod block;
+mod courier;
 mod emulate;
 mod handles;
 mod local;
@@ -13,6 +14,7 @@ mod part;
 pub(crate) use allocate::layout;
 pub use atomic::{AtomicElement, AtomicInteger, Signal};
 pub(crate) use block::sub_range;
+pub(crate) use courier::Courier;
 pub(crate) use emulate::Emulation;
 pub use handles::{OneSidedRegion, SharedRegion};
 pub use local::Local;

@@ -9,6 +9,7 @@ use std::task::Poll;
 use lamellae_core::{Completion, racy};
 
 use super::block::{Block, Window};
+use super::courier::SHORT;
 use crate::context::{Direction, Stream};
 use crate::heap::Route;
 use crate::objects::Handle;
@@ -138,6 +139,7 @@ impl<'a, T: Element> Part<'a, T> {
                 }
                 (Some(remote), Direction::Put) => racy::copy(local, remote, len),
                 (Some(remote), Direction::Get) => racy::copy(remote, local, len),
+                (None, Direction::Put) if self.send_short(place, std::slice::from_raw_parts(local, len))? => {}
                 (None, _) => {
                     let done = done.get_or_insert_default();
                     self.block.rt.start_transfer(
@@ -153,6 +155,15 @@ impl<'a, T: Element> Part<'a, T> {
             }
         }
         Ok(())
+    }
+
+    /// Sends a put as a message, where that is quicker, and returns whether it did.
+    #[inline(never)]
+    fn send_short(self, place: Place<'_>, bytes: &[u8]) -> Result<bool> {
+        let rt = &self.block.rt;
+        // A context of the program's must not wait for the puts of others, as the courier's quiet would make it.
+        let fits = rt.software_rma && self.context.is_none() && (1..=SHORT).contains(&bytes.len());
+        Ok(fits && rt.try_send_put(place.route.segment.pe, self.block.id(), place.offset, bytes)?)
     }
 
     /// Runs `start`, and returns only when the transfers that it started have let go of their local buffers.

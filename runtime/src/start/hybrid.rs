@@ -17,6 +17,9 @@ use lamellae_core::{
 use lamellae_shmem::Shmem;
 use parking_lot::Mutex;
 
+/// Marks the id of a segment that only the network knows.
+const FAR_ONLY: u64 = 1 << 63;
+
 pub(super) struct Hybrid {
     /// It has shared memory registered, so it must go first: here, in the relay, and in each context.
     far: Arc<dyn Transport>,
@@ -89,7 +92,18 @@ unsafe impl CommMem for Hybrid {
         Ok(segment)
     }
 
+    /// Even a neighbour reaches such a segment through the network.
+    unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {
+        // SAFETY: the caller's promise.
+        let far = unsafe { self.far.register(base, len) }?;
+        Ok(Segment::new(SegmentId(far.id.0 | FAR_ONLY), far.base, far.len, [&[0], &far.key[..]].concat()))
+    }
+
     unsafe fn destroy_segment(&self, id: SegmentId) {
+        if id.0 & FAR_ONLY != 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.far.destroy_segment(SegmentId(id.0 & !FAR_ONLY)) };
+        }
         let registered = self.registered.lock().remove(&id);
         // SAFETY: the caller's promise covers both.
         unsafe {
@@ -101,9 +115,9 @@ unsafe impl CommMem for Hybrid {
     fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
         let keys = key.split_first().and_then(|(&len, keys)| keys.split_at_checked(len.into()));
         let (near, far) = keys.ok_or_else(|| Error::Corrupt("a segment's key is cut short".into()))?;
-        let mapped = match self.near.attach(pe, near) {
-            Err(Error::Unreachable(_)) => None,
-            mapped => Some(mapped?),
+        let mapped = match (!near.is_empty()).then(|| self.near.attach(pe, near)) {
+            None | Some(Err(Error::Unreachable(_))) => None,
+            Some(mapped) => Some(mapped?),
         };
         // The halves of a damaged key need not agree, and the length must hold for both ways to the memory.
         let (direct, limit) = mapped.map_or((None, usize::MAX), |near| (near.direct, near.len));

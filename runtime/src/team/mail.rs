@@ -1,10 +1,10 @@
-//! The messages that collectives are made of, which travel in fragments on the control lane.
+//! The messages that collectives are made of, which travel in fragments: on the control lane, or as parcels.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use lamellae_core::Pe;
+use lamellae_core::{Combine, Pe};
 use parking_lot::Mutex;
 
 use crate::codec::take;
@@ -19,8 +19,8 @@ pub(super) type Header = [u64; 5];
 /// One message of a collective. Only bytes that have really arrived take memory.
 #[derive(Default)]
 pub(super) struct Letter {
-    /// By offset.
-    fragments: BTreeMap<u64, Vec<u8>>,
+    /// With their offsets, in that order.
+    fragments: VecDeque<(u64, Vec<u8>)>,
     /// How much of the first fragment has been read.
     read: usize,
     /// Unread bytes that have arrived.
@@ -37,13 +37,26 @@ impl Letter {
     fn consume(&mut self, mut len: usize, mut sink: impl FnMut(&[u8])) -> Result<()> {
         self.len =
             self.len.checked_sub(len).ok_or_else(|| Error::Decode("a collective's message is cut short".into()))?;
-        while let Some(first) = self.fragments.first_entry().filter(|_| len > 0) {
-            let piece = len.min(first.get().len() - self.read);
-            sink(&first.get()[self.read..][..piece]);
+        while let Some((_, first)) = self.fragments.front().filter(|_| len > 0) {
+            let piece = len.min(first.len() - self.read);
+            sink(&first[self.read..][..piece]);
             (self.read, len) = (self.read + piece, len - piece);
-            if self.read == first.get().len() {
-                first.remove();
+            if self.read == first.len() {
+                self.fragments.pop_front();
                 self.read = 0;
+            }
+        }
+        Ok(())
+    }
+
+    /// Combines the next elements into `target`. Only one that lies across two fragments is copied first.
+    pub(super) fn fold_into(&mut self, mut target: &mut [u8], element: usize, combine: Combine<'_>) -> Result<()> {
+        while !target.is_empty() {
+            let ready = self.fragments.front().map_or(0, |(_, first)| first.len() - self.read).min(target.len());
+            let piece = target.split_off_mut(..element.max(ready - ready % element)).expect("whole elements are left");
+            match ready < element {
+                true => combine(piece, &self.read(element)?),
+                false => self.consume(piece.len(), |other| combine(piece, other))?,
             }
         }
         Ok(())
@@ -56,6 +69,10 @@ impl Letter {
     }
 
     pub(super) fn read(&mut self, len: usize) -> Result<Vec<u8>> {
+        if let Some((_, whole)) = self.fragments.pop_front_if(|(_, first)| self.read == 0 && first.len() == len) {
+            self.len -= len;
+            return Ok(whole);
+        }
         let mut bytes = Vec::with_capacity(len.min(self.len));
         self.consume(len, |piece| bytes.extend_from_slice(piece))?;
         Ok(bytes)
@@ -77,15 +94,16 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
-    pub(crate) fn receive_fragment(&self, from: Pe, mut body: &[u8]) -> Result<()> {
-        let [team, number, ordinal, len, offset] = take::<Header>(&mut body)?;
+    pub(crate) fn add_fragment(&self, from: Pe, header: Header, body: Vec<u8>) -> Result<()> {
+        let [team, number, ordinal, len, offset] = header;
         let mut letters = self.letters.lock();
         let letter = letters.entry(([team, number, ordinal], from)).or_default();
         letter.len += body.len();
         letter.whole = letter.len as u64 == len;
-        if letter.fragments.insert(offset, body.to_vec()).is_some() || letter.len as u64 > len {
-            return Err(Error::Decode("the fragments of a collective's message overlap".into()));
-        }
+        let place = letter.fragments.binary_search_by_key(&offset, |fragment| fragment.0).err();
+        let place = place.filter(|_| letter.len as u64 <= len);
+        let place = place.ok_or_else(|| Error::Decode("the fragments of a collective's message overlap".into()))?;
+        letter.fragments.insert(place, (offset, body));
         Ok(())
     }
 

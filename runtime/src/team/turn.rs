@@ -11,7 +11,12 @@ use crate::objects::ObjectId;
 use crate::observe::Recorder;
 use crate::progress::{Control, Cue};
 use crate::runtime::Runtime;
+use crate::staging::{Account, Parcel};
 use crate::{Error, Result};
+
+/// The longest fragment that crosses a network as a parcel, and how many bytes of them may be unread.
+const PARCEL: usize = 512 << 10;
+const PARCEL_WINDOW: usize = 4 * PARCEL;
 
 /// A team runs its collectives one at a time, in the order that they were called. This is the right to run one.
 pub(crate) struct Turn<'t> {
@@ -87,10 +92,14 @@ impl<'t> Turn<'t> {
         let (len, mut offset) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
         let (mut rest, mut current) = (parts.iter().copied(), &[][..]);
         rt.count_message(pe, len)?;
+        let room = rt.max_message - 1 - size_of::<Header>();
         loop {
             let header: Header = [self.state.id, self.number, ordinal, len as u64, offset as u64];
-            let mut fragment = vec![&[Control::Letter as u8][..], bytemuck::bytes_of(&header)];
-            let end = len.min(offset + rt.max_message - 1 - size_of::<Header>());
+            let is_long = len - offset > 2 * room && rt.is_far(pe);
+            let parcel = if is_long { Box::pin(self.parcel_for(pe, len - offset)).await? } else { None };
+            let kind = [if parcel.is_some() { Control::Parcel } else { Control::Letter } as u8];
+            let (size, notice) = ((len - offset).min(if parcel.is_some() { PARCEL } else { room }), &mut Vec::new());
+            let (mut fragment, end) = (vec![&kind, bytemuck::bytes_of(&header)], offset + size);
             while offset < end {
                 if current.is_empty() {
                     current = rest.next().expect("the parts add up to the length");
@@ -99,12 +108,30 @@ impl<'t> Turn<'t> {
                 offset += piece.len();
                 fragment.push(piece);
             }
+            if let Some(parcel) = parcel {
+                // SAFETY: the parcel is new and has room for `size` bytes, which the pieces add up to.
+                unsafe {
+                    fragment.drain(2..).fold(parcel.base(), |at, piece| {
+                        at.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                        at.add(piece.len())
+                    });
+                    *notice = rt.stage(parcel, size, Account::Letter);
+                }
+                fragment.push(notice);
+            }
             let sent = || Ok(rt.post.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
             rt.until(Cue::Look, || self.waiting_for(&[pe]), sent).await?;
             if offset == len {
                 return Ok(());
             }
         }
+    }
+
+    /// Waits for room, and returns a parcel for the next fragment of `left` bytes. Without memory, messages have to do.
+    async fn parcel_for(&self, pe: Pe, left: usize) -> Result<Option<Parcel>> {
+        let has_room = || Ok((self.rt.staging.unread(Account::Letter) < PARCEL_WINDOW).then_some(()));
+        self.rt.until(Cue::Event, || self.waiting_for(&[pe]), has_room).await?;
+        Ok(self.rt.new_parcel(left.min(PARCEL)).ok())
     }
 
     /// Receives the next letter that `pe` sent in this collective.

@@ -55,9 +55,9 @@ impl Turn<'_> {
         self.meet(call, reduction.data, reduction.element, reduction.combine).await
     }
 
-    async fn all_reduce_large(&mut self, call: Call, mut reduction: AllReduce<'_>) -> Result<()> {
+    async fn all_reduce_large(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<()> {
         let (levels, AllReduce { input, element, combine, .. }) = (self.levels, &reduction);
-        let (input, element, combine) = (*input, *element, *combine);
+        let (mut input, element, combine) = (*input, *element, *combine);
         let native = self.has_native() && element <= AllReduce::MAX_ELEMENT;
         // On one host, the transport's own all-reduce checks the signature.
         if levels.spans_hosts() || !native {
@@ -68,31 +68,35 @@ impl Turn<'_> {
         let mut on_host = AllReduce::new(call.digest, reduction.data, element, combine);
         on_host.input = input;
         match if native { self.native(on_host).await? } else { Verdict::Declined } {
-            Verdict::Done => call.check(levels.all.len())?,
+            Verdict::Done => call.check(levels.all.len()).map(|()| input = None)?,
             Verdict::Mismatch => return Err(self.explain().await?),
             _ => {
                 call.check(levels.all.len())?;
-                take_input(&mut reduction);
-                self.all_reduce_in(&levels.host, reduction.data, element, combine).await?;
+                if levels.host.len() > 1 {
+                    self.all_reduce_in(&levels.host, input.take(), reduction.data, element, combine).await?;
+                }
             }
         }
         if levels.spans_hosts() {
             if let Some(leaders) = &levels.leaders {
-                self.all_reduce_in(leaders, reduction.data, element, combine).await?;
+                self.all_reduce_in(leaders, input.take(), reduction.data, element, combine).await?;
             }
             self.broadcast_in(&levels.host, 0, reduction.data).await?;
         }
+        input.inspect(|alone| reduction.data.copy_from_slice(alone));
         Ok(())
     }
 
+    /// `group` must have two members or more.
     async fn all_reduce_in(
         &mut self,
         group: &Members,
+        input: Option<&[u8]>,
         data: &mut [u8],
         element: usize,
         combine: Combine<'_>,
     ) -> Result<()> {
-        self.reduce_shares(group, data, element, combine).await?;
+        self.reduce_shares(group, input, data, element, combine).await?;
         self.gather_shares(group, data, element).await
     }
 
@@ -104,7 +108,7 @@ impl Turn<'_> {
             self.all_reduce_bytes(call, AllReduce::new(0, data, element, combine)).await?;
         } else {
             self.agree(call).await?;
-            self.reduce_shares(all, data, element, combine).await?;
+            self.reduce_shares(all, None, data, element, combine).await?;
         }
         Ok(Shares::new(data, element, all).of(all.rank))
     }
@@ -113,6 +117,7 @@ impl Turn<'_> {
     async fn reduce_shares(
         &mut self,
         group: &Members,
+        mut input: Option<&[u8]>,
         data: &mut [u8],
         element: usize,
         combine: Combine<'_>,
@@ -121,13 +126,16 @@ impl Turn<'_> {
         for distance in doublings(group.len()).rev() {
             let count = distance.min(group.len() - distance);
             let [first, second] = shares.run(group.rank + distance, count);
-            self.send(group.above(distance), &[&data[first], &data[second]]).await?;
+            let source = input.unwrap_or(data);
+            self.send(group.above(distance), &[&source[first], &source[second]]).await?;
+            if let Some(input) = input.take() {
+                for kept in shares.run(group.rank, distance) {
+                    data[kept.clone()].copy_from_slice(&input[kept]);
+                }
+            }
             let mut letter = self.receive(group.below(distance)).await?;
             for range in shares.run(group.rank, count) {
-                // In pieces that stay in the cache.
-                for piece in data[range].chunks_mut(MEDIUM.next_multiple_of(element)) {
-                    combine(piece, &letter.read(piece.len())?);
-                }
+                letter.fold_into(&mut data[range], element, combine)?;
             }
         }
         Ok(())

@@ -50,7 +50,7 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
             let replies = [&2u32.to_le_bytes(), &calls[4..]].concat();
             let bulk = [sends, calls, replies, staged].map(|frame| [&[0xff], &frame[..]].concat());
             let (first, solo) = (1 << 32, 1 << 63);
-            let control: [&[u64]; 9] = [
+            let control: [&[u64]; 12] = [
                 &[0, 9, 0, 16, 0, 7, 7],
                 &[0, 9],
                 &[0, 1, 1, solo, 0, 1],
@@ -60,6 +60,9 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
                 &[first, 5],
                 &[0, 0, 0, 2, 0, 8],
                 &[0, 0, 3],
+                &[0, 9, 0, 4, 0, first, 1, 1 | 4 << 32, 7 << 32],
+                &[0, 2, 8, first, 0, 1, 7],
+                &[first],
             ];
             let control = (0..).zip(control).map(|(kind, words)| [&[kind], bytemuck::cast_slice(words)].concat());
             result = Some(rest(world, &*transport, bulk.into_iter().chain(control).collect()));
@@ -124,9 +127,10 @@ fn a_corrupt_message_ends_the_job() {
 
 #[test]
 fn a_staged_frame_that_is_not_there_is_not_allocated() {
-    let (notice, gibibyte) = ([7u32, 1, 56], 1 << 30);
-    // A ticket; a key of 16 bytes, with a real segment and a false length; a skew, a start and a length.
-    let words: [u64; 7] = [1 << 32, 16, 2, gibibyte, 0, 0, gibibyte];
+    let (notice, gibibyte) = ([7u32, 1, 68, 0, 1, 1, 0, 0], 1 << 30);
+    // That was a header, a ticket, and one remote piece. Its key has 16 bytes, with a real segment and a false length;
+    // then come a skew, a start and a length.
+    let words: [u64; 6] = [16, 2, gibibyte, 0, 0, gibibyte];
     assert_error!(
         deliver(&[&[0xff], bytemuck::cast_slice(&notice), bytemuck::cast_slice(&words)].concat()),
         Error::Transport(_)
