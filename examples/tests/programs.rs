@@ -123,7 +123,7 @@ mod launched {
     fn every_kernel_gets_its_answer_right() {
         let job = run(env!("CARGO_BIN_EXE_bench"), pe_counts()[0].max(2), &["--scale", "1000", "all"], b"");
         let values = job.stdout.lines().filter_map(|line| line.split(' ').nth(1)?.parse::<f64>().ok());
-        assert!(job.status.success() && values.count() == 17, "{job:?}");
+        assert!(job.status.success() && values.count() == 19, "{job:?}");
     }
 }
 
@@ -146,6 +146,27 @@ fn wordcount_gives_one_error_for_a_bad_file() {
             );
         }
     }
+}
+
+#[test]
+fn the_serial_programs_print_what_the_parallel_ones_do() {
+    let serial = |arguments: [&str; 2]| {
+        let output = std::process::Command::new(env!("CARGO_BIN_EXE_serial")).args(arguments).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let text = [b"\xef\xbb\xbf", &b"a bb\r\nccc\ta ".repeat(20_000)[..], b"end"].concat();
+    let path = save("serial.txt", &text);
+    assert_eq!(serial(["wordcount", path.to_str().unwrap()]), expected(&[&text]));
+    std::fs::remove_file(path).unwrap();
+    let [alone, together] = [serial(["bfs", "10"]), run(graphs::BFS, 2, &["--rmat", "10"], b"").stdout];
+    assert_eq!(alone.split_once("edges_per").unwrap().0, together.split_once("edges_per").unwrap().0);
+}
+
+#[test]
+fn bench_sweeps_sizes_and_reports_memory() {
+    let job = run(env!("CARGO_BIN_EXE_bench"), 2, &["--scale", "1000", "--times", "1", "sweep"], b"");
+    assert!(job.stdout.lines().count() == 45 && job.stdout.contains("\nam_16777216 "), "{job:?}");
+    assert!(job.stdout.lines().last().unwrap().starts_with("memory "));
 }
 
 #[test]

@@ -20,8 +20,9 @@ usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows w
                                                    --install installs what is missing, --long adds the slow rows
        cargo xtask api [--write]                   compare the public API with its listing in api/, or rewrite that
        cargo xtask layers                          check the runtime's imports against docs/architecture.md
-       cargo xtask bench shm|tcp [RUNS]            time the kernels beside MPI and OpenSHMEM
        cargo xtask check-install [FEATURE...]      use the crates from outside: by git URL, packaged, and installed
+       cargo xtask bench [PART...] [RUNS]          shm, tcp: time the kernels beside MPI and OpenSHMEM; sweep: plot
+                                                   sizes; programs: beside serial ones; costs. All five by default
        cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
 
@@ -42,12 +43,16 @@ fn main() -> Result<()> {
             }
             test_all::run(&words, options.contains(&"--long"))
         }
-        ["bench", link @ ("shm" | "tcp")] => bench::run(link, 5),
-        ["bench", link @ ("shm" | "tcp"), runs] => bench::run(link, runs.parse()?),
         ["api"] => api::run(false),
         ["api", "--write"] => api::run(true),
         ["layers"] => layers::run(),
         ["check-install", ref features @ ..] => install::check(features),
+        ["bench", ref rest @ ..] => {
+            let runs = rest.last().and_then(|runs| runs.parse().ok()).filter(|&runs| runs > 0);
+            let parts = &rest[..rest.len() - usize::from(runs.is_some())];
+            ensure!(parts.iter().all(|part| bench::PARTS.contains(part)), USAGE);
+            bench::run(if parts.is_empty() { &bench::PARTS } else { parts }, runs)
+        }
         ["setup", "rofi"] => setup::rofi(),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),
         ["gpu-bundle", folder] => gpu_bundle::run(folder),

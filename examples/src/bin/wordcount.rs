@@ -5,22 +5,26 @@
 //! number of words, the number of distinct words, and the ten commonest.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::BuildHasher;
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use lamellae::{Am, Darc, Mutex, Sum, World};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
-type Table = Darc<Mutex<HashMap<Vec<u8>, u64>>>;
+/// A short word takes no allocation.
+type Word = SmallVec<[u8; 16]>;
+type Table = Darc<Mutex<HashMap<Word, u64>>>;
 
 #[derive(Serialize, Deserialize)]
 struct Count {
     table: Table,
-    word: Vec<u8>,
+    word: Word,
 }
 
 impl Am for Count {
@@ -36,9 +40,9 @@ fn main() -> Result<()> {
         let paths: Vec<PathBuf> = std::env::args_os().skip(1).map(PathBuf::from).collect();
         ensure!(!paths.is_empty(), "give one or more files: wordcount FILE...");
 
-        let table = world.darc(Mutex::new(HashMap::new()))?;
+        let table = world.darc(Mutex::new(HashMap::default()))?;
         for path in &paths {
-            let count = |word: Vec<u8>| Ok(world.send(owner(&word, world), Count { table: table.clone(), word })?);
+            let count = |word: Word| Ok(world.send(owner(&word, world), Count { table: table.clone(), word })?);
             read_my_words(world, path, count).with_context(|| format!("cannot read {}", path.display()))?;
         }
         world.quiesce()?;
@@ -58,13 +62,11 @@ fn main() -> Result<()> {
 }
 
 fn owner(word: &[u8], world: &World) -> usize {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(word);
-    hasher.finish() as usize % world.num_pes()
+    FixedState::default().hash_one(word) as usize % world.num_pes()
 }
 
 /// The ten with the highest counts; ties go in byte order.
-fn commonest(counts: impl IntoIterator<Item = (Vec<u8>, u64)>) -> Vec<(Vec<u8>, u64)> {
+fn commonest(counts: impl IntoIterator<Item = (Word, u64)>) -> Vec<(Word, u64)> {
     let mut ranked: Vec<_> = counts.into_iter().map(|(word, count)| (Reverse(count), word)).collect();
     if ranked.len() > 10 {
         ranked.select_nth_unstable(10);
@@ -75,7 +77,7 @@ fn commonest(counts: impl IntoIterator<Item = (Vec<u8>, u64)>) -> Vec<(Vec<u8>, 
 }
 
 /// Passes on every word of the file that starts in this PE's share of its bytes.
-fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(Vec<u8>) -> Result<()>) -> Result<()> {
+fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(Word) -> Result<()>) -> Result<()> {
     let (me, pes) = (world.my_pe() as u128, world.num_pes() as u128);
     // A pipe cannot be shared out, and PE 0 alone has the standard input; so PE 0 decides, and reads such a file itself.
     let file = (me == 0).then(|| File::open(path)).transpose()?;
@@ -98,7 +100,7 @@ fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(Vec<u8>) -> R
         (position, head) = (MARK.len() as u64, Vec::new());
     }
     let mut reader = BufReader::with_capacity(1 << 16, io::Read::chain(&head[..], file));
-    let (mut word, mut word_start) = (Vec::new(), position);
+    let (mut word, mut word_start) = (Word::new(), position);
     while word_start < end {
         let bytes = reader.fill_buf()?;
         let len = bytes.iter().position(u8::is_ascii_whitespace).unwrap_or(bytes.len());

@@ -14,8 +14,9 @@ use crate::kernels::Bench;
 const UPDATES: usize = 10_000_000;
 
 impl Bench<'_> {
-    /// The same indices as the C program draws. As there, `--scale 20` leaves their number alone.
-    fn indices(&self, len: usize) -> Vec<usize> {
+    /// The same indices as the C program draws. As there, `--scale 20` leaves their number alone. The caller holds
+    /// that many `lists` of this length.
+    fn indices(&self, len: usize, lists: usize) -> Vec<usize> {
         let mut state = 88_172_645_463_325_252 + self.world.my_pe();
         let draw = |_| {
             state ^= state << 13;
@@ -23,7 +24,9 @@ impl Bench<'_> {
             state ^= state << 17;
             state % len
         };
-        (0..UPDATES / (self.scale as usize / 20).max(1)).map(draw).collect()
+        let count = UPDATES / (self.scale as usize / 20).max(1) * self.times as usize;
+        self.lists.set(self.lists.get().max(lists * count * size_of::<usize>()));
+        (0..count).map(draw).collect()
     }
 
     /// Millions of operations a second on all PEs together, if each does `count` in `work`.
@@ -38,7 +41,7 @@ impl Bench<'_> {
 
 pub fn histo<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Result<f64> {
     let table = bench.world.array::<u64>(SLOTS * bench.world.num_pes(), Layout::Cyclic)?;
-    let indices = bench.indices(table.len());
+    let indices = bench.indices(table.len(), 1);
     table.for_each_mut(|_, count| *count = 0)?;
     let requests = indices.iter().map(|&index| (index, 1));
     let rate = bench.rate(indices.len(), || match STREAM {
@@ -55,7 +58,7 @@ pub fn histo<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Resul
 pub fn ig<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Result<f64> {
     let table = bench.world.array::<usize>(SLOTS * bench.world.num_pes(), Layout::Cyclic)?;
     table.for_each_mut(|index, element| *element = index)?;
-    let (indices, table) = (bench.indices(table.len()), table.into_mode::<ReadOnly>()?);
+    let (indices, table) = (bench.indices(table.len(), 2), table.into_mode::<ReadOnly>()?);
     // The C program writes to its output before the clock starts, too.
     let mut found = vec![usize::MAX; indices.len()];
     std::hint::black_box(&mut found).clear();

@@ -1,19 +1,18 @@
 //! The timed kernels. They do the same work as the C programs in `peers/`, between PE 0 and PE 1.
 
+use std::cell::Cell;
 use std::hint::black_box;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use lamellae::{Am, Bytes, Sum, World};
-use serde::{Deserialize, Serialize};
+use lamellae::{Sum, World};
 
 use crate::irregular::{histo, ig};
+use crate::messages::{am_bw, am_mixed, am_rate, am_rtt, am_threads};
 
-const MIB: usize = 1 << 20;
-const ROUNDS: u64 = 200_000;
-const COPIES: u64 = 2_000;
+pub const MIB: usize = 1 << 20;
+pub const ROUNDS: u64 = 200_000;
+pub const COPIES: u64 = 2_000;
 
 type Kernel = fn(&Bench<'_>) -> Result<f64>;
 
@@ -26,6 +25,8 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("putbw", "GB/s", putbw),
     ("am_rtt", "ns", am_rtt),
     ("am_rate", "Mop/s", am_rate),
+    ("am_threads", "Mop/s", am_threads),
+    ("am_mixed", "Mop/s", am_mixed),
     ("am_bw", "GB/s", am_bw),
     ("barrier", "ns", barrier),
     ("allreduce8", "ns", allreduce8),
@@ -40,21 +41,25 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
 
 pub struct Bench<'w> {
     pub world: &'w World,
+    /// The round counts are divided by this, and then multiplied by `times`.
     pub scale: u64,
+    pub times: u64,
+    /// The most bytes that a kernel has held in lists that grow with `times`.
+    pub lists: Cell<usize>,
 }
 
 impl Bench<'_> {
     /// On the first `pes` PEs, runs `round` a tenth as often as `rounds` to warm up, and then against the clock, with
     /// `finish` at the end of each. Returns the nanoseconds per timed round, and the number of rounds in all.
     #[inline(always)]
-    fn time_until(
+    pub fn time_until(
         &self,
         pes: usize,
         rounds: u64,
         mut round: impl FnMut(u64) -> Result<()>,
         finish: impl Fn() -> Result<()>,
     ) -> Result<(f64, u64)> {
-        let timed = (rounds / self.scale).max(1);
+        let timed = (rounds / self.scale).max(1) * self.times;
         let (warm_up, mut start) = (timed / 10, Instant::now());
         self.world.barrier()?;
         for numbers in [1..warm_up + 1, warm_up + 1..warm_up + timed + 1] {
@@ -72,7 +77,7 @@ impl Bench<'_> {
     }
 
     #[inline(always)]
-    fn time(&self, pes: usize, rounds: u64, round: impl FnMut(u64) -> Result<()>) -> Result<(f64, u64)> {
+    pub fn time(&self, pes: usize, rounds: u64, round: impl FnMut(u64) -> Result<()>) -> Result<(f64, u64)> {
         self.time_until(pes, rounds, round, || Ok(()))
     }
 }
@@ -123,79 +128,18 @@ fn pingpong(bench: &Bench<'_>) -> Result<f64> {
 }
 
 fn putbw(bench: &Bench<'_>) -> Result<f64> {
-    let (world, window, source) = (bench.world, bench.world.region::<u8>(MIB)?, vec![1; MIB]);
-    let (each, _) = bench.time(1, COPIES, |_| {
+    put_and_quiet(bench, MIB, COPIES)
+}
+
+/// The bandwidth of puts of `len` bytes, each with a quiet.
+pub fn put_and_quiet(bench: &Bench<'_>, len: usize, rounds: u64) -> Result<f64> {
+    let (world, window, source) = (bench.world, bench.world.region::<u8>(len)?, vec![1; len]);
+    let (each, _) = bench.time(1, rounds, |_| {
         window.at(1).put(0, &source)?;
         Ok(world.quiet()?)
     })?;
     ensure!(window.at(1).to_vec()? == source, "wrong result");
-    Ok(MIB as f64 / each)
-}
-
-#[derive(Serialize, Deserialize)]
-struct Echo(u64);
-
-impl Am for Echo {
-    type Output = u64;
-
-    async fn run(self, _: &World) -> u64 {
-        self.0
-    }
-}
-
-fn am_rtt(bench: &Bench<'_>) -> Result<f64> {
-    let call = |number| {
-        ensure!(bench.world.call(1, Echo(number))? == number, "wrong result");
-        Ok(())
-    };
-    Ok(bench.time(1, ROUNDS, call)?.0)
-}
-
-/// What the handlers on PE 1 have added up.
-static TOTAL: AtomicU64 = AtomicU64::new(0);
-
-/// Takes PE 1's total.
-fn take_total(world: &World) -> Result<u64> {
-    Ok(world.broadcast(1, if world.my_pe() == 1 { TOTAL.swap(0, Relaxed) } else { 0 })?)
-}
-
-#[derive(Serialize, Deserialize)]
-struct Add(u64);
-
-impl Am for Add {
-    type Output = ();
-
-    async fn run(self, _: &World) {
-        TOTAL.fetch_add(self.0, Relaxed);
-    }
-}
-
-fn am_rate(bench: &Bench<'_>) -> Result<f64> {
-    let world = bench.world;
-    let (each, rounds) =
-        bench.time_until(1, 100 * ROUNDS, |number| Ok(world.send(1, Add(number))?), || Ok(world.quiesce()?))?;
-    ensure!(take_total(world)? == rounds * (rounds + 1) / 2, "wrong result");
-    Ok(1e3 / each)
-}
-
-#[derive(Serialize, Deserialize)]
-struct Payload(Bytes);
-
-impl Am for Payload {
-    type Output = ();
-
-    async fn run(self, _: &World) {
-        let owned: Vec<u8> = black_box(self.0.into_vec());
-        TOTAL.fetch_add(u64::from(owned.len() == MIB && owned[0] == 1 && owned[MIB - 1] == 1), Relaxed);
-    }
-}
-
-fn am_bw(bench: &Bench<'_>) -> Result<f64> {
-    let (world, source) = (bench.world, Bytes::from(vec![1; MIB]));
-    let (each, rounds) =
-        bench.time_until(1, COPIES, |_| Ok(world.send(1, Payload(source.clone()))?), || Ok(world.quiesce()?))?;
-    ensure!(take_total(world)? == rounds, "wrong result");
-    Ok(MIB as f64 / each)
+    Ok(len as f64 / each)
 }
 
 fn barrier(bench: &Bench<'_>) -> Result<f64> {

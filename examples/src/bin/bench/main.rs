@@ -2,24 +2,32 @@
 //!
 //! PE 0 prints one line for each: `name value unit`.
 
+mod costs;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod irregular;
 mod kernels;
+mod messages;
 mod soak;
 
-use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kernels::{Bench, KERNELS};
+use lamellae::Max;
 
 fn usage() -> String {
     let names: Vec<_> = KERNELS.iter().map(|kernel| kernel.0).collect();
     format!(
-        "usage: bench [--scale N] KERNEL...   N divides the round counts; use 20 over TCP\n       \
-         bench [--scale N] all\n       bench startup\n       bench soak SECONDS\nkernels: {}\n\
-         with the `gpu` feature, in a run of their own: gpu_put8 gpu_putbw",
+        "\
+usage: bench [OPTION...] KERNEL...   run these kernels, or `all`
+       bench [OPTION...] sweep       puts and messages of 8 bytes to 16 MiB
+       bench startup | idle          the cost of a job that does nothing, or of a PE that waits
+       bench soak SECONDS
+options: --scale N   divide the round counts by N; use 20 over TCP
+         --times N   multiply them by N, and report the peak memory, less the kernels' lists of indices
+kernels: {}
+with the `gpu` feature, in a run of their own: gpu_put8 gpu_putbw",
         names.join(" ")
     )
 }
@@ -29,7 +37,7 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
     let launched = ["PMI_RANK", "PMIX_RANK"].iter().any(|name| std::env::var_os(name).is_some());
     if arguments == ["startup"] && !launched {
-        return startup();
+        return costs::startup();
     }
     lamellae::run(|world| match arguments[..] {
         // Under a launcher, the whole job is the kernel, and whoever started it holds the clock.
@@ -38,11 +46,41 @@ fn main() -> Result<()> {
             let time = seconds.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
             soak::run(world, time.with_context(usage)?)
         }
-        ["--scale", scale, ref names @ ..] => {
-            run(&Bench { world, scale: scale.parse().ok().filter(|&scale| scale > 0).with_context(usage)? }, names)
+        ["idle"] => costs::idle(world),
+        _ => {
+            let (mut names, mut scale, mut times) = (&arguments[..], None, None);
+            while let [option @ ("--scale" | "--times"), count, rest @ ..] = names {
+                let count = count.parse().ok().filter(|&count| count > 0).with_context(usage)?;
+                (*if *option == "--scale" { &mut scale } else { &mut times }, names) = (Some(count), rest);
+            }
+            let bench = Bench { world, scale: scale.unwrap_or(1), times: times.unwrap_or(1), lists: 0.into() };
+            ensure!(names.is_empty() || world.num_pes() > 1, "the kernels need two PEs or more; set LAMELLAE_PES=2");
+            run(&bench, names)?;
+            times.map_or(Ok(()), |_| report_memory(&bench))
         }
-        ref names => run(&Bench { world, scale: 1 }, names),
     })
+}
+
+fn report(bench: &Bench<'_>, name: &str, value: f64, unit: &str) {
+    if bench.world.my_pe() == 0 {
+        println!("{name} {value:.0$} {unit}", if value < 1.0 { 6 } else { 2 });
+    }
+}
+
+fn report_memory(bench: &Bench<'_>) -> Result<()> {
+    let bytes = (costs::status_kib("VmHWM")? << 10).saturating_sub(bench.lists.get() as u64);
+    report(bench, "memory", bench.world.all_reduce(bytes, Max)? as f64 / f64::from(1 << 20), "MiB");
+    Ok(())
+}
+
+/// `putbw` and `am_bw` at each power of two, with the round counts of the C programs.
+fn sweep(bench: &Bench<'_>) -> Result<()> {
+    for len in (3..=24).map(|power| 1usize << power) {
+        let rounds = ((512 << 20) / len as u64).min(kernels::ROUNDS / 4).max(8 * bench.scale);
+        report(bench, &format!("put_{len}"), kernels::put_and_quiet(bench, len, rounds)?, "GB/s");
+        report(bench, &format!("am_{len}"), messages::stream(bench, len, rounds)?, "GB/s");
+    }
+    Ok(())
 }
 
 fn run(bench: &Bench<'_>, names: &[&str]) -> Result<()> {
@@ -55,31 +93,12 @@ fn run(bench: &Bench<'_>, names: &[&str]) -> Result<()> {
     };
     let chosen = match names {
         [] => bail!(usage()),
+        ["sweep"] => return sweep(bench),
         ["all"] => KERNELS.iter().collect(),
         _ => names.iter().map(find).collect::<Result<Vec<_>>>()?,
     };
-    ensure!(bench.world.num_pes() > 1, "the kernels need two PEs or more; set LAMELLAE_PES=2");
     for (name, unit, kernel) in chosen {
-        let value = kernel(bench).with_context(|| format!("kernel {name}"))?;
-        if bench.world.my_pe() == 0 {
-            println!("{name} {value:.2} {unit}");
-        }
+        report(bench, name, kernel(bench).with_context(|| format!("kernel {name}"))?, unit);
     }
-    Ok(())
-}
-
-/// Times whole jobs that start, meet and exit, and prints the median.
-fn startup() -> Result<()> {
-    let mut job = Command::new(std::env::current_exe()?);
-    job.arg("startup-job").env("LAMELLAE_PES", std::env::var("LAMELLAE_PES").unwrap_or_else(|_| "2".into()));
-    let mut time = |_| {
-        let start = Instant::now();
-        let output = job.output()?;
-        ensure!(output.status.success(), "a job failed: {}", String::from_utf8_lossy(&output.stderr));
-        Ok(start.elapsed())
-    };
-    let mut times = (0..21).map(&mut time).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    println!("startup {:.2} ms", times[times.len() / 2].as_secs_f64() * 1e3);
     Ok(())
 }

@@ -39,7 +39,7 @@ pub fn run(world: &World, time: Duration) -> Result<()> {
         flood(world, &mut random).with_context(|| format!("flood, round {rounds}"))?;
         rounds += 1;
         let peak = &mut peaks[usize::from(start.elapsed() > time / 2)];
-        *peak = resident_kib()?.max(*peak);
+        *peak = crate::costs::status_kib("VmRSS")?.max(*peak);
     }
     world.quiesce()?;
     let in_use = (world.symmetric_heap()?.bytes_in_use(), world.one_sided_heap()?.bytes_in_use());
@@ -51,12 +51,6 @@ pub fn run(world: &World, time: Duration) -> Result<()> {
     // Pools and buffers reach their working size only after some hundreds of rounds.
     ensure!(rounds < 2000 || late <= early + early / 4, "memory grew from {early} to {late} KiB");
     Ok(())
-}
-
-fn resident_kib() -> Result<u64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let field = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
-    Ok(field.context("the kernel gives no resident size")?.parse()?)
 }
 
 /// A length of any magnitude up to about 100,000.
