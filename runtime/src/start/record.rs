@@ -29,7 +29,7 @@ pub(super) fn publish(rt: &Runtime) -> Result<()> {
     let is_wanted = rt.settings.stats || rt.settings.trace.is_some();
     let Some(recorder) = rt.observer.recorder().filter(|_| is_wanted) else { return Ok(()) };
     let pools = |heap: &Heap| heap.report().pools().iter().map(PoolReport::bytes).collect();
-    let heaps = [&*rt.world_team.heap, &rt.one_sided, &rt.ams.staging.heap].map(pools);
+    let heaps = [&*rt.world_team.heap, &rt.one_sided, &rt.staging.heap].map(pools);
     let share = recorder.tally().map(|tally| Share::new(tally, &rt.threads.traffic(rt.pes), heaps));
     let (events, dropped) = recorder.take_timeline(None).unwrap_or_default();
     let mine = vec![codec::to_vec(&(share, dropped)), events.into_bytes()];
