@@ -10,8 +10,8 @@ pub struct Caps {
     pub max_message: usize,
     /// Whether the transport's atomics are atomic with respect to the CPU's own on the same word.
     pub atomics_match_cpu: bool,
-    /// Whether the target's CPU carries out puts and gets, as over TCP. A message then costs no more than a put, and
-    /// [registering](crate::CommMem::register) memory less than copying it.
+    /// A hint that a message costs no more than a put, and [registering](crate::CommMem::register) memory less than
+    /// copying it, as is usual where the target's CPU carries out puts and gets. It is always correct to leave it false.
     pub software_rma: bool,
     /// Whether PEs take turns on one scheduler, as in a simulation. The caller must then use the transport from one
     /// thread, and wait only by sleeping in it.

@@ -12,11 +12,11 @@ pub enum Collective {
     Barrier,
     /// An all-reduce.
     AllReduce,
-    /// A broadcast.
+    /// A broadcast. [`Collectives`] has no hook for it, so no transport has its own.
     Broadcast,
-    /// An all-gather.
+    /// An all-gather. [`Collectives`] has no hook for it, so no transport has its own.
     AllGather,
-    /// An all-to-all exchange.
+    /// An all-to-all exchange. [`Collectives`] has no hook for it, so no transport has its own.
     AllToAll,
 }
 

@@ -1,6 +1,6 @@
 //! A stream of operations.
 
-use crate::{Atomic, Completion, Pe, RemoteSegment, Result};
+use crate::{Atomic, Completion, Error, Pe, RemoteSegment, Result};
 
 /// One of the independent message queues into a PE. A full or unread lane never holds up another lane, a put, a get or
 /// an atomic.
@@ -18,6 +18,13 @@ pub enum Lane {
 impl Lane {
     /// Every lane, indexed by its discriminant.
     pub const ALL: &[Self] = &[Self::Control, Self::Bulk, Self::Barrier];
+}
+
+/// The length of the message that is made of `parts`, or [`Error::MessageTooLarge`] if that is over `limit`.
+#[inline]
+pub fn message_len(parts: &[&[u8]], limit: usize) -> Result<usize> {
+    let len = parts.iter().map(|part| part.len()).sum();
+    if len > limit { Err(Error::MessageTooLarge { len, limit }) } else { Ok(len) }
 }
 
 /// A stream of operations that is ordered and completed apart from other streams.

@@ -26,7 +26,7 @@ impl Hosts {
         for path in ["/dev/shm", "/proc/self/ns/net"] {
             std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino())).hash(&mut identity);
         }
-        Ok(Self::from_labels(bootstrap.allgather(&identity.finish().to_le_bytes(), &mut || ())?))
+        Ok(Self::from_labels(bootstrap.all_gather(&identity.finish().to_le_bytes(), &mut || ())?))
     }
 
     /// Takes a label for each PE; PEs with equal labels share a host.

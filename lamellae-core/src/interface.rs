@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::bootstrap::allgather_outcome;
+use crate::bootstrap::all_gather_outcome;
 use crate::{Bootstrap, Error, Hosts, Pe, Result};
 
 /// How the names of interfaces that serve containers and virtual machines begin.
@@ -25,6 +25,7 @@ pub struct Interface {
 
 impl Interface {
     /// Whether `name` is that of an interface for containers or virtual machines, which other hosts cannot reach.
+    #[doc(hidden)]
     pub fn is_bridge(name: &str) -> bool {
         BRIDGES.iter().any(|prefix| name.starts_with(prefix))
     }
@@ -42,7 +43,7 @@ impl Interface {
             found.sort_by_key(|interface| interface.address.is_ipv6());
             found.iter().map(|it| format!("{} {} {}\n", it.name, it.address, it.network)).collect::<String>().into()
         });
-        let offers: Vec<_> = allgather_outcome(bootstrap, offer, &mut || ())?.iter().map(|it| decode(it)).collect();
+        let offers: Vec<_> = all_gather_outcome(bootstrap, offer, &mut || ())?.iter().map(|it| decode(it)).collect();
         let choice = agree(&offers, hosts).map_err(|pe| {
             let fix = "bring up an interface, and give each host its own address";
             Error::PeerFailed { pe, cause: format!("it has no IP address that other hosts could reach; {fix}") }

@@ -31,6 +31,7 @@ mod lifeline;
 #[cfg(feature = "load")]
 #[doc(hidden)]
 pub mod load;
+#[doc(hidden)]
 pub mod mail;
 mod mapping;
 pub mod racy;
@@ -48,12 +49,13 @@ pub use bootstrap::Bootstrap;
 pub use caps::Caps;
 pub use collective::{AllReduce, Collective, Collectives, Combine, Verdict};
 pub use completion::{Completion, Epoch, Ledger, Token};
-pub use context::{Context, Lane};
+pub use context::{Context, Lane, message_len};
 pub use error::{Error, Result};
 pub use hosts::Hosts;
 pub use interface::Interface;
 pub use lifeline::Lifeline;
 pub use mapping::Mapping;
+#[doc(hidden)]
 pub use ranges::Ranges;
 pub use segment::{MemoryKind, RemoteSegment, Segment, SegmentId, SegmentTable};
 pub use sleeper::FdSleeper;
@@ -63,6 +65,7 @@ pub use transport::{CommInfo, CommMem, CommProgress, CommShutdown, Ticket, Trans
 pub type Pe = usize;
 
 /// Eight random bytes from the kernel, for job keys, memory keys and unique names.
+#[doc(hidden)]
 pub fn random_u64() -> Result<u64> {
     let mut bytes = [0; 8];
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::net::{self, sockopt};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::bootstrap::allgather_outcome;
+use crate::bootstrap::all_gather_outcome;
 use crate::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
 
 /// How often [`Lifeline::check`] makes a system call.
@@ -56,12 +56,12 @@ impl Lifeline {
         let door = door.map_err(|error| Error::os("listening for a neighbour's TCP connection", error));
         let door = door.and_then(|(address, door)| Ok((address, random_u64()?, door)));
         let card = door.as_ref().map(|(address, secret, _)| format!("{address} {secret}").into());
-        let cards = allgather_outcome(bootstrap, card.map_err(Clone::clone), &mut || ())?;
+        let cards = all_gather_outcome(bootstrap, card.map_err(Clone::clone), &mut || ())?;
         let (_, secret, door) = door?;
 
         let mut add = |pe, stream: Result<TcpStream>| {
             let added = lifeline.as_mut().map_err(|error| error.clone()).and_then(|it| it.add(pe, stream?, is_far(pe)));
-            allgather_outcome(bootstrap, added.map(|()| Vec::new()), &mut || ())
+            all_gather_outcome(bootstrap, added.map(|()| Vec::new()), &mut || ())
         };
         add(next, knock(next, &cards[next]))?;
         add(
@@ -195,7 +195,7 @@ mod tests {
             let (hosts, timeout) = (Hosts::from_labels([0; 6]), Duration::from_secs(1));
             let mut lifeline = Lifeline::open(&bootstrap, &hosts, Ipv4Addr::LOCALHOST.into(), timeout).unwrap();
             assert_eq!(lifeline.check(), Ok(()));
-            bootstrap.allgather(&[], &mut || ()).unwrap();
+            bootstrap.all_gather(&[], &mut || ()).unwrap();
             if bootstrap.rank() != 2 {
                 assert!(is_readable(lifeline.as_fd(), Duration::from_secs(30)));
                 let error = lifeline.cut(Error::PeerFailed { pe: 0, cause: "a broken connection".into() });

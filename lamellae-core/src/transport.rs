@@ -72,7 +72,7 @@ pub unsafe trait CommMem: Send + Sync {
     /// Makes a segment of memory that the caller owns.
     ///
     /// # Safety
-    /// The memory must stay valid, and tolerate writes by peers, until the segment is destroyed.
+    /// The memory must stay valid until the segment is destroyed, and tolerate whatever puts and atomics peers make on it.
     unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {
         let _ = (base, len);
         Err(Error::Unsupported("registering the caller's memory; use `create_segment`".into()))

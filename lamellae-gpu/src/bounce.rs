@@ -29,7 +29,7 @@ impl Bounce {
             self.head = 0;
         }
         let room = (self.len - self.used).min(self.len - self.head).min(self.len / 4).min(LARGEST_PIECE);
-        let (start, len) = (self.memory.address() + self.head as u64, wanted.min(room));
+        let (start, len) = (self.memory.device_ptr() + self.head as u64, wanted.min(room));
         self.head += len.next_multiple_of(GRAIN);
         self.used += len.next_multiple_of(GRAIN);
         (len > 0).then_some((start, len))

@@ -56,8 +56,8 @@ pub struct Transfer<'a> {
 
 impl Transfer<'_> {
     /// A copy on the engine's own stream, in context 0.
-    pub fn new(target: Address, source: Address, len: usize) -> Self {
-        Self { target, source, len, context: 0, stream: None }
+    pub fn new(source: Address, target: Address, len: usize) -> Self {
+        Self { source, target, len, context: 0, stream: None }
     }
 }
 
@@ -168,7 +168,7 @@ impl CopyEngine {
             _ => return Err(Error::Unsupported("ordinary host memory at both ends, or on a caller's stream".into())),
         };
         // SAFETY: the caller vouches for its ranges, and the piece is held until the copy is retired.
-        self.enqueue(&mut state, stream, context, piece, done, |stream| unsafe { stream.copy(target, source, len) })?;
+        self.enqueue(&mut state, stream, context, piece, done, |stream| unsafe { stream.copy(source, target, len) })?;
         state.stats.bytes += len as u64;
         Ok(len)
     }

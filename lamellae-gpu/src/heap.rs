@@ -87,9 +87,9 @@ impl DeviceHeap {
         })?;
         if len > 0 {
             // SAFETY: the allocation is at least this long, and waits for the device when it is dropped.
-            unsafe { self.stream.zero(memory.address(), len) }.and_then(|()| self.stream.synchronize())?;
+            unsafe { self.stream.zero(memory.device_ptr(), len) }.and_then(|()| self.stream.synchronize())?;
         }
-        let (handle, address, mut state) = (memory.export()?, memory.address(), self.state.lock());
+        let (handle, address, mut state) = (memory.export()?, memory.device_ptr(), self.state.lock());
         let (coherent, bus) = (device.is_coherent().into(), *device.bus());
         let key = Key { owner: self.owner, id: state.next, len: len as u64, address, coherent, bus, handle };
         state.next += 1;
@@ -98,8 +98,8 @@ impl DeviceHeap {
     }
 
     /// The first byte of a segment of this heap, unless that has been destroyed.
-    pub fn address(&self, id: SegmentId) -> Option<DevicePtr> {
-        self.state.lock().live.get(&id.0).map(Memory::address)
+    pub fn device_ptr(&self, id: SegmentId) -> Option<DevicePtr> {
+        self.state.lock().live.get(&id.0).map(Memory::device_ptr)
     }
 
     /// Destroys a segment of this heap, without waiting. A later [`reclaim`](Self::reclaim) frees its memory.
@@ -154,7 +154,7 @@ impl DeviceHeap {
             .map_err(|_| Error::Corrupt(format!("{} bytes are not the key of a device segment", key.len())))?;
         let mut state = self.state.lock();
         let (address, lease) = if key.owner == self.owner {
-            (state.live.get(&key.id).map(Memory::address).ok_or_else(|| stale(pe))?, 0)
+            (state.live.get(&key.id).map(Memory::device_ptr).ok_or_else(|| stale(pe))?, 0)
         } else {
             let opened = self.open(&mut state, pe, &key);
             state.peers.retain(|_, peer| !peer.attached.is_empty());

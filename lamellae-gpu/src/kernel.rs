@@ -9,6 +9,7 @@ use crate::{Device, Stream};
 
 /// A function that runs on a device. Dropping it waits for the device's running work.
 #[derive(Debug)]
+#[must_use]
 pub struct Kernel {
     device: Device,
     module: Raw,

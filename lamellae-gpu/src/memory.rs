@@ -9,6 +9,7 @@ use crate::{Device, DevicePtr};
 
 /// An allocation on a device. Dropping it waits for the device's running work, and then frees it.
 #[derive(Debug)]
+#[must_use]
 pub struct Memory {
     device: Device,
     address: DevicePtr,
@@ -16,6 +17,7 @@ pub struct Memory {
 
 /// Host memory that a device copies to and from by itself. Dropping it waits for the device's running work.
 #[derive(Debug)]
+#[must_use]
 pub struct Pinned {
     device: Device,
     address: DevicePtr,
@@ -96,7 +98,7 @@ fn cannot_pin() -> String {
 
 impl Memory {
     /// Its first byte.
-    pub fn address(&self) -> DevicePtr {
+    pub fn device_ptr(&self) -> DevicePtr {
         self.address
     }
 
@@ -109,7 +111,7 @@ impl Memory {
 
 impl Pinned {
     /// Its first byte, for the device.
-    pub fn address(&self) -> DevicePtr {
+    pub fn device_ptr(&self) -> DevicePtr {
         self.address
     }
 

@@ -10,6 +10,7 @@ use crate::{Device, DevicePtr};
 
 /// A queue of copies and kernels that a device runs in order. This is a handle: clone it, and use it from any thread.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Stream(Arc<Inner>);
 
 #[derive(Debug)]
@@ -72,7 +73,7 @@ impl Stream {
     /// Each range must lie in device memory or pinned memory that stays alive until the copy is done, and they must not
     /// overlap.
     #[inline]
-    pub unsafe fn copy(&self, target: DevicePtr, source: DevicePtr, len: usize) -> Result<()> {
+    pub unsafe fn copy(&self, source: DevicePtr, target: DevicePtr, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.device().call(|driver| unsafe { driver.copy(target, source, len, self.0.raw) })
     }

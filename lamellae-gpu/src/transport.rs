@@ -35,7 +35,8 @@ impl Gpu {
     /// Adds `device` to `carrier`, which is shut down with it. No other PE takes part.
     pub fn open(carrier: Arc<dyn Transport>, device: &Device, options: &Options) -> Result<Self> {
         let mut caps = Caps::new(carrier.caps().max_message);
-        caps.cooperative = carrier.caps().cooperative;
+        let &Caps { cooperative, once_per_process, own_startup, .. } = carrier.caps();
+        (caps.cooperative, caps.once_per_process, caps.own_startup) = (cooperative, once_per_process, own_startup);
         let (engine, heap) = (CopyEngine::new(device, options)?, DeviceHeap::new(device)?);
         let (contexts, sleepers) = (AtomicU64::new(1), AtomicUsize::new(0));
         Ok(Self(Arc::new(Shared { carrier, caps, engine, heap, contexts, sleepers })))
@@ -180,8 +181,8 @@ struct GpuContext {
 impl GpuContext {
     /// # Safety
     /// As for [`CopyEngine::try_copy`].
-    unsafe fn copy(&self, target: Address, source: Address, len: usize, done: &Completion) -> Result<usize> {
-        let transfer = Transfer { context: self.id, ..Transfer::new(target, source, len) };
+    unsafe fn copy(&self, source: Address, target: Address, len: usize, done: &Completion) -> Result<usize> {
+        let transfer = Transfer { context: self.id, ..Transfer::new(source, target, len) };
         // SAFETY: the caller's promise.
         let taken = unsafe { self.shared.engine.try_copy(transfer, Some(done)) }?;
         // A thread that fell asleep while the engine was idle has to start looking.
@@ -207,7 +208,7 @@ unsafe impl Context for GpuContext {
         done: &Completion,
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.copy(inside(target, offset), Address::Host(source.cast_mut()), len, done) }
+        unsafe { self.copy(Address::Host(source.cast_mut()), inside(target, offset), len, done) }
     }
 
     unsafe fn try_get(
@@ -219,7 +220,7 @@ unsafe impl Context for GpuContext {
         done: &Completion,
     ) -> Result<usize> {
         // SAFETY: the caller's promise.
-        unsafe { self.copy(Address::Host(target), inside(source, offset), len, done) }
+        unsafe { self.copy(inside(source, offset), Address::Host(target), len, done) }
     }
 
     unsafe fn try_atomic(&self, _: &RemoteSegment, _: usize, _: Atomic, _: Option<&Completion>) -> Result<bool> {

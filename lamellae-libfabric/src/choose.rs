@@ -154,7 +154,8 @@ mod tests {
 
     /// The domain of each PE, given its host and what it found beside loopback.
     fn pick(pes: &[(u8, String)], provider: Option<&str>, domain: Option<&str>) -> Result<Vec<String>> {
-        let options = Options { provider: provider.map(Into::into), domain: domain.map(Into::into), timeout: None };
+        let options =
+            Options { provider: provider.map(Into::into), domain: domain.map(Into::into), link_timeout: None };
         let hosts = Hosts::from_labels(pes.iter().map(|(host, _)| host));
         let offer = |(_, found): &(u8, String)| {
             let mut found = decode(format!("{LOCAL}{found}").as_bytes());

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result};
+use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len};
 
+use crate::duty::{Keep, Stream};
 use crate::endpoint::Route;
-use crate::engine::Keep;
-use crate::shared::{Shared, Stream};
+use crate::shared::Shared;
 
 #[derive(Clone)]
 pub(crate) struct FabricContext {
@@ -103,10 +103,7 @@ unsafe impl Context for FabricContext {
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
-        let (pe, len, limit) = (self.peer(pe)?, parts.iter().map(|part| part.len()).sum(), self.shared.max_message);
-        if len > limit {
-            return Err(Error::MessageTooLarge { len, limit });
-        }
+        let (pe, len) = (self.peer(pe)?, message_len(parts, self.shared.max_message)?);
         Ok(self.count(self.shared.with(|engine| engine.send(pe, lane, parts, len))?, len))
     }
 

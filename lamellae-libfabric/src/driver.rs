@@ -22,6 +22,7 @@ use crate::wakeup::provider_is_ready;
 ///
 /// Its [descriptor](AsFd) joins the provider's with a timer, so an executor has to supply one thing only: a way to wait
 /// until that is readable.
+#[must_use]
 pub struct Driver {
     shared: Arc<Shared>,
     epoll: OwnedFd,

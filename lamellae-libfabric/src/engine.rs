@@ -1,6 +1,5 @@
 //! Starting operations and reaping their completions. Everything here runs under the transport's lock.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
@@ -8,19 +7,16 @@ use lamellae_core::mail::Mailbox;
 use lamellae_core::mail::wire::{self, Frame};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
+use crate::duty::Duty;
 use crate::endpoint::{Endpoint, Local, Reaped, Route};
 use crate::ffi::{self, fi_addr_t};
 use crate::memory;
-use crate::shared::Duty;
 use crate::slots::{self, Slots};
 
 /// The longest single transfer, so that others get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
 /// How soon to try again what the provider turned away, since nothing announces that it has room.
 pub(crate) const RETRY: Duration = Duration::from_millis(1);
-
-/// Keeps the buffer of a future alive while the provider uses it.
-pub(crate) type Keep = Arc<Vec<u8>>;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -235,7 +231,7 @@ impl Engine {
 
     /// Returns whether anything happened.
     pub(crate) fn poll(&mut self) -> Result<bool> {
-        let mut entries = [ffi::fi_cq_msg_entry::default(); 32];
+        let mut entries = [ffi::fi_cq_msg_entry::default(); 8];
         let count = match self.port.endpoint.reap(&mut entries)? {
             Reaped::Done(count) => count,
             Reaped::Failed { context, code, cause } => return self.failed(context, code, cause).map(|()| true),

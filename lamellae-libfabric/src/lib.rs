@@ -21,6 +21,7 @@ mod choose;
 mod context;
 mod discover;
 mod driver;
+mod duty;
 mod endpoint;
 mod engine;
 mod ffi;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use lamellae_core::bootstrap::allgather_outcome;
+use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::mail::wire;
 use lamellae_core::{
     Atomic, AtomicOp, Blocking, Bootstrap, CommInfo, CommProgress, Error, Hosts, Interface, Lifeline, RemoteSegment,
@@ -30,12 +30,12 @@ pub struct Options {
     pub domain: Option<String>,
     /// How long a peer's host may fail to answer before it counts as lost; 60 seconds if unset. A PE that is only slow
     /// or stopped never does. [`Duration::MAX`] waits for ever.
-    pub timeout: Option<Duration>,
+    pub link_timeout: Option<Duration>,
 }
 
-/// An [`allgather_outcome`] that keeps a value beside this PE's bytes.
+/// An [`all_gather_outcome`] that keeps a value beside this PE's bytes.
 fn exchange<T>(bootstrap: &dyn Bootstrap, mine: Result<(T, Vec<u8>)>) -> Result<(T, Vec<Vec<u8>>)> {
-    let all = allgather_outcome(bootstrap, mine.as_ref().map(|it| it.1.clone()).map_err(Clone::clone), &mut || ())?;
+    let all = all_gather_outcome(bootstrap, mine.as_ref().map(|it| it.1.clone()).map_err(Clone::clone), &mut || ())?;
     Ok((mine?.0, all))
 }
 
@@ -92,7 +92,7 @@ impl Libfabric {
             .and_then(|(provider, info)| open_port(&info, pes).map(|(port, card)| ((provider, port), card)));
         let ((provider, mut port), cards) = exchange(bootstrap, opened)?;
         let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Vec<_>>>()?;
-        let timeout = options.timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT);
+        let timeout = options.link_timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT);
         // Watch the link that the provider uses, if that is an IP interface.
         let interface = Interface::choose(bootstrap, &hosts, &[&provider.domain])?;
         let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;
@@ -107,7 +107,7 @@ impl Libfabric {
         });
         let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);
 
-        let claims = allgather_outcome(bootstrap, fabric.probe(&cards, timeout), &mut || drop(fabric.poll()))?;
+        let claims = all_gather_outcome(bootstrap, fabric.probe(&cards, timeout), &mut || drop(fabric.poll()))?;
         for (index, (ty, op)) in Atomic::kinds().enumerate() {
             if claims.iter().all(|claims| claims.get(index) == Some(&1)) {
                 fabric.caps.allow_atomic(ty, op);

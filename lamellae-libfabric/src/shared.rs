@@ -5,63 +5,17 @@
 
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::task::Waker;
 use std::time::Duration;
 
-use lamellae_core::{Caps, Completion, Epoch, Error, FdSleeper, Lane, Ledger, Pe, Result, Ticket, Token};
+use lamellae_core::{Caps, Completion, Error, FdSleeper, Lane, Pe, Result, Ticket};
 use parking_lot::Mutex;
 
-use crate::engine::{Engine, Keep};
+use crate::duty::{Duty, Keep, Stream};
+use crate::engine::Engine;
 use crate::wakeup::Wakeup;
-
-/// Counts unfinished operations, for quiet. It holds the error instead once one of them has failed.
-#[derive(Clone)]
-pub(crate) struct Stream(Arc<Mutex<Result<Ledger>>>);
-
-impl Stream {
-    pub(crate) fn new() -> Self {
-        Self(Arc::new(Mutex::new(Ok(Ledger::default()))))
-    }
-
-    pub(crate) fn watch(&self, done: &Completion) -> Result<()> {
-        self.0.lock().as_mut().map(|ledger| ledger.watch(done)).map_err(|error| error.clone())
-    }
-
-    fn issue(&self) -> Option<(Self, Epoch)> {
-        Some((self.clone(), self.0.lock().as_mut().ok()?.issue()))
-    }
-}
-
-/// Whom to tell when an operation ends.
-pub(crate) struct Duty {
-    keep: Option<Keep>,
-    token: Option<Token>,
-    /// Its place in the ledgers of its context and of the whole transport.
-    entries: [Option<(Stream, Epoch)>; 2],
-}
-
-impl Duty {
-    fn discharge(self, outcome: Result<u64, &Error>) {
-        // A future takes its buffer back as soon as the token is used.
-        drop(self.keep);
-        match (self.token, outcome) {
-            (Some(token), Ok(fetched)) => token.finish_with(fetched),
-            (Some(token), Err(error)) => token.fail(error.clone()),
-            (None, _) => {}
-        }
-        for (stream, epoch) in self.entries.into_iter().flatten() {
-            if let Err(error) = outcome {
-                let ledger = mem::replace(&mut *stream.0.lock(), Err(error.clone()));
-                ledger.into_iter().for_each(|ledger| ledger.fail(error));
-            } else if let Ok(ledger) = &mut *stream.0.lock() {
-                ledger.retire(epoch);
-            }
-        }
-    }
-}
 
 /// Tasks that wait for something other than a [`Completion`].
 #[derive(Default)]
@@ -114,7 +68,7 @@ impl Shared {
 
     /// Counts an operation that the provider has accepted.
     pub(crate) fn duty(&self, stream: &Stream, done: Option<&Completion>, keep: Option<&Keep>) -> Duty {
-        Duty { keep: keep.cloned(), token: done.map(Completion::begin), entries: [stream.issue(), self.all.issue()] }
+        Duty::new([stream, &self.all], done, keep)
     }
 
     /// Runs `work` on the engine, and then reports what finished. An error closes the transport, unless it says only
@@ -123,7 +77,9 @@ impl Shared {
         let mut guard = self.engine.lock();
         let engine = guard.as_mut().map_err(|error| error.clone())?;
         let mut result = work(engine);
-        let (finished, mut news) = (mem::take(&mut engine.finished), mem::take(&mut engine.news));
+        // One duty is the usual case, and leaves the list its memory.
+        let (one, mut news) = (engine.finished.pop(), mem::take(&mut engine.news));
+        let more = if engine.finished.is_empty() { Vec::new() } else { mem::take(&mut engine.finished) };
         let (mut waiting, mut discarded) = (engine.mailbox.waiting(), Vec::new());
         if let Err(error) = &mut result
             && !matches!(error, Error::Unsupported(_) | Error::OutOfMemory { .. })
@@ -139,7 +95,9 @@ impl Shared {
         }
         self.waiting.store(waiting, Release);
         drop(guard);
-        finished.into_iter().for_each(|(duty, fetched)| duty.discharge(Ok(fetched)));
+        for (duty, fetched) in more.into_iter().chain(one) {
+            duty.discharge(Ok(fetched));
+        }
         if let Err(error) = &result {
             discarded.into_iter().for_each(|duty| duty.discharge(Err(error)));
         }

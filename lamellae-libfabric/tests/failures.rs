@@ -54,11 +54,11 @@ fn a_forced_shutdown_reaches_every_pe() {
 fn a_peer_that_does_not_poll_is_waited_for_until_it_dies() {
     common::job(2, |bootstrap| {
         let mut options = common::options("tcp");
-        options.timeout = Some(Duration::from_secs(1));
+        options.link_timeout = Some(Duration::from_secs(1));
         let fabric = Libfabric::open(bootstrap, &options).unwrap();
         let (_, parts) = common::share(&fabric, bootstrap, 4096);
         let start = Instant::now();
-        bootstrap.allgather(&[], &mut || ()).unwrap();
+        bootstrap.all_gather(&[], &mut || ()).unwrap();
         if fabric.my_pe() == 1 {
             return std::thread::sleep(Duration::from_secs(3));
         }
@@ -76,7 +76,7 @@ fn a_peer_that_does_not_poll_is_waited_for_until_it_dies() {
 fn a_wrong_memory_key_touches_nothing() {
     common::job(2, |bootstrap| {
         let mut options = Options::default();
-        options.timeout = Some(Duration::from_secs(2));
+        options.link_timeout = Some(Duration::from_secs(2));
         let fabric = Libfabric::open(bootstrap, &options).unwrap();
         let (segment, mut parts) = common::share(&fabric, bootstrap, 4096);
         assert!(parts[0].route[0].abs_diff(parts[1].route[0]) > 1 << 16, "the keys look predictable");
@@ -87,7 +87,7 @@ fn a_wrong_memory_key_touches_nothing() {
             // SAFETY: the provider checks keys, and the range would lie inside the segment anyway.
             assert!(unsafe { link.put(&parts[1], 0, &[1]) }.and_then(|()| link.quiet()).is_err());
         }
-        bootstrap.allgather(&[], &mut || drop(fabric.poll())).unwrap();
+        bootstrap.all_gather(&[], &mut || drop(fabric.poll())).unwrap();
         // SAFETY: the segment outlives a failure of its transport, and nothing is in flight.
         assert_eq!(unsafe { segment.base.unwrap().read() }, 0);
     });

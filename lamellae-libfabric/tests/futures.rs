@@ -152,7 +152,7 @@ fn first_contact_needs_no_driver() {
                 }
             }
         }
-        bootstrap.allgather(&[], &mut || drop(fabric.poll())).unwrap();
+        bootstrap.all_gather(&[], &mut || drop(fabric.poll())).unwrap();
         fabric.shutdown().unwrap();
     });
 }

@@ -22,15 +22,15 @@ fn become_host(bootstrap: &dyn Bootstrap) {
         libc::gettid()
     };
     ip("link add docker0 type veth peer name container");
-    let threads = bootstrap.allgather(thread.to_string().as_bytes(), &mut || ()).unwrap();
+    let threads = bootstrap.all_gather(thread.to_string().as_bytes(), &mut || ()).unwrap();
     if me == 0 {
         ip(&format!("link add wire type veth peer name wire netns {}", String::from_utf8_lossy(&threads[1])));
     }
-    bootstrap.allgather(&[], &mut || ()).unwrap();
+    bootstrap.all_gather(&[], &mut || ()).unwrap();
     ip(&format!("address add 172.17.0.{}/16 dev docker0", me + 1));
     ip(&format!("address add 10.77.0.{}/24 dev wire", me + 1));
     ["lo", "container", "docker0", "wire"].iter().for_each(|link| ip(&format!("link set {link} up")));
-    bootstrap.allgather(&[], &mut || ()).unwrap();
+    bootstrap.all_gather(&[], &mut || ()).unwrap();
     // libfabric lists an interface only once the kernel has marked it as running, which takes up to a second.
     while !lamellae_libfabric::providers().unwrap().iter().any(|provider| provider.domain == "wire") {
         std::thread::sleep(Duration::from_millis(50));
@@ -44,13 +44,13 @@ fn two_hosts_use_the_link_between_them_and_notice_when_it_is_cut() {
         become_host(bootstrap);
         assert!(Libfabric::open(bootstrap, &common::options("shm")).is_err());
         for mut options in [common::options("tcp"), Options::default()] {
-            options.timeout = Some(Duration::from_secs(10));
+            options.link_timeout = Some(Duration::from_secs(10));
             let fabric = Libfabric::open(bootstrap, &options).unwrap();
             assert_eq!((fabric.hosts().num_hosts(), fabric.provider().domain.as_str()), (2, "wire"));
             conformance::run(&fabric).unwrap();
         }
         let mut options = Options::default();
-        options.timeout = Some(Duration::from_secs(1));
+        options.link_timeout = Some(Duration::from_secs(1));
         let fabric = Libfabric::open(bootstrap, &options).unwrap();
         ip("link set wire down");
         let error = Blocking::new(&fabric).unwrap().receive(Lane::Control).unwrap_err();

@@ -81,7 +81,7 @@ fn arming_does_not_swallow_the_wake_up_of_an_earlier_ticket() {
                 break ticket;
             }
         };
-        bootstrap.allgather(&[], &mut || ()).unwrap();
+        bootstrap.all_gather(&[], &mut || ()).unwrap();
         if fabric.my_pe() == 1 {
             Blocking::new(&fabric).unwrap().send(0, Lane::Control, &[]).unwrap();
         } else {
@@ -95,7 +95,7 @@ fn arming_does_not_swallow_the_wake_up_of_an_earlier_ticket() {
             fabric.sleep(ticket, Duration::from_secs(5));
             assert!(start.elapsed() < Duration::from_secs(4), "slept although there was work");
         }
-        bootstrap.allgather(&[], &mut || drop(fabric.poll())).unwrap();
+        bootstrap.all_gather(&[], &mut || drop(fabric.poll())).unwrap();
         fabric.shutdown().unwrap();
     });
 }

@@ -36,7 +36,7 @@ impl Pair {
     fn open(&self, provider: &str, timeout: u64) -> Libfabric {
         self.socket.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
         let mut options = if provider.is_empty() { Options::default() } else { common::options(provider) };
-        options.timeout = Some(Duration::from_secs(timeout));
+        options.link_timeout = Some(Duration::from_secs(timeout));
         Libfabric::open(self, &options).unwrap()
     }
 
@@ -58,7 +58,7 @@ impl Bootstrap for Pair {
         2
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
         (&self.socket).write_all(&[&mine.len().to_le_bytes(), mine].concat()).map_err(|e| Error::os("write", e))?;
         let len = usize::from_le_bytes(self.read(8, idle)?.try_into().unwrap());
         let mut all = vec![self.read(len, idle)?];
@@ -75,7 +75,7 @@ fn play_the_copy(provider: &str) {
     let pair = Pair { rank: 1, socket: std::io::stdin().as_fd().try_clone_to_owned().unwrap().into() };
     let fabric = pair.conform_and_reopen(provider);
     // It is killed in this wait. A kill inside the provider could leave one of shm's spin locks held.
-    pair.allgather(&[], &mut || drop(fabric.poll())).unwrap();
+    pair.all_gather(&[], &mut || drop(fabric.poll())).unwrap();
     let _ = pair.read(1, &mut || ());
 }
 
@@ -90,7 +90,7 @@ fn play_the_original(provider: &str) {
         .unwrap();
     let pair = Pair { rank: 0, socket };
     let fabric = pair.conform_and_reopen(provider);
-    pair.allgather(&[], &mut || drop(fabric.poll())).unwrap();
+    pair.all_gather(&[], &mut || drop(fabric.poll())).unwrap();
     std::thread::sleep(Duration::from_millis(50));
     copy.kill().and_then(|()| copy.wait()).unwrap();
     let error = Blocking::new(&fabric).unwrap().receive(Lane::Control).unwrap_err();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result};
+use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len};
 
 use crate::engine::Shared;
 use crate::mailbox::MAX_MESSAGE;
@@ -76,12 +76,10 @@ unsafe impl Context for RofiContext {
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
-        let len = parts.iter().map(|part| part.len()).sum();
         if pe >= self.0.pes {
             return Err(Error::Unreachable(pe));
-        } else if len > MAX_MESSAGE {
-            return Err(Error::MessageTooLarge { len, limit: MAX_MESSAGE });
         }
+        let len = message_len(parts, MAX_MESSAGE)?;
         let sent = self.0.while_open(|engine| engine.mailbox.send(&mut engine.wire, pe, lane, parts, len))?;
         if sent {
             self.0.bytes.fetch_add(len as u64, Relaxed);

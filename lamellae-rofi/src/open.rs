@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use lamellae_core::bootstrap::allgather_outcome;
+use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Bootstrap, Caps, Error, Hosts, Interface, Lifeline, MessageBarrier, Pe, Result,
 };
@@ -36,12 +36,12 @@ pub struct Options {
     pub arena: Option<usize>,
     /// A peer whose host does not answer for this long, at least 4 seconds, has failed. Start-up may take as long, at least 10.
     /// 60 seconds if unset.
-    pub timeout: Option<Duration>,
+    pub link_timeout: Option<Duration>,
 }
 
 impl Options {
-    fn timeout(&self) -> Duration {
-        self.timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
+    fn link_timeout(&self) -> Duration {
+        self.link_timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
     }
 }
 
@@ -61,7 +61,7 @@ impl Rofi {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let interface = Interface::choose(bootstrap, &hosts, options.domain.as_deref().as_slice())?;
-        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.timeout())?;
+        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.link_timeout())?;
         let (calls, arena, sockets, provider) = if pes == 1 {
             choose::check(options)?;
             (None, Arena::new(arena_len(options, pes))?, Sockets::new(pes)?, None)
@@ -135,7 +135,7 @@ fn join(
     let prepared: Result<_> = prepare();
     let offer =
         prepared.as_ref().map(|(len, (provider, _), ..)| [&len.to_le_bytes(), provider.terms().as_bytes()].concat());
-    let offers = allgather_outcome(bootstrap, offer.map_err(Error::clone), &mut || ())?;
+    let offers = all_gather_outcome(bootstrap, offer.map_err(Error::clone), &mut || ())?;
     let (mut len, (provider, names), before, mut sockets) = prepared?;
     for (pe, offer) in offers.iter().enumerate() {
         let (theirs, terms) =
@@ -144,7 +144,7 @@ fn join(
         len = len.min(usize::from_le_bytes(*theirs));
     }
 
-    let started = start_in_time(names, len, (me, pes), options.timeout().max(Duration::from_secs(10)));
+    let started = start_in_time(names, len, (me, pes), options.link_timeout().max(Duration::from_secs(10)));
     let started = started.and_then(|(calls, arena)| {
         let mut mine = sockets::connections()?;
         mine.retain(|ends, _| !before.contains_key(ends));
@@ -153,13 +153,13 @@ fn join(
     let labels = started.as_ref().map(|(.., mine)| Vec::from_iter(mine.keys().map(String::as_str)).join("\n").into());
     // SAFETY: the arena is alive, and the puts of start-up are from it.
     let mut serve = || started.iter().for_each(|(calls, ..)| unsafe { calls.flush() });
-    let all = allgather_outcome(bootstrap, labels.map_err(Error::clone), &mut serve)?;
+    let all = all_gather_outcome(bootstrap, labels.map_err(Error::clone), &mut serve)?;
     let (calls, arena, mine) = started?;
     let watched = (0..pes).filter(|&pe| pe != me).try_for_each(|pe| {
         // SAFETY: the provider closes a connection only inside ROFI's calls.
         unsafe { sockets.watch(pe, &mine, &String::from_utf8_lossy(&all[pe])) }
     });
-    allgather_outcome(bootstrap, watched.map(|()| Vec::new()), &mut || ())?;
+    all_gather_outcome(bootstrap, watched.map(|()| Vec::new()), &mut || ())?;
     Ok((calls, arena, sockets, provider))
 }
 

@@ -41,7 +41,7 @@ fn open(pmi: &Pmi) -> Rofi {
 
 /// The segment that the other PE of a pair passes here.
 fn exchange(pmi: &Pmi, rofi: &Rofi, mine: &Segment) -> RemoteSegment {
-    let (keys, other) = (pmi.allgather(&mine.key, &mut || drop(rofi.poll())).unwrap(), 1 - pmi.rank());
+    let (keys, other) = (pmi.all_gather(&mine.key, &mut || drop(rofi.poll())).unwrap(), 1 - pmi.rank());
     rofi.attach(other, &keys[other]).unwrap()
 }
 
@@ -79,7 +79,7 @@ fn a_quiet_lasts_until_the_target_has_the_data() {
         let rofi = open(pmi);
         let (link, mine, done) = (Blocking::new(&rofi).unwrap(), rofi.create_segment(8).unwrap(), Completion::new());
         let theirs = exchange(pmi, &rofi, &mine);
-        pmi.allgather(&[], &mut || ()).unwrap();
+        pmi.all_gather(&[], &mut || ()).unwrap();
         if pmi.rank() == 0 {
             // SAFETY: both are inside the segment, which lasts until shutdown.
             unsafe {
@@ -90,9 +90,9 @@ fn a_quiet_lasts_until_the_target_has_the_data() {
             (0..10_000).for_each(|_| _ = rofi.poll().unwrap());
             assert!(done.status().is_pending(), "the target has not polled");
         }
-        pmi.allgather(&[], &mut || ()).unwrap();
+        pmi.all_gather(&[], &mut || ()).unwrap();
         link.wait(&done).unwrap();
-        pmi.allgather(&[], &mut || drop(rofi.poll())).unwrap();
+        pmi.all_gather(&[], &mut || drop(rofi.poll())).unwrap();
         // SAFETY: the segment is this long, and nobody is writing it.
         assert_eq!(unsafe { mine.base.unwrap().cast::<[u32; 2]>().read() }, [[0, 0], [7, 9]][pmi.rank()]);
         rofi.shutdown().unwrap();
@@ -106,14 +106,14 @@ fn a_target_that_does_not_poll_blocks_no_call() {
         let (rofi, source) = (open(pmi), vec![3; 1 << 20]);
         let (link, done) = (Blocking::new(&rofi).unwrap(), Completion::new());
         let theirs = exchange(pmi, &rofi, &rofi.create_segment(source.len()).unwrap());
-        pmi.allgather(&[], &mut || ()).unwrap();
+        pmi.all_gather(&[], &mut || ()).unwrap();
         if pmi.rank() == 0 {
             // SAFETY: the segment is as long as the source, which outlives the quiet.
             let put = |len| unsafe { link.context().try_put(&theirs, 0, source.as_ptr(), len, &done) }.unwrap();
             let taken = [8, source.len()].into_iter().cycle().take(5000).filter(|&len| put(len) > 0).count();
             assert!((2..1024).contains(&taken) && done.status().is_pending(), "it took {taken} puts");
         }
-        pmi.allgather(&[], &mut || ()).unwrap();
+        pmi.all_gather(&[], &mut || ()).unwrap();
         link.quiet().and_then(|()| link.wait(&done)).unwrap();
         rofi.shutdown().unwrap();
     });
@@ -187,7 +187,7 @@ fn a_peer_that_exits_is_an_error() {
 fn a_peer_that_gives_up_is_an_error() {
     job("", &[2], |pmi| {
         survive(pmi, Rofi::force_shutdown);
-        pmi.allgather(&[], &mut || ()).unwrap();
+        pmi.all_gather(&[], &mut || ()).unwrap();
     });
 }
 

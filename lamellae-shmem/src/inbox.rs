@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use lamellae_core::{Error, Lane, Pe, Result};
+use lamellae_core::{Error, Lane, Pe, Result, message_len};
 
 use crate::doorbell::Doorbell;
 use crate::ring::{Capacity, Ends, Position};
@@ -111,10 +111,7 @@ impl<'a> Inbox<'a> {
     /// Adds a message, and returns its length, or `None` if there is no room.
     #[inline]
     pub(crate) fn try_push(self, from: Pe, lane: Lane, parts: &[&[u8]]) -> Result<Option<usize>> {
-        let (len, limit) = (parts.iter().map(|part| part.len()).sum(), self.layout.max_message);
-        if len > limit {
-            return Err(Error::MessageTooLarge { len, limit });
-        }
+        let len = message_len(parts, self.layout.max_message)?;
         let capacity = self.layout.lanes[lane as usize].0;
         let Some(at) = self.header().ends[lane as usize].reserve(units_for(len), capacity) else { return Ok(None) };
         let (slot, mut target) = (self.slot(lane, at), self.bytes(lane, at, len));

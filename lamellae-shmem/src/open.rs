@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lamellae_core::bootstrap::allgather_outcome;
+use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
 
 use crate::Shmem;
@@ -32,6 +32,7 @@ fn prefix(job_name: &str) -> String {
 
 /// Removes the files of a [job](Bootstrap::job_name) whose PEs have all ended. A PE leaves one only if it is killed in
 /// the moment between making its arena and hearing that its peers have mapped it.
+#[doc(hidden)]
 pub fn remove_job_files(job_name: &str) {
     let prefix = prefix(job_name);
     for file in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
@@ -72,7 +73,7 @@ impl Shmem {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, hosts, layout) = (bootstrap.rank(), Hosts::discover(bootstrap)?, Layout::new(options.queue_size));
         let offer = random_u64().map(|nonce| format!("{nonce:016x} {}", layout.len).into_bytes());
-        let offers = allgather_outcome(bootstrap, offer, &mut || ())?;
+        let offers = all_gather_outcome(bootstrap, offer, &mut || ())?;
         if offers.iter().any(|offer| offer.get(16..) != offers[0].get(16..)) {
             return Err(Error::Backend { backend: "shmem", message: "give every PE the same queue size".into() });
         }
@@ -81,7 +82,7 @@ impl Shmem {
 
         let len = span(names.0.len(), host_memory());
         let own = Arena::create(&format!("/{stem}-{me}"), len).and_then(|arena| furnish(arena, &layout));
-        allgather_outcome(bootstrap, own.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
+        all_gather_outcome(bootstrap, own.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
         let (own, space) = own?;
 
         let mut arenas = vec![None; hosts.num_pes()];
@@ -90,7 +91,7 @@ impl Shmem {
             Ok(())
         });
         let roll = mapped.and_then(|()| Roll::sign(&names.0[0].1, me));
-        allgather_outcome(bootstrap, roll.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
+        all_gather_outcome(bootstrap, roll.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
         Ok(Self::new("shmem", Node::new(me, hosts, layout, arenas, own, space, Some(roll?))))
     }
 

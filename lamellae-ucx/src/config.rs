@@ -14,12 +14,12 @@ pub struct Options {
     pub settings: Vec<(String, String)>,
     /// How long a peer's host may fail to answer before it counts as lost; 60 seconds if unset. A PE that is only slow
     /// or stopped never does. [`Duration::MAX`] waits for ever.
-    pub timeout: Option<Duration>,
+    pub link_timeout: Option<Duration>,
 }
 
 impl Options {
-    pub(crate) fn timeout(&self) -> Duration {
-        self.timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
+    pub(crate) fn link_timeout(&self) -> Duration {
+        self.link_timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
     }
 
     /// The value that the user gave a setting.
@@ -34,7 +34,8 @@ impl Options {
         let rdma = if hosts.num_hosts() > 1 { rdma_ports() } else { Vec::new() };
         let devices = [rdma, vec![interface.name.clone()]].concat().join(",");
         // The kernel takes no longer time than this.
-        let keep_idle = i16::try_from(self.timeout().as_secs()).map_or("inf".into(), |it| format!("{}s", it.max(1)));
+        let keep_idle =
+            i16::try_from(self.link_timeout().as_secs()).map_or("inf".into(), |it| format!("{}s", it.max(1)));
         // UCX refuses to send longer pieces than it receives.
         let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or("256K".into());
         let defaults = [

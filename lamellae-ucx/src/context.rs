@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 
 use lamellae_core::mail::wire::MAX_MESSAGE;
-use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, racy};
+use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len, racy};
 
 use crate::engine::Engine;
 use crate::requests::StreamId;
@@ -143,11 +143,11 @@ unsafe impl Context for UcxContext {
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
-        match parts.iter().map(|part| part.len()).sum() {
-            _ if pe >= self.shared.pes => Err(Error::Unreachable(pe)),
-            len if len > MAX_MESSAGE => Err(Error::MessageTooLarge { len, limit: MAX_MESSAGE }),
-            len => Ok(self.count(self.shared.with(|home| home.send(pe, lane, parts, len))?, len)),
+        if pe >= self.shared.pes {
+            return Err(Error::Unreachable(pe));
         }
+        let len = message_len(parts, MAX_MESSAGE)?;
+        Ok(self.count(self.shared.with(|home| home.send(pe, lane, parts, len))?, len))
     }
 
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {

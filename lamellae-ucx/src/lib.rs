@@ -21,6 +21,8 @@ mod context;
 mod engine;
 mod ffi;
 mod home;
+mod key;
+mod open;
 mod peers;
 mod requests;
 mod segments;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use lamellae_core::{Error, Pe, Result};
 
 use crate::ffi::*;
-use crate::segments::Key;
+use crate::key::Key;
 use crate::worker::Worker;
 
 /// How many keys of one PE are kept while nobody has them attached. Each large message attaches its sender's pool.

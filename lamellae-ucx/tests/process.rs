@@ -34,10 +34,10 @@ fn pe(bootstrap: Threads) {
     let mut options = Options::default();
     let settings = [("TCP_PORT_RANGE", "20480-20735")];
     options.settings = settings.map(|(name, value)| (name.into(), value.into())).into();
-    options.timeout = Some(Duration::MAX);
+    options.link_timeout = Some(Duration::MAX);
     let ucx = Ucx::open(&bootstrap, &options).unwrap();
     // Each worker listens on a port of its own, and two contexts at a time need two workers.
-    let keys = bootstrap.allgather(&ucx.create_segment(4096).unwrap().key, &mut || drop(ucx.poll())).unwrap();
+    let keys = bootstrap.all_gather(&ucx.create_segment(4096).unwrap().key, &mut || drop(ucx.poll())).unwrap();
     let target = ucx.attach(1 - bootstrap.rank(), &keys[1 - bootstrap.rank()]).unwrap();
     for _ in 0..5 {
         for link in &[(); 2].map(|()| Blocking::new(&ucx).unwrap()) {
@@ -58,7 +58,7 @@ fn pe(bootstrap: Threads) {
         turns += usize::from(left < span / 2);
     }
     assert!(turns < 20, "an idle PE woke {turns} times");
-    bootstrap.allgather(&[], &mut || ()).unwrap();
+    bootstrap.all_gather(&[], &mut || ()).unwrap();
     ucx.shutdown().unwrap();
 }
 

@@ -90,7 +90,7 @@ fn a_peer_that_does_not_poll_holds_up_no_other_and_is_waited_for_until_it_dies()
         // SAFETY: every range is inside its segment, and the buffers outlive the transport's failure.
         unsafe {
             link.put(&parts[1], 0, &[1]).and_then(|()| link.quiet()).and_then(|()| ucx.barrier()).unwrap();
-            bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
+            bootstrap.all_gather(&[], &mut || drop(ucx.poll())).unwrap();
             if ucx.my_pe() == 1 {
                 return std::thread::sleep(Duration::from_secs(3));
             }
@@ -112,7 +112,7 @@ fn attaching_again_maps_nothing_new_and_a_damaged_key_is_refused() {
     job(2, |bootstrap| {
         let ucx = Ucx::open(bootstrap, &options(SHARED_MEMORY)).unwrap();
         let (segment, other) = (ucx.create_segment(4096).unwrap(), 1 - ucx.my_pe());
-        let key = &bootstrap.allgather(&segment.key, &mut || ()).unwrap()[other];
+        let key = &bootstrap.all_gather(&segment.key, &mut || ()).unwrap()[other];
         assert!((0..key.len()).all(|len| ucx.attach(other, &key[..len]).is_err()));
         assert!(ucx.attach(other, &segment.key).is_err(), "a key was accepted for the wrong PE");
         for bit in 0..8 * key.len() {
@@ -200,8 +200,8 @@ fn requests_from_a_pe_that_has_since_died_are_an_error_and_no_abort() {
         let ucx = Ucx::open(bootstrap, &options(TCP)).unwrap();
         let (target, mut room) = (share(&ucx, bootstrap, 1 << 20).1[0], vec![0; 1 << 20]);
         ucx.barrier().unwrap();
-        bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
-        bootstrap.allgather(&[], &mut || ()).unwrap();
+        bootstrap.all_gather(&[], &mut || drop(ucx.poll())).unwrap();
+        bootstrap.all_gather(&[], &mut || ()).unwrap();
         if ucx.my_pe() == 1 {
             let (context, done) = (ucx.open_context().unwrap(), Completion::new());
             let add = Atomic::new(AtomicType::U64, AtomicOp::Add, 1);
@@ -213,9 +213,9 @@ fn requests_from_a_pe_that_has_since_died_are_an_error_and_no_abort() {
                 }
             }
             drop((ucx, context));
-            return drop(bootstrap.allgather(&[], &mut || ()));
+            return drop(bootstrap.all_gather(&[], &mut || ()));
         }
-        bootstrap.allgather(&[], &mut || ()).unwrap();
+        bootstrap.all_gather(&[], &mut || ()).unwrap();
         std::thread::sleep(Duration::from_millis(100));
         assert!(matches!(ucx.poll(), Err(Error::PeerFailed { pe: 1, .. })));
         // SAFETY: the word is this PE's own, and nobody writes to it any more.

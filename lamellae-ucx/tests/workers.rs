@@ -29,7 +29,7 @@ fn each_way(pes: usize, pe: fn(&Ucx, &[RemoteSegment])) {
             if registered {
                 // SAFETY: the memory outlives the transport, and is used only through it.
                 let segment = unsafe { ucx.register(NonNull::from(&mut memory[..]).cast(), 1 << 20) }.unwrap();
-                let keys = bootstrap.allgather(&segment.key, &mut || drop(ucx.poll())).unwrap();
+                let keys = bootstrap.all_gather(&segment.key, &mut || drop(ucx.poll())).unwrap();
                 parts = keys.iter().enumerate().map(|(pe, key)| ucx.attach(pe, key).unwrap()).collect();
             }
             pe(&ucx, &parts);
@@ -151,7 +151,7 @@ fn closing_fails_the_operations_of_every_worker() {
         let ucx = Ucx::open(bootstrap, &options(TCP)).unwrap();
         let target = share(&ucx, bootstrap, 4096).1[1];
         // From here on PE 1 serves nothing.
-        bootstrap.allgather(&[], &mut || ()).unwrap();
+        bootstrap.all_gather(&[], &mut || ()).unwrap();
         if ucx.my_pe() == 0 {
             let started = room.each_mut().map(|room| {
                 let (context, done) = (ucx.open_context().unwrap(), Completion::new());
@@ -166,6 +166,6 @@ fn closing_fails_the_operations_of_every_worker() {
                 assert_eq!(context.quiet(&Completion::new()), Err(Error::Closed));
             }
         }
-        bootstrap.allgather(&[], &mut || ()).unwrap();
+        bootstrap.all_gather(&[], &mut || ()).unwrap();
     });
 }

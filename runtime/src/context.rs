@@ -169,6 +169,8 @@ impl Runtime {
             if stream.is_none_or(|stream| stream.mixed.load(Relaxed)) {
                 self.courier.watch(done);
             }
+            // A failure on another thread empties both ledgers.
+            self.engine.check()?;
         }
         Ok(())
     }
@@ -200,8 +202,9 @@ impl Runtime {
 
     fn slow_fence(&self, stream: &Stream) -> Result<()> {
         // Even the first atomic after this fence may take another path than the puts before it. So may a transfer
-        // of GPU memory, on either side of it.
-        if self.all_mapped() || self.gpu.is_open() || stream.mixed.load(Relaxed) || !self.has_network_atomics() {
+        // of GPU memory, on either side of it, and the first put that the courier takes.
+        let may_mix = self.gpu.is_open() || self.software_rma || !self.has_network_atomics();
+        if self.all_mapped() || may_mix || stream.mixed.load(Relaxed) {
             return self.quiet(Some(stream));
         }
         let done = Completion::new();

@@ -140,7 +140,8 @@ pub enum Error {
     /// The handle has outlived its job.
     #[error("the job has ended; use the world and its handles only inside `lamellae::run`")]
     Closed,
-    /// The transport or the launcher failed.
+    /// The transport or the launcher failed. One that the program has converted from the error of a GPU's own `Device`,
+    /// `Stream` or `Kernel` has not ended the job.
     #[error(transparent)]
     Transport(lamellae_core::Error),
 }

@@ -43,7 +43,7 @@
 //! | Those that borrow the caller's closures or output: the consumers of an [`Iter`](array::Iter), `for_each_mut`, and the batches that end in `_into` | Make them outside handlers. [`for_each_concurrent`](array::Iter::for_each_concurrent) takes an async closure |
 //! | Shorthands: `to_vec`, `values`, `get_value`, `barrier_all` and `sync_all` | `get_async`, `barrier_async`, `sync_async` |
 //! | Strided transfers, `fence`, `try_lock`, `unlock` and the cast of a one-sided region, which wait only for the transport | A handler may make them as they are |
-//! | [`into_unchecked`](Array::into_unchecked) | Make it outside handlers |
+//! | [`into_unchecked`](Array::into_unchecked), and `trim_gpu` | Make them outside handlers |
 //!
 //! A call that waits for other PEs runs handlers meanwhile, so do not hold a lock across it that a handler may take;
 //! [`Mutex`] checks that.
@@ -61,6 +61,12 @@
 //! | [`OutOfMemory`](Error::OutOfMemory) | A call that makes a region, an array or a lock |
 //! | [`Encode`](Error::Encode), [`Decode`](Error::Decode) | A call that sends a serde value |
 //! | [`Panicked`](Error::Panicked) | A call that waits for a handler or a task |
+//!
+//! # Stability
+//!
+//! A program that is written against one release's documented items, features and settings keeps working in later ones.
+//! Version 1 of `serde` and of `bytemuck` is part of that. These may change: hidden items, the texts of errors and
+//! reports, the formats of statistics and timelines, the order of events that a seed gives, and what PEs send each other.
 
 mod am;
 pub mod array;
@@ -104,10 +110,10 @@ pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};
 pub use gate::{ReadGuard, WriteGuard};
 pub use heap::{HeapReport, PoolReport};
-pub use lamellae_core::{AtomicOp, Collective};
+pub use lamellae_core::{AtomicOp, Collective, Error as TransportError, Transport};
 #[doc(hidden)]
 pub use launch::launcher_main;
-pub use map::DistributedMap;
+pub use map::{DistributedMap, MapHasher};
 pub use mutex::{Mutex, MutexGuard};
 pub use progress::Pending;
 pub use region::{

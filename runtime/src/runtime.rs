@@ -219,6 +219,19 @@ impl Runtime {
         Ok(worked)
     }
 
+    /// The part of a pass that is worth repeating quickly. With every PE mapped, that is to look for a frame.
+    #[inline]
+    pub(crate) fn brief_pass(&self, mode: Mode) -> ThinResult<bool> {
+        if mode == Mode::Transport || !self.all_mapped() {
+            return self.pass(mode);
+        }
+        let worked = self.receive_frame().map_err(|error| self.fail(error.into()))?;
+        if worked {
+            self.engine.notify();
+        }
+        Ok(worked)
+    }
+
     #[inline]
     fn try_pass(&self, mode: Mode) -> ThinResult<bool> {
         if self.courier.owes() {

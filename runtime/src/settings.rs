@@ -129,7 +129,7 @@ pub(crate) struct Settings {
     #[cfg_attr(not(any(feature = "libfabric", feature = "rofi")), expect(dead_code))]
     pub(crate) ofi: Ofi,
     #[cfg_attr(not(any(feature = "libfabric", feature = "rofi", feature = "ucx")), expect(dead_code))]
-    pub(crate) link_time: Duration,
+    pub(crate) link_timeout: Duration,
     #[cfg_attr(not(feature = "rofi"), expect(dead_code))]
     pub(crate) rofi_arena: Option<usize>,
     pub(crate) heap_size: usize,
@@ -177,9 +177,9 @@ impl Settings {
                 provider: text(overrides, "LAMELLAE_OFI_PROVIDER"),
                 domain: text(overrides, "LAMELLAE_OFI_DOMAIN"),
             },
-            link_time: Duration::from_secs(
-                get(overrides, "LAMELLAE_LINK_SECONDS", |text| number(text, 1, 31_536_000))? as u64,
-            ),
+            link_timeout: Duration::from_secs(get(overrides, "LAMELLAE_LINK_SECONDS", |text| {
+                number(text, 1, 31_536_000)
+            })? as u64),
             rofi_arena: optional(overrides, "LAMELLAE_ROFI_ARENA", |text| size(text, "1M", "64T"))?,
             heap_size: get(overrides, "LAMELLAE_HEAP_SIZE", |text| size(text, "4K", "1T"))?,
             workers: get(overrides, "LAMELLAE_WORKERS", |text| number(text, 0, 1024))?,

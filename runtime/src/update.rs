@@ -54,7 +54,18 @@ pub trait Update<T>: 'static {
 }
 
 /// An operand that changes nothing, and a function that combines two. See [`Update::COMBINE`].
-pub type Combine<O> = (O, fn(O, O) -> O);
+#[derive(Clone, Copy, Debug)]
+pub struct Combine<O> {
+    pub(crate) nothing: O,
+    pub(crate) combine: fn(O, O) -> O,
+}
+
+impl<O> Combine<O> {
+    /// For addition that would be `Combine::new(0, |a, b| a + b)`.
+    pub const fn new(nothing: O, combine: fn(O, O) -> O) -> Self {
+        Self { nothing, combine }
+    }
+}
 
 macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -112,7 +123,7 @@ macro_rules! update {
             type Operand = $operand;
 
             const COMMUTES: bool = $commutes;
-            $(const COMBINE: Option<Combine<$ty>> = Some(($nothing, |a, b| $op.combine(a, b)));)?
+            $(const COMBINE: Option<Combine<$ty>> = Some(Combine::new($nothing, |a, b| $op.combine(a, b)));)?
 
             #[inline(always)]
             fn apply(value: &mut $ty, $b: $operand) {

@@ -62,7 +62,7 @@ impl Bootstrap for Star {
         self.size
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
         self.exchange(mine, idle).map_err(|error| Error::Bootstrap(error.to_string()))
     }
 

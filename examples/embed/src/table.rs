@@ -18,7 +18,7 @@ impl<'t> Table<'t> {
     pub fn new(transport: &'t dyn Transport, bootstrap: &dyn Bootstrap, words: usize) -> Result<Self> {
         let segment = transport.create_segment(words.saturating_mul(8))?;
         // A peer may need this PE to poll. An error is final, so the next call reports it.
-        let keys = bootstrap.allgather(&segment.key, &mut || drop(transport.poll()))?;
+        let keys = bootstrap.all_gather(&segment.key, &mut || drop(transport.poll()))?;
         let parts = keys.iter().enumerate().map(|(pe, key)| transport.attach(pe, key)).collect::<Result<_, _>>()?;
         Ok(Self { transport, link: Blocking::new(transport)?, parts, words })
     }

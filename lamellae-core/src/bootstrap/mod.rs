@@ -24,7 +24,7 @@ pub trait Bootstrap: Send + Sync {
 
     /// Gives every PE the bytes of every PE, in rank order. Lengths may differ. While it waits for others it calls
     /// `idle` every millisecond or so, so that a transport can keep serving them.
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>>;
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>>;
 
     /// Asks for the whole job to be ended with `status`, and for `message` to be shown. It may return before that.
     fn abort(&self, status: u8, message: &str);
@@ -47,16 +47,16 @@ pub trait Bootstrap: Send + Sync {
     }
 }
 
-/// An [allgather](Bootstrap::allgather) that ends a step of start-up which may have failed on some PEs. If it did, every
+/// An [all_gather](Bootstrap::all_gather) that ends a step of start-up which may have failed on some PEs. If it did, every
 /// PE gets an error: its own, or the first that another PE met.
-pub fn allgather_outcome(
+pub fn all_gather_outcome(
     bootstrap: &dyn Bootstrap,
     mine: Result<Vec<u8>>,
     idle: &mut dyn FnMut(),
 ) -> Result<Vec<Vec<u8>>> {
     let mut offer = mine.clone().unwrap_or_else(|error| error.to_string().into_bytes());
     offer.push(mine.is_ok().into());
-    let all = bootstrap.allgather(&offer, idle);
+    let all = bootstrap.all_gather(&offer, idle);
     mine?;
     let check = |(pe, mut bytes): (Pe, Vec<u8>)| match bytes.pop() {
         Some(1) => Ok(bytes),

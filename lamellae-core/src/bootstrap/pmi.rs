@@ -158,7 +158,7 @@ impl Bootstrap for Pmi {
         self.size
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
         let round = {
             let rounds = &mut self.session.lock().1;
             *rounds += 1;
@@ -228,7 +228,7 @@ mod tests {
         crate::fuzz::fuzz(&[session], 5000, |answers| {
             let (client, mut server) = UnixStream::pair().unwrap();
             server.write_all(answers).and_then(|()| server.shutdown(std::net::Shutdown::Write)).unwrap();
-            let gather = |pmi: Pmi| pmi.allgather(&[1], &mut || ()).and_then(|all| pmi.finalize().map(|()| all));
+            let gather = |pmi: Pmi| pmi.all_gather(&[1], &mut || ()).and_then(|all| pmi.finalize().map(|()| all));
             match Pmi::connect(client, 0, 2).and_then(gather) {
                 Ok(all) => assert!(all[0] == [1] && (answers != session.as_bytes() || all[1] == [0, 255, 7])),
                 Err(error) => assert!(matches!(error, Error::Bootstrap(_)) && answers != session.as_bytes(), "{error}"),

@@ -170,7 +170,7 @@ impl Bootstrap for Pmix {
         self.size
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
         let key = CString::new(format!("lamellae.{}", self.rounds.fetch_add(1, Relaxed))).expect("it has no NUL");
         // One byte in front, because libraries differ on empty objects.
         let padded = [&[0], mine].concat();

@@ -41,7 +41,7 @@ impl Bootstrap for Threads {
         self.size
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
         let (state, changed) = &*self.shared;
         let mut state = state.lock();
         let round = state.round;

@@ -58,7 +58,7 @@ pub(super) fn back_pressure(rig: &Rig<'_>) -> Result<bool> {
             refusals += 1;
             Ok((sent > 0 && refusals > 220).then_some(()))
         })?;
-        let counts = rig.allgather(&sent.to_le_bytes())?;
+        let counts = rig.all_gather(&sent.to_le_bytes())?;
         let expected = u64::from_le_bytes(*counts[rig.previous()].first_chunk().expect("a count"));
         let mut nested = None;
         wait_until(rig.transport, &[Lane::Bulk], || {
@@ -111,7 +111,7 @@ pub(super) fn own_collectives(rig: &Rig<'_>) -> Result<bool> {
     let Some(group) = rig.transport.open_collectives(&Vec::from_iter(0..rig.pes))? else { return Ok(false) };
     // Peers may be reading it until the barrier below, so a failure leaks it.
     let mut group = ManuallyDrop::new(group);
-    let keys = rig.allgather(&group.key())?;
+    let keys = rig.all_gather(&group.key())?;
     // SAFETY: these are the members' own keys, and each keeps its group until the barrier below.
     unsafe { group.connect(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>()) }?;
     let add = |sum: &mut [u8], other: &[u8]| sum.iter_mut().zip(other).for_each(|(a, b)| *a = a.wrapping_add(*b));

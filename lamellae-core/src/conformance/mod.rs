@@ -75,7 +75,7 @@ impl Rig<'_> {
         (self.me + self.pes - 1) % self.pes
     }
 
-    fn allgather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         let mut all = vec![Vec::new(); self.pes];
         for step in 0..self.pes {
             self.link.send((self.me + step) % self.pes, Lane::Control, mine)?;
@@ -88,7 +88,7 @@ impl Rig<'_> {
 
     /// Attaches every PE's `segment` for the length of `check`, and then destroys it.
     fn share(&self, segment: &Segment, check: impl FnOnce(&[RemoteSegment]) -> Result<()>) -> Result<bool> {
-        let keys = self.allgather(&segment.key)?;
+        let keys = self.all_gather(&segment.key)?;
         let attach = |(pe, key): (Pe, &Vec<u8>)| self.transport.attach(pe, key);
         let parts = keys.iter().enumerate().map(attach).collect::<Result<Vec<_>>>()?;
         check(&parts)?;

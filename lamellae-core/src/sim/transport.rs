@@ -287,9 +287,7 @@ unsafe impl Context for SimContext {
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
         let (state, message) = (&mut *self.fabric.lock(), parts.concat());
         state.nodes[self.me].check()?;
-        if message.len() > LARGEST {
-            return Err(Error::MessageTooLarge { len: message.len(), limit: LARGEST });
-        }
+        crate::message_len(parts, LARGEST)?;
         let refuse = state.whim(8);
         let unread = state.nodes.get_mut(pe).ok_or(Error::Unreachable(pe))?.unread.entry((self.me, lane)).or_default();
         if refuse || *unread >= QUEUE {

@@ -107,7 +107,7 @@ fn a_kernel_stores_to_a_peer_and_a_copy_follows_it_on_its_stream() {
         let Node { gpu, device } = pe.open();
         let ((_, own, next), link) = (pe.ring(&gpu, 8 * 3000), Blocking::new(&gpu).unwrap());
         let (here, there, stream) = (DeviceHeap::mapped(&own), DeviceHeap::mapped(&next), device.stream().unwrap());
-        let mut copy = Transfer::new(Address::Device(there + 16_000), Address::Device(there + 8000), 8000);
+        let mut copy = Transfer::new(Address::Device(there + 8000), Address::Device(there + 16_000), 8000);
         copy.stream = Some(&stream);
         put(&link, &own, 0, &[10 * pe.next as u64; 1000]).and_then(|()| link.quiet()).unwrap();
         let done = Completion::new();

@@ -28,6 +28,6 @@ pub fn job<T: Send + 'static>(pes: usize, pe: impl Fn(&Threads) -> T + Clone + S
 /// Makes a segment on every PE, and attaches them all.
 pub fn share(fabric: &Libfabric, bootstrap: &dyn Bootstrap, len: usize) -> (Segment, Vec<RemoteSegment>) {
     let segment = fabric.create_segment(len).unwrap();
-    let keys = bootstrap.allgather(&segment.key, &mut || drop(fabric.poll())).unwrap();
+    let keys = bootstrap.all_gather(&segment.key, &mut || drop(fabric.poll())).unwrap();
     (segment, keys.iter().enumerate().map(|(pe, key)| fabric.attach(pe, key).unwrap()).collect())
 }

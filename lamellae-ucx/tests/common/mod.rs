@@ -13,7 +13,7 @@ pub(crate) const SHARED_MEMORY: &str = "sm,self";
 pub(crate) fn options(transports: &str) -> Options {
     let mut options = Options::default();
     options.settings = vec![("TLS".into(), transports.into())];
-    options.timeout = Some(Duration::from_secs(1));
+    options.link_timeout = Some(Duration::from_secs(1));
     options
 }
 
@@ -31,8 +31,8 @@ pub(crate) fn job<T: Send + 'static>(pes: usize, pe: impl Fn(&Threads) -> T + Co
 /// Makes a segment on every PE, and attaches them all.
 pub(crate) fn share(ucx: &Ucx, bootstrap: &dyn Bootstrap, len: usize) -> (Segment, Vec<RemoteSegment>) {
     let segment = ucx.create_segment(len).unwrap();
-    let keys = bootstrap.allgather(&segment.key, &mut || drop(ucx.poll())).unwrap();
+    let keys = bootstrap.all_gather(&segment.key, &mut || drop(ucx.poll())).unwrap();
     let parts = keys.iter().enumerate().map(|(pe, key)| ucx.attach(pe, key).unwrap()).collect();
-    bootstrap.allgather(&[], &mut || drop(ucx.poll())).unwrap();
+    bootstrap.all_gather(&[], &mut || drop(ucx.poll())).unwrap();
     (segment, parts)
 }

@@ -86,7 +86,7 @@ struct Expecting<'a> {
 impl Drop for Expecting<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.filled.load(Acquire) && self.rt.ams.calls.lock().redeem(self.ticket).is_none() {
+        if !self.filled.load(Acquire) && self.rt.ams.calls.claim().redeem(self.ticket).is_none() {
             while !self.filled.load(Acquire) {
                 std::thread::yield_now();
             }
@@ -101,7 +101,7 @@ impl Runtime {
         check_may_wait("call")?;
         let waiter = Waiter { reply: UnsafeCell::new(None::<ThinResult<A::Output>>), filled: AtomicBool::new(false) };
         let ticket =
-            self.ams.calls.lock().issue(Expectant::Blocked((&raw const waiter).cast(), fill_waiter::<A::Output>));
+            self.ams.calls.claim().issue(Expectant::Blocked((&raw const waiter).cast(), fill_waiter::<A::Output>));
         let expecting = Expecting { rt: self, ticket, filled: &waiter.filled };
         self.emit_now(pe, tag(CALL, table::id::<A>()), ticket, message)?;
         let answered = poll_fn(|_| {
@@ -119,9 +119,9 @@ impl Runtime {
     #[inline]
     pub(super) fn start_call<A: Am>(&self, pe: Pe, message: &A) -> Result<Pending<A::Output>> {
         let slot = Slot::new(self, Filler::Reply(pe, type_name::<A>));
-        let ticket = self.ams.calls.lock().issue(Expectant::Pending(slot.clone()));
+        let ticket = self.ams.calls.claim().issue(Expectant::Pending(slot.clone()));
         let sent = self.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), message);
-        sent.inspect_err(|_| drop(self.ams.calls.lock().redeem(ticket)))?;
+        sent.inspect_err(|_| drop(self.ams.calls.claim().redeem(ticket)))?;
         Ok(Pending::slot(slot))
     }
 
@@ -136,7 +136,7 @@ impl Runtime {
 
         while !records.is_empty() {
             let (ticket, is_fault, bytes) = take_record(&mut records)?;
-            let call = self.ams.calls.lock().redeem(ticket);
+            let call = self.ams.calls.claim().redeem(ticket);
             let call = call.ok_or_else(|| Error::Decode("it answers a call that was not made".into()))?;
             call.deliver(self, if is_fault { Err(explain(from, bytes).into()) } else { Ok(bytes) })?;
         }
@@ -145,7 +145,7 @@ impl Runtime {
 
     /// Fails every call that is waiting.
     pub(crate) fn fail_calls(&self, error: &Error) {
-        let calls = self.ams.calls.lock().drain();
+        let calls = self.ams.calls.claim().drain();
         // The job has ended already, so a further failure has nowhere to go.
         calls.into_iter().for_each(|call| drop(call.deliver(self, Err(error.clone().into()))));
     }

@@ -115,7 +115,7 @@ impl Buffer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn extend_from_slice(&mut self, rt: &Runtime, bytes: &[u8]) -> ThinResult<()> {
         self.extend(rt, |writer| writer.write(bytes))
     }
@@ -217,7 +217,7 @@ impl Frame {
         self.buffer.len >= batch || self.count >= MAX_COUNT
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn open_run(&mut self, rt: &Runtime, tag: u32) -> ThinResult<()> {
         self.close_run();
         let start = self.buffer.len;

@@ -116,12 +116,12 @@ impl TaskGroup {
     pub fn send<A: Am>(&self, pe: usize, message: A) -> Result<()> {
         let tally = self.tally();
         let (rt, pe) = (self.rt(), tally.team.to_world(pe)?);
-        let ticket = rt.ams.calls.lock().issue(Expectant::Pending(tally.clone()));
+        let ticket = rt.ams.calls.claim().issue(Expectant::Pending(tally.clone()));
         /// Takes a message that was not sent, because of an error or a panic in its encoder, out of the group again.
         struct Unsent<'a>(&'a Tally, u64);
         impl Drop for Unsent<'_> {
             fn drop(&mut self) {
-                let call = self.0.team.rt.ams.calls.lock().redeem(self.1);
+                let call = self.0.team.rt.ams.calls.claim().redeem(self.1);
                 call.inspect(|_| self.0.finish(Ok(())));
             }
         }

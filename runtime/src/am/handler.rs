@@ -32,8 +32,14 @@ pub(super) struct Run<'a> {
 /// A place for a handler's future. It is reused for as long as handlers finish on their first poll.
 type Place<F> = Pin<Box<Option<F>>>;
 
+/// `Box::pin(None)` would copy a whole future's worth of bytes, and stall on the tag that was just written among them.
+#[inline(always)]
+fn empty_place<F>() -> Place<F> {
+    Box::into_pin(Box::write(Box::new_uninit(), None))
+}
+
 /// What the handler table holds for `A`.
-pub(super) fn entry<A: Am>(run: Run<'_>) -> ThinResult<()> {
+pub(super) fn entry<A: Am>(run: &mut Run<'_>) -> ThinResult<()> {
     // SAFETY: the world lives as long as the runtime. A handler cannot tell that its borrow is `'static`, and its future
     // is dropped either before this returns or, inside a `Suspended`, before that lets go of the runtime.
     let world: &'static World = unsafe { &*std::ptr::from_ref(run.rt.world()) };
@@ -44,7 +50,7 @@ pub(super) fn entry<A: Am>(run: Run<'_>) -> ThinResult<()> {
 impl Run<'_> {
     #[inline(always)]
     fn handle<A: Am, F: Future<Output = A::Output> + Send + 'static>(
-        mut self,
+        &mut self,
         start: impl Fn(A) -> F,
     ) -> ThinResult<()> {
         let mut caller = None;
@@ -66,7 +72,7 @@ impl Run<'_> {
         caller: &mut Option<Caller>,
         start: &impl Fn(A) -> F,
     ) -> ThinResult<()> {
-        let (rt, mut place) = (self.rt, Box::pin(None));
+        let (rt, mut place) = (self.rt, empty_place());
         if !self.wants_reply {
             let mut records = self.records;
             for _ in 0..self.count {
@@ -105,7 +111,7 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
         place.set(None);
         return rt.answer::<A>(caller, Ok(output));
     }
-    suspend::<A, F>(rt, std::mem::replace(place, Box::pin(None)), caller, is_polled);
+    suspend::<A, F>(rt, std::mem::replace(place, empty_place()), caller, is_polled);
     Ok(())
 }
 

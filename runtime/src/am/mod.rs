@@ -17,11 +17,10 @@ use std::sync::atomic::AtomicBool;
 
 pub use group::TaskGroup;
 pub(crate) use outbox::Outbox;
-use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::progress::{Tickets, check_may_wait};
+use crate::progress::{Claim, Tickets, check_may_wait};
 use crate::{Pending, Result, Team, World};
 
 /// An active message: a value that is sent to a PE and runs there.
@@ -65,7 +64,7 @@ pub trait Am: Serialize + DeserializeOwned + Send + 'static {
 
 /// One PE's messaging state, apart from the threads' outboxes.
 pub(crate) struct Ams {
-    calls: Mutex<Tickets<calls::Expectant>>,
+    calls: Claim<Tickets<calls::Expectant>>,
     throttle: receive::Throttle,
     line: hold::Line,
     /// A quiesce has the world's turn.
@@ -75,7 +74,7 @@ pub(crate) struct Ams {
 impl Ams {
     pub(crate) fn new() -> Self {
         Self {
-            calls: Mutex::default(),
+            calls: Claim::default(),
             throttle: receive::Throttle::default(),
             line: hold::Line::default(),
             quiescing: AtomicBool::new(false),

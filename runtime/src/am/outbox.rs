@@ -47,7 +47,7 @@ impl Runtime {
         let thread = self.thread()?;
         let mut outbox = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
             Some(outbox) => outbox,
-            None => self.open_run(thread, pe, tag)?,
+            None => self.open_run_apart(thread, pe, tag)?,
         };
         let Outbox { frames, batch, .. } = &mut *outbox;
         let frame = &mut frames[pe];
@@ -70,6 +70,7 @@ impl Runtime {
         Ok(())
     }
 
+    #[inline]
     fn claim<'t>(&self, call: &'static str, thread: &'t ThreadState) -> ThinResult<Claimed<'t, Outbox>> {
         // The encoder is the only place where this thread runs the user's code while it holds an outbox.
         if is_encoding() {
@@ -79,7 +80,13 @@ impl Runtime {
         }
     }
 
+    /// Keeps the code out of a loop of sends.
     #[inline(never)]
+    fn open_run_apart<'t>(&self, thread: &'t ThreadState, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
+        self.open_run(thread, pe, tag)
+    }
+
+    #[inline(always)]
     fn open_run<'t>(&self, thread: &'t ThreadState, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.engine.check()?;
         // A reply is never refused; its call is held back instead.

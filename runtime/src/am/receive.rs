@@ -116,7 +116,7 @@ impl Runtime {
                     && let Some(entry) = table::find(id)
                 {
                     let (wants_reply, is_last) = (kind == CALL, frame.len() == tail);
-                    reactor::for_handlers(|| entry(Run { rt: self, from, wants_reply, is_last, count, records }))?;
+                    reactor::for_handlers(|| entry(&mut Run { rt: self, from, wants_reply, is_last, count, records }))?;
                 }
             }
             Ok(())

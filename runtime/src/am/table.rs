@@ -9,7 +9,7 @@ use super::Am;
 use super::handler::{Run, entry};
 use crate::error::ThinResult;
 
-pub(super) type Entry = fn(Run<'_>) -> ThinResult<()>;
+pub(super) type Entry = fn(&mut Run<'_>) -> ThinResult<()>;
 
 unsafe extern "C" {
     #[link_name = "__start_lamellae_handlers"]

@@ -10,7 +10,7 @@ use super::request::{CACHED, access, prefetch};
 use super::shard::View;
 use crate::batch::{Discard, breathe, stream};
 use crate::region::Access;
-use crate::update::Update;
+use crate::update::{Combine, Update};
 use crate::{Element, Result};
 
 /// A private table is used only for more than this many requests per element.
@@ -47,10 +47,12 @@ impl<T: Element> View<T> {
             return self.load_from_copy::<U>(requests, results).await;
         }
         match U::COMBINE.filter(|_| !FETCH) {
-            Some((nothing, _)) if is_small(size_of::<U::Operand>(), TABLE_BYTES) => {
+            Some(Combine { nothing, .. }) if is_small(size_of::<U::Operand>(), TABLE_BYTES) => {
                 self.total::<U>(requests, nothing).await
             }
-            Some((nothing, combine)) if is_small(1, TABLE_BYTES) => self.count::<U>(requests, nothing, combine).await,
+            Some(Combine { nothing, combine }) if is_small(1, TABLE_BYTES) => {
+                self.count::<U>(requests, nothing, combine).await
+            }
             _ => stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await,
         }
     }
@@ -114,7 +116,9 @@ impl<T: Element> View<T> {
         let mut totals = vec![nothing; self.len];
         let add = |indices: &[usize], operands: &[U::Operand]| {
             // Naming the constant, instead of capturing it, lets the function be inlined.
-            let (start, totals, Some((_, combine))) = (self.start, &mut totals[..], U::COMBINE) else { return false };
+            let (start, totals, Some(Combine { combine, .. })) = (self.start, &mut totals[..], U::COMBINE) else {
+                return false;
+            };
             self.warm(totals, indices);
             for (index, &operand) in indices.iter().zip(operands) {
                 totals[index - start] = combine(totals[index - start], operand);

@@ -72,7 +72,7 @@ async fn upload<T: Element>(rt: &Runtime, got: Option<Completion>, buffer: Vec<T
             let (target, source) =
                 (Address::Device(target + at as u64), Address::Host(bytes[at..].as_ptr().cast_mut()));
             // SAFETY: the rest of both ranges; a host source is read before the call returns.
-            let taken = unsafe { engine.try_copy(Transfer::new(target, source, bytes.len() - at), None) }?;
+            let taken = unsafe { engine.try_copy(Transfer::new(source, target, bytes.len() - at), None) }?;
             at += taken;
             Ok(taken > 0)
         })

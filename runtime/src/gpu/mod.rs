@@ -24,8 +24,8 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use lamellae_core::{Completion, Pe};
-use lamellae_gpu::{CopyEngine, DeviceHeap, Options};
-pub use lamellae_gpu::{CopyStats, Device, DevicePtr, Kernel, Memory, Pinned, Stream, Vendor};
+use lamellae_gpu::{CopyEngine, DeviceHeap};
+pub use lamellae_gpu::{CopyStats, Device, DevicePtr, Kernel, Memory, OpenError, Options, Pinned, Stream, Vendor};
 use parking_lot::Mutex;
 pub use part::DevicePart;
 use pieces::Pieces;

@@ -229,7 +229,7 @@ impl Plan<'_> {
         let transfer = |at, there| {
             let (here, there) = (local.offset(at), Address::Device(there));
             let (target, source) = if direction == Direction::Put { (there, here) } else { (here, there) };
-            let mut transfer = Transfer::new(target, source, len - at);
+            let mut transfer = Transfer::new(source, target, len - at);
             (transfer.context, transfer.stream) = (context.id, stream);
             transfer
         };

@@ -114,7 +114,7 @@ impl Relay {
     }
 
     fn slot(&self, number: usize) -> DevicePtr {
-        self.pinned.address() + (number * self.slot_len) as u64
+        self.pinned.device_ptr() + (number * self.slot_len) as u64
     }
 
     pub(super) fn receive(&self, rt: &Runtime, from: Pe, mut body: &[u8]) -> Result<()> {
@@ -303,7 +303,7 @@ async fn hop(rt: &Runtime, target: End, source: End, len: usize) -> Result<()> {
     let (done, ends) = (Completion::new(), &(target, source));
     // SAFETY: the piece holds both ends until this is done. If it is dropped first, a host end is not touched again, and
     // device or pinned memory is not freed before the device is idle.
-    until(|| unsafe { try_hop(rt, Transfer::new({ ends.0 }.0, { ends.1 }.0, len), &done) }).await?;
+    until(|| unsafe { try_hop(rt, Transfer::new({ ends.1 }.0, { ends.0 }.0, len), &done) }).await?;
     finished(&done).await
 }
 

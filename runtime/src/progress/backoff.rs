@@ -32,7 +32,7 @@ impl Patience {
 }
 
 impl Backoff {
-    const SPINS: u32 = 2000;
+    const SPINS: u32 = 4000;
 
     #[inline]
     pub(crate) fn new(patience: Patience) -> Self {
@@ -47,7 +47,7 @@ impl Backoff {
     /// Whether to look for messages again at once, and leave everything else for a later round.
     #[inline]
     pub(crate) fn hurry(&mut self) -> bool {
-        let hurry = self.patience == Patience::Spin && self.idle < Self::SPINS && self.idle % 8 != 7;
+        let hurry = self.patience == Patience::Spin && self.idle != Self::SPINS && self.idle % 16 != 15;
         self.idle += u32::from(hurry);
         hurry
     }

@@ -1,6 +1,6 @@
 //! A value that one thread uses all the time and another may borrow now and then.
 //!
-//! It is how a thread's outbox passes to the service thread. Whoever has changed `taken` from false to true may touch
+//! It is how a thread's outbox passes to the service thread, and a lock that is cheaper to release than a mutex. Whoever has changed `taken` from false to true may touch
 //! the value, until it stores false. The owner pays one uncontended exchange; nobody ever sleeps on it or has to be woken.
 
 use std::ops::{Deref, DerefMut};
@@ -24,6 +24,12 @@ pub(crate) struct Claimed<'a, T> {
     value: *mut T,
 }
 
+impl<T: Default> Default for Claim<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
 impl<T> Claim<T> {
     pub(crate) fn new(value: T) -> Self {
         Self { taken: AtomicBool::new(false), value: UnsafeCell::new(value) }
@@ -40,6 +46,7 @@ impl<T> Claim<T> {
     }
 
     /// Waits for the value, which the calling thread must not hold already.
+    #[inline]
     pub(crate) fn claim(&self) -> Claimed<'_, T> {
         loop {
             match self.try_claim() {

@@ -92,9 +92,9 @@ impl<T> Drop for Slot<T> {
 /// ```
 /// # lamellae::run(|world| {
 /// let sum = world.all_reduce_async(1usize, lamellae::Sum); // both are under way
-/// let names = world.all_gather_value_async(format!("PE {}", world.my_pe()));
+/// let mut names = world.all_gather_value_async(format!("PE {}", world.my_pe()));
 /// assert_eq!(sum.wait()?, world.num_pes());
-/// assert_eq!(world.block_on(async { names.await })??[0], "PE 0");
+/// assert_eq!(world.block_on(async { (&mut names).await })??[0], "PE 0"); // it is `Unpin`
 /// # Ok::<(), lamellae::Error>(()) }).unwrap();
 /// ```
 #[must_use = "await it or call `wait` to learn whether the operation succeeded"]

@@ -1,6 +1,7 @@
 //! Numbers that stand for something awaited from a peer.
 
 /// A table whose keys are quick to look up and are not soon reused, so that a stale or corrupt one finds nothing.
+/// No key is zero.
 pub(crate) struct Tickets<T> {
     slots: Vec<(u32, Option<T>)>,
     free: Vec<u32>,
@@ -19,7 +20,7 @@ impl<T> Tickets<T> {
             self.slots.len() as u32 - 1
         });
         let (generation, slot) = &mut self.slots[index as usize];
-        (*generation, *slot) = (generation.wrapping_add(1), Some(value));
+        (*generation, *slot) = (generation.wrapping_add(1).max(1), Some(value));
         u64::from(*generation) << 32 | u64::from(index)
     }
 

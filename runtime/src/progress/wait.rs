@@ -134,14 +134,16 @@ impl Runtime {
         let (mut backoff, mut rounds) = (Backoff::new(self.patience()), 0u8);
         let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default() };
         loop {
-            if let Poll::Ready(result) = future.as_mut().poll(&mut cx) {
+            // This wait may be inside the poll of another.
+            let (outer, polled) = (MUST_LOOK.replace(false), future.as_mut().poll(&mut cx));
+            let must_look = MUST_LOOK.replace(outer);
+            if let Poll::Ready(result) = polled {
                 return result.map_err(|error| self.engine.explain(error));
             }
             self.engine.note(if mode == Mode::Handlers { RAN_HANDLERS } else { DROVE_TRANSPORT });
             let mut worked = self.progress(mode)?;
-            // On a network every pass is a system call, beside which polling the future is free.
-            while !worked && self.all_mapped() && backoff.hurry() {
-                worked = self.pass(mode)?;
+            while !worked && !must_look && backoff.hurry() {
+                worked = self.brief_pass(mode)?;
             }
             if worked {
                 backoff.reset();
@@ -175,7 +177,7 @@ impl Runtime {
             if handlers && !self.is_congested() { &[Lane::Control, Lane::Bulk] } else { &[Lane::Control] };
         let Some(ticket) = self.transport.arm(lanes) else { return std::thread::yield_now() };
         let Some(timeout) = look() else { return };
-        if !(self.engine.has_ended() || handlers && self.has_local_work()) {
+        if !(self.engine.has_ended() || self.courier.owes() || handlers && self.has_local_work()) {
             let must_look = self.post.backlog() > 0
                 || self.has_arrivals()
                 || handlers && (self.tasks.has_pollers() || self.is_congested());

@@ -89,7 +89,7 @@ impl Runtime {
         if state.count == WINDOW {
             return Ok(false);
         }
-        // The transport's fence knows nothing of this put.
+        // The transport's quiet knows nothing of this put.
         stream.mixed.store(true, Relaxed);
         state.count += 1;
         let epoch = state.ledger.issue();

@@ -113,7 +113,8 @@ fn watch<R>(rt: &Runtime, mut look: impl FnMut() -> Option<R>) -> impl Future<Ou
 fn wait<R>(rt: &Runtime, call: &'static str, mut look: impl FnMut() -> Option<R>, len: usize) -> Result<R> {
     check_may_wait(call)?;
     rt.flush()?;
-    let glances = if rt.all_mapped() { rt.patience().glances() as usize / len.max(1) } else { 0 };
+    // A look at one word takes a tenth as long as a glance at a collective.
+    let glances = if rt.all_mapped() { 10 * rt.patience().glances() as usize / len.max(1) } else { 0 };
     match (0..glances).find_map(|_| look()) {
         Some(result) => Ok(result),
         None => rt.wait(call, watch(rt, look)),

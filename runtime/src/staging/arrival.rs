@@ -17,6 +17,9 @@ use crate::{Error, Result};
 /// The most that is allocated for a parcel on the word of its notice.
 const BELIEVED: usize = 4 << 20;
 
+/// A frame is left with its sender while those ahead of it here have more bytes than this.
+const WINDOW: usize = 8 << 20;
+
 /// The header of the letter that a parcel is a fragment of, or `None` for a frame.
 type Label = Option<[u64; 5]>;
 
@@ -180,10 +183,15 @@ impl Runtime {
 
     /// Moves the parcels along, passes whole fragments of letters to `deliver`, and returns whether any became whole.
     pub(crate) fn advance_arrivals(&self, deliver: impl Fn(Pe, [u64; 5], Vec<u8>) -> Result<()>) -> Result<bool> {
-        let (context, mut worked) = (self.thread()?.stream.context(), false);
+        let (context, mut worked, mut ahead) = (self.thread()?.stream.context(), false, 0);
         let Some(mut all) = self.staging.arrivals.all.try_lock() else { return Ok(false) };
         for arrival in &mut *all {
-            worked |= arrival.advance(context)?;
+            if arrival.label.is_some() {
+                worked |= arrival.advance(context)?;
+            } else if ahead <= WINDOW {
+                worked |= arrival.advance(context)?;
+                ahead += arrival.len;
+            }
         }
         drop(all);
         while worked && let Some(letter) = self.take_arrival(true) {

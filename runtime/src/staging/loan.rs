@@ -26,7 +26,9 @@ pub(crate) struct Loan {
 impl Loan {
     /// Lends `bytes` to `pe`, if they are a [`Bytes`] that is being encoded, and lending costs less than a copy.
     pub(crate) fn new(rt: &Runtime, pe: Pe, at: usize, bytes: &[u8]) -> Option<Self> {
-        let bytes = Bytes::being_encoded(bytes).filter(|_| rt.software_rma && rt.is_far(pe))?;
+        // A frame that fits in a message is sent as it lies, so it must have no holes.
+        let bytes =
+            Bytes::being_encoded(bytes).filter(|it| rt.software_rma && rt.is_far(pe) && it.len() > rt.max_message)?;
         // SAFETY: the loan keeps the bytes, which cannot change while they are shared. Their receiver only reads them.
         let segment = unsafe { rt.transport.register(NonNull::from(&*bytes).cast(), bytes.len()) }.ok()?;
         Some(Self { at, bytes, segment, transport: rt.transport.clone() })

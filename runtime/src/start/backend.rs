@@ -41,8 +41,8 @@ impl Bootstrap for Located<'_> {
         self.bootstrap.size()
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> lamellae_core::Result<Vec<Vec<u8>>> {
-        self.bootstrap.allgather(mine, idle)
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> lamellae_core::Result<Vec<Vec<u8>>> {
+        self.bootstrap.all_gather(mine, idle)
     }
 
     fn abort(&self, status: u8, message: &str) {
@@ -96,20 +96,20 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         Backend::Libfabric => {
             let mut options = lamellae_libfabric::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
-            options.timeout = Some(settings.link_time);
+            options.link_timeout = Some(settings.link_timeout);
             with_shortcut(Arc::new(lamellae_libfabric::Libfabric::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[cfg(feature = "ucx")]
         Backend::Ucx => {
             let mut options = lamellae_ucx::Options::default();
-            options.timeout = Some(settings.link_time);
+            options.link_timeout = Some(settings.link_timeout);
             with_shortcut(Arc::new(lamellae_ucx::Ucx::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[cfg(feature = "rofi")]
         Backend::Rofi => {
             let mut options = lamellae_rofi::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
-            (options.timeout, options.arena) = (Some(settings.link_time), settings.rofi_arena);
+            (options.link_timeout, options.arena) = (Some(settings.link_timeout), settings.rofi_arena);
             with_shortcut(Arc::new(lamellae_rofi::Rofi::open(bootstrap, &options)?), bootstrap, settings)
         }
         #[allow(unreachable_patterns, reason = "it depends on the features")]
@@ -139,7 +139,7 @@ fn with_shortcut(
 /// Fails on every PE unless all run one binary and will open the same transport.
 fn check_agreement(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<()> {
     let choice = format!("LAMELLAE_BACKEND {:?}, LAMELLAE_NODE_SHORTCUT {}", settings.backend, settings.node_shortcut);
-    let all = bootstrap.allgather(&[&build_identity().to_le_bytes(), choice.as_bytes()].concat(), &mut || ())?;
+    let all = bootstrap.all_gather(&[&build_identity().to_le_bytes(), choice.as_bytes()].concat(), &mut || ())?;
     let Some(pe) = all.iter().position(|other| *other != all[0]) else { return Ok(()) };
     let choice = |pe: usize| String::from_utf8_lossy(all[pe].get(8..).unwrap_or_default());
     Err(Error::Startup(if all[pe].get(..8) != all[0].get(..8) {

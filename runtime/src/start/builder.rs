@@ -68,7 +68,7 @@ impl Builder {
 
     /// `LAMELLAE_LINK_SECONDS`: how long a host may fail to answer over the network before it counts as lost, in whole
     /// seconds; 60 by default. A PE that is only slow or stopped never does.
-    pub fn link_time(self, time: Duration) -> Self {
+    pub fn link_timeout(self, time: Duration) -> Self {
         self.set("LAMELLAE_LINK_SECONDS", time.as_secs())
     }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use lamellae_core::{
     Atomic, Caps, Collective, Collectives, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error,
-    Hosts, Lane, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket, Transport,
+    Hosts, Lane, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket, Transport, message_len,
 };
 use lamellae_shmem::Shmem;
 use parking_lot::Mutex;
@@ -241,10 +241,8 @@ unsafe impl Context for HybridContext {
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
-        let (hosts, len) = (self.shmem.hosts(), parts.iter().map(|part| part.len()).sum());
-        if len > self.limit {
-            return Err(Error::MessageTooLarge { len, limit: self.limit });
-        }
+        let hosts = self.shmem.hosts();
+        message_len(parts, self.limit)?;
         let is_near = pe < hosts.num_pes() && hosts.host_of(pe) == hosts.host_of(self.shmem.my_pe());
         if is_near { &self.near } else { &self.far }.try_send(pe, lane, parts)
     }

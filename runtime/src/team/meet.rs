@@ -108,8 +108,8 @@ impl Turn<'_> {
     #[inline]
     pub(super) fn native(&self, mut call: AllReduce<'_>) -> impl Future<Output = Result<Verdict>> {
         let native = &self.state.native;
-        let missing = move || native.lock().collectives.as_ref().map_or(Vec::new(), |native| native.missing());
-        let step = move || match native.lock().poll(&mut call) {
+        let missing = move || native.claim().collectives.as_ref().map_or(Vec::new(), |native| native.missing());
+        let step = move || match native.claim().poll(&mut call) {
             Poll::Ready(verdict) => Ok(Some(verdict)),
             Poll::Pending => self.check_leavers().map(|()| None),
         };

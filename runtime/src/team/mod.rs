@@ -30,7 +30,6 @@ use lamellae_core::Transport;
 pub(crate) use levels::Levels;
 pub(crate) use mail::Mailbox;
 pub use ops::{And, Max, Min, Op, Or, Product, Sum, Xor};
-use parking_lot::Mutex;
 pub(crate) use roll::{RollCalls, list_pes};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub(crate) use turn::Turn;
@@ -40,7 +39,7 @@ pub use world::{Traffic, World};
 use crate::heap::Heap;
 use crate::members::Members;
 use crate::objects::{Handle, Imports};
-use crate::progress::{Control, check_may_wait, in_handler};
+use crate::progress::{Claim, Control, check_may_wait, in_handler};
 use crate::runtime::Runtime;
 use crate::settings::Settings;
 use crate::{Error, Result};
@@ -54,7 +53,7 @@ pub(crate) struct TeamState {
     called: AtomicU64,
     serving: AtomicU64,
     /// The transport's own collectives among the members on this host. Only the holder of the turn uses them.
-    native: Mutex<meet::Native>,
+    native: Claim<meet::Native>,
     has_native: AtomicBool,
     pub(crate) heap: Arc<Heap>,
     /// Whether every member maps the memory of every other. It is known once the heap has a pool.
@@ -101,6 +100,7 @@ impl TeamState {
 /// # Ok::<(), lamellae::Error>(()) }).unwrap();
 /// ```
 #[derive(Clone)]
+#[must_use]
 pub struct Team {
     pub(crate) rt: Arc<Runtime>,
     /// `None` for the world, whose state is in the runtime.

@@ -32,12 +32,15 @@ impl Team {
         let Some(mut call) = call.filter(|_| is_plain && is_next && is_unobserved) else { return Ok(Some(number)) };
 
         // If the program's operator panics, the other members are left halfway.
-        let (unwinding, mut native) = (Unwinding(rt, "it panicked inside `all_reduce`"), state.native.lock());
+        let (unwinding, mut native) = (Unwinding(rt, "it panicked inside `all_reduce`"), state.native.claim());
         let mut poll = native.poll(&mut call);
         let passed = if poll.is_pending() {
             // The peer's answer is a cache miss away, which is time enough to look after this PE's messages.
             rt.engine.note(RAN_HANDLERS);
-            parking_lot::MutexGuard::unlocked(&mut native, || rt.pass(Mode::Handlers).is_ok())
+            drop(native);
+            let passed = rt.pass(Mode::Handlers).is_ok();
+            native = state.native.claim();
+            passed
         } else {
             true
         };

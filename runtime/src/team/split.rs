@@ -95,7 +95,7 @@ impl Turn<'_> {
             // SAFETY: these are the members' own keys, and a team's state is dropped only when no PE holds the team.
             // A turn polls one call to its end, or ends the job, and a call's digest covers its length and type.
             unsafe { native.connect(&keys) }.map_err(|error| rt.fail(error.into()))?;
-            team.native.lock().collectives = Some(native);
+            team.native.claim().collectives = Some(native);
             team.has_native.store(true, Relaxed);
         }
         Ok(())

@@ -99,7 +99,8 @@ impl<'t> Turn<'t> {
             let parcel = if is_long { Box::pin(self.parcel_for(pe, len - offset)).await? } else { None };
             let kind = [if parcel.is_some() { Control::Parcel } else { Control::Letter } as u8];
             let (size, notice) = ((len - offset).min(if parcel.is_some() { PARCEL } else { room }), &mut Vec::new());
-            let (mut fragment, end) = (vec![&kind, bytemuck::bytes_of(&header)], offset + size);
+            let (mut fragment, end) = (Vec::with_capacity(parts.len() + 3), offset + size);
+            fragment.extend([&kind, bytemuck::bytes_of(&header)]);
             while offset < end {
                 if current.is_empty() {
                     current = rest.next().expect("the parts add up to the length");

@@ -30,7 +30,7 @@ fn shared_memory_and_pmi_conform_between_processes() {
     let test = || ();
     if is_job() {
         let pmi = Pmi::from_env().unwrap().unwrap();
-        let all = pmi.allgather(&vec![pmi.rank() as u8; 3000 * pmi.rank()], &mut || ()).unwrap();
+        let all = pmi.all_gather(&vec![pmi.rank() as u8; 3000 * pmi.rank()], &mut || ()).unwrap();
         assert!(all.iter().enumerate().all(|(rank, bytes)| *bytes == vec![rank as u8; 3000 * rank]));
         assert_eq!(
             conformance::run(&Shmem::open(&pmi, &Options::default()).unwrap()).unwrap().not_run,
@@ -107,14 +107,14 @@ impl Bootstrap for Doomed {
         self.0.size()
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> lamellae_core::Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> lamellae_core::Result<Vec<Vec<u8>>> {
         if self.1.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 3 && self.rank() == 1 {
             let ours = |name: &String| name.contains(self.job_name().unwrap());
             let files = std::fs::read_dir("/dev/shm").unwrap().map(|file| file.unwrap().path().display().to_string());
             println!("left? {}", files.filter(ours).collect::<Vec<_>>().join(" "));
             kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
         }
-        self.0.allgather(mine, idle)
+        self.0.all_gather(mine, idle)
     }
 
     fn abort(&self, status: u8, message: &str) {

@@ -11,7 +11,7 @@ const LINK_TIME: Duration = Duration::from_secs(4);
 
 fn builder() -> Builder {
     assert!(std::env::var_os("TEST_HOSTS").is_some(), "not run: this test needs the hosts of xtask/two-hosts");
-    Builder::new().link_time(LINK_TIME)
+    Builder::new().link_timeout(LINK_TIME)
 }
 
 /// Runs `nft` on both hosts.
@@ -26,7 +26,7 @@ message!(Ballast(_bytes: Bytes) -> () = |_| {});
 
 #[test]
 #[ignore = "needs two hosts and `nft`"]
-fn a_cut_link_ends_the_job_after_the_link_time() {
+fn a_cut_link_ends_the_job_after_the_link_timeout() {
     let start = Instant::now();
     let job = observe(builder(), 2, |world| {
         let region = world.region::<u8>(100_000)?;

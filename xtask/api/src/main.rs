@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use public_api::PublicItem;
 
-/// Traits that come by themselves and are no part of the promise. `Send` and `Sync` are.
+/// Traits that come by themselves and are no part of the promise. `Send` and `Sync` are, and so is
+/// the `Unpin` of `Pending`, which its documentation tests.
 const UNPROMISED: &[&str] = &["Freeze", "RefUnwindSafe", "StructuralPartialEq", "Unpin", "UnsafeUnpin", "UnwindSafe"];
 const NUMBERS: &[&str] =
     &["f32", "f64", "i8", "i16", "i32", "i64", "i128", "isize", "u8", "u16", "u32", "u64", "u128", "usize"];

@@ -41,7 +41,7 @@ fn put(bench: &Bench<'_>, words: usize, rounds: u64) -> Result<Vec<f64>> {
             times[0].push(time(rounds, ours)?);
             let Some(mapped) = mapped else { continue };
             // SAFETY: both regions are this long, and outlive the synchronization.
-            let bare = || unsafe { stream.copy(mapped, source.device_ptr(), 8 * words) };
+            let bare = || unsafe { stream.copy(source.device_ptr(), mapped, 8 * words) };
             times[1].push(time(rounds, || Ok(bare().and_then(|()| stream.synchronize())?))?);
         }
     }

@@ -29,7 +29,7 @@ impl Bootstrap for Files {
         self.size
     }
 
-    fn allgather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
         let (round, deadline) = (self.round.fetch_add(1, Relaxed), Instant::now() + Duration::from_secs(60));
         let path = |rank| self.folder.join(format!("{round}-{rank}"));
         let draft = path(self.rank).with_extension("draft");
@@ -94,7 +94,7 @@ impl Pe {
     /// Creates a segment on every PE, and returns this PE's with the next PE's key.
     pub fn create(&self, gpu: &Gpu, len: usize) -> (Segment, Vec<u8>) {
         let segment = gpu.create_segment(len).unwrap();
-        let key = self.files.allgather(&segment.key, &mut || ()).unwrap().swap_remove(self.next);
+        let key = self.files.all_gather(&segment.key, &mut || ()).unwrap().swap_remove(self.next);
         (segment, key)
     }
 

@@ -18,7 +18,7 @@ fn a_death_that_the_launcher_misses_fails_waiting_calls() {
         Command::new(arguments.next().unwrap()).args(arguments).env("TEST_BELOW", "1").status().unwrap();
         std::thread::sleep(Duration::from_secs(100));
     }
-    let job = observe(Builder::new().link_time(Duration::from_secs(5)), size(), |world| {
+    let job = observe(Builder::new().link_timeout(Duration::from_secs(5)), size(), |world| {
         world.barrier()?;
         if world.my_pe() == 1 {
             std::thread::sleep(Duration::from_millis(100));

@@ -207,7 +207,8 @@ struct AddFirst;
 impl Update<u32> for AddFirst {
     type Operand = [u32; 1024];
 
-    const COMBINE: Option<update::Combine<Self::Operand>> = Some(([0; 1024], |a, b| [a[0] + b[0]; 1024]));
+    const COMBINE: Option<update::Combine<Self::Operand>> =
+        Some(update::Combine::new([0; 1024], |a, b| [a[0] + b[0]; 1024]));
 
     fn apply(value: &mut u32, operand: [u32; 1024]) {
         *value += operand[0];

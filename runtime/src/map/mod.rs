@@ -1,11 +1,14 @@
 //! A hash map that is spread over the PEs of a team.
 
+mod hasher;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 
+pub use hasher::MapHasher;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Dealer, stream};
@@ -47,7 +50,7 @@ pub struct DistributedMap<K, V>(Handle<Table<K, V>>);
 
 struct Table<K, V> {
     team: Team,
-    entries: Mutex<HashMap<K, V>>,
+    entries: Mutex<HashMap<K, V, MapHasher>>,
     /// This PE's writes that have yet to be applied.
     writes: TaskGroup,
 }
@@ -202,7 +205,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     /// The entries that live on this PE. Add only keys that it [owns](Self::owner), or no look-up will find them.
     #[inline]
     #[track_caller]
-    pub fn local(&self) -> MutexGuard<'_, HashMap<K, V>> {
+    pub fn local(&self) -> MutexGuard<'_, HashMap<K, V, MapHasher>> {
         self.0.entries.lock()
     }
 

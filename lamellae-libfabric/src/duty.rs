@@ -1,0 +1,61 @@
+//! Who is waiting for an operation.
+
+use std::mem;
+use std::sync::Arc;
+
+use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token};
+use parking_lot::Mutex;
+
+/// Keeps the buffer of a future alive while the provider uses it.
+pub(crate) type Keep = Arc<Vec<u8>>;
+
+/// Counts unfinished operations, for quiet. It holds the error instead once one of them has failed.
+#[derive(Clone)]
+pub(crate) struct Stream(Arc<Mutex<Result<Ledger>>>);
+
+impl Stream {
+    pub(crate) fn new() -> Self {
+        Self(Arc::new(Mutex::new(Ok(Ledger::default()))))
+    }
+
+    pub(crate) fn watch(&self, done: &Completion) -> Result<()> {
+        self.0.lock().as_mut().map(|ledger| ledger.watch(done)).map_err(|error| error.clone())
+    }
+
+    fn issue(&self) -> Option<(Self, Epoch)> {
+        Some((self.clone(), self.0.lock().as_mut().ok()?.issue()))
+    }
+}
+
+/// Whom to tell when an operation ends.
+pub(crate) struct Duty {
+    keep: Option<Keep>,
+    token: Option<Token>,
+    /// Its place in the ledgers of its context and of the whole transport.
+    entries: [Option<(Stream, Epoch)>; 2],
+}
+
+impl Duty {
+    /// Counts an operation that the provider has accepted, in `streams` and in `done`.
+    pub(crate) fn new(streams: [&Stream; 2], done: Option<&Completion>, keep: Option<&Keep>) -> Self {
+        Self { keep: keep.cloned(), token: done.map(Completion::begin), entries: streams.map(Stream::issue) }
+    }
+
+    pub(crate) fn discharge(self, outcome: Result<u64, &Error>) {
+        // A future takes its buffer back as soon as the token is used.
+        drop(self.keep);
+        match (self.token, outcome) {
+            (Some(token), Ok(fetched)) => token.finish_with(fetched),
+            (Some(token), Err(error)) => token.fail(error.clone()),
+            (None, _) => {}
+        }
+        for (stream, epoch) in self.entries.into_iter().flatten() {
+            if let Err(error) = outcome {
+                let ledger = mem::replace(&mut *stream.0.lock(), Err(error.clone()));
+                ledger.into_iter().for_each(|ledger| ledger.fail(error));
+            } else if let Ok(ledger) = &mut *stream.0.lock() {
+                ledger.retire(epoch);
+            }
+        }
+    }
+}
