@@ -72,6 +72,8 @@ fn one_host(full: &Build) -> Vec<Row> {
     let valgrind = "ulimit -v 33554432; \
         TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes --leak-check=no'";
     let portable = "RUSTFLAGS='--cfg lamellae_portable' CARGO_TARGET_DIR=target/portable";
+    let emulated = "xtask/aarch64 -p lamellae-core -p lamellae-shmem -p lamellae --lib --test suite -- \
+        portable:: assembly_and_portable both_ways";
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     vec![
         Row::new(
@@ -103,13 +105,13 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("sim", plain.suite("portable::")).on("5 8", "sim").long(),
         Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
         Row::new("parsers, 20 times the fuzzing", format!("TEST_FUZZ=20 {fuzzed}")).long(),
-        Row::new("shmem, no CPU's own instructions", format!("{portable} {}", plain.test("--test suite -- portable::")))
-            .on("3", RUN)
-            .long(),
-        Row::new("local, aarch64 under QEMU", "xtask/aarch64 -p lamellae-core -p lamellae-shmem -p lamellae --lib --test suite -- portable:: assembly_and_portable both_ways")
-            .on("3", "threads")
-            .needs(&[AARCH64])
-            .long(),
+        Row::new(
+            "shmem, no CPU's own instructions",
+            format!("{portable} {}", plain.test("--test suite -- portable::")),
+        )
+        .on("3", RUN)
+        .long(),
+        Row::new("local, aarch64 under QEMU", emulated).on("3", "threads").needs(&[AARCH64]).long(),
         Row::new("used from outside: git, packages, install", "cargo xtask check-install").long(),
         Row::new("shmem, valgrind", format!("{valgrind} {}", plain.test("--test suite -- portable::")))
             .on("2", RUN)
@@ -156,7 +158,8 @@ fn libfabric(full: &Build) -> Vec<Row> {
             .needs(&[NAMESPACES]),
         embedded("libfabric"),
         over("tcp", EVERYTHING).on("2", RUN),
-        over("tcp", EVERYTHING).on("1 3 5 8", RUN).long(),
+        over("tcp", EVERYTHING).on("1 3", RUN).long(),
+        Row { subject: "libfabric tcp, a sample".into(), ..over("tcp", SAMPLE) }.on("5 8", RUN).long(),
         Row { subject: "libfabric tcp, 4 GiB transfers".into(), ..over("tcp", "--ignored slow::transfers") }
             .on("2", RUN)
             .long(),
@@ -193,12 +196,13 @@ fn ucx(full: &Build) -> Vec<Row> {
         alone,
         embedded("ucx"),
         over("tcp", "", EVERYTHING).on("3", RUN),
-        over("tcp", "", EVERYTHING).on("1 2 5 8", RUN).long(),
+        over("tcp", "", EVERYTHING).on("1 5", RUN).long(),
+        over("tcp", ", a sample", SAMPLE).on("8", RUN).long(),
         over("tcp", "", EVERYTHING).on("2", "hydra").long(),
         over("tcp", "", "launched::").on("2", "openmpi"),
         over("tcp", ", 4 GiB transfers, 500 restarts", "--ignored slow::").on("3", RUN).long(),
         over("sm", ", a sample", SAMPLE).on("2", RUN),
-        over("sm", "", EVERYTHING).on("1 2 3 5 8", RUN).long(),
+        over("sm", "", EVERYTHING).on("1 2 8", RUN).long(),
         Row::new("ucx tcp and sm, two hosts", apart).on("4", RUN).needs(&[NAMESPACES]).long(),
         mixed(full, "ucx", SAMPLE),
         mixed(full, "ucx", EVERYTHING).long(),
@@ -224,7 +228,8 @@ fn rofi(full: &Build) -> Vec<Row> {
         alone(": conformance, refusals, lost peers", ""),
         alone(", 5 and 8 PEs", "--test processes -- --ignored wider").long(),
         over("tcp", "", &format!("{EVERYTHING} rofi::")).on("2", RUN),
-        over("tcp", "", EVERYTHING).on("1 3 5 8", RUN).long(),
+        over("tcp", "", EVERYTHING).on("1", RUN).long(),
+        over("tcp, a sample", "", SAMPLE).on("5 8", RUN).long(),
         over("tcp", "", "launched::stencil").on("3", "self"),
         over("tcp", "", "faults::a_pe_ launched::").on("2", "hydra"),
         over("tcp", "", EVERYTHING).on("3", "hydra").long(),

@@ -28,7 +28,9 @@ pub fn run(words: &[&str], long: bool) -> Result<()> {
             let start = Instant::now();
             let success = execute(row)?;
             *if success { &mut passed } else { &mut failed } += 1;
-            format!("{} in {} s", if success { "passed" } else { "FAILED" }, start.elapsed().as_secs())
+            let outcome = format!("{} in {} s", if success { "passed" } else { "FAILED" }, start.elapsed().as_secs());
+            println!("== {outcome}");
+            outcome
         };
         table += &line(&row.subject, row.pes, row.launcher, &outcome);
     }

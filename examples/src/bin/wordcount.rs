@@ -1,8 +1,8 @@
 //! Counts the words of some files: `wordcount FILE...`.
 //!
-//! Each PE reads its own range of bytes and sends every word to the PE that owns it. A word is a run of bytes other than
-//! space, tab, CR, LF and form feed, and a UTF-8 byte-order mark at the start of a file is skipped. PE 0 prints the
-//! number of words, the number of distinct words, and the ten commonest.
+//! Each PE reads its own range of bytes, and sends every word to the PE that owns it, with how often it has seen it. A word
+//! is a run of bytes other than space, tab, CR, LF and form feed, and a UTF-8 byte-order mark at the start of a file is
+//! skipped. PE 0 prints the number of words, the number of distinct words, and the ten commonest.
 
 use std::cmp::Reverse;
 use std::fs::File;
@@ -21,17 +21,21 @@ use smallvec::SmallVec;
 type Word = SmallVec<[u8; 16]>;
 type Table = Darc<Mutex<HashMap<Word, u64>>>;
 
+/// A PE sends the words that it has read when it holds this many different ones.
+const HELD: usize = 1 << 19;
+
 #[derive(Serialize, Deserialize)]
 struct Count {
     table: Table,
     word: Word,
+    times: u64,
 }
 
 impl Am for Count {
     type Output = ();
 
     async fn run(self, _world: &World) {
-        *self.table.lock().entry(self.word).or_default() += 1;
+        *self.table.lock().entry(self.word).or_default() += self.times;
     }
 }
 
@@ -41,10 +45,20 @@ fn main() -> Result<()> {
         ensure!(!paths.is_empty(), "give one or more files: wordcount FILE...");
 
         let table = world.darc(Mutex::new(HashMap::default()))?;
+        let send =
+            |(word, times): (Word, u64)| world.send(owner(&word, world), Count { table: table.clone(), word, times });
+        let mut held = HashMap::<Word, u64>::default();
         for path in &paths {
-            let count = |word: Word| Ok(world.send(owner(&word, world), Count { table: table.clone(), word })?);
+            let count = |word: &[u8]| {
+                match held.get_mut(word) {
+                    Some(times) => *times += 1,
+                    None => drop(held.insert(word.into(), 1)),
+                }
+                if held.len() == HELD { Ok(held.drain().try_for_each(send)?) } else { Ok(()) }
+            };
             read_my_words(world, path, count).with_context(|| format!("cannot read {}", path.display()))?;
         }
+        held.into_iter().try_for_each(send)?;
         world.quiesce()?;
 
         let mine = std::mem::take(&mut *table.lock());
@@ -77,7 +91,7 @@ fn commonest(counts: impl IntoIterator<Item = (Word, u64)>) -> Vec<(Word, u64)> 
 }
 
 /// Passes on every word of the file that starts in this PE's share of its bytes.
-fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(Word) -> Result<()>) -> Result<()> {
+fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let (me, pes) = (world.my_pe() as u128, world.num_pes() as u128);
     // A pipe cannot be shared out, and PE 0 alone has the standard input; so PE 0 decides, and reads such a file itself.
     let file = (me == 0).then(|| File::open(path)).transpose()?;
@@ -100,19 +114,21 @@ fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(Word) -> Resu
         (position, head) = (MARK.len() as u64, Vec::new());
     }
     let mut reader = BufReader::with_capacity(1 << 16, io::Read::chain(&head[..], file));
-    let (mut word, mut word_start) = (Word::new(), position);
+    let (mut word, mut word_start) = (Vec::new(), position);
     while word_start < end {
         let bytes = reader.fill_buf()?;
         let len = bytes.iter().position(u8::is_ascii_whitespace).unwrap_or(bytes.len());
         let (at_end, is_whole) = (bytes.is_empty(), len < bytes.len() || bytes.is_empty());
-        if word_start >= start {
-            word.extend_from_slice(&bytes[..len]);
+        match (word_start >= start, is_whole && word.is_empty() && len > 0) {
+            (true, true) => found(&bytes[..len])?,
+            (true, false) => word.extend_from_slice(&bytes[..len]),
+            (false, _) => {}
         }
         let used = bytes.len().min(len + 1);
         reader.consume(used);
         position += used as u64;
         if is_whole && !word.is_empty() {
-            found(std::mem::take(&mut word))?;
+            found(&std::mem::take(&mut word))?;
         }
         match (at_end, is_whole) {
             (true, _) => break,

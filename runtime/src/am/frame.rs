@@ -109,7 +109,11 @@ impl Buffer {
     unsafe fn place_long(&mut self, rt: &Runtime, bytes: &[u8], target: *mut u8) {
         let (at, to) = (target.addr() - self.base.addr(), self.to);
         let loans = self.staged.as_mut().map(|parcel| &mut parcel.loans).filter(|loans| loans.len() < MAX_LOANS);
-        if loans.and_then(|loans| Some(loans.push(Loan::new(rt, to, at, bytes)?))).is_none() {
+        if let Some(loans) = loans
+            && let Some(loan) = Loan::new(rt, to, at, bytes)
+        {
+            loans.push(loan);
+        } else {
             // SAFETY: the caller's promise.
             unsafe { self.copier.copy(bytes, target) };
         }

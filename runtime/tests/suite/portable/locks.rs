@@ -216,6 +216,7 @@ fn a_task_group_waits_for_what_its_tasks_add_but_not_for_a_stream_of_others() {
         }))??;
         assert!(ended.load(SeqCst) >= 1);
         joined.fetch_add(1, SeqCst);
-        Ok(group.wait()?)
+        group.wait()?;
+        Ok(world.barrier()?)
     });
 }

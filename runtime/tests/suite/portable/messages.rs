@@ -52,6 +52,22 @@ fn payloads_on_both_sides_of_every_limit() {
     });
 }
 
+/// A network may read such payloads where they lie. There are more here than it takes in one message.
+#[test]
+fn long_payloads_arrive_whole_among_short_ones_and_after_a_failed_one() {
+    job(|world| {
+        let (me, next, _) = ring(world);
+        let payload = |len: usize| Bytes::from(bytemuck::cast_slice(&pattern(me + len, len / 8)).to_vec());
+        let lens = [300_000, 8, 270_000, 4000, 280_000, 290_000, 0, 310_000, 320_000];
+        assert_error!(world.send(next, Echo((payload(400_000), Awkward(0, true)))), Error::Encode(_));
+        let calls = [(); 3].map(|()| world.call_async(next, Echo(lens.map(payload))));
+        for call in calls {
+            assert!(call.wait()?.1 == lens.map(payload));
+        }
+        Ok(())
+    });
+}
+
 message!(Fibonacci(n: u64) -> u64 = |world| {
     if n < 2 {
         return n;

@@ -9,15 +9,16 @@ use lamellae::World;
 use crate::graph::EdgeList;
 use crate::progress::Progress;
 
+/// Edges are added this many at a time, so that the cache misses of their ids overlap.
+const BLOCK: u64 = 4096;
+
 /// Adds this PE's share of the edges to `edges`, and returns a vertex that has an edge.
 pub fn generate(world: &World, scale: u32, edges: &mut EdgeList, progress: &Progress) -> Result<u64> {
     let count = EDGES_PER_VERTEX << scale;
-    for number in (world.my_pe() as u64..count).step_by(world.num_pes()) {
-        if number % 4096 == 0 {
-            progress.show("generating edges", number, Some(count));
-        }
-        let [from, to] = edge(scale, number);
-        edges.add(from, to)?;
+    for first in (BLOCK * world.my_pe() as u64..count).step_by(BLOCK as usize * world.num_pes()) {
+        progress.show("generating edges", first, Some(count));
+        let block = Vec::from_iter((first..count.min(first + BLOCK)).map(|number| edge(scale, number)));
+        block.into_iter().try_for_each(|[from, to]| edges.add(from, to))?;
     }
     Ok((0..count).map(|number| edge(scale, number)).find(|[from, to]| from != to).map_or(0, |[from, _]| from))
 }
