@@ -45,14 +45,20 @@ impl Runtime {
     #[inline(always)]
     pub(super) fn emit<T: Serialize>(&self, pe: Pe, tag: u32, prefix: Option<(u64, u32)>, value: &T) -> ThinResult<()> {
         let thread = self.thread()?;
-        let mut outbox = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
-            Some(outbox) => outbox,
-            None => self.open_run_apart(thread, pe, tag)?,
+        let (mut outbox, is_first) = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
+            Some(outbox) => (outbox, false),
+            None => (self.open_run_apart(thread, pe, tag)?, true),
         };
         let Outbox { frames, batch, .. } = &mut *outbox;
         let frame = &mut frames[pe];
-        frame.add(self, prefix, value)?;
-        if frame.is_full(*batch) { self.ship_full(thread, outbox, pe) } else { Ok(()) }
+        frame.add(self, prefix, value).inspect_err(|_| self.engine.rouse())?;
+        if frame.is_full(*batch) {
+            return self.ship_full(thread, outbox, pe);
+        }
+        if is_first {
+            self.engine.rouse();
+        }
+        Ok(())
     }
 
     /// Adds a record, and ships its frame at once because somebody is about to wait for it.
@@ -60,7 +66,7 @@ impl Runtime {
     pub(super) fn emit_now<T: Serialize>(&self, pe: Pe, tag: u32, ticket: u64, value: &T) -> ThinResult<()> {
         let thread = self.thread()?;
         let mut outbox = self.open_run(thread, pe, tag)?;
-        outbox.frames[pe].add(self, Some((ticket, 0)), value)?;
+        outbox.frames[pe].add(self, Some((ticket, 0)), value).inspect_err(|_| self.engine.rouse())?;
         self.ship(thread, &mut outbox.frames[pe], pe)?;
         if outbox.listed == [pe] {
             outbox.listed.clear();
@@ -86,6 +92,7 @@ impl Runtime {
         self.open_run(thread, pe, tag)
     }
 
+    /// The caller ships the frame, or rouses the service thread to do so.
     #[inline(always)]
     fn open_run<'t>(&self, thread: &'t ThreadState, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.engine.check()?;
@@ -104,7 +111,6 @@ impl Runtime {
             listed.extend((!std::mem::replace(&mut frame.listed, true)).then_some(pe));
             thread.unsent.store(true, Relaxed);
             self.engine.begin_work();
-            self.engine.rouse();
         }
         Ok(outbox)
     }

@@ -69,7 +69,7 @@ struct Awaiter {
 /// Goes off once, a limit after it is first read.
 #[derive(Default)]
 pub(super) struct Timer {
-    pub(super) began: Option<Duration>,
+    began: Option<Duration>,
     rung: bool,
 }
 

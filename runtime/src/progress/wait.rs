@@ -132,7 +132,7 @@ impl Runtime {
         let _span = call.and_then(|(call, _)| self.observer.span(Kind::Wait, call, None, 0));
         let (mut future, mut cx) = (pin!(future), Context::from_waker(&self.waker));
         let (mut backoff, mut rounds) = (Backoff::new(self.patience()), 0u8);
-        let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default() };
+        let mut vigil = Vigil { rt: self, mode, call, timer: Timer::default(), has_napped: false };
         loop {
             // This wait may be inside the poll of another.
             let (outer, polled) = (MUST_LOOK.replace(false), future.as_mut().poll(&mut cx));
@@ -234,6 +234,7 @@ struct Vigil<'a> {
     mode: Mode,
     call: Option<(&'a str, Site)>,
     timer: Timer,
+    has_napped: bool,
 }
 
 impl Vigil<'_> {
@@ -249,6 +250,7 @@ impl Vigil<'_> {
             return;
         }
         let (attends, mut attending) = (usize::from(self.mode == Mode::Handlers), 0);
+        self.has_napped = true;
         rt.nap(self.mode, || {
             MUST_LOOK.set(false);
             poll().is_pending().then(|| {
@@ -265,7 +267,7 @@ impl Drop for Vigil<'_> {
     #[inline]
     fn drop(&mut self) {
         // The service thread may have dozed off because this thread was minding the PE.
-        if self.timer.began.is_some() {
+        if self.has_napped {
             self.rt.engine.rouse();
         }
     }
