@@ -18,7 +18,7 @@ use crate::wakeup::Wakeup;
 use crate::{Libfabric, Provider, choose, ffi, slots};
 
 /// The least that the transport contract allows as a message limit.
-const MIN_MESSAGE: usize = 4096;
+const MIN_MESSAGE: usize = 4000;
 
 /// What to open. The default picks the best provider and domain for the job's hosts.
 #[derive(Clone, Debug, Default)]

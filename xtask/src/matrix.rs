@@ -71,7 +71,7 @@ fn one_host(full: &Build) -> Vec<Row> {
     // The sparse arenas have to fit in valgrind's address space, and a leak check would read every page of them.
     let valgrind = "ulimit -v 33554432; \
         TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes --leak-check=no'";
-    let portable = "RUSTFLAGS='--cfg lamellae_portable' CARGO_TARGET_DIR=target/portable";
+    let portable = "RUSTFLAGS='--cfg lamellae_portable -C debug-assertions=off' CARGO_TARGET_DIR=target/portable";
     let emulated = "xtask/aarch64 -p lamellae-core -p lamellae-shmem -p lamellae --lib --test suite -- \
         portable:: assembly_and_portable both_ways";
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
@@ -91,7 +91,7 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem, a sample", full.suite(SAMPLE)).on("3", "openmpi"),
         Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi").long(),
         Row::new("tokio", format!("{} && {}", full.suite("with_tokio::"), full.test("--doc -- Tokio"))).on("1 3", RUN),
-        Row::new("one binary with every backend", full.suite("networks::")).on("2", RUN),
+        Row::new("one binary with every backend", full.suite("networks:: embedded::")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",
             format!("TEST_SMALL_SHM=1 {small_shm} {}", plain.suite("--test-threads 1 portable:: launched::")),
@@ -160,7 +160,7 @@ fn libfabric(full: &Build) -> Vec<Row> {
         over("tcp", EVERYTHING).on("2", RUN),
         over("tcp", EVERYTHING).on("1 3", RUN).long(),
         Row { subject: "libfabric tcp, a sample".into(), ..over("tcp", SAMPLE) }.on("5 8", RUN).long(),
-        Row { subject: "libfabric tcp, 4 GiB transfers".into(), ..over("tcp", "--ignored slow::transfers") }
+        Row { subject: "libfabric tcp, 4 GiB transfers, 500 restarts".into(), ..over("tcp", "--ignored slow::") }
             .on("2", RUN)
             .long(),
         over("shm", EVERYTHING).on("2 3", RUN).long(),

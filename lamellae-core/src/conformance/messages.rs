@@ -51,7 +51,7 @@ pub(super) fn back_pressure(rig: &Rig<'_>) -> Result<bool> {
     rig.symmetric(4096, |parts| {
         let (mut sent, mut refusals) = (0u64, 0);
         wait_until(rig.transport, &[], || {
-            while rig.link.context().try_send(rig.next, Lane::Bulk, &[&[7; 4096]])? {
+            while rig.link.context().try_send(rig.next, Lane::Bulk, &[&[7; 4000]])? {
                 (sent, refusals) = (sent + 1, 0);
                 assert!(sent < 16384, "64 MiB were accepted for a PE that receives nothing");
             }
@@ -66,7 +66,7 @@ pub(super) fn back_pressure(rig: &Rig<'_>) -> Result<bool> {
             Ok(rig.link.context().try_receive(Lane::Bulk, &mut sink)?.then_some(()))
         })?;
         assert_eq!(nested, Some(Ok(vec![0; 8])));
-        (1..expected).try_for_each(|_| rig.link.receive(Lane::Bulk).map(|(_, bytes)| assert!(bytes == [7; 4096])))
+        (1..expected).try_for_each(|_| rig.link.receive(Lane::Bulk).map(|(_, bytes)| assert!(bytes == [7; 4000])))
     })
 }
 

@@ -47,7 +47,7 @@ const CHECKS: &[(&str, Check)] = &[
 /// If the transport breaks a promise.
 pub fn run(transport: &dyn Transport) -> Result<Report> {
     let (me, pes) = (transport.my_pe(), transport.num_pes());
-    assert!(me < pes && transport.caps().max_message >= 4096);
+    assert!(me < pes && transport.caps().max_message >= 4000);
     let rig = Rig { transport, link: Blocking::new(transport)?, me, pes, next: (me + 1) % pes };
     let mut report = Report::default();
     for (name, check) in CHECKS {

@@ -16,6 +16,8 @@ use crate::{
 
 /// The longest message, and the most that one put or get takes on.
 const LARGEST: usize = 4096;
+/// The least that the contract allows, which leaves a header room in that.
+const MAX_MESSAGE: usize = 4000;
 
 /// Unread messages from one PE on one lane.
 const QUEUE: usize = 8;
@@ -33,7 +35,7 @@ pub(super) struct SimTransport {
 
 impl SimTransport {
     pub(super) fn new(fabric: Arc<Fabric>, me: Pe, options: &Options) -> Self {
-        let mut caps = Caps::new(LARGEST);
+        let mut caps = Caps::new(MAX_MESSAGE);
         (caps.cooperative, caps.software_rma) = (true, options.seed % 2 == 1);
         for (ty, op) in Atomic::kinds() {
             let basic = ty == ty.unsigned() && matches!(op, AtomicOp::CompareExchange | AtomicOp::Add);
@@ -287,7 +289,7 @@ unsafe impl Context for SimContext {
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
         let (state, message) = (&mut *self.fabric.lock(), parts.concat());
         state.nodes[self.me].check()?;
-        crate::message_len(parts, LARGEST)?;
+        crate::message_len(parts, MAX_MESSAGE)?;
         let refuse = state.whim(8);
         let unread = state.nodes.get_mut(pe).ok_or(Error::Unreachable(pe))?.unread.entry((self.me, lane)).or_default();
         if refuse || *unread >= QUEUE {

@@ -78,7 +78,7 @@ fn regions_bound_to_the_endpoint() {
 
 #[test]
 fn a_small_largest_message() {
-    assert_obeyed_and_enforced(Rules { max_transfer: Some(4200), ..Rules::default() }, "max_msg_size");
+    assert_obeyed_and_enforced(Rules { max_transfer: Some(4096), ..Rules::default() }, "max_msg_size");
 }
 
 #[test]

@@ -187,7 +187,8 @@ impl Buffer {
 pub(super) struct Frame {
     /// The tag of the open run. A frame with none is empty.
     pub(super) tag: u32,
-    count: u32,
+    /// The records in that run.
+    pub(super) count: u32,
     pub(super) buffer: Buffer,
     exports: Exports,
     run_start: usize,

@@ -45,17 +45,17 @@ impl Runtime {
     #[inline(always)]
     pub(super) fn emit<T: Serialize>(&self, pe: Pe, tag: u32, prefix: Option<(u64, u32)>, value: &T) -> ThinResult<()> {
         let thread = self.thread()?;
-        let (mut outbox, is_first) = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
-            Some(outbox) => (outbox, false),
-            None => (self.open_run_apart(thread, pe, tag)?, true),
+        let mut outbox = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
+            Some(outbox) => outbox,
+            None => self.open_run_apart(thread, pe, tag)?,
         };
         let Outbox { frames, batch, .. } = &mut *outbox;
         let frame = &mut frames[pe];
-        frame.add(self, prefix, value).inspect_err(|_| self.engine.rouse())?;
+        frame.add(self, prefix, value)?;
         if frame.is_full(*batch) {
             return self.ship_full(thread, outbox, pe);
         }
-        if is_first {
+        if frame.count == 1 {
             self.engine.rouse();
         }
         Ok(())
@@ -66,7 +66,7 @@ impl Runtime {
     pub(super) fn emit_now<T: Serialize>(&self, pe: Pe, tag: u32, ticket: u64, value: &T) -> ThinResult<()> {
         let thread = self.thread()?;
         let mut outbox = self.open_run(thread, pe, tag)?;
-        outbox.frames[pe].add(self, Some((ticket, 0)), value).inspect_err(|_| self.engine.rouse())?;
+        outbox.frames[pe].add(self, Some((ticket, 0)), value)?;
         self.ship(thread, &mut outbox.frames[pe], pe)?;
         if outbox.listed == [pe] {
             outbox.listed.clear();
@@ -92,7 +92,7 @@ impl Runtime {
         self.open_run(thread, pe, tag)
     }
 
-    /// The caller ships the frame, or rouses the service thread to do so.
+    /// Once it has added a record, the caller ships the frame, or rouses the service thread to do so.
     #[inline(always)]
     fn open_run<'t>(&self, thread: &'t ThreadState, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.engine.check()?;
@@ -163,7 +163,11 @@ impl Runtime {
         if frame.tag == NO_RUN {
             return Ok(());
         }
-        self.try_ship(thread, frame, pe).map_err(|error| self.fail(error.into()).into())
+        self.try_ship(thread, frame, pe).map_err(|error| self.fail(error.into()))?;
+        if self.post.backlog() > 0 {
+            self.engine.rouse();
+        }
+        Ok(())
     }
 
     #[inline]

@@ -17,8 +17,9 @@ use crate::{Error, Result};
 /// The most that is allocated for a parcel on the word of its notice.
 const BELIEVED: usize = 4 << 20;
 
-/// A frame is left with its sender while those ahead of it here have more bytes than this.
-const WINDOW: usize = 8 << 20;
+/// A frame is left with its sender while those ahead of it here have more bytes than this. Those that are longer than
+/// [`BELIEVED`] queue apart, so that one whose sender has stopped holds up no ordinary traffic.
+const WINDOW: usize = 32 << 20;
 
 /// The header of the letter that a parcel is a fragment of, or `None` for a frame.
 type Label = Option<[u64; 5]>;
@@ -183,14 +184,13 @@ impl Runtime {
 
     /// Moves the parcels along, passes whole fragments of letters to `deliver`, and returns whether any became whole.
     pub(crate) fn advance_arrivals(&self, deliver: impl Fn(Pe, [u64; 5], Vec<u8>) -> Result<()>) -> Result<bool> {
-        let (context, mut worked, mut ahead) = (self.thread()?.stream.context(), false, 0);
+        let (context, mut worked, mut ahead) = (self.thread()?.stream.context(), false, [0; 2]);
         let Some(mut all) = self.staging.arrivals.all.try_lock() else { return Ok(false) };
         for arrival in &mut *all {
-            if arrival.label.is_some() {
+            let ahead = &mut ahead[usize::from(arrival.len > BELIEVED)];
+            if arrival.label.is_some() || *ahead <= WINDOW {
                 worked |= arrival.advance(context)?;
-            } else if ahead <= WINDOW {
-                worked |= arrival.advance(context)?;
-                ahead += arrival.len;
+                *ahead += arrival.len;
             }
         }
         drop(all);

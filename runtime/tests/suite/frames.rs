@@ -94,13 +94,26 @@ fn deliver(input: &[u8]) -> lamellae::Result<()> {
     })
 }
 
+/// The ids of the handlers that an input's runs of sends and calls name.
+fn handlers(input: &[u8]) -> impl Iterator<Item = u32> {
+    let mut rest = input.strip_prefix(&[0xff]).unwrap_or_default();
+    let tags = std::iter::from_fn(move || {
+        let [tag, _, len]: [u32; 3] = bytemuck::pod_read_unaligned(rest.split_off(..12)?);
+        rest.split_off(..len as usize).map(|_| tag)
+    });
+    tags.filter(|tag| tag & 3 <= 1).map(|tag| tag >> 2)
+}
+
 #[test]
 fn damaged_messages_are_refused_or_harmless() {
     let (samples, mut refused) = (with_samples(|_, _, samples| samples), 0);
     for frame in &samples[..4] {
         assert_eq!(deliver(frame), Ok(()));
     }
-    fuzz(&samples, 1000, |input| match deliver(input) {
+    // The binary also holds the handlers of other tests, some of which end the process.
+    let ours = Vec::from_iter(samples.iter().flat_map(|sample| handlers(sample)));
+    let is_foreign = |input: &[u8]| handlers(input).any(|id| id < 1000 && !ours.contains(&id));
+    fuzz(&samples, 1000, |input| match if is_foreign(input) { Ok(()) } else { deliver(input) } {
         Ok(()) => {}
         Err(Error::Decode(_)) => refused += 1,
         Err(Error::Transport(lamellae_core::Error::Corrupt(_) | lamellae_core::Error::Unreachable(_))) => {}

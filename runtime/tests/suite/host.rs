@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::bail;
 use lamellae::{Backend, Builder, Collective, Error, Sum, World};
 use lamellae_core::bootstrap::Pmi;
-use lamellae_core::{Blocking, Bootstrap, CommProgress, Lane, conformance};
+use lamellae_core::{Bootstrap, CommProgress, conformance};
 use lamellae_shmem::{Options, Shmem};
 use rustix::process::{Resource, Rlimit, Signal, kill_process, setrlimit};
 
@@ -153,53 +153,6 @@ fn shared_memory_notices_a_dead_process() {
     }
     let job = finish(command(&test, 3).spawn().unwrap(), b"");
     assert_eq!(job.stdout.matches("PeerFailed { pe: 0").count(), 2, "{job:?}");
-}
-
-/// Runs `program` on shared memory that the test has opened, with no launcher that would end the job, and prints the result.
-fn embedded(program: impl Fn(&World, &Shmem) -> lamellae::Result<()>) -> String {
-    if is_job() {
-        let pmi = Pmi::from_env().unwrap().unwrap();
-        let transport = Arc::new(Shmem::open(&pmi, &Options::default()).unwrap());
-        pmi.finalize().unwrap();
-        println!(
-            "PE {}: {:?}",
-            pmi.rank(),
-            Builder::new().run_on(transport.clone(), |world| program(world, &transport))
-        );
-        std::process::exit(0);
-    }
-    finish(command(&program, 5).spawn().unwrap(), b"").stdout
-}
-
-message!(Never() -> () = |_| std::future::pending().await);
-
-#[test]
-fn every_wait_of_an_embedded_job_fails_when_a_peer_dies() {
-    let results = embedded(|world, _| {
-        let (flag, lock) = (world.region::<u32>(1)?, world.distributed_lock()?);
-        let _held = (world.my_pe() == 0).then(|| lock.lock());
-        world.barrier()?;
-        match world.my_pe() {
-            0 => std::thread::sleep(Duration::from_millis(100)),
-            1 => return world.call(0, Never()),
-            2 => return flag.local().wait_until(0, |flag| flag == 1).map(drop),
-            3 => return lock.lock().map(drop),
-            _ => return foreign_block_on(world.barrier_async()),
-        }
-        std::process::exit(0)
-    });
-    assert_eq!(results.matches("Err(PeerFailed { pe: 0").count(), 4, "{results}");
-}
-
-#[test]
-fn a_corrupt_frame_from_another_process_fails_every_pe() {
-    let results = embedded(|world, transport| {
-        if world.my_pe() == 0 {
-            Blocking::new(transport)?.send(1, Lane::Bulk, &[0xf0; 12])?;
-        }
-        world.block_on(std::future::pending())
-    });
-    assert!(results.contains("PE 1: Err(Decode(") && results.matches("PeerFailed { pe: 1").count() == 4, "{results}");
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod portable {
 
 /// These need real threads and real time.
 mod concurrent;
+mod embedded;
 /// These watch real processes fail.
 mod faults;
 /// These feed damaged messages to a simulated PE.
