@@ -71,7 +71,8 @@ fn the_teams_of_the_hosts_partition_the_world() {
             &Vec::from_iter((0..world.num_pes()).filter(|&pe| firsts[pe] == firsts[world.my_pe()])),
             world.my_pe(),
         )?;
-        let expected = if std::env::var_os("TEST_WRAPPER").is_some() { world.my_pe() % 2 } else { 0 };
+        let has_two = std::env::var("TEST_WRAPPER").is_ok_and(|wrapper| wrapper.contains("two-hosts"));
+        let expected = if has_two { world.my_pe() % 2 } else { 0 };
         assert!(world.backend() == "sim" || firsts[world.my_pe()] == expected);
         Ok(())
     });
