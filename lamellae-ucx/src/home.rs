@@ -80,3 +80,50 @@ impl Home {
         self.engine.arm()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use lamellae_core::bootstrap::Threads;
+    use lamellae_core::mail::Mailbox;
+    use lamellae_core::{Blocking, CommInfo, CommShutdown};
+
+    use super::*;
+    use crate::{Options, Ucx};
+
+    /// Sends to PE 1 what a PE of another job would.
+    fn send_as_a_stranger(home: &mut Home) {
+        let mut mailbox = Mailbox::new(2);
+        let mut change_jobs = |home: &Home| {
+            let mut events = home.engine.worker.events.borrow_mut();
+            events.job_key ^= 1;
+            std::mem::swap(&mut events.mailbox, &mut mailbox);
+        };
+        change_jobs(home);
+        assert_eq!(home.send(1, Lane::Bulk, &[b"stray"], 5), Ok(true));
+        change_jobs(home);
+    }
+
+    #[test]
+    fn a_message_without_the_key_is_dropped_and_the_job_goes_on() {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        for (bootstrap, sender) in Threads::group(2).into_iter().zip(std::iter::repeat(sender)) {
+            std::thread::spawn(move || {
+                let options = Options { settings: vec![("TLS".into(), "tcp,self".into())], ..Options::default() };
+                let ucx = Ucx::open(&bootstrap, &options).unwrap();
+                if ucx.my_pe() == 0 {
+                    send_as_a_stranger(&mut ucx.shared.home.lock());
+                }
+                let link = Blocking::new(&ucx).unwrap();
+                link.send(1 - ucx.my_pe(), Lane::Bulk, b"ours").unwrap();
+                let (_, first) = link.receive(Lane::Bulk).unwrap();
+                drop(link);
+                sender.send((first, ucx.shutdown())).unwrap();
+            });
+        }
+        for _ in 0..2 {
+            assert_eq!(receiver.recv_timeout(Duration::from_secs(60)), Ok((b"ours".to_vec(), Ok(()))));
+        }
+    }
+}

@@ -22,6 +22,8 @@ pub(crate) struct Stream {
     /// Set for good once an operation has gone by one path to a PE that others reach by another. The transport's fence
     /// cannot order those, so from then on a fence completes.
     pub(crate) mixed: AtomicBool,
+    /// Set for good once the courier has taken a put, of which the transport's quiet knows nothing.
+    pub(crate) uses_courier: AtomicBool,
 }
 
 impl Stream {
@@ -31,6 +33,7 @@ impl Stream {
             context: rt.transport.open_context()?,
             id: NEXT_ID.fetch_add(1, Relaxed),
             mixed: AtomicBool::new(false),
+            uses_courier: AtomicBool::new(false),
         })
     }
 
@@ -166,7 +169,7 @@ impl Runtime {
         if !self.all_mapped() {
             stream.map_or_else(|| self.transport.quiet_all(done), |stream| stream.context.quiet(done))?;
             self.emulation.watch(done);
-            if stream.is_none_or(|stream| stream.mixed.load(Relaxed)) {
+            if stream.is_none_or(|stream| stream.uses_courier.load(Relaxed)) {
                 self.courier.watch(done);
             }
             // A failure on another thread empties both ledgers.

@@ -15,7 +15,7 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_OFI_DOMAIN", "", "the libfabric domain or interface; unset: the best one found"),
     ("LAMELLAE_ROFI_ARENA", "", "all the memory that a PE can share over ROFI; unset: half of the host's"),
     ("LAMELLAE_LINK_SECONDS", "60", "a host that does not answer over the network for this long counts as lost"),
-    ("LAMELLAE_HEAP_SIZE", "1M", "the first pool of each heap; more are added on demand"),
+    ("LAMELLAE_HEAP_SIZE", "1M", "the first pool of each heap for regions; more are added on demand"),
     ("LAMELLAE_WORKERS", "0", "threads that run handlers in parallel; 0: whichever thread is waiting"),
     ("LAMELLAE_QUEUE_SIZE", "512K", "each shared-memory message queue"),
     ("LAMELLAE_BACKLOG_LIMIT", "256M", "messages that handlers may queue while a peer has no room"),

@@ -59,7 +59,8 @@ fn lints() -> Vec<Row> {
         "a missing library's package is named",
         "export PKG_CONFIG_LIBDIR=/nonexistent PKG_CONFIG_PATH= && \
          cargo check -q -p lamellae-libfabric-sys 2>&1 | grep 'Install `libfabric-dev`' && \
-         cargo check -q -p lamellae-ucx-sys 2>&1 | grep 'Install `libucx-dev`'",
+         cargo check -q -p lamellae-ucx-sys 2>&1 | grep 'Install `libucx-dev`' && \
+         ROFI_DIR=/nonexistent cargo check -q -p lamellae-rofi-sys 2>&1 | grep 'cargo xtask setup rofi'",
     ));
     rows.extend(OTHER_FEATURES.iter().map(|feature| alone(feature)));
     rows
@@ -234,7 +235,7 @@ fn rofi(full: &Build) -> Vec<Row> {
         over("tcp", "", "faults::a_pe_ launched::").on("2", "hydra"),
         over("tcp", "", EVERYTHING).on("3", "hydra").long(),
         over("net", "FI_PROVIDER=net,ofi_rxm", EVERYTHING).on("2", RUN).long(),
-        over("tcp, 4 GiB transfers", "", "--ignored slow::transfers").on("2", RUN).long(),
+        over("tcp, 4 GiB transfers, 500 restarts", "", "--ignored slow::").on("2", RUN).long(),
         over("is refused", "", "--ignored rofi::").on("2", "openmpi"),
         mixed(full, "rofi", "portable::atomics:: launched::the_soak"),
         mixed(full, "rofi", EVERYTHING).long(),

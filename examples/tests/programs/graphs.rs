@@ -76,6 +76,27 @@ fn bfs_reads_edge_lists_however_they_were_saved() {
     assert_eq!(search("short", b"1 2\r\n2 3\r\n", 8, 1).stdout, expected(&[[1, 2], [2, 3]], 1));
 }
 
+/// PEs divide a plain file by its bytes, which must not show in the answer or in the error.
+#[test]
+fn bfs_treats_a_damaged_file_alike_on_any_number_of_pes() {
+    let (plain, mut random) =
+        (format!("from,to\r\n{}", list(&sample()[..40], ",", "\r\n")), fastrand::Rng::with_seed(3));
+    let wide = Vec::from_iter(format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes));
+    let files = [plain.as_bytes(), plain.as_bytes(), &gzip(plain.as_bytes()), &wide];
+    for mut bytes in files.iter().cycle().take(20).map(|file| file.to_vec()) {
+        for _ in 0..2 {
+            let at = random.usize(..bytes.len());
+            bytes[at] = *random.choice(b"\r\n\0\xff#, 7").unwrap();
+        }
+        let [one, three] = [1, 3].map(|pes| {
+            let Finished { status, stdout, stderr } = search("damaged", &bytes, pes, 0);
+            assert!(matches!(status.code(), Some(0 | 1)), "{status}: {stderr}");
+            (status, stdout, stderr.split_once("damaged").map(|(_, cause)| cause.to_owned()))
+        });
+        assert_eq!(one, three, "{}", bytes.escape_ascii());
+    }
+}
+
 #[test]
 fn bfs_reads_matrix_market_files() {
     let text = b"%%MatrixMarket matrix coordinate real symmetric\n% note\n\n5 5 3\n2 1 0.5\n3 2 -1e3\n4 4 1\n";

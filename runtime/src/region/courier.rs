@@ -89,8 +89,7 @@ impl Runtime {
         if state.count == WINDOW {
             return Ok(false);
         }
-        // The transport's quiet knows nothing of this put.
-        stream.mixed.store(true, Relaxed);
+        stream.uses_courier.store(true, Relaxed);
         state.count += 1;
         let epoch = state.ledger.issue();
         let (ticket, is_urgent) = (state.unanswered.issue(epoch), std::mem::take(&mut state.is_urgent));

@@ -72,7 +72,7 @@ impl Builder {
         self.set("LAMELLAE_LINK_SECONDS", time.as_secs())
     }
 
-    /// `LAMELLAE_HEAP_SIZE`: the first pool of each heap, 1 MiB by default. Heaps grow on demand.
+    /// `LAMELLAE_HEAP_SIZE`: the first pool of each heap for regions, 1 MiB by default. Heaps grow on demand.
     pub fn heap_size(self, bytes: usize) -> Self {
         self.set("LAMELLAE_HEAP_SIZE", bytes)
     }

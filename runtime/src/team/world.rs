@@ -132,7 +132,7 @@ impl World {
     }
 
     /// Sends what is buffered and handles some of what has arrived, without waiting. Returns whether there was anything.
-    /// The service thread does this anyway after a millisecond; a loop that computes can call it to answer sooner.
+    /// The service thread does this anyway within milliseconds; a loop that computes can call it to answer sooner.
     pub fn poll(&self) -> Result<bool> {
         self.rt.poll()
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lamellae::{Builder, Transport, World};
+use lamellae::{Builder, Bytes, Transport, World};
 use lamellae_core::bootstrap::Pmi;
 use lamellae_core::{Blocking, Bootstrap, Lane};
 
@@ -51,6 +51,32 @@ fn every_wait_of_an_embedded_job_fails_when_a_peer_dies() {
             _ => return foreign_block_on(world.barrier_async()),
         }
         std::process::exit(0)
+    });
+    for result in results {
+        assert_eq!(result.matches("Err(PeerFailed { pe: 0").count(), 4, "{result}");
+    }
+}
+
+message!(Echo(payload: Bytes) -> Bytes = |_| payload);
+
+#[test]
+fn long_transfers_fail_when_their_peer_dies() {
+    let results = embedded(|world, _| {
+        let (region, mut buffer) = (world.region::<u8>(4 << 20)?, vec![1; 4 << 20]);
+        let (rounds, payload) = (world.region::<u32>(5)?, Bytes::from(buffer.clone()));
+        if world.my_pe() == 0 {
+            (1..5).try_for_each(|pe| rounds.local().wait_until(pe, |rounds| rounds >= 2).map(drop))?;
+            std::process::exit(0)
+        }
+        loop {
+            match world.my_pe() {
+                1 => region.at(0).get(0, &mut buffer)?,
+                2 => region.at(0).put(0, &buffer)?,
+                _ => drop(world.call(0, Echo(payload.clone()))?),
+            }
+            rounds.at(0).add(world.my_pe(), 1)?;
+            world.quiet()?;
+        }
     });
     for result in results {
         assert_eq!(result.matches("Err(PeerFailed { pe: 0").count(), 4, "{result}");

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use super::samples::{Samples, short};
-use super::{BENCH, LINKS, output};
+use super::{BENCH, LINKS, Link, output};
 
 const BUILD: &str = "target/cold-build";
 const MANIFEST: &str = r#"
@@ -35,7 +35,7 @@ pub fn measure(runs: usize) -> Result<()> {
         let values = kernel.programs.iter().map(|(program, series)| format!("{} {program}", series.spread()));
         println!("| {} | {} | {} |", kernel.name, kernel.unit, values.collect::<Vec<_>>().join("; "));
     }
-    tenfold(runs)
+    LINKS.iter().try_for_each(|link| tenfold(link, runs))
 }
 
 /// Builds the README's program from nothing, as a crate of its own.
@@ -54,19 +54,20 @@ fn cold_build() -> Result<String> {
 }
 
 /// Each kernel has jobs of its own, so that the peak of memory is its own.
-fn tenfold(runs: usize) -> Result<()> {
-    let (link, mut rows) = (&LINKS[0], String::new());
+fn tenfold(link: &Link, runs: usize) -> Result<()> {
+    let (backend, mut rows) = (link.backends[0], String::new());
     let names = output(&format!("LAMELLAE_PES=2 {BENCH} --scale 1000 all"))?;
     for name in names.lines().filter_map(|line| line.split(' ').next()) {
         eprintln!("{name} at ten times the operations");
         let mut samples = Samples::default();
         for times in (0..runs).flat_map(|_| ["1", "10"]) {
-            samples.add(times, &link.ours(link.backends[0], &format!("--times {times} {name}"))?)?;
+            samples.add(times, &link.ours(backend, &format!("--times {times} {name}"))?)?;
         }
         let [speed, memory] = [0, 1].map(|line| ["1", "10"].map(|times| &samples.0[line].programs[times]));
         let ([small, large], cost) = (memory.map(|it| short(it.median())), samples.0[0].lead(speed[0], speed[1]));
         rows += &format!("| `{name}` | {cost:.2} | {small} | {large} |\n");
     }
-    print!("\n| Kernel | Cost of an operation at 10× over 1× | MiB at 1× | MiB at 10× |\n|---|---|---|---|\n{rows}");
+    println!("\n| Kernel, over {backend} | Cost of an operation at 10× over 1× | MiB at 1× | MiB at 10× |");
+    print!("|---|---|---|---|\n{rows}");
     Ok(())
 }

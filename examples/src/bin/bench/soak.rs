@@ -49,7 +49,8 @@ pub fn run(world: &World, time: Duration) -> Result<()> {
         println!("soak {rounds} rounds\nsoak_memory_first_half {early} KiB\nsoak_memory_second_half {late} KiB");
     }
     // Pools and buffers reach their working size only after some hundreds of rounds.
-    ensure!(rounds < 2000 || late <= early + early / 4, "memory grew from {early} to {late} KiB");
+    let has_settled = rounds >= 2000 || time >= Duration::from_secs(300);
+    ensure!(!has_settled || late <= early + early / 4, "memory grew from {early} to {late} KiB");
     Ok(())
 }
 

@@ -127,7 +127,7 @@ fn every_operation_matches_a_vec_in_every_layout_and_mode() {
         let random = &mut Rng::with_seed(world.num_pes() as u64);
         for (number, shape) in shapes(world, random).into_iter().enumerate() {
             let (array, mut model) = filled(world, shape, random)?;
-            let array = match number % 4 {
+            let array = match (number + world.num_pes()) % 4 {
                 0 => check_writes(&array, &mut model, random).map(|()| array.into_mode::<ReadOnly>())??,
                 1 => {
                     let array = array.into_mode::<LocalLock>()?;

@@ -67,6 +67,19 @@ fn data_movement_at_every_size() {
     });
 }
 
+/// Over a network, each half of this vector takes more parcels than may be unread at once.
+#[test]
+fn a_long_vector_keeps_its_order() {
+    job(|world| {
+        let (me, pes, len) = (world.my_pe(), world.num_pes(), 600_001);
+        let (mut mine, last) = (pattern(me, len), pattern(pes - 1, len));
+        assert!(world.broadcast(pes - 1, mine.clone())? == last);
+        world.all_reduce(&mut mine[..], Max)?;
+        assert!(mine == last);
+        Ok(())
+    });
+}
+
 #[test]
 fn every_operator() {
     job(|world| {
