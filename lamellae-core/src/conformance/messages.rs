@@ -13,7 +13,7 @@ pub(super) fn sizes(rig: &Rig<'_>) -> Result<bool> {
     assert_eq!(refused, Err(Error::MessageTooLarge { len: limit + 1, limit }));
     assert_eq!(context.try_send(rig.pes, Lane::Bulk, &[]), Err(Error::Unreachable(rig.pes)));
     for lane in [Lane::Control, Lane::Bulk] {
-        for len in (0..140).chain([1000, 4095, limit - 1, limit]) {
+        for len in (0..140).chain([1000, limit.min(4095), limit - 1, limit]) {
             let message = pattern(rig.me, len);
             let (head, tail) = message.split_at(len / 3);
             wait_until(rig.transport, &[], || Ok(context.try_send(rig.next, lane, &[head, tail])?.then_some(())))?;

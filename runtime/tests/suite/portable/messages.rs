@@ -60,7 +60,9 @@ fn long_payloads_arrive_whole_among_short_ones_and_after_a_failed_one() {
         let payload = |len: usize| Bytes::from(bytemuck::cast_slice(&pattern(me + len, len / 8)).to_vec());
         let lens = [300_000, 8, 270_000, 4000, 280_000, 290_000, 0, 310_000, 320_000];
         assert_error!(world.send(next, Echo((payload(400_000), Awkward(0, true)))), Error::Encode(_));
-        let calls = [(); 3].map(|()| world.call_async(next, Echo(lens.map(payload))));
+        // Each call holds 4 MB of shared memory, with its reply.
+        let at_once = if std::env::var_os("TEST_SMALL_SHM").is_some() { 1 } else { 3 };
+        let calls = Vec::from_iter((0..at_once).map(|_| world.call_async(next, Echo(lens.map(payload)))));
         for call in calls {
             assert!(call.wait()?.1 == lens.map(payload));
         }
