@@ -1,12 +1,13 @@
 //! Barrier and all-reduce through memory that every member of a group maps.
 //!
-//! Each member owns a *board*, which only it writes. A collective is a series of steps; in each, a member posts a notice
+//! Each member owns a *board*. A collective is a series of steps; in each, a member posts a notice
 //! on its board and waits for the notices of all the others. Two notices alternate, which is enough because nobody can
 //! get two steps ahead.
 //!
 //! A small all-reduce is one step, with the data in the notice. A large one goes chunk by chunk through the board's
-//! scratch areas: each member offers the others their shares of the chunk (one step), reduces its own share and offers
-//! the result (a second step), and copies the others' results.
+//! scratch areas: each member offers the others their shares of the chunk (one step), reduces its own share and writes
+//! the result over each offer (a second step), and copies the results from its own area. Writing to the lines that were
+//! just read moves each line between two caches twice, where a separate area would take four moves.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
@@ -24,9 +25,8 @@ const SMALL: usize = 1008;
 const CHUNK: usize = 128 << 10;
 /// Where a board says that its owner is waiting for a step, and so wants to be woken if it sleeps.
 const WAITING: usize = 2 * size_of::<Notice>();
-const OFFERS: usize = 4096;
-const RESULTS: usize = OFFERS + CHUNK;
-const BOARD: usize = RESULTS + CHUNK;
+const SCRATCH: usize = 4096;
+const BOARD: usize = SCRATCH + CHUNK;
 
 /// Scratch data is copied and reduced in pieces of this size, which stay in the first cache. They are also too short for
 /// the C library's `rep movsb`, which is several times slower on some CPUs when the two ends are not equally aligned.
@@ -40,7 +40,7 @@ struct Notice {
 
 #[repr(C, packed(4))]
 struct Body {
-    /// Whether the member has its scratch areas.
+    /// Whether the member has its scratch area.
     able: u32,
     signature: u64,
     data: [u8; SMALL],
@@ -74,7 +74,7 @@ unsafe impl Send for Board {}
 
 impl Board {
     pub(crate) fn new(node: Arc<Node>, members: &[Pe], rank: usize) -> Result<Self> {
-        let offset = node.space.take(BOARD, OFFERS)?;
+        let offset = node.space.take(BOARD, SCRATCH)?;
         let (members, boards) = (members.to_vec(), Vec::new());
         Ok(Self { node, members, rank, offset, boards, has_scratch: false, step: 0, arrived: 0, phase: Phase::Idle })
     }
@@ -142,10 +142,10 @@ impl Board {
         unsafe { &*self.notice(rank).body.get() }
     }
 
-    /// A range of the scratch area at `area` in the board of `rank`.
-    fn scratch(&self, rank: usize, area: usize, range: &Range<usize>) -> *mut [u8] {
+    /// A range of the scratch area of `rank`.
+    fn scratch(&self, rank: usize, range: &Range<usize>) -> *mut [u8] {
         assert!(range.end <= CHUNK);
-        std::ptr::slice_from_raw_parts_mut(self.boards[rank].as_ptr().wrapping_add(area + range.start), range.len())
+        std::ptr::slice_from_raw_parts_mut(self.boards[rank].as_ptr().wrapping_add(SCRATCH + range.start), range.len())
     }
 
     /// The chunk that begins at `start`, and a function from a rank to its share of that chunk.
@@ -158,13 +158,13 @@ impl Board {
 
     fn offer(&mut self, call: &AllReduce<'_>, start: usize) {
         if !self.has_scratch {
-            self.has_scratch = self.node.space.backing.reserve(self.offset + OFFERS, BOARD - OFFERS).is_ok();
+            self.has_scratch = self.node.space.backing.reserve(self.offset + SCRATCH, CHUNK).is_ok();
         }
         let (chunk, share) = self.shares(call, start);
         let (input, mine) = (&call.input.unwrap_or(call.data)[chunk], share(self.rank));
         for range in [0..mine.start, mine.end..input.len()].into_iter().filter(|_| self.has_scratch) {
-            // SAFETY: the area is reserved, and every member finished reading it before posting its last result.
-            copy(unsafe { &mut *self.scratch(self.rank, OFFERS, &range) }, &input[range]);
+            // SAFETY: the area is reserved, and every member finished with it before posting its last result.
+            copy(unsafe { &mut *self.scratch(self.rank, &range) }, &input[range]);
         }
         self.post(call.signature, &[]);
         self.phase = Phase::Offered(start);
@@ -180,10 +180,12 @@ impl Board {
             }
             for rank in self.others() {
                 // SAFETY: the owner reserved and filled the area before it posted, and leaves it until this member posts.
-                (call.combine)(result, unsafe { &*self.scratch(rank, OFFERS, &piece) });
+                (call.combine)(result, unsafe { &*self.scratch(rank, &piece) });
             }
-            // SAFETY: every member finished reading this area before posting its last offer.
-            unsafe { &mut *self.scratch(self.rank, RESULTS, &piece) }.copy_from_slice(result);
+            for rank in self.others() {
+                // SAFETY: as above, and the other members keep to their own shares.
+                unsafe { &mut *self.scratch(rank, &piece) }.copy_from_slice(result);
+            }
         }
         self.post(call.signature, &[]);
         self.phase = Phase::Reduced(start);
@@ -193,8 +195,8 @@ impl Board {
     fn collect(&self, call: &mut AllReduce<'_>, start: usize) -> usize {
         let (chunk, share) = self.shares(call, start);
         for rank in self.others() {
-            // SAFETY: the owner filled the area before it posted, and leaves it until this member posts again.
-            let result = unsafe { &*self.scratch(rank, RESULTS, &share(rank)) };
+            // SAFETY: that member wrote its share before it posted, and leaves it until this member posts again.
+            let result = unsafe { &*self.scratch(self.rank, &share(rank)) };
             copy(&mut call.data[chunk.clone()][share(rank)], result);
         }
         chunk.end
@@ -227,7 +229,7 @@ impl Collectives for Board {
     unsafe fn connect(&mut self, keys: &[&[u8]]) -> Result<()> {
         let board = |(rank, &pe): (usize, &Pe)| {
             let offset = usize::from_le_bytes((*keys.get(rank)?).try_into().ok()?);
-            self.node.arena(pe).ok()?.range(offset, BOARD).filter(|_| offset % OFFERS == 0)
+            self.node.arena(pe).ok()?.range(offset, BOARD).filter(|_| offset % SCRATCH == 0)
         };
         let boards = self.members.iter().enumerate().map(board).collect::<Option<_>>();
         self.boards = boards.ok_or_else(|| Error::Corrupt("the keys do not name a board on each member".into()))?;
@@ -271,6 +273,9 @@ impl Collectives for Board {
 
 impl Drop for Board {
     fn drop(&mut self) {
-        self.node.give_back(self.offset);
+        // In the middle of a collective the others may still write to it, so it then goes with the arena.
+        if matches!(self.phase, Phase::Idle) {
+            self.node.give_back(self.offset);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use bytemuck::bytes_of;
 
+use super::intake::Intake;
 use super::layout::Spread;
 use super::plain::{Offsets, Plain};
 use super::request::{FEW, access};
@@ -9,7 +10,7 @@ use super::shard::View;
 use crate::batch::Dealer;
 use crate::region::Access;
 use crate::update::Update;
-use crate::{Element, Error, Pending, Result};
+use crate::{Element, Pending, Result};
 
 /// The most requests that one round holds, unless the PEs are so many that each would get under [`FEW`]. With
 /// operands of over 16 bytes it holds fewer.
@@ -57,32 +58,10 @@ impl Rows {
     }
 }
 
-impl<T: Element> View<T> {
-    /// Fills `indices` with those in the whole array, and `operands`, up to the first request that is not sound. Returns
-    /// how many it took.
-    #[inline(never)]
-    pub(super) fn take<U: Update<T>>(
-        &self,
-        requests: &mut impl Iterator<Item = (usize, U::Operand)>,
-        indices: &mut [usize],
-        operands: &mut [U::Operand],
-    ) -> (usize, Option<Error>) {
-        let (start, len, operands) = (self.start, self.len, &mut operands[..indices.len()]);
-        for count in 0..indices.len() {
-            let Some((index, operand)) = requests.next() else { return (count, None) };
-            if index >= len || U::refuse(&operand).is_some() {
-                return (count, self.admit::<U>(index, &operand).err());
-            }
-            (indices[count], operands[count]) = (start + index, operand);
-        }
-        (indices.len(), None)
-    }
-}
-
 /// A batch of updates that is being sorted by owner.
 pub(super) struct Deck<'a, T, U: Update<T>, I, const FETCH: bool> {
     view: &'a View<T>,
-    requests: I,
+    requests: Intake<I>,
     rows: Rows,
     /// The most that a row may hold, if it needs an operand for each request and if it does not.
     limits: [usize; 2],
@@ -104,7 +83,7 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: b
         });
         let shift = limits[1].next_power_of_two().ilog2();
         let rows = Rows { offsets: vec![0; pes << shift], counts: vec![0; pes], shift };
-        Self { view, requests, rows, limits, same: None, operands: Vec::new() }
+        Self { view, requests: Intake::new(requests), rows, limits, same: None, operands: Vec::new() }
     }
 }
 
@@ -123,7 +102,7 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
         let (mut indices, mut slots, mut operands) = ([0; BLOCK], [0; BLOCK], bytemuck::zeroed_vec(block));
         self.same = None;
         while longest + block <= self.limits[usize::from(self.same.is_some())] {
-            let (count, refused) = view.take::<U>(&mut self.requests, &mut indices[..block], &mut operands);
+            let (count, refused) = self.requests.fill::<T, U>(view, &mut indices[..block], &mut operands);
             let (slots, operands) = (&mut slots[..count], &operands[..count]);
             if longest == 0 {
                 self.same = operands.first().copied();

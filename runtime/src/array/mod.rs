@@ -20,8 +20,10 @@
 //! ```
 
 mod collective;
+mod counts;
 mod deck;
 mod elements;
+mod intake;
 mod iter;
 mod layout;
 mod locks;

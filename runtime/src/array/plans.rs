@@ -6,6 +6,7 @@
 use bytemuck::bytes_of;
 
 use super::deck::{BLOCK, Deck};
+use super::intake::{Intake, Taken};
 use super::request::{CACHED, access, prefetch};
 use super::shard::View;
 use crate::batch::{Discard, breathe, stream};
@@ -25,8 +26,8 @@ const TABLE_BYTES: usize = 4 << 20;
 /// How many bytes of updates that a table of counts cannot hold are gathered before they are sent.
 const SPILL: usize = 1 << 20;
 
-/// How many blocks go by before other PEs are served.
-const BREATH: usize = 64;
+/// How many requests go by before other PEs are served.
+const BREATH: usize = 64 * BLOCK;
 
 impl<T: Element> View<T> {
     pub(super) async fn batch<U: Update<T, Operand: Element>, const FETCH: bool>(
@@ -50,9 +51,7 @@ impl<T: Element> View<T> {
             Some(Combine { nothing, .. }) if is_small(size_of::<U::Operand>(), TABLE_BYTES) => {
                 self.total::<U>(requests, nothing).await
             }
-            Some(Combine { nothing, combine }) if is_small(1, TABLE_BYTES) => {
-                self.count::<U>(requests, nothing, combine).await
-            }
+            Some(combine) if is_small(1, TABLE_BYTES) => self.count::<U>(requests, combine).await,
             _ => stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await,
         }
     }
@@ -64,68 +63,69 @@ impl<T: Element> View<T> {
         stream(self.team(), Deck::<T, U, _, false>::new(self, changes), &mut Discard).await
     }
 
-    /// Calls `visit` on the requests a block at a time, with their indices in the whole array, for as long as it returns
-    /// `true`. Returns whether there may be more.
-    async fn for_each_block<U: Update<T, Operand: Element>>(
-        &self,
-        requests: &mut impl Iterator<Item = (usize, U::Operand)>,
-        mut visit: impl FnMut(&[usize], &[U::Operand]) -> bool,
-    ) -> Result<bool> {
-        let (mut indices, mut operands) = (vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
+    /// Calls `step`, which takes up to `most` requests, until there are no more. Other PEs are served in between.
+    async fn drain(&self, most: usize, mut step: impl FnMut() -> Taken) -> Result<()> {
         loop {
-            for _ in 0..BREATH {
-                let (count, refused) = self.take::<U>(requests, &mut indices, &mut operands);
-                if !visit(&indices[..count], &operands[..count]) || count < BLOCK {
-                    return refused.map_or(Ok(count == BLOCK), Err);
+            for _ in 0..BREATH / most {
+                let (count, refused) = step();
+                if count < most {
+                    return refused.map_or(Ok(()), Err);
                 }
             }
             breathe(self.rt()).await?;
         }
     }
 
-    /// Prefetches from a private table, unless that stays in the nearest caches anyway.
-    #[inline(always)]
-    fn warm<E>(&self, table: &[E], indices: &[usize]) {
-        if size_of_val(table) > CACHED {
-            indices.iter().for_each(|index| prefetch(table.as_ptr().wrapping_add(index - self.start)));
-        }
+    /// Calls `load` on the requests a block at a time, with their indices in the whole array.
+    async fn load_blocks<U: Update<T, Operand: Element>>(
+        &self,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
+        mut load: impl FnMut(&[usize]),
+    ) -> Result<()> {
+        let (mut requests, mut indices, mut operands) =
+            (Intake::new(requests), vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
+        let step = || {
+            let taken = requests.fill::<T, U>(self, &mut indices, &mut operands);
+            load(&indices[..taken.0]);
+            taken
+        };
+        self.drain(BLOCK, step).await
     }
 
     async fn load_from_copy<U: Update<T, Operand: Element>>(
         &self,
-        mut requests: impl Iterator<Item = (usize, U::Operand)>,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
-        let mut copy = bytemuck::zeroed_vec(self.len);
+        let mut copy: Vec<T> = bytemuck::zeroed_vec(self.len);
         self.read(0, &mut copy).await?;
-        let load = |indices: &[usize], _: &[_]| {
+        let load = |indices: &[usize]| {
             let (start, copy) = (self.start, &copy[..]);
-            self.warm(copy, indices);
+            if size_of_val(copy) > CACHED {
+                indices.iter().for_each(|index| prefetch(copy.as_ptr().wrapping_add(index - start)));
+            }
             results.extend(indices.iter().map(move |index| copy[index - start]));
-            true
         };
-        self.for_each_block::<U>(&mut requests, load).await.map(drop)
+        self.load_blocks::<U>(requests, load).await
     }
 
     /// Combines the operands for each element, and sends the totals.
     async fn total<U: Update<T, Operand: Element>>(
         &self,
-        mut requests: impl Iterator<Item = (usize, U::Operand)>,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
         nothing: U::Operand,
     ) -> Result<()> {
-        let mut totals = vec![nothing; self.len];
-        let add = |indices: &[usize], operands: &[U::Operand]| {
-            // Naming the constant, instead of capturing it, lets the function be inlined.
-            let (start, totals, Some(Combine { combine, .. })) = (self.start, &mut totals[..], U::COMBINE) else {
-                return false;
-            };
-            self.warm(totals, indices);
-            for (index, &operand) in indices.iter().zip(operands) {
-                totals[index - start] = combine(totals[index - start], operand);
-            }
-            true
+        let (mut requests, mut totals) = (Intake::new(requests), vec![nothing; self.len]);
+        let step = || {
+            let totals = &mut totals[..];
+            requests.visit::<T, U>(self, BREATH, move |_, index, operand| {
+                // Naming the constant, instead of capturing it, lets the function be inlined.
+                if let Some(Combine { combine, .. }) = U::COMBINE {
+                    totals[index] = combine(totals[index], operand);
+                }
+            })
         };
-        let taken = self.for_each_block::<U>(&mut requests, add).await.map(drop);
+        let taken = self.drain(BREATH, step).await;
         let changes = totals.into_iter().enumerate().filter(|(_, total)| bytes_of(total) != bytes_of(&nothing));
         self.send::<U>(changes).await.and(taken)
     }
@@ -135,35 +135,33 @@ impl<T: Element> View<T> {
     async fn count<U: Update<T, Operand: Element>>(
         &self,
         requests: impl Iterator<Item = (usize, U::Operand)>,
-        nothing: U::Operand,
-        combine: fn(U::Operand, U::Operand) -> U::Operand,
+        combine: Combine<U::Operand>,
     ) -> Result<()> {
         let mut requests = requests.peekable();
-        let usual = requests.peek().map(|first| first.1).filter(|first| U::refuse(first).is_none()).unwrap_or(nothing);
-        let multiples: Vec<_> =
-            std::iter::successors(Some(nothing), |&sum| Some(combine(sum, usual))).take(257).collect();
-        let (mut counts, mut spill, mut more) = (vec![0u8; self.len], Vec::new(), Ok(true));
-        while more == Ok(true) {
-            let add = |indices: &[usize], operands: &[U::Operand]| {
-                let (start, counts) = (self.start, &mut counts[..]);
-                self.warm(counts, indices);
-                for (index, operand) in indices.iter().map(|index| index - start).zip(operands) {
-                    if bytes_of(operand) != bytes_of(&usual) {
-                        spill.push((index, *operand));
-                        continue;
-                    }
-                    counts[index] = counts[index].wrapping_add(1);
-                    if counts[index] == 0 {
-                        spill.push((index, multiples[256]));
-                    }
+        let usual = requests.peek().map(|first| first.1).filter(|first| U::refuse(first).is_none());
+        let usual = usual.unwrap_or(combine.nothing);
+        let wrapped = combine.multiples(usual).nth(256).expect("there is no last multiple");
+        let (mut requests, mut counts, mut spill) = (Intake::new(requests), vec![0u8; self.len], Vec::new());
+        let most = (SPILL / size_of::<(usize, U::Operand)>()).clamp(1, BREATH);
+        loop {
+            let (table, others) = (&mut counts[..], &mut spill);
+            let (count, refused) = requests.visit::<T, U>(self, most, move |_, index, operand| {
+                if bytes_of(&operand) != bytes_of(&usual) {
+                    return others.push((index, operand));
                 }
-                size_of_val(&spill[..]) < SPILL
-            };
-            more = self.for_each_block::<U>(&mut requests, add).await;
-            self.send::<U>(spill.drain(..)).await?;
+                table[index] = table[index].wrapping_add(1);
+                if table[index] == 0 {
+                    others.push((index, wrapped));
+                }
+            });
+            if count < most || size_of_val(&spill[..]) >= SPILL {
+                self.send::<U>(spill.drain(..)).await?;
+            }
+            if count < most {
+                return self.repeat::<U>(usual, &counts).await.and(refused.map_or(Ok(()), Err));
+            }
+            breathe(self.rt()).await?;
         }
-        let changes = counts.into_iter().enumerate().filter(|&(_, count)| count > 0);
-        self.send::<U>(changes.map(|(index, count)| (index, multiples[usize::from(count)]))).await.and(more.map(drop))
     }
 
     /// The address of each PE's elements, if all are mapped here.
@@ -176,11 +174,11 @@ impl<T: Element> View<T> {
     async fn gather<U: Update<T, Operand: Element>>(
         &self,
         parts: &[usize],
-        mut requests: impl Iterator<Item = (usize, U::Operand)>,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
         let mut places = vec![0; BLOCK];
-        let load = |indices: &[usize], _: &[_]| {
+        let load = |indices: &[usize]| {
             if self.rt().observer.recorder().is_some() {
                 self.shard.spread.locate_each(indices, &mut places, |_, pe, _| self.count_direct(pe, 1));
             }
@@ -190,8 +188,7 @@ impl<T: Element> View<T> {
             });
             // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
             results.extend(places[..indices.len()].iter().map(|&place| unsafe { (place as *const T).read() }));
-            true
         };
-        self.for_each_block::<U>(&mut requests, load).await.map(drop)
+        self.load_blocks::<U>(requests, load).await
     }
 }

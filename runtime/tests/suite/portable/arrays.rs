@@ -218,13 +218,18 @@ impl Update<u32> for AddFirst {
 #[test]
 fn a_batch_that_is_counted_before_it_is_sent_loses_nothing() {
     job(|world| {
-        let (array, mut model) = (world.array::<u32>(1040, Layout::Cyclic)?.sub_array(5..)?, vec![0; 1035]);
-        let request = |at: usize| (if at < 4600 { at * at % 7 * 99 } else { at }, if at % 97 == 5 { 2 } else { 3 });
-        (0..4600).map(request).for_each(|(index, operand)| model[index] += operand * world.num_pes() as u32);
-        let requests = (0..4700).map(request).map(|(index, operand)| (index, [operand; 1024]));
-        assert_error!(array.batch_update(AddFirst, requests), Error::OutOfBounds { start: 4600, .. });
-        world.sync()?;
-        assert!(array.to_vec()? == model);
+        // The longer array takes several messages on the simulated fabric.
+        for (layout, len) in LAYOUTS.into_iter().zip([1035, 8200, 1035, 1035]) {
+            let (array, mut model) = (world.array::<u32>(len + 5, layout)?.sub_array(5..)?, vec![0; len]);
+            let (sound, place) = (4 * len + 460, |at: usize| [at * at % 3 * 99, at * 5 % len][at % 2]);
+            let request = |at: usize| (if at < sound { place(at) } else { len }, if at % 97 == 5 { 2 } else { 3 });
+            (0..sound).map(request).for_each(|(index, operand)| model[index] += operand * world.num_pes() as u32);
+            let requests = (0..sound + 100).map(request).map(|(index, operand)| (index, [operand; 1024]));
+            let outcome = array.batch_update(AddFirst, requests);
+            assert!(matches!(outcome, Err(Error::OutOfBounds { start, .. }) if start == len), "{outcome:?}");
+            world.sync()?;
+            assert!(array.to_vec()? == model, "{layout:?}");
+        }
         Ok(())
     });
 }
