@@ -12,7 +12,7 @@ use crate::codec::{self, MAX_VALUE};
 use crate::error::ThinResult;
 use crate::heap::Pool;
 use crate::runtime::Runtime;
-use crate::{Error, Result};
+use crate::{Bytes, Error, Result};
 
 /// The most that is allocated for a parcel on the word of its notice.
 const BELIEVED: usize = 4 << 20;
@@ -152,7 +152,10 @@ impl Arrival {
 
     /// Passes a whole or mapped frame to `read`, and then lets its sender free it.
     pub(crate) fn read(self, rt: &Runtime, read: impl FnOnce(&[u8]) -> ThinResult<()>) -> ThinResult<()> {
-        read(self.mapped().unwrap_or(&self.bytes))?;
+        match self.mapped() {
+            Some(frame) => read(frame)?,
+            None => Bytes::sharing(self.bytes, read)?,
+        }
         Ok(rt.release_parcel(self.from, self.notice.ticket)?)
     }
 }

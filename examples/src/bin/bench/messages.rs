@@ -104,7 +104,7 @@ impl Am for Payload {
     type Output = ();
 
     async fn run(self, _: &World) {
-        let owned: Vec<u8> = black_box(self.0.into_vec());
+        let owned = black_box(self.0);
         let is_whole = owned.first() == Some(&1) && owned.last() == Some(&1);
         TOTAL.fetch_add(if is_whole { owned.len() as u64 } else { 0 }, Relaxed);
     }
