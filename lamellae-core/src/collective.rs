@@ -71,7 +71,7 @@ pub trait Collectives: Send {
     /// # Safety
     /// Each key must be that of the member's own counterpart of this object, which lives while collectives are run.
     /// From then on, each all-reduce must keep its arguments until it is ready, and signatures that are equal must stand
-    /// for equal lengths and elements: members read each other's memory on the strength of that.
+    /// for equal lengths and elements: members read and write each other's memory on the strength of that.
     unsafe fn connect(&mut self, keys: &[&[u8]]) -> Result<()>;
 
     /// Starts or advances an all-reduce; call it with the same arguments until it is ready. While it is pending, the

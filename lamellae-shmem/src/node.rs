@@ -66,7 +66,7 @@ impl Node {
         }
     }
 
-    /// Frees a range of the arena. After a failure a peer may still be reading it, so it then goes with the arena.
+    /// Frees a range of the arena. After a failure a peer may still be using it, so it then goes with the arena.
     pub(crate) fn give_back(&self, offset: usize) {
         if self.check().is_ok() {
             self.space.give_back(offset);

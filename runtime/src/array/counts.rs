@@ -1,5 +1,6 @@
 //! Giving a table of counts to the owners, who repeat one update that many times on each element.
 
+use std::collections::VecDeque;
 use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,10 @@ use crate::objects::Handle;
 use crate::progress::{Inside, Place};
 use crate::region::Access;
 use crate::update::{Combine, Update};
-use crate::{Am, Element, Result, World};
+use crate::{Am, Element, Pending, Result, World};
+
+/// The most messages that are under way.
+const WINDOW: usize = 8;
 
 impl<O: Copy> Combine<O> {
     /// The operands that are as good as `operand` no times, once, twice, and so on.
@@ -57,7 +61,7 @@ impl<T: Element> View<T> {
         counts: &[u8],
     ) -> Result<()> {
         let (team, step) = (self.team(), self.rt().max_message * 15 / 16);
-        let (mut calls, mut sent) = (Vec::new(), Ok(()));
+        let (mut calls, mut outcome) = (VecDeque::<Pending<()>>::new(), Ok(()));
         // Each PE starts with its neighbour, and does its own share while the others' travel.
         for pe in (team.my_pe() + 1..team.num_pes()).chain(0..=team.my_pe()) {
             let part = self.part(pe);
@@ -66,15 +70,20 @@ impl<T: Element> View<T> {
                 self.shard.spread.for_each_run(pe, first..first + piece.len(), |index, at, len| {
                     piece[at..][..len].copy_from_slice(&counts[index - self.start..][..len]);
                 });
-                if sent.is_ok() && piece.iter().any(|&count| count > 0) {
-                    self.rt().observer.count(|tally| tally.batch(piece.len()));
+                if calls.len() == WINDOW
+                    && let Some(oldest) = calls.pop_front()
+                {
+                    outcome = outcome.and(oldest.await);
+                }
+                if outcome.is_ok() && piece.iter().any(|&count| count > 0) {
+                    self.rt().observer.count(|tally| tally.batch(piece.iter().filter(|&&count| count > 0).count()));
                     let (shard, counts, operand) = (self.shard.clone(), Plain(piece), Plain(vec![operand]));
                     let message = Repeat::<T, U> { shard, first, counts, operand, update: PhantomData };
-                    calls.push(((), team.call_async(pe, message)));
-                    sent = self.rt().flush().and(breathe(self.rt()).await);
+                    calls.push_back(team.call_async(pe, message));
+                    outcome = self.rt().flush().and(breathe(self.rt()).await);
                 }
             }
         }
-        sent.and(finish_all(calls, |(), ()| ()).await)
+        outcome.and(finish_all(calls.into_iter().map(|call| ((), call)).collect(), |(), ()| ()).await)
     }
 }

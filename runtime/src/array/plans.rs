@@ -4,6 +4,7 @@
 //! elements again and again, so it is cheaper to work on a private table, and move that once.
 
 use bytemuck::bytes_of;
+use rustix::mm::{Advice, madvise};
 
 use super::deck::{BLOCK, Deck};
 use super::intake::{Intake, Taken};
@@ -28,6 +29,17 @@ const SPILL: usize = 1 << 20;
 
 /// How many requests go by before other PEs are served.
 const BREATH: usize = 64 * BLOCK;
+
+/// Spares a large table that is still untouched most of its page faults, and random reads of it their page-table walks.
+fn prefer_huge_pages<T>(table: &mut [T]) {
+    const HUGE: usize = 2 << 20;
+    let first = table.as_mut_ptr().cast::<u8>();
+    let skip = first.addr().wrapping_neg() % HUGE;
+    if let len @ 1.. = size_of_val(table).saturating_sub(skip) / HUGE * HUGE {
+        // SAFETY: the range is inside the table, and this advice changes no contents. It may be refused.
+        let _ = unsafe { madvise(first.add(skip).cast(), len, Advice::LinuxHugepage) };
+    }
+}
 
 impl<T: Element> View<T> {
     pub(super) async fn batch<U: Update<T, Operand: Element>, const FETCH: bool>(
@@ -98,6 +110,7 @@ impl<T: Element> View<T> {
         results: &mut impl Extend<T>,
     ) -> Result<()> {
         let mut copy: Vec<T> = bytemuck::zeroed_vec(self.len);
+        prefer_huge_pages(&mut copy);
         self.read(0, &mut copy).await?;
         let load = |indices: &[usize]| {
             let (start, copy) = (self.start, &copy[..]);
