@@ -117,12 +117,24 @@ fn read_my_words(world: &World, path: &Path, mut found: impl FnMut(&[u8]) -> Res
     let (mut word, mut word_start) = (Vec::new(), position);
     while word_start < end {
         let bytes = reader.fill_buf()?;
+        // Nearly all words lie whole in the buffer and in the share, and can be taken in one sweep.
+        if word_start == position && position >= start {
+            let share = &bytes[..(end - position).min(bytes.len() as u64) as usize];
+            if let Some(last) = share.iter().rposition(u8::is_ascii_whitespace) {
+                share[..last]
+                    .split(u8::is_ascii_whitespace)
+                    .filter(|word| !word.is_empty())
+                    .try_for_each(&mut found)?;
+                reader.consume(last + 1);
+                position += last as u64 + 1;
+                word_start = position;
+                continue;
+            }
+        }
         let len = bytes.iter().position(u8::is_ascii_whitespace).unwrap_or(bytes.len());
         let (at_end, is_whole) = (bytes.is_empty(), len < bytes.len() || bytes.is_empty());
-        match (word_start >= start, is_whole && word.is_empty() && len > 0) {
-            (true, true) => found(&bytes[..len])?,
-            (true, false) => word.extend_from_slice(&bytes[..len]),
-            (false, _) => {}
+        if word_start >= start {
+            word.extend_from_slice(&bytes[..len]);
         }
         let used = bytes.len().min(len + 1);
         reader.consume(used);

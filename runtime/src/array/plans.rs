@@ -50,7 +50,9 @@ impl<T: Element> View<T> {
         let (_lock, is_load) = (self.lock(access::<U>()).await?, access::<U>() == Access::Read);
         let is_long = self.len < requests.size_hint().0 / REUSE;
         let is_small = |element: usize, limit: usize| is_long && self.len <= limit / element.max(1);
+        // A copy that stays in the nearest caches saves even working out each element's owner.
         if is_load
+            && !is_small(size_of::<T>(), CACHED)
             && self.rules.are_one_sided()
             && let Some(parts) = self.mapped_parts()?
         {
