@@ -149,16 +149,18 @@ impl<'de> Deserialize<'de> for Bytes {
 
 #[cfg(test)]
 mod tests {
+    use serde::de::value::{self, BytesDeserializer};
+
     use super::*;
-    use crate::codec::{from_slice, to_vec};
 
     #[test]
     fn only_a_payload_that_is_most_of_a_shared_frame_keeps_it() {
-        let sent = [10, 1000, 0].map(|len| Bytes::from(Vec::from_iter((0..len).map(|at| at as u8))));
-        let (frame, elsewhere) = (to_vec(&sent), to_vec(&sent));
-        let place = frame.as_ptr_range();
+        let decode = |bytes: &[u8]| Bytes::deserialize(BytesDeserializer::<value::Error>::new(bytes)).unwrap();
+        let frame = Vec::from_iter((0..1000).map(|at| at as u8));
+        let (elsewhere, place, ranges) = (frame.clone(), frame.as_ptr_range(), [0..10, 10..990, 990..990]);
         let decoded =
-            Bytes::sharing(frame, |frame| [&elsewhere, frame].map(|it| from_slice::<[Bytes; 3]>(it).unwrap()));
+            Bytes::sharing(frame, |frame| [&elsewhere, frame].map(|it| ranges.clone().map(|range| decode(&it[range]))));
+        let sent = ranges.map(|range| Bytes::from(elsewhere[range].to_vec()));
         assert_eq!(decoded, [sent.clone(), sent.clone()]);
         let kept = decoded.each_ref().map(|all| all.each_ref().map(|bytes| place.contains(&bytes.as_ptr())));
         assert_eq!(kept, [[false; 3], [false, true, false]]);

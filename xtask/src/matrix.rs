@@ -57,10 +57,10 @@ fn lints() -> Vec<Row> {
     rows.extend(NETWORKS.iter().map(|(feature, need)| alone(feature).needs(&[*need])));
     rows.push(Row::new(
         "a missing library's package is named",
-        "export PKG_CONFIG_LIBDIR=/nonexistent PKG_CONFIG_PATH= && \
+        "ROFI_DIR=/nonexistent cargo check -q -p lamellae-rofi-sys 2>&1 | grep 'cargo xtask setup rofi' && \
+         export PKG_CONFIG_LIBDIR=/nonexistent PKG_CONFIG_PATH= && \
          cargo check -q -p lamellae-libfabric-sys 2>&1 | grep 'Install `libfabric-dev`' && \
-         cargo check -q -p lamellae-ucx-sys 2>&1 | grep 'Install `libucx-dev`' && \
-         ROFI_DIR=/nonexistent cargo check -q -p lamellae-rofi-sys 2>&1 | grep 'cargo xtask setup rofi'",
+         cargo check -q -p lamellae-ucx-sys 2>&1 | grep 'Install `libucx-dev`'",
     ));
     rows.extend(OTHER_FEATURES.iter().map(|feature| alone(feature)));
     rows
