@@ -52,6 +52,7 @@ fn panel(
     let mut chart = ChartBuilder::on(area)
         .caption(format!("{}: {what}", link.title), ("sans-serif", 19))
         .margin(16)
+        .margin_right(32)
         .x_label_area_size(24)
         .y_label_area_size(56)
         .build_cartesian_2d(
