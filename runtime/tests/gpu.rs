@@ -14,7 +14,7 @@ use anyhow::Result;
 use lamellae::gpu::DeviceRegion;
 use lamellae::{Am, Builder, Error, Sum, World};
 use lamellae_core::sim;
-use patterns::{pattern, ring};
+use patterns::{drop_late, pattern, ring};
 use serde::{Deserialize, Serialize};
 
 const PATHS: [(&str, &str); 2] = [("LAMELLAE_NODE_SHORTCUT", "on"), ("LAMELLAE_NODE_SHORTCUT", "off")];
@@ -522,6 +522,7 @@ mod standin {
         job(2, |world| {
             let rest = world.gpu()?.allocate(1016 << 20)?;
             (0..20).try_for_each(|_| world.device_region::<u8>(5 << 20).map(drop))?;
+            (0..3).try_for_each(|_| drop_late(world, world.device_region::<u8>(5 << 20)?))?;
             drop(rest);
             Ok(())
         });

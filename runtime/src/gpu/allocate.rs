@@ -43,12 +43,13 @@ impl Turn<'_> {
         let (rt, members) = (self.rt, &self.team.state().levels.all);
         let numbers = [len as i64, rt.settings.gpu.staging as i64];
         let call = Call::new("device_region").of::<T>().with(&["length", "LAMELLAE_GPU_STAGING"], numbers);
-        let mut attempts = 1..;
+        let (mut attempts, mut pauses) = (1.., 0);
         let (mut block, keys) = loop {
             self.agree_after_reaping(call).await?;
             let block = DeviceBlock::create(self.team, layout::<T>(len, 1)?.size(), type_digest::<T>());
             match self.all_or_none(block.as_ref().map(|block| block.segment.key.clone())).await {
                 Err(Error::OutOfMemory { .. }) if attempts.next() < Some(ATTEMPTS) => rt.quiet_async(None).await?,
+                Err(Error::OutOfMemory { .. }) if self.pause_for_room(&mut pauses).await? => attempts = 1..,
                 keys => break keys.and_then(|keys| Ok((block?, keys)))?,
             }
         };

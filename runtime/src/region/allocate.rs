@@ -6,6 +6,7 @@
 use std::alloc::Layout;
 use std::any::type_name;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use lamellae_core::racy;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,10 @@ use super::{OneSidedRegion, SharedRegion};
 use crate::heap::{Pool, PoolKey, Shape};
 use crate::team::{Call, Turn, collective, spawn_collective, type_digest, zero_sized};
 use crate::{Element, Error, HeapReport, Pending, Result, Team, World};
+
+/// The pauses before an allocation that found no room is tried again. Another thread may be in the middle of freeing what
+/// was just dropped, and may have lost its core.
+const PAUSES: [Duration; 3] = [Duration::from_millis(4), Duration::from_millis(32), Duration::from_millis(256)];
 
 /// What the first member tells the others.
 #[derive(Serialize, Deserialize)]
@@ -89,6 +94,13 @@ impl Turn<'_> {
         self.agree(call).await.map(|()| SharedRegion(Window::whole(block)))
     }
 
+    /// Takes the next of the [`PAUSES`], of which `taken` are over. Returns `false` if there is none left.
+    pub(crate) async fn pause_for_room(&mut self, taken: &mut usize) -> Result<bool> {
+        let Some(&pause) = PAUSES.get(*taken) else { return Ok(false) };
+        *taken += 1;
+        self.rt.pause(pause, || "for dropped regions to be freed".into()).await.map(|()| true)
+    }
+
     /// Meets in such a way that a region which every PE has just dropped is usually free afterwards.
     pub(crate) async fn agree_after_reaping(&mut self, call: Call) -> Result<()> {
         self.rt.reap()?;
@@ -104,7 +116,7 @@ impl Turn<'_> {
 
     async fn allocate(&mut self, call: Call, layout: Layout, element: u64) -> Result<Block> {
         let (heap, shape, is_first) = (&self.team.state().heap, Shape::block(layout), self.team.my_pe() == 0);
-        let mut has_settled = false;
+        let (mut has_settled, mut pauses) = (false, 0);
         loop {
             let allocation = is_first.then(|| heap.allocate(shape)).flatten();
             let plan = is_first.then(|| match &allocation {
@@ -137,8 +149,14 @@ impl Turn<'_> {
                 Plan::Grow { retire, choices: [roomy, tight] } => {
                     heap.retire(&retire);
                     self.agree_after_reaping(call).await?;
-                    match self.add_pool(call, roomy).await {
-                        Err(Error::OutOfMemory { .. }) if roomy != tight => self.add_pool(call, tight).await?,
+                    let grown = match self.add_pool(call, roomy).await {
+                        Err(Error::OutOfMemory { .. }) if roomy != tight => self.add_pool(call, tight).await,
+                        outcome => outcome,
+                    };
+                    match grown {
+                        Err(Error::OutOfMemory { .. }) if self.pause_for_room(&mut pauses).await? => {
+                            has_settled = false
+                        }
                         outcome => outcome?,
                     }
                 }

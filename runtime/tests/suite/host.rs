@@ -16,6 +16,7 @@ use crate::concurrent::foreign_block_on;
 use crate::faults::check_nothing_is_left;
 use crate::harness::{be_a_pe, command, is_job, observe};
 use crate::launcher::{Finished, finish, pe_counts};
+use crate::patterns::drop_late;
 
 fn lamellae_run(arguments: &[&str], input: &[u8]) -> Finished {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lamellae-run"));
@@ -204,7 +205,7 @@ fn a_job_fits_itself_into_a_small_address_space() {
         for mebibytes in [100, 110, 120] {
             assert_eq!(world.region::<u8>(mebibytes << 20)?.at(0).get_value(0)?, 0);
         }
-        Ok(())
+        Ok((0..3).try_for_each(|_| drop_late(world, world.region::<u8>(120 << 20)?))?)
     });
     assert!(job.status.success(), "{job:?}");
 }
