@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::task::Poll;
 
-use lamellae_core::{AllReduce, Collectives, Error, Pe, Result, Verdict};
+use lamellae_core::{AllReduce, Collectives, Combine, Error, Pe, Result, Verdict};
 
 use crate::node::Node;
 
@@ -178,10 +178,9 @@ impl Board {
             if let Some(input) = call.input {
                 result.copy_from_slice(&input[chunk.clone()][piece.clone()]);
             }
-            for rank in self.others() {
-                // SAFETY: the owner reserved and filled the area before it posted, and leaves it until this member posts.
-                (call.combine)(result, unsafe { &*self.scratch(rank, &piece) });
-            }
+            // SAFETY: the owner reserved and filled the area before it posted, and leaves it until this member posts.
+            let offer = |rank: usize| unsafe { &*self.scratch(rank % self.members.len(), &piece) };
+            fold(call.combine, result, self.rank..self.rank + self.members.len(), &offer);
             for rank in self.others() {
                 // SAFETY: as above, and the other members keep to their own shares.
                 unsafe { &mut *self.scratch(rank, &piece) }.copy_from_slice(result);
@@ -207,7 +206,7 @@ impl Board {
         let len = call.data.len();
         if len > 0 {
             call.data.copy_from_slice(&self.body(0).data[..len]);
-            (1..self.members.len()).for_each(|rank| (call.combine)(call.data, &self.body(rank).data[..len]));
+            fold(call.combine, call.data, 0..self.members.len(), &|rank| &self.body(rank).data[..len]);
         }
     }
 
@@ -215,6 +214,19 @@ impl Board {
         self.phase = Phase::Idle;
         Poll::Ready(verdict)
     }
+}
+
+/// Combines the offers of `ranks` into `result`, which holds the first. Many are combined pairwise, which keeps the
+/// rounding error of floating-point numbers logarithmic.
+fn fold<'a>(combine: Combine<'_>, result: &mut [u8], ranks: Range<usize>, offer: &impl Fn(usize) -> &'a [u8]) {
+    if ranks.len() <= 8 {
+        return ranks.skip(1).for_each(|rank| combine(result, offer(rank)));
+    }
+    let middle = ranks.start + ranks.len() / 2;
+    let mut right = offer(middle).to_vec();
+    fold(combine, result, ranks.start..middle, offer);
+    fold(combine, &mut right, middle..ranks.end, offer);
+    combine(result, &right);
 }
 
 fn copy(target: &mut [u8], source: &[u8]) {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::heap::Route;
 use crate::observe::{Flow, Kind, Span};
-use crate::progress::Cue;
+use crate::progress::{Cue, in_handler, thread_mark};
 use crate::runtime::Runtime;
 use crate::{Error, Pending, Result};
 
@@ -190,11 +190,29 @@ impl Runtime {
     }
 
     pub(crate) fn quiet_pending(&self, stream: Option<&Stream>) -> Pending<()> {
-        Pending::start(|| {
+        Pending::start(self, || {
             let (done, rt) = (self.start_quiet(stream)?, self.share());
-            let Some(done) = done else { return Ok(Pending::ready(Ok(()))) };
+            let Some(done) = done else { return Ok(Pending::ready(())) };
             Ok(Pending::watch(self, async move { rt.completed(&done).await.map(drop) }))
         })
+    }
+
+    /// Starts to complete the other threads' operations, if the caller may be a task that has moved here from one of them.
+    /// Only the program's own code on the thread that started the job is known not to be.
+    #[inline]
+    pub(crate) fn start_quiet_of_other_threads(&self) -> Result<Option<Completion>> {
+        if self.all_mapped() || self.home_thread == thread_mark() && !in_handler() {
+            return Ok(None);
+        }
+        let (done, own, threads) = (Completion::new(), self.thread()?.index, self.threads.all());
+        let mut others = threads.iter().filter(|thread| thread.index != own);
+        let started = others.try_for_each(|thread| self.quiet_host(Some(&thread.stream), &done));
+        started.map(|()| Some(done)).map_err(|error| self.engine.explain(error))
+    }
+
+    #[inline]
+    pub(crate) fn quiet_other_threads(&self) -> Result<()> {
+        self.start_quiet_of_other_threads()?.map_or(Ok(()), |done| self.settle("quiet", &done).map(drop))
     }
 
     #[inline]

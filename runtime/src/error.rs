@@ -92,9 +92,21 @@ pub enum Error {
         /// Where it was made, and the fix.
         place: &'static str,
     },
+    /// Several threads of a PE made collective calls on one team at once. Until the team's next
+    /// [`barrier`](crate::Team::barrier), all of its collectives fail with this.
+    #[error(
+        "PE {pe} called collectives of one team from several threads at once, so they would pair up at random; call them \
+         from one thread, or give each thread a team of its own from `split`"
+    )]
+    #[non_exhaustive]
+    ConcurrentCollectives {
+        /// Its number in the world.
+        pe: usize,
+    },
     /// Sends that cannot wait have queued up to the limit. This message was not sent.
     #[error(
-        "handlers have queued over {limit} bytes of messages; await replies between sends, or raise LAMELLAE_BACKLOG_LIMIT"
+        "over {limit} bytes of messages are queued by handlers, or under a lock that is holding up a handler; await \
+         replies between sends, release the lock, or raise LAMELLAE_BACKLOG_LIMIT"
     )]
     #[non_exhaustive]
     BacklogFull {
@@ -140,6 +152,9 @@ pub enum Error {
     /// The handle has outlived its job.
     #[error("the job has ended; use the world and its handles only inside `lamellae::run`")]
     Closed,
+    /// The call was made in a forked child of a PE. The job goes on without it.
+    #[error("a forked child is no part of the job; use Lamellae in the parent, and pass it what the child finds")]
+    Forked,
     /// The transport or the launcher failed. One that the program has converted from the error of a GPU's own `Device`,
     /// `Stream` or `Kernel` has not ended the job.
     #[error(transparent)]

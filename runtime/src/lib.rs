@@ -35,7 +35,7 @@
 //! # Blocking and async forms
 //!
 //! The plain name blocks. Its `_async` form starts the operation at once and returns a [`Pending`], to await or
-//! [wait](Pending::wait) for; it owns its buffers and hands them back. Every call that waits for a result or for other PEs
+//! [wait](Pending::wait) for; it owns its buffers and hands them back, and an error that nobody reads from it ends the job. Every call that waits for a result or for other PEs
 //! has one, except these:
 //!
 //! | Calls | Instead |
@@ -57,6 +57,8 @@
 //! | [`PeerFailed`](Error::PeerFailed), [`Transport`](Error::Transport), [`Closed`](Error::Closed) | Any call, once a PE has died, the transport has failed, or the job is over |
 //! | [`InvalidPe`](Error::InvalidPe), [`OutOfBounds`](Error::OutOfBounds), [`InvalidArgument`](Error::InvalidArgument) | A bad PE number, index, or other argument |
 //! | [`Mismatch`](Error::Mismatch) | A collective call that differs between PEs |
+//! | [`ConcurrentCollectives`](Error::ConcurrentCollectives) | Collective calls on one team from several threads at once |
+//! | [`Forked`](Error::Forked) | Any call in a forked child |
 //! | [`WouldDeadlock`](Error::WouldDeadlock) | A blocking call that runs handlers, made in a handler or under a [`Mutex`] |
 //! | [`OutOfMemory`](Error::OutOfMemory) | A call that makes a region, an array or a lock |
 //! | [`Encode`](Error::Encode), [`Decode`](Error::Decode) | A call that sends a serde value |
@@ -75,9 +77,8 @@ mod bytes;
 mod codec;
 mod context;
 mod darc;
+mod digest;
 mod error;
-#[cfg(doctest)]
-mod forbidden;
 mod gate;
 #[cfg(feature = "gpu")]
 pub mod gpu;

@@ -4,15 +4,16 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use crate::progress::{Inside, Place};
+use crate::progress::{Inside, Place, thread_mark};
 
 /// A mutex that cannot deadlock with a handler.
 ///
 /// Any waiting call may run a handler on the waiting thread. If the thread held an ordinary lock that the handler
-/// needs, it would hang. While a thread holds this one it runs no handlers: a `send` queues without waiting, and a call
-/// that must wait for other PEs fails with [`Error::WouldDeadlock`](crate::Error::WouldDeadlock). Puts, gets and
-/// atomics work as usual. There is no poisoning.
+/// needs, it would hang. While a thread holds this one it runs no handlers: a call that must wait for other PEs fails with
+/// [`Error::WouldDeadlock`](crate::Error::WouldDeadlock). Puts, gets, atomics and sends work as usual; if a handler that
+/// needs the lock holds up the queue, sends go on to the [limit](crate::Builder::backlog_limit). There is no poisoning.
 #[derive(Default)]
 pub struct Mutex<T: ?Sized> {
     /// The [`thread_mark`] of the holder, or zero.
@@ -26,13 +27,6 @@ pub struct MutexGuard<'a, T: ?Sized> {
     holder: &'a AtomicUsize,
     inner: parking_lot::MutexGuard<'a, T>,
     _inside: Inside,
-}
-
-/// A number that no other live thread has.
-#[inline]
-pub(crate) fn thread_mark() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 impl<T> Mutex<T> {
@@ -69,6 +63,12 @@ impl<T: ?Sized> Mutex<T> {
     #[inline]
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         self.inner.try_lock().map(|inner| self.guard(inner))
+    }
+
+    /// Takes the lock if it is free within `time`.
+    #[inline]
+    pub(crate) fn try_lock_for(&self, time: Duration) -> Option<MutexGuard<'_, T>> {
+        self.inner.try_lock_for(time).map(|inner| self.guard(inner))
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use std::task::Waker;
 
 use lamellae_core::{Collective, Lane, Pe, Transport};
 
-use crate::am::Ams;
+use crate::am::{Ams, Sequence};
 use crate::context::ContextPool;
 use crate::error::{Thin, ThinResult};
 use crate::gpu::Gpu;
@@ -17,7 +17,10 @@ use crate::heap::Heap;
 use crate::members::Members;
 use crate::objects::Objects;
 use crate::observe::{Flow, Observer};
-use crate::progress::{Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, may_wait, take_message};
+use crate::progress::{
+    Control, Engine, Mode, Patience, Post, RAN_HANDLERS, Stalls, Tasks, UnreadErrors, may_wait, take_message,
+    thread_mark,
+};
 use crate::region::{Courier, Emulation};
 use crate::settings::Settings;
 use crate::staging::Staging;
@@ -34,6 +37,8 @@ pub(crate) struct Runtime {
     pub(crate) me: Pe,
     pub(crate) pes: usize,
     pub(crate) max_message: usize,
+    /// The longest frame that fits in a message.
+    pub(crate) max_frame: usize,
     pub(crate) software_rma: bool,
     pub(crate) has_workers: bool,
     pub(crate) observer: Observer,
@@ -48,7 +53,10 @@ pub(crate) struct Runtime {
     pub(crate) post: Post,
     pub(crate) tasks: Arc<Tasks>,
     pub(crate) stalls: Arc<Stalls>,
+    pub(crate) unread: UnreadErrors,
     pub(crate) threads: Threads,
+    /// The mark of the thread that runs the program.
+    pub(crate) home_thread: usize,
     pub(crate) contexts: ContextPool,
     pub(crate) one_sided: Arc<Heap>,
     pub(crate) objects: Objects,
@@ -82,6 +90,7 @@ impl Runtime {
             me,
             pes,
             max_message: caps.max_message,
+            max_frame: caps.max_message - size_of::<Sequence>(),
             software_rma: caps.software_rma,
             has_workers: settings.workers > 0,
             observer: Observer::new(me, pes, &settings),
@@ -91,12 +100,14 @@ impl Runtime {
             post: Post::new(transport.open_context()?),
             tasks: Tasks::new(engine.clone()),
             stalls: Arc::default(),
+            unread: UnreadErrors::default(),
             threads: Threads::default(),
+            home_thread: thread_mark(),
             contexts: ContextPool::default(),
             one_sided: Heap::new(settings.heap_size),
             objects: Objects::new(engine.clone()),
             staging: Staging::new(),
-            ams: Ams::new(),
+            ams: Ams::new(pes),
             mail: Mailbox::default(),
             roll_calls: RollCalls::default(),
             world_team: TeamState::new(0, everyone, &*transport, &settings),
@@ -303,6 +314,9 @@ impl Runtime {
     /// the transport touches no buffer, and every wait fails.
     #[cold]
     pub(crate) fn fail(&self, error: Error) -> Error {
+        if self.engine.is_forked() {
+            return Error::Forked;
+        }
         // Other threads wait for the report. If they closed the transport first, a peer could report that instead.
         let reporting = self.reporting.lock();
         if self.engine.end(error.clone()) && error != Error::Closed {
@@ -335,6 +349,9 @@ impl Runtime {
     /// Ends the job, and leaves the report to the panic that is now unwinding.
     #[cold]
     pub(crate) fn abandon(&self, reason: String) {
+        if self.engine.is_forked() {
+            return;
+        }
         let error = Error::Panicked { pe: self.me, what: "the program".into(), message: reason };
         if self.engine.end(error.clone()) {
             self.record_failure(&error.to_string());

@@ -8,16 +8,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use lamellae_core::Pe;
 use parking_lot::RwLock;
 
-use crate::Result;
 use crate::am::Outbox;
 use crate::context::Stream;
 use crate::observe::{Flow, Flows};
 use crate::progress::Claim;
 use crate::runtime::Runtime;
+use crate::{Error, Result};
 
 /// Everything in here is safe to use from any thread; it is merely fastest when one thread does.
 #[repr(align(128))]
 pub(crate) struct ThreadState {
+    /// Its place among the runtime's states.
+    pub(crate) index: usize,
     pub(crate) outbox: Claim<Outbox>,
     /// Whether the outbox may hold something. Written under its claim.
     pub(crate) unsent: AtomicBool,
@@ -50,6 +52,10 @@ impl Threads {
         self.0.read().clone()
     }
 
+    pub(crate) fn get(&self, index: usize) -> Arc<ThreadState> {
+        self.0.read()[index].clone()
+    }
+
     /// What all of them have sent to each of the `pes`.
     pub(crate) fn traffic(&self, pes: usize) -> Vec<Flows<u64>> {
         let mut sums = vec![Flows::<u64>::default(); pes];
@@ -67,7 +73,7 @@ struct Tenancy(u64, *const ThreadState, Arc<AtomicBool>);
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        CURRENT.set((0, std::ptr::null()));
+        forget_current();
         self.2.store(false, Release);
     }
 }
@@ -76,6 +82,11 @@ thread_local! {
     /// The runtime that this thread used last, and its state there.
     static CURRENT: Cell<(u64, *const ThreadState)> = const { Cell::new((0, std::ptr::null())) };
     static TENANCIES: RefCell<Vec<Tenancy>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Makes this thread look its state up again.
+pub(crate) fn forget_current() {
+    CURRENT.set((0, std::ptr::null()));
 }
 
 impl Runtime {
@@ -90,6 +101,9 @@ impl Runtime {
 
     #[cold]
     fn find_thread(&self) -> Result<*const ThreadState> {
+        if self.engine.is_forked() {
+            return Err(Error::Forked);
+        }
         let find = |tenancies: &RefCell<Vec<Tenancy>>| {
             let mut tenancies = tenancies.borrow_mut();
             // A runtime that is gone has dropped its share of the flag.
@@ -107,9 +121,11 @@ impl Runtime {
 
     fn take_thread_state(&self) -> Result<Tenancy> {
         let mut states = self.threads.0.write();
+        let index = states.len();
         let state = match states.iter().find(|state| !state.in_use.swap(true, Acquire)) {
             Some(state) => state,
             None => states.push_mut(Arc::new(ThreadState {
+                index,
                 outbox: Claim::new(Outbox::new(self)),
                 unsent: AtomicBool::new(false),
                 stream: Stream::open(self)?,

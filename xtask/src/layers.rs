@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 const SOURCES: &str = "runtime/src";
 /// They hold every layer's state, so they stand outside the order.
 const HUBS: &[&str] = &["runtime", "threads"];
-/// They only list, or only test, the others.
-const EXEMPT: &[&str] = &["lib", "bin", "forbidden"];
+/// They only list, or only call, the others.
+const EXEMPT: &[&str] = &["lib", "bin"];
 
 pub fn run() -> Result<()> {
     let manual = read_to_string("docs/architecture.md")?;

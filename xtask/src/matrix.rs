@@ -2,7 +2,8 @@
 
 use crate::api;
 use crate::needs::{
-    AARCH64, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX, VALGRIND,
+    AARCH64, API_TOOLCHAIN, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX,
+    VALGRIND,
 };
 use crate::row::Row;
 
@@ -84,6 +85,8 @@ fn one_host(full: &Build) -> Vec<Row> {
              cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
         ),
         Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 5 8", RUN),
+        Row::new("programs that must not compile", "cargo test -q -p lamellae --test forbidden")
+            .needs(&[API_TOOLCHAIN]),
         embedded("shmem"),
         Row::new("shmem, a sample", plain.suite(SAMPLE)).on("2", "self"),
         Row::new("shmem", plain.suite(EVERYTHING)).on("2 8", "self").long(),

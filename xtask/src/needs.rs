@@ -51,7 +51,7 @@ pub const HIP_HEADERS: Need =
 pub const API_TOOLCHAIN: Need = Need {
     probe: "rustdoc --version | grep -F ' 1.95.'",
     packages: "",
-    besides: "the listing is made with Rust 1.95, and rustdoc's JSON differs between releases; set RUSTUP_TOOLCHAIN=1.95",
+    besides: "what is expected comes from Rust 1.95, and differs between releases; set RUSTUP_TOOLCHAIN=1.95",
 };
 pub const GPU: Need = Need {
     probe: "nvidia-smi -L | grep -q GPU || test -e /dev/kfd",

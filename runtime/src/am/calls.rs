@@ -42,7 +42,7 @@ impl<T: DeserializeOwned + Send> Fill for Slot<T> {
 #[inline(always)]
 fn decode<T: DeserializeOwned>(rt: &Runtime, reply: ThinResult<&[u8]>) -> ThinResult<T> {
     let bytes = reply?;
-    rt.guard("decoding a reply", || Ok(codec::from_slice(bytes)?))?
+    rt.guard("decoding a reply", || Ok(codec::decode_whole(bytes)?))?
 }
 
 impl Expectant {
@@ -99,6 +99,7 @@ impl Runtime {
     #[track_caller]
     pub(super) fn call<A: Am>(&self, pe: Pe, message: &A) -> Result<A::Output> {
         check_may_wait("call")?;
+        self.engine.check()?;
         let waiter = Waiter { reply: UnsafeCell::new(None::<ThinResult<A::Output>>), filled: AtomicBool::new(false) };
         let ticket =
             self.ams.calls.claim().issue(Expectant::Blocked((&raw const waiter).cast(), fill_waiter::<A::Output>));
@@ -118,6 +119,7 @@ impl Runtime {
 
     #[inline]
     pub(super) fn start_call<A: Am>(&self, pe: Pe, message: &A) -> Result<Pending<A::Output>> {
+        self.engine.check()?;
         let slot = Slot::new(self, Filler::Reply(pe, type_name::<A>));
         let ticket = self.ams.calls.claim().issue(Expectant::Pending(slot.clone()));
         let sent = self.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), message);
@@ -130,7 +132,7 @@ impl Runtime {
     pub(super) fn receive_replies(&self, from: Pe, mut records: &[u8]) -> ThinResult<()> {
         #[cold]
         fn explain(from: Pe, fault: &[u8]) -> Error {
-            codec::from_slice::<(Fault, String)>(fault)
+            codec::decode_whole::<(Fault, String)>(fault)
                 .map_or_else(|error| error, |(fault, handler)| fault.into_error(from, &handler))
         }
 

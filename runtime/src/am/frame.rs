@@ -3,16 +3,15 @@
 use std::mem::ManuallyDrop;
 
 use lamellae_core::Pe;
-use serde::Serialize;
 
 use super::copier::{Copier, LONG};
 use super::wire::{Header, MAX_COUNT, NO_RUN, TABLE};
-use crate::Error;
-use crate::codec::{self, MAX_VALUE, Sink};
+use crate::codec::{self, MAX_VALUE, Sink, Step};
 use crate::error::{Thin, ThinResult};
-use crate::objects::{Exports, Recipients};
+use crate::objects::{Exports, Imports, Recipients};
 use crate::runtime::Runtime;
 use crate::staging::{Loan, MAX_LOANS, Parcel};
+use crate::{Error, Wire};
 
 /// Bytes that grow in private memory while they could go in one message, and then move to the staging heap.
 pub(super) struct Buffer {
@@ -38,13 +37,6 @@ struct Writer<'a> {
     end: *mut u8,
     buffer: &'a mut Buffer,
     rt: &'a Runtime,
-}
-
-impl Writer<'_> {
-    #[inline(always)]
-    fn write(&mut self, bytes: &[u8]) -> ThinResult<()> {
-        if self.append(bytes) { Ok(()) } else { Err(self.buffer.failure.take().expect("it says why it cannot grow")) }
-    }
 }
 
 impl Drop for Writer<'_> {
@@ -76,23 +68,43 @@ impl Sink for Writer<'_> {
 }
 
 impl Buffer {
-    /// Appends what `write` writes, or nothing if it fails or panics.
+    /// Appends what `write` writes, or nothing if it panics or returns `false`. If that was because the buffer could not
+    /// grow, take the [reason](Self::check).
     #[inline(always)]
-    fn extend(&mut self, rt: &Runtime, write: impl FnOnce(&mut Writer<'_>) -> ThinResult<()>) -> ThinResult<()> {
+    fn extend(&mut self, rt: &Runtime, write: impl FnOnce(&mut Writer<'_>) -> bool) -> bool {
         let (next, end) = (self.base.wrapping_add(self.len), self.base.wrapping_add(self.capacity));
         let mut writer = Writer { next, end, buffer: self, rt };
-        let written = write(&mut writer);
+        let is_written = write(&mut writer);
         let Writer { next, buffer, .. } = &mut *ManuallyDrop::new(writer);
-        match written {
-            Ok(()) => {
-                buffer.len = next.addr() - buffer.base.addr();
-                Ok(())
-            }
-            Err(error) => {
-                buffer.recall_loans();
-                Err(buffer.failure.take().unwrap_or(error))
-            }
+        if is_written {
+            buffer.len = next.addr() - buffer.base.addr();
+        } else {
+            buffer.recall_loans();
         }
+        is_written
+    }
+
+    /// Fails if the buffer could not grow.
+    fn check(&mut self) -> ThinResult<()> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Appends a value; with a `ticket`, after that and room for a length.
+    #[inline(always)]
+    fn add<T: Wire>(&mut self, rt: &Runtime, ticket: Option<u64>, value: &T, step: Step<'_>) -> bool {
+        self.extend(rt, |writer| {
+            ticket.is_none_or(|ticket| writer.append(&ticket.to_le_bytes()) && writer.append(&[0; 4]))
+                && step.take(value, writer)
+        })
+    }
+
+    /// The same, after the first step has failed.
+    #[cold]
+    #[inline(never)]
+    fn add_by_trial<T: Wire>(&mut self, rt: &Runtime, ticket: Option<u64>, value: &T) -> ThinResult<()> {
+        self.check()?;
+        let mut write = |step: Step<'_>| Ok(self.add(rt, ticket, value, step) || self.check().map(|()| false)?);
+        Ok(Imports::own(rt).lend(|| codec::encode_by_trial(value, &mut write))?)
     }
 
     /// Ends the loans of a value that was not finished.
@@ -121,7 +133,7 @@ impl Buffer {
 
     #[inline(always)]
     fn extend_from_slice(&mut self, rt: &Runtime, bytes: &[u8]) -> ThinResult<()> {
-        self.extend(rt, |writer| writer.write(bytes))
+        if self.extend(rt, |writer| writer.append(bytes)) { Ok(()) } else { self.check() }
     }
 
     /// Makes room for `more` bytes after `next`, and returns where that room starts and ends.
@@ -140,8 +152,8 @@ impl Buffer {
         }
         // SAFETY: the writer has written the first `used` bytes, or lent them out of a segment, which is never uninitialised.
         let written = unsafe { std::slice::from_raw_parts(self.base, used) };
-        if needed <= rt.max_message {
-            let mut private = Vec::with_capacity(needed.next_power_of_two().clamp(256, rt.max_message));
+        if needed <= rt.max_frame {
+            let mut private = Vec::with_capacity(needed.next_power_of_two().clamp(256, rt.max_frame));
             private.extend_from_slice(written);
             self.private = private;
             (self.base, self.capacity) = (self.private.as_mut_ptr(), self.private.capacity());
@@ -242,15 +254,12 @@ impl Frame {
 
     /// Adds a record to the open run; with `prefix`, after that ticket and a length that carries those flags.
     #[inline(always)]
-    pub(super) fn add<T: Serialize>(&mut self, rt: &Runtime, prefix: Option<(u64, u32)>, value: &T) -> ThinResult<()> {
+    pub(super) fn add<T: Wire>(&mut self, rt: &Runtime, prefix: Option<(u64, u32)>, value: &T) -> ThinResult<()> {
         let (start, _encoding) = (self.buffer.len, self.exports.collect());
-        self.buffer.extend(rt, |writer| {
-            if let Some((ticket, _)) = prefix {
-                writer.write(&ticket.to_le_bytes())?;
-                writer.write(&[0; 4])?;
-            }
-            Ok(codec::encode(value, writer)?)
-        })?;
+        let ticket = prefix.map(|(ticket, _)| ticket);
+        if !self.buffer.add(rt, ticket, value, Step::Compact) {
+            self.buffer.add_by_trial(rt, ticket, value)?;
+        }
         if let Some((_, flags)) = prefix {
             self.buffer.patch(start + 8, &((self.buffer.len - start - 12) as u32 | flags).to_le_bytes());
         }

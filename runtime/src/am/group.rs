@@ -15,7 +15,7 @@ use super::calls::{Expectant, Fill};
 use super::wire::{CALL, tag};
 use super::{Am, table};
 use crate::error::ThinResult;
-use crate::progress::{Cue, Duty, catching_task};
+use crate::progress::{Cue, Duty, Unread, catching_task};
 use crate::runtime::Runtime;
 use crate::{Error, Pending, Result, Team};
 
@@ -52,7 +52,7 @@ struct Tally {
     team: Team,
     unfinished: AtomicUsize,
     /// The first failure since the last wait, in either tally.
-    failure: Arc<Mutex<Option<Error>>>,
+    failure: Arc<Mutex<Option<Unread>>>,
 }
 
 thread_local! {
@@ -63,7 +63,7 @@ thread_local! {
 impl Tally {
     fn finish(&self, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.failure.lock().get_or_insert(error);
+            self.failure.lock().get_or_insert_with(|| Unread::new(&self.team.rt, error));
         }
         self.unfinished.fetch_sub(1, Release);
     }
@@ -77,8 +77,9 @@ impl Tally {
             }
         }
 
-        let mut task = pin!(task);
+        let (mut task, mut thread) = (pin!(task), None);
         let poll = |cx: &mut Context<'_>| {
+            self.team.rt.follow_task(&mut thread);
             let _restore = Restore(PARENT.replace(std::ptr::from_ref(self).addr()));
             task.as_mut().poll(cx).map(Ok)
         };
@@ -89,15 +90,6 @@ impl Tally {
 impl Fill for Tally {
     fn fill_from(&self, reply: ThinResult<&[u8]>) {
         self.finish(reply.map(drop).map_err(Error::from));
-    }
-}
-
-impl Drop for Tally {
-    fn drop(&mut self) {
-        let failure = self.failure.lock().take();
-        if let Some(error) = failure {
-            self.team.rt.fail(error);
-        }
     }
 }
 
@@ -114,8 +106,14 @@ impl TaskGroup {
     /// [Sends](Team::send) `message` as a member of the group. Its output is dropped.
     #[inline]
     pub fn send<A: Am>(&self, pe: usize, message: A) -> Result<()> {
+        self.send_borrowed(pe, &message)
+    }
+
+    #[inline]
+    pub(crate) fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
         let tally = self.tally();
         let (rt, pe) = (self.rt(), tally.team.to_world(pe)?);
+        rt.engine.check()?;
         let ticket = rt.ams.calls.claim().issue(Expectant::Pending(tally.clone()));
         /// Takes a message that was not sent, because of an error or a panic in its encoder, out of the group again.
         struct Unsent<'a>(&'a Tally, u64);
@@ -128,7 +126,7 @@ impl TaskGroup {
 
         tally.unfinished.fetch_add(1, Relaxed);
         let unsent = Unsent(tally, ticket);
-        rt.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), &message)?;
+        rt.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), message)?;
         std::mem::forget(unsent);
         Ok(())
     }
@@ -136,7 +134,7 @@ impl TaskGroup {
     /// [Spawns](crate::World::spawn) `future` as a member of the group.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) -> Result<()> {
         let (rt, tally) = (self.rt(), self.tally().clone());
-        rt.engine.check()?;
+        let _admission = rt.admit()?;
         tally.unfinished.fetch_add(1, Relaxed);
         rt.tasks.spawn(Duty::Work, async move {
             tally.finish(catching_task(tally.team.rt.me, tally.run(future)).await);
@@ -172,7 +170,7 @@ impl TaskGroup {
             Ok((now >= goal).then_some(()))
         };
         self.rt().until(Cue::Event, describe, has_drained).await?;
-        tallies[0].failure.lock().take().map_or_else(|| self.rt().engine.check(), Err)
+        tallies[0].failure.lock().take().map_or_else(|| self.rt().engine.check(), |unread| Err(unread.read()))
     }
 
     /// The tally that a new member joins.
@@ -187,7 +185,7 @@ impl TaskGroup {
         &self.0.tallies[0].team.rt
     }
 
-    fn unfinished(&self) -> usize {
+    pub(crate) fn unfinished(&self) -> usize {
         self.0.tallies.iter().map(|tally| tally.unfinished.load(Relaxed)).sum()
     }
 

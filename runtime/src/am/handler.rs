@@ -85,7 +85,7 @@ impl Run<'_> {
             self.count -= 1;
             let (ticket, _, message) = take_record(&mut self.records)?;
             *caller = Some(Caller { pe: self.from, ticket, is_last: self.is_last && self.count == 0 });
-            match codec::from_slice(message) {
+            match codec::decode_whole(message) {
                 Ok(message) => execute::<A, F>(rt, &mut place, start(message), *caller)?,
                 Err(error) => rt.answer::<A>(*caller, Err(error.into()))?,
             }
@@ -103,16 +103,29 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     caller: Option<Caller>,
 ) -> ThinResult<()> {
     place.set(Some(future));
-    let is_polled = !rt.has_workers && (caller.is_none() || rt.has_room_for_replies());
-    if is_polled
-        && let Some(future) = place.as_mut().as_pin_mut()
-        && let Poll::Ready(output) = future.poll(&mut Context::from_waker(&rt.waker))
-    {
-        place.set(None);
-        return rt.answer::<A>(caller, Ok(output));
-    }
-    suspend::<A, F>(rt, std::mem::replace(place, empty_place()), caller, is_polled);
+    let start = if rt.has_workers && !A::IS_SERIAL {
+        Start::OnAWorker
+    } else if rt.ams.line.is_empty() && (caller.is_none() || rt.has_room_for_replies()) {
+        if let Some(future) = place.as_mut().as_pin_mut()
+            && let Poll::Ready(output) = future.poll(&mut Context::from_waker(&rt.waker))
+        {
+            place.set(None);
+            return rt.answer::<A>(caller, Ok(output));
+        }
+        Start::Done
+    } else {
+        Start::FromTheLine
+    };
+    suspend::<A, F>(rt, std::mem::replace(place, empty_place()), caller, start);
     Ok(())
+}
+
+/// Where a handler gets its first poll.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Start {
+    Done,
+    FromTheLine,
+    OnAWorker,
 }
 
 #[cold]
@@ -120,29 +133,37 @@ fn suspend<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     rt: &Runtime,
     future: Place<F>,
     caller: Option<Caller>,
-    has_started: bool,
+    start: Start,
 ) {
     // Replies from tasks gather until the PE is idle.
     let caller = caller.map(|caller| Caller { is_last: false, ..caller });
-    rt.tasks.spawn(Duty::Work, Suspended { future, rt: rt.share() }.finish::<A>(caller, has_started));
+    let mut thread = None;
+    if start == Start::Done {
+        rt.follow_task(&mut thread);
+    }
+    let task = Suspended { future, rt: rt.share(), thread }.finish::<A>(caller, start);
+    if start == Start::FromTheLine { rt.join_line(caller.is_some(), task) } else { rt.tasks.spawn(Duty::Work, task) }
 }
 
 /// The future borrows from the runtime, so it is declared, and dropped, first.
 struct Suspended<F> {
     future: Place<F>,
     rt: Arc<Runtime>,
+    /// The thread that polled it last.
+    thread: Option<usize>,
 }
 
 impl<F: Future> Suspended<F> {
-    async fn finish<A: Am<Output = F::Output>>(mut self, caller: Option<Caller>, has_started: bool) {
+    async fn finish<A: Am<Output = F::Output>>(mut self, caller: Option<Caller>, start: Start) {
         let handled = async {
-            if !has_started && caller.is_some() && !self.rt.has_room_for_replies() {
-                self.rt.room_for_a_reply().await?;
+            if start == Start::OnAWorker && caller.is_some() {
+                self.rt.room_for_a_reply().await;
             }
             let mut future = self.future.as_mut().as_pin_mut().expect("a suspended handler has a future");
-            let observer = &self.rt.observer;
+            let (rt, thread) = (&self.rt, &mut self.thread);
             let step = poll_fn(move |cx| {
-                let _span = observer.span(Kind::Handler, type_name::<A>(), None, 0);
+                let _span = rt.observer.span(Kind::Handler, type_name::<A>(), None, 0);
+                rt.follow_task(thread);
                 future.as_mut().poll(cx)
             });
             let output = step.await;

@@ -1,35 +1,46 @@
 //! Holding calls back while their replies would have nowhere to go.
 //!
 //! A reply is never refused, and one frame can hold thousands of calls. So once a PE's unsent and unread messages pass half
-//! of the backlog limit, further calls wait in a line and start one by one as there is room. Peers always go on reading, so
-//! the line moves.
+//! of the backlog limit, further calls wait in a line and start one by one as there is room. Messages that come after
+//! them join the line too, to keep their order. Peers always go on reading, so the line moves.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::task::{Poll, Waker};
+use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
 
-use crate::Result;
-use crate::progress::Cue;
+use crate::error::ThinResult;
+use crate::progress::{Duty, Inside, Place, reactor};
 use crate::runtime::Runtime;
-use crate::staging::Account;
 
-/// Only the first in the line looks for room, so a long line costs a pass nothing.
-#[derive(Default)]
-pub(super) struct Line(Mutex<State>);
+/// The most handlers that leave the line in one pass.
+const BURST: usize = 64;
 
 #[derive(Default)]
-struct State {
-    /// How many have left.
-    gone: usize,
-    waiting: VecDeque<Waker>,
+pub(super) struct Line {
+    waiting: Mutex<VecDeque<Waiting>>,
+    len: AtomicUsize,
+}
+
+/// A handler that has not been polled. It catches its own panics.
+struct Waiting {
+    will_reply: bool,
+    task: Pin<Box<dyn Future<Output = ()> + Send>>,
 }
 
 impl Line {
-    /// Drops the calls that wait, when the job is over.
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.len.load(Relaxed) == 0
+    }
+
+    /// Drops the handlers that wait, when the job is over.
     pub(super) fn abandon(&self) {
-        let waiting = std::mem::take(&mut self.0.lock().waiting);
+        let waiting = std::mem::take(&mut *self.waiting.lock());
         drop(waiting);
     }
 }
@@ -37,26 +48,48 @@ impl Line {
 impl Runtime {
     #[inline]
     pub(super) fn has_room_for_replies(&self) -> bool {
-        self.post.backlog() + self.staging.unread(Account::Unwaited) <= self.settings.backlog_limit / 2
+        self.queued() <= self.settings.backlog_limit / 2
     }
 
-    /// For a task, whose waker never changes.
-    pub(super) async fn room_for_a_reply(&self) -> Result<()> {
-        let (line, mut place) = (&self.ams.line.0, None);
-        let is_first = poll_fn(|cx| -> Poll<Result<()>> {
-            let State { gone, waiting } = &mut *line.lock();
-            self.engine.check()?;
-            let place = *place.get_or_insert_with(|| {
-                waiting.push_back(cx.waker().clone());
-                *gone + waiting.len() - 1
-            });
-            if place == *gone { Poll::Ready(Ok(())) } else { Poll::Pending }
-        });
-        is_first.await?;
-        self.until(Cue::Look, String::new, || Ok(self.has_room_for_replies().then_some(()))).await?;
-        let State { gone, waiting } = &mut *line.lock();
-        *gone += waiting.pop_front().iter().len();
-        waiting.front().inspect(|next| next.wake_by_ref());
-        Ok(())
+    pub(super) fn join_line(&self, will_reply: bool, task: impl Future<Output = ()> + Send + 'static) {
+        self.engine.begin_work();
+        let mut waiting = self.ams.line.waiting.lock();
+        waiting.push_back(Waiting { will_reply, task: Box::pin(task) });
+        self.ams.line.len.store(waiting.len(), Relaxed);
+    }
+
+    /// Starts the handlers at the front of the line that have room, and returns whether there were any. The caller has
+    /// claimed the inbox.
+    #[cold]
+    pub(super) fn advance_line(&self) -> ThinResult<bool> {
+        let Line { waiting, len } = &self.ams.line;
+        let next = || {
+            let mut waiting = waiting.lock();
+            let first = waiting.pop_front_if(|first| !first.will_reply || self.has_room_for_replies());
+            first.inspect(|_| len.store(waiting.len(), Relaxed))
+        };
+        let start = |Waiting { mut task, .. }| {
+            if task.as_mut().poll(&mut Context::from_waker(&self.waker)).is_pending() {
+                self.tasks.spawn(Duty::Work, task);
+            }
+        };
+        let _inside = Inside::new(Place::Handler);
+        let burst = || reactor::for_handlers(|| std::iter::from_fn(next).take(BURST).map(start).count());
+        let started = self.ams.inbox.running(|| self.guard("a task", burst))?;
+        (0..started).for_each(|_| self.engine.finish_work());
+        Ok(started > 0)
+    }
+
+    /// For a handler that is a task from the start. It stays one, and the line only wakes it.
+    pub(super) async fn room_for_a_reply(&self) {
+        poll_fn(|cx| {
+            if self.has_room_for_replies() {
+                return Poll::Ready(());
+            }
+            let waker = cx.waker().clone();
+            self.join_line(true, async { waker.wake() });
+            Poll::Pending
+        })
+        .await;
     }
 }

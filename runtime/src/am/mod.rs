@@ -2,10 +2,12 @@
 
 mod calls;
 mod copier;
+mod flow;
 mod frame;
 mod group;
 mod handler;
 mod hold;
+mod inbox;
 mod outbox;
 mod quiesce;
 mod receive;
@@ -19,6 +21,7 @@ pub use group::TaskGroup;
 pub(crate) use outbox::Outbox;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub(crate) use wire::Sequence;
 
 use crate::progress::{Claim, Tickets, check_may_wait};
 use crate::{Pending, Result, Team, World};
@@ -26,8 +29,11 @@ use crate::{Pending, Result, Team, World};
 /// An active message: a value that is sent to a PE and runs there.
 ///
 /// Any serde type will do, generic or not, and nothing has to be registered. It may hold [`Darc`](crate::Darc)s, regions
-/// and teams. Messages run in no particular order, on any thread of their PE: one that is waiting in a Lamellae call,
-/// the service thread, or a [worker](crate::Builder::workers).
+/// and teams. Messages run on any thread of their PE: one that is waiting in a Lamellae call, the service thread, or a
+/// [worker](crate::Builder::workers).
+///
+/// The messages that one thread, handler or task sends to one PE start in the order sent, whatever their types and sizes.
+/// Each runs until it ends or first suspends before the next starts; workers take them in order, and run them side by side.
 ///
 /// A handler may send, put, get and use atomics. To wait for anything else it must await the `_async` form. With
 /// the `tokio` feature it may also await tokio's timers and I/O, whichever thread it is on.
@@ -57,6 +63,10 @@ pub trait Am: Serialize + DeserializeOwned + Send + 'static {
     /// What a [`call`](Team::call) gets back. A [`send`](Team::send) drops it.
     type Output: Serialize + DeserializeOwned + Send + 'static;
 
+    /// Whether the handler starts on the thread that receives it even if there are workers, and so before the next does.
+    #[doc(hidden)]
+    const IS_SERIAL: bool = false;
+
     /// The handler. If it panics, its caller gets [`Error::Panicked`](crate::Error::Panicked); with no caller, the job
     /// ends.
     fn run(self, world: &World) -> impl Future<Output = Self::Output> + Send;
@@ -67,30 +77,37 @@ pub(crate) struct Ams {
     calls: Claim<Tickets<calls::Expectant>>,
     throttle: receive::Throttle,
     line: hold::Line,
+    inbox: inbox::Inbox,
+    flow: flow::FlowControl,
     /// A quiesce has the world's turn.
     pub(crate) quiescing: AtomicBool,
 }
 
 impl Ams {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(pes: usize) -> Self {
         Self {
             calls: Claim::default(),
             throttle: receive::Throttle::default(),
             line: hold::Line::default(),
+            inbox: inbox::Inbox::new(pes),
+            flow: flow::FlowControl::default(),
             quiescing: AtomicBool::new(false),
         }
     }
 }
 
-/// Active messages. A message that cannot be encoded, is over 1 GiB, is nested too deeply (128 levels are safe), or holds
+/// Active messages. A message that would not arrive whole, is over 1 GiB, is nested too deeply (128 levels are safe), or holds
 /// a handle that its target may not have is not sent, and the call fails with [`Error::Encode`](crate::Error::Encode).
 impl Team {
     /// Sends `message` to run on `pe`, and does not wait for it; [`World::quiesce`] does.
     ///
     /// Messages are packed together and leave when enough have gathered, when this thread waits, or after about a
-    /// millisecond. If `pe` cannot keep up, this waits for room, and it may run handlers. In a handler, or under a
-    /// [`Mutex`](crate::Mutex), it queues instead, and fails with [`Error::BacklogFull`](crate::Error::BacklogFull) past
-    /// the [limit](crate::Builder::backlog_limit).
+    /// millisecond. If `pe` cannot keep up, this waits for room, and it may run handlers; under a [`Mutex`](crate::Mutex)
+    /// it leaves them to other threads. In a handler it queues instead, and fails with
+    /// [`Error::BacklogFull`](crate::Error::BacklogFull) past the [limit](crate::Builder::backlog_limit).
+    ///
+    /// If this returns `Ok`, the message runs before the job ends. A thread that comes too late gets
+    /// [`Error::Closed`](crate::Error::Closed).
     #[inline(always)]
     pub fn send<A: Am>(&self, pe: usize, message: A) -> Result<()> {
         self.send_borrowed(pe, &message)
@@ -116,7 +133,13 @@ impl Team {
     /// Starts a [`call`](Self::call). Calls are packed together as [sends](Self::send) are.
     #[track_caller]
     pub fn call_async<A: Am>(&self, pe: usize, message: A) -> Pending<A::Output> {
-        Pending::start(|| self.rt.start_call(self.to_world(pe)?, &message))
+        self.call_borrowed(pe, &message)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn call_borrowed<A: Am>(&self, pe: usize, message: &A) -> Pending<A::Output> {
+        Pending::start(&self.rt, || self.rt.start_call(self.to_world(pe)?, message))
     }
 
     /// Runs `message` on every PE of the team, and returns their outputs in order, or the first error.
@@ -129,8 +152,7 @@ impl Team {
     /// Starts a [`call_all`](Self::call_all).
     #[track_caller]
     pub fn call_all_async<A: Am>(&self, message: A) -> Pending<Vec<A::Output>> {
-        let start = |&pe| Pending::start(|| self.rt.start_call(pe, &message));
-        let calls: Vec<_> = self.state().levels.all.pes.iter().map(start).collect();
+        let calls: Vec<_> = (0..self.num_pes()).map(|pe| self.call_borrowed(pe, &message)).collect();
         Pending::watch(&self.rt, async {
             let mut outputs = Vec::with_capacity(calls.len());
             for call in calls {

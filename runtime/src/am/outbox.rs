@@ -3,26 +3,17 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use lamellae_core::{Lane, Pe};
-use serde::Serialize;
+use lamellae_core::Pe;
 
 use super::frame::Frame;
 use super::wire::{Header, NO_RUN, REPLY, STAGED};
 use crate::error::ThinResult;
 use crate::observe::Flow;
-use crate::progress::{Claimed, Cue, IN_ENCODER, Mode, is_encoding, may_wait};
+use crate::progress::{Claimed, IN_ENCODER, is_encoding, may_wait};
 use crate::runtime::Runtime;
 use crate::staging::Account;
-use crate::team::list_pes;
 use crate::threads::ThreadState;
-use crate::{Error, Result};
-
-/// An application's send waits while the backlog is longer than this.
-const BACKLOG_WINDOW: usize = 32 << 10;
-
-/// Or while peers have yet to read more than this many staged bytes. Shared memory is fastest while they stay in the
-/// cache, and a network while the next frame is ready before the last has crossed.
-const STAGING_WINDOWS: [usize; 2] = [3 << 19, 5 << 19];
+use crate::{Error, Result, Wire};
 
 pub(crate) struct Outbox {
     frames: Box<[Frame]>,
@@ -43,7 +34,7 @@ impl Outbox {
 impl Runtime {
     /// Adds a record to this thread's frame for `pe`. See [`Frame::add`].
     #[inline(always)]
-    pub(super) fn emit<T: Serialize>(&self, pe: Pe, tag: u32, prefix: Option<(u64, u32)>, value: &T) -> ThinResult<()> {
+    pub(super) fn emit<T: Wire>(&self, pe: Pe, tag: u32, prefix: Option<(u64, u32)>, value: &T) -> ThinResult<()> {
         let thread = self.thread()?;
         let mut outbox = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
             Some(outbox) => outbox,
@@ -63,7 +54,7 @@ impl Runtime {
 
     /// Adds a record, and ships its frame at once because somebody is about to wait for it.
     #[inline(always)]
-    pub(super) fn emit_now<T: Serialize>(&self, pe: Pe, tag: u32, ticket: u64, value: &T) -> ThinResult<()> {
+    pub(super) fn emit_now<T: Wire>(&self, pe: Pe, tag: u32, ticket: u64, value: &T) -> ThinResult<()> {
         let thread = self.thread()?;
         let mut outbox = self.open_run(thread, pe, tag)?;
         outbox.frames[pe].add(self, Some((ticket, 0)), value)?;
@@ -103,47 +94,18 @@ impl Runtime {
         let mut outbox = self.claim("send", thread)?;
         let Outbox { frames, listed, .. } = &mut *outbox;
         let (was, frame) = (frames[pe].tag, &mut frames[pe]);
+        let admission = if was == NO_RUN { Some(self.admit()?) } else { None };
         if was != tag {
             frame.open_run(self, tag)?;
         }
-        if was == NO_RUN {
+        if let Some(admission) = admission {
             frame.opened = self.engine.ticks.load(Relaxed);
             listed.extend((!std::mem::replace(&mut frame.listed, true)).then_some(pe));
             thread.unsent.store(true, Relaxed);
-            self.engine.begin_work();
+            // The frame's receiver finishes this work.
+            std::mem::forget(admission);
         }
         Ok(outbox)
-    }
-
-    #[inline]
-    fn has_room(&self) -> bool {
-        let staged = self.staging.unread(Account::Waited) + self.staging.unread(Account::Unwaited);
-        self.post.backlog() <= BACKLOG_WINDOW && staged <= STAGING_WINDOWS[usize::from(!self.all_mapped())]
-    }
-
-    #[inline]
-    pub(crate) fn ensure_room(&self) -> ThinResult<()> {
-        if self.has_room() { Ok(()) } else { self.make_room() }
-    }
-
-    /// Waits for room, receiving meanwhile. A sender that must not wait goes ahead, up to the limit.
-    #[cold]
-    fn make_room(&self) -> ThinResult<()> {
-        if may_wait() {
-            let describe = || match &self.post.congested()[..] {
-                [] => "for other PEs to read its large messages".into(),
-                pes => format!("for room to send to {}", list_pes(pes)),
-            };
-            let room = self.until(Cue::Look, describe, || Ok(self.has_room().then_some(())));
-            return Ok(self.block(Mode::Handlers, Some("send"), room)?);
-        }
-        self.progress(Mode::Transport)?;
-        let limit = self.settings.backlog_limit;
-        if self.post.backlog() + self.staging.unread(Account::Unwaited) > limit {
-            Err(Error::BacklogFull { limit }.into())
-        } else {
-            Ok(())
-        }
     }
 
     /// Ships a full frame. A thread that only ever sends receives here, about as much as it sends.
@@ -175,10 +137,10 @@ impl Runtime {
         let (records, len) = (frame.seal(self)?, frame.buffer.len());
         thread.count(Flow::Message, pe, records, len);
         self.observer.count(move |tally| tally.frame(records, len));
-        if len > self.max_message {
+        if len > self.max_frame {
             return self.ship_staged(frame, pe, len);
         }
-        let sent = self.post.send(pe, Lane::Bulk, &[frame.buffer.bytes()]);
+        let sent = self.send_frame(pe, frame.buffer.bytes());
         frame.buffer.reset();
         sent
     }
@@ -189,7 +151,7 @@ impl Runtime {
         // SAFETY: a buffer's bytes are written or lent.
         let notice = unsafe { self.stage(*frame.buffer.reset().expect("a long frame is staged"), len, account) };
         let header: Header = [STAGED, 1, notice.len() as u32];
-        self.post.send(pe, Lane::Bulk, &[bytemuck::bytes_of(&header), &notice])
+        self.send_frame(pe, &[bytemuck::bytes_of(&header), &notice].concat())
     }
 
     /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.
@@ -222,6 +184,26 @@ impl Runtime {
     pub(crate) fn flush_all(&self) -> Result<()> {
         let threads = self.threads.all();
         threads.iter().filter(|thread| thread.unsent.load(SeqCst)).try_for_each(|thread| Ok(self.flush_thread(thread)?))
+    }
+
+    /// Ships the frames of every other thread, so that what this one sends next comes after them.
+    pub(crate) fn flush_others(&self) -> Result<()> {
+        let (own, threads) = (self.thread()?.index, self.threads.all());
+        let mut others = threads.iter().filter(|thread| thread.index != own && thread.unsent.load(SeqCst));
+        others.try_for_each(|thread| Ok(self.flush_thread(thread)?))
+    }
+
+    /// Keeps the messages of a task in order. Call it before each poll: if the task has moved, this ships what it left
+    /// with its `last` thread.
+    #[inline]
+    pub(crate) fn follow_task(&self, last: &mut Option<usize>) {
+        let Ok(here) = self.thread().map(|thread| thread.index) else { return };
+        if let Some(left) = last.replace(here).filter(|&left| left != here).map(|left| self.threads.get(left))
+            && left.unsent.load(SeqCst)
+        {
+            // A failure has ended the job.
+            let _ = self.flush_thread(&left);
+        }
     }
 
     /// Empties the outboxes after the job has ended, so that no send finds an open run, and no frame or call holds a handle.

@@ -7,9 +7,19 @@ use crate::team::{Call, Turn};
 use crate::{Result, Sum};
 
 impl Turn<'_> {
-    pub(crate) async fn quiesce(&mut self, call: Call) -> Result<()> {
+    pub(crate) async fn quiesce(&mut self) -> Result<()> {
+        self.come_to_rest(Call::new("quiesce"), || ()).await
+    }
+
+    /// The last quiesce. Once every PE has begun it, threads that the program left behind can start nothing new.
+    pub(crate) async fn end_job(&mut self) -> Result<()> {
+        let rt = self.rt;
+        self.come_to_rest(Call::new("the end of the program"), || rt.close()).await
+    }
+
+    async fn come_to_rest(&mut self, call: Call, all_have_come: impl FnOnce()) -> Result<()> {
         self.rt.ams.quiescing.store(true, SeqCst);
-        let still = self.count_until_still(call).await;
+        let still = self.count_until_still(call, all_have_come).await;
         // From here on, a message can only come from a PE that has finished this call.
         self.rt.ams.quiescing.store(false, SeqCst);
         still?;
@@ -20,11 +30,12 @@ impl Turn<'_> {
 
     /// Sums the PEs' counts of work created and finished until two rounds in a row find the same number four times.
     /// The counts only grow, so there was a moment between those rounds at which nothing was under way.
-    async fn count_until_still(&mut self, call: Call) -> Result<()> {
+    async fn count_until_still(&mut self, call: Call, all_have_come: impl FnOnce()) -> Result<()> {
         let (rt, mut last) = (self.rt, None);
         // A PE that is in another collective should hear of the mismatch without waiting for this one's tasks.
         rt.flush_all()?;
         self.agree(call).await?;
+        all_have_come();
         let began = rt.transport.now();
         loop {
             rt.flush_all()?;

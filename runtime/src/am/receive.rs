@@ -7,7 +7,7 @@ use lamellae_core::{Lane, Pe};
 
 use super::handler::Run;
 use super::table;
-use super::wire::{CALL, Header, REPLY, STAGED, TABLE, handler_of, take_run};
+use super::wire::{CALL, Header, REPLY, TABLE, handler_of, take_run};
 use crate::Error;
 use crate::error::ThinResult;
 use crate::objects::Imports;
@@ -21,6 +21,9 @@ const READY_TASKS: usize = 1024;
 /// A PE is congested when this many handlers are suspended, or when its handlers have staged this many bytes.
 const LIVE_TASKS: usize = 1 << 16;
 const STAGED_BYTES: usize = 8 << 20;
+
+/// Frames are taken as by a congested PE while those that wait for their turn cost more than this.
+const HELD_BYTES: usize = 32 << 20;
 
 /// When a congested PE last took a frame: how many messages had left its backlog, and the time in nanoseconds.
 #[derive(Default)]
@@ -72,35 +75,53 @@ impl Runtime {
         earned
     }
 
+    /// Whether a frame that arrived now would be taken at once.
+    pub(crate) fn takes_frames(&self) -> bool {
+        !(self.is_congested() || self.ams.inbox.is_running() || self.ams.inbox.held() > HELD_BYTES)
+    }
+
+    /// Whether messages wait here, to be started when no event may say so.
+    pub(crate) fn holds_messages(&self) -> bool {
+        self.ams.inbox.held() > 0 || !self.ams.line.is_empty()
+    }
+
     /// Handles one frame, if one has arrived and this PE can take it.
     #[inline]
     pub(crate) fn receive_frame(&self) -> ThinResult<bool> {
+        let inbox = &self.ams.inbox;
+        let Some(mut queues) = inbox.queues.try_claim() else { return Ok(false) };
+        if !self.ams.line.is_empty() && self.advance_line()? {
+            return Ok(true);
+        }
         let is_busy = self.tasks.ready() >= READY_TASKS;
-        if (is_busy || self.is_congested()) && !self.has_earned_a_frame(is_busy) {
+        let is_throttled = is_busy || self.is_congested();
+        if is_throttled && !self.has_earned_a_frame(is_busy) {
             return Ok(false);
         }
-        if self.has_arrivals()
-            && let Some(arrival) = self.take_arrival(false)
-        {
-            return self.run_parcel(arrival).map(|()| true);
+        if inbox.held() > 0 {
+            if self.run_held_frame(&mut queues)? {
+                return Ok(true);
+            }
+            if inbox.held() > HELD_BYTES && !is_throttled && !self.has_earned_a_frame(false) {
+                return Ok(false);
+            }
         }
         let mut handled = Ok(());
-        let received =
-            self.post.context.try_receive(Lane::Bulk, &mut |from, frame| handled = self.open_frame(from, frame))?;
+        let mut accept = |from, message: &[u8]| handled = self.accept_frame(&mut queues, from, message);
+        let received = self.post.context.try_receive(Lane::Bulk, &mut accept)?;
         handled.map(|()| received)
     }
 
-    fn open_frame(&self, from: Pe, frame: &[u8]) -> ThinResult<()> {
-        if let (STAGED, _, notice) = take_run(&mut { frame })? {
-            return self.receive_notice(from, None, notice)?.map_or(Ok(()), |arrival| self.run_parcel(arrival));
-        }
-        self.run_frame(from, frame).map(|()| self.engine.finish_work())
+    #[inline]
+    pub(super) fn run_eager(&self, from: Pe, frame: &[u8]) -> ThinResult<()> {
+        self.ams.inbox.running(|| self.run_frame(from, frame)).map(|()| self.engine.finish_work())
     }
 
     #[inline(never)]
-    fn run_parcel(&self, arrival: Arrival) -> ThinResult<()> {
+    pub(super) fn run_parcel(&self, arrival: Arrival) -> ThinResult<()> {
         let from = arrival.sender();
-        arrival.read(self, |frame| self.run_frame(from, frame)).map(|()| self.engine.finish_work())
+        let run = |frame: &[u8]| self.ams.inbox.running(|| self.run_frame(from, frame));
+        arrival.read(self, run).map(|()| self.engine.finish_work())
     }
 
     #[inline]
@@ -126,7 +147,7 @@ impl Runtime {
 
 #[cfg(test)]
 mod tests {
-    use super::super::wire::{SEND, tag};
+    use super::super::wire::{SEND, STAGED, tag};
     use super::*;
 
     fn run(tag: u32, count: u32, len: u32, records: &[u8]) -> Vec<u8> {

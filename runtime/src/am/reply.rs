@@ -9,7 +9,7 @@ use super::Am;
 use super::wire::{FAULT, REPLY};
 use crate::error::ThinResult;
 use crate::runtime::Runtime;
-use crate::{Error, Result};
+use crate::{Error, Result, Wire};
 
 /// Who waits for a handler's output.
 #[derive(Clone, Copy)]
@@ -64,14 +64,16 @@ impl Runtime {
     }
 
     #[inline]
-    fn reply<T: Serialize>(&self, Caller { pe, ticket, is_last }: Caller, output: &T) -> ThinResult<()> {
+    fn reply<T: Wire>(&self, Caller { pe, ticket, is_last }: Caller, output: &T) -> ThinResult<()> {
         if is_last { self.emit_now(pe, REPLY, ticket, output) } else { self.emit(pe, REPLY, Some((ticket, 0)), output) }
     }
 
     #[cold]
     fn answer_fault(&self, caller: Option<Caller>, fault: Fault, handler: &str) -> ThinResult<()> {
         match caller {
-            Some(Caller { pe, ticket, .. }) => self.emit(pe, REPLY, Some((ticket, FAULT)), &(fault, handler)),
+            Some(Caller { pe, ticket, .. }) => {
+                self.emit(pe, REPLY, Some((ticket, FAULT)), &(fault, handler.to_owned()))
+            }
             None => Err(fault.into_error(self.me, handler).into()),
         }
     }

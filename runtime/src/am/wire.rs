@@ -1,4 +1,4 @@
-//! The layout of a frame: what one message on the bulk lane holds.
+//! The layout of a frame: what one message on the bulk lane holds, after its [`Sequence`] number.
 //!
 //! A frame is a series of *runs*. Each has a [`Header`] and then records of one kind for one handler:
 //!
@@ -13,6 +13,9 @@
 use crate::Error;
 use crate::codec::{take, take_slice};
 use crate::error::ThinResult;
+
+/// Counts the frames from one PE to another, and wraps round.
+pub(crate) type Sequence = u32;
 
 /// A run's tag, its count of records, and their length in bytes.
 pub(super) type Header = [u32; 3];

@@ -10,7 +10,7 @@ use super::{Array, Mode, Writable};
 use crate::gate::{Hold, Scope};
 use crate::progress::{Inside, Place};
 use crate::region::Access;
-use crate::team::{Call, Turn, spawn_collective};
+use crate::team::{Call, Turn, pairwise, spawn_collective};
 use crate::{DistributedLockGuard, Element, Op, Pending, Result};
 
 /// An `Option` that collectives can carry.
@@ -104,8 +104,7 @@ impl Turn<'_> {
     async fn reduce_array<T: Element, O: Op<T>>(&mut self, view: &View<T>, op: O) -> Result<Option<T>> {
         let call = view.call("reduce").by::<O>();
         let _lock = self.enter(call, view, Access::Read).await?;
-        let fold = |own: &[T]| own.iter().copied().reduce(|left, right| op.combine(left, right));
-        let mine = view.with_own(view.part(self.team.my_pe()), fold).await?;
+        let mine = view.with_own(view.part(self.team.my_pe()), |own| pairwise::fold(own, &op)).await?;
         self.reduce_present(call, mine, op).await
     }
 
@@ -120,12 +119,9 @@ impl Turn<'_> {
         let call = view.call("scan").by::<O>();
         let _lock = self.enter(call, view, Access::Write).await?;
         let (start, mut values) = self.read_share(view).await?;
-        let total = values.iter().copied().reduce(|left, right| op.combine(left, right));
+        let total = pairwise::fold(&values, &op);
         let before = self.exclusive_scan([Maybe::new(total)], Present(op.clone())).await?;
-        let mut sum = before.and_then(|[before]| before.get());
-        for value in &mut values {
-            *value = *sum.insert(sum.map_or(*value, |sum| op.combine(sum, *value)));
-        }
+        pairwise::scan(&mut values, before.and_then(|[before]| before.get()), &op);
         view.write(start, &values).await?;
         self.agree(call).await
     }
@@ -135,7 +131,7 @@ impl Turn<'_> {
 /// calls did.
 impl<T: Element, M: Mode> Array<T, M> {
     /// Combines all the elements with `op`, such as [`Sum`](crate::Sum) or a closure, and gives every PE the result;
-    /// `None` if there are no elements. Collective.
+    /// `None` if there are no elements. Floating-point numbers are summed pairwise. Collective.
     #[doc(alias = "sum")]
     #[track_caller]
     pub fn reduce<O: Op<T>>(&self, op: O) -> Result<Option<T>> {
@@ -145,7 +141,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// Starts a [`reduce`](Self::reduce).
     #[track_caller]
     pub fn reduce_async<O: Op<T> + Send>(&self, op: O) -> Pending<Option<T>> {
-        let array = self.clone();
+        let array = self.unmarked();
         spawn_collective!(self.team(), |turn| turn.reduce_array(&array.into_view(), op))
     }
 }
@@ -163,7 +159,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Starts a [`scan`](Self::scan).
     #[track_caller]
     pub fn scan_async<O: Op<T> + Clone + Send>(&self, op: O) -> Pending<()> {
-        let array = self.clone();
+        let array = self.unmarked();
         spawn_collective!(self.team(), |turn| turn.scan_array(&array.into_view(), op))
     }
 

@@ -48,7 +48,7 @@ impl<T: Element> View<T> {
     #[inline]
     #[track_caller]
     fn update_async<U: Update<T, Operand: Element>>(&self, index: usize, operand: U::Operand) -> Pending<T> {
-        Pending::start(|| {
+        Pending::start(self.rt(), || {
             let (pe, offset) = self.admit::<U>(index, &operand)?;
             let old = self.try_update::<U>(pe, offset, operand).transpose();
             Ok(old.map_or_else(|| self.ask::<U>(pe, offset, operand), |old| Pending::finished(self.rt(), old)))
@@ -60,9 +60,10 @@ impl<T: Element> View<T> {
     fn ask<U: Update<T, Operand: Element>>(&self, pe: usize, offset: usize, operand: U::Operand) -> Pending<T> {
         let submit =
             move |view: &Self| view.submit::<U, true>(pe, &[offset], &[operand]).map(view.rt(), |old| old.0[0]);
-        if self.rules != Rules::GloballyLocked {
+        if self.rules != Rules::GloballyLocked && self.lock.is_none() {
             return submit(self);
         }
+        // The task has the team's lock until the owner has answered, be it its own or that of a guard.
         let view = self.clone();
         Pending::begin(self.rt(), async move {
             let _lock = view.lock(access::<U>()).await?;

@@ -15,7 +15,7 @@ use super::collective::share;
 use super::{Array, Layout, Mode};
 use crate::progress::Patience;
 use crate::region::Access;
-use crate::team::{Call, Turn};
+use crate::team::{Call, pairwise};
 use crate::{Element, Error, Op, Result, Sum, Team};
 
 /// How many elements go through the stages together, and how many futures run at once.
@@ -157,7 +157,7 @@ impl<I> Iter<'_, I> {
     #[track_caller]
     fn drain<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
         let (rt, call, next) = (&self.team.rt, self.call, AtomicUsize::new(0));
-        self.team.run(call.name, async |turn| turn.settle(call, (self.check)()).await)?;
+        self.team.run(call.name, async |turn| turn.settle(call, "the iteration", (self.check)()).await)?;
         let work = || {
             let mut state = S::default();
             let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));
@@ -177,7 +177,7 @@ impl<I> Iter<'_, I> {
             };
             [mine].into_iter().chain(helpers.into_iter().map(join).collect::<Vec<_>>()).collect::<Result<Vec<_>>>()
         });
-        self.team.run(call.name, async |turn| turn.settle(call, states).await)
+        self.team.run(call.name, async |turn| turn.settle(call, "the iteration", states).await)
     }
 
     /// Calls `visit` on every item, in no particular order, and returns when every PE has done so.
@@ -221,15 +221,17 @@ impl<I> Iter<'_, I> {
 }
 
 impl<I: Element> Iter<'_, I> {
-    /// Combines all the items, in no particular order, and gives every PE the result; `None` if there are no items.
+    /// Combines all the items, and gives every PE the result; `None` if there are no items. They are combined pairwise, in
+    /// an order that does not depend on the threads, so floating-point sums are accurate and repeat exactly.
     #[track_caller]
     pub fn reduce<O: Op<I>>(self, op: O) -> Result<Option<I>> {
-        let combine = |left, right| op.combine(left, right);
-        let totals = self.drain(|total: &mut Option<I>, items| {
-            *total = total.take().into_iter().chain(items.values).reduce(combine);
+        let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values }| {
+            totals.extend(indices.first().copied().zip(pairwise::fold(&values, &op)));
             Ok(())
         })?;
-        let mine = totals.into_iter().flatten().reduce(combine);
+        let mut totals = totals.concat();
+        totals.sort_unstable_by_key(|&(index, _)| index);
+        let mine = pairwise::fold(&Vec::from_iter(totals.into_iter().map(|(_, total)| total)), &op);
         self.team.run("reduce", async |turn| turn.reduce_present(self.call.by::<O>(), mine, op).await)
     }
 
@@ -256,17 +258,6 @@ impl<I: Element> Iter<'_, I> {
         let array = team.array(team.all_reduce(mine.len(), Sum)?, layout)?;
         array.put(team.exclusive_scan(mine.len(), Sum)?.unwrap_or(0), &mine)?;
         team.sync().map(|()| array)
-    }
-}
-
-impl Turn<'_> {
-    /// Meets, and fails on every PE if `outcome` is a failure on any.
-    async fn settle<R>(&mut self, call: Call, outcome: Result<R>) -> Result<R> {
-        let mut first = [if outcome.is_err() { self.team.my_pe() } else { usize::MAX }];
-        self.all_reduce_slice(call, None, &mut first, &crate::Min).await?;
-        let [pe @ ..usize::MAX] = first else { return outcome };
-        let cause: String = self.share(call, pe, outcome.as_ref().err().map(Error::to_string)).await?;
-        outcome.and(Err(Error::InvalidArgument(format!("the iteration failed on PE {pe} of the team: {cause}"))))
     }
 }
 

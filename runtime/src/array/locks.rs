@@ -1,24 +1,25 @@
 //! This PE's part as a slice, and the guards that some modes need for that.
 
-use std::fmt;
-use std::ops::Deref;
+use std::sync::Arc;
 
 use super::shard::View;
-use super::{Array, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, Unchecked};
-use crate::gate::{Guarded, Hold, Scope};
-use crate::region::Access;
+use super::{Array, LocalLock, ReadLocked, ReadOnly, Unchecked};
+use crate::gate::{Guarded, Scope};
 use crate::{Element, Pending, ReadGuard, Result, WriteGuard};
 
 impl<T: Element> View<T> {
     fn own(&self) -> *mut [T] {
         self.shard.own(self.part(self.team().my_pe()))
     }
+}
 
+impl<T: Element, M> Array<T, M> {
     /// # Safety
     /// The rules must be ones under which everything takes the owner's lock.
     unsafe fn guarded(&self) -> Guarded<[T]> {
+        let team_lock = self.view.lock.clone().map(|lock| Arc::new((lock, self.mark.clone())) as _);
         // SAFETY: the caller's promise; and the rules cannot change while there is a handle to the shard.
-        unsafe { Guarded::new(self.gate(), Scope::Local, self.own()) }
+        unsafe { Guarded::new(self.view.gate(), Scope::Local, self.view.own()) }.within(team_lock)
     }
 }
 
@@ -68,14 +69,14 @@ macro_rules! local_guards {
             #[track_caller]
             pub fn $name(&self) -> Result<$guard<[T]>> {
                 // SAFETY: this mode has such rules.
-                unsafe { self.view.guarded() }.$take(stringify!($name))
+                unsafe { self.guarded() }.$take(stringify!($name))
             }
 
             #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), ").")]
             #[track_caller]
             pub fn $name_async(&self) -> Pending<$guard<[T]>> {
                 // SAFETY: this mode has such rules.
-                unsafe { self.view.guarded() }.$start()
+                unsafe { self.guarded() }.$start()
             }
         }
 
@@ -93,66 +94,4 @@ local_guards! {
     LocalLock =>
     /// This PE's elements, to change. Every other operation on them waits for the guard.
     write_local, write_local_async = write, write_async -> WriteGuard
-}
-
-/// The holding of the lock of a [`GlobalLock`] array. It dereferences to the array in a mode that does not take that
-/// lock again. A clone or sub-array of that, or an `_async` call on it, is not covered by the lock once the guard has gone.
-#[must_use = "the lock is released when this is dropped"]
-pub struct GlobalGuard<T, M> {
-    array: Array<T, M>,
-    _hold: Hold,
-}
-
-impl<T, M> Deref for GlobalGuard<T, M> {
-    type Target = Array<T, M>;
-
-    fn deref(&self) -> &Array<T, M> {
-        &self.array
-    }
-}
-
-impl<T, M> fmt::Debug for GlobalGuard<T, M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("GlobalGuard").field(&self.array).finish()
-    }
-}
-
-/// Holding the team's lock over several calls. It covers the whole array, and is fair. While a thread has a guard from a
-/// blocking call, its blocking calls on the same array must go through the guard.
-impl<T: Element> Array<T, GlobalLock> {
-    /// Waits until no PE is writing, and keeps writers out.
-    #[track_caller]
-    pub fn read(&self) -> Result<GlobalGuard<T, ReadLocked>> {
-        self.take("read", Access::Read)
-    }
-
-    /// Starts a [`read`](Self::read).
-    #[track_caller]
-    pub fn read_async(&self) -> Pending<GlobalGuard<T, ReadLocked>> {
-        self.start(Access::Read)
-    }
-
-    /// Waits until no PE is reading or writing, and keeps all others out.
-    #[track_caller]
-    pub fn write(&self) -> Result<GlobalGuard<T, LocalLock>> {
-        self.take("write", Access::Write)
-    }
-
-    /// Starts a [`write`](Self::write).
-    #[track_caller]
-    pub fn write_async(&self) -> Pending<GlobalGuard<T, LocalLock>> {
-        self.start(Access::Write)
-    }
-
-    #[track_caller]
-    fn take<M: Mode>(&self, call: &'static str, access: Access) -> Result<GlobalGuard<T, M>> {
-        Hold::take(&self.view.gate(), call, Scope::Global, access)
-            .map(|_hold| GlobalGuard { array: self.as_mode(), _hold })
-    }
-
-    #[track_caller]
-    fn start<M: Mode>(&self, access: Access) -> Pending<GlobalGuard<T, M>> {
-        let array = self.as_mode();
-        Hold::start(self.view.gate(), Scope::Global, access, |_hold| GlobalGuard { array, _hold })
-    }
 }

@@ -23,6 +23,7 @@ mod collective;
 mod counts;
 mod deck;
 mod elements;
+mod global;
 mod intake;
 mod iter;
 mod layout;
@@ -38,16 +39,19 @@ mod values;
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
 
+pub use global::GlobalGuard;
+use global::{Borrowed, TeamLock};
 pub use iter::Iter;
 pub use layout::Layout;
-pub use locks::GlobalGuard;
 pub use mode::{Atomic, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, SafeMode, Unchecked, Writable};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use shard::{Shard, View};
 pub use values::Values;
 
+use crate::gate::Mark;
 use crate::objects::Handle;
 use crate::region::sub_range;
 use crate::team::{Private, collective};
@@ -63,6 +67,8 @@ use crate::{Element, Result, Team};
 #[must_use]
 pub struct Array<T, M = Atomic> {
     view: View<T>,
+    /// If this came from a guard that a thread blocked for, it keeps that thread from waiting for the lock again.
+    mark: Option<Arc<Mark>>,
     mode: PhantomData<fn() -> M>,
 }
 
@@ -76,12 +82,26 @@ impl Team {
 impl<T: Element, M: Mode> Array<T, M> {
     fn new(shard: Handle<Shard<T>>, start: usize, len: usize) -> Self {
         shard.count_handle(1);
-        Self { view: View { shard, start, len, rules: M::rules(Private) }, mode: PhantomData }
+        Self { view: View { shard, start, len, rules: M::rules(Private), lock: None }, mark: None, mode: PhantomData }
     }
 
     /// Another handle to the same elements, in the mode `N`.
     fn as_mode<N: Mode>(&self) -> Array<T, N> {
-        Array::new(self.view.shard.clone(), self.view.start, self.view.len)
+        self.derive(0..self.view.len)
+    }
+
+    /// Another handle to some of the elements. It keeps the lock that this one does.
+    fn derive<N: Mode>(&self, range: Range<usize>) -> Array<T, N> {
+        let mut array = Array::new(self.view.shard.clone(), self.view.start + range.start, range.len());
+        (array.view.lock, array.mark) = (self.view.lock.clone(), self.mark.clone());
+        array
+    }
+
+    /// A clone for a task. That lets go of the lock by itself, so this thread may wait for it.
+    fn unmarked(&self) -> Self {
+        let mut array = self.clone();
+        array.mark = None;
+        array
     }
 
     /// Stops counting as one of the program's handles. A collective does so only once it has the team's turn, because a
@@ -109,8 +129,7 @@ impl<T: Element, M: Mode> Array<T, M> {
 
     /// A handle to some of the elements, which it numbers from 0. They stay where they are.
     pub fn sub_array(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let range = sub_range(range, self.view.len)?;
-        Ok(Self::new(self.view.shard.clone(), self.view.start + range.start, range.len()))
+        Ok(self.derive(sub_range(range, self.view.len)?))
     }
 
     /// The PE that has the element at `index`, and its position in that PE's slice; `None` if there is no such element.
@@ -141,17 +160,22 @@ impl<T, M> Drop for Array<T, M> {
 
 impl<T, M> Serialize for Array<T, M> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (&self.view.shard, self.view.start, self.view.len).serialize(serializer)
+        let View { shard, start, len, lock, .. } = &self.view;
+        let lent = lock.as_ref().map(|lock| TeamLock::lend(lock, &shard.gate.team().rt));
+        (shard, start, len, lent).serialize(serializer)
     }
 }
 
 impl<'de, T: Element, M: Mode> Deserialize<'de> for Array<T, M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (shard, start, len) = <(Handle<Shard<T>>, usize, usize)>::deserialize(deserializer)?;
+        let (shard, start, len, lock) =
+            <(Handle<Shard<T>>, usize, usize, Option<Borrowed>)>::deserialize(deserializer)?;
         if !shard.allows(M::rules(Private)) || start > shard.len || len > shard.len - start {
             return Err(de::Error::custom("the handle is not to an array of this mode and length"));
         }
-        Ok(Self::new(shard, start, len))
+        let mut array = Self::new(shard, start, len);
+        array.view.lock = lock.map(|Borrowed(lock)| lock);
+        Ok(array)
     }
 }
 

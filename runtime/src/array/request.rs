@@ -132,7 +132,7 @@ impl<T: Element> View<T> {
         operands: &[U::Operand],
     ) -> Pending<Plain<T>> {
         let (team, one_sided) = (self.team(), self.is_one_sided::<U>());
-        Pending::start(|| {
+        Pending::start(&team.rt, || {
             if (one_sided || pe == team.my_pe() || offsets.len() <= FEW)
                 && let Some(reach) = self.reach(pe, access::<U>(), one_sided)?
             {

@@ -1,9 +1,11 @@
 //! One PE's state of an array, and a window on the whole that knows nothing of the mode's type.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicIsize, AtomicU8};
 
+use super::global::TeamLock;
 use super::layout::Spread;
 use super::mode::Rules;
 use super::{Array, Layout};
@@ -101,11 +103,13 @@ pub(super) struct View<T> {
     pub(super) start: usize,
     pub(super) len: usize,
     pub(super) rules: Rules,
+    /// The team's lock, if this came from a guard.
+    pub(super) lock: Option<Arc<TeamLock>>,
 }
 
 impl<T> Clone for View<T> {
     fn clone(&self) -> Self {
-        Self { shard: self.shard.clone(), ..*self }
+        Self { shard: self.shard.clone(), lock: self.lock.clone(), ..*self }
     }
 }
 

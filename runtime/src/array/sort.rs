@@ -142,7 +142,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Starts a [`sort_by`](Self::sort_by).
     #[track_caller]
     pub fn sort_by_async(&self, compare: impl Fn(&T, &T) -> Ordering + Send + Sync + 'static) -> Pending<()> {
-        let array = self.clone();
+        let array = self.unmarked();
         spawn_collective!(self.team(), |turn| turn.sort(&array.into_view(), compare))
     }
 }

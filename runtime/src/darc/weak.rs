@@ -65,10 +65,10 @@ impl<T: Send + Sync + 'static> WeakDarc<T> {
     #[track_caller]
     pub fn upgrade_async(&self, world: &World) -> Pending<Option<Darc<T>>> {
         if !std::ptr::eq(self.job.as_ptr(), &*world.rt.engine) {
-            return Pending::ready(Err(Error::Closed));
+            return Pending::finished(&world.rt, Err(Error::Closed));
         }
         match Handle::find(&world.rt.objects, self.id) {
-            Some(handle) => Pending::ready(Ok(Some(Darc(handle)))),
+            Some(handle) => Pending::ready(Some(Darc(handle))),
             None => world.call_async(self.root, Upgrade(self.clone())),
         }
     }

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::{Gate, Pass, Scope};
-use crate::mutex::thread_mark;
 use crate::objects::Handle;
+use crate::progress::thread_mark;
 use crate::region::Access;
 use crate::{DistributedLockGuard, Pending, Result};
 
@@ -16,8 +17,12 @@ pub(crate) struct Hold {
     access: Access,
     /// `None` if it is this PE's lock that is held.
     global: Option<DistributedLockGuard>,
-    mark: Option<Mark>,
+    pub(crate) mark: Option<Mark>,
+    _outer: Outer,
 }
+
+/// Keeps another lock held, under which this one was taken.
+pub(crate) type Outer = Option<Arc<dyn Send + Sync>>;
 
 /// While this lives, the thread that made it may not block on one of a gate's locks.
 pub(crate) struct Mark(Handle<Gate>, (usize, Scope));
@@ -41,7 +46,12 @@ impl Hold {
     /// The lock must have been taken.
     fn new(gate: Handle<Gate>, access: Access, global: Option<DistributedLockGuard>) -> Self {
         gate.holds.fetch_add(1, Relaxed);
-        Self { gate, access, global, mark: None }
+        Self { gate, access, global, mark: None, _outer: None }
+    }
+
+    fn within(mut self, outer: Outer) -> Self {
+        self._outer = outer;
+        self
     }
 
     async fn acquire(gate: Handle<Gate>, scope: Scope, access: Access) -> Result<Self> {
@@ -74,7 +84,7 @@ impl Hold {
     ) -> Pending<G> {
         let is_free = |gate: &Gate| gate.try_pass(gate.team().my_pe(), access).ok().flatten().map(std::mem::forget);
         if scope == Scope::Local && is_free(&gate).is_some() {
-            return Pending::ready(Ok(guard(Self::new(gate, access, None))));
+            return Pending::ready(guard(Self::new(gate, access, None)));
         }
         Pending::begin(&gate.team().rt.clone(), async move { Self::acquire(gate, scope, access).await.map(guard) })
     }
@@ -101,6 +111,7 @@ pub(crate) struct Guarded<T: ?Sized> {
     gate: Handle<Gate>,
     scope: Scope,
     value: Target<T>,
+    outer: Outer,
 }
 
 /// Invariant in `T`, as a mutable reference is.
@@ -116,29 +127,36 @@ impl<T: ?Sized + Send + Sync + 'static> Guarded<T> {
     /// `value` must be valid while the gate's object has a handle. Meanwhile it may be read only under the lock of
     /// `scope`, and written only under its write side.
     pub(crate) unsafe fn new(gate: Handle<Gate>, scope: Scope, value: *mut T) -> Self {
-        Self { gate, scope, value: Target(value) }
+        Self { gate, scope, value: Target(value), outer: None }
+    }
+
+    /// Has the guard keep `outer` too.
+    pub(crate) fn within(self, outer: Outer) -> Self {
+        Self { outer, ..self }
     }
 
     #[track_caller]
     pub(crate) fn read(self, call: &'static str) -> Result<ReadGuard<T>> {
-        Hold::take(&self.gate, call, self.scope, Access::Read).map(|_hold| ReadGuard { value: self.value, _hold })
+        Hold::take(&self.gate, call, self.scope, Access::Read)
+            .map(|hold| ReadGuard { value: self.value, _hold: hold.within(self.outer) })
     }
 
     #[track_caller]
     pub(crate) fn read_async(self) -> Pending<ReadGuard<T>> {
-        let Self { gate, scope, value } = self;
-        Hold::start(gate, scope, Access::Read, |_hold| ReadGuard { value, _hold })
+        let Self { gate, scope, value, outer } = self;
+        Hold::start(gate, scope, Access::Read, |hold| ReadGuard { value, _hold: hold.within(outer) })
     }
 
     #[track_caller]
     pub(crate) fn write(self, call: &'static str) -> Result<WriteGuard<T>> {
-        Hold::take(&self.gate, call, self.scope, Access::Write).map(|_hold| WriteGuard { value: self.value, _hold })
+        Hold::take(&self.gate, call, self.scope, Access::Write)
+            .map(|hold| WriteGuard { value: self.value, _hold: hold.within(self.outer) })
     }
 
     #[track_caller]
     pub(crate) fn write_async(self) -> Pending<WriteGuard<T>> {
-        let Self { gate, scope, value } = self;
-        Hold::start(gate, scope, Access::Write, |_hold| WriteGuard { value, _hold })
+        let Self { gate, scope, value, outer } = self;
+        Hold::start(gate, scope, Access::Write, |hold| WriteGuard { value, _hold: hold.within(outer) })
     }
 }
 

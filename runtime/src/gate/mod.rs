@@ -12,8 +12,7 @@ pub(crate) use guard::{Guarded, Hold, Mark};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
-use crate::mutex::thread_mark;
-use crate::progress::{Cue, check_may_wait};
+use crate::progress::{Cue, check_may_wait, thread_mark};
 use crate::region::Access;
 use crate::team::Turn;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};

@@ -1,13 +1,13 @@
 //! Allocating a device region, and finding the way to each part of it.
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::region::{DeviceBlock, DeviceRegion};
 use super::relay::Relay;
+use crate::digest::type_digest;
 use crate::region::layout;
-use crate::team::{Call, Turn, spawn_collective, type_digest};
-use crate::{Element, Error, LogLevel, Or, Pending, Result, Team};
+use crate::team::{Call, Turn, spawn_collective};
+use crate::{Element, Error, LogLevel, Or, Pending, Result, Team, Wire};
 
 /// A dropped region is free once its repayments have reached the root, and the importers have heard back and closed. Each
 /// failed attempt takes it a step further.
@@ -75,7 +75,7 @@ impl Turn<'_> {
     }
 
     /// Gives every PE the value of every PE, or else the first PE's error.
-    async fn all_or_none<V: Serialize + DeserializeOwned>(&mut self, mine: Result<V, &Error>) -> Result<Vec<V>> {
+    async fn all_or_none<V: Wire>(&mut self, mine: Result<V, &Error>) -> Result<Vec<V>> {
         let offer = mine.map_err(|error| match error {
             Error::OutOfMemory { requested, detail, .. } => Refusal(Some(*requested), detail.clone()),
             Error::Gpu { detail, .. } => Refusal(None, detail.clone()),

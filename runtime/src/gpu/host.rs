@@ -23,7 +23,7 @@ impl<T: Element> Part<'_, T> {
 
     /// Starts a [`put_from`](Self::put_from). The elements have been read from the device when this returns.
     pub fn put_from_async(self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
-        Pending::start(|| {
+        Pending::start(&source.team().rt, || {
             let put = self.put_async(index, source.local().to_vec()?);
             Ok(Pending::watch(&source.team().rt, async { put.await.map(drop) }))
         })
@@ -39,7 +39,7 @@ impl<T: Element> Part<'_, T> {
 
     /// Starts a [`get_into`](Self::get_into).
     pub fn get_into_async(self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
-        Pending::start(|| {
+        Pending::start(&target.team().rt, || {
             let (rt, stream, mut got) = (target.team().rt.clone(), self.stream_of(&target.team().rt)?.id, None);
             // SAFETY: the vector goes to a piece, which is dropped early only after the transport has let go of it.
             let buffer = unsafe { self.start_get(index, target.len(), &mut got) }?;

@@ -138,7 +138,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
 
     /// Starts a [`put`](Self::put), and gives `source` back when it is reusable.
     pub fn put_async(self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
-        Pending::ready(self.put(index, &source).map(|()| source))
+        Pending::finished(self.rt(), self.put(index, &source).map(|()| source))
     }
 
     /// [Puts](Self::put) one element.
@@ -155,7 +155,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
 
     /// Starts to [get](Self::get) `len` elements from `index` on.
     pub fn get_async(self, index: usize, len: usize) -> Pending<Vec<T>> {
-        Pending::start(|| {
+        Pending::start(self.rt(), || {
             let mut target: Vec<T> = self.place(index, len).map(|_| bytemuck::zeroed_vec(len))?;
             let plan = self.plan(Direction::Get, index, Address::Host(target.as_mut_ptr().cast()), len)?;
             // SAFETY: the vector's elements do not move with it.
@@ -184,7 +184,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
     /// Starts a [`put_from`](Self::put_from), which is done when `source` is reusable.
     pub fn put_from_async(self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
         // SAFETY: a region is not freed before this PE has completed its transfers.
-        Pending::start(|| unsafe { self.plan_with(Direction::Put, index, source)?.spawn(()) })
+        Pending::start(self.rt(), || unsafe { self.plan_with(Direction::Put, index, source)?.spawn(()) })
     }
 
     /// Fills this PE's part of `target` with the elements from `index` on; take a sub-region for fewer. The two must not
@@ -196,7 +196,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
     /// Starts a [`get_into`](Self::get_into).
     pub fn get_into_async(self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
         // SAFETY: a region is not freed before this PE has completed its transfers.
-        Pending::start(|| unsafe { self.plan_with(Direction::Get, index, target)?.spawn(()) })
+        Pending::start(self.rt(), || unsafe { self.plan_with(Direction::Get, index, target)?.spawn(()) })
     }
 
     fn copy(self, call: &'static str, direction: Direction, index: usize, local: &DeviceRegion<T>) -> Result<()> {

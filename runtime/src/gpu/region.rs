@@ -11,9 +11,9 @@ use lamellae_gpu::{DeviceHeap, DevicePtr};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{DevicePart, refusal};
+use crate::digest::type_digest;
 use crate::objects::Handle;
 use crate::region::sub_range;
-use crate::team::type_digest;
 use crate::{Element, Result, Team};
 
 /// One PE's record of a device region. It is dropped when no PE has a handle or a transfer in flight, or else after the

@@ -1,22 +1,28 @@
 //! The launcher: starts the PEs of a job on this host, and ends them all if one fails.
 
 mod cli;
+mod input;
+mod lines;
 mod output;
+mod relay;
 mod server;
 mod spawn;
 
+use std::io;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Command, ExitStatus};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 pub use cli::launcher_main;
-use output::{Output, Stream};
-use rustix::process::{Pid, Signal, kill_process};
+use input::FirstPe;
+use output::Output;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use server::Server;
 use signal_hook::consts::{SIGINT, SIGTERM};
+use spawn::Seat;
 
 use crate::{Error, Result};
 
@@ -35,56 +41,98 @@ enum Event {
     /// The job must end with this status and message.
     Failed(u8, String),
     Signalled(i32),
+    /// All of the standard error, or of the standard output, has been passed on.
+    Relayed {
+        is_errors: bool,
+    },
 }
 
 struct Member {
-    child: Child,
+    pid: Pid,
     joined: bool,
     finished: bool,
+    /// Once it has been reaped.
     exit: Option<ExitStatus>,
 }
 
-/// Runs this program again as `pes` PEs, and returns the job's exit status.
-pub(crate) fn run_self(pes: usize) -> Result<u8> {
+impl Member {
+    fn reap(&mut self) -> ExitStatus {
+        let status = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
+        *self.exit.insert(ExitStatus::from_raw(status.ok().flatten().map_or(1 << 8, |(_, status)| status.as_raw())))
+    }
+}
+
+/// How a job ended.
+struct Ending {
+    status: u8,
+    /// The message, if it was cut short.
+    cause: Option<String>,
+    is_signalled: bool,
+}
+
+impl Ending {
+    fn failed(status: u8, cause: String) -> Self {
+        Self { status, cause: Some(cause), is_signalled: false }
+    }
+
+    fn signalled(signal: i32) -> Self {
+        let cause = format!("lamellae: the job was ended by {}", signal_name(signal));
+        Self { is_signalled: true, ..Self::failed(128 + signal as u8, cause) }
+    }
+}
+
+/// Runs this program as `pes` PEs, and exits with the job's status. It returns `Ok` only in a fork that is to be PE 0.
+pub(crate) fn run_self(pes: usize) -> Result<()> {
     // The link stays good when the file has been replaced, but would give the processes the name "exe".
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
-    run(pes, || {
+    let command = || {
         let (mut command, mut arguments) = (Command::new(&program), std::env::args_os());
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
         command
-    })
+    };
+    launch(pes, command, input::prepare()?)?.map_or(Ok(()), |status| std::process::exit(status.into()))
 }
 
 /// Runs `pes` copies of `command`, and returns the job's exit status.
 fn run(pes: usize, command: impl Fn() -> Command) -> Result<u8> {
+    Ok(launch(pes, command, FirstPe::Restarts)?.expect("no PE is a fork"))
+}
+
+/// Returns the job's exit status, or `None` in a PE that is a fork.
+fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
     let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::random_u64()?), pes));
-    let (output, (events, inbox)) = (Arc::<Output>::default(), channel());
-    let (mut members, mut pumps, forward) = (Vec::new(), Vec::new(), events.clone());
-    let mut start = || {
-        let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-        let forward = forward.clone();
-        spawn::thread(move || signals.forever().try_for_each(|signal| forward.send(Event::Signalled(signal))))?;
+    let (mut members, (events, inbox)) = (Vec::new(), channel());
+    let mut start = || -> io::Result<_> {
+        let mut output = Output::new()?;
         for pe in 0..pes {
-            let mut command = command();
-            command.env_remove("LAMELLAE_PES");
-            let (child, socket) = spawn::start(command, pe, pes)?;
-            let member = members.push_mut(Member { child, joined: false, finished: false, exit: None });
-            pumps.extend(spawn::watch((&mut member.child, socket), pe, &server, &output, &events)?);
+            let (ours, socket) = UnixStream::pair()?;
+            let seat = Seat { pe, pes, socket, pipes: output.add_pipes()? };
+            let pid = match (pe, first) {
+                // SAFETY: `input::prepare` found no other thread, and the launcher has yet to start any.
+                (0, FirstPe::GoesOn) => unsafe { seat.fork() }?,
+                _ => Some(seat.spawn(command())?),
+            };
+            let Some(pid) = pid else { return Ok(None) };
+            members.push(Member { pid, joined: false, finished: false, exit: None });
+            if pe == 0 {
+                // Not sooner, because a fork would keep the handlers.
+                let (mut signals, events) = (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, events.clone());
+                spawn::thread(move || signals.forever().try_for_each(|signal| events.send(Event::Signalled(signal))))?;
+            }
+            spawn::watch(pe, pid, ours, &server, &events)?;
         }
-        Ok(())
+        output.start(&events).map(Some)
     };
-    let outcome = start().map(|()| supervise(&mut members, &inbox));
-    for member in members.iter_mut().filter(|member| member.exit.is_none()) {
-        let _ = member.child.kill();
-    }
-    members.iter_mut().for_each(|member| drop(member.child.wait()));
+    let Some(started) = start().transpose() else { return Ok(None) };
+    let outcome = started.map(|relays| (relays, supervise(&mut members, &inbox)));
+    let mut running: Vec<_> = members.iter_mut().filter(|member| member.exit.is_none()).collect();
+    running.iter().for_each(|member| _ = kill_process(member.pid, Signal::KILL));
+    running.iter_mut().for_each(|member| _ = member.reap());
     #[cfg(feature = "shmem")]
-    if !matches!(outcome, Ok((0, _))) {
+    if !matches!(outcome, Ok((_, Ending { status: 0, .. }))) {
         lamellae_shmem::remove_job_files(&server.name);
     }
-    output.closing.store(true, SeqCst);
-    pumps.into_iter().for_each(|pump| drop(pump.join()));
-    let (status, message) = outcome.map_err(|error: std::io::Error| {
+    let (relays, ending) = outcome.map_err(|error| {
         let program = command().get_program().to_string_lossy().into_owned();
         Error::Startup(lamellae_core::Error::os("starting", error).to_string().replacen(
             "starting",
@@ -92,37 +140,32 @@ fn run(pes: usize, command: impl Fn() -> Command) -> Result<u8> {
             1,
         ))
     })?;
-    if let Some(message) = message {
-        let _ = output.write(Stream::Err, usize::MAX, format!("{message}\n").as_bytes());
-    }
-    Ok(status)
+    Ok(Some(relays.finish(ending, &inbox)))
 }
 
-/// Follows the job until every PE has exited or it has to end. Returns its status, and why if it failed.
-fn supervise(members: &mut [Member], events: &Receiver<Event>) -> (u8, Option<String>) {
+/// Follows the job until every PE has exited or it has to end.
+fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
     let mut status = 0;
     while members.iter().any(|member| member.exit.is_none()) {
         match events.recv().expect("the launcher holds a sender") {
             Event::Joined(pe) => members[pe].joined = true,
             Event::Finished(pe) => members[pe].finished = true,
-            Event::Failed(status, message) => return (status, Some(message)),
+            Event::Failed(status, cause) => return Ending::failed(status, cause),
             Event::Signalled(signal) => {
                 interrupt(members, events, signal);
-                return (128 + signal as u8, Some(format!("lamellae: the job was ended by {}", signal_name(signal))));
+                return Ending::signalled(signal);
             }
+            Event::Relayed { .. } => unreachable!("a relay ends only after a failure, or when it is closed"),
             Event::Exited(pe) => {
-                let exit = members[pe].child.wait().unwrap_or(ExitStatus::from_raw(1 << 8));
-                members[pe].exit = Some(exit);
+                let exit = members[pe].reap();
                 match (exit.signal(), exit.code().unwrap_or(1) as u8) {
                     (Some(signal), _) => {
-                        return (
-                            128 + signal as u8,
-                            Some(format!("lamellae: PE {pe} was killed by {}", signal_name(signal))),
-                        );
+                        let cause = format!("lamellae: PE {pe} was killed by {}", signal_name(signal));
+                        return Ending::failed(128 + signal as u8, cause);
                     }
                     (None, code) if members[pe].finished && status == 0 => status = code,
                     (None, code @ 1..) if !members[pe].finished => {
-                        return (code, Some(format!("lamellae: PE {pe} exited with status {code}")));
+                        return Ending::failed(code, format!("lamellae: PE {pe} exited with status {code}"));
                     }
                     _ => {}
                 }
@@ -132,22 +175,21 @@ fn supervise(members: &mut [Member], events: &Receiver<Event>) -> (u8, Option<St
         if members.iter().any(|member| member.joined)
             && let Some(pe) = members.iter().position(|member| member.exit.is_some() && !member.finished)
         {
-            return (
+            let fix = "return from `lamellae::run` instead";
+            return Ending::failed(
                 1,
-                Some(format!(
-                    "lamellae: PE {pe} exited with status 0 while the job still needed it; return from `lamellae::run` instead"
-                )),
+                format!("lamellae: PE {pe} exited with status 0 while the job still needed it; {fix}"),
             );
         }
     }
-    (status, None)
+    Ending { status, cause: None, is_signalled: false }
 }
 
 /// Passes `signal` on, and gives the PEs a moment to act on it.
 fn interrupt(members: &[Member], events: &Receiver<Event>, signal: i32) {
     let running: Vec<_> = members.iter().filter(|member| member.exit.is_none()).collect();
     for member in &running {
-        let _ = kill_process(Pid::from_child(&member.child), if signal == SIGINT { Signal::INT } else { Signal::TERM });
+        let _ = kill_process(member.pid, if signal == SIGINT { Signal::INT } else { Signal::TERM });
     }
     let deadline = Instant::now() + GRACE;
     let events = std::iter::from_fn(|| events.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok());

@@ -1,75 +1,92 @@
-//! Passing the PEs' output on, a whole line at a time.
+//! The job's standard output and standard error, from its start to the launcher's last words.
 
-use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::AsFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::stdio::{stderr, stdout};
 
-/// A line longer than this goes out in pieces.
-const LONGEST_LINE: usize = 64 << 20;
+use super::relay::{Closer, Relay};
+use super::{Ending, Event, spawn};
 
-#[derive(Clone, Copy)]
-pub(super) enum Stream {
-    Out,
-    Err,
-}
+/// A job that has failed waits this long, twice, for a reader of its standard output that takes nothing.
+const PATIENCE: Duration = Duration::from_millis(300);
 
-#[derive(Default)]
+/// A relay for each stream, so that a stalled reader of one does not hold up the other. If they are one file, there is only
+/// that of standard error, which keeps the order between them.
 pub(super) struct Output {
-    /// For each stream, the PE whose line is unfinished. One lock covers both, because they may be the same file.
-    unfinished: Mutex<[Option<usize>; 2]>,
-    /// Every PE has exited, so whoever still holds a pipe open is not waited for.
-    pub(super) closing: AtomicBool,
+    out: Option<Relay>,
+    err: Relay,
 }
 
 impl Output {
-    /// Writes `bytes` from `pe`, after ending any line that another PE left unfinished.
-    pub(super) fn write(&self, stream: Stream, pe: usize, bytes: &[u8]) -> io::Result<()> {
-        let Some(&last) = bytes.last() else { return Ok(()) };
-        let unfinished = &mut self.unfinished.lock()[stream as usize];
-        let other = std::mem::replace(unfinished, (last != b'\n').then_some(pe)).is_some_and(|other| other != pe);
-        let write = |file: &mut dyn Write| {
-            file.write_all(if other { b"\n" } else { b"" })?;
-            file.write_all(bytes)?;
-            file.flush()
-        };
-        match stream {
-            Stream::Out => write(&mut io::stdout()),
-            Stream::Err => write(&mut io::stderr()),
-        }
+    pub(super) fn new() -> io::Result<Self> {
+        let [out, err] = [stdout(), stderr()].map(|file| rustix::fs::fstat(file).map(|it| (it.st_dev, it.st_ino)));
+        Ok(Self { out: (out? != err?).then(|| Relay::new(stdout())).transpose()?, err: Relay::new(stderr())? })
     }
 
-    /// Copies a pipe until it ends. If the output is closed the pipe is too, so the PE finds out as it would alone.
-    pub(super) fn pump(&self, stream: Stream, pe: usize, mut pipe: impl Read + AsFd) -> io::Result<()> {
-        let terminal = match stream {
-            Stream::Out => io::stdout().is_terminal(),
-            Stream::Err => io::stderr().is_terminal(),
+    /// The standard output and standard error of another PE.
+    pub(super) fn add_pipes(&mut self) -> io::Result<[OwnedFd; 2]> {
+        Ok([self.out.as_mut().unwrap_or(&mut self.err).add_pipe()?, self.err.add_pipe()?])
+    }
+
+    /// Starts passing output on. If any cannot be written, the job fails.
+    pub(super) fn start(self, events: &Sender<Event>) -> io::Result<Relays> {
+        let start = |relay: Relay, is_errors: bool| {
+            let (closer, events) = (relay.closer(), events.clone());
+            let name = if is_errors { "error" } else { "output" };
+            let report = move |error| Event::Failed(1, format!("lamellae: cannot write to standard {name}: {error}"));
+            let thread = spawn::thread(move || {
+                relay.run(|error| drop(events.send(report(error))));
+                events.send(Event::Relayed { is_errors })
+            });
+            thread.map(|_| Some(closer))
         };
-        let (mut held, mut chunk, mut reads_left) = (Vec::new(), vec![0; 64 << 10], 64);
-        while reads_left > 0 {
-            let closing = self.closing.load(SeqCst);
-            let pause = Timespec { tv_sec: 0, tv_nsec: if closing { 0 } else { 200_000_000 } };
-            match poll(&mut [PollFd::new(&pipe, PollFlags::IN)], Some(&pause)) {
-                Ok(0) if closing => break,
-                // A person should see a prompt or a progress bar.
-                Ok(0) if terminal => self.write(stream, pe, &std::mem::take(&mut held))?,
-                Ok(0) | Err(rustix::io::Errno::INTR) => {}
-                _ => {
-                    let len @ 1.. = pipe.read(&mut chunk)? else { break };
-                    let tail = chunk[..len].iter().rev().position(|&byte| byte == b'\n');
-                    held.extend_from_slice(&chunk[..len]);
-                    let whole =
-                        tail.map_or(if held.len() > LONGEST_LINE { held.len() } else { 0 }, |tail| held.len() - tail);
-                    self.write(stream, pe, &held[..whole])?;
-                    held.drain(..whole);
-                    // What a PE left in the pipe takes fewer reads than this; the rest is from a process that it started.
-                    reads_left -= u32::from(closing);
-                }
-            }
+        Ok(Relays { out: self.out.map_or(Ok(None), |out| start(out, false))?, err: start(self.err, true)? })
+    }
+}
+
+/// The relays that are running.
+pub(super) struct Relays {
+    out: Option<Arc<Closer>>,
+    err: Option<Arc<Closer>>,
+}
+
+impl Relays {
+    /// Once every PE has exited: passes on the rest of their output, and then the cause of a failure. Returns the status.
+    pub(super) fn finish(mut self, mut ending: Ending, events: &Receiver<Event>) -> u8 {
+        self.out.iter().for_each(|out| out.close(String::new()));
+        // A job has not succeeded until its output is written.
+        while self.out.is_some() && ending.cause.is_none() {
+            self.hear(events.recv().expect("the launcher holds a sender"), &mut ending);
         }
-        self.write(stream, pe, &held)
+        self.err.iter().for_each(|err| err.close(ending.cause.as_ref().map_or(String::new(), |it| format!("{it}\n"))));
+        let mut stalls = 0;
+        while stalls < 2 && (self.out.is_some() || self.err.is_some()) {
+            let Ok(event) = events.recv_timeout(PATIENCE) else {
+                if ending.cause.is_some() {
+                    let running = || self.out.iter().chain(&self.err);
+                    running().for_each(|relay| relay.make_room());
+                    // Only a signal makes the launcher give up on its own message.
+                    let may_leave = self.err.is_none() || ending.is_signalled;
+                    stalls = if may_leave && running().all(|relay| relay.is_stalled()) { stalls + 1 } else { 0 };
+                }
+                continue;
+            };
+            self.hear(event, &mut ending);
+        }
+        ending.status
+    }
+
+    fn hear(&mut self, event: Event, ending: &mut Ending) {
+        match event {
+            Event::Relayed { is_errors: true } => self.err = None,
+            Event::Relayed { is_errors: false } => self.out = None,
+            Event::Failed(status, cause) if ending.cause.is_none() => *ending = Ending::failed(status, cause),
+            Event::Signalled(signal) => *ending = Ending::signalled(signal),
+            _ => {}
+        }
     }
 }

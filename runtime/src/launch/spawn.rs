@@ -1,10 +1,10 @@
 //! Starting one PE, and the threads that watch it.
 
-use std::io;
-use std::os::fd::AsRawFd;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::thread::JoinHandle;
@@ -12,47 +12,84 @@ use std::thread::JoinHandle;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid};
 
 use super::Event;
-use super::output::{Output, Stream};
 use super::server::Server;
 
 pub(super) fn thread<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
     std::thread::Builder::new().stack_size(256 << 10).spawn(body)
 }
 
-/// Starts `command` as `pe`, and returns it with the launcher's end of its PMI socket.
-pub(super) fn start(mut command: Command, pe: usize, pes: usize) -> io::Result<(Child, UnixStream)> {
-    let ((ours, theirs), launcher) = (UnixStream::pair()?, getpid());
-    command
-        .env("PMI_FD", theirs.as_raw_fd().to_string())
-        .env("PMI_RANK", pe.to_string())
-        .env("PMI_SIZE", pes.to_string());
-    command.stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() }).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let prepare = move || {
-        rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?;
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
-    };
-    // SAFETY: the closure only makes system calls, which is safe between fork and exec.
-    unsafe { command.pre_exec(prepare) };
-    Ok((command.spawn()?, ours))
+/// What a PE is given.
+pub(super) struct Seat {
+    pub(super) pe: usize,
+    pub(super) pes: usize,
+    /// Its end of its PMI socket.
+    pub(super) socket: UnixStream,
+    /// Its standard output and standard error.
+    pub(super) pipes: [OwnedFd; 2],
 }
 
-/// Serves the PE, reports its exit, and passes its output on. Returns the threads that do the last.
+impl Seat {
+    fn variables(&self) -> [(&'static str, String); 3] {
+        let socket = self.socket.as_raw_fd().to_string();
+        [("PMI_FD", socket), ("PMI_RANK", self.pe.to_string()), ("PMI_SIZE", self.pes.to_string())]
+    }
+
+    /// Starts `command` as the PE.
+    pub(super) fn spawn(self, mut command: Command) -> io::Result<Pid> {
+        command.env_remove("LAMELLAE_PES").envs(self.variables());
+        let (Self { pe, socket, pipes: [out, err], .. }, launcher) = (self, getpid());
+        command.stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() }).stdout(out).stderr(err);
+        // SAFETY: the closure only makes system calls, which is safe between fork and exec.
+        unsafe { command.pre_exec(move || join(&socket, launcher)) };
+        command.spawn().map(|child| Pid::from_child(&child))
+    }
+
+    /// Forks this process as the PE. It returns `None` there.
+    ///
+    /// # Safety
+    /// The process must have no other thread.
+    pub(super) unsafe fn fork(self) -> io::Result<Option<Pid>> {
+        let launcher = getpid();
+        io::stdout().flush()?;
+        // SAFETY: the caller's promise.
+        match unsafe { libc::fork() } {
+            -1 => return Err(io::Error::last_os_error()),
+            0 => {}
+            child => return Ok(Pid::from_raw(child)),
+        }
+        join(&self.socket, launcher)?;
+        rustix::stdio::dup2_stdout(&self.pipes[0]).and_then(|()| rustix::stdio::dup2_stderr(&self.pipes[1]))?;
+        // SAFETY: the child has no other thread.
+        unsafe {
+            std::env::remove_var("LAMELLAE_PES");
+            self.variables().into_iter().for_each(|(name, value)| std::env::set_var(name, value));
+        }
+        let _ = self.socket.into_raw_fd();
+        Ok(None)
+    }
+}
+
+/// In a new PE: keeps its socket open, and has it die with the launcher.
+fn join(socket: &UnixStream, launcher: Pid) -> io::Result<()> {
+    rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty())?;
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+}
+
+/// Serves a PE, and reports its exit.
 pub(super) fn watch(
-    (child, socket): (&mut Child, UnixStream),
     pe: usize,
+    pid: Pid,
+    socket: UnixStream,
     server: &Arc<Server>,
-    output: &Arc<Output>,
     events: &Sender<Event>,
-) -> io::Result<[JoinHandle<io::Result<()>>; 2]> {
-    let (server, requests, exits, pid) = (server.clone(), events.clone(), events.clone(), Pid::from_child(child));
+) -> io::Result<()> {
+    let (server, requests, exits) = (server.clone(), events.clone(), events.clone());
     thread(move || server.serve(pe, &socket, &requests))?;
     thread(move || {
         // The process is left unreaped, so that its id cannot pass to another while the launcher may still signal it.
         let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
         exits.send(Event::Exited(pe))
-    })?;
-    let (out, err) = (child.stdout.take().expect("it is piped"), child.stderr.take().expect("it is piped"));
-    let (first, second) = (output.clone(), output.clone());
-    Ok([thread(move || first.pump(Stream::Out, pe, out))?, thread(move || second.pump(Stream::Err, pe, err))?])
+    })
+    .map(drop)
 }

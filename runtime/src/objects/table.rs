@@ -11,12 +11,12 @@ use std::sync::Arc;
 use lamellae_core::Pe;
 
 use super::{Lease, Objects};
-use crate::Result;
-use crate::codec::{take, take_slice};
+use crate::codec::{self, take, take_slice};
 use crate::error::ThinResult;
 use crate::members::Members;
 use crate::progress::ENCODING;
 use crate::runtime::Runtime;
+use crate::{Result, Wire};
 
 thread_local! {
     static DECODING: Cell<*const Imports<'static>> = const { Cell::new(std::ptr::null()) };
@@ -71,6 +71,14 @@ impl Exports {
         Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
     }
 
+    /// About how many bytes `value` would take in a message.
+    #[inline]
+    pub(crate) fn measure<T: Wire>(rt: &Runtime, value: &T) -> usize {
+        let mut unsent = Self::new(&rt.objects, Recipients::One(rt.me));
+        let _encoding = unsent.collect();
+        codec::size(value)
+    }
+
     /// Counts the exports, empties the table, and returns its bytes, which must reach every recipient.
     pub(crate) fn commit(&mut self, objects: &Objects) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -118,9 +126,16 @@ pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
 pub(crate) struct Imports<'rt> {
     rt: &'rt Runtime,
     leases: Vec<Arc<Lease>>,
+    /// It stands for the table that this thread is writing, instead of holding any objects.
+    is_own: bool,
 }
 
 impl<'rt> Imports<'rt> {
+    /// For a sender that decodes a copy of what it is encoding.
+    pub(crate) fn own(rt: &'rt Runtime) -> Self {
+        Self { rt, leases: Vec::new(), is_own: true }
+    }
+
     #[inline]
     pub(crate) fn new(rt: &'rt Runtime, from: Pe, mut table: &[u8]) -> ThinResult<Self> {
         let mut leases = Vec::new();
@@ -128,7 +143,7 @@ impl<'rt> Imports<'rt> {
             let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
             leases.push(rt.objects.import(from, id, take_slice(&mut table, len as usize)?)?);
         }
-        Ok(Self { rt, leases })
+        Ok(Self { rt, leases, is_own: false })
     }
 
     /// Runs `decode`, in which handles resolve against this table.
@@ -166,5 +181,22 @@ pub(super) fn with_import<R>(
     index: u32,
     visit: impl FnOnce(&Runtime, &Arc<Lease>) -> Result<R, String>,
 ) -> Result<R, String> {
-    with_table(|imports| visit(imports.rt, imports.leases.get(index as usize).ok_or("the handle is not in the frame")?))
+    #[cold]
+    fn own_export(imports: &Imports<'_>, index: u32) -> Option<Arc<Lease>> {
+        // SAFETY: as in `export_index`.
+        let exports = unsafe { ENCODING.get().cast::<Exports>().as_ref() }.filter(|_| imports.is_own)?;
+        exports.leases.get(index as usize).cloned()
+    }
+
+    with_table(|imports| {
+        let own;
+        let lease = match imports.leases.get(index as usize) {
+            Some(lease) => lease,
+            None => {
+                own = own_export(imports, index).ok_or("the handle is not in the frame")?;
+                &own
+            }
+        };
+        visit(imports.rt, lease)
+    })
 }

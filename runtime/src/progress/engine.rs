@@ -20,6 +20,8 @@ pub(crate) struct Engine {
     /// Set after `ending`; the one flag that a fast path reads.
     ended: AtomicBool,
     ending: OnceLock<Error>,
+    /// This process is a forked child of the PE.
+    forked: AtomicBool,
     /// Threads that have armed the transport or are asleep in it.
     pub(crate) sleepers: AtomicUsize,
     /// Those of them that will run handlers when they wake, the service thread apart.
@@ -38,9 +40,22 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(transport: Arc<dyn Transport>) -> Self {
-        let (ended, ending, sleepers, attendants, activity, ticks, dozing, service, created, finished) =
+        let (ended, ending, forked, sleepers, attendants, activity, ticks, dozing, service, created, finished) =
             Default::default();
-        Self { transport, ended, ending, sleepers, attendants, activity, ticks, dozing, service, created, finished }
+        Self {
+            transport,
+            ended,
+            ending,
+            forked,
+            sleepers,
+            attendants,
+            activity,
+            ticks,
+            dozing,
+            service,
+            created,
+            finished,
+        }
     }
 
     /// Fails once the job has failed or finished.
@@ -56,7 +71,17 @@ impl Engine {
 
     #[cold]
     pub(crate) fn ending(&self) -> Error {
-        self.ending.get().cloned().unwrap_or(Error::Closed)
+        if self.is_forked() { Error::Forked } else { self.ending.get().cloned().unwrap_or(Error::Closed) }
+    }
+
+    pub(crate) fn is_forked(&self) -> bool {
+        self.forked.load(Relaxed)
+    }
+
+    /// Ends the job for a process that has just been forked, and tells nobody.
+    pub(crate) fn end_in_child(&self) {
+        self.forked.store(true, Relaxed);
+        self.ended.store(true, Release);
     }
 
     /// Another thread that ends the job closes the transport, which then says only that. This gives the cause instead.

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 
 use super::stall::{Stopwatch, is_in_program};
-use super::{Duty, Inside, Place, catching_task};
+use super::{Duty, Inside, Place, Unread, catching_task};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
@@ -39,12 +39,15 @@ impl Filler {
     }
 }
 
+/// A result, once there is one and until it is taken.
+type Outcome<T> = Option<Result<T, Unread>>;
+
 /// A place for one result.
 pub(crate) struct Slot<T> {
     pub(crate) rt: Arc<Runtime>,
     filled: AtomicBool,
     filler: Filler,
-    state: Mutex<(Option<Result<T>>, Option<Waker>)>,
+    state: Mutex<(Outcome<T>, Option<Waker>)>,
 }
 
 impl<T> Slot<T> {
@@ -54,6 +57,7 @@ impl<T> Slot<T> {
 
     /// The caller then has the engine notified, as a pass that did work and a finished task do.
     pub(crate) fn fill(&self, result: Result<T>) {
+        let result = result.map_err(|error| Unread::new(&self.rt, error));
         let mut state = self.state.lock();
         state.0 = Some(result);
         self.filled.store(true, Release);
@@ -66,7 +70,12 @@ impl<T> Slot<T> {
     fn poll(&self, waker: &Waker) -> Poll<Result<T>> {
         if self.filled.load(Acquire) || !self.rt.is_own(waker) {
             let mut state = self.state.lock();
-            match state.0.take().or_else(|| self.rt.engine.check().err().map(Err)) {
+            match state
+                .0
+                .take()
+                .map(|result| result.map_err(Unread::read))
+                .or_else(|| self.rt.engine.check().err().map(Err))
+            {
                 Some(result) => return Poll::Ready(result),
                 None => state.1 = Some(waker.clone()),
             }
@@ -76,18 +85,10 @@ impl<T> Slot<T> {
     }
 }
 
-impl<T> Drop for Slot<T> {
-    fn drop(&mut self) {
-        if let Some(Err(error @ (Error::Panicked { .. } | Error::Mismatch { .. }))) = self.state.get_mut().0.take() {
-            self.rt.fail(error);
-        }
-    }
-}
-
 /// An operation that has started. Await it on any executor, or [`wait`](Self::wait) for it.
 ///
-/// The operation goes on if this is dropped. If it then ends in a panic or a mismatch, nobody is left to handle that,
-/// so the job ends.
+/// The operation goes on if this is dropped or forgotten. If it fails, nobody is left to handle the error, so the job ends
+/// with it.
 ///
 /// ```
 /// # lamellae::run(|world| {
@@ -105,7 +106,7 @@ pub struct Pending<T> {
 }
 
 enum State<T> {
-    Ready(Option<Result<T>>),
+    Ready(Outcome<T>),
     Slot(Arc<Slot<T>>),
     /// A wait with no effects, which therefore needs no task and ends when it is dropped.
     Watch(Arc<Runtime>, Pin<Box<dyn Future<Output = Result<T>> + Send>>),
@@ -117,24 +118,19 @@ impl<T> Pending<T> {
         Self { state, stopwatch: Stopwatch::new(Location::caller()) }
     }
 
-    pub(crate) fn ready(result: Result<T>) -> Self {
-        Self::new(State::Ready(Some(result)))
+    pub(crate) fn ready(value: T) -> Self {
+        Self::new(State::Ready(Some(Ok(value))))
     }
 
-    /// An operation that has run the program's code already. A panic in that must not go unnoticed.
+    /// An operation that is over already.
     pub(crate) fn finished(rt: &Runtime, result: Result<T>) -> Self {
-        if !matches!(result, Err(Error::Panicked { .. })) {
-            return Self::ready(result);
-        }
-        let slot = Slot::new(rt, Filler::Task);
-        slot.fill(result);
-        Self::slot(slot)
+        Self::new(State::Ready(Some(result.map_err(|error| Unread::new(rt, error)))))
     }
 
     /// An operation that may have failed to start.
     #[track_caller]
-    pub(crate) fn start(start: impl FnOnce() -> Result<Self>) -> Self {
-        let mut pending = start().unwrap_or_else(|error| Self::ready(Err(error)));
+    pub(crate) fn start(rt: &Runtime, start: impl FnOnce() -> Result<Self>) -> Self {
+        let mut pending = start().unwrap_or_else(|error| Self::finished(rt, Err(error)));
         pending.stopwatch.site = Location::caller();
         pending
     }
@@ -169,15 +165,19 @@ impl<T> Pending<T> {
         T: Send + 'static,
     {
         if let Err(error) = rt.engine.check() {
-            return Self::ready(Err(error));
+            return Self::finished(rt, Err(error));
         }
         let slot = Slot::new(rt, filler);
         let (shared, mut stopwatch) = (slot.clone(), Stopwatch::new(Location::caller()));
         rt.tasks.spawn(duty, async move {
             let mut future = pin!(catching_task(shared.rt.me, future));
+            let mut thread = None;
             let outcome = poll_fn(|cx| match filler {
                 Filler::Operation => stopwatch.poll(&shared.rt, cx, |cx| future.as_mut().poll(cx)),
-                _ => future.as_mut().poll(cx),
+                _ => {
+                    shared.rt.follow_task(&mut thread);
+                    future.as_mut().poll(cx)
+                }
             });
             shared.fill(outcome.await.map_err(|error| shared.rt.engine.explain(error)));
         });
@@ -192,9 +192,10 @@ impl<T> Pending<T> {
     {
         let mut future = Box::pin(catching_task(rt.me, future));
         // The future sends as a handler does, without waiting, so this is what holds back a flood of them.
-        if let Err(error) = rt.ensure_room() {
-            return Self::ready(Err(error.into()));
-        }
+        let _admission = match rt.ensure_room().map_err(Error::from).and_then(|()| rt.admit()) {
+            Ok(admission) => admission,
+            Err(error) => return Self::finished(rt, Err(error)),
+        };
         let _inside = Inside::new(Place::Handler);
         match future.as_mut().poll(&mut Context::from_waker(&rt.waker)) {
             Poll::Ready(result) => Self::finished(rt, result),
@@ -225,7 +226,7 @@ impl<T> Pending<T> {
         super::check_may_wait("wait")?;
         let site = Some(self.stopwatch.site).filter(|site| is_in_program(site)).unwrap_or(Location::caller());
         match self.state {
-            State::Ready(result) => result.expect("the result was already taken by awaiting it"),
+            State::Ready(result) => result.expect("the result was already taken by awaiting it").map_err(Unread::read),
             State::Slot(slot) => slot.rt.wait_at("wait", site, poll_fn(|cx| slot.poll(cx.waker()))),
             State::Watch(rt, future) => rt.wait_at("wait", site, future),
         }
@@ -240,7 +241,9 @@ impl<T> Future for Pending<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let Self { state, stopwatch } = &mut *self;
         let (rt, poll) = match state {
-            State::Ready(result) => return Poll::Ready(result.take().expect("polled after it was ready")),
+            State::Ready(result) => {
+                return Poll::Ready(result.take().expect("polled after it was ready").map_err(Unread::read));
+            }
             State::Slot(slot) => (&slot.rt, stopwatch.poll(&slot.rt, cx, |cx| slot.poll(cx.waker()))),
             State::Watch(rt, future) => (&*rt, stopwatch.poll(rt, cx, |cx| future.as_mut().poll(cx))),
         };

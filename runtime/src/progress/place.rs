@@ -21,6 +21,13 @@ thread_local! {
     pub(crate) static ENCODING: Cell<*mut ()> = const { Cell::new(std::ptr::null_mut()) };
 }
 
+/// A number that no other live thread has.
+#[inline]
+pub(crate) fn thread_mark() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
 /// Whether this thread is inside a `Serialize` that the runtime called.
 #[inline]
 pub(crate) fn is_encoding() -> bool {
@@ -63,6 +70,11 @@ pub(crate) const IN_ENCODER: &str = "inside `Serialize`; do it before sending";
 
 pub(crate) fn in_handler() -> bool {
     DEPTH.with(|depth| depth[Place::Handler as usize].get() > 0)
+}
+
+/// Whether a lock is all that keeps this thread from running handlers.
+pub(crate) fn is_only_locked() -> bool {
+    !is_encoding() && matches!(DEPTH.with(|depth| depth.each_ref().map(Cell::get).into()), (0, 1.., 0))
 }
 
 #[inline]

@@ -173,14 +173,14 @@ impl Runtime {
         self.engine.sleepers.fetch_add(1, SeqCst);
         let _asleep = Asleep(self);
         let handlers = mode == Mode::Handlers;
-        let lanes: &[_] =
-            if handlers && !self.is_congested() { &[Lane::Control, Lane::Bulk] } else { &[Lane::Control] };
+        let takes_frames = handlers && self.takes_frames();
+        let lanes: &[_] = if takes_frames { &[Lane::Control, Lane::Bulk] } else { &[Lane::Control] };
         let Some(ticket) = self.transport.arm(lanes) else { return std::thread::yield_now() };
         let Some(timeout) = look() else { return };
         if !(self.engine.has_ended() || self.courier.owes() || handlers && self.has_local_work()) {
             let must_look = self.post.backlog() > 0
                 || self.has_arrivals()
-                || handlers && (self.tasks.has_pollers() || self.is_congested());
+                || handlers && (self.tasks.has_pollers() || !takes_frames || self.holds_messages());
             self.transport.sleep(ticket, self.gpu.longest_sleep().min(if must_look { STEP } else { timeout }));
         }
     }

@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use super::block::{Block, Window};
 use super::{OneSidedRegion, SharedRegion};
+use crate::digest::type_digest;
 use crate::heap::{Pool, PoolKey, Shape};
-use crate::team::{Call, Turn, collective, spawn_collective, type_digest, zero_sized};
+use crate::team::{Call, Turn, collective, spawn_collective, zero_sized};
 use crate::{Element, Error, HeapReport, Pending, Result, Team, World};
 
 /// The pauses before an allocation that found no room is tried again. Another thread may be in the middle of freeing what

@@ -141,7 +141,7 @@ impl<T: Element> Part<'_, T> {
         signal_index: usize,
         signal: Signal,
     ) -> Pending<Vec<T>> {
-        Pending::start(|| {
+        Pending::start(&self.block.rt, || {
             let signals = self.signal_target(signals, signal_index)?;
             self.place(index, source.len())?;
             let put = self.put_async(index, source);
@@ -186,7 +186,7 @@ impl<T: AtomicElement> Part<'_, T> {
     }
 
     fn fetch_async(self, index: usize, atomic: Atomic) -> Pending<T> {
-        Pending::start(|| {
+        Pending::start(&self.block.rt, || {
             let (place, done) = (self.access(Flow::Atomic, index, 1, 1)?, Completion::new());
             match self.on_cpu(place, atomic) {
                 Some(bits) => done.begin().finish_with(bits),

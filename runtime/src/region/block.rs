@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use lamellae_core::Pe;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::digest::type_digest;
 use crate::heap::{Allocation, Pool, PoolKey};
 use crate::objects::{Handle, Value};
 use crate::runtime::Runtime;
-use crate::team::{type_digest, zero_sized};
+use crate::team::zero_sized;
 use crate::{Element, Error, Result, Team, codec};
 
 /// What performs a region's atomics. There is one per region, because they are not atomic with respect to each other.

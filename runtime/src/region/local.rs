@@ -141,7 +141,7 @@ macro_rules! waits {
             $($index: usize,)?
             mut condition: impl FnMut($($argument),*) -> bool + Send + 'static,
         ) -> Pending<$output> {
-            Pending::start(|| {
+            Pending::start(&self.block.rt, || {
                 let words = Words(self.words($span)?.0, Handle::clone(self.block));
                 Ok(Pending::watch(&self.block.rt, async move { watch(&words.1.rt, || words.$look(&mut condition)).await }))
             })

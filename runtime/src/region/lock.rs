@@ -101,7 +101,7 @@ impl DistributedLock {
     pub fn lock_async(&self) -> Pending<DistributedLockGuard> {
         match self.request(Access::Write) {
             Ok(turn) => Pending::spawn(&self.0.team().rt, Duty::Work, turn),
-            Err(error) => Pending::ready(Err(error)),
+            Err(error) => Pending::finished(&self.0.team().rt, Err(error)),
         }
     }
 

@@ -189,7 +189,8 @@ impl<'a, T: Element> Part<'a, T> {
         let (rt, done) = (&self.block.rt, done.unwrap_or_default());
         if let Poll::Ready(bits) = done.status() {
             fence(Acquire);
-            return Pending::ready(
+            return Pending::finished(
+                rt,
                 started.and(bits.map_err(|error| rt.fail(error.into()))).map(|bits| finish(buffer, bits)),
             );
         }
@@ -293,7 +294,7 @@ impl<'a, T: Element> Part<'a, T> {
 
     /// Starts to [get](Self::get) `len` elements from `index` on.
     pub fn get_async(self, index: usize, len: usize) -> Pending<Vec<T>> {
-        Pending::start(|| {
+        Pending::start(&self.block.rt, || {
             let mut done = None;
             // SAFETY: `pending` keeps the vector, whose elements do not move with it.
             let target = unsafe { self.start_get(index, len, &mut done) }?;

@@ -197,18 +197,23 @@ impl Runtime {
             }
         }
         drop(all);
-        while worked && let Some(letter) = self.take_arrival(true) {
+        while worked && let Some(letter) = self.take_arrival(|it| it.label.is_some() && it.phase == Phase::Whole) {
             self.release_parcel(letter.from, letter.notice.ticket)?;
             letter.label.map_or(Ok(()), |header| deliver(letter.from, header, letter.bytes))?;
         }
         Ok(worked)
     }
 
-    /// The oldest whole letter, or else frame.
-    pub(crate) fn take_arrival(&self, is_letter: bool) -> Option<Arrival> {
+    /// The oldest frame from `pe`, if it is whole.
+    pub(crate) fn take_frame(&self, pe: Pe) -> Option<Arrival> {
+        self.take_arrival(|it| it.label.is_none() && it.from == pe)
+    }
+
+    /// The oldest parcel that `is_wanted`, if it is whole.
+    fn take_arrival(&self, is_wanted: impl Fn(&Arrival) -> bool) -> Option<Arrival> {
         let Arrivals { all, any } = &self.staging.arrivals;
         let mut all = all.lock();
-        let index = all.iter().position(|it| it.phase == Phase::Whole && it.label.is_some() == is_letter)?;
+        let index = all.iter().position(is_wanted).filter(|&index| all[index].phase == Phase::Whole)?;
         any.store(all.len() > 1, Relaxed);
         Some(all.remove(index))
     }

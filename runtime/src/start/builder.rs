@@ -80,7 +80,8 @@ impl Builder {
     /// `LAMELLAE_WORKERS`: how many threads to start for running handlers in parallel.
     ///
     /// With none, the default, each handler runs on the thread that receives it, which is fastest for short ones. With
-    /// any, each becomes a task that any worker or waiting thread may take, which suits handlers that compute.
+    /// any, each becomes a task that any worker or waiting thread may take, which suits handlers that compute. They
+    /// are taken in the order sent, and then overlap.
     pub fn workers(self, threads: usize) -> Self {
         self.set("LAMELLAE_WORKERS", threads)
     }

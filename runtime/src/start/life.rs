@@ -12,7 +12,7 @@ use lamellae_core::Transport;
 
 use super::cores::Cores;
 use super::identity::build_identity;
-use super::record;
+use super::{fork, record};
 use crate::heap::Shape;
 use crate::progress::{Cue, Duty, reactor};
 use crate::runtime::{OnFault, Runtime};
@@ -52,6 +52,7 @@ pub(super) fn live<T, E: From<Error>>(
 ) -> Result<T, Failure<E>> {
     let rt = Runtime::new(transport.clone(), settings, on_fault).inspect_err(|_| transport.force_shutdown())?;
     keep_freed_buffers();
+    fork::watch(&rt.engine);
     let program = || {
         reactor::start()?;
         let threads = rt.start_threads()?;
@@ -60,6 +61,9 @@ pub(super) fn live<T, E: From<Error>>(
         let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
         tracing::info!(target: "lamellae::job", pe, pes, hosts, backend, spins, "the PE has started");
         let value = reactor::for_program(|| main(rt.world()))?;
+        if rt.engine.is_forked() {
+            fork::exit_child::<E>(pe, None);
+        }
         tracing::debug!(target: "lamellae::job", pe, "the program has returned");
         leave(&rt)?;
         record::publish(&rt)?;
@@ -77,6 +81,9 @@ pub(super) fn live<T, E: From<Error>>(
     let outcome =
         catch_unwind(AssertUnwindSafe(program)).map_err(Cause::Panic).and_then(|result| result.map_err(Cause::Error));
     let outcome = outcome.map_err(|cause| {
+        if rt.engine.is_forked() {
+            fork::exit_child(rt.me, Some(&cause));
+        }
         // The call that failed may have heard of a peer's death before the engine did.
         let ending = rt.engine.check().and_then(|()| Ok(rt.transport.poll()?));
         // `fail` has recorded whatever ended the engine.
@@ -121,7 +128,7 @@ fn leave(rt: &Runtime) -> Result<()> {
     let mut finish = pin!(async {
         let over = || Ok((rt.tasks.live(Duty::Collective) == 0).then_some(()));
         rt.until(Cue::Event, || "at the end of its program, for collectives that it started".into(), over).await?;
-        Turn::begin(rt.world(), rt.world().enqueue()).await?.quiesce(Call::new("the end of the program")).await
+        Turn::begin(rt.world(), rt.world().enqueue()).await?.end_job().await
     });
     let finish = poll_fn(|cx| {
         // Peers that are slow to come may be waiting for this PE in a collective of another team. Tell them not to.
@@ -133,7 +140,8 @@ fn leave(rt: &Runtime) -> Result<()> {
         }
         finish.as_mut().poll(cx)
     });
-    rt.wait("the end of the program", finish)
+    rt.wait("the end of the program", finish)?;
+    rt.check_unread()
 }
 
 fn log_heaps(rt: &Runtime) {

@@ -3,6 +3,7 @@
 mod backend;
 mod builder;
 mod cores;
+mod fork;
 #[cfg(all(feature = "shmem", any(feature = "libfabric", feature = "rofi", feature = "ucx")))]
 mod hybrid;
 mod identity;
@@ -48,7 +49,10 @@ impl Builder {
         let transports = match (settings.pes.unwrap_or(1), settings.backend) {
             (pes @ 1, None) | (pes, Some(Backend::Local)) => backend::open_local(pes, &settings)?,
             (1, _) => vec![backend::open(&Threads::group(1)[0], &settings)?],
-            (pes, _) => std::process::exit(crate::launch::run_self(pes)?.into()),
+            (pes, _) => {
+                crate::launch::run_self(pes)?;
+                return self.run(main);
+            }
         };
         settings.warn_of_unknown_variables();
         run_threads(transports, &settings, main)

@@ -2,37 +2,9 @@
 
 use std::any::{TypeId, type_name};
 use std::fmt;
-use std::hash::{Hash, Hasher};
 
+use crate::digest::{mix, type_digest};
 use crate::{Error, Result};
-
-/// A quick hash, which folds to a constant when its input is one.
-struct Digest(u64);
-
-impl Hasher for Digest {
-    #[inline(always)]
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
-    }
-
-    #[inline(always)]
-    fn write_u64(&mut self, value: u64) {
-        self.0 = (self.0 ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
-    }
-
-    #[inline(always)]
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
-/// A number for a type, the same on every PE because they run one binary.
-#[inline(always)]
-pub(crate) fn type_digest<T: 'static>() -> u64 {
-    let mut digest = Digest(1);
-    TypeId::of::<T>().hash(&mut digest);
-    digest.finish()
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Call {
@@ -43,29 +15,28 @@ pub(crate) struct Call {
     numbers: [i64; 3],
     root: Option<usize>,
     zero_sized: bool,
+    /// Its elements are integers, whose combination does not depend on how they are grouped.
+    pub(super) is_exact: bool,
 }
 
 impl Call {
     #[inline(always)]
     pub(crate) fn new(name: &'static str) -> Self {
-        let mut digest = Digest(1);
-        digest.write(name.as_bytes());
         Self {
             name,
-            digest: digest.finish(),
+            digest: name.bytes().fold(1, |digest, byte| mix(digest, byte.into())),
             types: [None; 2],
             labels: &[],
             numbers: [0; 3],
             root: None,
             zero_sized: false,
+            is_exact: false,
         }
     }
 
     #[inline(always)]
     fn mix(mut self, value: u64) -> Self {
-        let mut digest = Digest(self.digest);
-        digest.write_u64(value);
-        self.digest = digest.finish();
+        self.digest = mix(self.digest, value);
         self
     }
 
@@ -79,7 +50,11 @@ impl Call {
     /// On elements of type `T`, however many.
     #[inline(always)]
     pub(crate) fn of_elements<T: 'static>(self) -> Self {
-        Self { zero_sized: size_of::<T>() == 0, ..self.of::<T>() }
+        macro_rules! is_one_of {
+            ($($ty:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$ty>())||* };
+        }
+        let is_exact = is_one_of!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+        Self { zero_sized: size_of::<T>() == 0, is_exact, ..self.of::<T>() }
     }
 
     /// On as many elements as `data` has.

@@ -5,6 +5,8 @@ use crate::Wire;
 
 /// Collectives. Every PE of the team must make the same calls in the same order, with the same lengths, types, roots and
 /// operators. If they do not, all of them get [`Error::Mismatch`](crate::Error::Mismatch), and the team stays usable.
+/// Calls from several threads at once have no order, and fail with
+/// [`Error::ConcurrentCollectives`](crate::Error::ConcurrentCollectives).
 ///
 /// No PE finishes a collective before all have started it. Those that keep the length of their [`Data`] work in place
 /// and hand it back, so one call serves a number, a vector, a mutable slice and a region; after an error its contents

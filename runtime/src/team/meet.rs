@@ -8,6 +8,7 @@ use std::task::Poll;
 
 use lamellae_core::{AllReduce, Collectives, Combine, Verdict};
 
+use super::race::race_call;
 use super::{Call, Members, Turn};
 use crate::progress::Cue;
 use crate::{Error, Result};
@@ -173,6 +174,9 @@ impl Turn<'_> {
         let mine = [&self.call.digest.to_le_bytes()[..], format!("PE {} called {}", self.rt.me, self.call).as_bytes()]
             .concat();
         let calls = self.all_gather_blocks(&self.levels.all, mine).await?;
+        if let Some(rank) = calls.iter().position(|call| call.starts_with(&race_call().digest.to_le_bytes())) {
+            return Ok(Error::ConcurrentCollectives { pe: self.levels.all.pes[rank] });
+        }
         let other = calls.iter().find(|call| call.get(..8) != calls[0].get(..8)).unwrap_or(&calls[0]);
         let text = |call: &[u8]| String::from_utf8_lossy(call.get(8..).unwrap_or_default()).into_owned();
         Ok(Error::Mismatch { first: text(&calls[0]), second: text(other) })

@@ -8,7 +8,9 @@ mod levels;
 mod mail;
 mod meet;
 mod ops;
+pub(crate) mod pairwise;
 mod quick;
+mod race;
 mod relay;
 mod roll;
 mod split;
@@ -23,7 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub(crate) use call::{Call, type_digest, zero_sized};
+pub(crate) use call::{Call, zero_sized};
 pub use data::{Data, DataMut, Element};
 pub(crate) use data::{Private, region_data};
 use lamellae_core::Transport;
@@ -39,7 +41,7 @@ pub use world::{Traffic, World};
 use crate::heap::Heap;
 use crate::members::Members;
 use crate::objects::{Handle, Imports};
-use crate::progress::{Claim, Control, check_may_wait, in_handler};
+use crate::progress::{Claim, Control, in_handler};
 use crate::runtime::Runtime;
 use crate::settings::Settings;
 use crate::{Error, Result};
@@ -52,6 +54,7 @@ pub(crate) struct TeamState {
     /// How many collectives have been called, and how many have finished.
     called: AtomicU64,
     serving: AtomicU64,
+    race: race::Race,
     /// The transport's own collectives among the members on this host. Only the holder of the turn uses them.
     native: Claim<meet::Native>,
     has_native: AtomicBool,
@@ -63,8 +66,8 @@ pub(crate) struct TeamState {
 impl TeamState {
     pub(crate) fn new(id: u64, members: Members, transport: &dyn Transport, settings: &Settings) -> Self {
         let (levels, heap) = (Levels::new(members, transport.hosts()), Heap::new(settings.heap_size));
-        let (called, serving, native, has_native, mapped) = Default::default();
-        Self { id, levels, called, serving, native, has_native, heap, mapped }
+        let (called, serving, race, native, has_native, mapped) = Default::default();
+        Self { id, levels, called, serving, race, native, has_native, heap, mapped }
     }
 
     /// Passes the turn on from the collective `number`.
@@ -164,8 +167,7 @@ impl Team {
     #[inline]
     #[track_caller]
     pub(crate) fn run<T>(&self, call: &'static str, body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
-        check_may_wait(call)?;
-        self.run_at(call, self.enqueue(), body)
+        self.run_at(call, self.enqueue_blocking(call)?, body)
     }
 
     #[inline(never)]
@@ -184,12 +186,13 @@ impl Team {
 macro_rules! spawn_collective {
     ($team:expr, |$turn:ident| $body:expr) => {{
         let team = $crate::Team::clone($team);
+        let is_race = team.would_race();
         match team.enqueue_in_background() {
             Ok(number) => $crate::Pending::spawn(&$team.rt, $crate::progress::Duty::Collective, async move {
                 let mut $turn = $crate::team::Turn::begin(&team, number).await?;
-                $body.await
+                if is_race { $turn.report_race().await } else { $body.await }
             }),
-            Err(error) => $crate::Pending::ready(Err(error)),
+            Err(error) => $crate::Pending::finished(&team.rt, Err(error)),
         }
     }};
 }
@@ -212,7 +215,7 @@ macro_rules! collective {
         #[inline]
         #[track_caller]
         pub fn $name<$($generics)*>(&self, $($argument: $ty),*) -> $crate::Result<$output> {
-            $crate::team::collective!(@block self.$name($($argument),*) $($quickly)?)
+            self.unless_raced($crate::team::collective!(@block self.$name($($argument),*) $($quickly)?))
         }
 
         #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), ").")]

@@ -8,7 +8,8 @@ use crate::progress::{Inside, Place};
 /// count as different operators.
 ///
 /// It must be associative and, except in a scan, commutative. Floating-point sums are only nearly associative, so their
-/// last bits depend on the number of PEs and their hosts, but not on the PE or the run.
+/// last bits depend on the number of PEs and their hosts, but not on the PE or the run. They are as accurate as pairwise
+/// summation.
 pub trait Op<T>: Sync + 'static {
     /// Combines two elements; in a scan, `left` comes from the lower ranks.
     fn combine(&self, left: T, right: T) -> T;

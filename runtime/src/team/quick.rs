@@ -15,16 +15,16 @@ use super::ops::fold;
 use super::typed::{all_reduce_call, barrier_call, bytes_mut, sync_call};
 use super::{DataMut, Op, Team};
 use crate::Result;
-use crate::progress::{Mode, RAN_HANDLERS, Unwinding, check_may_wait};
+use crate::progress::{Mode, RAN_HANDLERS, Unwinding};
 
 impl Team {
     /// Takes a place in the team's order and tries `call`. Returns the place, unless the collective is done.
     #[inline(always)]
+    #[track_caller]
     fn try_quickly(&self, name: &'static str, call: Option<AllReduce<'_>>) -> Result<Option<u64>> {
         let (rt, state) = (&*self.rt, self.state());
-        check_may_wait(name)?;
+        let number = self.enqueue_blocking(name)?;
         rt.flush()?;
-        let number = self.enqueue();
         let is_plain = state.has_native.load(Relaxed) && rt.nothing_in_flight() && !rt.engine.has_ended();
         let is_next = state.serving.load(Acquire) == number && rt.mail.leaver(state.id, number).is_none();
         // A collective is recorded by its turn.

@@ -1,24 +1,21 @@
 //! Collectives on serde values, which may hold handles.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use super::{Call, Turn};
 use crate::codec::{self, take, take_slice};
 use crate::objects::{Exports, Imports, Recipients};
 use crate::progress::{Inside, Place};
-use crate::{Error, Result};
+use crate::{Error, Min, Result, Wire};
 
 /// In place of a table's length: the value could not be encoded, and the reason follows.
 const FAILED: u64 = u64::MAX;
 
 impl Turn<'_> {
     /// A table's length, the table, and the value. The PEs must have agreed to deliver it.
-    fn pack<T: Serialize>(&self, value: Option<T>, to: Recipients) -> Vec<u8> {
+    fn pack<T: Wire>(&self, value: Option<T>, to: Recipients) -> Vec<u8> {
         let (mut exports, mut bytes) = (Exports::new(&self.rt.objects, to), Vec::new());
         let encoded = value.ok_or_else(|| Error::Encode("the root gave no value".into())).and_then(|value| {
             let _encoding = exports.collect();
-            codec::encode(&value, &mut bytes)
+            Imports::own(self.rt).lend(|| codec::encode_to_vec(&value, &mut bytes))
         });
         match encoded {
             Ok(()) => {
@@ -30,65 +27,60 @@ impl Turn<'_> {
         }
     }
 
-    fn unpack<T: DeserializeOwned>(&self, rank: usize, mut bytes: &[u8]) -> Result<T> {
+    fn unpack<T: Wire>(&self, rank: usize, mut bytes: &[u8]) -> Result<T> {
         let from = self.levels.all.pes[rank];
         let table = match take(&mut bytes)? {
             FAILED => return Err(Error::Encode(format!("on PE {from}: {}", String::from_utf8_lossy(bytes)))),
             len => take_slice(&mut bytes, len as usize)?,
         };
         let _inside = Inside::new(Place::Collective);
-        Imports::new(self.rt, from, table)?.lend(|| codec::from_slice(bytes))
+        Imports::new(self.rt, from, table)?.lend(|| codec::decode_whole(bytes))
     }
 
     /// Unpacks every block, even after a failure, so that every handle is accounted for.
-    fn unpack_all<T: DeserializeOwned>(&self, blocks: Vec<Vec<u8>>) -> Result<Vec<T>> {
+    fn unpack_all<T: Wire>(&self, blocks: Vec<Vec<u8>>) -> Result<Vec<T>> {
         let values: Vec<_> = blocks.iter().enumerate().map(|(rank, block)| self.unpack(rank, block)).collect();
         values.into_iter().collect()
     }
 
     /// Broadcasts once the PEs have agreed on `call`.
-    pub(crate) async fn share<T: Serialize + DeserializeOwned>(
-        &mut self,
-        call: Call,
-        root: usize,
-        value: Option<T>,
-    ) -> Result<T> {
+    pub(crate) async fn share<T: Wire>(&mut self, call: Call, root: usize, value: Option<T>) -> Result<T> {
         let all = &self.levels.all;
         let bytes = if all.rank == root { self.pack(value, Recipients::All(all.clone())) } else { Vec::new() };
         let bytes = self.broadcast_unsized(call, root, bytes).await?;
         self.unpack(root, &bytes)
     }
 
+    /// Meets, and fails on every PE if `outcome`, which is that of `what`, is a failure on any.
+    pub(crate) async fn settle<R>(&mut self, call: Call, what: &str, outcome: Result<R>) -> Result<R> {
+        let mut first = [if outcome.is_err() { self.team.my_pe() } else { usize::MAX }];
+        self.all_reduce_slice(call, None, &mut first, &Min).await?;
+        let [pe @ ..usize::MAX] = first else { return outcome };
+        let cause: String = self.share(call, pe, outcome.as_ref().err().map(Error::to_string)).await?;
+        outcome.and(Err(Error::InvalidArgument(format!("{what} failed on PE {pe} of the team: {cause}"))))
+    }
+
     /// All-gathers once the PEs have agreed.
-    pub(crate) async fn exchange<T: Serialize + DeserializeOwned>(&mut self, value: T) -> Result<Vec<T>> {
+    pub(crate) async fn exchange<T: Wire>(&mut self, value: T) -> Result<Vec<T>> {
         let mine = self.pack(Some(value), Recipients::All(self.levels.all.clone()));
         let blocks = self.all_gather_on_team(mine).await?;
         self.unpack_all(blocks)
     }
 
-    pub(super) async fn broadcast_value<T>(&mut self, root: usize, value: Option<T>) -> Result<T>
-    where
-        T: Serialize + DeserializeOwned + 'static,
-    {
+    pub(super) async fn broadcast_value<T: Wire>(&mut self, root: usize, value: Option<T>) -> Result<T> {
         let call = Call::new("broadcast_value").of::<T>().root(root);
         self.agree(call).await?;
         self.share(call, root, value).await
     }
 
-    pub(super) async fn gather_value<T>(&mut self, root: usize, value: T) -> Result<Option<Vec<T>>>
-    where
-        T: Serialize + DeserializeOwned + 'static,
-    {
+    pub(super) async fn gather_value<T: Wire>(&mut self, root: usize, value: T) -> Result<Option<Vec<T>>> {
         self.agree(Call::new("gather_value").of::<T>().root(root)).await?;
         let mine = self.pack(Some(value), Recipients::One(self.levels.all.pes[root]));
         let blocks = self.gather_on_team(root, mine).await?;
         blocks.map(|blocks| self.unpack_all(blocks)).transpose()
     }
 
-    pub(super) async fn all_gather_value<T: Serialize + DeserializeOwned + 'static>(
-        &mut self,
-        value: T,
-    ) -> Result<Vec<T>> {
+    pub(super) async fn all_gather_value<T: Wire>(&mut self, value: T) -> Result<Vec<T>> {
         self.agree(Call::new("all_gather_value").of::<T>()).await?;
         self.exchange(value).await
     }

@@ -236,8 +236,9 @@ impl Turn<'_> {
     }
 
     async fn scan_in(&mut self, all: &Members, data: &mut [u8], element: usize, combine: Combine<'_>) -> Result<()> {
-        // A pipeline pays once there is about a piece for each PE; before that, double the distance each round.
-        if data.len() < MEDIUM * all.len().max(2) {
+        // A pipeline pays once there is about a piece for each PE; before that, double the distance each round. It also
+        // rounds once for each PE, so it is not for many of them.
+        if data.len() < MEDIUM * all.len().max(2) || all.len() > 8 && !self.call.is_exact {
             for distance in doublings(all.len()) {
                 if all.rank + distance < all.len() {
                     self.send(all.above(distance), &[data]).await?;

@@ -6,7 +6,7 @@ use std::task::Poll;
 
 use lamellae_core::Collective;
 
-use super::{Call, spawn_collective};
+use super::spawn_collective;
 use crate::progress::{Duty, Filler, check_may_wait};
 use crate::{Context, Pending, Result, Team};
 
@@ -39,22 +39,29 @@ pub struct Traffic {
 
 /// Ordering and completion.
 impl World {
-    /// Orders this thread's puts and atomics: at each PE, those before the fence take effect before those after it.
+    /// Orders this thread's or task's puts and atomics: at each PE, those before the fence take effect before those after it.
     #[inline]
     pub fn fence(&self) -> Result<()> {
+        self.rt.quiet_other_threads()?;
         self.rt.fence(&self.rt.thread()?.stream)
     }
 
-    /// Waits until this thread's puts and atomics are visible at their targets, and its gets have arrived.
+    /// Waits until this thread's or task's puts and atomics are visible at their targets, and its gets have arrived.
     #[inline]
     pub fn quiet(&self) -> Result<()> {
+        self.rt.quiet_other_threads()?;
         self.rt.quiet(Some(&self.rt.thread()?.stream))
     }
 
     /// Starts a [`quiet`](Self::quiet).
     #[track_caller]
     pub fn quiet_async(&self) -> Pending<()> {
-        Pending::start(|| Ok(self.rt.quiet_pending(Some(&self.rt.thread()?.stream))))
+        Pending::start(&self.rt, || {
+            let others = self.rt.start_quiet_of_other_threads()?;
+            let own = self.rt.quiet_pending(Some(&self.rt.thread()?.stream));
+            let Some((others, rt)) = others.map(|others| (others, self.rt.clone())) else { return Ok(own) };
+            Ok(Pending::watch(&self.rt, async move { own.await.and(rt.completed(&others).await.map(drop)) }))
+        })
     }
 
     /// A [`quiet`](Self::quiet) for what every thread and [`Context`] of this PE has started so far.
@@ -93,13 +100,13 @@ impl World {
     /// is complete; and everything that was dropped is freed. Collective.
     #[track_caller]
     pub fn quiesce(&self) -> Result<()> {
-        self.run("quiesce", async |turn| turn.quiesce(Call::new("quiesce")).await)
+        self.run("quiesce", async |turn| turn.quiesce().await)
     }
 
     /// Starts a [`quiesce`](Self::quiesce). A handler or task that awaits it waits for itself.
     #[track_caller]
     pub fn quiesce_async(&self) -> Pending<()> {
-        spawn_collective!(&self.0, |turn| turn.quiesce(Call::new("quiesce")))
+        spawn_collective!(&self.0, |turn| turn.quiesce())
     }
 
     /// Takes a context from the pool, or fails with [`Error::ContextsExhausted`](crate::Error::ContextsExhausted) if the
@@ -128,7 +135,10 @@ impl World {
     /// Runs `future` in the background, under the same rules as a handler. [`quiesce`](Self::quiesce) waits for it.
     #[track_caller]
     pub fn spawn<F: Future<Output: Send> + Send + 'static>(&self, future: F) -> Pending<F::Output> {
-        Pending::spawn_as(&self.rt, Duty::Work, Filler::Task, async { Ok(future.await) })
+        match self.rt.admit() {
+            Ok(_admission) => Pending::spawn_as(&self.rt, Duty::Work, Filler::Task, async { Ok(future.await) }),
+            Err(error) => Pending::finished(&self.rt, Err(error)),
+        }
     }
 
     /// Sends what is buffered and handles some of what has arrived, without waiting. Returns whether there was anything.

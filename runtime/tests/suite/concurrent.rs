@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, Wake};
 use std::time::{Duration, Instant};
 
-use lamellae::{Builder, Darc, SharedRegion, Sum};
+use lamellae::{Builder, Darc, Error, SharedRegion, Sum};
 
 use crate::harness::{job, job_with, pattern, ring};
 
@@ -194,6 +194,58 @@ fn collectives_back_to_back_with_random_delays() {
             world.barrier()?;
         }
         Ok(())
+    });
+}
+
+#[test]
+fn collectives_from_several_threads_are_an_error_on_every_pe() {
+    job(|world| {
+        // PE 0's threads are both in the team before any other PE comes.
+        let (entered, sum) = (world.region::<usize>(1)?, |number: usize| world.all_reduce(number, Sum));
+        let results = std::thread::scope(|scope| {
+            if world.my_pe() > 0 {
+                return entered.local().wait_until(0, |flag| flag == 1).map(|_| [sum(0), sum(1)]);
+            }
+            let threads = [0, 1].map(|number| scope.spawn(move || sum(number)));
+            std::thread::sleep(Duration::from_millis(500));
+            entered.put_all(0, &[1]).and_then(|()| world.quiet()).map(|()| threads.map(|thread| thread.join().unwrap()))
+        })?;
+        if world.num_pes() > 1 {
+            assert!(results[1].is_err() && (world.my_pe() > 0 || results[0].is_err()), "{results:?}");
+            assert_error!(sum(2), Error::ConcurrentCollectives { pe: 0, .. }, "one thread", "`split`");
+            assert_error!(world.all_reduce_async(2, Sum).wait(), Error::ConcurrentCollectives { pe: 0, .. });
+        }
+        world.barrier()?;
+        // Threads may take turns.
+        assert_eq!(std::thread::scope(|scope| scope.spawn(|| sum(1)).join().unwrap())?, world.num_pes());
+        assert_eq!(sum(1)?, world.num_pes());
+        Ok(())
+    });
+}
+
+message!(Last(region: SharedRegion<usize>) -> usize = |_| region.local().get_value(region.len() - 1).unwrap());
+
+#[test]
+fn a_quiet_covers_what_its_task_did_on_another_thread() {
+    job(|world| {
+        let (next, region) = (ring(world).1, world.region::<usize>(100_000)?);
+        std::thread::scope(|scope| {
+            for round in 1..=10 {
+                // The first thread lives on, so that the second does not take over its context.
+                let (moved, (release, released)) = (region.at(next), std::sync::mpsc::channel::<()>());
+                let (has_put, put) = std::sync::mpsc::channel();
+                scope.spawn(move || {
+                    has_put.send(moved.put(0, &vec![round; 100_000])).unwrap();
+                    released.recv()
+                });
+                put.recv()??;
+                let quiet = move || if round % 2 == 0 { world.quiet() } else { world.quiet_async().wait() };
+                scope.spawn(quiet).join().unwrap()?;
+                assert_eq!(world.call(next, Last(region.clone()))?, round);
+                drop(release);
+            }
+            Ok(())
+        })
     });
 }
 

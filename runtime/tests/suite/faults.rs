@@ -3,6 +3,7 @@
 mod peers;
 mod stalls;
 mod surroundings;
+mod unread;
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -197,13 +198,17 @@ fn a_pe_is_killed_after_its_program_has_ended() {
     });
 }
 
-/// Written as a byte that is no `bool`.
+/// It can be read only where it was written.
 #[derive(serde::Serialize, serde::Deserialize)]
-enum Garbled {
-    #[serde(skip_deserializing)]
-    Written(u8),
-    #[serde(skip_serializing)]
-    Read(#[expect(dead_code)] bool),
+#[serde(try_from = "u32")]
+struct Garbled(u32);
+
+impl TryFrom<u32> for Garbled {
+    type Error = &'static str;
+
+    fn try_from(process: u32) -> Result<Self, Self::Error> {
+        if process == std::process::id() { Ok(Self(process)) } else { Err("it is from elsewhere") }
+    }
 }
 
 message!(Garble(_garbled: Garbled) -> () = |_| println!("it ran"));
@@ -214,7 +219,7 @@ fn a_send_that_cannot_be_decoded_runs_nothing() {
         introduce(world)?;
         doom();
         if world.my_pe() == 0 {
-            world.send(1, Garble(Garbled::Written(7)))?;
+            world.send(1, Garble(Garbled(std::process::id())))?;
         }
         Ok(())
     });

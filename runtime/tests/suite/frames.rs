@@ -39,7 +39,7 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
             // No handler runs under the lock.
             let lock = lamellae::Mutex::new(());
             let held = lock.lock();
-            let take = || world.flush().and_then(|()| Ok(link.receive(Lane::Bulk)?.1));
+            let take = || world.flush().and_then(|()| Ok(link.receive(Lane::Bulk)?.1.split_off(4)));
             world.send(0, Use(handles.clone())).and_then(|()| world.send(0, Echo(plain())))?;
             let (sends, _calls) = (take()?, [world.call_async(0, Echo(plain())), world.call_async(0, Echo(plain()))]);
             let calls = take()?;
@@ -77,8 +77,10 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
 /// Gives a PE one message: a frame after a byte of 0xff, and otherwise a control message. Returns what became of the job.
 fn deliver(input: &[u8]) -> lamellae::Result<()> {
     with_samples(|world, transport, _| {
-        let (lane, message) = input.strip_prefix(&[0xff]).map_or((Lane::Control, input), |frame| (Lane::Bulk, frame));
-        Blocking::new(transport)?.send(0, lane, message)?;
+        // The PE has had no frame yet, so this one's sequence number is zero.
+        let frame = input.strip_prefix(&[0xff]).map(|frame| (Lane::Bulk, [&[0; 4], frame].concat()));
+        let (lane, message) = frame.unwrap_or((Lane::Control, input.into()));
+        Blocking::new(transport)?.send(0, lane, &message)?;
         LARGEST.set(0);
         let end = transport.now() + Duration::from_millis(2);
         let mut outcome = Ok(false);

@@ -104,11 +104,32 @@ pub fn job_with(builder: Builder, program: impl Program + Send + 'static) {
     }
 }
 
+/// It is written as an `A`, and read as a `B`.
+pub enum Disguise<A, B> {
+    Written(A),
+    Read(B),
+}
+
+impl<A: serde::Serialize, B: serde::Serialize> serde::Serialize for Disguise<A, B> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Written(value) => value.serialize(serializer),
+            Self::Read(value) => value.serialize(serializer),
+        }
+    }
+}
+
+impl<'de, A, B: serde::Deserialize<'de>> serde::Deserialize<'de> for Disguise<A, B> {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        B::deserialize(deserializer).map(Self::Read)
+    }
+}
+
 /// Asserts that a result is an error that matches a pattern, and whose text holds some words.
 macro_rules! assert_error {
     ($result:expr, $pattern:pat $(, $words:expr)*) => {
         match $result {
-            Err(error @ $pattern) => for words in <[&str]>::iter(&[$($words),*]) {
+            Err(error) if matches!(error, $pattern) => for words in <[&str]>::iter(&[$($words),*]) {
                 assert!(error.to_string().contains(words), "{error}");
             },
             Err(other) => panic!("the wrong error: {other:?}"),

@@ -238,6 +238,49 @@ fn floods_use_flat_memory() {
 }
 
 #[test]
+fn a_map_is_copied_under_its_guard_in_flat_memory() {
+    let job = observe(Builder::new().backlog_limit(8 << 20), 2, |world| {
+        let (from, to) = (world.distributed_map::<usize, ()>()?, world.distributed_map()?);
+        (0..20_000).filter(|_| world.my_pe() == 0).try_for_each(|key| from.insert(key, ()))?;
+        from.count()?;
+        // This one's handler needs the guard that the other PE is about to take, or has.
+        let other = (0..).find(|key| from.owner(key) != world.my_pe()).unwrap();
+        let (guard, mut look_up) = (from.local(), None);
+        for (done, key) in guard.keys().enumerate() {
+            to.insert(key % 100, lamellae::Bytes::from(vec![1; 10_000]))?;
+            look_up = look_up.or_else(|| (done == 100).then(|| from.get_async(other)));
+        }
+        drop(guard);
+        assert_eq!((look_up.unwrap().wait()?, to.count()?), (Some(()), 100));
+        assert!(resident_kib() < 64 << 10, "{} KiB after 100 MB of writes", resident_kib());
+        Ok(())
+    });
+    assert!(job.status.success(), "{job:?}");
+}
+
+#[test]
+fn a_key_whose_hash_differs_between_processes_is_an_error() {
+    #[derive(PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+    struct Salted(u32);
+    impl std::hash::Hash for Salted {
+        fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+            (self.0, std::process::id()).hash(state);
+        }
+    }
+
+    let job = observe(Builder::new(), 3, |world| {
+        for only_own in [false, true] {
+            let map = world.distributed_map()?;
+            let keys = (0..1000).map(Salted).filter(|key| !only_own || map.owner(key) == world.my_pe());
+            keys.filter(|_| world.my_pe() == 0).try_for_each(|key| map.insert(key, ()))?;
+            assert_error!(map.count(), Error::Decode(_) | Error::InvalidArgument(_), "the `Hash` of", "Salted");
+        }
+        Ok(())
+    });
+    assert!(job.status.success(), "{job:?}");
+}
+
+#[test]
 fn a_waiting_pe_sleeps() {
     let job = observe(Builder::new(), 2, |world| {
         let used = || rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);

@@ -20,7 +20,9 @@ mod portable {
     mod misuse;
     pub mod ordering;
     mod regions;
+    mod sequence;
     mod teams;
+    mod values;
 }
 
 /// These need real threads and real time.
@@ -34,6 +36,8 @@ mod frames;
 mod host;
 mod links;
 mod networks;
+/// These check that our launcher passes input and output on whole.
+mod output;
 /// These check random programs against a model, on the simulated fabric.
 mod random;
 /// These read the statistics, the timeline and the `tracing` events of known programs.
@@ -46,6 +50,8 @@ mod scale;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;
+/// These use threads and processes that the runtime did not start.
+mod strangers;
 mod testing;
 /// These await the runtime in tokio's tasks, and tokio in handlers.
 #[cfg(feature = "tokio")]

@@ -41,3 +41,19 @@ fn restarts_never_hang() {
         });
     }
 }
+
+#[test]
+#[ignore = "takes 4 GiB of memory"]
+fn a_batch_of_values_may_be_larger_than_any_message() {
+    let job = observe(Builder::new(), 2, |world| {
+        let map = world.distributed_map()?;
+        let keys = Vec::from_iter((0..).filter(|key| map.owner(key) == 1).take(300 * (1 - world.my_pe())));
+        keys.iter().try_for_each(|&key: &u32| map.insert(key, lamellae::Bytes::from(vec![key as u8; 4 << 20])))?;
+        for (key, value) in keys.iter().zip(map.batch_get(keys.clone())?) {
+            assert!(value.is_some_and(|value| value.len() == 4 << 20 && value[99] == *key as u8));
+        }
+        Ok(())
+    });
+    assert!(job.status.success(), "{job:?}");
+    check_finished(&job.stdout, 2);
+}

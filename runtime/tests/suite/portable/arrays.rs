@@ -10,7 +10,7 @@ use lamellae::array::{Atomic, GlobalLock, Layout, LocalLock, Mode, ReadOnly, Wri
 use lamellae::update::{self, Add, CompareExchange, Div, Shl, Store, Update};
 use lamellae::{Array, Element, Error, Max, Sum, Team};
 
-use crate::harness::{job, ring};
+use crate::harness::{Disguise, job, ring};
 
 pub const LAYOUTS: [Layout; 4] = [Layout::Block, Layout::Cyclic, Layout::BlockCyclic(2), Layout::BlockCyclic(7)];
 
@@ -319,28 +319,13 @@ fn a_bad_request_is_named_and_ends_its_batch() {
     });
 }
 
-/// Leaves as an array that can be written, and arrives as one that cannot.
-#[derive(serde::Deserialize)]
-enum Forged {
-    #[serde(skip_deserializing)]
-    Sent(Array<u8>),
-    Arrived(#[allow(dead_code)] Array<u8, ReadOnly>),
-}
-
-impl serde::Serialize for Forged {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self::Sent(array) = self else { unreachable!() };
-        serializer.serialize_newtype_variant("", 0, "", array)
-    }
-}
-
-message!(Smuggle(_forged: Forged) -> () = |_| ());
+message!(Smuggle(_forged: Disguise<Array<u8>, Array<u8, ReadOnly>>) -> () = |_| ());
 
 #[test]
 fn a_mode_changes_only_with_the_sole_handle_and_copies_nothing() {
     job(|world| {
         let array = world.array::<u8>(9 * world.num_pes(), Layout::Block)?;
-        assert_error!(world.call(0, Smuggle(Forged::Sent(array.clone()))), Error::Decode(_), "mode");
+        assert_error!(world.call(0, Smuggle(Disguise::Written(array.clone()))), Error::Encode(_), "mode");
         world.quiesce()?;
         let other = (world.my_pe() == world.num_pes() - 1).then(|| array.sub_array(1..2));
         let failure = array.into_mode::<LocalLock>().unwrap_err();

@@ -86,3 +86,23 @@ fn the_local_part_is_a_slice_for_std_and_rayon() {
         Ok(())
     });
 }
+
+#[test]
+fn float_sums_are_accurate_and_do_not_depend_on_the_threads() {
+    job_with(lamellae::Builder::new().workers(2), |world| {
+        let (len, tenth) = (200_000, f64::from(0.1f32));
+        let array = world.array::<f32>(len, Layout::Block)?;
+        array.for_each_mut(|_, value| *value = 0.1)?;
+        let is_close = |sum: f32, count: usize| (f64::from(sum) / (tenth * count as f64) - 1.0).abs() < 1e-6;
+        assert!(is_close(array.reduce(lamellae::Sum)?.unwrap(), len));
+        assert!(is_close(array.iter().reduce(lamellae::Sum)?.unwrap(), len));
+        let rough = || array.iter().enumerate().map(|(index, _)| (index as f32).sin() * 1e3).reduce(lamellae::Sum);
+        let first = rough()?.map(f32::to_bits);
+        for _ in 0..3 {
+            assert_eq!(rough()?.map(f32::to_bits), first);
+        }
+        array.scan(lamellae::Sum)?;
+        array.iter().enumerate().for_each(|(index, sum)| assert!(is_close(sum, index + 1), "{sum} at {index}"))?;
+        Ok(())
+    });
+}

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use lamellae::{Darc, Error, Mutex, OneSidedRegion, SharedRegion, Sum};
 
-use crate::harness::{job, ring};
+use crate::harness::{Disguise, job, ring};
 
 /// Counts its own drop.
 pub struct Token(Arc<AtomicUsize>);
@@ -101,24 +101,9 @@ fn an_owner_may_drop_its_region_right_after_updating_it() {
     });
 }
 
-/// Encodes as one type and decodes as another.
-#[derive(serde::Serialize, serde::Deserialize)]
-enum Disguise {
-    #[serde(skip_deserializing)]
-    Darc(Darc<u8>),
-    #[serde(skip_serializing)]
-    Other(#[expect(dead_code)] Darc<u64>),
-}
+message!(Unmask(_darc: Disguise<Darc<u8>, Darc<u64>>) -> () = |_| {});
 
-#[derive(serde::Serialize, serde::Deserialize)]
-enum RegionDisguise {
-    #[serde(skip_deserializing)]
-    Narrow(SharedRegion<u32>),
-    #[serde(skip_serializing)]
-    Wide(#[expect(dead_code)] SharedRegion<u64>),
-}
-
-message!(Unmask(_darc: Option<Disguise>, _region: Option<RegionDisguise>) -> () = |_| {});
+message!(Widen(_region: Disguise<SharedRegion<u32>, SharedRegion<u64>>) -> () = |_| {});
 
 #[test]
 fn handles_cannot_be_forged_or_smuggled() {
@@ -127,12 +112,9 @@ fn handles_cannot_be_forged_or_smuggled() {
         let foreign = bincode::config::standard();
         assert!(bincode::serde::encode_to_vec(&darc, foreign).unwrap_err().to_string().contains("only as part of"));
         assert!(bincode::serde::decode_from_slice::<Darc<u8>, _>(&[0], foreign).is_err());
-        assert_error!(world.call(next, Unmask(Some(Disguise::Darc(darc)), None)), Error::Decode(_), "u64");
-        assert_error!(
-            world.call(next, Unmask(None, Some(RegionDisguise::Narrow(region.sub_region(..2)?)))),
-            Error::Decode(_),
-            "u64"
-        );
+        assert_error!(world.call(next, Unmask(Disguise::Written(darc))), Error::Encode(_), "is not to a `", "u64");
+        let narrow = Disguise::Written(region.sub_region(..2)?);
+        assert_error!(world.call(next, Widen(narrow)), Error::Encode(_), "region of `u64`");
         drop(region);
         world.quiesce()?;
         assert_eq!(world.symmetric_heap()?.bytes_in_use(), 0);

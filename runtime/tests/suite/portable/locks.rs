@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use lamellae::array::{GlobalLock, Layout, LocalLock};
 use lamellae::update::Add;
-use lamellae::{Darc, Error, Mutex, RwDarc, SharedRegion, Sum, WeakDarc};
+use lamellae::{Array, Darc, Error, Mutex, RwDarc, SharedRegion, Sum, WeakDarc};
 
 use crate::harness::{job, ring};
 
@@ -77,6 +77,55 @@ message!(Bump(lock: RwDarc<u64>, counter: SharedRegion<u64>, owner: usize) -> ()
 });
 
 message!(Nothing() -> () = |_| ());
+
+message!(Increment(array: Array<u64, LocalLock>) -> () = |_| {
+    let seen = array.load_async(0).await.unwrap();
+    array.store_async(0, seen + 1).await.unwrap();
+});
+
+#[test]
+fn whatever_comes_from_a_global_guard_keeps_the_lock() {
+    job(|world| {
+        let (pes, next) = (world.num_pes(), ring(world).1);
+        let array = world.array::<u64>(4 * pes, Layout::Cyclic)?.into_mode::<GlobalLock>()?;
+        let writers = world.region::<u64>(1)?;
+        for _ in 0..10 {
+            let part = array.write()?.sub_array(..4)?;
+            assert_error!(array.load(0), Error::WouldDeadlock { .. }, "guard");
+            part.store(0, part.load(0)? + 1)?;
+            drop(part);
+
+            world.send(next, Increment(array.write()?.clone()))?;
+
+            let guard = array.write()?;
+            let store = guard.store_async(0, guard.load(0)? + 1);
+            drop(guard);
+            let local = array.write()?.write_local()?;
+            store.wait()?;
+            assert_eq!(writers.at(0).fetch_add(0, 1)?, 0);
+            world.poll()?;
+            assert_eq!(writers.at(0).swap(0, 0)?, 1);
+            drop(local);
+        }
+        world.quiesce()?;
+        assert_eq!(array.load(0)?, 30 * pes as u64);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_walk_from_a_read_guard_is_not_torn() {
+    job(|world| {
+        let array = world.array::<u64>(30_000, Layout::Block)?.into_mode::<GlobalLock>()?;
+        for round in 0..3 {
+            array.put(0, &vec![(round * world.num_pes() + world.my_pe()) as u64; array.len()])?;
+            let walk = array.read()?.values();
+            let values = walk.collect::<Result<Vec<_>, _>>()?;
+            assert!(values.iter().all(|&value| value == values[0]));
+        }
+        Ok(())
+    });
+}
 
 #[test]
 fn an_rw_darc_keeps_out_handlers_of_its_pe_or_of_all() {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use fastrand::Rng;
 use lamellae::update::{Add, Div, Min, Update};
-use lamellae::{DistributedMap, Error};
+use lamellae::{Bytes, DistributedMap, Error};
 
 use crate::harness::{job, ring};
 
@@ -62,6 +62,32 @@ fn a_pe_reads_its_own_writes_and_hears_of_their_failures() {
         map.update(Push, me, String::new())?;
         assert_error!(map.quiet(), Error::Panicked { .. }, "an empty word");
         assert_eq!((map.remove(me)?.map(|list| list.len()), map.remove(me)?, map.count()?), (Some(2), None, 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_batch_of_large_keys_and_values_comes_in_several_answers() {
+    job(|world| {
+        let (map, key) = (world.distributed_map()?, |number: usize| number.to_string().repeat(1 + number % 2 * 90_000));
+        let value = |number: usize| Bytes::from(vec![number as u8; number % 3 * 200_000]);
+        (0..24).filter(|_| world.my_pe() == 0).try_for_each(|number| map.insert(key(number), value(number)))?;
+        let expected = (0..26).map(|number| (number < 24).then(|| value(number)));
+        assert!(world.my_pe() > 0 || map.batch_get((0..26).map(key))?.into_iter().eq(expected));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_key_that_is_added_on_the_wrong_pe_fails_the_count() {
+    job(|world| {
+        let map = world.distributed_map::<usize, ()>()?;
+        map.local().extend((0..50).filter(|key| map.owner(key) == world.my_pe()).map(|key| (key, ())));
+        assert_eq!(map.count()?, 50);
+        if world.num_pes() > 1 {
+            map.local().extend((0..50).filter(|_| world.my_pe() == 0).map(|key| (key, ())));
+            assert_error!(map.count(), Error::InvalidArgument(_), "`owner`");
+        }
         Ok(())
     });
 }

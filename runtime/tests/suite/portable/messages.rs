@@ -214,6 +214,18 @@ impl Serialize for Awkward {
 
 message!(AnswerAwkwardly(how: u8) -> Awkward = |_| Awkward(how, true));
 
+#[derive(Serialize, Deserialize)]
+#[serde(from = "std::num::NonZeroU8")]
+struct NonZero(u8);
+
+impl From<std::num::NonZeroU8> for NonZero {
+    fn from(number: std::num::NonZeroU8) -> Self {
+        Self(number.get())
+    }
+}
+
+message!(AnswerWith(number: u8) -> NonZero = |_| NonZero(number));
+
 #[test]
 fn a_value_that_cannot_travel_spoils_only_its_own_message() {
     job(|world| {
@@ -225,9 +237,14 @@ fn a_value_that_cannot_travel_spoils_only_its_own_message() {
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| world.send(next, Echo(Awkward(2, true)))))
                 .is_err()
         );
-        assert_error!(world.call(next, Echo(Awkward(1, true))), Error::Decode(_), "Awkward");
+        assert_error!(world.call(next, Echo(Awkward(1, true))), Error::Encode(_), "Awkward");
+        // Once a value of the type has proven good, only the receiver decodes.
+        world.call(next, Echo(NonZero(1)))?;
+        assert_error!(world.call(next, Echo(NonZero(0))), Error::Decode(_), "NonZero");
+        world.call(next, AnswerWith(1))?;
+        assert_error!(world.call(next, AnswerWith(0)), Error::Decode(_), "NonZero");
         assert_error!(world.call(next, AnswerAwkwardly(0)), Error::Encode(_), "the reply", "it declines");
-        assert_error!(world.call(next, AnswerAwkwardly(1)), Error::Decode(_));
+        assert_error!(world.call(next, AnswerAwkwardly(1)), Error::Encode(_));
         assert_error!(world.call(next, AnswerAwkwardly(2)), Error::Panicked { .. });
         assert_eq!((before.wait()?.1, world.call(next, Echo(2))?.1), (Some(1), 2));
         Ok(())

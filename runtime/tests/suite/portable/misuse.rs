@@ -1,5 +1,6 @@
 //! Safe code that tries to break the runtime: it forgets, re-enters, panics in odd places, and sends what is too large.
 
+use std::cell::Cell;
 use std::panic::resume_unwind;
 
 use lamellae::{Builder, Bytes, Error, OneSidedRegion, Sum, Team, World};
@@ -17,11 +18,11 @@ impl Drop for Grenade {
 }
 
 #[derive(Serialize)]
-struct Booby;
+struct Booby(bool);
 
 impl<'de> Deserialize<'de> for Booby {
-    fn deserialize<D: Deserializer<'de>>(_: D) -> Result<Self, D::Error> {
-        resume_unwind(Box::new(Grenade))
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if bool::deserialize(deserializer)? { resume_unwind(Box::new(Grenade)) } else { Ok(Self(false)) }
     }
 }
 
@@ -32,13 +33,15 @@ message!(Throw(suspend: bool) -> () = |world| {
     resume_unwind(Box::new(Grenade))
 });
 
-message!(FetchBooby() -> Booby = |_| Booby);
+message!(FetchBooby(is_armed: bool) -> Booby = |_| Booby(is_armed));
 
 #[test]
 fn a_panic_whose_payload_panics_is_still_one_error() {
     job(|world| {
         let next = ring(world).1;
-        assert_error!(world.call(next, FetchBooby()), Error::Panicked { .. }, "decoding a reply");
+        // A sender decodes a copy only of its first value of a kind.
+        world.call(next, FetchBooby(false))?;
+        assert_error!(world.call(next, FetchBooby(true)), Error::Panicked { .. }, "decoding a reply");
         assert_error!(world.call(next, Throw(false)), Error::Panicked { .. }, "Throw");
         assert_error!(world.call(next, Throw(true)), Error::Panicked { .. }, "Throw");
         assert_error!(world.spawn(async { resume_unwind(Box::new(Grenade)) }).wait(), Error::Panicked { .. });
@@ -112,25 +115,28 @@ unsafe impl bytemuck::Zeroable for Wide {}
 unsafe impl bytemuck::Pod for Wide {}
 
 /// Sends a real handle, and then one that it makes up: an index in the frame's table, an offset and a length.
-#[derive(Serialize, Deserialize)]
-enum Forgery {
-    #[serde(skip_deserializing)]
-    Sent(OneSidedRegion<Wide>, (u32, usize, usize)),
-    #[serde(skip_serializing)]
-    Read(OneSidedRegion<Wide>, OneSidedRegion<Wide>),
+#[derive(Deserialize)]
+struct Forgery(OneSidedRegion<Wide>, OneSidedRegion<Wide>);
+
+thread_local!(static WINDOW: Cell<(u32, usize, usize)> = Cell::default());
+
+impl Serialize for Forgery {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.0, WINDOW.get()).serialize(serializer)
+    }
 }
 
-message!(Measure(forgery: Forgery) -> usize = |_| match forgery {
-    Forgery::Read(real, forged) => real.len() + forged.len(),
-    Forgery::Sent(..) => unreachable!(),
-});
+message!(Measure(forgery: Forgery) -> usize = |_| forgery.0.len() + forgery.1.len());
 
 #[test]
 fn a_made_up_window_must_be_inside_its_region_and_aligned() {
     job(|world| {
         // Its alignment gives it a pool of its own, at whose start it lies.
         let region = world.one_sided_region::<Wide>(2)?;
-        let measure = |window| world.call(ring(world).1, Measure(Forgery::Sent(region.clone(), window)));
+        let measure = |window| {
+            WINDOW.set(window);
+            world.call(ring(world).1, Measure(Forgery(region.clone(), region.clone())))
+        };
         assert_eq!(measure((0, 8192, 1))?, 3);
         for window in [(1, 0, 1), (0, 0, 3), (0, 8192, 2), (0, usize::MAX, 1), (0, 0, 1 << 60), (0, 4096, 1)] {
             assert_error!(measure(window), Error::Decode(_));
@@ -156,13 +162,14 @@ impl Drop for Chain {
     }
 }
 
-/// Flat when it is written, and a chain when it is read.
-#[derive(Serialize, Deserialize)]
-enum Coil {
-    #[serde(skip_deserializing)]
-    Flat(Bytes),
-    #[serde(skip_serializing)]
-    Deep(#[expect(dead_code)] u64, #[expect(dead_code)] Chain),
+/// It is written as bytes, and read as a length and then a chain.
+#[derive(Serialize)]
+struct Coil(Bytes);
+
+impl<'de> Deserialize<'de> for Coil {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        <(u64, Chain)>::deserialize(deserializer).map(|_| Self(vec![0].into()))
+    }
 }
 
 message!(Return(chain: Chain, _coil: Option<Coil>, _ballast: Bytes) -> Chain = |_| chain);
@@ -173,7 +180,7 @@ fn values_that_are_too_deep_or_too_large_are_refused() {
         let call = |links, coil, len| world.call(ring(world).1, Return(Chain::new(links), coil, vec![0; len].into()));
         assert_eq!(std::iter::successors(Some(&call(128, None, 0)?), |chain| chain.0.as_deref()).count(), 129);
         assert_error!(call(300_000, None, 0), Error::Encode(_), "nested too deeply");
-        assert_error!(call(0, Some(Coil::Flat(vec![1; 300_000].into())), 0), Error::Decode(_), "nested too deeply");
+        assert_error!(call(0, Some(Coil(vec![1; 300_000].into())), 0), Error::Encode(_), "Return");
         assert_error!(world.all_gather_value(Chain::new(300_000)), Error::Encode(_), "nested too deeply");
         // Nothing touches these pages.
         assert_error!(call(0, None, (1 << 30) + 1), Error::Encode(_), "limit of 1073741824 bytes");

@@ -1,0 +1,107 @@
+//! Changing entries.
+
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::DistributedMap;
+use super::key::Key;
+use crate::update::Update;
+use crate::{Am, Error, Result, Wire, World};
+
+/// What a write does to an entry.
+pub(super) trait Change<V>: 'static {
+    type Operand: Wire;
+
+    fn apply<K>(entry: Entry<'_, K, V>, operand: Self::Operand);
+}
+
+/// `U`, starting from the default value.
+pub(super) struct FromDefault<U>(U);
+
+impl<V: Default, U: Update<V, Operand: Wire>> Change<V> for FromDefault<U> {
+    type Operand = U::Operand;
+
+    #[inline]
+    fn apply<K>(entry: Entry<'_, K, V>, operand: U::Operand) {
+        U::apply(entry.or_default(), operand);
+    }
+}
+
+/// `U`, or the operand itself if there is no value yet.
+pub(super) struct OrInsert<U>(U);
+
+impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
+    type Operand = V;
+
+    #[inline]
+    fn apply<K>(entry: Entry<'_, K, V>, operand: V) {
+        match entry {
+            Entry::Occupied(entry) => U::apply(entry.into_mut(), operand),
+            Entry::Vacant(entry) => drop(entry.insert(operand)),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "K: Wire + Hash, V: Wire")]
+struct Write<K, V, C: Change<V>>(DistributedMap<K, V>, Key<K>, C::Operand, PhantomData<fn() -> C>);
+
+impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Write<K, V, C> {
+    type Output = ();
+
+    const IS_SERIAL: bool = true;
+
+    async fn run(self, _: &World) {
+        let Self(map, key, operand, _) = self;
+        map.0.with_entries(move |entries| C::apply(entries.entry(key.value), operand)).await;
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "K: Wire + Hash, V: Wire")]
+pub(super) struct Remove<K, V>(pub(super) DistributedMap<K, V>, pub(super) Key<K>);
+
+impl<K: Wire + Hash + Eq, V: Wire> Am for Remove<K, V> {
+    type Output = Option<V>;
+
+    const IS_SERIAL: bool = true;
+
+    async fn run(self, _: &World) -> Option<V> {
+        let Self(map, key) = self;
+        map.0.with_entries(move |entries| entries.remove(&key.value)).await.flatten()
+    }
+}
+
+/// Has another PE check a key's hash, which decoding it does.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "K: Wire + Hash")]
+struct Probe<K>(Key<K>);
+
+impl<K: Wire + Hash> Am for Probe<K> {
+    type Output = ();
+
+    async fn run(self, _: &World) {}
+}
+
+impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
+    #[inline]
+    pub(super) fn write<C: Change<V>>(&self, key: K, operand: C::Operand, refusal: Option<&str>) -> Result<()> {
+        if let Some(reason) = refusal {
+            return Err(Error::InvalidArgument(format!("cannot update the map with that operand: {reason}")));
+        }
+        let (table, team) = (&*self.0, self.team());
+        let (pe, mut key) = Key::new(key, team);
+        // If every PE took a key for its own, none would ever see another's hash of it.
+        if pe == team.my_pe() && team.num_pes() > 1 && !table.is_probed.load(Relaxed) {
+            let probe = Probe(key);
+            table.writes.send_borrowed((pe + 1) % team.num_pes(), &probe)?;
+            table.is_probed.store(true, Relaxed);
+            key = probe.0;
+        }
+        table.writes.send(pe, Write::<K, V, C>(self.clone(), key, operand, PhantomData))
+    }
+}

@@ -1,0 +1,63 @@
+//! Folds and scans of one PE's elements whose rounding error grows with the logarithm of their number.
+//!
+//! They keep the elements' order, and combine them in a tree that depends on nothing but their number.
+
+use super::Op;
+
+/// The most elements that are combined without splitting them in two.
+const LEAF: usize = 64;
+const SCAN_LEAF: usize = 8;
+
+/// Combines all of `values`.
+pub(crate) fn fold<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
+    let both = |left, right| op.combine(left, right);
+    if values.len() > LEAF {
+        let (left, right) = values.split_at((values.len() / 2).next_multiple_of(8));
+        return Some(both(fold(left, op)?, fold(right, op)?));
+    }
+    let four = |part: &[T]| both(both(part[0], part[1]), both(part[2], part[3]));
+    let (eights, rest) = values.as_chunks::<8>();
+    eights.iter().map(|eight| both(four(&eight[..4]), four(&eight[4..]))).chain(rest.iter().copied()).reduce(both)
+}
+
+/// Replaces each value with the combination of `before` and the values up to it. Returns that of the values alone.
+pub(crate) fn scan<T: Copy>(values: &mut [T], before: Option<T>, op: &impl Op<T>) -> Option<T> {
+    let after = |earlier: Option<T>, value| earlier.map_or(value, |earlier| op.combine(earlier, value));
+    if values.len() > SCAN_LEAF {
+        let (left, right) = values.split_at_mut((values.len() / 2).next_multiple_of(SCAN_LEAF));
+        let first = scan(left, before, op)?;
+        return Some(op.combine(first, scan(right, Some(after(before, first)), op)?));
+    }
+    let mut total = None;
+    for value in values {
+        *value = after(before, *total.insert(after(total, *value)));
+    }
+    total
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Sum;
+
+    #[test]
+    fn every_length_keeps_its_order() {
+        let join = |left: [usize; 2], right: [usize; 2]| {
+            assert_eq!(left[1], right[0]);
+            [left[0], right[1]]
+        };
+        for len in 0..300 {
+            let mut spans = Vec::from_iter((1..=len).map(|at| [at, at + 1]));
+            let whole = (len > 0).then_some([1, len + 1]);
+            assert_eq!((fold(&spans, &join), scan(&mut spans, Some([0, 1]), &join)), (whole, whole));
+            assert!(spans.into_iter().eq((1..=len).map(|at| [0, at + 1])));
+        }
+    }
+
+    #[test]
+    fn ones_are_counted_past_where_a_running_sum_stops() {
+        let mut ones = vec![1f32; 17_000_000];
+        assert_eq!((fold(&ones, &Sum), scan(&mut ones, None, &Sum)), (Some(17e6), Some(17e6)));
+        assert_eq!(ones.last(), Some(&17e6));
+    }
+}
