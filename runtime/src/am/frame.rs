@@ -92,10 +92,14 @@ impl Buffer {
     /// Appends a value; with a `ticket`, after that and room for a length.
     #[inline(always)]
     fn add<T: Wire>(&mut self, rt: &Runtime, ticket: Option<u64>, value: &T, step: Step<'_>) -> bool {
-        self.extend(rt, |writer| {
-            ticket.is_none_or(|ticket| writer.append(&ticket.to_le_bytes()) && writer.append(&[0; 4]))
-                && step.take(value, writer)
-        })
+        self.extend(
+            rt,
+            #[inline(always)]
+            |writer| {
+                ticket.is_none_or(|ticket| writer.append(&ticket.to_le_bytes()) && writer.append(&[0; 4]))
+                    && step.take(value, writer)
+            },
+        )
     }
 
     /// The same, after the first step has failed.

@@ -23,7 +23,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub(crate) use wire::Sequence;
 
-use crate::progress::{Claim, Tickets, check_may_wait};
+use crate::progress::{Claim, Tickets, Unread, check_may_wait};
 use crate::{Pending, Result, Team, World};
 
 /// An active message: a value that is sent to a PE and runs there.
@@ -153,12 +153,17 @@ impl Team {
     #[track_caller]
     pub fn call_all_async<A: Am>(&self, message: A) -> Pending<Vec<A::Output>> {
         let calls: Vec<_> = (0..self.num_pes()).map(|pe| self.call_borrowed(pe, &message)).collect();
-        Pending::watch(&self.rt, async {
-            let mut outputs = Vec::with_capacity(calls.len());
+        let rt = self.rt.clone();
+        Pending::watch(&self.rt, async move {
+            let (mut outputs, mut failure) = (Vec::with_capacity(calls.len()), None);
             for call in calls {
-                outputs.push(call.await);
+                match call.await {
+                    Ok(output) => outputs.push(output),
+                    // This future may be dropped before the later calls have been answered.
+                    Err(error) => _ = failure.get_or_insert_with(|| Unread::new(&rt, error)),
+                }
             }
-            outputs.into_iter().collect()
+            failure.map_or(Ok(outputs), |failure| Err(failure.read()))
         })
     }
 }

@@ -94,36 +94,36 @@ struct Position<'e, 's, S: Sink> {
 }
 
 impl<S: Sink> Position<'_, '_, S> {
-    #[inline(always)]
+    #[inline]
     fn put(&mut self, value: impl Encode) -> Written {
         value.encode(self.encoder).map_err(|_| Stopped)
     }
 
-    #[inline(always)]
+    #[inline]
     fn admit(&mut self, site: Site) -> Written {
         if self.encoder.writer().0.admit(site) { Ok(()) } else { Err(Stopped) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn choose(&mut self, choice: u64) -> Written {
         self.admit(Site::new(mix(mix(self.place, self.ty), choice)))
     }
 
     /// Writes a part of the value that is here. Parts of one type with one `role` share their sites.
-    #[inline(always)]
+    #[inline]
     fn part<T: Serialize + ?Sized>(&mut self, role: u64, value: &T) -> Written {
         let place = mix(mix(self.place, self.ty), role);
         value.serialize(Position { encoder: self.encoder, place, ty: type_digest::<T>(), field: 0 })
     }
 
-    #[inline(always)]
+    #[inline]
     fn next_field<T: Serialize + ?Sized>(&mut self, value: &T) -> Written {
         self.field += 1;
         self.part(self.field, value)
     }
 
     /// Starts a struct or a variant. A type that leaves fields out without saying so gives a smaller `len`.
-    #[inline(always)]
+    #[inline]
     fn open(mut self, variant: Option<u32>, len: usize) -> Result<Self, Stopped> {
         let choice = u64::from(variant.unwrap_or(0)) << 32 | len as u64;
         self.choose(choice)?;
@@ -131,7 +131,7 @@ impl<S: Sink> Position<'_, '_, S> {
         Ok(Self { place: choice, ..self })
     }
 
-    #[inline(always)]
+    #[inline]
     fn open_collection(mut self, len: Option<usize>) -> Result<Self, Stopped> {
         match len {
             None => self.admit(Site::IRREGULAR)?,
@@ -144,7 +144,7 @@ impl<S: Sink> Position<'_, '_, S> {
 
 macro_rules! primitives {
     ($($method:ident($ty:ty))*) => {$(
-        #[inline(always)]
+        #[inline]
         fn $method(mut self, value: $ty) -> Written {
             self.put(value)
         }
@@ -169,7 +169,7 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
         serialize_f32(f32) serialize_f64(f64)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_none(mut self) -> Written {
         self.put(0u8)
     }
@@ -181,17 +181,17 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
         self.part(0, value)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_unit(self) -> Written {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_unit_struct(self, _: &'static str) -> Written {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_unit_variant(self, _: &'static str, index: u32, _: &'static str) -> Written {
         self.open(Some(index), 0).map(drop)
     }
@@ -209,22 +209,22 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
         self.open(Some(index), 1)?.part(0, value)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_seq(self, len: Option<usize>) -> Result<Self, Stopped> {
         self.open_collection(len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_tuple(self, _: usize) -> Result<Self, Stopped> {
         Ok(self)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_tuple_struct(self, _: &'static str, len: usize) -> Result<Self, Stopped> {
         self.open(None, len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_tuple_variant(
         self,
         _: &'static str,
@@ -235,17 +235,17 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
         self.open(Some(index), len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_map(self, len: Option<usize>) -> Result<Self, Stopped> {
         self.open_collection(len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_struct(self, _: &'static str, len: usize) -> Result<Self, Stopped> {
         self.open(None, len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn serialize_struct_variant(
         self,
         _: &'static str,
@@ -256,7 +256,7 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
         self.open(Some(index), len)
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_human_readable(&self) -> bool {
         false
     }
@@ -277,13 +277,13 @@ macro_rules! compounds {
             )+
 
             $(
-                #[inline(always)]
+                #[inline]
                 fn $skip(&mut self, _: &'static str) -> Written {
                     self.admit(Site::IRREGULAR)
                 }
             )?
 
-            #[inline(always)]
+            #[inline]
             fn end(self) -> Written {
                 Ok(())
             }

@@ -11,7 +11,7 @@ use super::parse::{Dialect, Refusal};
 macro_rules! tags {
     ($($(#[$doc:meta])* $name:ident)*) => {
         /// What follows. Numbers, strings and bytes are as in `bincode` with variable-width integers.
-        #[derive(Clone, Copy, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(super) enum Tag {
             $($(#[$doc])* $name,)*
         }
@@ -39,10 +39,13 @@ tags! {
     /// A name, an index and a value.
     Variant
     End
+    /// Zero, false or empty, whichever the reader expects.
+    Blank
 }
 
 /// The empty value of each kind of type. One of them may stand in for a field that was skipped and has no default.
-pub(super) const BLANKS: [&[u8]; 6] = [
+pub(super) const BLANKS: [&[u8]; 7] = [
+    &[Tag::Blank as u8],
     &[Tag::Seq as u8, Tag::End as u8],
     &[Tag::Str as u8, 0],
     &[Tag::Map as u8, Tag::End as u8],

@@ -7,9 +7,11 @@
 //! Serde cannot be asked which kind a type is. So the sender finds out by [trial](trial), and remembers the
 //! [sites](sites) that the compact format has proven right for. The runtime's own headers are always compact.
 
+mod access;
 mod compact;
 mod depth;
 mod describe;
+mod outline;
 mod parse;
 mod sites;
 mod trial;

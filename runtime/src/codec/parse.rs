@@ -3,9 +3,9 @@
 use std::fmt::Display;
 
 use bincode::{BorrowDecode, config};
-use serde::de::value::BorrowedStrDeserializer;
-use serde::de::{self, DeserializeSeed, Deserializer, IntoDeserializer, Visitor};
+use serde::de::{self, Deserialize, Deserializer, Visitor};
 
+use super::access::{Converting, Elements, Entries, Variant, VariantEntry};
 use super::depth::{DECODER_STACK, Depth, TOO_DEEP};
 use super::describe::Tag;
 
@@ -59,8 +59,10 @@ impl Dialect {
 pub(super) struct Notes {
     /// The type did something that the compact format cannot serve.
     pub(super) is_irregular: bool,
-    /// Where the type had to guess: the outline of each value whose kind it asked for, and each tuple that was short.
-    pub(super) guesses: Vec<u64>,
+    /// It asked what kind of value it had, as an untagged enum does.
+    pub(super) has_guessed: bool,
+    /// Tuples that had fewer fields than it asked for.
+    pub(super) short_tuples: Vec<u64>,
     /// Fields and variants that the type does not read by the names that it wrote, but may read by others.
     pub(super) strays: Vec<u64>,
 }
@@ -79,26 +81,19 @@ pub(super) struct Parser<'de> {
     dialect: Dialect,
     depth: Depth,
     notes: Option<&'de mut Notes>,
-    /// Whether this is inside a value whose kind was asked for, which serde may be buffering whole.
-    is_buffering: bool,
-    /// How much input was left after the latest key that was read as a field's name.
-    after_identifier: usize,
 }
 
-macro_rules! visit_primitive {
-    ($parser:ident, $tag:ident, $visitor:ident: $($name:ident $visit:ident)* => $($rest:tt)*) => {
-        match $tag {
-            $(Tag::$name => $visitor.$visit($parser.read()?),)*
-            $($rest)*
-        }
-    };
+enum Key<'de> {
+    Text(&'de str),
+    Unsigned(u64),
+    Signed(i64),
 }
 
 impl<'de> Parser<'de> {
     pub(super) fn new(bytes: &'de [u8], notes: Option<&'de mut Notes>) -> Result<Self, Refusal> {
         let [first @ 1..=4, input @ ..] = bytes else { return refuse("it is in no known format") };
         let dialect = Dialect { is_readable: (first - 1) & 1 != 0, by_position: (first - 1) & 2 != 0 };
-        Ok(Self { input, dialect, depth: Depth::here(), notes, is_buffering: false, after_identifier: usize::MAX })
+        Ok(Self { input, dialect, depth: Depth::here(), notes })
     }
 
     pub(super) fn rest(&self) -> &'de [u8] {
@@ -111,17 +106,18 @@ impl<'de> Parser<'de> {
     }
 
     /// The input that has been read since `start` was left.
-    fn since(&self, start: &'de [u8]) -> &'de [u8] {
+    pub(super) fn since(&self, start: &'de [u8]) -> &'de [u8] {
         &start[..start.len() - self.input.len()]
     }
 
-    fn read<T: BorrowDecode<'de, ()>>(&mut self) -> Result<T, Refusal> {
+    #[inline(never)]
+    pub(super) fn read<T: BorrowDecode<'de, ()>>(&mut self) -> Result<T, Refusal> {
         let (value, len) = bincode::borrow_decode_from_slice(self.input, config::standard()).or_else(refuse)?;
         self.input = &self.input[len..];
         Ok(value)
     }
 
-    fn peek(&self) -> Result<Tag, Refusal> {
+    pub(super) fn peek(&self) -> Result<Tag, Refusal> {
         match self.input.first().and_then(|&byte| Tag::ALL.get(usize::from(byte))) {
             _ if self.depth.exceeds(DECODER_STACK) => refuse(TOO_DEEP),
             Some(&tag) => Ok(tag),
@@ -133,8 +129,29 @@ impl<'de> Parser<'de> {
         self.peek().inspect(|_| self.input = &self.input[1..])
     }
 
-    fn takes(&mut self, tag: Tag) -> Result<bool, Refusal> {
+    pub(super) fn takes(&mut self, tag: Tag) -> Result<bool, Refusal> {
         if self.peek()? == tag { self.tag().map(|_| true) } else { Ok(false) }
+    }
+
+    fn expect(&mut self, tag: Tag) -> Result<(), Refusal> {
+        match self.tag()? {
+            found if found == tag => Ok(()),
+            found => refuse(format_args!("it serializes a {found:?} where it deserializes a {tag:?}")),
+        }
+    }
+
+    /// Takes a number, a string or the like.
+    #[inline(never)]
+    fn leaf<T: BorrowDecode<'de, ()> + Deserialize<'de>>(&mut self, tag: Tag) -> Result<T, Refusal> {
+        if self.takes(tag)? {
+            return self.read();
+        }
+        self.note(|_| ());
+        if self.takes(Tag::Blank)? {
+            // Zeroes are the encoding of each of them that is empty.
+            return Self { input: &[0; 8], ..self.fork() }.read();
+        }
+        T::deserialize(Converting(self))
     }
 
     /// Takes the end of a sequence or map, whose visitor has finished.
@@ -147,47 +164,35 @@ impl<'de> Parser<'de> {
         )
     }
 
-    fn note(&mut self, add: impl FnOnce(&mut Notes)) {
+    /// Takes the name of a field, or the key of an entry of a flattened map.
+    fn identifier(&mut self) -> Result<Key<'de>, Refusal> {
+        Ok(match self.tag()? {
+            Tag::Str => Key::Text(self.read()?),
+            Tag::UnitVariant => Key::Text(self.read::<(&str, u32)>()?.0),
+            Tag::U8 => Key::Unsigned(self.read::<u8>()?.into()),
+            Tag::I8 => Key::Signed(self.read::<i8>()?.into()),
+            Tag::U16 | Tag::U32 | Tag::U64 => Key::Unsigned(self.read()?),
+            Tag::I16 | Tag::I32 | Tag::I64 => Key::Signed(self.read()?),
+            _ => return refuse("a key of a flattened map must be a string, an integer or a unit variant"),
+        })
+    }
+
+    pub(super) fn note(&mut self, add: impl FnOnce(&mut Notes)) {
         if let Some(notes) = &mut self.notes {
             notes.is_irregular = true;
             add(notes);
         }
     }
 
-    fn skip(&mut self) -> Result<(), Refusal> {
+    pub(super) fn skip(&mut self) -> Result<(), Refusal> {
         let notes = self.notes.take();
         let skipped = self.visit(de::IgnoredAny);
         self.notes = notes;
         skipped.map(drop)
     }
 
-    /// Takes a value, and returns a digest of its kind: the width of a number, or the names of a struct's fields.
-    fn outline(&mut self) -> Result<u64, Refusal> {
-        let tag = self.peek()?;
-        let mut digest = likeness(&[tag as u8]);
-        if !matches!(tag, Tag::Some | Tag::Seq | Tag::Map | Tag::Struct) {
-            return self.skip().map(|()| digest);
-        }
-        self.tag()?;
-        while tag == Tag::Some || !self.takes(Tag::End)? {
-            let part = match tag {
-                Tag::Some => return Ok(crate::digest::mix(digest, self.outline()?)),
-                Tag::Seq => self.outline()?,
-                Tag::Struct => likeness(self.field()?.0.as_bytes()),
-                _ => {
-                    let start = self.input;
-                    self.skip()?;
-                    let key = likeness(self.since(start));
-                    self.skip().map(|()| key)?
-                }
-            };
-            digest = digest.wrapping_add(part);
-        }
-        Ok(digest)
-    }
-
     /// Takes an entry of a struct, and returns its name and whether it has a value.
-    fn field(&mut self) -> Result<(&'de str, bool), Refusal> {
+    pub(super) fn field(&mut self) -> Result<(&'de str, bool), Refusal> {
         let (has_value, name) = (self.tag()? != Tag::Skipped, self.read()?);
         if has_value { self.skip().map(|()| (name, true)) } else { Ok((name, false)) }
     }
@@ -213,7 +218,7 @@ impl<'de> Parser<'de> {
     }
 
     /// Gives the next value to `visitor` as what it is.
-    fn visit<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Refusal> {
+    pub(super) fn visit<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Refusal> {
         match self.tag()? {
             Tag::Some => visitor.visit_some(self),
             Tag::Seq => self.visit_seq(visitor, false),
@@ -226,14 +231,21 @@ impl<'de> Parser<'de> {
     /// Apart from [`visit`](Self::visit), to keep its variables off the stack of a nested value.
     #[inline(never)]
     fn visit_leaf<V: Visitor<'de>>(&mut self, tag: Tag, visitor: V) -> Result<V::Value, Refusal> {
-        visit_primitive! { self, tag, visitor:
+        macro_rules! leaves {
+            ($($name:ident $visit:ident)*) => {
+                match tag {
+                    $(Tag::$name => visitor.$visit(self.read()?),)*
+                    Tag::Unit | Tag::Blank => visitor.visit_unit(),
+                    Tag::None => visitor.visit_none(),
+                    Tag::UnitVariant => visitor.visit_borrowed_str(self.read::<(&str, u32)>()?.0),
+                    _ => refuse("it is damaged"),
+                }
+            };
+        }
+        leaves! {
             Bool visit_bool Char visit_char Str visit_borrowed_str Bytes visit_borrowed_bytes
             I8 visit_i8 I16 visit_i16 I32 visit_i32 I64 visit_i64 I128 visit_i128 F32 visit_f32
-            U8 visit_u8 U16 visit_u16 U32 visit_u32 U64 visit_u64 U128 visit_u128 F64 visit_f64 =>
-            Tag::Unit => visitor.visit_unit(),
-            Tag::None => visitor.visit_none(),
-            Tag::UnitVariant => visitor.visit_borrowed_str(self.read::<(&str, u32)>()?.0),
-            _ => refuse("it is damaged"),
+            U8 visit_u8 U16 visit_u16 U32 visit_u32 U64 visit_u64 U128 visit_u128 F64 visit_f64
         }
     }
 
@@ -242,7 +254,7 @@ impl<'de> Parser<'de> {
         let value = visitor.visit_seq(&mut elements)?;
         if elements.ran_out && is_tuple {
             let tuple = self.since(start);
-            self.note(|notes| notes.guesses.push(likeness(tuple)));
+            self.note(|notes| notes.short_tuples.push(likeness(tuple)));
         }
         self.close().map(|()| value)
     }
@@ -260,10 +272,11 @@ impl<'de> Parser<'de> {
     }
 }
 
-macro_rules! as_it_is {
-    ($($method:ident$(($ty:ty))?)*) => {$(
-        fn $method<V: Visitor<'de>>(self, $(_: $ty,)? visitor: V) -> Result<V::Value, Refusal> {
-            self.visit(visitor)
+/// A type that says what it expects gets that or an error. Offering its visitor every kind of value would take much code.
+macro_rules! expected {
+    ($($method:ident $visit:ident $tag:ident)*) => {$(
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+            visitor.$visit(self.leaf(Tag::$tag)?)
         }
     )*};
 }
@@ -271,22 +284,42 @@ macro_rules! as_it_is {
 impl<'de> Deserializer<'de> for &mut Parser<'de> {
     type Error = Refusal;
 
-    as_it_is! {
-        deserialize_bool deserialize_char deserialize_str deserialize_string deserialize_bytes deserialize_byte_buf
-        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128 deserialize_f32
-        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128 deserialize_f64
-        deserialize_unit deserialize_unit_struct(&'static str) deserialize_seq deserialize_map
+    expected! {
+        deserialize_bool visit_bool Bool deserialize_char visit_char Char
+        deserialize_str visit_borrowed_str Str deserialize_string visit_borrowed_str Str
+        deserialize_bytes visit_borrowed_bytes Bytes deserialize_byte_buf visit_borrowed_bytes Bytes
+        deserialize_i8 visit_i8 I8 deserialize_i16 visit_i16 I16 deserialize_i32 visit_i32 I32
+        deserialize_u8 visit_u8 U8 deserialize_u16 visit_u16 U16 deserialize_u32 visit_u32 U32
+        deserialize_i64 visit_i64 I64 deserialize_i128 visit_i128 I128 deserialize_f32 visit_f32 F32
+        deserialize_u64 visit_u64 U64 deserialize_u128 visit_u128 U128 deserialize_f64 visit_f64 F64
+    }
+
+    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        self.expect(Tag::Unit)?;
+        visitor.visit_unit()
+    }
+
+    fn deserialize_unit_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, Refusal> {
+        self.deserialize_unit(visitor)
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        self.expect(Tag::Seq)?;
+        self.visit_seq(visitor, false)
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
+        if self.takes(Tag::Struct)? {
+            self.note(|_| ())
+        } else {
+            self.expect(Tag::Map)?
+        }
+        self.visit_map(visitor, None)
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
-        // A flattened struct's fields are buffered one by one, even those that it then drops on purpose.
-        let is_guess = self.notes.is_some() && !self.is_buffering && self.after_identifier != self.input.len();
-        let outline = if is_guess { Some(self.fork().outline()?) } else { None };
-        self.note(|notes| notes.guesses.extend(outline));
-        let was_buffering = std::mem::replace(&mut self.is_buffering, true);
-        let value = self.visit(visitor);
-        self.is_buffering = was_buffering;
-        value
+        self.note(|notes| notes.has_guessed = true);
+        self.visit(visitor)
     }
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
@@ -296,14 +329,20 @@ impl<'de> Deserializer<'de> for &mut Parser<'de> {
     }
 
     fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
-        self.visit(visitor).inspect(|_| self.after_identifier = self.input.len())
+        match self.identifier()? {
+            Key::Text(text) => visitor.visit_borrowed_str(text),
+            Key::Unsigned(number) => visitor.visit_u64(number),
+            Key::Signed(number) => visitor.visit_i64(number),
+        }
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Refusal> {
         if self.takes(Tag::None)? {
             return visitor.visit_none();
         }
-        self.takes(Tag::Some)?;
+        if !self.takes(Tag::Some)? {
+            self.note(|_| ());
+        }
         visitor.visit_some(self)
     }
 
@@ -312,7 +351,8 @@ impl<'de> Deserializer<'de> for &mut Parser<'de> {
     }
 
     fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Refusal> {
-        if self.takes(Tag::Seq)? { self.visit_seq(visitor, true) } else { self.visit(visitor) }
+        self.expect(Tag::Seq)?;
+        self.visit_seq(visitor, true)
     }
 
     fn deserialize_tuple_struct<V>(self, _: &'static str, len: usize, visitor: V) -> Result<V::Value, Refusal>
@@ -327,7 +367,8 @@ impl<'de> Deserializer<'de> for &mut Parser<'de> {
         V: Visitor<'de>,
     {
         if !self.takes(Tag::Struct)? {
-            return self.visit(visitor);
+            self.note(|_| ());
+            return self.deserialize_map(visitor);
         }
         let is_renamed = (self.notes.is_some() || self.dialect.by_position) && self.may_be_renamed(names)?;
         self.visit_map(visitor, (is_renamed && self.dialect.by_position).then_some(0))
@@ -343,11 +384,11 @@ impl<'de> Deserializer<'de> for &mut Parser<'de> {
                 let (_, name, index) = self.read::<(u8, &str, u32)>()?;
                 (name, Some(index), tag == Tag::Variant)
             }
-            _ => return self.visit(visitor),
+            tag => return refuse(format_args!("it serializes a {tag:?} where it deserializes an enum")),
         };
         let is_stray = !names.contains(&name);
-        if is_stray {
-            self.note(|notes| notes.strays.push(likeness(name.as_bytes())));
+        if is_stray || index.is_none() {
+            self.note(|notes| notes.strays.extend(is_stray.then(|| likeness(name.as_bytes()))));
         }
         let index = index.filter(|_| is_stray && self.dialect.by_position);
         visitor.visit_enum(Variant { parser: self, name, index, has_value })
@@ -355,114 +396,5 @@ impl<'de> Deserializer<'de> for &mut Parser<'de> {
 
     fn is_human_readable(&self) -> bool {
         self.dialect.is_readable
-    }
-}
-
-struct Elements<'p, 'de> {
-    parser: &'p mut Parser<'de>,
-    /// The visitor has asked for more than there are.
-    ran_out: bool,
-}
-
-impl<'de> de::SeqAccess<'de> for Elements<'_, 'de> {
-    type Error = Refusal;
-
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Refusal> {
-        self.ran_out = self.parser.peek()? == Tag::End;
-        if self.ran_out { Ok(None) } else { seed.deserialize(&mut *self.parser).map(Some) }
-    }
-}
-
-struct Entries<'p, 'de> {
-    parser: &'p mut Parser<'de>,
-    position: Option<u64>,
-}
-
-impl<'de> de::MapAccess<'de> for Entries<'_, 'de> {
-    type Error = Refusal;
-
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Refusal> {
-        while self.parser.peek()? == Tag::Skipped {
-            self.parser.field()?;
-            self.parser.note(|_| ());
-            self.position = self.position.map(|position| position + 1);
-        }
-        match &mut self.position {
-            _ if self.parser.peek()? == Tag::End => Ok(None),
-            None => seed.deserialize(&mut *self.parser).map(Some),
-            Some(position) => {
-                self.parser.skip()?;
-                seed.deserialize(std::mem::replace(position, *position + 1).into_deserializer()).map(Some)
-            }
-        }
-    }
-
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Refusal> {
-        seed.deserialize(&mut *self.parser)
-    }
-}
-
-struct VariantEntry<'p, 'de> {
-    parser: &'p mut Parser<'de>,
-    name: Option<&'de str>,
-}
-
-impl<'de> de::MapAccess<'de> for VariantEntry<'_, 'de> {
-    type Error = Refusal;
-
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Refusal> {
-        self.name.take().map(|name| seed.deserialize(BorrowedStrDeserializer::new(name))).transpose()
-    }
-
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Refusal> {
-        seed.deserialize(&mut *self.parser)
-    }
-}
-
-struct Variant<'p, 'de> {
-    parser: &'p mut Parser<'de>,
-    name: &'de str,
-    /// Used instead of the name, if there is one.
-    index: Option<u32>,
-    has_value: bool,
-}
-
-impl<'p, 'de> Variant<'p, 'de> {
-    fn value(self) -> Result<&'p mut Parser<'de>, Refusal> {
-        if self.has_value { Ok(self.parser) } else { refuse(format_args!("`{}` lacks its fields", self.name)) }
-    }
-}
-
-impl<'de> de::EnumAccess<'de> for Variant<'_, 'de> {
-    type Error = Refusal;
-    type Variant = Self;
-
-    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self), Refusal> {
-        let variant = match self.index {
-            Some(index) => seed.deserialize(IntoDeserializer::<Refusal>::into_deserializer(index))?,
-            None => seed.deserialize(BorrowedStrDeserializer::<Refusal>::new(self.name))?,
-        };
-        Ok((variant, self))
-    }
-}
-
-impl<'de> de::VariantAccess<'de> for Variant<'_, 'de> {
-    type Error = Refusal;
-
-    /// The only field of a variant may be one that is not deserialized.
-    fn unit_variant(self) -> Result<(), Refusal> {
-        if self.has_value { self.parser.deserialize_ignored_any(de::IgnoredAny).map(drop) } else { Ok(()) }
-    }
-
-    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Refusal> {
-        seed.deserialize(self.value()?)
-    }
-
-    fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, Refusal> {
-        self.value()?.deserialize_tuple(len, visitor)
-    }
-
-    fn struct_variant<V: Visitor<'de>>(self, names: &'static [&str], visitor: V) -> Result<V::Value, Refusal> {
-        self.value()?.deserialize_struct("", names, visitor)
     }
 }

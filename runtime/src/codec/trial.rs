@@ -1,9 +1,10 @@
 //! Choosing a value's format at the sender, by decoding a copy and looking at what came back.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::describe::{BLANKS, Description, Style};
+use super::outline::{Loss, loss};
 use super::parse::{Dialect, Notes, Parser, Refusal, likeness, refuse};
 use super::sites::Site;
 use super::{COMPACT, Sink, Step, Wire, compact};
@@ -66,9 +67,9 @@ fn describe(value: &dyn Subject, style: &Style) -> Result<Description, Refusal> 
     value.describe(&mut description).map(|()| description)
 }
 
-fn read(value: &dyn Subject, description: &Description) -> Result<Copy, Refusal> {
+fn read(value: &dyn Subject, description: &[u8]) -> Result<Copy, Refusal> {
     let mut notes = Notes::default();
-    let mut parser = Parser::new(&description.bytes, Some(&mut notes))?;
+    let mut parser = Parser::new(description, Some(&mut notes))?;
     let value = value.parse(&mut parser)?;
     if parser.rest().is_empty() { Ok(Copy { value, notes }) } else { refuse("it deserializes less than it serializes") }
 }
@@ -100,7 +101,8 @@ pub(super) fn encode(value: &dyn Subject, name: &str, write: &mut dyn FnMut(Step
     let mut description = describe(value, &Style { is_sample: true, ..Style::default() }).map_err(explain)?;
     description.style.is_sample = false;
     if description.is_abridged {
-        if unless_it_panics(|| prove(&read(value, &description).ok()?, &description)).is_some() && write(Step::Compact)?
+        if unless_it_panics(|| prove(&read(value, &description.bytes).ok()?, &description)).is_some()
+            && write(Step::Compact)?
         {
             return Ok(());
         }
@@ -111,7 +113,7 @@ pub(super) fn encode(value: &dyn Subject, name: &str, write: &mut dyn FnMut(Step
 
 /// The bytes of the first format that brings `value` back.
 fn choose(value: &dyn Subject, plain: Description) -> Result<Vec<u8>, Refusal> {
-    let first = read(value, &plain);
+    let first = read(value, &plain.bytes);
     if let Some(bytes) = first.as_ref().ok().and_then(|copy| prove(copy, &plain)) {
         return Ok(bytes);
     }
@@ -121,7 +123,7 @@ fn choose(value: &dyn Subject, plain: Description) -> Result<Vec<u8>, Refusal> {
     };
     let dialect = Dialect { is_readable: true, ..Dialect::default() };
     let readable = describe(value, &Style { dialect, ..Style::default() })?;
-    let first = read(value, &readable);
+    let first = read(value, &readable.bytes);
     // A hand-written pair may agree only on the bytes, as when it writes a byte string and reads a sequence.
     let as_bytes = || compact(value, &describe(value, &Style::default()).ok()?).map(|recording| recording.bytes);
     choose_names(value, readable, first).ok().or_else(as_bytes).ok_or(refusal)
@@ -131,7 +133,7 @@ fn choose(value: &dyn Subject, plain: Description) -> Result<Vec<u8>, Refusal> {
 fn choose_names(value: &dyn Subject, by_name: Description, first: Result<Copy, Refusal>) -> Result<Vec<u8>, Refusal> {
     let mut style = by_name.style.clone();
     let by_name = check(value, by_name, first);
-    if let Ok((bytes, Strays::Kept)) = by_name {
+    if let Ok(Checked { bytes, dropped: 0 }) = by_name {
         return Ok(bytes);
     }
     // A name that is written and not read is either a `skip_deserializing`, or a `rename` on one side. Only in the second
@@ -139,42 +141,53 @@ fn choose_names(value: &dyn Subject, by_name: Description, first: Result<Copy, R
     style.dialect.by_position = true;
     let by_position = describe(value, &style)?;
     let by_position = unless_it_panics(|| {
-        let first = read(value, &by_position);
+        let first = read(value, &by_position.bytes);
         check(value, by_position, first).ok()
     });
-    match by_position {
-        Some((bytes, Strays::Kept)) => Ok(bytes),
-        _ => by_name.map(|(bytes, _)| bytes),
+    match (by_name, by_position) {
+        (_, Some(Checked { bytes, dropped: 0 })) => Ok(bytes),
+        (Ok(by_name), Some(by_position)) if by_position.dropped < by_name.dropped => {
+            refuse("it has both a `rename` on one side and a `skip_deserializing`; use an `alias` for the first")
+        }
+        (by_name, _) => by_name.map(|checked| checked.bytes),
     }
 }
 
-/// What became of the fields and variants that a type does not read by the names that it writes.
-enum Strays {
-    Kept,
-    Dropped,
+struct Checked {
+    bytes: Vec<u8>,
+    /// How many [strays](Notes::strays) did not come back.
+    dropped: usize,
 }
 
 /// Checks that the type guessed right wherever it had to, by describing and reading the copy in turn.
-fn check(value: &dyn Subject, first: Description, copy: Result<Copy, Refusal>) -> Result<(Vec<u8>, Strays), Refusal> {
-    let (description, Copy { value: copy, notes }) = fill_in_blanks(value, first, copy)?;
-    if notes.guesses.is_empty() && notes.strays.is_empty() && description.blanked == 0 {
-        return Ok((description.bytes, Strays::Kept));
+fn check(value: &dyn Subject, first: Description, copy: Result<Copy, Refusal>) -> Result<Checked, Refusal> {
+    let (Description { bytes, style, blanked, .. }, Copy { value: copy, notes }) = fill_in_blanks(value, first, copy)?;
+    if !notes.has_guessed && notes.short_tuples.is_empty() && notes.strays.is_empty() && blanked == 0 {
+        return Ok(Checked { bytes, dropped: 0 });
     }
-    let again = describe(&*copy, &description.style)?;
-    if again.bytes == description.bytes {
-        return Ok((description.bytes, Strays::Kept));
+    let again = describe(&*copy, &style)?;
+    if again.bytes == bytes {
+        return Ok(Checked { bytes, dropped: 0 });
     }
-    let later = read(value, &again)?.notes;
-    if again.blanked < description.blanked {
+    let later = read(value, &again.bytes)?.notes;
+    if again.blanked < blanked {
         return refuse("a field that it skips is not empty, and has no `#[serde(default)]`");
     }
-    if !includes(later.guesses, notes.guesses) {
+    if lacking(later.short_tuples, notes.short_tuples) > 0 {
         return refuse(
-            "it would arrive as another value, as when an earlier variant of an untagged enum fits it too, or a tuple \
-             skips a field before its last; tag the enum, or name the fields",
+            "it would arrive as another value, since a tuple skips a field before its last; name the fields",
         );
     }
-    Ok((description.bytes, if includes(later.strays, notes.strays) { Strays::Kept } else { Strays::Dropped }))
+    let has_guessed_right = match if notes.has_guessed { loss(&bytes, &again.bytes)? } else { Loss::Nothing } {
+        Loss::Nothing => true,
+        Loss::InFields(spoilt) => unless_it_panics(|| describe(&*read(value, &spoilt).ok()?.value, &style).ok())
+            .is_some_and(|unmoved| likeness(&unmoved.bytes) == likeness(&again.bytes)),
+        Loss::Other => false,
+    };
+    if !has_guessed_right {
+        return refuse("it would arrive as another value, as when an earlier variant of an untagged enum fits it too");
+    }
+    Ok(Checked { bytes, dropped: lacking(later.strays, notes.strays) })
 }
 
 /// `skip_serializing_if` needs a `default` to be read back. Where it has none, this finds an empty value to send instead.
@@ -188,7 +201,7 @@ fn fill_in_blanks(
             let mut style = description.style.clone();
             style.blanks.push((name, blank));
             let next = describe(value, &style).ok().filter(|next| next.blanked > description.blanked)?;
-            let copy = unless_it_panics(|| Some(read(value, &next)))?;
+            let copy = unless_it_panics(|| Some(read(value, &next.bytes)))?;
             (!matches!(copy, Err(Refusal::Other(_)))).then_some((next, copy))
         };
         (description, copy) = BLANKS.into_iter().find_map(attempt).ok_or(Refusal::MissingField(name))?;
@@ -196,10 +209,10 @@ fn fill_in_blanks(
     Ok((description, copy?))
 }
 
-/// Whether `all` has each of `some`, as many times.
-fn includes(mut all: Vec<u64>, mut some: Vec<u64>) -> bool {
-    all.sort_unstable();
-    some.sort_unstable();
-    let mut all = all.into_iter();
-    some.into_iter().all(|digest| all.any(|other| other == digest))
+/// How many of `wanted` are not among those `found`.
+fn lacking(found: Vec<u64>, wanted: Vec<u64>) -> usize {
+    let mut counts = HashMap::<u64, isize>::new();
+    wanted.into_iter().for_each(|digest| *counts.entry(digest).or_default() += 1);
+    found.into_iter().for_each(|digest| *counts.entry(digest).or_default() -= 1);
+    counts.into_values().map(|count| count.max(0) as usize).sum()
 }

@@ -102,6 +102,11 @@ types! {
     struct Mismatched(#[serde(serialize_with = "as_bytes")] Vec<u8>);
 
     struct Flat<T> { id: u32, #[serde(flatten)] inner: Field<T>, #[serde(flatten)] rest: BTreeMap<String, u32> }
+    struct Numbered { name: String, #[serde(flatten)] rest: BTreeMap<i16, u32> }
+    struct Optional { id: u32, #[serde(flatten)] host: Option<Field<IpAddr>> }
+    // A zero reads the same whatever it is taken for.
+    struct Converted { #[serde(deserialize_with = "from_float")] number: u32, #[serde(deserialize_with = "or_false")] flag: bool }
+    struct Cached { #[serde(skip_deserializing)] cache: Option<Plain>, kept: u32 }
     struct Field<T> { field: T }
     #[serde(tag = "type")]
     enum Internal<T> { Unit, Holding { held: T } }
@@ -116,6 +121,14 @@ types! {
 fn number_or_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u32>, D::Error> {
     let number = |value: Value| value.as_u64().map_or(0, |number| number as u32);
     Ok(Vec::deserialize(deserializer)?.into_iter().map(number).collect())
+}
+
+fn from_float<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    f32::deserialize(deserializer).map(|number| number as u32)
+}
+
+fn or_false<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
@@ -145,6 +158,10 @@ animals! {
         0 => Loose::List(draw(r)),
         _ => one_of!(r: Loose::Nothing, Loose::Number(draw(r)), Loose::Text(draw(r)), Loose::Address { ip: draw(r) }),
     };
+    Numbered = |r| Numbered { name: draw(r), rest: [(r.i16(..), draw(r))].into() };
+    Optional = |r| Optional { id: draw(r), host: r.bool().then(|| Field { field: draw(r) }) };
+    Converted = |r| Converted { number: r.u32(..2), flag: r.bool() };
+    Cached = |r| Cached { cache: draw(r), kept: draw(r) }, |it| it.cache = None;
     Lenient = |r| Lenient { numbers: draw(r) };
     Mismatched = |r| Mismatched(vec![r.u8(..); r.usize(..3)]);
 }
@@ -204,8 +221,10 @@ fn every_attribute_arrives_alone_and_in_collections() {
         )*};
     }
     each!(Plain Order Aliased OneWay SkipIf NoDefault Unsent Unread Crossed Trailing Renamed RenamedVariants);
-    each!(Loose Lenient Value IpAddr);
+    each!(Loose Lenient Numbered Value IpAddr);
     check::<Vec<Mismatched>>();
+    check::<Converted>();
+    check::<Optional>();
 }
 
 #[test]
@@ -216,8 +235,9 @@ fn attributes_arrive_inside_types_that_serde_buffers() {
             check::<Internal<Untagged<$ty>>>();
         )*};
     }
-    each!(Plain Order SkipIf Unsent Crossed Loose Value IpAddr);
+    each!(Plain Order SkipIf Unsent Crossed Cached Loose Value IpAddr);
     check::<Flat<NoDefault>>();
+    check::<Internal<NoDefault>>();
     check::<Untagged<Flat<Adjacent<Internal<Unread>>>>>();
 }
 
@@ -233,6 +253,9 @@ fn what_cannot_travel_is_refused_by_name() {
         struct Odd { #[serde(skip_serializing_if = "is_seven")] number: u32 }
         struct Shifted(#[serde(default, skip_serializing_if = "Vec::is_empty")] Vec<u32>, #[serde(default)] Vec<u32>);
         struct Extra(#[serde(skip_deserializing)] u32, u32);
+        struct Both { #[serde(rename(serialize = "x"))] renamed: Option<u32>, #[serde(skip_deserializing)] unread: u32 }
+        #[serde(untagged)]
+        enum Real { Float { value: f64 }, Whole { value: i64 } }
         #[serde(untagged)]
         enum Shadowed { Narrow(u32), Wide(u64), Short { x: u32 }, Long { x: u32, y: u32 } }
     }
@@ -252,6 +275,10 @@ fn what_cannot_travel_is_refused_by_name() {
     is_refused(Shifted(vec![], vec![7, 0]), "another value");
     is_refused(Extra(1, 2), "more fields");
     is_refused(vec![Shadowed::Wide(5)], "untagged");
+    is_refused(Both { renamed: Some(1), unread: 7 }, "`alias`");
+    is_refused(Real::Whole { value: 5 }, "untagged");
+    is_refused(Internal::Holding { held: [Shadowed::Wide(1 << 40), Shadowed::Wide(5)] }, "untagged");
+    is_refused(Untagged::Holding { held: Shadowed::Long { x: 1, y: 2 } }, "untagged");
     is_refused(Shadowed::Long { x: 1, y: 2 }, "untagged");
 }
 

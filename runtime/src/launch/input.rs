@@ -4,8 +4,10 @@ use std::io::IsTerminal;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{SeekFrom, seek, tell};
+use rustix::io::ioctl_fionread;
 use rustix::stdio::stdin;
 
 use crate::{Error, Result};
@@ -16,6 +18,27 @@ enum Origin {
     Offset(u64),
     /// It is a pipe or a socket, and this gets an event when it is read.
     Watched(OwnedFd),
+    /// It is one that cannot be watched, as when it is another user's, and this was its state.
+    Unwatched(Level),
+}
+
+#[derive(Clone, Copy)]
+struct Level {
+    bytes: u64,
+    has_ended: bool,
+}
+
+impl Level {
+    fn now() -> Self {
+        let mut input = [PollFd::from_borrowed_fd(stdin(), PollFlags::RDHUP)];
+        let has_ended = poll(&mut input, Some(&Timespec::default())) == Ok(1);
+        Self { bytes: ioctl_fionread(stdin()).unwrap_or(0), has_ended }
+    }
+
+    /// Whether there is less than at `start`, or the input has come to its end since and nothing is left.
+    fn has_fallen_from(self, start: Self) -> bool {
+        self.bytes < start.bytes || self.bytes == 0 && self.has_ended && !start.has_ended
+    }
 }
 
 static ORIGIN: OnceLock<Origin> = OnceLock::new();
@@ -34,7 +57,9 @@ extern "C" fn note_origin() {
     let is_launched = ["PMI_FD", "PMIX_RANK"].iter().any(|name| std::env::var_os(name).is_some());
     let origin = match tell(stdin()) {
         Ok(offset) => Some(Origin::Offset(offset)),
-        Err(rustix::io::Errno::SPIPE) if !is_launched && !stdin().is_terminal() => watch(),
+        Err(rustix::io::Errno::SPIPE) if !is_launched && !stdin().is_terminal() => {
+            watch().or_else(|| Some(Origin::Unwatched(Level::now())))
+        }
         Err(_) => None,
     };
     origin.into_iter().for_each(|origin| drop(ORIGIN.set(origin)));
@@ -54,8 +79,9 @@ pub(super) fn prepare() -> Result<FirstPe> {
         Some(&Origin::Offset(offset)) if seek(stdin(), SeekFrom::Start(offset)).is_ok() => {
             return Ok(FirstPe::Restarts);
         }
-        Some(Origin::Watched(watcher)) if rustix::io::ioctl_fionread(watcher) == Ok(0) => return Ok(FirstPe::Restarts),
+        Some(Origin::Watched(watcher)) if ioctl_fionread(watcher) == Ok(0) => return Ok(FirstPe::Restarts),
         Some(Origin::Watched(_)) => true,
+        Some(&Origin::Unwatched(start)) => Level::now().has_fallen_from(start),
         // A terminal, most likely, whose user can type it again.
         _ => false,
     };

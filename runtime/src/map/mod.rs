@@ -19,7 +19,7 @@ use table::Table;
 use write::{FromDefault, OrInsert, Remove};
 
 use crate::objects::Handle;
-use crate::progress::check_may_wait;
+use crate::progress::{Unread, check_may_wait};
 use crate::team::{Call, Turn, collective, spawn_collective};
 use crate::update::{Store, Update};
 use crate::{Am, MutexGuard, Pending, Result, Sum, Team, Wire};
@@ -105,8 +105,8 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
             }
             let answer = self.team().call_async(pe, request);
             Ok(Pending::watch(rt, async move {
-                let answer = answer.await;
-                map.0.quiet().await.and(answer).map(finish)
+                let answer = answer.await.map_err(|error| Unread::new(&map.team().rt, error));
+                map.0.quiet().await.and(answer.map_err(Unread::read)).map(finish)
             }))
         })
     }

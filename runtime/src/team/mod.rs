@@ -188,10 +188,13 @@ macro_rules! spawn_collective {
         let team = $crate::Team::clone($team);
         let is_race = team.would_race();
         match team.enqueue_in_background() {
-            Ok(number) => $crate::Pending::spawn(&$team.rt, $crate::progress::Duty::Collective, async move {
-                let mut $turn = $crate::team::Turn::begin(&team, number).await?;
-                if is_race { $turn.report_race().await } else { $body.await }
-            }),
+            Ok(number) => {
+                let task = async move {
+                    let mut $turn = $crate::team::Turn::begin(&team, number).await?;
+                    if is_race { $turn.report_race().await } else { $body.await }
+                };
+                $team.note_waits(number, $crate::Pending::spawn(&$team.rt, $crate::progress::Duty::Collective, task))
+            }
             Err(error) => $crate::Pending::finished(&team.rt, Err(error)),
         }
     }};

@@ -1,21 +1,36 @@
 //! Refusing collectives that several threads make on one team at once.
 //!
 //! Such calls take their places in a different order on each PE, and their signatures need not differ. A call that finds
-//! another thread blocked in the team therefore keeps its place, and uses it to tell every member. The calls around it
+//! another thread waiting in the team therefore keeps its place, and uses it to tell every member. The calls around it
 //! are suspect too, so all are refused until a barrier brings the members back in step.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use parking_lot::Mutex;
+
 use super::{Call, Team, Turn};
-use crate::progress::{check_may_wait, in_handler};
-use crate::{Error, Result};
+use crate::progress::{check_may_wait, in_handler, thread_mark};
+use crate::{Error, Pending, Result};
 
 #[derive(Default)]
 pub(super) struct Race {
     /// One more than the number of the latest blocking collective.
     blocked_until: AtomicU64,
+    /// The same for the latest `_async` one that the program has begun to wait for, with the mark of the thread that did.
+    awaited_until: Mutex<(u64, usize)>,
     has_happened: AtomicBool,
+}
+
+impl Race {
+    /// Whether another thread is waiting for an `_async` collective that is not over.
+    #[cold]
+    fn is_awaited_elsewhere(&self, serving: u64) -> bool {
+        let (until, thread) = *self.awaited_until.lock();
+        until > serving && thread != thread_mark()
+    }
 }
 
 /// The signature with which a PE reports a race.
@@ -30,7 +45,9 @@ impl Team {
     pub(super) fn enqueue_blocking(&self, call: &'static str) -> Result<u64> {
         check_may_wait(call)?;
         let (state, number) = (self.state(), self.enqueue());
-        let overlaps = state.race.blocked_until.swap(number + 1, Relaxed) > state.serving.load(Acquire);
+        let (blocked_until, serving) =
+            (state.race.blocked_until.swap(number + 1, Relaxed), state.serving.load(Acquire));
+        let overlaps = blocked_until > serving || serving != number && state.race.is_awaited_elsewhere(serving);
         if overlaps || state.race.has_happened.load(Relaxed) {
             self.judge_race(call, number, overlaps)?;
         }
@@ -47,11 +64,26 @@ impl Team {
 
     /// Whether an `_async` form that is called now races with another thread. A handler's has no order to keep.
     pub(crate) fn would_race(&self) -> bool {
-        let (Race { blocked_until, has_happened }, serving) = (&self.state().race, &self.state().serving);
-        if self.num_pes() > 1 && !in_handler() && blocked_until.load(Relaxed) > serving.load(Acquire) {
-            has_happened.store(true, Relaxed);
+        let race = &self.state().race;
+        let (blocked_until, serving) = (race.blocked_until.load(Relaxed), self.state().serving.load(Acquire));
+        if self.num_pes() > 1 && !in_handler() && (blocked_until > serving || race.is_awaited_elsewhere(serving)) {
+            race.has_happened.store(true, Relaxed);
         }
-        has_happened.load(Relaxed)
+        race.has_happened.load(Relaxed)
+    }
+
+    /// Has a thread that waits for the collective `number` count as being in the team.
+    #[track_caller]
+    pub(crate) fn note_waits<T: Send + 'static>(&self, number: u64, mut collective: Pending<T>) -> Pending<T> {
+        let team = self.clone();
+        let poll = poll_fn(move |cx| {
+            if !in_handler() {
+                let mut awaited = team.state().race.awaited_until.lock();
+                *awaited = if awaited.0 > number + 1 { *awaited } else { (number + 1, thread_mark()) };
+            }
+            Pin::new(&mut collective).poll(cx)
+        });
+        Pending::watch(&self.rt, poll)
     }
 
     /// Passes on the result of a blocking call, unless another thread has come in beside it.

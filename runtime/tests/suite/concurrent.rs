@@ -200,26 +200,34 @@ fn collectives_back_to_back_with_random_delays() {
 #[test]
 fn collectives_from_several_threads_are_an_error_on_every_pe() {
     job(|world| {
-        // PE 0's threads are both in the team before any other PE comes.
-        let (entered, sum) = (world.region::<usize>(1)?, |number: usize| world.all_reduce(number, Sum));
-        let results = std::thread::scope(|scope| {
-            if world.my_pe() > 0 {
-                return entered.local().wait_until(0, |flag| flag == 1).map(|_| [sum(0), sum(1)]);
+        [false, true].into_iter().try_for_each(|is_async| {
+            // PE 0's threads are both in the team before any other PE comes.
+            let entered = world.region::<usize>(1)?;
+            let sum = |number: usize| {
+                if is_async { world.all_reduce_async(number, Sum).wait() } else { world.all_reduce(number, Sum) }
+            };
+            let results = std::thread::scope(|scope| {
+                if world.my_pe() > 0 {
+                    return entered.local().wait_until(0, |flag| flag == 1).map(|_| [sum(0), sum(1)]);
+                }
+                let pause = |_: &_| std::thread::sleep(Duration::from_millis(250));
+                let threads = [0, 1].map(|number| Some(scope.spawn(move || sum(number))).inspect(pause).unwrap());
+                entered
+                    .put_all(0, &[1])
+                    .and_then(|()| world.quiet())
+                    .map(|()| threads.map(|thread| thread.join().unwrap()))
+            })?;
+            if world.num_pes() > 1 {
+                assert!(results[1].is_err() && (world.my_pe() > 0 || is_async || results[0].is_err()), "{results:?}");
+                assert_error!(sum(2), Error::ConcurrentCollectives { pe: 0, .. }, "one thread", "`split`");
+                assert_error!(world.all_reduce_async(2, Sum).wait(), Error::ConcurrentCollectives { pe: 0, .. });
             }
-            let threads = [0, 1].map(|number| scope.spawn(move || sum(number)));
-            std::thread::sleep(Duration::from_millis(500));
-            entered.put_all(0, &[1]).and_then(|()| world.quiet()).map(|()| threads.map(|thread| thread.join().unwrap()))
-        })?;
-        if world.num_pes() > 1 {
-            assert!(results[1].is_err() && (world.my_pe() > 0 || results[0].is_err()), "{results:?}");
-            assert_error!(sum(2), Error::ConcurrentCollectives { pe: 0, .. }, "one thread", "`split`");
-            assert_error!(world.all_reduce_async(2, Sum).wait(), Error::ConcurrentCollectives { pe: 0, .. });
-        }
-        world.barrier()?;
-        // Threads may take turns.
-        assert_eq!(std::thread::scope(|scope| scope.spawn(|| sum(1)).join().unwrap())?, world.num_pes());
-        assert_eq!(sum(1)?, world.num_pes());
-        Ok(())
+            world.barrier()?;
+            // Threads may take turns.
+            assert_eq!(std::thread::scope(|scope| scope.spawn(|| sum(1)).join().unwrap())?, world.num_pes());
+            assert_eq!(sum(1)?, world.num_pes());
+            Ok(())
+        })
     });
 }
 
