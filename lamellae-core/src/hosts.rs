@@ -14,19 +14,24 @@ pub struct Hosts {
     count: usize,
 }
 
+/// A digest of what the PEs of a host share.
+pub(crate) fn identity() -> u64 {
+    let mut identity = DefaultHasher::new();
+    std::fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut identity);
+    rustix::system::uname().nodename().hash(&mut identity);
+    for path in ["/dev/shm", "/proc/self/ns/net"] {
+        std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino())).hash(&mut identity);
+    }
+    identity.finish()
+}
+
 impl Hosts {
     /// Asks every PE where it runs, unless `bootstrap` [knows](Bootstrap::hosts). Collective.
     pub fn discover(bootstrap: &dyn Bootstrap) -> Result<Self> {
         if let Some(hosts) = bootstrap.hosts() {
             return Ok(hosts.clone());
         }
-        let mut identity = DefaultHasher::new();
-        std::fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut identity);
-        rustix::system::uname().nodename().hash(&mut identity);
-        for path in ["/dev/shm", "/proc/self/ns/net"] {
-            std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino())).hash(&mut identity);
-        }
-        Ok(Self::from_labels(bootstrap.all_gather(&identity.finish().to_le_bytes(), &mut || ())?))
+        Ok(Self::from_labels(bootstrap.all_gather(&identity().to_le_bytes(), &mut || ())?))
     }
 
     /// Takes a label for each PE; PEs with equal labels share a host.

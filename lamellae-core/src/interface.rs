@@ -20,7 +20,7 @@ pub struct Interface {
     /// This host's address on it.
     pub address: IpAddr,
     /// The address with its host bits cleared.
-    network: u128,
+    pub(crate) network: u128,
 }
 
 impl Interface {
@@ -36,23 +36,30 @@ impl Interface {
         if hosts.num_hosts() == 1 {
             return Ok(Self { name: "lo".into(), address: Ipv4Addr::LOCALHOST.into(), network: 0 });
         }
-        let offer = list().map(|mut found| {
-            let is_named = |interface: &Self| named.contains(&interface.name.as_str());
-            let any_named = found.iter().any(is_named);
-            found.retain(|it| if any_named { is_named(it) } else { !Self::is_bridge(&it.name) });
-            found.sort_by_key(|interface| interface.address.is_ipv6());
+        let offer = Self::candidates(named).map(|found| {
             found.iter().map(|it| format!("{} {} {}\n", it.name, it.address, it.network)).collect::<String>().into()
         });
         let offers: Vec<_> = all_gather_outcome(bootstrap, offer, &mut || ())?.iter().map(|it| decode(it)).collect();
-        let choice = agree(&offers, hosts).map_err(|pe| {
-            let fix = "bring up an interface, and give each host its own address";
-            Error::PeerFailed { pe, cause: format!("it has no IP address that other hosts could reach; {fix}") }
-        });
-        Ok(choice?[bootstrap.rank()].clone())
+        Ok(agree(&offers, hosts).map_err(Self::none_reaches)?[bootstrap.rank()].clone())
+    }
+
+    /// The `named` interfaces or, if this host has none of them, all but the bridges. IPv4 comes first.
+    pub(crate) fn candidates(named: &[&str]) -> Result<Vec<Self>> {
+        let (mut found, is_named) = (list()?, |interface: &Self| named.contains(&interface.name.as_str()));
+        let any_named = found.iter().any(is_named);
+        found.retain(|it| if any_named { is_named(it) } else { !Self::is_bridge(&it.name) });
+        found.sort_by_key(|interface| interface.address.is_ipv6());
+        Ok(found)
+    }
+
+    /// The error for a PE whose interfaces lead nowhere.
+    pub(crate) fn none_reaches(pe: Pe) -> Error {
+        let fix = "bring up an interface, and give each host its own address";
+        Error::PeerFailed { pe, cause: format!("it has no IP address that other hosts could reach; {fix}") }
     }
 }
 
-fn decode(offer: &[u8]) -> Vec<Interface> {
+pub(crate) fn decode(offer: &[u8]) -> Vec<Interface> {
     let parse = |line: &str| {
         let [name, address, network] = *line.split(' ').collect::<Vec<_>>() else { return None };
         Some(Interface { name: name.into(), address: address.parse().ok()?, network: network.parse().ok()? })
@@ -80,7 +87,7 @@ fn agree<'o>(offers: &'o [Vec<Interface>], hosts: &Hosts) -> Result<Vec<&'o Inte
 }
 
 /// The addresses that could reach another host.
-fn list() -> Result<Vec<Interface>> {
+pub(crate) fn list() -> Result<Vec<Interface>> {
     let (mut first, mut found) = (std::ptr::null_mut(), Vec::new());
     // SAFETY: the list is valid until it is freed, and a socket address is as long as its family says.
     unsafe {

@@ -40,6 +40,7 @@ mod segment;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod sleeper;
+mod socket;
 mod transport;
 
 pub use atomic::{Atomic, AtomicOp, AtomicType};

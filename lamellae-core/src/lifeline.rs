@@ -7,21 +7,18 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll};
-use rustix::net::{self, sockopt};
+use rustix::event::{PollFlags, epoll};
+use rustix::net;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::bootstrap::all_gather_outcome;
+use crate::socket::{CONNECTING, LEAST_TIMEOUT, admit, is_ready, keep_alive};
 use crate::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
 
 /// How often [`Lifeline::check`] makes a system call.
 const PERIOD: Duration = Duration::from_millis(10);
-/// Probes are a second apart at best, and one that is lost must not end a job.
-const LEAST_TIMEOUT: Duration = Duration::from_secs(4);
-/// The longest wait for a connection at start-up, which the peer's kernel makes without the peer's help.
-const CONNECTING: Duration = Duration::from_secs(30);
 
 /// A PE's connections to its two neighbours in the ring. Its descriptor is readable once one of them has bad news.
 #[derive(Debug)]
@@ -64,22 +61,16 @@ impl Lifeline {
             all_gather_outcome(bootstrap, added.map(|()| Vec::new()), &mut || ())
         };
         add(next, knock(next, &cards[next]))?;
-        add(
-            previous,
-            admit(&door, secret).map_err(|error| Error::os("accepting a neighbour's TCP connection", error)),
-        )?;
+        let admitted = admit(&[door], &[secret]).map(|(_, stream)| stream.into());
+        add(previous, admitted.map_err(|error| Error::os("accepting a neighbour's TCP connection", error)))?;
         lifeline
     }
 
     fn add(&mut self, pe: Pe, stream: TcpStream, is_far: bool) -> Result<()> {
         let configure = || {
             stream.set_nonblocking(true)?;
-            if let (true, Ok(millis)) = (is_far, i32::try_from(self.timeout.as_millis())) {
-                let interval = (self.timeout / 16).clamp(Duration::from_secs(1), Duration::from_secs(3600));
-                sockopt::set_tcp_keepidle(&stream, interval)?;
-                sockopt::set_tcp_keepintvl(&stream, interval)?;
-                sockopt::set_tcp_user_timeout(&stream, millis as u32)?;
-                sockopt::set_socket_keepalive(&stream, true)?;
+            if is_far {
+                keep_alive(&stream, self.timeout)?;
             }
             std::io::Result::Ok(epoll::add(&self.set, &stream, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
         };
@@ -106,7 +97,7 @@ impl Lifeline {
     }
 
     fn wait(&mut self, patience: Duration) -> Result<()> {
-        if self.verdict.is_ok() && is_readable(self.as_fd(), patience) {
+        if self.verdict.is_ok() && is_ready(self.as_fd(), PollFlags::IN, patience) {
             self.verdict = self.read();
         }
         self.verdict.clone()
@@ -150,11 +141,6 @@ impl AsFd for Lifeline {
     }
 }
 
-fn is_readable(descriptor: BorrowedFd<'_>, patience: Duration) -> bool {
-    let watched = &mut [PollFd::from_borrowed_fd(descriptor, PollFlags::IN)];
-    rustix::event::poll(watched, Timespec::try_from(patience).ok().as_ref()) == Ok(1)
-}
-
 fn knock(pe: Pe, card: &[u8]) -> Result<TcpStream> {
     let parse = || {
         let (address, secret) = str::from_utf8(card).ok()?.split_once(' ')?;
@@ -167,21 +153,6 @@ fn knock(pe: Pe, card: &[u8]) -> Result<TcpStream> {
             let cause = format!("no TCP connection to {address} ({error}); allow those, or name another interface");
             Error::PeerFailed { pe, cause }
         })
-}
-
-/// Takes the first connection that knows the secret.
-fn admit(door: &TcpListener, secret: u64) -> std::io::Result<TcpStream> {
-    let start = Instant::now();
-    while let Some(left) = CONNECTING.checked_sub(start.elapsed()) {
-        if is_readable(door.as_fd(), left) {
-            let (mut stream, mut word) = (door.accept()?.0, [0; 8]);
-            stream.set_read_timeout(Some(CONNECTING / 6))?;
-            if stream.read_exact(&mut word).is_ok() && word == secret.to_le_bytes() {
-                return Ok(stream);
-            }
-        }
-    }
-    Err(rustix::io::Errno::TIMEDOUT.into())
 }
 
 #[cfg(test)]
@@ -197,7 +168,7 @@ mod tests {
             assert_eq!(lifeline.check(), Ok(()));
             bootstrap.all_gather(&[], &mut || ()).unwrap();
             if bootstrap.rank() != 2 {
-                assert!(is_readable(lifeline.as_fd(), Duration::from_secs(30)));
+                assert!(is_ready(lifeline.as_fd(), PollFlags::IN, Duration::from_secs(30)));
                 let error = lifeline.cut(Error::PeerFailed { pe: 0, cause: "a broken connection".into() });
                 assert!(matches!(error, Error::PeerFailed { pe: 2, .. }), "{error}");
             }

@@ -126,9 +126,7 @@ pub(crate) struct Settings {
     pub(crate) pes: Option<usize>,
     pub(crate) backend: Option<Backend>,
     pub(crate) node_shortcut: bool,
-    #[cfg_attr(not(any(feature = "libfabric", feature = "rofi")), expect(dead_code))]
     pub(crate) ofi: Ofi,
-    #[cfg_attr(not(any(feature = "libfabric", feature = "rofi", feature = "ucx")), expect(dead_code))]
     pub(crate) link_timeout: Duration,
     #[cfg_attr(not(feature = "rofi"), expect(dead_code))]
     pub(crate) rofi_arena: Option<usize>,

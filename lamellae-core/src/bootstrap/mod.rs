@@ -1,16 +1,22 @@
 //! How the PEs of a job find each other before any transport is open.
 
+mod launcher;
 mod pmi;
 #[cfg(feature = "pmix")]
 mod pmix;
 mod threads;
+mod tree;
 
+#[doc(hidden)]
+pub use launcher::Launcher;
 pub use pmi::Pmi;
 #[doc(hidden)]
 pub use pmi::PmiLine;
 #[cfg(feature = "pmix")]
 pub use pmix::Pmix;
 pub use threads::Threads;
+#[doc(hidden)]
+pub use tree::Tree;
 
 use crate::{Error, Hosts, Pe, Result};
 
@@ -23,7 +29,7 @@ pub trait Bootstrap: Send + Sync {
     fn size(&self) -> usize;
 
     /// Gives every PE the bytes of every PE, in rank order. Lengths may differ. While it waits for others it calls
-    /// `idle` every millisecond or so, so that a transport can keep serving them.
+    /// `idle`, so that a transport can keep serving them: every millisecond or so at first, and then at least every 50.
     fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>>;
 
     /// Asks for the whole job to be ended with `status`, and for `message` to be shown. It may return before that.

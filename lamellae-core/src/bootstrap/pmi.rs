@@ -2,13 +2,15 @@
 
 use std::fmt::Write as _;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::{BorrowedFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 
+use super::launcher::{self, Launcher, wait};
+use crate::socket::is_ready;
 use crate::{Bootstrap, Error, Pe, Result};
 
 /// One line of the protocol: `cmd=NAME key=value ...`.
@@ -40,7 +42,7 @@ impl<'a> PmiLine<'a> {
     }
 }
 
-/// A connection to a PMI-1 launcher.
+/// A connection to a PMI-1 launcher. Each of its all-gathers takes a request for every PE.
 #[derive(Debug)]
 pub struct Pmi {
     rank: Pe,
@@ -90,13 +92,13 @@ impl Pmi {
         let answers = BufReader::new(socket.try_clone().map_err(|error| Error::os("dup", error))?);
         let session = Mutex::new((answers, 0));
         let mut pmi = Self { rank, size, store: String::new(), chunk: 0, shows_aborts: false, socket, session };
-        let greeting = pmi.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", &mut || ())?;
+        let greeting = pmi.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", None)?;
         pmi.shows_aborts = PmiLine(&greeting).get("server") == Some("lamellae");
-        let limits = pmi.ask("cmd=get_maxes", "maxes", &mut || ())?;
+        let limits = pmi.ask("cmd=get_maxes", "maxes", None)?;
         let longest = PmiLine(&limits).get("vallen_max").and_then(|len| len.parse::<usize>().ok());
         // Some launchers hold the whole request, not just the value, to that length.
         pmi.chunk = longest.unwrap_or(0).clamp(128, 1024) / 4 * 2;
-        let store = pmi.ask("cmd=get_my_kvsname", "my_kvsname", &mut || ())?;
+        let store = pmi.ask("cmd=get_my_kvsname", "my_kvsname", None)?;
         pmi.store = PmiLine(&store).get("kvsname").ok_or_else(|| unexpected(&store))?.into();
         Ok(pmi)
     }
@@ -105,17 +107,11 @@ impl Pmi {
         (&self.socket).write_all(format!("{request}\n").as_bytes()).map_err(|error| Error::Bootstrap(error.to_string()))
     }
 
-    fn ask(&self, request: &str, expected: &str, idle: &mut dyn FnMut()) -> Result<String> {
+    fn ask(&self, request: &str, expected: &str, idle: Option<&mut dyn FnMut()>) -> Result<String> {
         let answers = &mut self.session.lock().0;
         self.tell(request)?;
-        let step = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-        while answers.buffer().is_empty()
-            && matches!(
-                poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&step)),
-                Ok(0) | Err(rustix::io::Errno::INTR)
-            )
-        {
-            idle();
+        if answers.buffer().is_empty() {
+            wait(idle, |pause| is_ready(self.socket.as_fd(), PollFlags::IN, pause).then_some(()));
         }
         let mut answer = String::new();
         match answers.take(PmiLine::MAX_LEN as u64).read_line(&mut answer) {
@@ -127,13 +123,31 @@ impl Pmi {
         let good = answer.ends_with('\n') && line.get("cmd") == Some(expected) && line.get("rc").unwrap_or("0") == "0";
         if good { Ok(answer) } else { Err(unexpected(&answer)) }
     }
+}
 
-    /// Reads what `rank` published in `round`. Each chunk starts with `m` if more follow, or `e` at the end.
-    fn fetch(&self, round: u64, rank: Pe) -> Result<Vec<u8>> {
+/// A value goes in chunks. Each starts with `m` if more follow, or `e` at the end.
+impl Launcher for Pmi {
+    fn put(&self, key: &str, value: &[u8]) -> Result<()> {
+        let text = PmiLine::encode(value);
+        let parts = text.len().div_ceil(self.chunk).max(1);
+        for part in 0..parts {
+            let chunk = &text[part * self.chunk..text.len().min((part + 1) * self.chunk)];
+            let mark = if part + 1 < parts { 'm' } else { 'e' };
+            let key = format!("lam-{key}-{}-{part}", self.rank);
+            self.ask(&format!("cmd=put kvsname={} key={key} value={mark}{chunk}", self.store), "put_result", None)?;
+        }
+        Ok(())
+    }
+
+    fn fence(&self, idle: Option<&mut dyn FnMut()>) -> Result<()> {
+        self.ask("cmd=barrier_in", "barrier_out", idle).map(drop)
+    }
+
+    fn get(&self, pe: Pe, key: &str) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for part in 0.. {
-            let request = format!("cmd=get kvsname={} key=lam-{round}-{rank}-{part}", self.store);
-            let answer = self.ask(&request, "get_result", &mut || ())?;
+            let request = format!("cmd=get kvsname={} key=lam-{key}-{pe}-{part}", self.store);
+            let answer = self.ask(&request, "get_result", None)?;
             let value = PmiLine(&answer).get("value").and_then(|value| value.split_at_checked(1));
             let (mark, chunk) = value.ok_or_else(|| unexpected(&answer))?;
             bytes.extend(PmiLine::decode(chunk).ok_or_else(|| unexpected(&answer))?);
@@ -164,16 +178,7 @@ impl Bootstrap for Pmi {
             *rounds += 1;
             *rounds
         };
-        let text = PmiLine::encode(mine);
-        let parts = text.len().div_ceil(self.chunk).max(1);
-        for part in 0..parts {
-            let chunk = &text[part * self.chunk..text.len().min((part + 1) * self.chunk)];
-            let mark = if part + 1 < parts { 'm' } else { 'e' };
-            let key = format!("lam-{round}-{}-{part}", self.rank);
-            self.ask(&format!("cmd=put kvsname={} key={key} value={mark}{chunk}", self.store), "put_result", idle)?;
-        }
-        self.ask("cmd=barrier_in", "barrier_out", idle)?;
-        (0..self.size).map(|rank| if rank == self.rank { Ok(mine.to_vec()) } else { self.fetch(round, rank) }).collect()
+        launcher::all_gather(self, round, mine, idle)
     }
 
     fn abort(&self, status: u8, message: &str) {
@@ -195,7 +200,7 @@ impl Bootstrap for Pmi {
     }
 
     fn finalize(&self) -> Result<()> {
-        self.ask("cmd=finalize", "finalize_ack", &mut || ()).map(drop)
+        self.ask("cmd=finalize", "finalize_ack", None).map(drop)
     }
 }
 

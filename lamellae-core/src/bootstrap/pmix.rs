@@ -6,10 +6,10 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::time::Duration;
 
 use libloading::Library;
 
+use super::launcher::{self, Launcher, wait};
 use crate::{Bootstrap, Error, Pe, Result};
 
 // The types and constants of the PMIx standard's ABI, which is the same from version 2 on.
@@ -102,7 +102,7 @@ impl Api {
     }
 }
 
-/// A connection to a PMIx launcher.
+/// A connection to a PMIx launcher. Each of its all-gathers may take a request for every PE.
 pub struct Pmix {
     api: Api,
     me: Process,
@@ -129,9 +129,33 @@ impl Pmix {
             api.get(&Process { rank: WILDCARD, ..me }, c"pmix.job.size", UINT32, |data| data[0] as u32 as usize)?;
         Ok(Some(Self { api, me, size, rounds: AtomicU64::new(0) }))
     }
+}
 
-    /// Waits for every PE, and collects what they have committed.
-    fn fence(&self, idle: &mut dyn FnMut()) -> Result<()> {
+fn qualified(key: &str) -> Result<CString> {
+    CString::new(format!("lamellae.{key}")).map_err(|_| Error::Bootstrap(format!("{key:?} cannot be a key")))
+}
+
+impl Launcher for Pmix {
+    fn put(&self, key: &str, value: &[u8]) -> Result<()> {
+        // One byte in front, because libraries differ on empty objects.
+        let (key, padded) = (qualified(key)?, [&[0], value].concat());
+        let mut value = Value { kind: BYTE_OBJECT, data: [padded.as_ptr().expose_provenance(), padded.len(), 0] };
+        // SAFETY: the library copies the key and the value before it returns.
+        self.api.check("PMIx_Put", unsafe { (self.api.put)(GLOBAL, key.as_ptr(), &raw mut value) })?;
+        // SAFETY: the library is initialised.
+        self.api.check("PMIx_Commit", unsafe { (self.api.commit)() })
+    }
+
+    fn get(&self, pe: Pe, key: &str) -> Result<Vec<u8>> {
+        let copy = |[bytes, len, _]: [usize; 3]| match len.checked_sub(1) {
+            // SAFETY: a byte object is a pointer to that many bytes.
+            Some(len) => unsafe { std::slice::from_raw_parts((bytes + 1) as *const u8, len) }.to_vec(),
+            None => Vec::new(),
+        };
+        self.api.get(&Process { rank: pe as u32, ..self.me }, &qualified(key)?, BYTE_OBJECT, copy)
+    }
+
+    fn fence(&self, idle: Option<&mut dyn FnMut()>) -> Result<()> {
         /// The library may read the arguments until it calls back, so the callback frees them.
         struct Request(Process, Info, Sender<c_int>);
 
@@ -152,12 +176,11 @@ impl Pmix {
                 failure => finished(failure, request.cast()),
             }
         }
-        loop {
-            match outcome.recv_timeout(Duration::from_millis(1)) {
-                Err(RecvTimeoutError::Timeout) => idle(),
-                status => return self.api.check("PMIx_Fence", status.unwrap_or(-1)),
-            }
-        }
+        let status = wait(idle, |pause| match outcome.recv_timeout(pause) {
+            Err(RecvTimeoutError::Timeout) => None,
+            status => Some(status.unwrap_or(-1)),
+        });
+        self.api.check("PMIx_Fence", status)
     }
 }
 
@@ -171,21 +194,7 @@ impl Bootstrap for Pmix {
     }
 
     fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>> {
-        let key = CString::new(format!("lamellae.{}", self.rounds.fetch_add(1, Relaxed))).expect("it has no NUL");
-        // One byte in front, because libraries differ on empty objects.
-        let padded = [&[0], mine].concat();
-        let mut value = Value { kind: BYTE_OBJECT, data: [padded.as_ptr().expose_provenance(), padded.len(), 0] };
-        // SAFETY: the library copies the key and the value before it returns.
-        self.api.check("PMIx_Put", unsafe { (self.api.put)(GLOBAL, key.as_ptr(), &raw mut value) })?;
-        // SAFETY: the library is initialised.
-        self.api.check("PMIx_Commit", unsafe { (self.api.commit)() })?;
-        self.fence(idle)?;
-        let copy = |[bytes, len, _]: [usize; 3]| match len.checked_sub(1) {
-            // SAFETY: a byte object is a pointer to that many bytes.
-            Some(len) => unsafe { std::slice::from_raw_parts((bytes + 1) as *const u8, len) }.to_vec(),
-            None => Vec::new(),
-        };
-        (0..self.size as u32).map(|rank| self.api.get(&Process { rank, ..self.me }, &key, BYTE_OBJECT, copy)).collect()
+        launcher::all_gather(self, self.rounds.fetch_add(1, Relaxed), mine, idle)
     }
 
     fn abort(&self, status: u8, message: &str) {

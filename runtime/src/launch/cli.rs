@@ -49,6 +49,7 @@ fn launch(pes: &str, words: &[OsString]) -> Result<u8, (u8, String)> {
         command.args(&words[1..]);
         command
     };
+    super::raise_descriptor_limit(pes);
     super::run(pes, command).map_err(|error| (127, error.to_string()))
 }
 

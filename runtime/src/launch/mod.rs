@@ -1,6 +1,7 @@
 //! The launcher: starts the PEs of a job on this host, and ends them all if one fails.
 
 mod cli;
+mod descriptors;
 mod output;
 mod server;
 mod spawn;
@@ -13,6 +14,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 pub use cli::launcher_main;
+pub(crate) use descriptors::raise_descriptor_limit;
 use output::{Output, Stream};
 use rustix::process::{Pid, Signal, kill_process};
 use server::Server;

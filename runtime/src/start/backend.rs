@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use lamellae_core::bootstrap::{Launcher, Tree};
 use lamellae_core::{Bootstrap, Hosts, Transport};
 
 use super::identity::build_identity;
+use crate::launch::raise_descriptor_limit;
 use crate::settings::Settings;
 use crate::{Backend, Error, Result};
 
@@ -60,6 +62,27 @@ impl Bootstrap for Located<'_> {
     fn finalize(&self) -> lamellae_core::Result<()> {
         self.bootstrap.finalize()
     }
+}
+
+/// Checks the settings against a job that somebody else has started, and makes room for its descriptors.
+pub(super) fn fit(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<()> {
+    if bootstrap.rank() == 0 {
+        settings.warn_of_unknown_variables();
+    }
+    if let Some(pes) = settings.pes.filter(|&pes| pes != bootstrap.size()) {
+        let expected = format!("unset, or the {} PEs that the launcher started", bootstrap.size());
+        return Err(Error::Setting { name: "LAMELLAE_PES", value: pes.to_string(), expected });
+    }
+    raise_descriptor_limit(bootstrap.size());
+    Ok(())
+}
+
+/// [Opens](open) the transport over a tree of the PEs' own sockets, so that `launcher` gets only a few requests.
+pub(super) fn open_launched(launcher: &dyn Launcher, settings: &Settings) -> Result<Arc<dyn Transport>> {
+    // The tree keeps to any interface that the user chose for the network.
+    let [ucx, tcp] = ["UCX_NET_DEVICES", "FI_TCP_IFACE"].map(|name| std::env::var(name).unwrap_or_default());
+    let named: Vec<_> = ucx.split(',').chain([&*tcp]).chain(settings.ofi.domain.as_deref()).collect();
+    open(&Tree::open(launcher, &named, settings.link_timeout)?, settings)
 }
 
 /// The transport for a PE that is a process. Collective.

@@ -45,6 +45,7 @@ impl Builder {
             return Ok(process::run(&launcher, &self.0, main));
         }
         let settings = Settings::read(&self.0)?;
+        crate::launch::raise_descriptor_limit(settings.pes.unwrap_or(1));
         let transports = match (settings.pes.unwrap_or(1), settings.backend) {
             (pes @ 1, None) | (pes, Some(Backend::Local)) => backend::open_local(pes, &settings)?,
             (1, _) => vec![backend::open(&Threads::group(1)[0], &settings)?],

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use lamellae_core::Bootstrap;
-use lamellae_core::bootstrap::Pmi;
+use lamellae_core::bootstrap::{Launcher, Pmi};
 use rustix::process::{Signal, getppid, parent_process_death_signal, set_parent_process_death_signal};
 
 use super::backend;
@@ -25,7 +25,7 @@ thread_local! {
 }
 
 /// The launcher that started this process, if one did.
-pub(super) fn find_launcher() -> Result<Option<Arc<dyn Bootstrap>>> {
+pub(super) fn find_launcher() -> Result<Option<Arc<dyn Launcher>>> {
     if let Some(pmi) = Pmi::from_env()? {
         return Ok(Some(Arc::new(pmi)));
     }
@@ -51,7 +51,7 @@ pub(super) fn find_launcher() -> Result<Option<Arc<dyn Bootstrap>>> {
 
 /// Runs `main` as the PE that `launcher` says. It returns only if the whole job succeeds.
 pub(super) fn run<T, E: From<Error> + Display>(
-    launcher: &Arc<dyn Bootstrap>,
+    launcher: &Arc<dyn Launcher>,
     overrides: &Overrides,
     main: impl FnOnce(&World) -> Result<T, E>,
 ) -> T {
@@ -82,20 +82,14 @@ fn report<E: Display>(launcher: &dyn Bootstrap, Failure { cause, secondary }: &F
     }
 }
 
-fn open(launcher: &dyn Bootstrap, overrides: &Overrides) -> Result<(Arc<dyn lamellae_core::Transport>, Settings)> {
+fn open(launcher: &dyn Launcher, overrides: &Overrides) -> Result<(Arc<dyn lamellae_core::Transport>, Settings)> {
     let settings = Settings::read(overrides)?;
-    if launcher.rank() == 0 {
-        settings.warn_of_unknown_variables();
-    }
-    if let Some(pes) = settings.pes.filter(|&pes| pes != launcher.size()) {
-        let expected = format!("unset, or the {} PEs that the launcher started", launcher.size());
-        return Err(Error::Setting { name: "LAMELLAE_PES", value: pes.to_string(), expected });
-    }
+    backend::fit(launcher, &settings)?;
     // While the transport opens, a PE has files that only it can remove if the launcher is killed. So it outlives the
     // launcher for that long, and learns of its death from the closed socket.
     let (parent, bound) = (getppid(), parent_process_death_signal().ok().flatten().is_some());
     let _ = set_parent_process_death_signal(None);
-    let transport = backend::open(launcher, &settings);
+    let transport = backend::open_launched(launcher, &settings);
     if bound || is_ours(launcher) {
         let _ = set_parent_process_death_signal(Some(Signal::KILL));
         if getppid() != parent {
