@@ -110,7 +110,7 @@ pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};
 pub use gate::{ReadGuard, WriteGuard};
 pub use heap::{HeapReport, PoolReport};
-pub use lamellae_core::{AtomicOp, Collective, Error as TransportError, Transport};
+pub use lamellae_core::{AtomicOp, Bootstrap, Collective, Error as TransportError, Transport};
 #[doc(hidden)]
 pub use launch::launcher_main;
 pub use map::{DistributedMap, MapHasher};
@@ -121,6 +121,8 @@ pub use region::{
     Signal,
 };
 pub use settings::{Backend, LogLevel};
+#[doc(hidden)]
+pub use start::provider_in_use;
 pub use start::{Builder, run, testing};
 pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Traffic, World, Xor};
 

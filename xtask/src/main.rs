@@ -9,6 +9,7 @@ mod matrix;
 mod needs;
 mod row;
 mod setup;
+mod startup;
 mod test_all;
 
 use std::path::Path;

@@ -13,17 +13,17 @@ const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio"];
 /// The tests that hold on every backend and under every launcher of processes.
 const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
-const SAMPLE: &str = "portable::ordering:: portable::teams:: portable::maps:: faults::a_pe_ launched::";
-const RUN: &str = "lamellae-run";
+pub const SAMPLE: &str = "portable::ordering:: portable::teams:: portable::maps:: faults::a_pe_ launched::";
+pub const RUN: &str = "lamellae-run";
 
 /// The runtime's and the examples' tests, in one build.
-struct Build {
+pub struct Build {
     features: String,
 }
 
 impl Build {
     /// Runs the modules or tests of the suite that `filters` name.
-    fn suite(&self, filters: &str) -> String {
+    pub fn suite(&self, filters: &str) -> String {
         self.test(&format!("--test suite --test programs -- {filters}"))
     }
 
@@ -36,7 +36,8 @@ pub fn rows() -> Vec<Row> {
     // Every row that takes a feature shares this build, which has each network whose library is installed.
     let networks = NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| feature);
     let full = Build { features: networks.chain(OTHER_FEATURES).copied().collect::<Vec<_>>().join(" ") };
-    [lints(), one_host(&full), libfabric(&full), ucx(&full), rofi(&full), gpu(&full)].concat()
+    [lints(), one_host(&full), crate::startup::rows(&full), libfabric(&full), ucx(&full), rofi(&full), gpu(&full)]
+        .concat()
 }
 
 fn lints() -> Vec<Row> {

@@ -41,6 +41,16 @@ pub const ROFI: Need = Need {
 };
 pub const HYDRA: Need = Need { probe: "command -v mpiexec.hydra", packages: "mpich", besides: "" };
 pub const OPEN_MPI: Need = Need { probe: "command -v mpirun.openmpi", packages: "openmpi-bin libpmix2", besides: "" };
+pub const MPICH_HEADERS: Need = Need {
+    probe: "echo '#include <mpi.h>' | mpicc.mpich -x c -E - && /sbin/ldconfig -p | grep -q libclang",
+    packages: "",
+    besides: "install mpich, libmpich-dev and libclang-dev",
+};
+pub const SLURM: Need = Need {
+    probe: "command -v slurmctld && command -v slurmd && command -v srun && command -v munged && pkg-config --exists pmix",
+    packages: "",
+    besides: "install slurmctld, slurmd, slurm-client, munge and libpmix-dev; their services need not run",
+};
 pub const NAMESPACES: Need = Need {
     probe: "unshare --net --uts --mount ip link add link0 type veth peer name link1",
     packages: "iproute2 util-linux",

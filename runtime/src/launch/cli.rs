@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use crate::Backend;
 use crate::settings::{self, Overrides, SETTINGS, Settings};
@@ -12,9 +13,12 @@ const USAGE: &str = "\
 Runs a Lamellae program as several PEs on this host.
 
 Usage: lamellae-run -n PES PROGRAM [ARGUMENT]...
+       lamellae-run [-n PES] --check [SECONDS]
        lamellae-run --info
 
   -n PES      how many PEs to start
+  --check     name each host's provider and card, check mixed traffic for SECONDS (5), and print latency and
+              bandwidth; for a cluster, start this under the site's launcher, and leave out -n
   --info      list this launcher's backends, providers, limits and settings
   --version   print the version
   -h, --help  print this text
@@ -22,9 +26,12 @@ Usage: lamellae-run -n PES PROGRAM [ARGUMENT]...
 PE 0 gets the standard input. If a PE fails the job ends, with that PE's exit status.
 ";
 
-/// The whole of the `lamellae-run` program.
+/// Runs the job of `--check`, given the number of PEs to start, if any, and the length of its soak.
+type Check = fn(Option<usize>, Duration) -> Result<(), String>;
+
+/// The whole of the `lamellae-run` program, but for its check.
 #[doc(hidden)]
-pub fn launcher_main() -> ExitCode {
+pub fn launcher_main(job: Check) -> ExitCode {
     let print = |text: &str| Ok(u8::from(std::io::stdout().write_all(text.as_bytes()).is_err()));
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
     let words: Vec<_> = arguments.iter().map(|argument| argument.to_str().unwrap_or_default()).collect();
@@ -32,6 +39,8 @@ pub fn launcher_main() -> ExitCode {
         ["-h" | "--help", ..] => print(USAGE),
         ["--version"] => print(concat!("lamellae-run ", env!("CARGO_PKG_VERSION"), "\n")),
         ["--info"] => print(&info()),
+        ["--check", ref seconds @ ..] => check(job, None, seconds),
+        ["-n" | "-np", pes, "--check", ref seconds @ ..] => check(job, Some(pes), seconds),
         ["-n" | "-np", pes, "--", _, ..] => launch(pes, &arguments[3..]),
         ["-n" | "-np", pes, _, ..] => launch(pes, &arguments[2..]),
         _ => Err((2, format!("give the number of PEs and a program\n\n{USAGE}"))),
@@ -42,8 +51,22 @@ pub fn launcher_main() -> ExitCode {
     }))
 }
 
+fn pe_count(pes: &str) -> Result<usize, (u8, String)> {
+    settings::pe_count(pes).map_err(|expected| (2, format!("-n is {pes:?}, but must be {expected}")))
+}
+
+fn check(job: Check, pes: Option<&str>, seconds: &[&str]) -> Result<u8, (u8, String)> {
+    let time = match seconds {
+        [] => Some(Duration::from_secs(5)),
+        [seconds] => seconds.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+        _ => None,
+    };
+    let time = time.ok_or_else(|| (2, format!("--check takes a number of seconds, not {:?}", seconds.join(" "))))?;
+    job(pes.map(pe_count).transpose()?, time).map(|()| 0).map_err(|message| (1, message))
+}
+
 fn launch(pes: &str, words: &[OsString]) -> Result<u8, (u8, String)> {
-    let pes = settings::pe_count(pes).map_err(|expected| (2, format!("-n is {pes:?}, but must be {expected}")))?;
+    let pes = pe_count(pes)?;
     let command = || {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);

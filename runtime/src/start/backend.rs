@@ -2,13 +2,23 @@
 
 use std::sync::Arc;
 
-use lamellae_core::bootstrap::{Launcher, Tree};
+use lamellae_core::bootstrap::{Launcher, Tree, all_gather_outcome};
 use lamellae_core::{Bootstrap, Hosts, Transport};
+use parking_lot::Mutex;
 
 use super::identity::build_identity;
 use crate::launch::raise_descriptor_limit;
-use crate::settings::Settings;
+use crate::settings::{Overrides, Settings};
 use crate::{Backend, Error, Result};
+
+/// What the last network transport that this process opened runs on.
+static PROVIDER: Mutex<String> = Mutex::new(String::new());
+
+/// The backend, provider and card of this process's job, in words, for `lamellae-run --check`.
+#[doc(hidden)]
+pub fn provider_in_use() -> String {
+    Some(PROVIDER.lock().clone()).filter(|network| !network.is_empty()).unwrap_or_else(|| "shared memory".into())
+}
 
 #[cfg(feature = "shmem")]
 fn shmem_options(settings: &Settings) -> lamellae_shmem::Options {
@@ -85,6 +95,25 @@ pub(super) fn open_launched(launcher: &dyn Launcher, settings: &Settings) -> Res
     open(&Tree::open(launcher, &named, settings.link_timeout)?, settings)
 }
 
+/// [Opens](open) the transport over a caller's bootstrap. No launcher will end the job, so every PE must hear of a failure.
+pub(super) fn open_given(bootstrap: &dyn Bootstrap, overrides: &Overrides) -> Result<(Arc<dyn Transport>, Settings)> {
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    let refuse =
+        |fault: String| Err(Error::Startup(format!("the bootstrap of rank {rank} in a job of {size} {fault}")));
+    if rank >= size {
+        return refuse("must count ranks from 0".into());
+    }
+    let settings = Settings::read(overrides).and_then(|settings| fit(bootstrap, &settings).map(|()| settings));
+    let unfit = |error: &Error| lamellae_core::Error::Backend { backend: "its settings", message: error.to_string() };
+    let ranks =
+        all_gather_outcome(bootstrap, settings.as_ref().map(|_| rank.to_le_bytes().into()).map_err(unfit), &mut || ());
+    let settings = settings?;
+    if !ranks?.into_iter().eq((0..size).map(usize::to_le_bytes)) {
+        return refuse("must gather one block from each PE, in rank order".into());
+    }
+    Ok((open(bootstrap, &settings)?, settings))
+}
+
 /// The transport for a PE that is a process. Collective.
 pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc<dyn Transport>> {
     check_agreement(bootstrap, settings)?;
@@ -120,20 +149,26 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
             let mut options = lamellae_libfabric::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
             options.link_timeout = Some(settings.link_timeout);
-            with_shortcut(Arc::new(lamellae_libfabric::Libfabric::open(bootstrap, &options)?), bootstrap, settings)
+            let network = lamellae_libfabric::Libfabric::open(bootstrap, &options)?;
+            *PROVIDER.lock() = format!("libfabric, {}", network.provider());
+            with_shortcut(Arc::new(network), bootstrap, settings)
         }
         #[cfg(feature = "ucx")]
         Backend::Ucx => {
             let mut options = lamellae_ucx::Options::default();
             options.link_timeout = Some(settings.link_timeout);
-            with_shortcut(Arc::new(lamellae_ucx::Ucx::open(bootstrap, &options)?), bootstrap, settings)
+            let network = lamellae_ucx::Ucx::open(bootstrap, &options)?;
+            *PROVIDER.lock() = format!("UCX {}, which picks its own cards", lamellae_ucx::version()?);
+            with_shortcut(Arc::new(network), bootstrap, settings)
         }
         #[cfg(feature = "rofi")]
         Backend::Rofi => {
             let mut options = lamellae_rofi::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
             (options.link_timeout, options.arena) = (Some(settings.link_timeout), settings.rofi_arena);
-            with_shortcut(Arc::new(lamellae_rofi::Rofi::open(bootstrap, &options)?), bootstrap, settings)
+            let network = lamellae_rofi::Rofi::open(bootstrap, &options)?;
+            *PROVIDER.lock() = network.provider().map_or("ROFI".into(), |provider| format!("ROFI, {provider}"));
+            with_shortcut(Arc::new(network), bootstrap, settings)
         }
         #[allow(unreachable_patterns, reason = "it depends on the features")]
         _ => Err(Error::Startup(format!(

@@ -14,9 +14,10 @@ pub mod testing;
 use std::fmt::Display;
 use std::sync::Arc;
 
+pub use backend::provider_in_use;
 pub use builder::Builder;
-use lamellae_core::Transport;
 use lamellae_core::bootstrap::Threads;
+use lamellae_core::{Bootstrap, Transport};
 use life::{Cause, Failure, live};
 
 use crate::settings::Settings;
@@ -53,6 +54,35 @@ impl Builder {
         };
         settings.warn_of_unknown_variables();
         run_threads(transports, &settings, main)
+    }
+
+    /// Runs `main` as one PE of the job that `bootstrap` describes, such as an MPI communicator. Collective. The transport
+    /// is chosen and opened as for [`run`](Self::run), but the launcher is left alone, so a process may do this many times.
+    ///
+    /// `bootstrap` is used only by this thread, and only before `main` starts. It is never aborted or finalised.
+    ///
+    /// ```
+    /// use lamellae::{Builder, Sum};
+    /// use lamellae_core::bootstrap::Threads;
+    ///
+    /// # #[cfg(feature = "shmem")]
+    /// std::thread::scope(|scope| {
+    ///     for bootstrap in Threads::group(2) {
+    ///         scope.spawn(move || assert_eq!(Builder::new().run_with(&bootstrap, |world| world.all_reduce(1, Sum)), Ok(2)));
+    ///     }
+    /// });
+    /// ```
+    ///
+    /// # Errors
+    /// If start-up fails on one PE, it fails on all. If `main` fails or panics, that is passed on, and the other PEs'
+    /// waiting calls fail with [`Error::PeerFailed`].
+    pub fn run_with<T, E: From<Error>>(
+        self,
+        bootstrap: &dyn Bootstrap,
+        main: impl FnOnce(&World) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (transport, settings) = backend::open_given(bootstrap, &self.0)?;
+        live(transport, settings, None, main, |_| ()).map_err(Failure::resume)
     }
 
     /// Runs `main` as one PE of a transport that the caller has opened, and shuts that down afterwards. The settings that

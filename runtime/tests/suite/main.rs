@@ -46,6 +46,8 @@ mod scale;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;
+/// These test what start-up asks of the launcher and the system, a caller's own bootstrap, and the cluster check.
+mod startup;
 mod testing;
 /// These await the runtime in tokio's tasks, and tokio in handlers.
 #[cfg(feature = "tokio")]
