@@ -6,6 +6,8 @@ use crate::row::Row;
 
 const REQUESTS: &str = "startup::a_pe_makes_at_most";
 const CHECK: &str = "startup::check::the_check";
+/// This test knows only how one or two hosts share the PEs. The check's covers Slurm's three.
+const LAYOUT: &str = "the_teams_of_the_hosts";
 
 pub fn rows(full: &Build) -> Vec<Row> {
     let requests = || Row::new("requests to the launcher", full.suite(&format!("--nocapture {REQUESTS}")));
@@ -19,7 +21,7 @@ pub fn rows(full: &Build) -> Vec<Row> {
         let steps = [
             // Cargo cannot download anything from inside the cluster.
             full.suite("--list >/dev/null"),
-            format!("{cluster} {}", full.suite(&format!("--test-threads 1 {CHECK} {SAMPLE}"))),
+            format!("{cluster} {}", full.suite(&format!("--test-threads 1 {CHECK} {SAMPLE} --skip {LAYOUT}"))),
             format!("TEST_PES=32 {cluster} {}", full.suite(&format!("--nocapture {REQUESTS}"))),
         ];
         let row = Row::new(format!("libfabric, three Slurm nodes, --mpi={protocol}"), steps.join(" && "));

@@ -71,7 +71,7 @@ fn a_pe_makes_at_most_20_requests_to_the_launcher() {
                 println!("requests: {count}");
             }
         });
-        be_a_pe(Builder::new(), program);
+        be_a_pe(Builder::new().heap_size(4096).queue_size(16 << 10), program);
     }
     for pes in pe_counts() {
         let job = finish(command(&program, pes).spawn().unwrap(), b"");
