@@ -8,16 +8,19 @@ const REQUESTS: &str = "startup::a_pe_makes_at_most";
 const CHECK: &str = "startup::check::the_check";
 /// This test knows only how one or two hosts share the PEs. The check's covers Slurm's three.
 const LAYOUT: &str = "the_teams_of_the_hosts";
+/// Left alone, UCX sees that the hosts are one machine, and uses shared memory. libfabric 1.17 picks `net`, over which
+/// `ofi_rxm` can post a receive to a connection that it has just closed, unless its receive queue is shared.
+const TCP: &str = "UCX_TLS=tcp,self LAMELLAE_OFI_PROVIDER=tcp";
 
 pub fn rows(full: &Build) -> Vec<Row> {
     let requests = || Row::new("requests to the launcher", full.suite(&format!("--nocapture {REQUESTS}")));
     let two_hosts = |backend: &str, filters: &str| {
-        let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/two-hosts with");
+        let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} {TCP} xtask/two-hosts with");
         let command = format!("{command} {}", full.suite(&format!("--nocapture {filters}")));
         Row::new(format!("{backend}, start-up and --check, two hosts"), command).on("5", RUN).needs(&[NAMESPACES])
     };
     let slurm = |protocol: &str| {
-        let cluster = format!("SLURM_MPI_TYPE={protocol} TEST_NETWORK=libfabric xtask/slurm");
+        let cluster = format!("SLURM_MPI_TYPE={protocol} TEST_NETWORK=libfabric {TCP} xtask/slurm");
         let steps = [
             // Cargo cannot download anything from inside the cluster.
             full.suite("--list >/dev/null"),
@@ -45,13 +48,13 @@ fn beside_mpi() -> Row {
     let cargo = |verb: &str| format!("cargo {verb} -q --manifest-path examples/mpi/Cargo.toml");
     let job = |backend: &str| {
         format!(
-            "LAMELLAE_BACKEND={backend} LAMELLAE_NODE_SHORTCUT=off timeout 120 mpiexec.hydra -iface lo -n 5 \
+            "LAMELLAE_BACKEND={backend} LAMELLAE_OFI_PROVIDER=tcp timeout 120 mpiexec.hydra -iface lo -n 5 \
              target/mpi/debug/lamellae-beside-mpi >target/mpi/said && cat target/mpi/said && \
              test $(grep -c 'over {backend}: Lamellae and MPI agree' target/mpi/said) = 3"
         )
     };
     let steps = [
-        "export MPICC=mpicc.mpich CARGO_TARGET_DIR=target/mpi UCX_TLS=sm,self".into(),
+        "export MPICC=mpicc.mpich CARGO_TARGET_DIR=target/mpi UCX_TLS=sm,self LAMELLAE_NODE_SHORTCUT=off".into(),
         "cp Cargo.lock examples/mpi".into(),
         cargo("fmt") + " --check",
         cargo("clippy") + " --features libfabric -- -D warnings",
