@@ -3,16 +3,16 @@
 mod check;
 mod given;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use lamellae::{Builder, Sum, World};
-use rustix::process::{Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, getppid, kill_process, setrlimit};
 
-use crate::harness::{be_a_pe, check_finished, command, is_job, launcher, rank};
+use crate::harness::{be_a_pe, check_finished, command, is_job, launcher, observe, rank};
 use crate::launcher::{finish, pe_counts};
 
 /// In a PE: stands between the runtime and a PMI-1 launcher, and shows `see` each request before passing it on.
@@ -121,15 +121,15 @@ fn a_pe_sleeps_while_it_waits_for_a_late_one() {
     assert!(woke < 30, "it woke {woke} times in {:?}", LATE / 2);
 }
 
-/// Kills this process if it ever asks for a socket that is not a Unix socket.
-fn forbid_network_sockets() {
+/// Kills this process if it ever makes the system call `call` with a first argument other than `allowed`.
+fn forbid(call: libc::c_long, allowed: libc::c_int) {
     let instruction = |code: u32, k: u32, jt, jf| libc::sock_filter { code: code as u16, jt, jf, k };
     let load = |offset: usize| instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0);
     let mut filter = [
         load(std::mem::offset_of!(libc::seccomp_data, nr)),
-        instruction(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_socket as u32, 0, 3),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 0, 3),
         load(std::mem::offset_of!(libc::seccomp_data, args)),
-        instruction(libc::BPF_JMP | libc::BPF_JEQ, libc::AF_UNIX as u32, 1, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, allowed as u32, 1, 0),
         instruction(libc::BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0, 0),
         instruction(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
     ];
@@ -145,7 +145,7 @@ fn forbid_network_sockets() {
 fn a_job_on_one_host_opens_no_network_socket() {
     let program = |world: &World| Ok(world.barrier()?);
     if is_job() {
-        forbid_network_sockets();
+        forbid(libc::SYS_socket, libc::AF_UNIX);
         be_a_pe(Builder::new(), program);
     }
     let job = finish(command(&program, 5).spawn().unwrap(), b"");
@@ -153,30 +153,67 @@ fn a_job_on_one_host_opens_no_network_socket() {
     check_finished(&job.stdout, 5);
 }
 
-#[test]
-fn a_pe_killed_at_any_request_of_start_up_ends_the_job() {
-    let program = |_: &World| Ok(());
-    if is_job() {
-        let mut left: usize = std::env::var("TEST_REQUESTS").unwrap().parse().unwrap();
-        intercept_pmi(move |request| {
-            println!("asked {request}");
-            left = left.wrapping_sub(usize::from(rank() == 1));
-            if left == 0 {
-                kill_process(getpid(), Signal::KILL).unwrap();
-            }
-        });
-        be_a_pe(Builder::new(), program);
-    }
-    // PE 1 has a parent and a child. The last job, in which it makes fewer requests than it is allowed, succeeds.
-    let jobs = (1..).map(|count| command(&program, 5).env("TEST_REQUESTS", count.to_string()).spawn().unwrap());
-    let killed = jobs.map(|job| finish(job, b"")).take_while(|job| !job.status.success()).inspect(|job| {
-        assert_eq!((job.status.code(), &*job.stderr), (Some(137), "lamellae: PE 1 was killed by SIGKILL\n"));
-        if let Some(name) = job.stdout.split_whitespace().find_map(|word| word.strip_prefix("kvsname=")) {
-            let mut files = std::fs::read_dir("/dev/shm").unwrap().map(|file| file.unwrap().file_name());
-            assert_eq!(files.find(|file| file.to_string_lossy().contains(name)), None);
+/// In a PE: kills `victim` at the request of PE 1 that `TEST_REQUESTS` counts to. PE 1 of 5 has a parent and a child.
+fn kill_at_request(victim: Pid) {
+    let mut left: usize = std::env::var("TEST_REQUESTS").unwrap().parse().unwrap();
+    intercept_pmi(move |_| {
+        left = left.wrapping_sub(usize::from(rank() == 1));
+        if left == 0 {
+            kill_process(victim, Signal::KILL).unwrap();
         }
     });
-    assert!((8..=20).contains(&killed.take(21).count()));
+}
+
+#[test]
+fn a_pe_killed_at_any_request_ends_the_job() {
+    let program = |_: &World| Ok(());
+    if is_job() {
+        kill_at_request(getpid());
+        be_a_pe(Builder::new(), program);
+    }
+    // The last job, in which the count is never reached, succeeds.
+    let jobs = (1..=21).map(|count| command(&program, 5).env("TEST_REQUESTS", count.to_string()).spawn().unwrap());
+    let killed = jobs.map(|job| finish(job, b"")).take_while(|job| !job.status.success()).inspect(|job| {
+        assert_eq!((job.status.code(), &*job.stderr), (Some(137), "lamellae: PE 1 was killed by SIGKILL\n"));
+    });
+    assert!((8..=20).contains(&killed.count()));
+}
+
+#[test]
+fn no_pe_outlives_a_launcher_that_is_killed_at_any_request() {
+    let program = |_: &World| Ok(());
+    if is_job() {
+        kill_at_request(getppid().unwrap());
+        be_a_pe(Builder::new(), program);
+    }
+    // Every PE inherits one end, so the other reads as closed once all have gone.
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    for count in 1..=12 {
+        let (mut command, theirs) = (command(&program, 5), theirs.try_clone().unwrap());
+        // SAFETY: the closure only makes a system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(move || Ok(rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?)) };
+        let job = finish(command.env("TEST_REQUESTS", count.to_string()).spawn().unwrap(), b"");
+        assert_eq!(job.status.code(), None, "{job:?}");
+    }
+    drop(theirs);
+    ours.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    assert_eq!(ours.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_pe_killed_between_exchanges_over_the_tree_leaves_no_file() {
+    let program = |_: &World| Ok(());
+    if is_job() && rank() == 1 {
+        intercept_pmi(|request| println!("{request}"));
+        // It reserves its first pages just after it has made its file.
+        setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+        forbid(libc::SYS_fallocate, -1);
+    }
+    let job = observe(Builder::new(), 5, program);
+    assert_eq!(job.stderr, "lamellae: PE 1 was killed by SIGSYS\n");
+    let name = job.stdout.split_whitespace().find_map(|word| word.strip_prefix("kvsname=")).unwrap();
+    let mut files = std::fs::read_dir("/dev/shm").unwrap().map(|file| file.unwrap().file_name());
+    assert_eq!(files.find(|file| file.to_string_lossy().contains(name)), None);
 }
 
 #[test]
