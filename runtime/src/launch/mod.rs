@@ -1,6 +1,7 @@
 //! The launcher: starts the PEs of a job on this host, and ends them all if one fails.
 
 mod cli;
+mod descriptors;
 mod input;
 mod lines;
 mod output;
@@ -17,6 +18,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 pub use cli::launcher_main;
+pub(crate) use descriptors::raise_descriptor_limit;
 use input::FirstPe;
 use output::Output;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};

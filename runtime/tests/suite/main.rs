@@ -50,6 +50,8 @@ mod scale;
 /// These pick a simulation of their own.
 mod simulated;
 mod slow;
+/// These test what start-up asks of the launcher and the system, a caller's own bootstrap, and the cluster check.
+mod startup;
 /// These use threads and processes that the runtime did not start.
 mod strangers;
 mod testing;
