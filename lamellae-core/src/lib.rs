@@ -36,6 +36,8 @@ pub mod mail;
 mod mapping;
 pub mod racy;
 mod ranges;
+#[doc(hidden)]
+pub mod rdma;
 mod segment;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -55,6 +57,8 @@ pub use hosts::Hosts;
 pub use interface::Interface;
 pub use lifeline::Lifeline;
 pub use mapping::Mapping;
+#[doc(hidden)]
+pub use mapping::discard_shared_pages;
 #[doc(hidden)]
 pub use ranges::Ranges;
 pub use segment::{MemoryKind, RemoteSegment, Segment, SegmentId, SegmentTable};

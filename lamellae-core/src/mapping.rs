@@ -1,4 +1,4 @@
-//! Anonymous memory, for transports that register memory of their own.
+//! Getting and giving back memory in ways that the registration caches of network libraries can follow.
 
 use std::ptr::{NonNull, null_mut};
 
@@ -45,4 +45,18 @@ impl Drop for Mapping {
         // SAFETY: this is the whole of a mapping that `self` owns.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
+}
+
+/// Frees the pages under part of a shared mapping, which then reads as zeroes. Returns whether the kernel did so: it
+/// refuses locked memory, but the caches have heard even then, so the caller may punch the hole in the file itself.
+///
+/// A hole alone would leave a cached registration with the old pages, and the next segment at this address would get it.
+///
+/// # Safety
+/// The range must be whole pages of a shared, writable mapping, and nothing may need their contents.
+pub unsafe fn discard_shared_pages(base: NonNull<u8>, len: usize) -> bool {
+    #[cfg(feature = "sim")]
+    crate::sim::invalidate(base, len);
+    // SAFETY: the caller's promise.
+    unsafe { libc::madvise(base.as_ptr().cast(), len, libc::MADV_REMOVE) == 0 }
 }

@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use lamellae_core::{Error, Result};
+use lamellae_core::{Error, Result, discard_shared_pages};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
@@ -35,7 +36,7 @@ pub(crate) fn span(count: usize, memory: u64) -> usize {
 
 impl Arena {
     /// Makes an arena without a name, for PEs in one process.
-    pub(crate) fn anonymous(len: usize) -> Result<(Self, Backing)> {
+    pub(crate) fn anonymous(len: usize) -> Result<Backing> {
         let file =
             rustix::fs::memfd_create("lamellae", MemfdFlags::CLOEXEC).map_err(|e| Error::os("memfd_create", e))?;
         rustix::fs::ftruncate(&file, len as u64).map_err(|errno| Error::os("ftruncate", errno))?;
@@ -43,13 +44,13 @@ impl Arena {
         // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
         let base = unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
         let base = NonNull::new(base.map_err(|errno| Error::os("mmap", errno))?.cast()).expect("mmap gave an address");
-        Ok((Self { base, len, named: None }, Backing { file, in_dev_shm: false }))
+        Ok(Backing { arena: Arc::new(Self { base, len, named: None }), file, in_dev_shm: false })
     }
 
     /// Creates the file `name` in `/dev/shm`, with mode 0600. The caller unlinks it.
-    pub(crate) fn create(name: &str, len: usize) -> Result<(Self, Backing)> {
+    pub(crate) fn create(name: &str, len: usize) -> Result<Backing> {
         let arena = Self::named(ShmemConf::new().os_id(name).size(len).create())?;
-        Ok((arena, Backing { file: reopen(name)?, in_dev_shm: true }))
+        Ok(Backing { arena: Arc::new(arena), file: reopen(name)?, in_dev_shm: true })
     }
 
     /// Maps a peer's file.
@@ -81,8 +82,9 @@ impl Arena {
 impl Drop for Arena {
     fn drop(&mut self) {
         if self.named.is_none() {
-            // SAFETY: this is the mapping that `anonymous` made, and whoever points into it holds the arena.
-            let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.len) };
+            // SAFETY: this is the mapping that `anonymous` made, and whoever points into it holds the arena. The call
+            // is the C library's, so that registration caches hear of it.
+            unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
         }
     }
 }
@@ -91,8 +93,9 @@ fn reopen(name: &str) -> Result<OwnedFd> {
     rustix::shm::open(name, rustix::shm::OFlags::RDWR, Mode::empty()).map_err(|errno| Error::os("shm_open", errno))
 }
 
-/// The file behind this PE's own arena.
+/// This PE's own arena, and the file behind it.
 pub(crate) struct Backing {
+    pub(crate) arena: Arc<Arena>,
     file: OwnedFd,
     in_dev_shm: bool,
 }
@@ -125,8 +128,12 @@ impl Backing {
         })
     }
 
-    /// Gives a range's pages back; it reads as zeroes when next reserved.
+    /// Gives back the pages of a range that starts on a page and that nobody uses; it reads as zeroes when next reserved.
     pub(crate) fn discard(&self, offset: usize, len: usize) {
+        // SAFETY: the range is inside the arena, which is a shared mapping.
+        if self.arena.range(offset, len).is_some_and(|base| unsafe { discard_shared_pages(base, len) }) {
+            return;
+        }
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // Shared memory always supports this, and it needs no resources.
         let _ = rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, flags, offset as u64, len as u64));

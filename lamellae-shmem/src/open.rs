@@ -59,10 +59,11 @@ fn host_memory() -> u64 {
 }
 
 /// Puts an inbox at the start of a new arena.
-fn furnish((arena, backing): (Arena, Backing), layout: &Layout) -> Result<(Arc<Arena>, Space)> {
+fn furnish(backing: Backing, layout: &Layout) -> Result<(Arc<Arena>, Space)> {
+    let arena = backing.arena.clone();
     let space = Space::new(backing, arena.len);
     space.take(layout.len, layout.len)?;
-    Ok((Arc::new(arena), space))
+    Ok((arena, space))
 }
 
 impl Shmem {

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use super::{Rig, pattern};
-use crate::{Atomic, AtomicOp, AtomicType, Blocking, Completion, Error, Result, racy, wait_until};
+use crate::{Atomic, AtomicOp, AtomicType, Blocking, Completion, Error, Mapping, Result, racy, wait_until};
 
 pub(super) fn segments(rig: &Rig<'_>) -> Result<bool> {
     let transport = rig.transport;
@@ -74,6 +74,33 @@ pub(super) fn registered(rig: &Rig<'_>) -> Result<bool> {
     let buffer = std::mem::ManuallyDrop::new(buffer);
     rig.share(&segment, |parts| rig.put(&parts[rig.next], 0, &pattern(rig.me, 5000)))?;
     assert!(std::mem::ManuallyDrop::into_inner(buffer) == pattern(rig.previous(), 5000));
+    Ok(true)
+}
+
+/// New pages at an old address are the ones that transfers reach, in a segment and in a local buffer. A network library
+/// that caches registrations could still hold the old ones.
+pub(super) fn reused_addresses(rig: &Rig<'_>) -> Result<bool> {
+    // Long enough that a library would rather register a buffer than copy it.
+    const LEN: usize = 300_000;
+    for round in 0..3 {
+        // On failure it is leaked, because a transfer may still be using it.
+        let buffer = std::mem::ManuallyDrop::new(Mapping::new(LEN)?);
+        // SAFETY: the mapping is this long, and outlives the slice.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.base().as_ptr(), LEN) };
+        rig.symmetric(LEN, |parts| {
+            bytes.copy_from_slice(&pattern(rig.me + round, LEN));
+            rig.put(&parts[rig.next], 0, bytes)?;
+            rig.settle()?;
+            let arrived = rig.get(&parts[rig.me], 0, LEN)?;
+            assert!(arrived == pattern(rig.previous() + round, LEN), "a put used old pages in round {round}");
+            bytes.fill(0);
+            // SAFETY: the segment is at least this long.
+            unsafe { rig.link.get(&parts[rig.next], 0, bytes) }?;
+            assert!(*bytes == pattern(rig.me + round, LEN), "a get used old pages in round {round}");
+            Ok(())
+        })?;
+        drop(std::mem::ManuallyDrop::into_inner(buffer));
+    }
     Ok(true)
 }
 

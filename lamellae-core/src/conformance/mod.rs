@@ -29,6 +29,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("put and get", memory::put_and_get),
     ("direct pointers", memory::direct_pointers),
     ("registered memory", memory::registered),
+    ("reused addresses", memory::reused_addresses),
     ("quiet", memory::quiet),
     ("fence", memory::fence),
     ("atomic operations", memory::atomic_operations),

@@ -2,11 +2,13 @@
 //!
 //! It delays and reorders everything, says "would block" at random, takes at most 4 KiB at a time, reads a put's source
 //! as late as it may, gives no direct pointers, and does nothing at a PE until that PE polls. Its atomics are missing, or
-//! not atomic against the CPU. It fails the job if an operation reaches a segment that has been destroyed.
+//! not atomic against the CPU. It fails the job if an operation reaches a segment that has been destroyed. It caches
+//! registrations, and refuses shared memory whose pages have been replaced behind that cache.
 //!
 //! Each PE is a thread, but only one runs at a time, and one seeded scheduler with a virtual clock picks it. So a program
 //! that waits only through the transport, and starts no threads, does the same for the same seed.
 
+mod cache;
 mod fabric;
 mod transport;
 mod wire;
@@ -16,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
+pub(crate) use cache::invalidate;
 use fabric::Fabric;
 use transport::SimTransport;
 

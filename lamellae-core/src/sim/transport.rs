@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::cache::Cache;
 use super::fabric::Fabric;
 use super::wire::{Access, Buffer, Envelope, Event, Memory, Operation, Stream};
 use super::{Atomics, Options};
@@ -31,6 +32,7 @@ pub(super) struct SimTransport {
     hosts: Hosts,
     caps: Caps,
     barrier: MessageBarrier,
+    cache: Cache,
 }
 
 impl SimTransport {
@@ -44,7 +46,7 @@ impl SimTransport {
             }
         }
         let hosts = Hosts::from_labels((0..fabric.wakes.len()).map(|pe| pe % options.hosts.max(1)));
-        Self { fabric, me, hosts, caps, barrier: MessageBarrier::default() }
+        Self { fabric, me, hosts, caps, barrier: MessageBarrier::default(), cache: Cache::new() }
     }
 
     fn add_segment(&self, base: NonNull<u8>, len: usize, memory: Option<Memory>) -> Segment {
@@ -93,6 +95,8 @@ unsafe impl CommMem for SimTransport {
     }
 
     unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {
+        // SAFETY: the caller's promise.
+        unsafe { self.cache.pin(base, len) }?;
         Ok(self.add_segment(base, len, None))
     }
 

@@ -25,6 +25,24 @@ fn puts_and_gets_of_every_length() {
     });
 }
 
+/// Each team has a heap of its own, so every round gets new pages, most likely at the last round's addresses.
+#[test]
+fn puts_arrive_in_memory_that_is_freed_and_used_again() {
+    job(|world| {
+        let (me, next, previous) = ring(world);
+        for round in 0..4 {
+            let team = world.split(Some(0), 0)?.expect("every PE has a colour");
+            let region = team.region::<u64>(20_000)?;
+            region.at(next).put(0, &pattern(me + round, 20_000))?;
+            team.barrier()?;
+            assert!(region.local().to_vec()? == pattern(previous + round, 20_000), "a put was lost in round {round}");
+            drop((region, team));
+            world.quiesce()?;
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn unaligned_buffers_odd_elements_and_a_reused_source() {
     job(|world| {
