@@ -30,6 +30,12 @@ impl Interface {
         BRIDGES.iter().any(|prefix| name.starts_with(prefix))
     }
 
+    /// The subnet of one of this host's addresses: the address with its host bits cleared.
+    #[doc(hidden)]
+    pub fn network_of(address: IpAddr) -> Option<u128> {
+        list().ok()?.into_iter().find(|interface| interface.address == address).map(|interface| interface.network)
+    }
+
     /// Picks loopback for a job on one host. Otherwise it picks one of the `named` interfaces or, if this host has none
     /// of them, any but a bridge; a network that all PEs are on comes first. Collective.
     pub fn choose(bootstrap: &dyn Bootstrap, hosts: &Hosts, named: &[&str]) -> Result<Self> {

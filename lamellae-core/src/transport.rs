@@ -30,6 +30,12 @@ pub trait CommInfo: Send + Sync {
     /// Payload bytes of the puts, gets, atomics and messages that this PE's contexts have started.
     fn bytes_moved(&self) -> u64;
 
+    /// What the user should be told about the network that was chosen, such as why the job runs over TCP on hosts that
+    /// have RDMA. At most one PE of a job has it.
+    fn warning(&self) -> Option<&str> {
+        None
+    }
+
     /// How many PEs the job has.
     fn num_pes(&self) -> usize {
         self.hosts().num_pes()
@@ -70,6 +76,9 @@ pub unsafe trait CommMem: Send + Sync {
     }
 
     /// Makes a segment of memory that the caller owns.
+    ///
+    /// A network library may cache the registration beyond the segment's life. So give the pages back only through the
+    /// C library (`free`, `munmap`, `madvise`), which such caches watch, and never by a hole in a file or a raw system call.
     ///
     /// # Safety
     /// The memory must stay valid until the segment is destroyed, and tolerate whatever puts and atomics peers make on it.

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use lamellae_core::{Hosts, Interface, Pe, Result};
+use lamellae_core::{Hosts, Interface, Pe, Result, rdma};
 
 use crate::ffi::failure;
 use crate::{Options, Provider};
 
-const RDMA: &[&str] = &["cxi", "efa", "efa-direct", "opx", "psm2", "gni", "verbs"];
+const RDMA: &[&str] = &["cxi", "efa", "efa-direct", "opx", "psm2", "gni", "verbs", "psm3"];
+/// Providers that have a domain for each card, and leave the choice to their caller.
+const ONE_CARD_EACH: &[&str] = &["cxi", "efa", "efa-direct", "verbs"];
 /// Providers that run on the kernel's sockets, best first. `net` is a fork of `tcp` that makes fewer system calls.
 const SOCKETS: &[&str] = &["net", "tcp", "sockets", "udp"];
 const SHARED_MEMORY: &[&str] = &["shm", "sm2"];
@@ -16,6 +18,10 @@ const SHARED_MEMORY: &[&str] = &["shm", "sm2"];
 /// The name without its layers.
 pub(crate) fn family(provider: &Provider) -> &str {
     provider.name.split(';').next().unwrap_or_default()
+}
+
+pub(crate) fn is_rdma(provider: &Provider) -> bool {
+    RDMA.contains(&family(provider))
 }
 
 pub(crate) fn is_shared_memory(provider: &Provider) -> bool {
@@ -42,8 +48,19 @@ pub(crate) fn rank(provider: &Provider) -> impl Ord + use<> {
     (provider.name.ends_with("ofi_rxd"), known.unwrap_or(usize::MAX), bare, is_ipv6(provider))
 }
 
+/// What decides which providers a PE may use, beside its options.
+#[derive(Clone, Copy)]
+pub(crate) struct Setting {
+    pub(crate) one_host: bool,
+    pub(crate) has_active_port: bool,
+}
+
 /// Why this PE will not use `provider`, if it will not.
-fn objection(provider: &Provider, options: &Options, one_host: bool) -> Option<&'static str> {
+fn objection(
+    provider: &Provider,
+    options: &Options,
+    Setting { one_host, has_active_port }: Setting,
+) -> Option<&'static str> {
     let names = [&provider.name, family(provider), &format!("{};", provider.name)];
     let named = |name: &String| names.iter().any(|own| own.eq_ignore_ascii_case(name));
     let sockets = uses_sockets(provider);
@@ -55,6 +72,8 @@ fn objection(provider: &Provider, options: &Options, one_host: bool) -> Option<&
         Some("cannot reach other hosts")
     } else if sockets && matches!(provider.address, Some(IpAddr::V6(address)) if address.is_unicast_link_local()) {
         Some("link-local address")
+    } else if family(provider) == "psm3" && !has_active_port && options.provider.is_none() {
+        Some("without an RDMA port it runs over sockets, and is used only if named")
     } else if options.domain.is_some() {
         None
     } else if one_host && !stays_on_host(provider) && (sockets || options.provider.is_none()) {
@@ -67,8 +86,8 @@ fn objection(provider: &Provider, options: &Options, one_host: bool) -> Option<&
 }
 
 /// Those of `found` that this PE is willing to use, in the same order.
-pub(crate) fn acceptable(found: &[Provider], options: &Options, one_host: bool) -> Result<Vec<Provider>> {
-    let verdicts = found.iter().map(|provider| (provider, objection(provider, options, one_host)));
+pub(crate) fn acceptable(found: &[Provider], options: &Options, setting: Setting) -> Result<Vec<Provider>> {
+    let verdicts = found.iter().map(|provider| (provider, objection(provider, options, setting)));
     let usable: Vec<_> = verdicts.clone().filter(|(_, no)| no.is_none()).map(|(it, _)| it.clone()).collect();
     if !usable.is_empty() {
         return Ok(usable);
@@ -109,7 +128,7 @@ pub(crate) fn agree<'o>(offers: &'o [Vec<Provider>], hosts: &Hosts, me: Pe) -> R
         Some(shared) => find(me, shared, true),
         None => find(me, best, false),
     });
-    chosen.ok_or_else(|| {
+    chosen.map(|first| spread(offers, hosts, me, first)).ok_or_else(|| {
         let other = (1..offers.len()).find(|&pe| offers[pe] != offers[0]).unwrap_or(offers.len() - 1);
         let list = |pe: Pe| offers[pe].iter().map(Provider::to_string).collect::<Vec<_>>().join(", ");
         failure(format!(
@@ -121,21 +140,35 @@ pub(crate) fn agree<'o>(offers: &'o [Vec<Provider>], hosts: &Hosts, me: Pe) -> R
     })
 }
 
+/// Of the cards that could stand in for `first`, the one whose turn it is on this host.
+fn spread<'o>(offers: &'o [Vec<Provider>], hosts: &Hosts, me: Pe, first: &'o Provider) -> &'o Provider {
+    // With shared receive queues, `verbs` lists each card a second time, for connections of another kind.
+    let kind = |it: &'o Provider| (&it.name, &it.fabric, &it.link, is_ipv6(it), it.domain.ends_with("-xrc"));
+    let alike = |pe: Pe| offers[pe].iter().filter(|it| ONE_CARD_EACH.contains(&family(it)) && kind(it) == kind(first));
+    let card = rdma::spread(hosts, me, |pe| alike(pe).map(|it| (&*it.domain, it.is_far)).collect());
+    alike(me).find(|it| Some(&*it.domain) == card && it.domain != first.domain).unwrap_or(first)
+}
+
 pub(crate) fn encode(offer: &[Provider]) -> Vec<u8> {
-    let line = |Provider { name, domain, fabric, address }: &Provider| {
-        format!("{name}\t{domain}\t{fabric}\t{}\n", address.map(|address| address.to_string()).unwrap_or_default())
+    let line = |Provider { name, domain, fabric, address, link, is_far }: &Provider| {
+        let address = address.map(|address| address.to_string()).unwrap_or_default();
+        format!("{name}\t{domain}\t{fabric}\t{address}\t{link}\t{}\n", if *is_far { "far" } else { "" })
     };
     offer.iter().map(line).collect::<String>().into_bytes()
 }
 
 pub(crate) fn decode(bytes: &[u8]) -> Vec<Provider> {
     let parse = |line: &str| {
-        let [name, domain, fabric, address] = *line.split('\t').collect::<Vec<_>>() else { return None };
+        let [name, domain, fabric, address, link, distance] = *line.split('\t').collect::<Vec<_>>() else {
+            return None;
+        };
         Some(Provider {
             name: name.into(),
             domain: domain.into(),
             fabric: fabric.into(),
             address: address.parse().ok(),
+            link: link.into(),
+            is_far: distance == "far",
         })
     };
     String::from_utf8_lossy(bytes).lines().filter_map(parse).collect()
@@ -145,11 +178,11 @@ pub(crate) fn decode(bytes: &[u8]) -> Vec<Provider> {
 mod tests {
     use super::*;
 
-    const LOCAL: &str = "shm\tshm\tshm\t\ntcp;ofi_rxm\tlo\t127.0.0.1/32\t127.0.0.1\n";
-    const VERBS: &str = "verbs;ofi_rxm\tmlx5_0\tIB-0xfe80\t\n";
+    const LOCAL: &str = "shm\tshm\tshm\t\t\t\ntcp;ofi_rxm\tlo\t127.0.0.1/32\t127.0.0.1\t\t\n";
+    const VERBS: &str = "verbs;ofi_rxm\tmlx5_0\tIB-0xfe80\t\t\t\n";
 
     fn tcp(domain: &str, network: &str, host: u8) -> String {
-        format!("tcp;ofi_rxm\t{domain}\t{network}.0/24\t{network}.{host}\n")
+        format!("tcp;ofi_rxm\t{domain}\t{network}.0/24\t{network}.{host}\t\t\n")
     }
 
     /// The domain of each PE, given its host and what it found beside loopback.
@@ -158,9 +191,10 @@ mod tests {
             Options { provider: provider.map(Into::into), domain: domain.map(Into::into), link_timeout: None };
         let hosts = Hosts::from_labels(pes.iter().map(|(host, _)| host));
         let offer = |(_, found): &(u8, String)| {
+            let setting = Setting { one_host: hosts.num_hosts() == 1, has_active_port: found.contains("irdma") };
             let mut found = decode(format!("{LOCAL}{found}").as_bytes());
             found.sort_by_key(rank);
-            Ok(decode(&encode(&acceptable(&found, &options, hosts.num_hosts() == 1)?)))
+            Ok(decode(&encode(&acceptable(&found, &options, setting)?)))
         };
         let offers = pes.iter().map(offer).collect::<Result<Vec<_>>>()?;
         (0..pes.len()).map(|pe| Ok(agree(&offers, &hosts, pe)?.domain.clone())).collect()
@@ -180,6 +214,27 @@ mod tests {
         let host = |host, more| (host, tcp("eth0", "10.0.0", host) + more);
         assert_eq!(pick(&[host(1, VERBS), host(2, VERBS)], None, None).unwrap(), ["mlx5_0", "mlx5_0"]);
         assert_eq!(pick(&[host(1, VERBS), host(2, "")], None, None).unwrap(), ["eth0", "eth0"]);
+    }
+
+    #[test]
+    fn psm3_beats_tcp_only_on_an_rdma_card() {
+        let pes = |card| [1, 2].map(|host| (host, tcp("eth0", "10.0.0", host) + &format!("psm3\t{card}\t\t\t\t\n")));
+        assert_eq!(pick(&pes("irdma0"), None, None).unwrap(), ["irdma0", "irdma0"]);
+        assert_eq!(pick(&pes("eth1"), None, None).unwrap(), ["eth0", "eth0"]);
+        assert_eq!(pick(&pes("eth1"), Some("psm3"), None).unwrap(), ["eth1", "eth1"]);
+    }
+
+    #[test]
+    fn a_hosts_pes_spread_over_the_cards_of_one_network() {
+        let cards = |host, far: &str| {
+            let cards = [("ib0", "IB"), ("ib0-xrc", "IB"), ("roce", "Ethernet"), ("ib1", "IB")].map(|(card, link)| {
+                format!("verbs;ofi_rxm\t{card}\tIB-0xfe80\t\t{link}\t{}\n", if card == far { "far" } else { "" })
+            });
+            (host, cards.concat())
+        };
+        let pes = [cards(1, ""), cards(2, "ib0"), cards(1, ""), cards(2, "ib0"), cards(1, ""), cards(2, "ib1")];
+        assert_eq!(pick(&pes, None, None).unwrap(), ["ib0", "ib1", "ib1", "ib1", "ib0", "ib0"]);
+        assert_eq!(pick(&pes, None, Some("ib1")).unwrap(), ["ib1"; 6]);
     }
 
     #[test]

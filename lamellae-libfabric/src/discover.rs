@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::Path;
 use std::ptr::{self, NonNull};
 
-use lamellae_core::Result;
+use lamellae_core::{Interface, Result, rdma};
 
 use crate::ffi::{self, fi_info};
+use crate::tuning;
 
 /// A libfabric provider on one of its domains.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +22,10 @@ pub struct Provider {
     pub fabric: String,
     /// The address that an endpoint binds, for providers that use IP addresses.
     pub address: Option<IpAddr>,
+    /// The card's kind of link, speed and IP subnet. Only cards that agree in these can stand in for each other.
+    pub(crate) link: String,
+    /// The card is next to none of the processors that this PE may use.
+    pub(crate) is_far: bool,
 }
 
 impl fmt::Display for Provider {
@@ -32,7 +38,7 @@ impl fmt::Display for Provider {
 /// Lists this host's providers and domains that have reliable messages and RMA with delivery completion, best first.
 /// It loads libfabric, and opens nothing.
 pub fn providers() -> Result<Vec<Provider>> {
-    Ok(candidates()?.into_iter().map(|(provider, _)| provider).collect())
+    Ok(candidates(1)?.into_iter().map(|(provider, _)| provider).collect())
 }
 
 /// An owned list of provider descriptions.
@@ -69,12 +75,27 @@ impl Info {
                 Some(libc::AF_INET6) => Some((*info.src_addr.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
                 _ => None,
             };
-            Provider {
-                name: ffi::string((*info.fabric_attr).prov_name),
-                domain: ffi::string((*info.domain_attr).name),
-                fabric: ffi::string((*info.fabric_attr).name),
-                address,
-            }
+            let (name, domain) = (ffi::string((*info.fabric_attr).prov_name), ffi::string((*info.domain_attr).name));
+            let (link, is_far) = self.card(&domain, address).unwrap_or_default();
+            Provider { name, domain, fabric: ffi::string((*info.fabric_attr).name), address, link, is_far }
+        }
+    }
+
+    /// The `link` and `is_far` of a [`Provider`], if it describes a card.
+    fn card(&self, domain: &str, address: Option<IpAddr>) -> Option<(String, bool)> {
+        // SAFETY: each pointer of a description is null or valid, and the bus's type says which member is in use.
+        unsafe {
+            let nic = self.0.as_ref().nic.as_ref()?;
+            let link = nic.link_attr.as_ref().map(|link| (ffi::string(link.network_type), link.speed));
+            let device = match nic.bus_attr.as_ref().filter(|bus| bus.bus_type == ffi::FI_BUS_PCI) {
+                Some(bus) => {
+                    let ffi::fi_pci_attr { domain_id, bus_id, device_id, function_id } = bus.attr.pci;
+                    format!("/sys/bus/pci/devices/{domain_id:04x}:{bus_id:02x}:{device_id:02x}.{function_id:x}")
+                }
+                // Older versions of `verbs` do not give the bus.
+                None => format!("/sys/class/infiniband/{}/device", domain.trim_end_matches("-xrc")),
+            };
+            Some((format!("{link:?} {:?}", address.and_then(Interface::network_of)), rdma::is_far(Path::new(&device))))
         }
     }
 }
@@ -88,8 +109,12 @@ impl Drop for Info {
     }
 }
 
-/// Every usable provider and domain with its description, best first.
-pub(crate) fn candidates() -> Result<Vec<(Provider, Info)>> {
+/// Every provider and domain that a job of `pes` could use, with its description, best first.
+pub(crate) fn candidates(pes: usize) -> Result<Vec<(Provider, Info)>> {
+    tuning::apply(pes, list)
+}
+
+fn list() -> Result<Vec<(Provider, Info)>> {
     let mut found: Vec<(Provider, Info)> = Vec::new();
     for atomics in [ffi::FI_ATOMIC, 0] {
         let hints = Info::copy(None)?;
@@ -100,11 +125,12 @@ pub(crate) fn candidates() -> Result<Vec<(Provider, Info)>> {
             hints.mode = ffi::FI_CONTEXT | ffi::FI_CONTEXT2;
             (*hints.ep_attr).type_ = ffi::FI_EP_RDM;
             (*hints.tx_attr).op_flags = ffi::FI_DELIVERY_COMPLETE;
-            let domain = &mut *hints.domain_attr;
-            domain.threading = ffi::FI_THREAD_DOMAIN;
+            // An older library's structure is shorter than that of the headers, so it is not borrowed whole.
+            let domain = hints.domain_attr;
+            (*domain).threading = ffi::FI_THREAD_DOMAIN;
             ffi::lamellae_set_data_progress(domain, ffi::FI_PROGRESS_MANUAL);
-            domain.resource_mgmt = ffi::FI_RM_ENABLED;
-            domain.mr_mode = ffi::FI_MR_VIRT_ADDR
+            (*domain).resource_mgmt = ffi::FI_RM_ENABLED;
+            (*domain).mr_mode = ffi::FI_MR_VIRT_ADDR
                 | ffi::FI_MR_PROV_KEY
                 | ffi::FI_MR_ALLOCATED
                 | ffi::FI_MR_LOCAL

@@ -41,6 +41,11 @@ impl Duty {
         Self { keep: keep.cloned(), token: done.map(Completion::begin), entries: streams.map(Stream::issue) }
     }
 
+    /// Takes away the part that a quiet waits for, and leaves the part that concerns the buffer.
+    pub(crate) fn split_off_quiet(&mut self) -> Self {
+        Self { keep: None, token: None, entries: mem::take(&mut self.entries) }
+    }
+
     pub(crate) fn discharge(self, outcome: Result<u64, &Error>) {
         // A future takes its buffer back as soon as the token is used.
         drop(self.keep);

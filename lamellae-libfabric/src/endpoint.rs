@@ -18,6 +18,10 @@ pub(crate) struct Limits {
     pub(crate) inject: usize,
     pub(crate) transmit_depth: usize,
     pub(crate) receive_depth: usize,
+    /// A write may complete before it is visible, whatever was asked for.
+    pub(crate) needs_flush: bool,
+    /// Local buffers must lie in a region. `cxi` would register others itself, and cache that beyond their life.
+    pub(crate) needs_local_regions: bool,
     mr_mode: c_int,
     key_size: usize,
     atomics: bool,
@@ -73,8 +77,12 @@ pub(crate) struct Endpoint {
 unsafe impl Send for Endpoint {}
 
 impl Endpoint {
-    /// Opens an endpoint whose queue has room for `depth` completions.
-    pub(crate) fn open(info: &Info, depth: usize, pes: usize) -> Result<Self> {
+    /// Opens an endpoint of the `provider` that `info` describes, whose queue has room for `depth` completions.
+    pub(crate) fn open(info: &Info, provider: &str, depth: usize, pes: usize) -> Result<Self> {
+        #[cfg(test)]
+        let provider = crate::shim::disguise().unwrap_or(provider);
+        // `cxi` sizes the card's event queue by this, and unexpected messages fill that too. Zero gives its default.
+        let depth = if provider == "cxi" { 0 } else { depth };
         let (library, info) = (ffi::library()?, info.as_ptr());
         // SAFETY: the description is valid, each object is used only once its opening has succeeded, and `drop` closes
         // those that are not null.
@@ -86,6 +94,8 @@ impl Endpoint {
                 inject: (*(*info).tx_attr).inject_size,
                 transmit_depth: (*(*info).tx_attr).size,
                 receive_depth: (*(*info).rx_attr).size,
+                needs_flush: provider == "verbs;ofi_rxm",
+                needs_local_regions: provider == "cxi" || (*(*info).domain_attr).mr_mode & ffi::FI_MR_LOCAL != 0,
                 mr_mode: (*(*info).domain_attr).mr_mode,
                 key_size: (*(*info).domain_attr).mr_key_size,
                 atomics: (*info).caps & ffi::FI_ATOMIC != 0,
@@ -108,8 +118,13 @@ impl Endpoint {
             check("fi_endpoint", ffi::fi_endpoint(it.domain, info, &mut it.ep, null_mut()))?;
             check("fi_ep_bind", ffi::fi_ep_bind(it.ep, it.av.cast(), 0))?;
             check("fi_ep_bind", ffi::fi_ep_bind(it.ep, it.cq.cast(), ffi::FI_TRANSMIT | ffi::FI_RECV))?;
-            check("fi_enable", ffi::fi_enable(it.ep))?;
-            Ok(it)
+            match ffi::fi_enable(it.ep) {
+                code if code == -ffi::FI_EINVAL && provider == "verbs;ofi_rxm" => Err(ffi::failure(
+                    "fi_enable failed: Invalid argument; the completion queue may be longer than the card allows: \
+                     start the job with FI_UNIVERSE_SIZE set to its number of PEs, or less",
+                )),
+                code => check("fi_enable", code).map(|()| it),
+            }
         })
     }
 
@@ -199,7 +214,7 @@ impl Endpoint {
 
     /// The descriptor to pass with a local buffer, or `None` if the provider cannot use the buffer where it is.
     pub(crate) fn desc(&mut self, base: *const u8, len: usize) -> Option<*mut c_void> {
-        if !self.limits.requires(ffi::FI_MR_LOCAL) {
+        if !self.limits.needs_local_regions {
             return Some(null_mut());
         }
         // Only the nearest region is tried. If regions overlap, a miss costs a copy and nothing more.
@@ -246,7 +261,7 @@ impl Endpoint {
         unsafe { ffi::fi_sendmsg(self.ep, &message, ffi::FI_COMPLETION | self.inject_flag(len)) }
     }
 
-    /// Starts a write, which completes when it is visible at the target, or else a read.
+    /// Starts a write, which completes when it is visible unless it [needs a flush](Limits::needs_flush), or else a read.
     ///
     /// # Safety
     /// See [`receive`](Self::receive).

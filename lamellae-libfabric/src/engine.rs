@@ -10,6 +10,7 @@ use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 use crate::duty::Duty;
 use crate::endpoint::{Endpoint, Local, Reaped, Route};
 use crate::ffi::{self, fi_addr_t};
+use crate::flush::Flushes;
 use crate::memory;
 use crate::slots::{self, Slots};
 
@@ -25,6 +26,8 @@ enum Kind {
     /// A get into the slot's buffer, to be copied to its real target.
     StagedGet(*mut u8, usize),
     Atomic,
+    /// A read that shows the puts before it to be visible.
+    Flush,
 }
 
 struct Operation {
@@ -41,6 +44,7 @@ pub(crate) struct Job {
     pub(crate) me: Pe,
     pub(crate) key: u64,
     pub(crate) addresses: Vec<fi_addr_t>,
+    pub(crate) beacons: Vec<Route>,
     pub(crate) lifeline: Lifeline,
 }
 
@@ -52,8 +56,8 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    /// Also returns the route to this PE's beacon: two words, which peers read to make first contact and on which
-    /// one of them tries atomics.
+    /// Also returns the route to this PE's beacon: two words, which peers read to make first contact or to flush,
+    /// and on which one of them tries atomics.
     pub(crate) fn new(mut endpoint: Endpoint) -> Result<(Self, Route)> {
         let (beacon, slots) = (Mapping::new(16)?, Slots::new(&mut endpoint)?);
         let (base, len) = (beacon.base(), beacon.size());
@@ -69,10 +73,12 @@ pub(crate) struct Engine {
     pub(crate) port: Port,
     pub(crate) mailbox: Mailbox,
     pub(crate) lifeline: Lifeline,
-    pub(crate) in_flight: usize,
+    in_flight: usize,
     me: Pe,
     key: u64,
     addresses: Vec<fi_addr_t>,
+    beacons: Vec<Route>,
+    flushes: Flushes,
     /// What each busy slot is doing.
     operations: Vec<Option<Operation>>,
     /// When first contact has to be made. A provider may say "try again" for ever about a PE that it cannot reach.
@@ -91,7 +97,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(port: Port, job: Job) -> Self {
-        let Job { me, key, addresses, lifeline } = job;
+        let Job { me, key, addresses, beacons, lifeline } = job;
         Self {
             port,
             mailbox: Mailbox::new(addresses.len()),
@@ -100,6 +106,8 @@ impl Engine {
             me,
             key,
             addresses,
+            beacons,
+            flushes: Flushes::default(),
             operations: (0..slots::COUNT).map(|_| None).collect(),
             contact_by: None,
             leaving: false,
@@ -158,7 +166,12 @@ impl Engine {
         let (len, staged) =
             if in_place.is_some() { (len, 0) } else { (len.min(wire::MAX_MESSAGE), len.min(wire::MAX_MESSAGE)) };
         let kind = if put || in_place.is_some() { Kind::Transfer } else { Kind::StagedGet(buffer, len) };
-        let duty = || Some(duty(!put || in_place.is_some()));
+        let (needs_flush, mut unflushed) = (put && self.port.endpoint.limits.needs_flush, None);
+        let duty = || {
+            let mut duty = duty(!put || in_place.is_some());
+            unflushed = needs_flush.then(|| duty.split_off_quiet());
+            Some(duty)
+        };
         // SAFETY: the slot holds `staged` bytes and stays taken until the completion. The caller vouches for `buffer`.
         let started = self.start((pe, kind, staged), duty, |endpoint, address, slot| unsafe {
             if put && in_place.is_none() {
@@ -167,7 +180,28 @@ impl Engine {
             let local = in_place.map_or(slot, |desc| Local { base: buffer, len, desc, ..slot });
             endpoint.transfer(put, address, route, local)
         })?;
+        unflushed.into_iter().for_each(|duty| self.flushes.note_put(pe, duty));
         Ok(if started { len } else { 0 })
+    }
+
+    /// Starts a read behind the puts that have none. Their own completions bring the poll that calls this.
+    fn flush(&mut self) -> Result<()> {
+        let mut from = 0;
+        while let Some(pe) = self.flushes.due(from) {
+            let beacon = self.beacons[pe];
+            // SAFETY: the slot holds a word, and stays taken until the completion.
+            let post = |endpoint: &mut Endpoint, to, slot| unsafe { endpoint.transfer(false, to, beacon, slot) };
+            if self.start((pe, Kind::Flush, 8), || None, post)? {
+                self.flushes.read_started(pe);
+            }
+            from = pe + 1;
+        }
+        Ok(())
+    }
+
+    /// Whether the provider has finished every operation and message, and every put is visible.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.in_flight == 0 && self.flushes.due(0).is_none()
     }
 
     pub(crate) fn atomic(
@@ -243,6 +277,7 @@ impl Engine {
             (self.naps, self.news) = (0, true);
         }
         self.post_receives()?;
+        self.flush()?;
         self.return_credit()?;
         self.keep_watch()?;
         self.news |= self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
@@ -260,7 +295,7 @@ impl Engine {
                 Some((pe, frame, payload)) => self.mailbox.accept(pe, frame, &[payload])?,
                 None => tracing::warn!(len = entry.len, "refused a message that lacks this job's key"),
             }
-        } else if let Some(Operation { kind, duty, .. }) = self.operations[slot].take() {
+        } else if let Some(Operation { pe, kind, duty }) = self.operations[slot].take() {
             self.port.slots.give_back(slot);
             self.in_flight -= 1;
             let mut fetched = 0;
@@ -269,6 +304,7 @@ impl Engine {
                 Kind::StagedGet(target, len) => unsafe { racy::copy(buffer, target, len) },
                 // SAFETY: the provider has written the slot's first word.
                 Kind::Atomic => fetched = unsafe { ptr::read(buffer.cast()) },
+                Kind::Flush => self.finished.extend(self.flushes.read_completed(pe).into_iter().map(|duty| (duty, 0))),
                 Kind::Send | Kind::Transfer => {}
             }
             self.finished.extend(duty.map(|duty| (duty, fetched)));
@@ -329,6 +365,7 @@ impl Engine {
         } else if self.contact_by.is_some()
             || self.retry_at.is_some()
             || self.mailbox.has_due()
+            || self.flushes.due(0).is_some()
             || !self.port.slots.unposted.is_empty()
         {
             RETRY
@@ -340,6 +377,6 @@ impl Engine {
     /// Closes the endpoint. Returns the duties of the operations that were discarded, whose buffers are now free.
     pub(crate) fn close(self) -> Vec<Duty> {
         drop(self.port);
-        self.operations.into_iter().filter_map(|operation| operation?.duty).collect()
+        self.operations.into_iter().filter_map(|operation| operation?.duty).chain(self.flushes.into_duties()).collect()
     }
 }

@@ -8,8 +8,8 @@ pub(crate) use lamellae_libfabric_sys::*;
 
 #[cfg(test)]
 pub(crate) use crate::shim::{
-    fi_close, fi_compare_atomicmsg, fi_cq_read, fi_domain, fi_fetch_atomicmsg, fi_mr_bind, fi_mr_desc, fi_mr_enable,
-    fi_mr_key, fi_mr_reg, fi_readmsg, fi_recv, fi_sendmsg, fi_writemsg,
+    fi_close, fi_compare_atomicmsg, fi_cq_open, fi_cq_read, fi_domain, fi_fetch_atomicmsg, fi_mr_bind, fi_mr_desc,
+    fi_mr_enable, fi_mr_key, fi_mr_reg, fi_readmsg, fi_recv, fi_sendmsg, fi_writemsg,
 };
 
 pub(crate) const NAME: &str = "libfabric";
@@ -22,12 +22,26 @@ pub(crate) fn library() -> Result<&'static Library> {
     Library::get().map_err(failure)
 }
 
+/// The version of the interface to ask for, given those of the headers and the library.
+///
+/// A library refuses a version newer than its own, and we use nothing that came after 1.11. Asked for less than 1.18,
+/// `efa` leaves the RDMA of its first two generations of card off; the structures that we fill in are the same in 1.18.
+fn interface_version(headers: u32, library: u32) -> Result<u32> {
+    if library < 1 << 16 | 11 {
+        let found = format!("{}.{}", library >> 16, library & 0xffff);
+        return Err(failure(format!("the library is version {found}; put 1.11 or later on LD_LIBRARY_PATH")));
+    }
+    Ok(headers.max(1 << 16 | 18).min(library))
+}
+
 /// The providers that satisfy `hints`, as a list for the caller to free; null if there is none.
 pub(crate) fn getinfo(hints: &fi_info) -> Result<*mut fi_info> {
     let (library, mut list) = (library()?, ptr::null_mut());
+    // SAFETY: the call only returns a constant.
+    let version = interface_version(API_VERSION, unsafe { (library.fi_version)() })?;
     // SAFETY: `hints` and `list` are valid, and the node and service are optional. The first call loads the providers.
     let code = keeping_signal_handlers(|| unsafe {
-        (library.fi_getinfo)(API_VERSION, ptr::null(), ptr::null(), 0, hints, &mut list)
+        (library.fi_getinfo)(version, ptr::null(), ptr::null(), 0, hints, &mut list)
     });
     if code != -FI_ENODATA {
         check("fi_getinfo", code)?;
@@ -66,4 +80,18 @@ pub(crate) fn explain(code: c_int) -> String {
 
 pub(crate) fn check(call: &str, code: c_int) -> Result<()> {
     if code < 0 { Err(failure(format!("{call} failed: {}", explain(code)))) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::interface_version;
+
+    #[test]
+    fn the_version_asked_for_suits_the_library() {
+        let [v1_9, v1_17, v1_18, v2_6] = [0x1_0009, 0x1_0011, 0x1_0012, 0x2_0006];
+        assert_eq!(interface_version(v2_6, v1_17), Ok(v1_17));
+        assert_eq!(interface_version(v1_17, v2_6), Ok(v1_18));
+        assert_eq!(interface_version(v2_6, v2_6), Ok(v2_6));
+        assert!(interface_version(v1_17, v1_9).unwrap_err().to_string().contains("version 1.9"));
+    }
 }

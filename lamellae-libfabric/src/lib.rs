@@ -2,7 +2,7 @@
 //!
 //! [`Libfabric`] implements the traits of [`lamellae_core`], so [`Blocking`](lamellae_core::Blocking) or a runtime can
 //! drive it. [`AsyncContext`] offers the same operations as futures, which a [`Driver`] completes on any executor. The
-//! crate starts no thread and reads no environment variable.
+//! crate starts no thread and has no environment variables of its own; libfabric's apply.
 //!
 //! ```
 //! use lamellae_core::{Blocking, CommShutdown, Lane, bootstrap::Threads};
@@ -24,7 +24,10 @@ mod driver;
 mod duty;
 mod endpoint;
 mod engine;
+mod environment;
+mod fallback;
 mod ffi;
+mod flush;
 mod futures;
 mod memory;
 mod open;
@@ -33,6 +36,7 @@ mod shared;
 mod shim;
 mod slots;
 mod transport;
+mod tuning;
 mod wakeup;
 
 pub use discover::{Provider, providers};

@@ -7,15 +7,16 @@ use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::mail::wire;
 use lamellae_core::{
     Atomic, AtomicOp, Blocking, Bootstrap, CommInfo, CommProgress, Error, Hosts, Interface, Lifeline, RemoteSegment,
-    Result, random_u64,
+    Result, random_u64, rdma,
 };
 
+use crate::choose::Setting;
 use crate::discover::{self, Info};
 use crate::endpoint::{Endpoint, Route};
 use crate::engine::{Engine, Job, Port};
 use crate::shared::Shared;
 use crate::wakeup::Wakeup;
-use crate::{Libfabric, Provider, choose, ffi, slots};
+use crate::{Libfabric, Provider, choose, fallback, ffi, slots, tuning};
 
 /// The least that the transport contract allows as a message limit.
 const MIN_MESSAGE: usize = 4000;
@@ -59,21 +60,37 @@ impl<'b> Card<'b> {
     }
 }
 
-fn choose_provider(bootstrap: &dyn Bootstrap, options: &Options, hosts: &Hosts) -> Result<Result<(Provider, Info)>> {
-    let offer = discover::candidates().and_then(|found| {
+/// The provider that the PEs have agreed on.
+struct Choice {
+    provider: Provider,
+    info: Info,
+    warning: Option<String>,
+}
+
+fn choose_provider(bootstrap: &dyn Bootstrap, options: &Options, hosts: &Hosts) -> Result<Result<Choice>> {
+    let (ports, one_host) = (rdma::ports(), hosts.num_hosts() == 1);
+    let setting = Setting { one_host, has_active_port: ports.iter().any(|port| port.is_active) };
+    let offer = discover::candidates(bootstrap.size()).and_then(|found| {
         let names: Vec<_> = found.iter().map(|(provider, _)| provider.clone()).collect();
-        Ok((found, choose::encode(&choose::acceptable(&names, options, hosts.num_hosts() == 1)?)))
+        Ok((found, choose::encode(&choose::acceptable(&names, options, setting)?)))
     });
     let (found, offers) = exchange(bootstrap, offer)?;
     let offers: Vec<_> = offers.iter().map(|offer| choose::decode(offer)).collect();
     Ok(choose::agree(&offers, hosts, bootstrap.rank()).and_then(|chosen| {
         let mine = found.into_iter().find(|(provider, _)| provider == chosen);
-        mine.ok_or_else(|| Error::Corrupt("the launcher changed this PE's list of providers".into()))
+        let (provider, info) =
+            mine.ok_or_else(|| Error::Corrupt("the launcher changed this PE's list of providers".into()))?;
+        let is_named =
+            options.provider.is_some() || options.domain.is_some() || std::env::var_os("FI_PROVIDER").is_some();
+        let fell_back = !one_host && !is_named && choose::uses_sockets(&provider) && bootstrap.rank() == 0;
+        let warning = fell_back.then(|| fallback::warning(&offers, &ports, tuning::has_cxi())).flatten();
+        Ok(Choice { provider, info, warning })
     }))
 }
 
-fn open_port(info: &Info, pes: usize) -> Result<(Port, Vec<u8>)> {
-    let (mut port, beacon) = Port::new(Endpoint::open(info, slots::COUNT, pes)?)?;
+fn open_port(Choice { provider, info, .. }: &Choice, pes: usize) -> Result<(Port, Vec<u8>)> {
+    let (mut port, beacon) =
+        Port::new(tuning::apply(pes, || Endpoint::open(info, &provider.name, slots::COUNT, pes))?)?;
     let (max_transfer, needed) = (port.endpoint.limits.max_transfer, wire::HEADER + MIN_MESSAGE);
     if max_transfer < needed {
         let limit = format!("the provider's largest message is {max_transfer} bytes and {needed} are needed");
@@ -89,8 +106,8 @@ impl Libfabric {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let opened = choose_provider(bootstrap, options, &hosts)?
-            .and_then(|(provider, info)| open_port(&info, pes).map(|(port, card)| ((provider, port), card)));
-        let ((provider, mut port), cards) = exchange(bootstrap, opened)?;
+            .and_then(|choice| open_port(&choice, pes).map(|(port, card)| ((choice, port), card)));
+        let ((Choice { provider, warning, .. }, mut port), cards) = exchange(bootstrap, opened)?;
         let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Vec<_>>>()?;
         let timeout = options.link_timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT);
         // Watch the link that the provider uses, if that is an IP interface.
@@ -102,10 +119,12 @@ impl Libfabric {
         let addresses = cards.iter().map(|card| port.endpoint.insert(card.name)).collect::<Result<_>>();
         let shared = addresses.and_then(|addresses| {
             let wakeup = Wakeup::new(port.endpoint.descriptor()?, choose::family(&provider) == "net")?;
-            let engine = Engine::new(port, Job { me, key: cards[0].key, addresses, lifeline });
+            let beacons = cards.iter().map(|card| card.beacon).collect();
+            let engine = Engine::new(port, Job { me, key: cards[0].key, addresses, beacons, lifeline });
             Ok((Shared::new(engine, wakeup, me, pes, max_message)?, Vec::new()))
         });
         let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);
+        fabric.warning = warning;
 
         let claims = all_gather_outcome(bootstrap, fabric.probe(&cards, timeout), &mut || drop(fabric.poll()))?;
         for (index, (ty, op)) in Atomic::kinds().enumerate() {

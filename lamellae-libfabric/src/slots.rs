@@ -40,7 +40,7 @@ impl Slots {
     pub(crate) fn new(endpoint: &mut Endpoint) -> Result<Self> {
         let limits = endpoint.limits;
         let memory = Mapping::new(Self::offset(COUNT))?;
-        if limits.requires(ffi::FI_MR_LOCAL) {
+        if limits.needs_local_regions {
             memory::prepare(&limits, memory.base(), memory.size())?;
             // SAFETY: the engine drops the endpoint before the slots.
             unsafe { endpoint.register(memory.base().as_ptr(), memory.size(), false) }?;

@@ -24,6 +24,7 @@ use crate::{Provider, ffi};
 pub struct Libfabric {
     pub(crate) shared: Arc<Shared>,
     pub(crate) caps: Caps,
+    pub(crate) warning: Option<String>,
     provider: Provider,
     hosts: Hosts,
     /// Each segment's region, unless it is empty, and its memory, unless that is the caller's.
@@ -36,7 +37,7 @@ impl Libfabric {
         let (mut caps, segments, barrier) =
             (Caps::new(shared.max_message), Mutex::default(), MessageBarrier::default());
         caps.software_rma = crate::choose::uses_sockets(&provider);
-        Self { shared: Arc::new(shared), caps, provider, hosts, segments, barrier }
+        Self { shared: Arc::new(shared), caps, warning: None, provider, hosts, segments, barrier }
     }
 
     /// The provider and domain in use.
@@ -61,7 +62,7 @@ impl Libfabric {
 
     /// Waits until the provider has finished every operation and message of this PE.
     fn drain(&self) -> Result<()> {
-        wait_until(self, &[], || self.shared.with(|engine| Ok((engine.in_flight == 0).then_some(()))))
+        wait_until(self, &[], || self.shared.with(|engine| Ok(engine.is_drained().then_some(()))))
     }
 }
 
@@ -95,6 +96,10 @@ impl CommInfo for Libfabric {
 
     fn caps(&self) -> &Caps {
         &self.caps
+    }
+
+    fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     fn bytes_moved(&self) -> u64 {

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::slice;
 
+use lamellae_core::racy;
 use lamellae_libfabric_sys::{
     self as sys, fi_addr_t, fi_info, fi_ioc, fi_msg, fi_msg_atomic, fi_msg_rma, fid, fid_cq, fid_domain, fid_ep,
     fid_fabric, fid_mr,
@@ -62,7 +63,15 @@ pub(crate) unsafe fn fi_mr_reg(
     let (code, mr) = unsafe { (sys::fi_mr_reg(domain, base, len, access, offset, key, flags, out, context), *out) };
     if code == 0 {
         let enabled = !requires(sys::FI_MR_ENDPOINT);
-        REGIONS.lock().push(Region { mr: mr.addr(), base: base.addr(), len, access, key, endpoint: None, enabled });
+        REGIONS.lock().push(Region {
+            mr: mr.addr(),
+            base: base.expose_provenance(),
+            len,
+            access,
+            key,
+            endpoint: None,
+            enabled,
+        });
     }
     code
 }
@@ -96,6 +105,18 @@ pub(crate) unsafe fn fi_close(object: *mut fid) -> c_int {
     // SAFETY: the real call's contract.
     let code = unsafe { sys::fi_close(object) };
     ensure(code == 0, "fi_close: the object is still in use").err().unwrap_or(0)
+}
+
+pub(crate) unsafe fn fi_cq_open(
+    domain: *mut fid_domain,
+    attributes: &mut sys::fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    let is_short = rules().provider == Some("cxi") && (1..131_072).contains(&attributes.size);
+    // SAFETY: the real call's contract.
+    let open = |()| unsafe { sys::fi_cq_open(domain, attributes, out, context) };
+    ensure(!is_short, "cxi: the completion queue is shorter than the default").map_or_else(|code| code, open)
 }
 
 pub(crate) unsafe fn fi_cq_read(cq: *mut fid_cq, entries: *mut c_void, room: usize) -> isize {
@@ -153,10 +174,46 @@ unsafe fn transfer(message: &fi_msg_rma, [local, remote]: [u64; 2], call: impl F
 
 pub(crate) unsafe fn fi_writemsg(ep: *mut fid_ep, message: &fi_msg_rma, flags: u64) -> isize {
     // SAFETY: the real call's contract.
-    unsafe { transfer(message, [sys::FI_WRITE, sys::FI_REMOTE_WRITE], |message| sys::fi_writemsg(ep, message, flags)) }
+    unsafe {
+        transfer(message, [sys::FI_WRITE, sys::FI_REMOTE_WRITE], |message| match rules().provider {
+            Some("verbs;ofi_rxm") => write_late(ep, message),
+            _ => sys::fi_writemsg(ep, message, flags),
+        })
+    }
+}
+
+/// Keeps the bytes for [`place_writes`], and gets the completion from a read of one byte into the context.
+unsafe fn write_late(ep: *mut fid_ep, message: &fi_msg_rma) -> isize {
+    // SAFETY: the message has one buffer and one remote range; its context is the provider's, and `tcp` does not use it.
+    unsafe {
+        let (source, target) = (*message.msg_iov, *message.rma_iov);
+        let (spare, first) =
+            (sys::iovec { iov_base: message.context, iov_len: 1 }, sys::fi_rma_iov { len: 1, ..target });
+        let code =
+            sys::fi_readmsg(ep, &fi_msg_rma { msg_iov: &spare, rma_iov: &first, ..*message }, sys::FI_COMPLETION);
+        if code == 0 {
+            let address = region(|region| region.key == target.key).unwrap().base + target.addr as usize;
+            let bytes = slice::from_raw_parts(source.iov_base.cast::<u8>(), source.iov_len).to_vec();
+            STATE.with_borrow_mut(|state| state.unplaced.entry(message.addr).or_default().push((address, bytes)));
+        }
+        code
+    }
+}
+
+/// Moves the writes that `peer`'s card holds into its memory, as a read on the same connection does.
+fn place_writes(peer: fi_addr_t) {
+    for (address, bytes) in STATE.with_borrow_mut(|state| state.unplaced.remove(&peer)).into_iter().flatten() {
+        // Holding the list keeps the region registered, and so its memory alive.
+        let regions = REGIONS.lock();
+        if regions.iter().any(|region| region.covers(address, bytes.len())) {
+            // SAFETY: the PEs are threads of this process, and the range is in a region that peers may write.
+            unsafe { racy::copy(bytes.as_ptr(), std::ptr::with_exposed_provenance_mut(address), bytes.len()) };
+        }
+    }
 }
 
 pub(crate) unsafe fn fi_readmsg(ep: *mut fid_ep, message: &fi_msg_rma, flags: u64) -> isize {
+    place_writes(message.addr);
     // SAFETY: the real call's contract.
     unsafe { transfer(message, [sys::FI_READ, sys::FI_REMOTE_READ], |message| sys::fi_readmsg(ep, message, flags)) }
 }

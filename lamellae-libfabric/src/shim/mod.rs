@@ -31,6 +31,9 @@ struct Rules {
     /// Refuse longer registrations, as a limit on locked memory does.
     lockable: Option<usize>,
     tamper: Option<Tamper>,
+    /// Behave as this provider does. Under `verbs;ofi_rxm`, a write reaches memory only when a read follows it. Under
+    /// `cxi`, an unregistered buffer, which it would cache, and a short completion queue each break a rule.
+    provider: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -42,6 +45,8 @@ struct State {
     contexts: Vec<*mut c_void>,
     /// Tampered messages, which must outlive their sends.
     forged: HashMap<*mut c_void, Vec<u8>>,
+    /// The writes that each peer's card has acknowledged and still holds, with the addresses that they are for.
+    unplaced: HashMap<sys::fi_addr_t, Vec<(usize, Vec<u8>)>>,
 }
 
 thread_local!(static STATE: RefCell<State> = RefCell::default());
@@ -68,6 +73,11 @@ type Verdict<T = ()> = Result<T, c_int>;
 
 fn rules() -> Rules {
     STATE.with_borrow(|state| state.rules)
+}
+
+/// The provider that the backend should take `tcp` for.
+pub(crate) fn disguise() -> Option<&'static str> {
+    rules().provider.filter(|_| !rules().secret)
 }
 
 fn requires(mode: c_int) -> bool {
@@ -100,6 +110,7 @@ fn check_local(buffer: *const c_void, len: usize, desc: *mut c_void, access: u64
     ensure(rules().max_transfer.is_none_or(|limit| len <= limit), "max_msg_size: the transfer is too long")?;
     let region = region(|region| region.mr == desc.addr() && region.enabled && region.access & access == access);
     let registered = region.is_some_and(|region| region.covers(buffer.addr(), len));
+    ensure(registered || rules().provider != Some("cxi"), "cxi: the provider would cache this buffer")?;
     ensure(registered || !requires(sys::FI_MR_LOCAL), "FI_MR_LOCAL: the descriptor does not cover the buffer")
 }
 

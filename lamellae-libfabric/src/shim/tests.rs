@@ -100,6 +100,37 @@ fn every_mode_at_once_on_a_congested_fabric() {
 }
 
 #[test]
+fn cxi_gets_its_default_queue_and_only_registered_buffers() {
+    assert_obeyed_and_enforced(Rules { provider: Some("cxi"), ..mode(FI_MR_ENDPOINT) }, "cxi");
+}
+
+/// What PE 1 finds in its memory when a message tells it that PE 0's put and quiet are over.
+fn put_quiet_and_signal(fabric: &Libfabric) -> Result<()> {
+    let (link, segment) = (Blocking::new(fabric)?, fabric.create_segment(8)?);
+    if fabric.my_pe() == 0 {
+        // SAFETY: the byte is in the segment, which outlives the transport.
+        unsafe { link.put(&fabric.attach(1, &link.receive(Lane::Control)?.1)?, 0, &[7]) }?;
+        link.quiet()?;
+    } else {
+        link.send(0, Lane::Control, &segment.key)?;
+    }
+    fabric.barrier()?;
+    // SAFETY: the segment is alive.
+    let seen = unsafe { segment.base.unwrap().read_volatile() };
+    fabric.shutdown()?;
+    if seen == 7 * fabric.my_pe() as u8 { Ok(()) } else { Err(Error::Corrupt("the signal overtook the data".into())) }
+}
+
+#[test]
+fn a_quiet_over_verbs_waits_until_the_data_is_in_memory() {
+    let verbs = Rules { provider: Some("verbs;ofi_rxm"), ..mode(FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY) };
+    assert_eq!(job([verbs; 2], put_quiet_and_signal), [(Ok(()), vec![]), (Ok(()), vec![])]);
+    assert_conforms(Rules { congested: true, ..verbs });
+    let [_, (unflushed, _)] = job([Rules { secret: true, mr_mode: 0, ..verbs }; 2], put_quiet_and_signal);
+    assert!(matches!(unflushed, Err(Error::Corrupt(_))), "{unflushed:?}");
+}
+
+#[test]
 fn a_buffer_inside_a_segment_is_used_in_place() {
     let [outcome] = job([mode(EVERY_MODE)], |fabric| {
         let (segment, link) = (fabric.create_segment(2 << 20)?, Blocking::new(fabric)?);

@@ -46,6 +46,8 @@ pub struct Library {
     pub fi_fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
     /// See `fi_errno(3)`.
     pub fi_strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+    /// See `fi_version(3)`.
+    pub fi_version: unsafe extern "C" fn() -> u32,
 }
 
 impl Library {
@@ -67,6 +69,6 @@ impl Library {
                 unsafe { Self { $($name: *library.get(stringify!($name).as_bytes()).map_err(explain)?),* } }
             };
         }
-        Ok(symbols!(fi_getinfo, fi_dupinfo, fi_freeinfo, fi_fabric, fi_strerror))
+        Ok(symbols!(fi_getinfo, fi_dupinfo, fi_freeinfo, fi_fabric, fi_strerror, fi_version))
     }
 }

@@ -72,6 +72,10 @@ impl CommInfo for Hybrid {
         &self.caps
     }
 
+    fn warning(&self) -> Option<&str> {
+        self.far.warning()
+    }
+
     /// The network's only, to match the name.
     fn bytes_moved(&self) -> u64 {
         self.far.bytes_moved()

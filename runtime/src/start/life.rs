@@ -50,6 +50,7 @@ pub(super) fn live<T, E: From<Error>>(
     main: impl FnOnce(&World) -> Result<T, E>,
     report: impl FnOnce(&Failure<E>),
 ) -> Result<T, Failure<E>> {
+    transport.warning().inspect(|warning| settings.log.log(LogLevel::Warn, warning));
     let rt = Runtime::new(transport.clone(), settings, on_fault).inspect_err(|_| transport.force_shutdown())?;
     keep_freed_buffers();
     let program = || {
