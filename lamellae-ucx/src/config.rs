@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lamellae_core::{Hosts, Interface, Lifeline};
+use lamellae_core::{Interface, Lifeline};
 
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]
@@ -22,17 +22,19 @@ impl Options {
         self.link_timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT)
     }
 
-    /// The value that the user gave a setting.
+    /// The value that the user gave a setting. A transport also takes one that lacks its prefix.
     pub(crate) fn given(&self, name: &str) -> Option<String> {
-        let set = self.settings.iter().rfind(|setting| setting.0 == name).map(|setting| setting.1.clone());
-        set.or_else(|| std::env::var(format!("UCX_{name}")).ok())
+        let given = |name: &str| {
+            let set = self.settings.iter().rfind(|setting| setting.0 == name).map(|setting| setting.1.clone());
+            set.or_else(|| std::env::var(format!("UCX_{name}")).ok())
+        };
+        given(name).or_else(|| given(without_prefix(name)))
     }
 
-    /// What UCX may refuse: our values for the settings that the user left alone, and the old spellings of the user's.
-    pub(crate) fn defaults(&self, hosts: &Hosts, interface: &Interface) -> Vec<(String, String)> {
+    /// Our values for the settings that the user left alone, for a PE that has this `interface` and RDMA `port`.
+    pub(crate) fn defaults(&self, interface: &Interface, port: Option<&str>) -> Vec<(String, String)> {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
-        let rdma = if hosts.num_hosts() > 1 { rdma_ports() } else { Vec::new() };
-        let devices = [rdma, vec![interface.name.clone()]].concat().join(",");
+        let devices = port.into_iter().chain([&*interface.name]).collect::<Vec<_>>().join(",");
         // The kernel takes no longer time than this.
         let keep_idle =
             i16::try_from(self.link_timeout().as_secs()).map_or("inf".into(), |it| format!("{}s", it.max(1)));
@@ -50,24 +52,13 @@ impl Options {
             ("TCP_RX_SEG_SIZE", &segment),
         ];
         let defaults = defaults.into_iter().filter(|(name, _)| self.given(name).is_none());
-        let theirs = self.settings.iter().flat_map(|(name, value)| spellings(name, value).filter(|it| it.0 != *name));
-        defaults.flat_map(|(name, value)| spellings(name, value)).chain(theirs).collect()
+        defaults.map(|(name, value)| (name.into(), value.into())).collect()
     }
 }
 
-/// Old versions of UCX take a transport's settings only without its prefix, and new ones only with it.
-fn spellings(name: &str, value: &str) -> impl Iterator<Item = (String, String)> {
+/// A setting's name as UCX before 1.17 takes it, which is without a transport's prefix. Later ones need the prefix.
+pub(crate) fn without_prefix(name: &str) -> &str {
     const PREFIXES: &str = "TCP_ SM_ MM_ POSIX_ SYSV_ CMA_ RC_VERBS_ RC_MLX5_ RC_ UD_VERBS_ UD_MLX5_ UD_ DC_MLX5_ IB_";
     // Without a prefix, `SEG_SIZE` is another setting, of UCP itself.
-    let bare = PREFIXES.split(' ').find_map(|prefix| name.strip_prefix(prefix)).filter(|&bare| bare != "SEG_SIZE");
-    bare.into_iter().chain([name]).map(move |name| (name.into(), value.into()))
-}
-
-/// The ports of this host's RDMA devices, as UCX names them.
-pub(crate) fn rdma_ports() -> Vec<String> {
-    let list = |folder: &str| {
-        let entries = std::fs::read_dir(format!("/sys/class/infiniband/{folder}")).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
-    };
-    list("").flat_map(|device| list(&format!("{device}/ports")).map(move |port| format!("{device}:{port}"))).collect()
+    PREFIXES.split(' ').find_map(|prefix| name.strip_prefix(prefix)).filter(|&bare| bare != "SEG_SIZE").unwrap_or(name)
 }

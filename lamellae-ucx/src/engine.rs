@@ -8,11 +8,11 @@ use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Completion, Error, FdSleeper, Pe, RemoteSegment, Result, Token, racy,
 };
 
+use crate::atomics;
 use crate::ffi::*;
-use crate::peers::Peers;
+use crate::peers::{Card, Peers};
 use crate::requests::{Kind, Operation, Requests, StreamId};
 use crate::worker::Worker;
-use crate::{atomics, config};
 
 /// The longest single transfer, so that messages get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
@@ -26,8 +26,6 @@ pub(crate) struct Engine {
     /// Put a single word by swapping it. Without RDMA that takes the same two packets, and its reply shows that the word
     /// is visible, which spares a quiet the two further packets of a flush.
     pub(crate) swaps_words: bool,
-    /// The host has an RDMA device, which moves data without the worker being driven.
-    pub(crate) has_rdma: bool,
     /// Something happened that a sleeping thread may be waiting for.
     pub(crate) news: bool,
 }
@@ -58,18 +56,9 @@ impl Report {
 }
 
 impl Engine {
-    /// `addresses` are those of every PE's home worker.
-    pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: Arc<[Vec<u8>]>) -> Self {
-        let (requests, peers) = (Requests::new(addresses.len()), Peers::new(worker.clone(), me, addresses));
-        Self {
-            peers,
-            worker,
-            requests,
-            me,
-            swaps_words: false,
-            has_rdma: !config::rdma_ports().is_empty(),
-            news: false,
-        }
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, cards: Arc<[Card]>) -> Self {
+        let (requests, peers) = (Requests::new(cards.len()), Peers::new(worker.clone(), me, cards));
+        Self { peers, worker, requests, me, swaps_words: false, news: false }
     }
 
     #[inline]
@@ -95,7 +84,7 @@ impl Engine {
                 // It may be queued for room in a peer's shared memory, which no descriptor announces to a sleeper.
                 self.news = true;
                 let token = done.map(|(kind, done)| (kind, done.begin()));
-                let operation = Operation { pe, stream, token, request: returned };
+                let operation = Operation { pe, stream, token, request: returned, then_read: false };
                 // SAFETY: the context gives each request room for a `usize`.
                 unsafe { returned.cast::<usize>().write_unaligned(self.requests.begin(operation)) };
                 Ok(false)
@@ -192,7 +181,8 @@ impl Engine {
         Ok(true)
     }
 
-    /// A put or a plain atomic ends when its source is reusable, so each PE that was written to is flushed.
+    /// A put or a plain atomic ends when its source is reusable, so each PE that was written to is flushed. Over RDMA a
+    /// flush shows only that the target's card has the data, so a read follows, which cannot pass it on the way to memory.
     pub(crate) fn quiet(&mut self, only: Option<StreamId>, done: &Completion) -> Result<()> {
         for stream in self.requests.streams(only) {
             let mut from = 0;
@@ -200,11 +190,44 @@ impl Engine {
                 let endpoint = self.peers.endpoint(pe)?;
                 // SAFETY: the endpoint is open.
                 let returned = unsafe { self.worker.ucp.ucp_ep_flush_nbx(endpoint, &self.worker.parameters()) };
-                self.track(returned, pe, Some(stream), None)?;
+                let (index, then_read) = (self.requests.next_slot(), self.peers.has_beacon(pe));
+                if !self.track(returned, pe, Some(stream), None)? {
+                    self.requests.operation(index).into_iter().for_each(|flush| flush.then_read = then_read);
+                } else if then_read {
+                    let returned = self.read_beacon(pe)?;
+                    self.track(returned, pe, Some(stream), None)?;
+                }
                 from = pe;
             }
         }
         self.requests.watch(only, done);
+        Ok(())
+    }
+
+    fn read_beacon(&mut self, pe: Pe) -> Result<ucs_status_ptr_t> {
+        let ((endpoint, key, address), sink) = (self.peers.beacon(pe)?, &raw mut *self.requests.sink);
+        // SAFETY: the beacon is a word that lives as long as its PE's worker, and the sink outlives this one.
+        Ok(unsafe { self.worker.ucp.ucp_get_nbx(endpoint, sink.cast(), 8, address, key, &self.worker.parameters()) })
+    }
+
+    /// Ends the operation whose request has completed, unless it goes on as a read. That takes over its slot, so the
+    /// quiets that wait for it keep waiting.
+    #[inline]
+    fn advance(&mut self, index: usize) -> Result<()> {
+        if let Some(&mut Operation { pe, then_read: true, .. }) = self.requests.operation(index) {
+            let returned = self.read_beacon(pe)?;
+            match (immediate(returned), self.requests.operation(index)) {
+                (None, Some(operation)) => {
+                    (operation.request, operation.then_read) = (returned, false);
+                    // SAFETY: the context gives each request room for a `usize`.
+                    unsafe { returned.cast::<usize>().write_unaligned(index) };
+                    return Ok(());
+                }
+                (Some(status), _) if status != UCS_OK => return Err(self.blame(pe, status)),
+                _ => {}
+            }
+        }
+        self.requests.end(index);
         Ok(())
     }
 
@@ -219,23 +242,26 @@ impl Engine {
     /// Deals with what the callbacks have seen.
     #[inline]
     pub(crate) fn reap(&mut self) -> Result<()> {
-        let mut events = self.worker.events.borrow_mut();
-        // A lost endpoint comes first, because UCX reports its flushes as having succeeded.
-        if let Some((endpoint, status)) = events.lost {
-            return Err(self.blame(self.peers.owner_of(endpoint), status));
-        }
-        while let Some((request, status)) = events.completed.pop() {
+        loop {
+            let mut events = self.worker.events.borrow_mut();
+            // A lost endpoint comes first, because UCX reports its flushes as having succeeded.
+            if let Some((endpoint, status)) = events.lost {
+                return Err(self.blame(self.peers.owner_of(endpoint), status));
+            }
+            let Some((request, status)) = events.completed.pop() else {
+                return events.corrupt.take().map_or(Ok(()), Err);
+            };
+            drop(events);
             // SAFETY: the request is ours until it is freed, and `track` wrote its slot's index into it.
             let index = unsafe { request.cast::<usize>().read_unaligned() };
             if status != UCS_OK {
                 return Err(self.blame(self.requests.target_of(index).unwrap_or(self.me), status));
             }
-            self.requests.end(index);
+            self.advance(index)?;
             self.news = true;
             // SAFETY: it has completed, so freeing it runs no callback.
             unsafe { self.worker.ucp.ucp_request_free(request) };
         }
-        events.corrupt.take().map_or(Ok(()), Err)
     }
 
     /// Returns whether the descriptor will announce the next event.
@@ -261,7 +287,7 @@ impl Engine {
     pub(crate) fn close(&mut self, is_orderly: bool) -> Vec<Token> {
         // SAFETY: each request is ours, and may be released before it completes.
         let tokens = self.requests.abandon(|request| unsafe { self.worker.ucp.ucp_request_free(request) });
-        if !is_orderly && !self.has_rdma {
+        if !is_orderly && !self.worker.context.has_rdma {
             self.worker.abandon();
         } else if tokens.iter().any(|&(kind, _)| kind == Kind::Transfer) {
             self.worker.destroy();

@@ -24,6 +24,7 @@ mod home;
 mod key;
 mod open;
 mod peers;
+mod ports;
 mod requests;
 mod segments;
 mod shared;

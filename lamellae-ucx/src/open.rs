@@ -6,17 +6,50 @@ use std::sync::atomic::Ordering::Relaxed;
 use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::mail::wire;
 use lamellae_core::{
-    Atomic, AtomicOp, AtomicType, Bootstrap, Caps, CommInfo, Error, Hosts, Interface, Lifeline, MessageBarrier, Result,
-    random_u64,
+    Atomic, AtomicOp, AtomicType, Bootstrap, Caps, CommInfo, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe,
+    Result, random_u64, rdma,
 };
 
 use crate::engine::Engine;
 use crate::home::Home;
+use crate::peers::Card;
 use crate::segments::Segments;
 use crate::shared::Shared;
 use crate::sides::Recipe;
-use crate::worker::{self, Worker};
-use crate::{Options, Ucx, atomics};
+use crate::worker::{Context, Worker};
+use crate::{Options, Ucx, atomics, ports};
+
+/// Opens a context, and takes the settings of TCP out of `defaults` if it has no TCP: UCX would call them invalid.
+fn open_context(defaults: &mut Vec<(String, String)>, settings: &[(String, String)], pes: usize) -> Result<Context> {
+    let context = Context::open(defaults, settings, pes)?;
+    if context.has_tcp {
+        return Ok(context);
+    }
+    drop(context);
+    defaults.retain(|(name, _)| !name.starts_with("TCP_"));
+    Context::open(defaults, settings, pes)
+}
+
+fn needs_beacon(context: &Context) -> bool {
+    #[cfg(test)]
+    if tests::POSES_AS_RDMA.get() {
+        return true;
+    }
+    context.has_rdma
+}
+
+/// The warning of a job on several hosts, if one of its PEs has no RDMA. The first of those gives it.
+fn fallback_warning(cards: &[Card], me: Pe, ports: &[rdma::Port]) -> Option<String> {
+    let fix = "set UCX_TLS=tcp,sm,self if TCP is what you want";
+    let [without, with] =
+        [true, false].map(|is_empty| cards.iter().position(|card| card.beacon.is_empty() == is_empty));
+    without.filter(|&first| first == me)?;
+    let cause = "UCX has no transport for it. It needs its `ib` module, the card's driver (`ibverbs-providers`) and \
+                 access to /dev/infiniband, and `ucx_info -d` shows what it finds";
+    let elsewhere =
+        || Some(format!("this job runs over TCP to PE {me}, whose host has no RDMA, although PE {} has", with?));
+    Some(format!("{}; {fix}", rdma::fallback_warning(ports, cause).or_else(elsewhere)?))
+}
 
 impl Ucx {
     /// Joins the job. Collective: if it fails on one PE it fails on all, where the others get [`Error::PeerFailed`] with
@@ -28,26 +61,37 @@ impl Ucx {
         let interface = Interface::choose(bootstrap, &hosts, &devices.split(',').collect::<Vec<_>>())?;
         let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.link_timeout())?;
 
-        let (defaults, settings) = (options.defaults(&hosts, &interface), options.settings.clone());
-        let context = worker::Context::open(&defaults, &settings, pes);
-        let worker = context.and_then(|context| Worker::open(context, pes));
-        let card = worker.clone().and_then(|worker| Ok([wire::pack(&[random_u64()?]), worker.address()?].concat()));
-        let (mut cards, worker) = (all_gather_outcome(bootstrap, card, &mut || ())?, worker?);
-        let short = || Error::Corrupt("a PE's worker address was cut short at start-up".into());
-        let ([key], _) = wire::unpack(&cards[0]).filter(|_| cards.iter().all(|it| it.len() > 8)).ok_or_else(short)?;
-        worker.events.borrow_mut().job_key = key;
+        let ports = rdma::ports();
+        let port = ports::choose(bootstrap, &hosts, &ports)?;
+        let (mut defaults, settings) = (options.defaults(&interface, port.as_deref()), options.settings.clone());
+        let opened = open_context(&mut defaults, &settings, pes).and_then(|context| {
+            let (worker, must_zero) = (Worker::open(context, pes)?, options.given("ALLOC_PRIO").is_some());
+            let mut segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1, must_zero);
+            let beacon = if needs_beacon(&worker.context) { segments.adopt(Mapping::new(8)?)?.key } else { Vec::new() };
+            let card = Card { nonce: random_u64()?, address: worker.address()?, beacon };
+            Ok((worker, segments, card))
+        });
+        let card = opened.as_ref().map(|(.., card)| card.encode()).map_err(Clone::clone);
+        let (cards, (worker, segments, _)) = (all_gather_outcome(bootstrap, card, &mut || ())?, opened?);
+        let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Arc<[_]>>>()?;
+        worker.events.borrow_mut().job_key = cards[0].nonce;
 
-        let addresses: Arc<[_]> = cards.iter_mut().map(|card| card.split_off(8)).collect();
-        let must_zero = options.given("ALLOC_PRIO").is_some();
-        let segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1, must_zero);
-        let home = Home { engine: Engine::new(worker, me, addresses.clone()), segments, lifeline, leaving: false };
-        let recipe = Recipe { defaults, settings, me, addresses };
-        let (caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());
-        let ucx = Shared::new(home, recipe).map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier });
+        let is_named = ["TLS", "NET_DEVICES"].iter().any(|name| options.given(name).is_some());
+        let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&cards, me, &ports)).flatten();
+        let (mut caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());
+        caps.software_rma = cards.iter().all(|card| card.beacon.is_empty());
+        let home = Home { engine: Engine::new(worker, me, cards.clone()), segments, lifeline, leaving: false };
+        let ucx = Shared::new(home, Recipe { defaults, settings, me, cards }).map(|shared| Self {
+            shared: Arc::new(shared),
+            me,
+            hosts,
+            caps,
+            barrier,
+            warning,
+        });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
             ucx.shared.home.lock().engine.peers.endpoint((me + 1) % pes)?;
-            let has_rdma = ucx.shared.home.lock().engine.has_rdma;
-            Ok([atomics::probe(ucx)?, vec![has_rdma.into()]].concat())
+            atomics::probe(ucx)
         });
         let (flags, mut ucx) = (all_gather_outcome(bootstrap, probed, &mut || ())?, ucx?);
         for (index, (ty, op)) in Atomic::kinds().enumerate() {
@@ -56,9 +100,51 @@ impl Ucx {
             }
         }
         let can_swap = [AtomicType::U32, AtomicType::U64].iter().all(|&ty| ucx.atomic_op_avail(ty, AtomicOp::Store));
-        ucx.caps.software_rma = flags.iter().all(|flags| flags.last() == Some(&0));
         ucx.shared.home.lock().engine.swaps_words = can_swap && ucx.caps.software_rma;
         ucx.shared.bytes_moved.store(0, Relaxed);
         Ok(ucx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    use lamellae_core::bootstrap::Threads;
+    use lamellae_core::conformance;
+
+    use super::*;
+
+    thread_local!(pub(super) static POSES_AS_RDMA: Cell<bool> = const { Cell::new(false) });
+
+    #[test]
+    fn a_quiet_reads_back_from_a_pe_that_has_rdma_and_from_no_other() {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        for (bootstrap, sender) in Threads::group(2).into_iter().zip(std::iter::repeat(sender)) {
+            std::thread::spawn(move || {
+                POSES_AS_RDMA.set(bootstrap.rank() == 1);
+                let options = Options { settings: vec![("TLS".into(), "tcp,self".into())], ..Options::default() };
+                let ucx = Ucx::open(&bootstrap, &options).unwrap();
+                conformance::run(&ucx).unwrap();
+                let has_read = ucx.shared.home.lock().engine.peers.has_read_beacon(1 - ucx.my_pe());
+                sender.send((ucx.my_pe(), has_read)).unwrap();
+            });
+        }
+        let mut outcomes = [(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap());
+        outcomes.sort();
+        assert_eq!(outcomes, [(0, true), (1, false)]);
+    }
+
+    #[test]
+    fn the_first_pe_without_rdma_warns_if_any_host_has_it() {
+        let cards = |beacons: [usize; 3]| beacons.map(|len| Card { nonce: 0, address: vec![1], beacon: vec![1; len] });
+        let port = rdma::Port { name: "a:1".into(), is_active: true, rate: 1, network: String::new(), is_far: false };
+        let ports = [port];
+        assert!(fallback_warning(&cards([0, 0, 0]), 0, &ports).unwrap().contains("(a:1): UCX has no transport"));
+        assert!(fallback_warning(&cards([1, 0, 0]), 1, &[]).unwrap().contains("to PE 1, whose host has no RDMA"));
+        assert_eq!(fallback_warning(&cards([1, 0, 0]), 2, &[]), None);
+        assert_eq!(fallback_warning(&cards([1, 1, 1]), 0, &ports), None);
+        assert_eq!(fallback_warning(&cards([0, 0, 0]), 0, &[]), None);
     }
 }

@@ -4,6 +4,7 @@ use std::ptr::{NonNull, null_mut};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use lamellae_core::mail::wire;
 use lamellae_core::{Error, Pe, Result};
 
 use crate::ffi::*;
@@ -14,6 +15,30 @@ use crate::worker::Worker;
 const IDLE_KEYS: usize = 4;
 /// A longer mapping is not kept, because it holds on to its memory after the owner has destroyed the segment.
 const IDLE_MAPPING: u64 = 64 << 20;
+
+/// What a PE tells the others at start-up.
+pub(crate) struct Card {
+    /// A random number. That of PE 0 is the job's key.
+    pub(crate) nonce: u64,
+    /// That of its home worker.
+    pub(crate) address: Vec<u8>,
+    /// The key of a word that peers read to flush their writes. It is empty unless the PE has RDMA.
+    pub(crate) beacon: Vec<u8>,
+}
+
+impl Card {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        [&wire::pack(&[self.nonce, self.address.len() as u64])[..], &self.address, &self.beacon].concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let parts =
+            wire::unpack(bytes).and_then(|([nonce, len], rest)| Some((nonce, rest.split_at_checked(len as usize)?)));
+        let short = || Error::Corrupt("a PE's worker address was cut short at start-up".into());
+        let (nonce, (address, beacon)) = parts.filter(|(_, (address, _))| !address.is_empty()).ok_or_else(short)?;
+        Ok(Self { nonce, address: address.into(), beacon: beacon.into() })
+    }
+}
 
 /// An unpacked remote key.
 pub(crate) struct Rkey {
@@ -54,18 +79,20 @@ struct Attachment {
 struct Peer {
     endpoint: Option<NonNull<ucp_ep>>,
     attachments: Vec<Attachment>,
+    /// The key and address of its beacon, once that has been read.
+    beacon: Option<(Rkey, u64)>,
 }
 
 pub(crate) struct Peers {
     me: Pe,
     all: Vec<Peer>,
-    addresses: Arc<[Vec<u8>]>,
+    cards: Arc<[Card]>,
     worker: Rc<Worker>,
 }
 
 impl Peers {
-    pub(crate) fn new(worker: Rc<Worker>, me: Pe, addresses: Arc<[Vec<u8>]>) -> Self {
-        Self { me, all: addresses.iter().map(|_| Peer::default()).collect(), addresses, worker }
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, cards: Arc<[Card]>) -> Self {
+        Self { me, all: cards.iter().map(|_| Peer::default()).collect(), cards, worker }
     }
 
     #[inline]
@@ -80,7 +107,7 @@ impl Peers {
         // it the handler is best effort: UCX promises no call, so it is the lifeline that finds every failure.
         let parameters = ucp_ep_params_t {
             field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER).into(),
-            address: self.addresses[pe].as_ptr().cast(),
+            address: self.cards[pe].address.as_ptr().cast(),
             err_handler: self.worker.error_handler(),
             ..Default::default()
         };
@@ -109,6 +136,30 @@ impl Peers {
             UCS_OK => Ok(Rkey { worker: self.worker.clone(), handle }),
             status => Err(failure(format!("cannot attach a segment of PE {pe}: {}", explain(status)))),
         }
+    }
+
+    pub(crate) fn has_beacon(&self, pe: Pe) -> bool {
+        !self.cards[pe].beacon.is_empty()
+    }
+
+    /// The endpoint, key and address for a read of the beacon of `pe`.
+    pub(crate) fn beacon(&mut self, pe: Pe) -> Result<(ucp_ep_h, ucp_rkey_h, u64)> {
+        let (rkey, address) = match self.all[pe].beacon.take() {
+            Some(known) => known,
+            None => {
+                let cards = self.cards.clone();
+                let damaged = || Error::Corrupt(format!("the key that PE {pe} gave at start-up is damaged"));
+                let key = Key::decode(&cards[pe].beacon).ok_or_else(damaged)?;
+                (self.unpack(pe, key.packed)?, key.base)
+            }
+        };
+        let handle = self.all[pe].beacon.insert((rkey, address)).0.handle;
+        Ok((self.endpoint(pe)?, handle, address))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn has_read_beacon(&self, pe: Pe) -> bool {
+        self.all[pe].beacon.is_some()
     }
 
     /// Returns where the segment is in this process, if `may_map` and UCX can map it.

@@ -32,6 +32,8 @@ pub(crate) struct Operation {
     pub(crate) stream: Option<StreamId>,
     pub(crate) token: Option<(Kind, Token)>,
     pub(crate) request: *mut std::ffi::c_void,
+    /// It is a flush, which goes on as a read of its PE's beacon.
+    pub(crate) then_read: bool,
 }
 
 #[derive(Default)]
@@ -64,6 +66,8 @@ pub(crate) struct Requests {
     streams: Vec<Stream>,
     free_streams: Vec<StreamId>,
     quiets: Vec<Quiet>,
+    /// Where every read of a beacon lands. Nobody looks at it.
+    pub(crate) sink: Box<u64>,
     /// Tokens with the bits that they fetched, if any, to be used once the lock is released.
     pub(crate) finished: Vec<(Token, Option<u64>)>,
 }
@@ -121,7 +125,8 @@ impl Requests {
         &mut self.slots[index].buffers
     }
 
-    fn next_slot(&mut self) -> usize {
+    /// The index that the next [`begin`](Self::begin) returns.
+    pub(crate) fn next_slot(&mut self) -> usize {
         if self.free.is_empty() {
             self.free.push(self.slots.len());
             self.slots.push(Slot::default());
@@ -142,6 +147,10 @@ impl Requests {
 
     pub(crate) fn target_of(&self, index: usize) -> Option<Pe> {
         self.slots[index].operation.as_ref().map(|operation| operation.pe)
+    }
+
+    pub(crate) fn operation(&mut self, index: usize) -> Option<&mut Operation> {
+        self.slots[index].operation.as_mut()
     }
 
     /// Notes that the operation in a slot succeeded.

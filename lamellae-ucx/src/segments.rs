@@ -96,10 +96,9 @@ impl Segments {
     pub(crate) fn create(&mut self, len: usize, peers: &mut Peers) -> Result<Segment> {
         // Even where it is not used, this explains a size that cannot be had better than UCX does.
         let mapping = Mapping::new(len)?;
-        let (base, len) = (mapping.base(), mapping.size());
+        let len = mapping.size();
         if self.shared == Some(false) {
-            // SAFETY: the table keeps the mapping.
-            return self.insert(unsafe { Registration::new(&self.context, Some(base), len) }?, Some(mapping), false);
+            return self.adopt(mapping);
         }
         drop(mapping);
         // SAFETY: UCX allocates the memory.
@@ -122,6 +121,13 @@ impl Segments {
                 Err(Error::OutOfMemory { requested: len, detail: detail.into() })
             }
         }
+    }
+
+    /// Makes a segment that neighbours cannot map.
+    pub(crate) fn adopt(&mut self, mapping: Mapping) -> Result<Segment> {
+        // SAFETY: the table keeps the mapping.
+        let memory = unsafe { Registration::new(&self.context, Some(mapping.base()), mapping.size()) }?;
+        self.insert(memory, Some(mapping), false)
     }
 
     /// # Safety

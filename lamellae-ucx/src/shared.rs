@@ -39,7 +39,7 @@ impl Shared {
     pub(crate) fn new(home: Home, recipe: Recipe) -> Result<Self> {
         let lifeline = home.lifeline.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
         let (descriptors, sleeper) = ([home.engine.worker.descriptor()?, lifeline], FdSleeper::new()?);
-        let (me, pes, (closed, waiting, bytes_moved)) = (recipe.me, recipe.addresses.len(), Default::default());
+        let (me, pes, (closed, waiting, bytes_moved)) = (recipe.me, recipe.cards.len(), Default::default());
         let (sides, home) = (Sides::new(recipe), Mutex::new(home));
         Ok(Self { sides, home, closed, waiting, descriptors, sleeper, me, pes, bytes_moved })
     }

@@ -13,6 +13,7 @@ use lamellae_core::{Error, Pe, Result};
 use parking_lot::Mutex;
 
 use crate::engine::Engine;
+use crate::peers::Card;
 use crate::requests::StreamId;
 use crate::worker::{Context, Worker};
 
@@ -27,7 +28,7 @@ pub(crate) struct Recipe {
     pub(crate) defaults: Vec<(String, String)>,
     pub(crate) settings: Vec<(String, String)>,
     pub(crate) me: Pe,
-    pub(crate) addresses: Arc<[Vec<u8>]>,
+    pub(crate) cards: Arc<[Card]>,
 }
 
 /// The worker that carries a context's puts, gets and atomics.
@@ -105,9 +106,9 @@ impl Sides {
     }
 
     fn open(&self, index: usize, swaps_words: bool) -> Result<Side> {
-        let Recipe { defaults, settings, me, addresses } = &self.recipe;
-        let worker = Worker::open(Context::open(defaults, settings, addresses.len())?, addresses.len())?;
-        let (descriptor, mut engine) = (worker.descriptor()?, Engine::new(worker, *me, addresses.clone()));
+        let Recipe { defaults, settings, me, cards } = &self.recipe;
+        let worker = Worker::open(Context::open(defaults, settings, cards.len())?, cards.len())?;
+        let (descriptor, mut engine) = (worker.descriptor()?, Engine::new(worker, *me, cards.clone()));
         engine.swaps_words = swaps_words;
         engine.requests.open_stream();
         Ok(Side { state: State { engine, failure: None, is_active: false }.into(), descriptor, bit: 1 << index })

@@ -25,6 +25,7 @@ pub struct Ucx {
     pub(crate) hosts: Hosts,
     pub(crate) caps: Caps,
     pub(crate) barrier: MessageBarrier,
+    pub(crate) warning: Option<String>,
 }
 
 impl Drop for Ucx {
@@ -54,6 +55,10 @@ impl CommInfo for Ucx {
 
     fn caps(&self) -> &Caps {
         &self.caps
+    }
+
+    fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     fn bytes_moved(&self) -> u64 {

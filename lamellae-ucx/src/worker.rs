@@ -10,8 +10,9 @@ use std::rc::Rc;
 use std::slice;
 
 use lamellae_core::mail::{Mailbox, wire};
-use lamellae_core::{Error, Result};
+use lamellae_core::{Error, Result, rdma};
 
+use crate::config::without_prefix;
 use crate::ffi::{self, *};
 
 /// The one active message, whose data is a [frame](wire).
@@ -30,6 +31,9 @@ pub(crate) struct Events {
 pub(crate) struct Context {
     pub(crate) ucp: Ucp,
     pub(crate) handle: ucp_context_h,
+    /// UCX has taken an RDMA port, whose card moves data without a worker being driven.
+    pub(crate) has_rdma: bool,
+    pub(crate) has_tcp: bool,
 }
 
 impl Context {
@@ -37,6 +41,9 @@ impl Context {
     /// value for one of UCP's own: it keeps any other name for its transports, and warns if none of them takes it.
     pub(crate) fn open(defaults: &[(String, String)], settings: &[(String, String)], pes: usize) -> Result<Self> {
         let (ucp, mut config, mut handle) = (ffi::library()?, null_mut(), null_mut());
+        let [mut major, mut minor, mut release] = [0; 3];
+        // SAFETY: the call only writes the three numbers.
+        unsafe { ucp.ucp_get_version(&mut major, &mut minor, &mut release) };
         let parameters = ucp_params_t {
             field_mask: (UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS)
                 .into(),
@@ -51,7 +58,8 @@ impl Context {
         unsafe {
             check("reading the UCX_ variables", ucp.ucp_config_read(null(), null(), &mut config))?;
             let change = |(name, value): &(String, String)| {
-                let [key, text] = [name, value].map(|text| CString::new(&**text).unwrap_or_default());
+                let spelt = if (major, minor) < (1, 17) { without_prefix(name) } else { name };
+                let [key, text] = [spelt, value].map(|text| CString::new(text).unwrap_or_default());
                 check(&format!("setting {name} to {value}"), ucp.ucp_config_modify(config, key.as_ptr(), text.as_ptr()))
             };
             defaults.iter().for_each(|default| drop(change(default)));
@@ -62,7 +70,30 @@ impl Context {
                 check("finding transports within UCX_TLS and UCX_NET_DEVICES", status)
             });
             ucp.ucp_config_release(config);
-            opened.map(|()| Self { ucp, handle })
+            opened?;
+        }
+        let mut context = Self { ucp, handle, has_rdma: false, has_tcp: false };
+        let description = context.describe()?;
+        let resources = || description.split_whitespace().filter_map(|word| word.split_once('/'));
+        context.has_rdma = rdma::ports().iter().any(|port| resources().any(|(_, device)| device == port.name));
+        context.has_tcp = resources().any(|(transport, _)| transport == "tcp");
+        Ok(context)
+    }
+
+    /// Text that names each resource as `transport/device`. No call that every version has gives them as data.
+    fn describe(&self) -> Result<String> {
+        let (mut buffer, mut len) = (null_mut(), 0);
+        // SAFETY: the context is open. Once the stream is closed, the buffer is ours and holds `len` bytes.
+        unsafe {
+            let stream = libc::open_memstream(&mut buffer, &mut len);
+            if stream.is_null() {
+                return Err(Error::os("open_memstream", std::io::Error::last_os_error()));
+            }
+            self.ucp.ucp_context_print_info(self.handle, stream.cast());
+            libc::fclose(stream);
+            let text = String::from_utf8_lossy(slice::from_raw_parts(buffer.cast(), len)).into_owned();
+            libc::free(buffer.cast());
+            Ok(text)
         }
     }
 }

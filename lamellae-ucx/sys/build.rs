@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 const FUNCTIONS: &str = "ucp_(get_version_string|config_(read|modify|release)|init_version|cleanup|\
+    context_print_info|get_version|\
     worker_(create|destroy|get_address|release_address|get_efd|arm|progress|set_am_recv_handler)|\
     ep_(create|flush_nbx|rkey_unpack)|mem_(map|query|unmap)|rkey_(pack|buffer_release|ptr|destroy)|\
     (put|get|atomic_op|am_send)_nbx|request_free)|ucs_(status_string|log_push_handler)|ucm_vm_munmap";
