@@ -16,6 +16,20 @@ use crate::worker::Worker;
 
 /// The longest single transfer, so that messages get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
+/// Over RDMA, UCX registers the source of a put for writing too, which fails for a constant. Such a source is copied,
+/// this much at a time.
+const MAX_STAGED: usize = 32 << 10;
+/// Copying this much costs less than finding out whether that is needed.
+const ALWAYS_STAGED: usize = 8 << 10;
+
+/// Whether the page of `byte` may be written. Linux before 5.14 cannot say, which counts as no.
+fn is_writable(byte: *mut u8) -> bool {
+    // SAFETY: this advice only faults the page in, as registering it would.
+    unsafe {
+        let page = byte.map_addr(|address| address & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1));
+        libc::madvise(page.cast(), 1, libc::MADV_POPULATE_WRITE) == 0
+    }
+}
 
 /// The fields are dropped in the order that UCX needs: keys, then the worker, then the memory that it may use.
 pub(crate) struct Engine {
@@ -127,7 +141,18 @@ impl Engine {
             return Ok(0);
         }
         let ((endpoint, key), parameters) = (self.peers.route(pe, serial)?, self.worker.parameters());
-        let (ucp, len, address) = (self.worker.ucp, len.min(MAX_CHUNK), base + offset as u64);
+        let is_staged = put && self.peers.has_beacon(pe) && (len <= ALWAYS_STAGED || !is_writable(buffer));
+        let (ucp, address) = (self.worker.ucp, base + offset as u64);
+        let len = len.min(if is_staged { MAX_STAGED } else { MAX_CHUNK });
+        let (buffer, done) = if is_staged {
+            let bytes = &mut self.requests.next_buffers().bytes;
+            bytes.resize(len, 0);
+            // SAFETY: the caller vouches for the source. The slot keeps the copy until the operation ends.
+            unsafe { racy::copy(buffer, bytes.as_mut_ptr(), len) };
+            (bytes.as_mut_ptr(), None)
+        } else {
+            (buffer, Some((Kind::Transfer, done)))
+        };
         // SAFETY: the caller vouches for both ranges, and the key was unpacked on this endpoint.
         let returned = unsafe {
             if put {
@@ -137,7 +162,7 @@ impl Engine {
                 ucp.ucp_get_nbx(endpoint, buffer.cast(), len, address, key, &parameters)
             }
         };
-        self.track(returned, pe, Some(stream), Some((Kind::Transfer, done))).map(|_| len)
+        self.track(returned, pe, Some(stream), done).map(|_| len)
     }
 
     /// # Safety

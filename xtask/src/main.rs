@@ -7,6 +7,7 @@ mod install;
 mod layers;
 mod matrix;
 mod needs;
+mod rdma_rows;
 mod row;
 mod setup;
 mod test_all;

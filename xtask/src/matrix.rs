@@ -4,6 +4,7 @@ use crate::api;
 use crate::needs::{
     AARCH64, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX, VALGRIND,
 };
+use crate::rdma_rows;
 use crate::row::Row;
 
 /// The features that take a system library.
@@ -11,23 +12,23 @@ const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("ro
 /// The other features of `lamellae`.
 const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio"];
 /// The tests that hold on every backend and under every launcher of processes.
-const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
+pub const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
 const SAMPLE: &str = "portable::ordering:: portable::teams:: portable::maps:: faults::a_pe_ launched::";
-const RUN: &str = "lamellae-run";
+pub const RUN: &str = "lamellae-run";
 
 /// The runtime's and the examples' tests, in one build.
-struct Build {
+pub struct Build {
     features: String,
 }
 
 impl Build {
     /// Runs the modules or tests of the suite that `filters` name.
-    fn suite(&self, filters: &str) -> String {
+    pub fn suite(&self, filters: &str) -> String {
         self.test(&format!("--test suite --test programs -- {filters}"))
     }
 
-    fn test(&self, arguments: &str) -> String {
+    pub fn test(&self, arguments: &str) -> String {
         format!("cargo test -q -p lamellae -p lamellae-examples --features '{}' {arguments}", self.features)
     }
 }
@@ -36,7 +37,7 @@ pub fn rows() -> Vec<Row> {
     // Every row that takes a feature shares this build, which has each network whose library is installed.
     let networks = NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| feature);
     let full = Build { features: networks.chain(OTHER_FEATURES).copied().collect::<Vec<_>>().join(" ") };
-    [lints(), one_host(&full), libfabric(&full), ucx(&full), rofi(&full), gpu(&full)].concat()
+    [lints(), one_host(&full), libfabric(&full), ucx(&full), rofi(&full), gpu(&full), rdma_rows::rows(&full)].concat()
 }
 
 fn lints() -> Vec<Row> {
@@ -92,7 +93,7 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem, a sample", full.suite(SAMPLE)).on("3", "openmpi"),
         Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi").long(),
         Row::new("tokio", format!("{} && {}", full.suite("with_tokio::"), full.test("--doc -- Tokio"))).on("1 3", RUN),
-        Row::new("one binary with every backend", full.suite("networks:: embedded::")).on("2", RUN),
+        Row::new("one binary with every backend", full.suite("networks:: embedded:: fabric::ucx_")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",
             format!("TEST_SMALL_SHM=1 {small_shm} {}", plain.suite("--test-threads 1 portable:: launched::")),
@@ -122,7 +123,7 @@ fn one_host(full: &Build) -> Vec<Row> {
 }
 
 /// The variables that send all of a job's traffic through `backend`, and fail a job that moved no bytes through it.
-fn only(backend: &str) -> String {
+pub fn only(backend: &str) -> String {
     format!("LAMELLAE_BACKEND={backend} LAMELLAE_NODE_SHORTCUT=off TEST_NETWORK={backend}")
 }
 

@@ -46,6 +46,13 @@ pub const NAMESPACES: Need = Need {
     packages: "iproute2 util-linux",
     besides: ", and run as root",
 };
+pub const SOFT_ROCE: Need = Need {
+    probe: "test $(uname -m) = x86_64 && command -v qemu-system-x86_64 && command -v cpio && test -x /sbin/depmod \
+            && test -x /usr/bin/rdma && test -e /etc/libibverbs.d/rxe.driver && ! ldd /bin/busybox && /bin/busybox true \
+            && (test -f target/rdma/initrd || apt-cache show linux-image-amd64)",
+    packages: "qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers",
+    besides: ", on x86-64 Debian, whose kernel package is fetched by apt",
+};
 pub const HIP_HEADERS: Need =
     Need { probe: "echo '#include <hip/hip_version.h>' | cc -E -", packages: "libamdhip64-dev gcc", besides: "" };
 pub const API_TOOLCHAIN: Need = Need {
@@ -59,7 +66,7 @@ pub const GPU: Need = Need {
     besides: "no GPU here; take `cargo xtask gpu-bundle` to a host that has one",
 };
 
-const ALL: &[Need] = &[LIBFABRIC, UCX, VALGRIND, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, HIP_HEADERS];
+const ALL: &[Need] = &[LIBFABRIC, UCX, VALGRIND, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS];
 
 impl Need {
     pub fn is_met(&self) -> bool {

@@ -104,6 +104,17 @@ pub(super) fn reused_addresses(rig: &Rig<'_>) -> Result<bool> {
     Ok(true)
 }
 
+/// A card cannot register a constant for writing, which some network libraries ask for even when they only read.
+pub(super) fn read_only_sources(rig: &Rig<'_>) -> Result<bool> {
+    static CONSTANT: [u8; 70_000] = [7; _];
+    rig.symmetric(CONSTANT.len(), |parts| {
+        rig.put(&parts[rig.next], 0, &CONSTANT)?;
+        rig.settle()?;
+        assert!(rig.get(&parts[rig.me], 0, CONSTANT.len())? == CONSTANT);
+        Ok(())
+    })
+}
+
 /// What one context has completed, by its own quiet or by `quiet_all` after it is dropped, another context sees.
 pub(super) fn quiet(rig: &Rig<'_>) -> Result<bool> {
     rig.symmetric(8192, |parts| {

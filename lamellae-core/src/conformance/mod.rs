@@ -30,6 +30,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("direct pointers", memory::direct_pointers),
     ("registered memory", memory::registered),
     ("reused addresses", memory::reused_addresses),
+    ("read-only sources", memory::read_only_sources),
     ("quiet", memory::quiet),
     ("fence", memory::fence),
     ("atomic operations", memory::atomic_operations),

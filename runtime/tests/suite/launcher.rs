@@ -5,6 +5,7 @@
 //! | `TEST_PES` | PE counts, separated by commas | `1,2,3,5,8` |
 //! | `TEST_LAUNCHER` | `lamellae-run`, `self`, `hydra`, `openmpi` or `srun`; in the runtime's suite also `threads` or `sim` | each suite's own |
 //! | `TEST_WRAPPER` | a program that each PE's command is given to | none |
+//! | `TEST_SECONDS` | how long a job of processes may take | 120 |
 //!
 //! The `LAMELLAE_` variables pass through, and pick the backend.
 
@@ -29,6 +30,8 @@ pub fn command(launcher: &str, binaries: &Path, pes: usize, program: &Path) -> C
         _ => panic!("not run: this test needs processes, which TEST_LAUNCHER={launcher} does not start"),
     });
     match launcher {
+        // The emulated hosts of `xtask/rdma` name their own interface.
+        "hydra" if std::env::var_os("HYDRA_IFACE").is_some() => &mut command,
         "hydra" => command.args(["-iface", "lo"]),
         "openmpi" => command.args(["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]),
         "srun" => command.arg("--overcommit"),
@@ -62,7 +65,8 @@ pub fn finish(mut job: Child, input: &[u8]) -> Finished {
     }
     let (stdout, stderr, start) = (read(job.stdout.take()), read(job.stderr.take()), Instant::now());
     job.stdin.take().into_iter().for_each(|mut stdin| drop(stdin.write_all(input)));
-    while start.elapsed() < Duration::from_secs(120) {
+    let limit = std::env::var("TEST_SECONDS").map_or(120, |seconds| seconds.parse().expect("TEST_SECONDS is a number"));
+    while start.elapsed() < Duration::from_secs(limit) {
         if let Some(status) = job.try_wait().unwrap() {
             return Finished { status, stdout: stdout(), stderr: stderr() };
         }

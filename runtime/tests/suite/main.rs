@@ -26,6 +26,9 @@ mod portable {
 /// These need real threads and real time.
 mod concurrent;
 mod embedded;
+/// These test a network transport under a launcher, on the RDMA hosts above all.
+#[cfg(any(feature = "libfabric", feature = "ucx"))]
+mod fabric;
 /// These watch real processes fail.
 mod faults;
 /// These feed damaged messages to a simulated PE.
