@@ -29,6 +29,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("put and get", memory::put_and_get),
     ("direct pointers", memory::direct_pointers),
     ("registered memory", memory::registered),
+    ("reused addresses", memory::reused_addresses),
+    ("read-only sources", memory::read_only_sources),
     ("quiet", memory::quiet),
     ("fence", memory::fence),
     ("atomic operations", memory::atomic_operations),
