@@ -31,7 +31,8 @@ pub fn rows(full: &Build) -> Vec<Row> {
         row.on("5", "srun").needs(&[LIBFABRIC, NAMESPACES, SLURM]).long()
     };
     vec![
-        requests().on("32 256", RUN),
+        requests().on("32", RUN),
+        requests().on("256", RUN).long(),
         requests().on("32", "openmpi"),
         requests().on("256", "openmpi").long(),
         requests().on("32 256", "hydra").long(),
