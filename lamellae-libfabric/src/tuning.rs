@@ -1,4 +1,4 @@
-//! Our values for libfabric's variables on hosts that have RDMA cards. A variable that the user has set is left alone.
+//! Our values for libfabric's variables. A variable that the user has set is left alone.
 
 use std::path::Path;
 
@@ -6,8 +6,10 @@ use lamellae_core::rdma;
 
 use crate::environment;
 
-/// `ofi_rxm` posts 2 MiB of receive buffers for each connection, or 64 MiB for all if they share a receive queue.
-const SHARE_RECEIVES_ABOVE: usize = 32;
+/// `ofi_rxm` posts this many receive buffers of 16 KiB for each connection. A queue that all share gets as many for each
+/// PE, within [`SHARES`].
+const RECEIVES: usize = 128;
+const SHARES: [usize; 2] = [2, 32];
 /// `ofi_rxm` asks for a completion queue of 256 entries for each PE of its universe, or of 128 each and 4,096 more with
 /// a shared receive queue, and some cards allow only 32,767. This fits either way. It is enough for any job, because a
 /// PE's operations are bounded over all its connections, and so are its receives once they are shared.
@@ -43,8 +45,11 @@ fn defaults(cards: Cards, pes: usize, is_set: impl Fn(&str) -> bool) -> Vec<(&'s
         let universe = if is_set("FI_OFI_RXM_USE_SRX") { UNIVERSE.max(pes) } else { UNIVERSE };
         values.push(("FI_UNIVERSE_SIZE", universe.to_string()));
     }
-    if cards.verbs && pes > SHARE_RECEIVES_ABOVE {
+    // Sharing bounds the memory. Without it, `ofi_rxm` up to 2.0 can also post a receive to a connection that it has just
+    // closed, and crash.
+    if !is_set("FI_OFI_RXM_USE_SRX") {
         values.push(("FI_OFI_RXM_USE_SRX", "1".into()));
+        values.push(("FI_OFI_RXM_MSG_RX_SIZE", (RECEIVES * pes.clamp(SHARES[0], SHARES[1])).to_string()));
     }
     values.retain(|(name, _)| !is_set(name));
     values
@@ -59,18 +64,26 @@ mod tests {
         values.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
     }
 
+    const SRX: &[&str] = &["FI_OFI_RXM_USE_SRX"];
+
     #[test]
     fn each_kind_of_card_gets_its_own_values() {
-        assert_eq!(set(false, false, 1000, &[]), "");
-        assert_eq!(set(false, true, 1000, &[]), "FI_CXI_RX_MATCH_MODE=hybrid");
-        assert_eq!(set(true, false, 32, &[]), "FI_MR_CACHE_MAX_COUNT=0 FI_UNIVERSE_SIZE=112");
-        assert_eq!(set(true, false, 33, &[]), "FI_MR_CACHE_MAX_COUNT=0 FI_UNIVERSE_SIZE=112 FI_OFI_RXM_USE_SRX=1");
+        assert_eq!(set(false, false, 2, SRX), "");
+        assert_eq!(set(false, true, 2, SRX), "FI_CXI_RX_MATCH_MODE=hybrid");
+        assert_eq!(set(true, false, 2, SRX), "FI_MR_CACHE_MAX_COUNT=0 FI_UNIVERSE_SIZE=112");
+    }
+
+    #[test]
+    fn the_shared_receive_queue_grows_with_the_job_up_to_a_limit() {
+        for (pes, size) in [(1, 256), (8, 1024), (1000, 4096)] {
+            assert_eq!(set(false, false, pes, &[]), format!("FI_OFI_RXM_USE_SRX=1 FI_OFI_RXM_MSG_RX_SIZE={size}"));
+        }
     }
 
     #[test]
     fn the_users_values_win() {
-        assert_eq!(set(false, true, 2, &["FI_CXI_RX_MATCH_MODE"]), "");
-        assert_eq!(set(true, false, 2, &["FI_MR_CACHE_MAX_COUNT", "FI_UNIVERSE_SIZE"]), "");
-        assert_eq!(set(true, false, 1000, &["FI_MR_CACHE_MAX_COUNT", "FI_OFI_RXM_USE_SRX"]), "FI_UNIVERSE_SIZE=1000");
+        assert_eq!(set(false, true, 2, &["FI_CXI_RX_MATCH_MODE", "FI_OFI_RXM_MSG_RX_SIZE"]), "FI_OFI_RXM_USE_SRX=1");
+        assert_eq!(set(true, false, 2, &["FI_MR_CACHE_MAX_COUNT", "FI_UNIVERSE_SIZE", SRX[0]]), "");
+        assert_eq!(set(true, false, 1000, &["FI_MR_CACHE_MAX_COUNT", SRX[0]]), "FI_UNIVERSE_SIZE=1000");
     }
 }

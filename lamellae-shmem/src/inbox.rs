@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use lamellae_core::{Error, Lane, Pe, Result, message_len};
 
@@ -22,6 +22,8 @@ pub(crate) struct Header {
     pub(crate) failed: AtomicUsize,
     /// The PE has begun an orderly shutdown, so its exit is no failure.
     pub(crate) leaving: AtomicBool,
+    /// In the header of the host's first PE: when some PE should next look for dead ones, in milliseconds.
+    pub(crate) next_check: AtomicU64,
     ends: [Ends; LANES],
 }
 

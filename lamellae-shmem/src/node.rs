@@ -14,6 +14,9 @@ use crate::space::Space;
 /// How often a waiting PE checks that its peers are alive.
 pub(crate) const ROLL_CALL: Duration = Duration::from_millis(250);
 
+/// The shortest time between two such checks on one host.
+const HOST_PERIOD: Duration = Duration::from_millis(50);
+
 pub(crate) struct Node {
     pub(crate) me: Pe,
     pub(crate) hosts: Hosts,
@@ -88,6 +91,17 @@ impl Node {
             return;
         }
         self.next_roll_call.store((now + ROLL_CALL).as_millis() as u64, Relaxed);
+        // One PE looks for the whole host, because a look costs the kernel a walk over every lock for each PE. A time that
+        // is far off is from a PE with another clock.
+        let (now, period) = (now.as_millis() as u64, HOST_PERIOD.as_millis() as u64);
+        let take_turn = |due: u64| (!(now + 1..=now + 2 * period).contains(&due)).then_some(now + period);
+        if self
+            .inboxes()
+            .next()
+            .is_some_and(|(_, first)| first.header().next_check.try_update(Relaxed, Relaxed, take_turn).is_err())
+        {
+            return;
+        }
         let dead =
             |(pe, inbox): &(Pe, Inbox<'_>)| *pe != self.me && roll.is_gone(*pe) && !inbox.header().leaving.load(SeqCst);
         if let Some((pe, _)) = self.inboxes().find(dead) {

@@ -42,7 +42,7 @@ pub fn remove_job_files(job_name: &str) {
     }
 }
 
-/// The names of a host's arenas. Every PE unlinks all of them, so a dead PE's goes too.
+/// The names of a host's arenas. After a failure every PE unlinks all of them, so a dead PE's goes too.
 struct Names(Vec<(Pe, String)>);
 
 impl Drop for Names {
@@ -79,7 +79,7 @@ impl Shmem {
             return Err(Error::Backend { backend: "shmem", message: "give every PE the same queue size".into() });
         }
         let stem = prefix(bootstrap.job_name().unwrap_or("job")) + &String::from_utf8_lossy(&offers[0][..16]);
-        let names = Names(hosts.neighbours(me).map(|pe| (pe, format!("/{stem}-{pe}"))).collect());
+        let mut names = Names(hosts.neighbours(me).map(|pe| (pe, format!("/{stem}-{pe}"))).collect());
 
         let len = span(names.0.len(), host_memory());
         let own = Arena::create(&format!("/{stem}-{me}"), len).and_then(|arena| furnish(arena, &layout));
@@ -93,6 +93,9 @@ impl Shmem {
         });
         let roll = mapped.and_then(|()| Roll::sign(&names.0[0].1, me));
         all_gather_outcome(bootstrap, roll.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
+        // Every PE is here, so two for each name are enough.
+        let (place, count) = (names.0.iter().take_while(|(pe, _)| *pe != me).count(), names.0.len());
+        names.0 = [place, (place + 1) % count].map(|at| names.0[at].clone()).into();
         Ok(Self::new("shmem", Node::new(me, hosts, layout, arenas, own, space, Some(roll?))))
     }
 

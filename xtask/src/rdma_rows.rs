@@ -40,9 +40,9 @@ pub fn rows(full: &Build) -> Vec<Row> {
         emulated(&format!("libfabric {subject}"), pes, "libfabric", steps).needs(&[LIBFABRIC])
     };
     let transport = suite(&format!("fabric:: {REUSE} --skip fabric::ucx_"));
-    // A site may turn the cache on; and a job of more than 32 PEs shares its receive queue.
+    // A site may turn the cache on, or the shared receive queue off.
     let cached = format!("FI_MR_CACHE_MAX_COUNT=1024 {}", suite(REUSE));
-    let shared_queue = format!("FI_OFI_RXM_USE_SRX=1 {}", suite("fabric::the_transport"));
+    let own_queues = format!("FI_OFI_RXM_USE_SRX=0 {}", suite("fabric::the_transport"));
     let over_tcp = |version: &str, filters: &str| {
         let script = format!("{} LAMELLAE_OFI_PROVIDER=tcp {}", only("libfabric"), full.suite(filters));
         let row = Row::new(format!("libfabric {version} tcp, built against Debian's"), script);
@@ -63,7 +63,7 @@ pub fn rows(full: &Build) -> Vec<Row> {
         let newest =
             verbs("2.6 verbs, built against Debian's", pes, &[transport.clone(), cached.clone(), examples.clone()]);
         let rc_verbs = emulated("ucx 1.22 rc_verbs", pes, "ucx", &steps.each_ref().map(ucx)).needs(&[UCX]);
-        rows.push(verbs("verbs: conformance, examples", pes, &[transport, shared_queue.clone(), examples]).long());
+        rows.push(verbs("verbs: conformance, examples", pes, &[transport, own_queues.clone(), examples]).long());
         rows.extend(PORTABLE.map(|(part, filters)| verbs(&format!("verbs: {part}"), pes, &[suite(filters)]).long()));
         rows.extend([with_conda("libfabric=2.6", newest), with_conda("ucx=1.22", rc_verbs)]);
     }

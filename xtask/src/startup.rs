@@ -8,9 +8,8 @@ const REQUESTS: &str = "startup::a_pe_makes_at_most";
 const CHECK: &str = "startup::check::the_check";
 /// This test knows only how one or two hosts share the PEs. The check's covers Slurm's three.
 const LAYOUT: &str = "the_teams_of_the_hosts";
-/// Left alone, UCX sees that the hosts are one machine, and uses shared memory. libfabric 1.17 picks `net`, over which
-/// `ofi_rxm` can post a receive to a connection that it has just closed, unless its receive queue is shared.
-const TCP: &str = "UCX_TLS=tcp,self LAMELLAE_OFI_PROVIDER=tcp";
+/// Left alone, UCX sees that the hosts are one machine, and uses shared memory.
+const TCP: &str = "UCX_TLS=tcp,self";
 
 pub fn rows(full: &Build) -> Vec<Row> {
     let requests = || Row::new("requests to the launcher", full.suite(&format!("--nocapture {REQUESTS}")));

@@ -105,7 +105,7 @@ fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<O
     let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::random_u64()?), pes));
     let (mut members, (events, inbox)) = (Vec::new(), channel());
     let mut start = || -> io::Result<_> {
-        let mut output = Output::new()?;
+        let (mut output, mut sockets, mut signals) = (Output::new()?, Vec::new(), None);
         for pe in 0..pes {
             let (ours, socket) = UnixStream::pair()?;
             let seat = Seat { pe, pes, socket, pipes: output.add_pipes()? };
@@ -116,12 +116,18 @@ fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<O
             };
             let Some(pid) = pid else { return Ok(None) };
             members.push(Member { pid, joined: false, finished: false, exit: None });
+            sockets.push(ours);
             if pe == 0 {
                 // Not sooner, because a fork would keep the handlers.
-                let (mut signals, events) = (signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?, events.clone());
-                spawn::thread(move || signals.forever().try_for_each(|signal| events.send(Event::Signalled(signal))))?;
+                signals = Some(signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?);
             }
-            spawn::watch(pe, pid, ours, &server, &events)?;
+        }
+        // The threads come last, because each makes every later fork slower.
+        if let Some((mut signals, events)) = signals.map(|signals| (signals, events.clone())) {
+            spawn::thread(move || signals.forever().try_for_each(|signal| events.send(Event::Signalled(signal))))?;
+        }
+        for (pe, (member, socket)) in members.iter().zip(sockets).enumerate() {
+            spawn::watch(pe, member.pid, socket, &server, &events)?;
         }
         output.start(&events).map(Some)
     };
