@@ -52,7 +52,7 @@ fn fallback_warning(cards: &[Card], me: Pe, ports: &[rdma::Port]) -> Option<Stri
 }
 
 impl Ucx {
-    /// Joins the job. Collective: if it fails on one PE it fails on all, where the others get [`Error::PeerFailed`] with
+    /// Joins the job. Collective: if it fails on one PE it fails on all, where the others get [`PeerFailed`](lamellae_core::Error::PeerFailed) with
     /// the cause. Each PE connects to itself and to the next, which checks that UCX has a way there. It connects to
     /// another on first use, or when it attaches a segment that it may be able to map.
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use crate::progress::may_wait;
+use crate::base::{Progress, may_wait};
 use crate::runtime::Runtime;
 use crate::{Pending, Result, Team};
 
@@ -82,7 +82,7 @@ pub(crate) async fn breathe(rt: &Runtime) -> Result<()> {
     let mut has_yielded = false;
     std::future::poll_fn(|cx| {
         if std::mem::replace(&mut has_yielded, true) {
-            return Poll::Ready(rt.engine.check());
+            return Poll::Ready(rt.check());
         }
         cx.waker().wake_by_ref();
         Poll::Pending

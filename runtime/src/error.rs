@@ -113,6 +113,18 @@ pub enum Error {
         /// The limit in bytes.
         limit: usize,
     },
+    /// A PE's handlers that have suspended hold too much memory, and pausing their senders did not help.
+    #[error(
+        "the suspended handlers of PE {pe} hold over {limit} bytes; await messages before sending more, recurse less \
+         deeply, release the lock that they wait for, or raise LAMELLAE_BACKLOG_LIMIT, of which they may take four times"
+    )]
+    #[non_exhaustive]
+    TooManySuspended {
+        /// The PE that has them.
+        pe: usize,
+        /// The limit in bytes.
+        limit: usize,
+    },
     /// Every explicit context is in use.
     #[error("all {limit} contexts are in use; drop one, or raise LAMELLAE_CONTEXT_LIMIT")]
     #[non_exhaustive]

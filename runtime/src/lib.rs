@@ -20,7 +20,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Start a job | [`run`], [`Builder`] |
+//! | Start a job | [`run`], [`init`], [`Builder`] |
 //! | Put, get and update remote memory | [`SharedRegion`], [`OneSidedRegion`], [`Part`], [`Local`] |
 //! | Order and complete those | [`World::fence`], [`World::quiet`], [`Team::barrier`], [`Context`] |
 //! | Run code on another PE | [`Am`], [`Team::send`], [`Team::call`], [`World::quiesce`] |
@@ -72,34 +72,36 @@
 
 mod am;
 pub mod array;
+mod base;
 mod batch;
 mod bytes;
 mod codec;
+mod collectives;
 mod context;
 mod darc;
+#[cfg_attr(not(feature = "gpu"), path = "device/absent.rs")]
+mod device;
 mod digest;
 mod error;
 mod gate;
 #[cfg(feature = "gpu")]
 pub mod gpu;
-#[cfg(not(feature = "gpu"))]
-#[path = "gpu/absent.rs"]
-mod gpu;
-mod heap;
 mod launch;
+mod lifetimes;
 mod map;
 mod members;
+mod memory;
+mod messaging;
 mod mutex;
-mod objects;
 mod observe;
-mod progress;
+mod pending;
 mod region;
+mod rendezvous;
+mod rma;
 mod runtime;
 mod settings;
-mod staging;
 mod start;
 mod team;
-mod threads;
 pub mod update;
 
 pub use am::{Am, TaskGroup};
@@ -110,13 +112,13 @@ pub use context::Context;
 pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};
 pub use gate::{ReadGuard, WriteGuard};
-pub use heap::{HeapReport, PoolReport};
 pub use lamellae_core::{AtomicOp, Bootstrap, Collective, Error as TransportError, Transport};
 #[doc(hidden)]
 pub use launch::launcher_main;
 pub use map::{DistributedMap, MapHasher};
+pub use memory::{HeapReport, PoolReport};
 pub use mutex::{Mutex, MutexGuard};
-pub use progress::Pending;
+pub use pending::Pending;
 pub use region::{
     AtomicElement, AtomicInteger, DistributedLock, DistributedLockGuard, Local, OneSidedRegion, Part, SharedRegion,
     Signal,
@@ -124,7 +126,7 @@ pub use region::{
 pub use settings::{Backend, LogLevel};
 #[doc(hidden)]
 pub use start::provider_in_use;
-pub use start::{Builder, run, testing};
+pub use start::{Builder, WorldGuard, init, run, testing};
 pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Traffic, World, Xor};
 
 /// Runs the program on the page about tokio as a test.

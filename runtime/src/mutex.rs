@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::progress::{Inside, Place, thread_mark};
+use crate::base::{Inside, Place, thread_mark};
 
 /// A mutex that cannot deadlock with a handler.
 ///

@@ -71,7 +71,10 @@ impl Pmi {
         };
         let (fd, rank, size) = (number("PMI_FD")? as RawFd, number("PMI_RANK")?, number("PMI_SIZE")?);
         if TAKEN.swap(true, Ordering::Relaxed) {
-            return Err(Error::Bootstrap("a launched process can join its job only once".into()));
+            return Err(Error::Bootstrap(
+                "a launched process runs one job at a time, and a second only under `lamellae-run` or LAMELLAE_PES"
+                    .into(),
+            ));
         }
         // SAFETY: the descriptor is not -1, and is only asked what it is, which is harmless if it is closed.
         if fd < 0 || rustix::net::sockopt::socket_type(unsafe { BorrowedFd::borrow_raw(fd) }).is_err() {
@@ -101,6 +104,12 @@ impl Pmi {
         let store = pmi.ask("cmd=get_my_kvsname", "my_kvsname", None)?;
         pmi.store = PmiLine(&store).get("kvsname").ok_or_else(|| unexpected(&store))?.into();
         Ok(pmi)
+    }
+
+    /// Greets the launcher again after [`finalize`](Bootstrap::finalize), for another job. Only `lamellae-run` is known to
+    /// allow that.
+    pub fn rejoin(&self) -> Result<Self> {
+        Self::connect(self.socket.try_clone().map_err(|error| Error::os("dup", error))?, self.rank, self.size)
     }
 
     fn tell(&self, request: &str) -> Result<()> {

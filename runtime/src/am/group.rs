@@ -11,11 +11,12 @@ use std::task::Context;
 
 use parking_lot::Mutex;
 
-use super::calls::{Expectant, Fill};
-use super::wire::{CALL, tag};
-use super::{Am, table};
+use super::Am;
+use super::handler::tag_of;
+use crate::base::{Event, Progress, TaskKind, Unread, Wakeup, catching_task};
 use crate::error::ThinResult;
-use crate::progress::{Cue, Duty, Unread, catching_task};
+use crate::messaging::Fill;
+use crate::messaging::wire::CALL;
 use crate::runtime::Runtime;
 use crate::{Error, Pending, Result, Team};
 
@@ -51,8 +52,16 @@ struct Generations {
 struct Tally {
     team: Team,
     unfinished: AtomicUsize,
-    /// The first failure since the last wait, in either tally.
-    failure: Arc<Mutex<Option<Unread>>>,
+    shared: Arc<Shared>,
+}
+
+/// What a group's two tallies share.
+#[derive(Default)]
+struct Shared {
+    /// The first failure since the last wait.
+    failure: Mutex<Option<Unread>>,
+    /// Signalled when either becomes empty.
+    drained: Event,
 }
 
 thread_local! {
@@ -63,9 +72,11 @@ thread_local! {
 impl Tally {
     fn finish(&self, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.failure.lock().get_or_insert_with(|| Unread::new(&self.team.rt, error));
+            self.shared.failure.lock().get_or_insert_with(|| Unread::new(&self.team.rt.base, error));
         }
-        self.unfinished.fetch_sub(1, Release);
+        if self.unfinished.fetch_sub(1, Release) == 1 {
+            self.shared.drained.signal();
+        }
     }
 
     /// Runs a member, so that whatever it adds to the group joins this tally.
@@ -79,7 +90,7 @@ impl Tally {
 
         let (mut task, mut thread) = (pin!(task), None);
         let poll = |cx: &mut Context<'_>| {
-            self.team.rt.follow_task(&mut thread);
+            self.team.rt.messaging.follow_task(&mut thread);
             let _restore = Restore(PARENT.replace(std::ptr::from_ref(self).addr()));
             task.as_mut().poll(cx).map(Ok)
         };
@@ -96,8 +107,8 @@ impl Fill for Tally {
 impl Team {
     /// Makes an empty group, whose messages go to PEs of this team. It is not collective.
     pub fn task_group(&self) -> TaskGroup {
-        let failure = Arc::<Mutex<_>>::default();
-        let tally = |()| Arc::new(Tally { team: self.clone(), unfinished: 0.into(), failure: failure.clone() });
+        let shared = Arc::<Shared>::default();
+        let tally = |()| Arc::new(Tally { team: self.clone(), unfinished: 0.into(), shared: shared.clone() });
         TaskGroup(Arc::new(Generations { tallies: [(); 2].map(tally), number: 0.into(), turning: Mutex::new(()) }))
     }
 }
@@ -113,30 +124,17 @@ impl TaskGroup {
     pub(crate) fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
         let tally = self.tally();
         let (rt, pe) = (self.rt(), tally.team.to_world(pe)?);
-        rt.engine.check()?;
-        let ticket = rt.ams.calls.claim().issue(Expectant::Pending(tally.clone()));
-        /// Takes a message that was not sent, because of an error or a panic in its encoder, out of the group again.
-        struct Unsent<'a>(&'a Tally, u64);
-        impl Drop for Unsent<'_> {
-            fn drop(&mut self) {
-                let call = self.0.team.rt.ams.calls.claim().redeem(self.1);
-                call.inspect(|_| self.0.finish(Ok(())));
-            }
-        }
-
+        rt.check()?;
         tally.unfinished.fetch_add(1, Relaxed);
-        let unsent = Unsent(tally, ticket);
-        rt.emit(pe, tag(CALL, table::id::<A>()), Some((ticket, 0)), message)?;
-        std::mem::forget(unsent);
-        Ok(())
+        Ok(rt.messaging.start_call(rt, (pe, tag_of::<A>(CALL)), message, tally.clone(), || tally.finish(Ok(())))?)
     }
 
     /// [Spawns](crate::World::spawn) `future` as a member of the group.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) -> Result<()> {
         let (rt, tally) = (self.rt(), self.tally().clone());
-        let _admission = rt.admit()?;
+        let _admission = rt.messaging.admit()?;
         tally.unfinished.fetch_add(1, Relaxed);
-        rt.tasks.spawn(Duty::Work, async move {
+        rt.tasks.spawn(TaskKind::Work, async move {
             tally.finish(catching_task(tally.team.rt.me, tally.run(future)).await);
         });
         Ok(())
@@ -169,8 +167,8 @@ impl TaskGroup {
             }
             Ok((now >= goal).then_some(()))
         };
-        self.rt().until(Cue::Event, describe, has_drained).await?;
-        tallies[0].failure.lock().take().map_or_else(|| self.rt().engine.check(), |unread| Err(unread.read()))
+        self.rt().until(Wakeup::By(&tallies[0].shared.drained), describe, has_drained).await?;
+        tallies[0].shared.failure.lock().take().map_or_else(|| self.rt().check(), |unread| Err(unread.read()))
     }
 
     /// The tally that a new member joins.

@@ -1,35 +1,23 @@
 //! Active messages.
 
-mod calls;
-mod copier;
-mod flow;
-mod frame;
+mod call;
 mod group;
 mod handler;
-mod hold;
-mod inbox;
-mod outbox;
 mod quiesce;
-mod receive;
 mod reply;
-mod table;
-mod wire;
-
-use std::sync::atomic::AtomicBool;
 
 pub use group::TaskGroup;
-pub(crate) use outbox::Outbox;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub(crate) use wire::Sequence;
 
-use crate::progress::{Claim, Tickets, Unread, check_may_wait};
+use crate::base::{Unread, check_may_wait};
+use crate::messaging::wire::SEND;
 use crate::{Pending, Result, Team, World};
 
 /// An active message: a value that is sent to a PE and runs there.
 ///
 /// Any serde type will do, generic or not, and nothing has to be registered. It may hold [`Darc`](crate::Darc)s, regions
-/// and teams. Messages run on any thread of their PE: one that is waiting in a Lamellae call, the service thread, or a
+/// and teams. Messages run on any thread of their PE: one that is waiting in a Lamellae call, the progress thread, or a
 /// [worker](crate::Builder::workers).
 ///
 /// The messages that one thread, handler or task sends to one PE start in the order sent, whatever their types and sizes.
@@ -72,30 +60,6 @@ pub trait Am: Serialize + DeserializeOwned + Send + 'static {
     fn run(self, world: &World) -> impl Future<Output = Self::Output> + Send;
 }
 
-/// One PE's messaging state, apart from the threads' outboxes.
-pub(crate) struct Ams {
-    calls: Claim<Tickets<calls::Expectant>>,
-    throttle: receive::Throttle,
-    line: hold::Line,
-    inbox: inbox::Inbox,
-    flow: flow::FlowControl,
-    /// A quiesce has the world's turn.
-    pub(crate) quiescing: AtomicBool,
-}
-
-impl Ams {
-    pub(crate) fn new(pes: usize) -> Self {
-        Self {
-            calls: Claim::default(),
-            throttle: receive::Throttle::default(),
-            line: hold::Line::default(),
-            inbox: inbox::Inbox::new(pes),
-            flow: flow::FlowControl::default(),
-            quiescing: AtomicBool::new(false),
-        }
-    }
-}
-
 /// Active messages. A message that would not arrive whole, is over 1 GiB, is nested too deeply (128 levels are safe), or holds
 /// a handle that its target may not have is not sent, and the call fails with [`Error::Encode`](crate::Error::Encode).
 impl Team {
@@ -115,7 +79,7 @@ impl Team {
 
     #[inline(always)]
     fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
-        Ok(self.rt.emit(self.to_world(pe)?, wire::tag(wire::SEND, table::id::<A>()), None, message)?)
+        Ok(self.rt.messaging.emit(&*self.rt, self.to_world(pe)?, handler::tag_of::<A>(SEND), None, message)?)
     }
 
     /// [Sends](Self::send) `message` to every PE of the team, this one included.
@@ -127,7 +91,7 @@ impl Team {
     #[inline]
     #[track_caller]
     pub fn call<A: Am>(&self, pe: usize, message: A) -> Result<A::Output> {
-        self.rt.call(self.to_world(pe)?, &message)
+        call::call(&self.rt, self.to_world(pe)?, &message)
     }
 
     /// Starts a [`call`](Self::call). Calls are packed together as [sends](Self::send) are.
@@ -139,7 +103,7 @@ impl Team {
     #[inline]
     #[track_caller]
     pub(crate) fn call_borrowed<A: Am>(&self, pe: usize, message: &A) -> Pending<A::Output> {
-        Pending::start(&self.rt, || self.rt.start_call(self.to_world(pe)?, message))
+        Pending::start(&self.rt, || call::start_call(&self.rt, self.to_world(pe)?, message))
     }
 
     /// Runs `message` on every PE of the team, and returns their outputs in order, or the first error.
@@ -160,7 +124,7 @@ impl Team {
                 match call.await {
                     Ok(output) => outputs.push(output),
                     // This future may be dropped before the later calls have been answered.
-                    Err(error) => _ = failure.get_or_insert_with(|| Unread::new(&rt, error)),
+                    Err(error) => _ = failure.get_or_insert_with(|| Unread::new(&rt.base, error)),
                 }
             }
             failure.map_or(Ok(outputs), |failure| Err(failure.read()))

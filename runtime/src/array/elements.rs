@@ -7,8 +7,8 @@ use super::mode::Rules;
 use super::request::{Load, access, apply};
 use super::shard::View;
 use super::{Array, Mode, Writable};
+use crate::base::{Inside, Place, Progress};
 use crate::batch::Discard;
-use crate::progress::{Inside, Place};
 use crate::update::{CompareExchange, Store, Update};
 use crate::{Element, Pending, Result};
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::{Array, GlobalLock, LocalLock, Mode, ReadLocked};
 use crate::gate::{Hold, Scope};
-use crate::objects::Handle;
+use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::runtime::Runtime;
 use crate::{Element, Pending, Result};
@@ -40,7 +40,7 @@ pub(super) struct Lender(Option<Arc<TeamLock>>);
 impl TeamLock {
     /// What a message carries of `lock`.
     pub(super) fn lend(lock: &Arc<Self>, rt: &Runtime) -> Handle<Lender> {
-        rt.objects.add_alone(rt.me, Vec::new(), Lender(Some(lock.clone())))
+        rt.lifetimes.add_alone(Vec::new(), Lender(Some(lock.clone())))
     }
 }
 

@@ -13,7 +13,7 @@ use std::task::Poll;
 
 use super::collective::share;
 use super::{Array, Layout, Mode};
-use crate::progress::Patience;
+use crate::base::WaitPolicy;
 use crate::region::Access;
 use crate::team::{Call, pairwise};
 use crate::{Element, Error, Op, Result, Sum, Team};
@@ -166,7 +166,7 @@ impl<I> Iter<'_, I> {
             }
             Ok(state)
         };
-        let helpers = if rt.patience() == Patience::Sleep { 0 } else { rt.settings.workers };
+        let helpers = if rt.wait_policy() == WaitPolicy::Sleep { 0 } else { rt.settings.workers };
         let states = std::thread::scope(|scope| {
             // If there are no more threads to be had, the others do the work.
             let start = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();

@@ -52,7 +52,7 @@ use shard::{Shard, View};
 pub use values::Values;
 
 use crate::gate::Mark;
-use crate::objects::Handle;
+use crate::lifetimes::Handle;
 use crate::region::sub_range;
 use crate::team::{Private, collective};
 use crate::{Element, Result, Team};

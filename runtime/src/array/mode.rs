@@ -138,8 +138,8 @@ impl Turn<'_> {
         let began = rt.transport.now();
         // The program's own handles are an error. Any other belongs to a message or an operation, and will go by itself.
         loop {
-            rt.flush_all()?;
-            rt.reap()?;
+            rt.messaging.flush_all()?;
+            rt.lifetimes.reap(rt)?;
             let mut extra = [shard.users() - 1];
             self.all_reduce_slice(call, None, &mut extra, &Sum).await?;
             if extra != [0] {

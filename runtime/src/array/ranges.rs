@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::plain::Plain;
 use super::shard::{Reach, Shard, View};
 use super::{Array, Mode, Writable};
+use crate::base::Progress;
 use crate::batch::{breathe, finish_all};
-use crate::objects::Handle;
+use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::{Am, Element, Pending, Result, World};
 
@@ -57,7 +58,7 @@ impl<T: Element> View<T> {
 
     /// The first index in the whole array of a range that lies inside this view.
     fn check_range(&self, start: usize, len: usize) -> Result<usize> {
-        self.rt().engine.check()?;
+        self.rt().check()?;
         if len <= self.len && start <= self.len - len { Ok(self.start + start) } else { Err(self.outside(start, len)) }
     }
 
@@ -124,7 +125,7 @@ impl<T: Element> View<T> {
             }
             finish_all(calls, |(), ()| ()).await?;
         }
-        if one_sided { self.rt().quiet_async(None).await } else { Ok(()) }
+        if one_sided { self.rt().quiet_all_async().await } else { Ok(()) }
     }
 
     pub(super) async fn get(&self, start: usize, len: usize) -> Result<Vec<T>> {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::plain::{Offsets, Plain};
 use super::shard::{Shard, View};
-use crate::objects::Handle;
-use crate::progress::{Inside, Place};
+use crate::base::{Inside, Place};
+use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::update::Update;
 use crate::{Am, Element, Error, Pending, Result, World};

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use super::{Array, Mode};
+use crate::base::Progress;
 use crate::{Element, Pending, Result};
 
 /// How many bytes one fetch brings, and how many fetches are under way.

@@ -10,7 +10,7 @@ pub use rw::RwDarc;
 use serde::{Deserialize, Serialize};
 pub use weak::WeakDarc;
 
-use crate::objects::Handle;
+use crate::lifetimes::Handle;
 use crate::team::{Call, Turn, collective};
 use crate::{Result, Team};
 
@@ -63,7 +63,7 @@ impl Turn<'_> {
 
     /// Makes an object of each PE's `value`, if they agree on `call`.
     pub(crate) async fn publish<T: Send + Sync + 'static>(&mut self, call: Call, value: T) -> Result<Handle<T>> {
-        let objects = &self.rt.objects;
+        let objects = &self.rt.lifetimes;
         let handle = objects.add_for_team(self.object_id(), &self.team.state().levels.all, value);
         match self.agree(call).await {
             Ok(()) => Ok(handle),

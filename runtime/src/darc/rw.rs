@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::gate::{Gate, Guarded, Scope};
-use crate::objects::Handle;
+use crate::lifetimes::Handle;
 use crate::team::{Call, Turn, collective};
 use crate::{Pending, ReadGuard, Result, Team, WriteGuard};
 

@@ -8,8 +8,8 @@ use lamellae_core::Pe;
 use serde::{Deserialize, Serialize};
 
 use super::Darc;
-use crate::objects::{Handle, Imports, ObjectId};
-use crate::progress::{Engine, check_may_wait};
+use crate::base::{Engine, ObjectId, check_may_wait};
+use crate::lifetimes::{Handle, Imports};
 use crate::{Am, Error, Pending, Result, World};
 
 /// A reference to a [`Darc`] that does not keep it alive, for breaking cycles. It can travel in messages.
@@ -27,7 +27,7 @@ pub struct WeakDarc<T> {
 }
 
 fn current_job() -> Weak<Engine> {
-    Imports::with_runtime(|rt| Arc::downgrade(&rt.engine)).unwrap_or_default()
+    Imports::with_base(|base| Arc::downgrade(&base.engine)).unwrap_or_default()
 }
 
 impl<T> Darc<T> {
@@ -46,7 +46,7 @@ impl<T: Send + Sync + 'static> Am for Upgrade<T> {
     type Output = Option<Darc<T>>;
 
     async fn run(self, world: &World) -> Self::Output {
-        Handle::find(&world.rt.objects, self.0.id).map(Darc)
+        Handle::find(&world.rt.lifetimes, self.0.id).map(Darc)
     }
 }
 
@@ -67,7 +67,7 @@ impl<T: Send + Sync + 'static> WeakDarc<T> {
         if !std::ptr::eq(self.job.as_ptr(), &*world.rt.engine) {
             return Pending::finished(&world.rt, Err(Error::Closed));
         }
-        match Handle::find(&world.rt.objects, self.id) {
+        match Handle::find(&world.rt.lifetimes, self.id) {
             Some(handle) => Pending::ready(Some(Darc(handle))),
             None => world.call_async(self.root, Upgrade(self.clone())),
         }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::{Gate, Pass, Scope};
-use crate::objects::Handle;
-use crate::progress::thread_mark;
+use crate::base::{Progress, thread_mark};
+use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::{DistributedLockGuard, Pending, Result};
 

@@ -12,7 +12,7 @@ pub(crate) use guard::{Guarded, Hold, Mark};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
-use crate::progress::{Cue, check_may_wait, thread_mark};
+use crate::base::{WaitQueue, Wakeup, check_may_wait, thread_mark};
 use crate::region::Access;
 use crate::team::Turn;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
@@ -36,6 +36,8 @@ pub(crate) struct Gate {
     /// The threads that have a lock because of a blocking call, and how many entries that is.
     holders: Mutex<Vec<(usize, Scope)>>,
     marks: AtomicUsize,
+    /// Those that wait for this PE's lock. A peer releases it with no message, so the first of them polls.
+    waiters: WaitQueue,
 }
 
 /// The sums of the requests that have been made and of those that are over. See [`Access`].
@@ -60,7 +62,15 @@ impl Gate {
     pub(crate) async fn new(turn: &mut Turn<'_>, name: &'static str) -> Result<Self> {
         let words = turn.region(GLOBAL + DistributedLock::WORDS, 128).await?;
         let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
-        Ok(Self { words, global, name, holds: 0.into(), holders: Mutex::default(), marks: 0.into() })
+        Ok(Self {
+            words,
+            global,
+            name,
+            holds: 0.into(),
+            holders: Mutex::default(),
+            marks: 0.into(),
+            waiters: WaitQueue::default(),
+        })
     }
 
     #[inline]
@@ -92,9 +102,14 @@ impl Gate {
     pub(crate) async fn pass(&self, access: Access) -> Result<Pass<'_>> {
         let counts @ [requests, over] = self.own_counts()?;
         let ticket = requests.fetch_add(access as u64, Relaxed);
-        let admitted = || Ok(access.admits(ticket, over.load(Acquire)).then(|| Pass(counts, access)));
+        let admitted = || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Pass(counts, access)));
         let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
-        self.team().rt.until(Cue::Look, describe, admitted).await
+        if let Some(pass) = admitted()? {
+            return Ok(pass);
+        }
+        let (rt, waiter) = (&self.team().rt, self.waiters.join(ticket));
+        rt.until_first(&waiter, describe).await?;
+        rt.until(Wakeup::Poll, describe, admitted).await
     }
 
     /// How many guards there are on this PE.

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::region::{DeviceBlock, DeviceRegion};
-use super::relay::Relay;
+use crate::base::Progress;
+use crate::device::Relay;
 use crate::digest::type_digest;
 use crate::region::layout;
 use crate::team::{Call, Turn, spawn_collective};
@@ -48,7 +49,7 @@ impl Turn<'_> {
             self.agree_after_reaping(call).await?;
             let block = DeviceBlock::create(self.team, layout::<T>(len, 1)?.size(), type_digest::<T>());
             match self.all_or_none(block.as_ref().map(|block| block.segment.key.clone())).await {
-                Err(Error::OutOfMemory { .. }) if attempts.next() < Some(ATTEMPTS) => rt.quiet_async(None).await?,
+                Err(Error::OutOfMemory { .. }) if attempts.next() < Some(ATTEMPTS) => rt.quiet_all_async().await?,
                 Err(Error::OutOfMemory { .. }) if self.pause_for_room(&mut pauses).await? => attempts = 1..,
                 keys => break keys.and_then(|keys| Ok((block?, keys)))?,
             }
@@ -65,13 +66,13 @@ impl Turn<'_> {
         let mut relayed = [u8::from(block.routes.iter().any(|(_, mapped)| mapped.is_none()))];
         self.all_reduce_slice(call, None, &mut relayed, &Or).await?;
         if relayed == [1] {
-            let relay = Relay::of(rt);
+            let relay = Relay::of(&rt.gpu);
             let keys = self.all_or_none(relay.as_ref().map(|relay| relay.key())).await?;
-            relay?.connect(rt, &members.pes, &keys).map_err(|error| rt.fail(error))?;
+            relay?.connect(&rt.gpu, &members.pes, &keys).map_err(|error| rt.fail(error))?;
         }
-        let block = rt.objects.add_for_team(self.object_id(), members, block);
+        let region = DeviceRegion::whole(rt.lifetimes.add_for_team(self.object_id(), members, block));
         // Nobody may put to the region, or send it, until every part is known.
-        self.agree(call).await.map(|()| DeviceRegion::whole(block))
+        self.agree(call).await.map(|()| region)
     }
 
     /// Gives every PE the value of every PE, or else the first PE's error.

@@ -4,7 +4,8 @@ use lamellae_core::Completion;
 use lamellae_gpu::{Address, DevicePtr, Transfer};
 
 use super::DeviceRegion;
-use super::pieces::{finished, report, until};
+use crate::base::Progress;
+use crate::device::pieces::{finished, report, until};
 use crate::runtime::Runtime;
 use crate::team::region_data;
 use crate::{Element, Error, Part, Pending, Result};
@@ -34,7 +35,7 @@ impl<T: Element> Part<'_, T> {
         self.in_pieces(index, target.len(), |at, buffer| {
             self.get(index + at, buffer).and_then(|()| target.local().put(at, buffer))
         })?;
-        target.team().rt.complete_uploads()
+        complete_uploads(&target.team().rt)
     }
 
     /// Starts a [`get_into`](Self::get_into).
@@ -83,13 +84,11 @@ async fn upload<T: Element>(rt: &Runtime, got: Option<Completion>, buffer: Vec<T
     finished(&done).await
 }
 
-impl Runtime {
-    /// Waits for this thread's copies into its own device.
-    fn complete_uploads(&self) -> Result<()> {
-        let done = Completion::new();
-        self.gpu.opened().engine.quiet(Some(self.thread()?.stream.id), &done)?;
-        self.settle("a copy to the GPU", &done).map(drop)
-    }
+/// Waits for this thread's copies into its own device.
+fn complete_uploads(rt: &Runtime) -> Result<()> {
+    let done = Completion::new();
+    rt.gpu.opened().engine.quiet(Some(rt.rma.stream()?.id), &done)?;
+    rt.settle("a copy to the GPU", &done).map(drop)
 }
 
-region_data!(DeviceRegion, |region| region.team().rt.complete_uploads());
+region_data!(DeviceRegion, |region| complete_uploads(&region.team().rt));

@@ -7,11 +7,10 @@ use lamellae_core::{Completion, Pe};
 use lamellae_gpu::{Address, DeviceHeap, DevicePtr, Stream, Transfer};
 
 use super::DeviceRegion;
-use super::relay::Far;
-use crate::context::Direction;
-use crate::progress::Duty;
+use crate::base::{Direction, Progress, TaskKind};
+use crate::device::Far;
 use crate::runtime::Runtime;
-use crate::{Context, Element, Error, Pending, Result};
+use crate::{Context, Element, Error, Pending, Result, context};
 
 /// The elements that one PE has of a [`DeviceRegion`]: the target of puts and gets.
 ///
@@ -37,7 +36,7 @@ struct Plan<'a> {
     place: Place,
     local: Address,
     len: usize,
-    context: &'a crate::context::Stream,
+    context: &'a crate::base::Stream,
     stream: Option<&'a Stream>,
 }
 
@@ -93,7 +92,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
     /// Checks `len` elements from `index`.
     fn place(self, index: usize, len: usize) -> Result<(Pe, Place)> {
         let (block, size) = (&self.region.block, self.len());
-        self.rt().engine.check()?;
+        self.rt().check()?;
         let &(pe, mapped) =
             block.routes.get(self.rank).ok_or(Error::InvalidPe { pe: self.rank, size: block.routes.len() })?;
         if len > size || index > size - len {
@@ -106,7 +105,8 @@ impl<'a, T: Element> DevicePart<'a, T> {
 
     fn plan(self, direction: Direction, index: usize, local: Address, len: usize) -> Result<Plan<'a>> {
         let (rt, (pe, place)) = (self.rt(), self.place(index, len)?);
-        let (len, context, device) = (len * size_of::<T>(), rt.stream(self.context)?, &rt.gpu.opened().device);
+        let (len, context, device) =
+            (len * size_of::<T>(), context::stream(rt, self.context)?, &rt.gpu.opened().device);
         if let Some(other) = self.stream.map(Stream::device)
             && (other.vendor(), other.ordinal()) != (device.vendor(), device.ordinal())
         {
@@ -117,12 +117,12 @@ impl<'a, T: Element> DevicePart<'a, T> {
         {
             return Err(Error::InvalidArgument("the source and target of a device copy overlap; use a third".into()));
         }
-        rt.thread()?.count(direction.flow(), pe, 1, len);
+        rt.count(direction.flow(), pe, 1, len)?;
         Ok(Plan { rt, direction, pe, place, local, len, context, stream: self.stream })
     }
 
     fn plan_with(self, direction: Direction, index: usize, local: &DeviceRegion<T>) -> Result<Plan<'a>> {
-        if local.team().rt.id != self.rt().id {
+        if !std::ptr::eq(&*local.team().rt, self.rt()) {
             return Err(Error::InvalidArgument("the region belongs to another PE or an earlier job".into()));
         }
         self.plan(direction, index, Address::Device(local.device_ptr()), local.len())
@@ -239,7 +239,9 @@ impl Plan<'_> {
                 let taken = unsafe {
                     match place {
                         Place::Mapped(there) => engine.try_copy(transfer(at, there + at as u64), done)?,
-                        Place::Far(far) => far.offset(at).try_start(rt, direction, |slot| transfer(at, slot), done)?,
+                        Place::Far(far) => {
+                            far.offset(at).try_start(&rt.gpu, direction, |slot| transfer(at, slot), done)?
+                        }
                     }
                 };
                 match taken {
@@ -279,7 +281,7 @@ impl Plan<'_> {
         let held = (Guard(self.rt.share(), Completion::new()), buffer);
         // SAFETY: the guard is dropped before the buffer.
         unsafe { self.start(Some(&held.0.1)) }?;
-        Ok(Pending::spawn(self.rt, Duty::Work, async move {
+        Ok(Pending::spawn(self.rt, TaskKind::Work, async move {
             let held = held;
             held.0.0.completed(&held.0.1).await.map(|_| held.1)
         }))

@@ -4,15 +4,18 @@ use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use lamellae_core::{Pe, RemoteSegment, Segment};
 use lamellae_gpu::{DeviceHeap, DevicePtr};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{DevicePart, refusal};
+use super::DevicePart;
+use crate::base::{ObjectId, Registered};
+use crate::device::refusal;
 use crate::digest::type_digest;
-use crate::objects::Handle;
+use crate::lifetimes::Handle;
 use crate::region::sub_range;
 use crate::{Element, Result, Team};
 
@@ -24,15 +27,17 @@ pub(super) struct DeviceBlock {
     /// For each member, its number in the world, and its part if that is mapped here. This PE's own always is.
     pub(super) routes: Vec<(Pe, Option<RemoteSegment>)>,
     element: u64,
+    /// The relay can reach this PE's part while it is set.
+    listed: OnceLock<Registered<ObjectId, (DevicePtr, usize)>>,
 }
 
 impl DeviceBlock {
     /// This PE's part, with no routes yet.
     pub(super) fn create(team: &Team, bytes: usize, element: u64) -> Result<Self> {
         let rt = &*team.rt;
-        let segment = rt.gpu.open(rt, None)?.heap.create(bytes).map_err(|error| refusal(rt, error))?;
-        rt.objects.region_bytes.fetch_add(bytes, Relaxed);
-        Ok(Self { team: team.clone(), segment, routes: Vec::new(), element })
+        let segment = rt.gpu.open(None)?.heap.create(bytes).map_err(|error| refusal(rt, error))?;
+        rt.memory.region_bytes.fetch_add(bytes, Relaxed);
+        Ok(Self { team: team.clone(), segment, routes: Vec::new(), element, listed: OnceLock::new() })
     }
 
     /// The first byte of this PE's part.
@@ -44,11 +49,12 @@ impl DeviceBlock {
 
 impl Drop for DeviceBlock {
     fn drop(&mut self) {
+        self.listed.take();
         let rt = &self.team.rt;
         let heap = &rt.gpu.opened().heap;
         self.routes.iter().flat_map(|(_, mapped)| mapped).for_each(|part| heap.detach(part));
         heap.destroy(self.segment.id);
-        rt.objects.region_bytes.fetch_sub(self.segment.len, Relaxed);
+        rt.memory.region_bytes.fetch_sub(self.segment.len, Relaxed);
     }
 }
 
@@ -71,7 +77,10 @@ pub struct DeviceRegion<T> {
 }
 
 impl<T: Element> DeviceRegion<T> {
+    /// The whole of a new block.
     pub(super) fn whole(block: Handle<DeviceBlock>) -> Self {
+        block.mark_on_device();
+        block.listed.get_or_init(|| block.team.rt.gpu.regions.insert(block.id(), (block.base(), block.segment.len)));
         Self { offset: 0, len: block.segment.len / size_of::<T>(), block, element: PhantomData }
     }
 

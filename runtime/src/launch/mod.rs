@@ -51,8 +51,9 @@ enum Event {
 
 struct Member {
     pid: Pid,
-    joined: bool,
-    finished: bool,
+    /// How many jobs it has joined, and how many of them it has left in good order.
+    joined: u32,
+    finished: u32,
     /// Once it has been reaped.
     exit: Option<ExitStatus>,
 }
@@ -115,7 +116,7 @@ fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<O
                 _ => Some(seat.spawn(command())?),
             };
             let Some(pid) = pid else { return Ok(None) };
-            members.push(Member { pid, joined: false, finished: false, exit: None });
+            members.push(Member { pid, joined: 0, finished: 0, exit: None });
             sockets.push(ours);
             if pe == 0 {
                 // Not sooner, because a fork would keep the handlers.
@@ -156,8 +157,8 @@ fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
     let mut status = 0;
     while members.iter().any(|member| member.exit.is_none()) {
         match events.recv().expect("the launcher holds a sender") {
-            Event::Joined(pe) => members[pe].joined = true,
-            Event::Finished(pe) => members[pe].finished = true,
+            Event::Joined(pe) => members[pe].joined += 1,
+            Event::Finished(pe) => members[pe].finished += 1,
             Event::Failed(status, cause) => return Ending::failed(status, cause),
             Event::Signalled(signal) => {
                 interrupt(members, events, signal);
@@ -165,14 +166,15 @@ fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
             }
             Event::Relayed { .. } => unreachable!("a relay ends only after a failure, or when it is closed"),
             Event::Exited(pe) => {
-                let exit = members[pe].reap();
+                let (exit, Member { joined, finished, .. }) = (members[pe].reap(), &members[pe]);
+                let has_finished = *joined > 0 && finished >= joined;
                 match (exit.signal(), exit.code().unwrap_or(1) as u8) {
                     (Some(signal), _) => {
                         let cause = format!("lamellae: PE {pe} was killed by {}", signal_name(signal));
                         return Ending::failed(128 + signal as u8, cause);
                     }
-                    (None, code) if members[pe].finished && status == 0 => status = code,
-                    (None, code @ 1..) if !members[pe].finished => {
+                    (None, code) if has_finished && status == 0 => status = code,
+                    (None, code @ 1..) if !has_finished => {
                         return Ending::failed(code, format!("lamellae: PE {pe} exited with status {code}"));
                     }
                     _ => {}
@@ -180,13 +182,14 @@ fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
             }
         }
         // A program that never joins may exit when it likes; but once one PE has joined, it waits for all.
-        if members.iter().any(|member| member.joined)
-            && let Some(pe) = members.iter().position(|member| member.exit.is_some() && !member.finished)
-        {
-            let fix = "return from `lamellae::run` instead";
+        let jobs = members.iter().map(|member| member.joined).max().unwrap_or(0);
+        let early =
+            |(pe, member): (usize, &Member)| Some((pe, member.exit.filter(|_| member.finished < jobs)?.code()?));
+        if let Some((pe, code)) = members.iter().enumerate().find_map(early) {
+            let fix = "return from `lamellae::run`, or finish the guard of `init`, as often as the others";
             return Ending::failed(
-                1,
-                format!("lamellae: PE {pe} exited with status 0 while the job still needed it; {fix}"),
+                code.max(1) as u8,
+                format!("lamellae: PE {pe} exited with status {code} while the job still needed it; {fix}"),
             );
         }
     }

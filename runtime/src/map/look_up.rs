@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::DistributedMap;
 use super::key::Key;
 use crate::batch::{Dealer, stream};
-use crate::objects::Exports;
+use crate::lifetimes::Exports;
 use crate::{Am, Pending, Result, Wire, World};
 
 /// The most keys that one look-up sends to one PE, and to all of them.
@@ -33,7 +33,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
             let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
             for key in &keys {
                 let value = values.push_mut(entries.get(&key.value).cloned());
-                bytes += if keys.len() > 1 { Exports::measure(&rt, value) } else { 0 };
+                bytes += if keys.len() > 1 { Exports::measure(&rt.lifetimes, value) } else { 0 };
                 if bytes > BYTES {
                     break;
                 }
@@ -61,7 +61,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Dealer for Loo
     fn deal(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
         let (team, mut bytes) = (self.map.team(), 0);
         Ok(self.keys.any(|key| {
-            bytes += Exports::measure(&team.rt, &key);
+            bytes += Exports::measure(&team.rt.lifetimes, &key);
             let (pe, key) = Key::new(key, team);
             owners.push(pe as u32);
             self.hands[pe].push(key);

@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use table::Table;
 use write::{FromDefault, OrInsert, Remove};
 
-use crate::objects::Handle;
-use crate::progress::{Unread, check_may_wait};
+use crate::base::{Progress, Unread, check_may_wait};
+use crate::lifetimes::Handle;
 use crate::team::{Call, Turn, collective, spawn_collective};
 use crate::update::{Store, Update};
 use crate::{Am, MutexGuard, Pending, Result, Sum, Team, Wire};
@@ -101,11 +101,11 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         let (map, rt) = (self.clone(), &self.team().rt);
         Pending::start(rt, || {
             if self.0.writes.unfinished() > 0 {
-                rt.flush_others()?;
+                rt.messaging.flush_others()?;
             }
             let answer = self.team().call_async(pe, request);
             Ok(Pending::watch(rt, async move {
-                let answer = answer.await.map_err(|error| Unread::new(&map.team().rt, error));
+                let answer = answer.await.map_err(|error| Unread::new(&map.team().rt.base, error));
                 map.0.quiet().await.and(answer.map_err(Unread::read)).map(finish)
             }))
         })

@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{MapHasher, key};
-use crate::progress::{Cue, Filler, STEP, Slot};
+use crate::base::{TICK, Wakeup};
+use crate::pending::{Filler, Slot};
 use crate::{Error, Mutex, MutexGuard, Pending, Result, TaskGroup, Team};
 
 type Entries<K, V> = HashMap<K, V, MapHasher>;
@@ -70,8 +71,8 @@ impl<K, V> Table<K, V> {
     #[inline]
     fn lock_unless_in_the_way(&self) -> Option<MutexGuard<'_, Entries<K, V>>> {
         let mut entries = self.entries.try_lock();
-        while entries.is_none() && !self.team.rt.has_locked_waiters() {
-            entries = self.entries.try_lock_for(STEP);
+        while entries.is_none() && !self.team.rt.messaging.has_locked_waiters() {
+            entries = self.entries.try_lock_for(TICK);
         }
         entries
     }
@@ -103,7 +104,7 @@ impl<K, V> Table<K, V> {
         // Only the first looks for the lock, so a long queue costs a pass nothing.
         if is_first {
             let look = || Ok(self.entries.try_lock().map(|mut entries| _ = self.catch_up(&mut entries)));
-            rt.until(Cue::Look, || "for a guard on its part of a map".into(), look).await.ok()?;
+            rt.until(Wakeup::Poll, || "for a guard on its part of a map".into(), look).await.ok()?;
         }
         Some(outcome.await.ok()?.unwrap_or_else(|panic| resume_unwind(panic)))
     }

@@ -6,26 +6,23 @@
 use std::alloc::Layout;
 use std::any::type_name;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use lamellae_core::racy;
 use serde::{Deserialize, Serialize};
 
 use super::block::{Block, Window};
 use super::{OneSidedRegion, SharedRegion};
+use crate::base::Progress;
 use crate::digest::type_digest;
-use crate::heap::{Pool, PoolKey, Shape};
+use crate::memory::{PAUSES, Pool, PoolKey, Shape};
 use crate::team::{Call, Turn, collective, spawn_collective, zero_sized};
 use crate::{Element, Error, HeapReport, Pending, Result, Team, World};
-
-/// The pauses before an allocation that found no room is tried again. Another thread may be in the middle of freeing what
-/// was just dropped, and may have lost its core.
-const PAUSES: [Duration; 3] = [Duration::from_millis(4), Duration::from_millis(32), Duration::from_millis(256)];
 
 /// What the first member tells the others.
 #[derive(Serialize, Deserialize)]
 enum Plan {
     Place { pool: u64, start: usize, dirty: usize },
+    Settle,
     Grow { retire: Vec<u64>, choices: [Shape; 2] },
 }
 
@@ -90,23 +87,25 @@ impl Turn<'_> {
         let call = Call::new("region").of::<T>().with(&["length", "alignment"], [len as i64, align as i64]);
         self.agree_after_reaping(call).await?;
         let block = self.allocate(call, layout::<T>(len, align)?, type_digest::<T>()).await?;
-        let block = self.rt.objects.add_for_team(self.object_id(), &self.team.state().levels.all, block);
+        let block = self.rt.lifetimes.add_for_team(self.object_id(), &self.team.state().levels.all, block);
+        let region = SharedRegion(Window::whole(block));
         // Nobody may put to the region, or send it, until every part is zeroed and known.
-        self.agree(call).await.map(|()| SharedRegion(Window::whole(block)))
+        self.agree(call).await.map(|()| region)
     }
 
     /// Takes the next of the [`PAUSES`], of which `taken` are over. Returns `false` if there is none left.
     pub(crate) async fn pause_for_room(&mut self, taken: &mut usize) -> Result<bool> {
         let Some(&pause) = PAUSES.get(*taken) else { return Ok(false) };
         *taken += 1;
+        self.rt.memory.ask_for_room()?;
         self.rt.pause(pause, || "for dropped regions to be freed".into()).await.map(|()| true)
     }
 
     /// Meets in such a way that a region which every PE has just dropped is usually free afterwards.
     pub(crate) async fn agree_after_reaping(&mut self, call: Call) -> Result<()> {
-        self.rt.reap()?;
+        self.rt.lifetimes.reap(self.rt)?;
         self.agree(call).await?;
-        self.rt.reap()
+        self.rt.lifetimes.reap(self.rt)
     }
 
     async fn symmetric_heap(&mut self) -> Result<HeapReport> {
@@ -122,7 +121,8 @@ impl Turn<'_> {
             let allocation = is_first.then(|| heap.allocate(shape)).flatten();
             let plan = is_first.then(|| match &allocation {
                 Some(block) => Plan::Place { pool: block.pool_number, start: block.range.start, dirty: block.dirty },
-                None => Plan::Grow { retire: heap.idle_pools(), choices: heap.growth(shape) },
+                None if !has_settled => Plan::Settle,
+                None => Plan::Grow { retire: heap.trim(0), choices: heap.growth(shape) },
             });
             match self.share(call, 0, plan).await? {
                 Plan::Place { pool, start, dirty } => {
@@ -142,7 +142,8 @@ impl Turn<'_> {
                 }
                 // A region inside an object that was just dropped, as an array's is, is free only when news of that has
                 // gone up the team, down, and up again.
-                Plan::Grow { .. } if !std::mem::replace(&mut has_settled, true) => {
+                Plan::Settle => {
+                    has_settled = true;
                     for _ in 0..3 {
                         self.agree_after_reaping(call).await?;
                     }
@@ -190,6 +191,9 @@ impl Turn<'_> {
         let mut mapped = [u8::from(pool.routes.iter().all(|route| route.direct.is_some()))];
         self.all_reduce_slice(call, None, &mut mapped, &crate::And).await?;
         state.mapped.store(mapped == [1], Relaxed);
+        if self.team.part.is_none() {
+            rt.is_all_mapped.store(mapped == [1], Relaxed);
+        }
         state.heap.add(pool);
         Ok(())
     }
@@ -206,16 +210,17 @@ impl World {
     pub fn one_sided_region_aligned<T: Element>(&self, len: usize, align: usize) -> Result<OneSidedRegion<T>> {
         let (rt, layout) = (&*self.rt, layout::<T>(len, align)?);
         rt.reap_if_allowed()?;
-        let allocation = rt.one_sided.allocate_or_grow(&rt.transport, Shape::block(layout))?;
+        let pause = |time| rt.drive("one_sided_region", rt.pause(time, || "for memory to be freed".into()));
+        let allocation = rt.memory.allocate(&rt.memory.one_sided, Shape::block(layout), pause)?;
         let (pool, start) = (allocation.pool.clone(), allocation.range.start);
         zero(&pool, start, allocation.dirty);
         let block = Block::new(rt, None, pool, start..start + layout.size(), type_digest::<T>(), Some(allocation));
-        Ok(OneSidedRegion(Window::whole(rt.objects.add_alone(rt.me, block.describe(), block))))
+        Ok(OneSidedRegion(Window::whole(rt.lifetimes.add_alone(block.describe(), block))))
     }
 
     /// Describes this PE's one-sided heap. A region that other PEs have dropped is certain to be gone from it after a
     /// [`quiesce`](Self::quiesce).
     pub fn one_sided_heap(&self) -> Result<HeapReport> {
-        self.rt.reap_if_allowed().map(|()| self.rt.one_sided.report())
+        self.rt.reap_if_allowed().map(|()| self.rt.memory.one_sided.report())
     }
 }

@@ -6,9 +6,10 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Caps, Completion};
 
 use super::Part;
 use super::block::Mechanism;
-use super::part::Place;
+use crate::base::Progress;
+use crate::context::fence;
 use crate::observe::Flow;
-use crate::runtime::Runtime;
+use crate::rma::Target;
 use crate::team::Private;
 use crate::{Element, Error, Pending, Result, World};
 
@@ -79,13 +80,6 @@ fn native(caps: &Caps, mut atomic: Atomic) -> Option<Atomic> {
     caps.atomic_op(atomic.ty, atomic.op).then_some(atomic)
 }
 
-impl Runtime {
-    /// Whether the transport can serve every atomic, if need be through a compare-exchange loop.
-    pub(crate) fn has_network_atomics(&self) -> bool {
-        AtomicType::ALL.iter().all(|&ty| self.transport.atomic_avail(ty))
-    }
-}
-
 /// Which atomics are native. All of them work either way.
 impl World {
     /// Whether atomics on `T` in the world's regions are done by the CPU or the network. If not, each is a request that
@@ -98,7 +92,7 @@ impl World {
     /// compare-exchange loop over the network, or a request that the owner carries out.
     pub fn atomic_op_avail<T: AtomicElement>(&self, op: AtomicOp) -> bool {
         let rt = &self.rt;
-        rt.all_mapped() || rt.has_network_atomics() && native(rt.transport.caps(), request(op, T::zeroed())).is_some()
+        rt.all_mapped() || rt.rma.has_network_atomics && native(rt.transport.caps(), request(op, T::zeroed())).is_some()
     }
 }
 
@@ -165,7 +159,7 @@ impl<T: Element> Part<'_, T> {
 
     #[inline]
     fn signal(self, signals: Part<'_, u64>, index: usize, signal: Signal) -> Result<()> {
-        self.block.rt.fence(self.stream()?)?;
+        fence(&self.block.rt, self.stream()?)?;
         match signal {
             Signal::Store(value) => signals.store(index, value),
             Signal::Add(value) => signals.add(index, value),
@@ -203,31 +197,31 @@ impl<T: AtomicElement> Part<'_, T> {
     }
 
     #[inline(always)]
-    fn on_cpu(self, place: Place<'_>, atomic: Atomic) -> Option<u64> {
+    fn on_cpu(self, place: Target<'_>, atomic: Atomic) -> Option<u64> {
         let word = place.direct().filter(|_| self.block.mechanism == Mechanism::Cpu)?;
         // SAFETY: a checked, aligned element; every handle to the region has elements of this width.
         Some(unsafe { atomic.apply(word) })
     }
 
     #[inline(never)]
-    fn fetch_remote(self, place: Place<'_>, atomic: Atomic) -> Result<u64> {
+    fn fetch_remote(self, place: Target<'_>, atomic: Atomic) -> Result<u64> {
         let done = Completion::new();
         self.start_remote(place, atomic, Some(&done))?;
         self.block.rt.settle("an atomic", &done)
     }
 
     #[inline(never)]
-    fn start_remote(self, place: Place<'_>, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
-        let (rt, stream) = (&self.block.rt, self.stream()?);
+    fn start_remote(self, place: Target<'_>, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
+        let (rt, stream) = (&*self.block.rt, self.stream()?);
         if self.block.mechanism == Mechanism::Owner {
-            return rt.ask_owner(place.route.segment.pe, self.block.id(), place.offset, atomic, fetch);
+            return rt.rma.send_atomic(rt, stream, self.block.id(), place, atomic, fetch);
         }
         if place.route.direct.is_some() {
             stream.mixed.store(true, Relaxed);
         }
         if let Some(atomic) = native(rt.transport.caps(), atomic) {
             // SAFETY: a checked, aligned element, whose memory is not reused before this PE has completed its operations.
-            return unsafe { rt.start_atomic(stream, place.route, place.offset, atomic, fetch) };
+            return unsafe { rt.rma.start_atomic(rt, stream, place, atomic, fetch) };
         }
         let mut old = 0;
         loop {

@@ -3,19 +3,21 @@
 use std::any::type_name;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use lamellae_core::Pe;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::base::{Base, WaitQueue};
 use crate::digest::type_digest;
-use crate::heap::{Allocation, Pool, PoolKey};
-use crate::objects::{Handle, Value};
+use crate::lifetimes::{Handle, Value};
+use crate::memory::{Allocation, Pool, PoolKey};
+use crate::rma::Exposed;
 use crate::runtime::Runtime;
 use crate::team::zero_sized;
-use crate::{Element, Error, Result, Team, codec};
+use crate::{Element, Error, Result, Team, World, codec};
 
 /// What performs a region's atomics. There is one per region, because they are not atomic with respect to each other.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +41,10 @@ pub(super) struct Block {
     pub(super) mechanism: Mechanism,
     /// The digest of the element type that every handle has.
     pub(super) element: AtomicU64,
+    /// Those on this PE that wait for the lock whose words it holds, if it is one.
+    pub(super) lock_waiters: WaitQueue,
+    /// Set if this PE has a part, which requests reach until the range is freed.
+    exposed: OnceLock<Exposed>,
     /// Held by the one PE that picked the range.
     _allocation: Option<Allocation>,
 }
@@ -61,13 +67,24 @@ impl Block {
         element: u64,
         allocation: Option<Allocation>,
     ) -> Self {
-        let mechanism = match team.as_ref().map_or(&rt.world_team, Team::state).mapped.load(Relaxed) {
+        let mechanism = match team.as_ref().map_or(&rt.collectives.world, Team::state).is_mapped() {
             true => Mechanism::Cpu,
-            false if rt.has_network_atomics() => Mechanism::Network,
+            false if rt.rma.has_network_atomics => Mechanism::Network,
             false => Mechanism::Owner,
         };
-        rt.objects.region_bytes.fetch_add(pool.local().map_or(0, |_| range.len()), Relaxed);
-        Self { rt: rt.share(), team, pool, range, mechanism, element: element.into(), _allocation: allocation }
+        rt.memory.region_bytes.fetch_add(pool.local().map_or(0, |_| range.len()), Relaxed);
+        let (lock_waiters, exposed) = Default::default();
+        Self {
+            rt: rt.share(),
+            team,
+            pool,
+            range,
+            mechanism,
+            element: element.into(),
+            lock_waiters,
+            exposed,
+            _allocation: allocation,
+        }
     }
 
     /// The descriptor of a one-sided block of this PE.
@@ -81,7 +98,9 @@ impl Block {
         })
     }
 
-    fn from_descriptor(rt: &Runtime, descriptor: &[u8]) -> Result<Option<Value>> {
+    fn from_descriptor(base: &Base, descriptor: &[u8]) -> Result<Option<Value>> {
+        // SAFETY: a value is decoded only inside a call on the runtime.
+        let rt = &unsafe { World::of(base) }.rt;
         let Descriptor { owner, key, range, element } = codec::from_slice(descriptor)?;
         if owner == rt.me {
             return Err(Error::Decode("it names a region that this PE should have made, and has not".into()));
@@ -93,7 +112,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.rt.objects.region_bytes.fetch_sub(self.pool.local().map_or(0, |_| self.range.len()), Relaxed);
+        self.rt.memory.region_bytes.fetch_sub(self.pool.local().map_or(0, |_| self.range.len()), Relaxed);
     }
 }
 
@@ -128,8 +147,9 @@ pub(super) struct Window<T> {
 }
 
 impl<T: Element> Window<T> {
-    /// The whole of a new block.
+    /// The whole of a new block of which this PE has a part.
     pub(super) fn whole(block: Handle<Block>) -> Self {
+        block.exposed.get_or_init(|| block.rt.rma.expose(block.id(), &block.pool, block.range.clone()));
         Self { offset: block.range.start, len: block.range.len() / size_of::<T>(), block, element: PhantomData }
     }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::block::Window;
 use super::{Local, Part};
-use crate::objects::Handle;
+use crate::base::Progress;
+use crate::lifetimes::Handle;
 use crate::team::{Call, Turn, region_data, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 
@@ -151,7 +152,7 @@ impl<T: Element> SharedRegion<T> {
 impl Turn<'_> {
     /// Whether `handle` is each PE's only one to an object of this team, with none in flight or still to be repaid.
     pub(crate) async fn has_sole_handles<T>(&mut self, call: Call, handle: &Handle<T>) -> Result<bool> {
-        let (objects, others) = (&self.rt.objects, self.team.num_pes() as u64 - 1);
+        let (objects, others) = (&self.rt.lifetimes, self.team.num_pes() as u64 - 1);
         // Each PE but the first accounts for one export. A handle that moves while the PEs count shows up as an import.
         let before = handle.census(objects);
         let mut extra = [before.handles - 1, before.exports];
@@ -172,7 +173,7 @@ impl Turn<'_> {
             return Err(Error::HandleShared);
         }
         // No other handle is left to start an operation of the old width.
-        self.rt.quiet_async(None).await?;
+        self.rt.quiet_all_async().await?;
         // A PE that is done may send its new handle at once, so every PE has to expect the new type first.
         window.clone().retype::<U>(len);
         self.agree(call).await.map(|()| len)
@@ -206,7 +207,7 @@ impl<T: Element> OneSidedRegion<T> {
         let checked = self.local().and_then(|_| {
             let len = self.0.len_as::<U>()?;
             rt.reap_if_allowed()?;
-            let census = self.0.block.census(&rt.objects);
+            let census = self.0.block.census(&rt.lifetimes);
             if (census.handles, census.exports) == (1, 0) {
                 rt.quiet(None).map(|()| len)
             } else {

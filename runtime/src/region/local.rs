@@ -7,8 +7,8 @@ use lamellae_core::AtomicOp;
 use super::Part;
 use super::atomic::request;
 use super::block::Block;
-use crate::objects::Handle;
-use crate::progress::{Cue, check_may_wait};
+use crate::base::{Progress, Wakeup, check_may_wait};
+use crate::lifetimes::Handle;
 use crate::runtime::Runtime;
 use crate::team::Private;
 use crate::{AtomicElement, Element, Pending, Result};
@@ -104,7 +104,7 @@ impl<T: AtomicElement, H: Deref<Target = Block>> Words<T, H> {
 /// A put wakes nobody, so a PE that has waited long enough to sleep looks once a millisecond.
 #[inline(always)]
 fn watch<R>(rt: &Runtime, mut look: impl FnMut() -> Option<R>) -> impl Future<Output = Result<R>> {
-    rt.until(Cue::Look, || "in `wait_until` for a peer to write its memory".into(), move || Ok(look()))
+    rt.until(Wakeup::Poll, || "in `wait_until` for a peer to write its memory".into(), move || Ok(look()))
 }
 
 /// Waits until `look`, which reads `len` words, gives a result.
@@ -114,7 +114,7 @@ fn wait<R>(rt: &Runtime, call: &'static str, mut look: impl FnMut() -> Option<R>
     check_may_wait(call)?;
     rt.flush()?;
     // A look at one word takes a tenth as long as a glance at a collective.
-    let glances = if rt.all_mapped() { 10 * rt.patience().glances() as usize / len.max(1) } else { 0 };
+    let glances = if rt.all_mapped() { 10 * rt.wait_policy().first_spins() as usize / len.max(1) } else { 0 };
     match (0..glances).find_map(|_| look()) {
         Some(result) => Ok(result),
         None => rt.wait(call, watch(rt, look)),
@@ -177,7 +177,7 @@ impl<'a, T: AtomicElement> Local<'a, T> {
     }
 
     fn after_polling(self, index: Option<usize>) -> Result<Words<T, &'a Block>> {
-        self.block.rt.poll().and_then(|_| self.words(index))
+        self.block.rt.poll_once().and_then(|_| self.words(index))
     }
 
     /// Whether the element at `index` meets `condition`.

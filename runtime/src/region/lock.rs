@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SharedRegion;
 use super::block::Mechanism;
-use crate::progress::{Duty, check_may_wait};
+use crate::base::{Progress, TaskKind, check_may_wait};
 use crate::{Pending, Result, Team};
 
 /// The sums of the requests that have been made and of those that are over. They are a cache line apart, on the first PE.
@@ -100,7 +100,7 @@ impl DistributedLock {
     #[track_caller]
     pub fn lock_async(&self) -> Pending<DistributedLockGuard> {
         match self.request(Access::Write) {
-            Ok(turn) => Pending::spawn(&self.0.team().rt, Duty::Work, turn),
+            Ok(turn) => Pending::spawn(&self.0.team().rt, TaskKind::Work, turn),
             Err(error) => Pending::finished(&self.0.team().rt, Err(error)),
         }
     }
@@ -124,21 +124,24 @@ impl DistributedLock {
     async fn wait_for(self, access: Access, ticket: u64) -> Result<DistributedLockGuard> {
         // Over a network, those further back ask less often, so the first PE's load hardly grows with the queue.
         let step = if self.0.0.block.mechanism == Mechanism::Cpu { 0 } else { 10 };
-        loop {
-            let over = self.0.at(0).load(SERVING)?;
-            if access.admits(ticket, over) {
-                return self.hold(access);
-            }
-            let ahead = (ticket.wrapping_sub(over) >> 32) + (ticket.wrapping_sub(over) & u64::from(u32::MAX));
-            self.0.team().rt.pause(Duration::from_micros(step * ahead.min(1000)), || self.describe(ahead)).await?;
+        let ahead = |over: u64| (ticket.wrapping_sub(over) >> 32) + (ticket.wrapping_sub(over) & u64::from(u32::MAX));
+        let (rt, serving) = (&self.0.team().rt, || self.0.at(0).load(SERVING));
+        let describe = || self.describe(serving().map_or(0, ahead));
+        // Of this PE's waiters, only the first polls.
+        let waiter = self.0.0.block.lock_waiters.join(ticket);
+        rt.until_first(&waiter, describe).await?;
+        while let Some(over) = Some(serving()?).filter(|&over| !access.admits(ticket, over)) {
+            rt.pause(Duration::from_micros(step * ahead(over).min(1000)), describe).await?;
         }
+        drop(waiter);
+        self.hold(access)
     }
 
     fn describe(&self, ahead: u64) -> String {
         let words = self.0.local().to_vec().unwrap_or_default();
         let name = String::from_utf8_lossy(bytemuck::cast_slice(words.get(NAME..).unwrap_or_default()));
         let holder = self.0.at(0).load(HOLDER).map_or("another PE".into(), |pe| format!("PE {pe}"));
-        format!("for the lock {}, which {holder} holds, with {} more ahead", name.trim_start(), ahead - 1)
+        format!("for the lock {}, which {holder} holds, with {} more ahead", name.trim_start(), ahead.saturating_sub(1))
     }
 }
 

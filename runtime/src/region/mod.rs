@@ -3,8 +3,6 @@
 mod allocate;
 mod atomic;
 mod block;
-mod courier;
-mod emulate;
 mod handles;
 mod local;
 mod lock;
@@ -14,8 +12,6 @@ mod part;
 pub(crate) use allocate::layout;
 pub use atomic::{AtomicElement, AtomicInteger, Signal};
 pub(crate) use block::sub_range;
-pub(crate) use courier::Courier;
-pub(crate) use emulate::Emulation;
 pub use handles::{OneSidedRegion, SharedRegion};
 pub use local::Local;
 pub(crate) use lock::Access;

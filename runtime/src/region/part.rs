@@ -9,13 +9,11 @@ use std::task::Poll;
 use lamellae_core::{Completion, racy};
 
 use super::block::{Block, Window};
-use super::courier::SHORT;
-use crate::context::{Direction, Stream};
-use crate::heap::Route;
-use crate::objects::Handle;
+use crate::base::{Direction, Progress, Stream, TaskKind};
+use crate::lifetimes::Handle;
 use crate::observe::{Flow, LARGE_COPY};
-use crate::progress::Duty;
-use crate::{Context, Element, Error, Pending, Result};
+use crate::rma::{SHORT_PUT, Target};
+use crate::{Context, Element, Error, Pending, Result, context};
 
 /// The elements that one PE has of a region: the target of puts, gets and atomics.
 ///
@@ -33,22 +31,6 @@ pub struct Part<'a, T> {
     len: usize,
     context: Option<&'a Context>,
     element: PhantomData<fn() -> T>,
-}
-
-/// Some bytes of a part, which have been checked.
-#[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
-    pub(super) route: &'a Route,
-    /// From the start of the pool.
-    pub(super) offset: usize,
-}
-
-impl Place<'_> {
-    /// Their address, if they are mapped here.
-    #[inline(always)]
-    pub(super) fn direct(self) -> Option<*mut u8> {
-        self.route.direct.map(|base| base.as_ptr().wrapping_add(self.offset))
-    }
 }
 
 impl<'a, T: Element> Part<'a, T> {
@@ -79,11 +61,11 @@ impl<'a, T: Element> Part<'a, T> {
 
     /// Checks `len` elements from `index`.
     #[inline(always)]
-    pub(super) fn place(self, index: usize, len: usize) -> Result<Place<'a>> {
+    pub(super) fn place(self, index: usize, len: usize) -> Result<Target<'a>> {
         #[cold]
         fn refuse(block: &Block, pe: usize, start: usize, len: usize, size: usize) -> Error {
             match block.pool.routes.len() {
-                _ if block.rt.engine.has_ended() => block.rt.engine.ending(),
+                _ if block.rt.has_ended() => block.rt.ending(),
                 pes if pe >= pes => Error::InvalidPe { pe, size: pes },
                 _ => Error::OutOfBounds { start, len, size },
             }
@@ -91,8 +73,8 @@ impl<'a, T: Element> Part<'a, T> {
 
         let block: &'a Block = self.block;
         match block.pool.routes.get(self.rank) {
-            Some(route) if len <= self.len && index <= self.len - len && !block.rt.engine.has_ended() => {
-                Ok(Place { route, offset: self.offset + index * size_of::<T>() })
+            Some(route) if len <= self.len && index <= self.len - len && !block.rt.has_ended() => {
+                Ok(Target { route, offset: self.offset + index * size_of::<T>() })
             }
             _ => Err(refuse(block, self.rank, index, len, self.len)),
         }
@@ -106,14 +88,14 @@ impl<'a, T: Element> Part<'a, T> {
 
     /// Checks `len` elements from `index`, and counts an operation that moves `moved` of them.
     #[inline(always)]
-    pub(super) fn access(self, flow: Flow, index: usize, len: usize, moved: usize) -> Result<Place<'a>> {
+    pub(super) fn access(self, flow: Flow, index: usize, len: usize, moved: usize) -> Result<Target<'a>> {
         let place = self.place(index, len)?;
-        self.block.rt.thread()?.count(flow, place.route.segment.pe, 1, moved * size_of::<T>());
+        self.block.rt.count(flow, place.route.segment.pe, 1, moved * size_of::<T>())?;
         Ok(place)
     }
 
     pub(super) fn stream(self) -> Result<&'a Stream> {
-        self.block.rt.stream(self.context)
+        context::stream(&self.block.rt, self.context)
     }
 
     /// Copies `len` bytes between `place` and `local`, or starts to; then `done` counts the transfer.
@@ -125,7 +107,7 @@ impl<'a, T: Element> Part<'a, T> {
     unsafe fn start(
         self,
         direction: Direction,
-        place: Place<'_>,
+        place: Target<'_>,
         local: *const T,
         len: usize,
         done: &mut Option<Completion>,
@@ -135,22 +117,14 @@ impl<'a, T: Element> Part<'a, T> {
         unsafe {
             match (place.direct(), direction) {
                 (Some(remote), _) if len >= LARGE_COPY => {
-                    self.block.rt.copy_large(direction, place.route.segment.pe, local, remote, len)
+                    self.block.rt.rma.copy_large(direction, place.route.segment.pe, local, remote, len)
                 }
                 (Some(remote), Direction::Put) => racy::copy(local, remote, len),
                 (Some(remote), Direction::Get) => racy::copy(remote, local, len),
                 (None, Direction::Put) if self.send_short(place, std::slice::from_raw_parts(local, len))? => {}
                 (None, _) => {
-                    let done = done.get_or_insert_default();
-                    self.block.rt.start_transfer(
-                        self.stream()?,
-                        direction,
-                        place.route,
-                        place.offset,
-                        local,
-                        len,
-                        done,
-                    )?;
+                    let (rt, local) = (&*self.block.rt, std::ptr::slice_from_raw_parts_mut(local, len));
+                    rt.rma.start_transfer(rt, self.stream()?, direction, place, local, done.get_or_insert_default())?;
                 }
             }
         }
@@ -159,11 +133,11 @@ impl<'a, T: Element> Part<'a, T> {
 
     /// Sends a put as a message, where that is quicker, and returns whether it did.
     #[inline(never)]
-    fn send_short(self, place: Place<'_>, bytes: &[u8]) -> Result<bool> {
+    fn send_short(self, place: Target<'_>, bytes: &[u8]) -> Result<bool> {
         let rt = &self.block.rt;
-        // A context of the program's must not wait for the puts of others, as the courier's quiet would make it.
-        let fits = rt.software_rma && self.context.is_none() && (1..=SHORT).contains(&bytes.len());
-        Ok(fits && rt.try_send_put(place.route.segment.pe, self.block.id(), place.offset, bytes)?)
+        // A context of the program's must not wait for the puts of others, as the quiet of such a put does.
+        let fits = rt.software_rma && self.context.is_none() && (1..=SHORT_PUT).contains(&bytes.len());
+        Ok(fits && rt.rma.try_send_put(self.block.id(), place, bytes)?)
     }
 
     /// Runs `start`, and returns only when the transfers that it started have let go of their local buffers.
@@ -204,7 +178,7 @@ impl<'a, T: Element> Part<'a, T> {
             }
         }
         let held = Held(self.block.clone(), done, Some(buffer));
-        Pending::spawn(rt, Duty::Work, async move {
+        Pending::spawn(rt, TaskKind::Work, async move {
             let mut held = held;
             let bits = held.0.rt.completed(&held.1).await?;
             started.map(|()| finish(held.2.take().expect("the buffer is taken once"), bits))
@@ -277,7 +251,7 @@ impl<'a, T: Element> Part<'a, T> {
     }
 
     #[inline(never)]
-    fn transfer_one(self, direction: Direction, place: Place<'_>, mut value: T) -> Result<T> {
+    fn transfer_one(self, direction: Direction, place: Target<'_>, mut value: T) -> Result<T> {
         let local = &raw mut value;
         // SAFETY: the caller checked one element, and `blocking` outlasts the transfer.
         self.blocking("put or get", |done| unsafe { self.start(direction, place, local, size_of::<T>(), done) })?;
@@ -315,7 +289,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// Its stream, if it is a part of `rt`.
     #[cfg(feature = "gpu")]
     pub(crate) fn stream_of(self, rt: &crate::runtime::Runtime) -> Result<&'a Stream> {
-        if self.block.rt.id != rt.id {
+        if !std::ptr::eq(&*self.block.rt, rt) {
             return Err(Error::InvalidArgument("the region belongs to another PE or an earlier job".into()));
         }
         self.stream()
@@ -359,7 +333,7 @@ impl<'a, T: Element> Part<'a, T> {
         let first = self.access(direction.flow(), index, span, count)?;
         self.blocking("a strided put or get", |done| {
             (0..count).try_for_each(|at| {
-                let place = Place { offset: first.offset + at * stride * size_of::<T>(), ..first };
+                let place = Target { offset: first.offset + at * stride * size_of::<T>(), ..first };
                 let element = local.cast::<T>().wrapping_add(at * local_stride);
                 // SAFETY: the element is inside both the checked span and the slice, and `blocking` outlasts the transfer.
                 unsafe { self.start(direction, place, element, size_of::<T>(), done) }

@@ -8,42 +8,42 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use super::life::Cause;
-use crate::progress::{Engine, panic_message};
+use crate::base::{Base, panic_message};
 
 /// The standard library's lock is one word, so the child can release it whoever else was waiting.
-static ENGINES: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
+static JOBS: Mutex<Vec<Weak<Base>>> = Mutex::new(Vec::new());
 
-type Engines = MutexGuard<'static, Vec<Weak<Engine>>>;
+type Jobs = MutexGuard<'static, Vec<Weak<Base>>>;
 
 thread_local! {
     /// The lock, while this thread forks.
-    static FORKING: Cell<Option<Engines>> = const { Cell::new(None) };
+    static FORKING: Cell<Option<Jobs>> = const { Cell::new(None) };
 }
 
-fn engines() -> Engines {
-    ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
+fn jobs() -> Jobs {
+    JOBS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Has `engine` end in any child that this process forks.
-pub(super) fn watch(engine: &Arc<Engine>) {
+/// Has `job` end in any child that this process forks.
+pub(super) fn watch(job: &Arc<Base>) {
     extern "C" fn before() {
-        let _ = FORKING.try_with(|forking| forking.set(Some(engines())));
+        let _ = FORKING.try_with(|forking| forking.set(Some(jobs())));
     }
     extern "C" fn in_parent() {
         let _ = FORKING.try_with(Cell::take);
     }
     extern "C" fn in_child() {
-        let Ok(Some(engines)) = FORKING.try_with(Cell::take) else { return };
-        engines.iter().filter_map(Weak::upgrade).for_each(|engine| engine.end_in_child());
-        crate::threads::forget_current();
+        let Ok(Some(jobs)) = FORKING.try_with(Cell::take) else { return };
+        jobs.iter().filter_map(Weak::upgrade).for_each(|job| job.end_in_child());
+        crate::base::forget_thread_caches();
     }
 
     static HANDLERS: Once = Once::new();
     // SAFETY: in the child, the handler only writes atomics and thread-local variables, and releases its own lock.
     HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
-    let mut engines = engines();
-    engines.retain(|engine| engine.strong_count() > 0);
-    engines.push(Arc::downgrade(engine));
+    let mut jobs = jobs();
+    jobs.retain(|job| job.strong_count() > 0);
+    jobs.push(Arc::downgrade(job));
 }
 
 /// Ends a child that has left the job's closure. What follows there is the parent's to do.

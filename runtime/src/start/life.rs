@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use lamellae_core::Transport;
@@ -13,11 +14,11 @@ use lamellae_core::Transport;
 use super::cores::Cores;
 use super::identity::build_identity;
 use super::{fork, record};
-use crate::heap::Shape;
-use crate::progress::{Cue, Duty, reactor};
-use crate::runtime::{OnFault, Runtime};
+use crate::base::{OnFault, Progress, TaskKind, Wakeup, progress_thread, reactor, thread_mark};
+use crate::memory::Shape;
+use crate::runtime::Runtime;
 use crate::settings::Settings;
-use crate::team::{Call, TeamState, Turn};
+use crate::team::{Call, Turn};
 use crate::{Error, LogLevel, Result, World};
 
 /// How a PE went wrong.
@@ -42,7 +43,102 @@ impl<E: From<Error>> From<Error> for Failure<E> {
     }
 }
 
-/// Runs `main` as one PE. If it fails, `report` hears of it before the peers do.
+/// One PE's runtime, from its start to its end, whether those are calls or surround a closure.
+pub(super) struct Life {
+    pub(super) world: World,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Life {
+    pub(super) fn new(transport: Arc<dyn Transport>, settings: Settings, on_fault: Option<OnFault>) -> Result<Self> {
+        transport.warning().inspect(|warning| settings.log.log(LogLevel::Warn, warning));
+        let rt = Runtime::new(transport.clone(), settings, on_fault).inspect_err(|_| transport.force_shutdown())?;
+        keep_freed_buffers();
+        fork::watch(&rt.base);
+        Ok(Self { world: World::new(rt), threads: Vec::new() })
+    }
+
+    /// Collective.
+    pub(super) fn set_up(&mut self) -> Result<()> {
+        let rt = &self.world.rt;
+        reactor::start()?;
+        self.threads = progress_thread::start(rt)?;
+        self.world.run("start-up", async |turn| set_up(turn).await)?;
+        let (pe, pes, backend) = (rt.me, rt.pes, rt.transport.name());
+        let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
+        tracing::info!(target: "lamellae::job", pe, pes, hosts, backend, spins, "the PE has started");
+        Ok(())
+    }
+
+    /// Ends the job in good order. Collective.
+    pub(super) fn leave(&mut self) -> Result<()> {
+        let (rt, pe) = (&self.world.rt, self.world.rt.me);
+        tracing::debug!(target: "lamellae::job", pe, "the program has returned");
+        wait_for_the_end(&self.world)?;
+        record::publish(&self.world)?;
+        if let leaked @ 1.. = rt.memory.region_bytes.load(Relaxed) {
+            let warning = format!("PE {pe} leaked {leaked} bytes: a region's handle was never dropped");
+            rt.settings.log.log(LogLevel::Warn, &warning);
+        }
+        log_heaps(rt);
+        rt.gpu.log_use();
+        if !rt.end(Error::Closed) {
+            return Err(rt.ending());
+        }
+        // Everything has finished, so no thread can be stuck in a handler.
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        rt.transport.shutdown()?;
+        tracing::info!(target: "lamellae::job", pe, "the PE has shut down");
+        Ok(())
+    }
+
+    /// Records that this PE has failed, and finds out whether another did first.
+    pub(super) fn judge<E>(&self, cause: Cause<E>) -> Failure<E> {
+        let rt = &self.world.rt;
+        // The call that failed may have heard of a peer's death before the runtime did.
+        let ending = rt.check().and_then(|()| Ok(rt.transport.poll()?));
+        // `fail` has recorded whatever ended the job.
+        if !rt.has_ended() {
+            let own = if let Cause::Panic(_) = cause { "the program panicked" } else { "an error was returned" };
+            rt.record_failure(&ending.as_ref().err().map_or(own.into(), Error::to_string));
+        }
+        Failure { cause, secondary: ending.is_err_and(|error| is_secondary(&error)) }
+    }
+
+    /// Runs `main` between the start and the end. If it fails, `report` hears of it before the peers do.
+    pub(super) fn run<T, E: From<Error>>(
+        mut self,
+        main: impl FnOnce(&World) -> Result<T, E>,
+        report: impl FnOnce(&Failure<E>),
+    ) -> Result<T, Failure<E>> {
+        let rt = self.world.rt.clone();
+        rt.rma.home_thread.store(thread_mark(), Relaxed);
+        let program = || {
+            self.set_up()?;
+            let value = reactor::for_program(|| main(&self.world))?;
+            if rt.is_forked() {
+                fork::exit_child::<E>(rt.me, None);
+            }
+            Ok(self.leave().map(|()| value)?)
+        };
+        let outcome =
+            catch_unwind(AssertUnwindSafe(program)).map_err(Cause::Panic).and_then(|it| it.map_err(Cause::Error));
+        let judge = |cause| if rt.is_forked() { fork::exit_child(rt.me, Some(&cause)) } else { self.judge(cause) };
+        outcome.map_err(judge).inspect_err(report)
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        if self.world.rt.is_forked() {
+            // Its memory and connections are the parent's.
+            return std::mem::forget(self.world.clone());
+        }
+        self.world.rt.dismantle();
+    }
+}
+
+/// Runs `main` as one PE. See [`Life::run`].
 pub(super) fn live<T, E: From<Error>>(
     transport: Arc<dyn Transport>,
     settings: Settings,
@@ -50,53 +146,7 @@ pub(super) fn live<T, E: From<Error>>(
     main: impl FnOnce(&World) -> Result<T, E>,
     report: impl FnOnce(&Failure<E>),
 ) -> Result<T, Failure<E>> {
-    transport.warning().inspect(|warning| settings.log.log(LogLevel::Warn, warning));
-    let rt = Runtime::new(transport.clone(), settings, on_fault).inspect_err(|_| transport.force_shutdown())?;
-    keep_freed_buffers();
-    fork::watch(&rt.engine);
-    let program = || {
-        reactor::start()?;
-        let threads = rt.start_threads()?;
-        rt.world().run("start-up", async |turn| set_up(turn).await)?;
-        let (pe, pes, backend) = (rt.me, rt.pes, rt.transport.name());
-        let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
-        tracing::info!(target: "lamellae::job", pe, pes, hosts, backend, spins, "the PE has started");
-        let value = reactor::for_program(|| main(rt.world()))?;
-        if rt.engine.is_forked() {
-            fork::exit_child::<E>(pe, None);
-        }
-        tracing::debug!(target: "lamellae::job", pe, "the program has returned");
-        leave(&rt)?;
-        record::publish(&rt)?;
-        log_heaps(&rt);
-        rt.gpu.log_use(&rt);
-        if !rt.engine.end(Error::Closed) {
-            return Err(rt.engine.ending().into());
-        }
-        // Everything has finished, so no thread can be stuck in a handler.
-        threads.into_iter().for_each(|thread| drop(thread.join()));
-        rt.transport.shutdown().map_err(Error::from)?;
-        tracing::info!(target: "lamellae::job", pe, "the PE has shut down");
-        Ok(value)
-    };
-    let outcome =
-        catch_unwind(AssertUnwindSafe(program)).map_err(Cause::Panic).and_then(|result| result.map_err(Cause::Error));
-    let outcome = outcome.map_err(|cause| {
-        if rt.engine.is_forked() {
-            fork::exit_child(rt.me, Some(&cause));
-        }
-        // The call that failed may have heard of a peer's death before the engine did.
-        let ending = rt.engine.check().and_then(|()| Ok(rt.transport.poll()?));
-        // `fail` has recorded whatever ended the engine.
-        if !rt.engine.has_ended() {
-            let own = if let Cause::Panic(_) = cause { "the program panicked" } else { "an error was returned" };
-            rt.record_failure(&ending.as_ref().err().map_or(own.into(), Error::to_string));
-        }
-        Failure { cause, secondary: ending.is_err_and(|error| is_secondary(&error)) }
-    });
-    let outcome = outcome.inspect_err(report);
-    rt.dismantle();
-    outcome
+    Life::new(transport, settings, on_fault)?.run(main, report)
 }
 
 /// glibc starts by giving free memory back to the kernel as soon as it has 128 KiB, so each large message would fault its
@@ -117,27 +167,31 @@ async fn set_up(turn: &mut Turn<'_>) -> Result<()> {
     record::open_trace(turn).await?;
     let cores = turn.exchange(Cores::mine(1 + rt.settings.workers)).await?;
     rt.may_spin.store(cores[rt.me].suffice(&cores), Relaxed);
-    turn.connect_native(Some(&rt.world_team)).await?;
+    turn.connect_native(Some(&rt.collectives.world)).await?;
     let smallest = Shape { len: 64, align: 64 };
-    turn.add_pool(call, rt.world_team.heap.growth(smallest)[0]).await?;
-    rt.one_sided.allocate_or_grow(&rt.transport, smallest).map(drop)
+    turn.add_pool(call, rt.collectives.world.heap.growth(smallest)[0]).await?;
+    rt.memory.one_sided.allocate_or_grow(&rt.transport, smallest).map(drop)
 }
 
 /// Waits until every PE has finished, and every message has been handled.
-fn leave(rt: &Runtime) -> Result<()> {
+fn wait_for_the_end(world: &World) -> Result<()> {
+    let rt = &world.rt;
     let (began, mut announced) = (rt.transport.now(), false);
     let mut finish = pin!(async {
-        let over = || Ok((rt.tasks.live(Duty::Collective) == 0).then_some(()));
-        rt.until(Cue::Event, || "at the end of its program, for collectives that it started".into(), over).await?;
-        Turn::begin(rt.world(), rt.world().enqueue()).await?.end_job().await
+        let over = || Ok((rt.tasks.live(TaskKind::Collective) == 0).then_some(()));
+        rt.until(
+            Wakeup::By(&rt.tasks.all_done),
+            || "at the end of its program, for collectives that it started".into(),
+            over,
+        )
+        .await?;
+        Turn::begin(world, world.state().enqueue()).await?.end_job().await
     });
     let finish = poll_fn(|cx| {
         // Peers that are slow to come may be waiting for this PE in a collective of another team. Tell them not to.
-        if !announced && rt.tasks.live(Duty::Work) == 0 && rt.transport.now() - began > Duration::from_millis(100) {
+        if !announced && rt.tasks.live(TaskKind::Work) == 0 && rt.transport.now() - began > Duration::from_millis(100) {
             announced = true;
-            let mut sent = Ok(());
-            rt.objects.for_each(|team: &TeamState| sent = sent.clone().and_then(|()| team.announce_leaving(rt)));
-            sent?;
+            rt.collectives.announce_leaving()?;
         }
         finish.as_mut().poll(cx)
     });
@@ -147,13 +201,7 @@ fn leave(rt: &Runtime) -> Result<()> {
 
 fn log_heaps(rt: &Runtime) {
     let (me, log) = (rt.me, rt.settings.log);
-    match rt.objects.region_bytes.load(Relaxed) {
-        0 => {}
-        leaked => {
-            log.log(LogLevel::Warn, &format!("PE {me} leaked {leaked} bytes: a region's handle was never dropped"))
-        }
-    }
-    for (name, heap) in [("symmetric", &rt.world_team.heap), ("one-sided", &rt.one_sided)] {
+    for (name, heap) in [("symmetric", &rt.collectives.world.heap), ("one-sided", &rt.memory.one_sided)] {
         let report = heap.report();
         if let extra @ 1.. = report.pools().len().saturating_sub(1) {
             let total: usize = report.pools().iter().map(|pool| pool.bytes()).sum();

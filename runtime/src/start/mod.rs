@@ -4,6 +4,7 @@ mod backend;
 mod builder;
 mod cores;
 mod fork;
+mod guard;
 #[cfg(all(feature = "shmem", any(feature = "libfabric", feature = "rofi", feature = "ucx")))]
 mod hybrid;
 mod identity;
@@ -17,9 +18,11 @@ use std::sync::Arc;
 
 pub use backend::provider_in_use;
 pub use builder::Builder;
+pub use guard::{WorldGuard, init};
 use lamellae_core::bootstrap::Threads;
 use lamellae_core::{Bootstrap, Transport};
 use life::{Cause, Failure, live};
+use process::Launched;
 
 use crate::settings::Settings;
 use crate::{Backend, Error, Result, World};
@@ -29,7 +32,30 @@ pub fn run<T, E: From<Error> + Display>(main: impl Fn(&World) -> Result<T, E> + 
     Builder::new().run(main)
 }
 
+/// Which PEs this process is.
+enum Start {
+    Launched(Launched),
+    /// One for each transport.
+    Threads(Vec<Arc<dyn Transport>>, Box<Settings>),
+}
+
 impl Builder {
+    /// A process that has to start the PEs does not return.
+    fn start(&self) -> Result<Start> {
+        if let Some(launched) = Launched::find()? {
+            return Ok(Start::Launched(launched));
+        }
+        let settings = Settings::read(&self.0)?;
+        crate::launch::raise_descriptor_limit(settings.pes.unwrap_or(1));
+        let transports = match (settings.pes.unwrap_or(1), settings.backend) {
+            (pes @ 1, None) | (pes, Some(Backend::Local)) => backend::open_local(pes, &settings)?,
+            (1, _) => vec![backend::open(&Threads::group(1)[0], &settings)?],
+            (pes, _) => return crate::launch::run_self(pes).and_then(|()| self.start()),
+        };
+        settings.warn_of_unknown_variables();
+        Ok(Start::Threads(transports, settings.into()))
+    }
+
     /// Runs `main` on every PE, and returns once it has returned on all of them and every message has been handled.
     ///
     /// | How the program was started | What happens |
@@ -37,27 +63,16 @@ impl Builder {
     /// | Plainly | This thread is the only PE. |
     /// | With [several PEs](Self::pes) | The process starts that many copies of itself, watches them, and exits with their status. Code before this call therefore runs in all of them and in the watcher, so call it early. |
     /// | With several PEs and [`Backend::Local`] | This thread is PE 0, and the others are threads. It returns PE 0's value. |
-    /// | By a launcher | This process is one PE. It can call this only once. |
+    /// | By a launcher | This process is one PE. Under our launchers it may run one job after another; under others, only one. |
     ///
     /// # Errors
     /// If `main` fails or panics on any PE, the job ends. Where the PEs are processes, one message names the PE and the
     /// cause, and they all exit without returning from here. Otherwise the error is returned, or the panic resumed.
     pub fn run<T, E: From<Error> + Display>(self, main: impl Fn(&World) -> Result<T, E> + Sync) -> Result<T, E> {
-        if let Some(launcher) = process::find_launcher()? {
-            return Ok(process::run(&launcher, &self.0, main));
+        match self.start()? {
+            Start::Launched(launched) => Ok(launched.run(&self.0, main)),
+            Start::Threads(transports, settings) => run_threads(transports, &settings, main),
         }
-        let settings = Settings::read(&self.0)?;
-        crate::launch::raise_descriptor_limit(settings.pes.unwrap_or(1));
-        let transports = match (settings.pes.unwrap_or(1), settings.backend) {
-            (pes @ 1, None) | (pes, Some(Backend::Local)) => backend::open_local(pes, &settings)?,
-            (1, _) => vec![backend::open(&Threads::group(1)[0], &settings)?],
-            (pes, _) => {
-                crate::launch::run_self(pes)?;
-                return self.run(main);
-            }
-        };
-        settings.warn_of_unknown_variables();
-        run_threads(transports, &settings, main)
     }
 
     /// Runs `main` as one PE of the job that `bootstrap` describes, such as an MPI communicator. Collective. The transport

@@ -3,19 +3,19 @@
 use std::cell::Cell;
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use lamellae_core::Bootstrap;
 use lamellae_core::bootstrap::{Launcher, Pmi};
+use parking_lot::Mutex;
 use rustix::process::{Signal, getppid, parent_process_death_signal, set_parent_process_death_signal};
 
 use super::backend;
-use super::life::{Cause, Failure, live};
-use crate::progress::{PANIC_SITE, in_handler, panic_message};
-use crate::runtime::OnFault;
+use super::life::{Cause, Failure, Life};
+use crate::base::{OnFault, PANIC_SITE, in_handler, panic_message};
 use crate::settings::{Overrides, Settings};
 use crate::{Error, Result, World};
 
@@ -24,11 +24,18 @@ thread_local! {
     static IN_JOB: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The launcher that started this process, if one did.
-pub(super) fn find_launcher() -> Result<Option<Arc<dyn Launcher>>> {
-    if let Some(pmi) = Pmi::from_env()? {
-        return Ok(Some(Arc::new(pmi)));
-    }
+/// The connection to our own launcher between two jobs, with the id of the process that it belongs to.
+static BETWEEN_JOBS: Mutex<Option<(u32, Arc<Pmi>)>> = Mutex::new(None);
+
+/// The launcher that started this process.
+pub(super) struct Launched {
+    launcher: Arc<dyn Launcher>,
+    /// The same, if it is ours, which lets a process join again.
+    ours: Option<Arc<Pmi>>,
+}
+
+/// The launcher, unless it speaks PMI-1.
+fn find_other_launcher() -> Result<Option<Arc<dyn Launcher>>> {
     #[cfg(feature = "pmix")]
     if let Some(pmix) = lamellae_core::bootstrap::Pmix::from_env()? {
         return Ok(Some(Arc::new(pmix)));
@@ -49,27 +56,55 @@ pub(super) fn find_launcher() -> Result<Option<Arc<dyn Launcher>>> {
     }
 }
 
-/// Runs `main` as the PE that `launcher` says. It returns only if the whole job succeeds.
-pub(super) fn run<T, E: From<Error> + Display>(
-    launcher: &Arc<dyn Launcher>,
-    overrides: &Overrides,
-    main: impl FnOnce(&World) -> Result<T, E>,
-) -> T {
-    let outcome = open(&**launcher, overrides).map_err(Failure::from).and_then(|(transport, settings)| {
-        quieten_panics();
-        IN_JOB.set(true);
-        if !is_ours(&**launcher) {
-            refuse_clean_exit(launcher.rank());
-        }
-        let shared = launcher.clone();
-        let on_fault: OnFault = Box::new(move |error| report(&*shared, &Failure::<Error>::from(error.clone())));
-        let value = live(transport, settings, Some(on_fault), main, |failure| report(&**launcher, failure))?;
-        IN_JOB.set(false);
+impl Launched {
+    pub(super) fn find() -> Result<Option<Self>> {
+        let earlier = BETWEEN_JOBS.lock().take().filter(|(process, _)| *process == std::process::id());
+        let Some(pmi) = earlier.map_or_else(Pmi::from_env, |(_, pmi)| pmi.rejoin().map(Some))?.map(Arc::new) else {
+            return Ok(find_other_launcher()?.map(|launcher| Self { launcher, ours: None }));
+        };
+        Ok(Some(Self { ours: is_ours(&*pmi).then(|| pmi.clone()), launcher: pmi }))
+    }
+
+    /// Opens the transport, or ends the job.
+    pub(super) fn join(&self, overrides: &Overrides) -> Life {
+        static HOOK: Once = Once::new();
+        let life = open(&*self.launcher, overrides).and_then(|(transport, settings)| {
+            HOOK.call_once(quieten_panics);
+            if self.ours.is_none() {
+                refuse_clean_exit(self.launcher.rank());
+            }
+            let launcher = self.launcher.clone();
+            let on_fault: OnFault = Box::new(move |error| report(&*launcher, &Failure::<Error>::from(error.clone())));
+            Life::new(transport, settings, Some(on_fault))
+        });
+        life.unwrap_or_else(|error| self.report(&Failure::<Error>::from(error)))
+    }
+
+    /// Tells the launcher that the job has ended in good order.
+    pub(super) fn leave(&self) -> Result<()> {
         NEEDED.store(0, Relaxed);
-        launcher.finalize().map_err(Error::from)?;
-        Ok(value)
-    });
-    outcome.unwrap_or_else(|failure| report(&**launcher, &failure))
+        self.launcher.finalize()?;
+        *BETWEEN_JOBS.lock() = self.ours.clone().map(|pmi| (std::process::id(), pmi));
+        Ok(())
+    }
+
+    /// Ends the job.
+    pub(super) fn report<E: Display>(&self, failure: &Failure<E>) -> ! {
+        report(&*self.launcher, failure)
+    }
+
+    /// Runs `main` as this PE. It returns only if the whole job succeeds.
+    pub(super) fn run<T, E: From<Error> + Display>(
+        &self,
+        overrides: &Overrides,
+        main: impl FnOnce(&World) -> Result<T, E>,
+    ) -> T {
+        let life = self.join(overrides);
+        IN_JOB.set(true);
+        let outcome = life.run(main, |failure| self.report(failure));
+        IN_JOB.set(false);
+        outcome.and_then(|value| Ok(self.leave().map(|()| value)?)).unwrap_or_else(|failure| self.report(&failure))
+    }
 }
 
 fn report<E: Display>(launcher: &dyn Bootstrap, Failure { cause, secondary }: &Failure<E>) -> ! {
@@ -127,6 +162,11 @@ fn refuse_clean_exit(pe: usize) {
         }
         on_exit(exiting, std::ptr::without_provenance_mut(pe));
     }
+}
+
+/// Reports `error`, and lets the process go on to its exit, which cannot be a success.
+pub(super) fn fail_at_exit(pe: usize, error: &Error) {
+    let _ = std::io::stderr().write_all(format!("lamellae: PE {pe} left the job early: {error}\n").as_bytes());
 }
 
 /// Asks the launcher to end the job, and waits to be ended with it.

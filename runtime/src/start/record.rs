@@ -2,11 +2,10 @@
 
 use std::io::Write;
 
-use crate::heap::{Heap, PoolReport};
+use crate::memory::{Heap, PoolReport};
 use crate::observe::{Recorder, Report, Share, TraceFile};
-use crate::runtime::Runtime;
 use crate::team::{Call, Turn};
-use crate::{Error, LogLevel, Result, codec};
+use crate::{Error, LogLevel, Result, World, codec};
 
 /// Has PE 0 create the file of `LAMELLAE_TRACE`, if that is set. If it cannot, every PE fails.
 pub(super) async fn open_trace(turn: &mut Turn<'_>) -> Result<()> {
@@ -24,16 +23,17 @@ pub(super) async fn open_trace(turn: &mut Turn<'_>) -> Result<()> {
 }
 
 /// Prints the statistics and writes the timeline, if the settings ask for them. Collective.
-pub(super) fn publish(rt: &Runtime) -> Result<()> {
+pub(super) fn publish(world: &World) -> Result<()> {
+    let rt = &world.rt;
     const NAME: &str = "the report";
     let is_wanted = rt.settings.stats || rt.settings.trace.is_some();
     let Some(recorder) = rt.observer.recorder().filter(|_| is_wanted) else { return Ok(()) };
     let pools = |heap: &Heap| heap.report().pools().iter().map(PoolReport::bytes).collect();
-    let heaps = [&*rt.world_team.heap, &rt.one_sided, &rt.staging.heap].map(pools);
-    let share = recorder.tally().map(|tally| Share::new(tally, &rt.threads.traffic(rt.pes), heaps));
+    let heaps = [&*rt.collectives.world.heap, &rt.memory.one_sided, &rt.memory.staging].map(pools);
+    let share = recorder.tally().map(|tally| Share::new(tally, &rt.traffic(), heaps));
     let (events, dropped) = recorder.take_timeline(None).unwrap_or_default();
     let mine = vec![codec::to_vec(&(share, dropped)), events.into_bytes()];
-    rt.world().run(NAME, async |turn| {
+    world.run(NAME, async |turn| {
         turn.agree(Call::new(NAME)).await?;
         if rt.me == 0 {
             collect(turn, recorder, mine).await?;

@@ -22,8 +22,7 @@ use lamellae_core::{Pe, Transport};
 
 use super::life::{self, Cause, live};
 use super::{Builder, backend};
-use crate::progress::panic_message;
-use crate::runtime::OnFault;
+use crate::base::{OnFault, panic_message};
 use crate::settings::{SETTINGS, Settings, pe_count};
 use crate::{Error, World};
 

@@ -6,11 +6,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
-use lamellae_core::{AllReduce, Collectives, Combine, Verdict};
+use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::race::race_call;
 use super::{Call, Members, Turn};
-use crate::progress::Cue;
+use crate::base::Wakeup;
+use crate::collectives::Native;
 use crate::{Error, Result};
 
 /// The most bytes that travel with the signature.
@@ -22,14 +23,6 @@ const POISON: u64 = 0;
 /// Merges data of which only one side is not zero.
 pub(super) fn or(mine: &mut [u8], other: &[u8]) {
     mine.iter_mut().zip(other).for_each(|(mine, other)| *mine |= other);
-}
-
-/// The transport's own collectives, if it has any.
-#[derive(Default)]
-pub(super) struct Native {
-    pub(super) collectives: Option<Box<dyn Collectives>>,
-    /// A verdict that the quick way has left for the collective's future to act on.
-    pub(super) unread: Option<Verdict>,
 }
 
 impl Native {
@@ -114,7 +107,7 @@ impl Turn<'_> {
             Poll::Ready(verdict) => Ok(Some(verdict)),
             Poll::Pending => self.check_leavers().map(|()| None),
         };
-        self.rt.until(Cue::Event, move || self.waiting_for(&missing()), step)
+        self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step)
     }
 
     /// Recursive doubling. If the group's size is not a power of two, its first members pair up beforehand. Partners put

@@ -4,15 +4,12 @@ mod blocks;
 mod call;
 mod collectives;
 mod data;
-mod levels;
-mod mail;
 mod meet;
 mod ops;
 pub(crate) mod pairwise;
 mod quick;
 mod race;
 mod relay;
-mod roll;
 mod split;
 mod turn;
 mod typed;
@@ -22,73 +19,23 @@ mod world;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use call::{Call, zero_sized};
 pub use data::{Data, DataMut, Element};
 pub(crate) use data::{Private, region_data};
-use lamellae_core::Transport;
-pub(crate) use levels::Levels;
-pub(crate) use mail::Mailbox;
 pub use ops::{And, Max, Min, Op, Or, Product, Sum, Xor};
-pub(crate) use roll::{RollCalls, list_pes};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub(crate) use turn::Turn;
 pub(crate) use typed::bytes;
 pub use world::{Traffic, World};
 
-use crate::heap::Heap;
+use crate::base::{Progress, in_handler};
+use crate::collectives::{Levels, TeamState};
+use crate::lifetimes::{Handle, Imports};
 use crate::members::Members;
-use crate::objects::{Handle, Imports};
-use crate::progress::{Claim, Control, in_handler};
 use crate::runtime::Runtime;
-use crate::settings::Settings;
 use crate::{Error, Result};
-
-/// One member's state of a team.
-pub(crate) struct TeamState {
-    /// Zero for the world.
-    id: u64,
-    pub(crate) levels: Levels,
-    /// How many collectives have been called, and how many have finished.
-    called: AtomicU64,
-    serving: AtomicU64,
-    race: race::Race,
-    /// The transport's own collectives among the members on this host. Only the holder of the turn uses them.
-    native: Claim<meet::Native>,
-    has_native: AtomicBool,
-    pub(crate) heap: Arc<Heap>,
-    /// Whether every member maps the memory of every other. It is known once the heap has a pool.
-    pub(crate) mapped: AtomicBool,
-}
-
-impl TeamState {
-    pub(crate) fn new(id: u64, members: Members, transport: &dyn Transport, settings: &Settings) -> Self {
-        let (levels, heap) = (Levels::new(members, transport.hosts()), Heap::new(settings.heap_size));
-        let (called, serving, race, native, has_native, mapped) = Default::default();
-        Self { id, levels, called, serving, race, native, has_native, heap, mapped }
-    }
-
-    /// Passes the turn on from the collective `number`.
-    #[inline]
-    fn finish(&self, rt: &Runtime, number: u64) {
-        self.serving.store(number + 1, Release);
-        if self.called.load(Relaxed) > number + 1 {
-            rt.engine.notify();
-        }
-    }
-
-    /// Tells the members, this one included, that this PE will take part in no more collectives.
-    pub(crate) fn announce_leaving(&self, rt: &Runtime) -> Result<()> {
-        let notice = [self.id, self.called.load(Relaxed)];
-        self.levels
-            .all
-            .pes
-            .iter()
-            .try_for_each(|&pe| rt.post.control(pe, Control::Leaving, bytemuck::bytes_of(&notice)))
-    }
-}
 
 /// An ordered group of PEs, numbered from 0. The [`World`] is one, and [splitting](Self::split) makes more.
 ///
@@ -113,7 +60,7 @@ pub struct Team {
 impl Team {
     #[inline]
     pub(crate) fn state(&self) -> &TeamState {
-        self.part.as_deref().unwrap_or(&self.rt.world_team)
+        self.part.as_deref().unwrap_or(&self.rt.collectives.world)
     }
 
     /// This PE's number in the team.
@@ -130,7 +77,8 @@ impl Team {
 
     /// The world that the team is part of.
     pub fn world(&self) -> &World {
-        self.rt.world()
+        // SAFETY: the team holds the runtime.
+        unsafe { World::of(&self.rt) }
     }
 
     /// The number in `other` of this team's PE `pe`, or `None` if it is not in both teams.
@@ -147,20 +95,14 @@ impl Team {
         found.ok_or_else(|| Error::InvalidPe { pe, size: self.num_pes() })
     }
 
-    /// Takes the next place in the order of the team's collectives. The caller must then take that [`Turn`].
-    #[inline]
-    pub(crate) fn enqueue(&self) -> u64 {
-        self.state().called.fetch_add(1, Relaxed)
-    }
-
-    /// The same for an `_async` form, which a handler may call.
+    /// Takes the next place in the sequence for an `_async` form, which a handler may call.
     pub(crate) fn enqueue_in_background(&self) -> Result<u64> {
-        if self.part.is_none() && in_handler() && self.rt.ams.quiescing.load(Relaxed) {
+        if self.part.is_none() && in_handler() && self.rt.messaging.quiescing.load(Relaxed) {
             let place =
                 "behind a `quiesce`, which waits for this handler; give handlers a team of their own, from `split`";
             return Err(Error::WouldDeadlock { call: "a collective of the world", place });
         }
-        Ok(self.enqueue())
+        Ok(self.state().enqueue())
     }
 
     /// Runs a collective and waits for it.
@@ -193,7 +135,7 @@ macro_rules! spawn_collective {
                     let mut $turn = $crate::team::Turn::begin(&team, number).await?;
                     if is_race { $turn.report_race().await } else { $body.await }
                 };
-                $team.note_waits(number, $crate::Pending::spawn(&$team.rt, $crate::progress::Duty::Collective, task))
+                $team.note_waits(number, $crate::Pending::spawn(&$team.rt, $crate::base::TaskKind::Collective, task))
             }
             Err(error) => $crate::Pending::finished(&team.rt, Err(error)),
         }
@@ -249,6 +191,7 @@ impl Serialize for Team {
 impl<'de> Deserialize<'de> for Team {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let part = Deserialize::deserialize(deserializer)?;
-        Imports::with_runtime(|rt| Self { rt: rt.share(), part }).map_err(de::Error::custom)
+        // SAFETY: a value is decoded only inside a call on the runtime.
+        Imports::with_base(|base| Self { rt: unsafe { World::of(base) }.rt.clone(), part }).map_err(de::Error::custom)
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
-use crate::progress::{Inside, Place};
+use crate::base::{Inside, Place};
 
 /// How a reduction combines two elements. A closure `Fn(T, T) -> T` is one; write it in one place, because two closures
 /// count as different operators.

@@ -15,7 +15,7 @@ use super::ops::fold;
 use super::typed::{all_reduce_call, barrier_call, bytes_mut, sync_call};
 use super::{DataMut, Op, Team};
 use crate::Result;
-use crate::progress::{Mode, RAN_HANDLERS, Unwinding};
+use crate::base::{Mode, Progress, RAN_HANDLERS, Service, Unwinding};
 
 impl Team {
     /// Takes a place in the team's order and tries `call`. Returns the place, unless the collective is done.
@@ -25,8 +25,8 @@ impl Team {
         let (rt, state) = (&*self.rt, self.state());
         let number = self.enqueue_blocking(name)?;
         rt.flush()?;
-        let is_plain = state.has_native.load(Relaxed) && rt.nothing_in_flight() && !rt.engine.has_ended();
-        let is_next = state.serving.load(Acquire) == number && rt.mail.leaver(state.id, number).is_none();
+        let is_plain = state.has_native.load(Relaxed) && rt.is_quiet() && !rt.has_ended();
+        let is_next = state.serving.load(Acquire) == number && rt.collectives.leaver(state.id, number).is_none();
         // A collective is recorded by its turn.
         let is_unobserved = rt.observer.recorder().is_none();
         let Some(mut call) = call.filter(|_| is_plain && is_next && is_unobserved) else { return Ok(Some(number)) };
@@ -44,7 +44,7 @@ impl Team {
         } else {
             true
         };
-        for _ in (0..rt.patience().glances()).filter(|_| passed) {
+        for _ in (0..rt.wait_policy().first_spins()).filter(|_| passed) {
             if poll.is_ready() {
                 break;
             }

@@ -7,22 +7,11 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-
-use parking_lot::Mutex;
 
 use super::{Call, Team, Turn};
-use crate::progress::{check_may_wait, in_handler, thread_mark};
+use crate::base::{check_may_wait, in_handler, thread_mark};
+use crate::collectives::Race;
 use crate::{Error, Pending, Result};
-
-#[derive(Default)]
-pub(super) struct Race {
-    /// One more than the number of the latest blocking collective.
-    blocked_until: AtomicU64,
-    /// The same for the latest `_async` one that the program has begun to wait for, with the mark of the thread that did.
-    awaited_until: Mutex<(u64, usize)>,
-    has_happened: AtomicBool,
-}
 
 impl Race {
     /// Whether another thread is waiting for an `_async` collective that is not over.
@@ -44,7 +33,7 @@ impl Team {
     #[track_caller]
     pub(super) fn enqueue_blocking(&self, call: &'static str) -> Result<u64> {
         check_may_wait(call)?;
-        let (state, number) = (self.state(), self.enqueue());
+        let (state, number) = (self.state(), self.state().enqueue());
         let (blocked_until, serving) =
             (state.race.blocked_until.swap(number + 1, Relaxed), state.serving.load(Acquire));
         let overlaps = blocked_until > serving || serving != number && state.race.is_awaited_elsewhere(serving);

@@ -62,18 +62,18 @@ impl Turn<'_> {
     async fn divide(&mut self, call: Call, colour: Option<usize>, key: i64) -> Result<Option<Team>> {
         let (rt, parent) = (self.rt, &self.levels.all);
         // A new team takes the id that its first member proposes.
-        let proposal = (rt.me as u64 + 1) << 40 | rt.teams_proposed.fetch_add(1, Relaxed);
+        let proposal = rt.collectives.propose_team_id();
         let mine = [colour.is_some().into(), colour.unwrap_or(0) as u64, key as u64, proposal];
         let wishes = self.all_gather_slice(call, &[mine]).await?;
         let mut ranks: Vec<_> =
             (0..parent.len()).filter(|&rank| colour.is_some() && wishes[rank][..2] == mine[..2]).collect();
         ranks.sort_by_key(|&rank| wishes[rank][2] as i64);
         let members = Members::new(ranks.iter().map(|&rank| parent.pes[rank]).collect(), rt.me);
-        let state = members.map(|members| TeamState::new(wishes[ranks[0]][3], members, &*rt.transport, &rt.settings));
+        let state = members.map(|members| TeamState::new(rt, &rt.memory, wishes[ranks[0]][3], members));
         self.connect_native(state.as_ref()).await?;
         let team = state.map(|state| {
-            let (id, members) = ([state.id, u64::MAX], state.levels.all.clone());
-            Team { rt: rt.share(), part: Some(rt.objects.add_for_team(id, &members, state)) }
+            let (id, members) = (TeamState::object_id(state.id), state.levels.all.clone());
+            Team { rt: rt.share(), part: Some(rt.lifetimes.add_for_team(id, &members, state)) }
         });
         self.agree(call).await.map(|()| team)
     }

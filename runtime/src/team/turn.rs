@@ -5,13 +5,12 @@ use std::sync::atomic::Ordering::Acquire;
 
 use lamellae_core::{Lane, Pe};
 
-use super::mail::{Header, Letter};
-use super::{Call, Levels, Team, TeamState, list_pes};
-use crate::objects::ObjectId;
-use crate::observe::Recorder;
-use crate::progress::{Control, Cue};
+use super::{Call, Team};
+use crate::base::{CONTROL_HEADER, ObjectId, Wakeup, list_pes};
+use crate::collectives::{EAGER, Header, Letter, Levels, RENDEZVOUS, TeamState};
+use crate::observe::{Flow, Recorder};
+use crate::rendezvous::{Account, Parcel};
 use crate::runtime::Runtime;
-use crate::staging::{Account, Parcel};
 use crate::{Error, Result};
 
 /// The longest fragment that crosses a network as a parcel, and how many bytes of them may be unread.
@@ -40,10 +39,9 @@ impl<'t> Turn<'t> {
     #[inline]
     pub(crate) async fn begin(team: &'t Team, number: u64) -> Result<Self> {
         let (rt, state) = (&*team.rt, team.state());
-        rt.engine.check()?;
+        rt.check()?;
         if state.serving.load(Acquire) != number {
-            let is_next = || Ok((state.serving.load(Acquire) == number).then_some(()));
-            rt.until(Cue::Event, || "for the team's earlier collectives".into(), is_next).await?;
+            Box::pin(state.until_next(rt, number)).await?;
         }
         Ok(Self {
             rt,
@@ -68,7 +66,7 @@ impl<'t> Turn<'t> {
     /// Fails if a member has finished its program instead of making this call.
     #[inline]
     pub(super) fn check_leavers(&self) -> Result<()> {
-        let Some(pe) = self.rt.mail.leaver(self.state.id, self.number) else { return Ok(()) };
+        let Some(pe) = self.rt.collectives.leaver(self.state.id, self.number) else { return Ok(()) };
         let first = format!("PE {} called {} on a team", self.rt.me, self.call);
         Err(Error::Mismatch { first, second: format!("PE {pe} of that team reached the end of its program") })
     }
@@ -76,7 +74,7 @@ impl<'t> Turn<'t> {
     /// For a stall report. `pes` are all that are missing only if the transport runs the collective for the whole team.
     pub(super) fn waiting_for(&self, pes: &[Pe]) -> String {
         if self.levels.spans_hosts() || !self.has_native() {
-            self.rt.plan_roll_call(self.state, self.number, self.call.to_string());
+            self.rt.collectives.plan_query(self.state, self.number, self.call.to_string());
         }
         format!("in {} for {}", self.call, list_pes(pes))
     }
@@ -91,13 +89,13 @@ impl<'t> Turn<'t> {
         let (rt, ordinal) = (self.rt, self.next_letter(pe, 0));
         let (len, mut offset) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
         let (mut rest, mut current) = (parts.iter().copied(), &[][..]);
-        rt.count_message(pe, len)?;
-        let room = rt.max_message - 1 - size_of::<Header>();
+        rt.count(Flow::Letter, pe, 1, len)?;
+        let room = rt.max_message - CONTROL_HEADER - size_of::<Header>();
         loop {
             let header: Header = [self.state.id, self.number, ordinal, len as u64, offset as u64];
             let is_long = len - offset > 2 * room && rt.is_far(pe);
             let parcel = if is_long { Box::pin(self.parcel_for(pe, len - offset)).await? } else { None };
-            let kind = [if parcel.is_some() { Control::Parcel } else { Control::Letter } as u8];
+            let kind = rt.collectives.channel.header(if parcel.is_some() { RENDEZVOUS } else { EAGER });
             let (size, notice) = ((len - offset).min(if parcel.is_some() { PARCEL } else { room }), &mut Vec::new());
             let (mut fragment, end) = (Vec::with_capacity(parts.len() + 3), offset + size);
             fragment.extend([&kind, bytemuck::bytes_of(&header)]);
@@ -116,12 +114,12 @@ impl<'t> Turn<'t> {
                         at.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
                         at.add(piece.len())
                     });
-                    *notice = rt.stage(parcel, size, Account::Letter);
+                    *notice = rt.rendezvous.stage(parcel, size, Account::Letter);
                 }
                 fragment.push(notice);
             }
-            let sent = || Ok(rt.post.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
-            rt.until(Cue::Look, || self.waiting_for(&[pe]), sent).await?;
+            let sent = || Ok(rt.sends.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
+            rt.until(Wakeup::Poll, || self.waiting_for(&[pe]), sent).await?;
             if offset == len {
                 return Ok(());
             }
@@ -130,16 +128,16 @@ impl<'t> Turn<'t> {
 
     /// Waits for room, and returns a parcel for the next fragment of `left` bytes. Without memory, messages have to do.
     async fn parcel_for(&self, pe: Pe, left: usize) -> Result<Option<Parcel>> {
-        let has_room = || Ok((self.rt.staging.unread(Account::Letter) < PARCEL_WINDOW).then_some(()));
-        self.rt.until(Cue::Event, || self.waiting_for(&[pe]), has_room).await?;
-        Ok(self.rt.new_parcel(left.min(PARCEL)).ok())
+        let has_room = || Ok((self.rt.rendezvous.unread(Account::Letter) < PARCEL_WINDOW).then_some(()));
+        self.rt.until(Wakeup::By(&self.rt.rendezvous.freed), || self.waiting_for(&[pe]), has_room).await?;
+        Ok(self.rt.rendezvous.new_parcel(left.min(PARCEL), false).ok())
     }
 
     /// Receives the next letter that `pe` sent in this collective.
     pub(super) async fn receive(&mut self, pe: Pe) -> Result<Letter> {
         let address = [self.state.id, self.number, self.next_letter(pe, 1)];
-        let arrived = || self.check_leavers().map(|()| self.rt.mail.collect(address, pe));
-        self.rt.until(Cue::Event, || self.waiting_for(&[pe]), arrived).await
+        let arrived = || self.check_leavers().map(|()| self.rt.collectives.take_message(address, pe));
+        self.rt.until(Wakeup::By(&self.state.news), || self.waiting_for(&[pe]), arrived).await
     }
 
     /// Sends blocks of any lengths as one letter.

@@ -8,6 +8,7 @@ use super::meet::{SMALL, or};
 use super::ops::fold;
 use super::vectors::Shares;
 use super::{Call, Data, DataMut, Element, Op, Turn};
+use crate::base::{Progress, Service};
 use crate::{Error, Max, Result};
 
 /// Runs `$body` on the elements of `$data` as the mutable slice `$slice`, through a copy if they cannot be lent.
@@ -69,8 +70,8 @@ pub(super) fn all_reduce_call<T: Element, O: Op<T>>(data: &[T]) -> Call {
 impl Turn<'_> {
     #[inline]
     pub(super) async fn barrier(&mut self) -> Result<()> {
-        if !self.rt.nothing_in_flight() {
-            Box::pin(self.rt.quiet_async(None)).await?;
+        if !self.rt.is_quiet() {
+            Box::pin(self.rt.quiet_all_async()).await?;
         }
         self.agree(barrier_call()).await
     }

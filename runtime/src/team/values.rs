@@ -1,9 +1,9 @@
 //! Collectives on serde values, which may hold handles.
 
 use super::{Call, Turn};
+use crate::base::{Inside, Place};
 use crate::codec::{self, take, take_slice};
-use crate::objects::{Exports, Imports, Recipients};
-use crate::progress::{Inside, Place};
+use crate::lifetimes::{Exports, Imports, Recipients};
 use crate::{Error, Min, Result, Wire};
 
 /// In place of a table's length: the value could not be encoded, and the reason follows.
@@ -12,14 +12,14 @@ const FAILED: u64 = u64::MAX;
 impl Turn<'_> {
     /// A table's length, the table, and the value. The PEs must have agreed to deliver it.
     fn pack<T: Wire>(&self, value: Option<T>, to: Recipients) -> Vec<u8> {
-        let (mut exports, mut bytes) = (Exports::new(&self.rt.objects, to), Vec::new());
+        let (mut exports, mut bytes) = (Exports::new(&self.rt.lifetimes, to), Vec::new());
         let encoded = value.ok_or_else(|| Error::Encode("the root gave no value".into())).and_then(|value| {
             let _encoding = exports.collect();
-            Imports::own(self.rt).lend(|| codec::encode_to_vec(&value, &mut bytes))
+            Imports::own(&self.rt.lifetimes).lend(|| codec::encode_to_vec(&value, &mut bytes))
         });
         match encoded {
             Ok(()) => {
-                let table = exports.commit(&self.rt.objects);
+                let table = exports.commit(&self.rt.lifetimes);
                 [&(table.len() as u64).to_le_bytes()[..], &table, &bytes].concat()
             }
             Err(Error::Encode(cause)) => [&FAILED.to_le_bytes(), cause.as_bytes()].concat(),
@@ -34,7 +34,7 @@ impl Turn<'_> {
             len => take_slice(&mut bytes, len as usize)?,
         };
         let _inside = Inside::new(Place::Collective);
-        Imports::new(self.rt, from, table)?.lend(|| codec::decode_whole(bytes))
+        Imports::new(&self.rt.lifetimes, from, table)?.lend(|| codec::decode_whole(bytes))
     }
 
     /// Unpacks every block, even after a failure, so that every handle is accounted for.

@@ -1,13 +1,18 @@
 //! The job as one PE sees it.
 
 use std::future::poll_fn;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::task::Poll;
 
 use lamellae_core::Collective;
 
 use super::spawn_collective;
-use crate::progress::{Duty, Filler, check_may_wait};
+use crate::base::{Base, Progress, TaskKind, check_may_wait};
+use crate::context::{fence, quiet_async};
+use crate::pending::Filler;
+use crate::runtime::Runtime;
 use crate::{Context, Pending, Result, Team};
 
 /// All the PEs of the job, and the calls that concern this PE as a whole.
@@ -16,6 +21,32 @@ use crate::{Context, Pending, Result, Team};
 /// other threads. It works until the closure given to [`run`](crate::run) has returned on every PE.
 #[derive(Clone, Debug)]
 pub struct World(pub(crate) Team);
+
+impl World {
+    /// Makes the world of a new runtime, and leaves a copy with it for handlers and decoders.
+    pub(crate) fn new(rt: Arc<Runtime>) -> Self {
+        // SAFETY: the pointer is from a live `Arc`. This second one is not counted, so that there is no cycle, and is
+        // never dropped.
+        let uncounted = Self(Team { rt: unsafe { Arc::from_raw(Arc::as_ptr(&rt)) }, part: None });
+        rt.handler_context.get_or_init(|| Box::new(ManuallyDrop::new(uncounted)));
+        Self(Team { rt, part: None })
+    }
+
+    /// # Safety
+    /// The runtime that has `base` must be alive, and outlive the use of the result.
+    #[inline]
+    pub(crate) unsafe fn of<'a>(base: &Base) -> &'a Self {
+        let context = base.handler_context.get().expect("a runtime has its world from the start");
+        // SAFETY: only `new` sets the context, to a `World` in a transparent wrapper; and the runtime keeps its base.
+        unsafe { &*std::ptr::from_ref(&**context).cast() }
+    }
+
+    /// Completes the other threads' operations, if the caller may be a task that has moved here from one of them.
+    #[inline]
+    fn quiet_other_threads(&self) -> Result<()> {
+        self.rt.rma.start_quiet_of_other_threads()?.map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))
+    }
+}
 
 impl Deref for World {
     type Target = Team;
@@ -42,23 +73,23 @@ impl World {
     /// Orders this thread's or task's puts and atomics: at each PE, those before the fence take effect before those after it.
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        self.rt.quiet_other_threads()?;
-        self.rt.fence(&self.rt.thread()?.stream)
+        self.quiet_other_threads()?;
+        fence(&self.rt, self.rt.rma.stream()?)
     }
 
     /// Waits until this thread's or task's puts and atomics are visible at their targets, and its gets have arrived.
     #[inline]
     pub fn quiet(&self) -> Result<()> {
-        self.rt.quiet_other_threads()?;
-        self.rt.quiet(Some(&self.rt.thread()?.stream))
+        self.quiet_other_threads()?;
+        self.rt.quiet(Some(self.rt.rma.stream()?))
     }
 
     /// Starts a [`quiet`](Self::quiet).
     #[track_caller]
     pub fn quiet_async(&self) -> Pending<()> {
         Pending::start(&self.rt, || {
-            let others = self.rt.start_quiet_of_other_threads()?;
-            let own = self.rt.quiet_pending(Some(&self.rt.thread()?.stream));
+            let others = self.rt.rma.start_quiet_of_other_threads()?;
+            let own = quiet_async(&self.rt, Some(self.rt.rma.stream()?));
             let Some((others, rt)) = others.map(|others| (others, self.rt.clone())) else { return Ok(own) };
             Ok(Pending::watch(&self.rt, async move { own.await.and(rt.completed(&others).await.map(drop)) }))
         })
@@ -71,17 +102,17 @@ impl World {
 
     /// Starts a [`quiet_all`](Self::quiet_all).
     pub fn quiet_all_async(&self) -> Pending<()> {
-        self.rt.quiet_pending(None)
+        quiet_async(&self.rt, None)
     }
 
     /// Sends this thread's buffered active messages now, instead of within a millisecond. It does not wait for them.
     pub fn flush(&self) -> Result<()> {
-        self.rt.engine.check().and_then(|()| self.rt.flush())
+        self.rt.check().and_then(|()| self.rt.flush())
     }
 
     /// A [`flush`](Self::flush) for every thread of this PE.
     pub fn flush_all(&self) -> Result<()> {
-        self.rt.engine.check().and_then(|()| self.rt.flush_all())
+        self.rt.check().and_then(|()| self.rt.messaging.flush_all())
     }
 
     /// The world's [`barrier`](Team::barrier), under OpenSHMEM's name: complete, then meet.
@@ -135,16 +166,16 @@ impl World {
     /// Runs `future` in the background, under the same rules as a handler. [`quiesce`](Self::quiesce) waits for it.
     #[track_caller]
     pub fn spawn<F: Future<Output: Send> + Send + 'static>(&self, future: F) -> Pending<F::Output> {
-        match self.rt.admit() {
-            Ok(_admission) => Pending::spawn_as(&self.rt, Duty::Work, Filler::Task, async { Ok(future.await) }),
+        match self.rt.messaging.admit() {
+            Ok(_admission) => Pending::spawn_as(&self.rt, TaskKind::Work, Filler::Task, async { Ok(future.await) }),
             Err(error) => Pending::finished(&self.rt, Err(error)),
         }
     }
 
     /// Sends what is buffered and handles some of what has arrived, without waiting. Returns whether there was anything.
-    /// The service thread does this anyway within milliseconds; a loop that computes can call it to answer sooner.
+    /// The progress thread does this anyway within milliseconds; a loop that computes can call it to answer sooner.
     pub fn poll(&self) -> Result<bool> {
-        self.rt.poll()
+        self.rt.poll_once()
     }
 }
 
@@ -172,7 +203,7 @@ impl World {
             operations: sum.operations + operations,
             bytes: sum.bytes + bytes,
         };
-        let flows = self.rt.threads.traffic(self.rt.pes);
+        let flows = self.rt.traffic();
         flows.into_iter().map(|flows| flows.into_iter().fold(Traffic::default(), add)).collect()
     }
 }

@@ -8,6 +8,7 @@ mod gpu;
 mod irregular;
 mod kernels;
 mod messages;
+mod pressure;
 mod soak;
 
 use std::time::Duration;
@@ -24,6 +25,7 @@ usage: bench [OPTION...] KERNEL...   run these kernels, or `all`
        bench [OPTION...] sweep       puts and messages of 8 bytes to 16 MiB
        bench startup | idle          the cost of a job that does nothing, or of a PE that waits
        bench soak SECONDS
+       bench pressure CASE SIZE      waiters, held, collectives, fan-out, recursion or busy
 options: --scale N   divide the round counts by N; use 20 over TCP
          --times N   multiply them by N, and report the peak memory, less the kernels' lists of indices
 kernels: {}
@@ -39,6 +41,9 @@ fn main() -> Result<()> {
     if arguments == ["startup"] && !launched {
         return costs::startup();
     }
+    if arguments == ["spin"] {
+        return pressure::spin();
+    }
     lamellae::run(|world| match arguments[..] {
         // Under a launcher, the whole job is the kernel, and whoever started it holds the clock.
         ["startup" | "startup-job"] => Ok(world.barrier()?),
@@ -46,6 +51,7 @@ fn main() -> Result<()> {
             let time = seconds.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
             soak::run(world, time.with_context(usage)?)
         }
+        ["pressure", name, size] => pressure::run(world, name, size.parse().with_context(usage)?),
         ["idle"] => costs::idle(world),
         _ => {
             let (mut names, mut scale, mut times) = (&arguments[..], None, None);

@@ -1,0 +1,94 @@
+//! The state through which the threads of one PE wake each other and count their work.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, fence};
+use std::sync::{Arc, OnceLock};
+use std::task::Wake;
+use std::thread::Thread;
+
+use lamellae_core::Transport;
+
+/// What the program's threads have done since the progress thread's last tick, as bits of [`Engine::activity`].
+pub(crate) const RAN_HANDLERS: u8 = 1;
+pub(super) const DROVE_TRANSPORT: u8 = 2;
+
+/// As a waker, it ends the sleep of every waiting thread.
+pub(crate) struct Engine {
+    transport: Arc<dyn Transport>,
+    /// Threads that have armed the transport or are asleep in it.
+    pub(super) sleepers: AtomicUsize,
+    /// Those of them that will run handlers when they wake, the progress thread apart.
+    pub(super) handler_sleepers: AtomicUsize,
+    /// Calls of the program's that have waited long enough to sleep.
+    pub(crate) blocked_calls: AtomicUsize,
+    pub(super) activity: AtomicU8,
+    /// The progress thread is in a sleep of more than one tick, and has to be woken if there is something to flush.
+    pub(super) is_parked: AtomicBool,
+    pub(super) progress_thread: OnceLock<Thread>,
+    /// Units of work that quiescence waits for: frames, reference messages, dropped handles and tasks. Each is counted
+    /// as created before whatever caused it is counted as finished.
+    pub(crate) created: AtomicU64,
+    pub(crate) finished: AtomicU64,
+}
+
+impl Engine {
+    pub(super) fn new(transport: Arc<dyn Transport>) -> Self {
+        let (sleepers, handler_sleepers, blocked_calls, activity, is_parked, progress_thread, created, finished) =
+            Default::default();
+        Self {
+            transport,
+            sleepers,
+            handler_sleepers,
+            blocked_calls,
+            activity,
+            is_parked,
+            progress_thread,
+            created,
+            finished,
+        }
+    }
+
+    /// Wakes the threads that are asleep, because something they may be waiting for has happened.
+    #[inline]
+    pub(crate) fn notify(&self) {
+        fence(SeqCst);
+        if self.sleepers.load(Relaxed) > 0 {
+            self.transport.wake();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn wake_progress_thread(&self) {
+        if self.is_parked.load(SeqCst) && self.is_parked.swap(false, SeqCst) {
+            self.progress_thread.get().inspect(|thread| thread.unpark());
+            self.notify();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn note(&self, activity: u8) {
+        if self.activity.load(Relaxed) & activity == 0 {
+            self.activity.fetch_or(activity, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn begin_work(&self) {
+        self.created.fetch_add(1, SeqCst);
+    }
+
+    #[inline]
+    pub(crate) fn finish_work(&self) {
+        self.finished.fetch_add(1, SeqCst);
+    }
+}
+
+impl Wake for Engine {
+    fn wake(self: Arc<Self>) {
+        self.notify();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.notify();
+    }
+}

@@ -1,0 +1,137 @@
+//! A value for each thread that uses a runtime.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use parking_lot::RwLock;
+
+use super::Base;
+use crate::{Error, Result};
+
+/// The id of the [`PerThread`] of one type that this thread used last, and its value there.
+pub(crate) type Cache = Cell<(u64, *const ())>;
+
+/// A type that has a [`Cache`]. A thread-local variable cannot be generic, so [`per_thread`] declares each.
+pub(crate) trait Cached: Send + Sync {
+    fn with_cache<R>(visit: impl FnOnce(&Cache) -> R) -> R;
+}
+
+macro_rules! per_thread {
+    ($name:ty) => {
+        impl $crate::base::Cached for $name {
+            #[inline(always)]
+            fn with_cache<R>(visit: impl FnOnce(&$crate::base::Cache) -> R) -> R {
+                thread_local!(static CACHE: $crate::base::Cache = const { std::cell::Cell::new((0, std::ptr::null())) });
+                CACHE.with(visit)
+            }
+        }
+    };
+}
+pub(crate) use per_thread;
+
+/// One thread's value. Any thread may use it; it is merely fastest when one does.
+#[repr(C, align(128))]
+pub(crate) struct Slot<T> {
+    value: T,
+    /// Whether a live thread has it. The next new thread takes over one that is free.
+    in_use: Arc<AtomicBool>,
+}
+
+impl<T> Deref for Slot<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+/// The values of all threads. None is freed before this is.
+pub(crate) struct PerThread<T> {
+    /// Unique in the process, and not zero.
+    id: u64,
+    slots: RwLock<Vec<Arc<Slot<T>>>>,
+}
+
+/// A thread's hold on a slot, which ends with the thread.
+struct Lease {
+    id: u64,
+    value: *const (),
+    in_use: Arc<AtomicBool>,
+    clear_cache: fn(),
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        (self.clear_cache)();
+        self.in_use.store(false, Release);
+    }
+}
+
+thread_local! {
+    static LEASES: RefCell<Vec<Lease>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Makes this thread look its values up again.
+pub(crate) fn forget_thread_caches() {
+    let _ = LEASES.try_with(|leases| leases.try_borrow().map(|all| all.iter().for_each(|lease| (lease.clear_cache)())));
+}
+
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+impl<T> Default for PerThread<T> {
+    fn default() -> Self {
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), slots: RwLock::default() }
+    }
+}
+
+impl<T: Cached> PerThread<T> {
+    /// The calling thread's value. If none is free, `make` gets the index of a new one.
+    #[inline(always)]
+    pub(crate) fn get(&self, base: &Base, make: impl Fn(usize) -> Result<T>) -> Result<&T> {
+        let (id, value) = T::with_cache(Cell::get);
+        let value = if id == self.id { value } else { self.find(base, make)? };
+        // SAFETY: no other `PerThread` ever has this id, so the value is a `T` that `self` keeps for its whole life.
+        Ok(unsafe { &*value.cast() })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find(&self, base: &Base, make: impl Fn(usize) -> Result<T>) -> Result<*const ()> {
+        if base.is_forked() {
+            return Err(Error::Forked);
+        }
+        let find = |leases: &RefCell<Vec<Lease>>| {
+            // A `PerThread` that is gone has dropped its share of the flag.
+            leases.borrow_mut().retain(|lease| Arc::strong_count(&lease.in_use) > 1);
+            let known = leases.borrow().iter().find(|lease| lease.id == self.id).map(|lease| lease.value);
+            let value =
+                known.map_or_else(|| self.lease(&make).map(|new| leases.borrow_mut().push_mut(new).value), Ok)?;
+            T::with_cache(|cache| cache.set((self.id, value)));
+            Ok(value)
+        };
+        // A thread that is exiting borrows a free value for one call.
+        LEASES.try_with(find).unwrap_or_else(|_| Ok(self.lease(&make)?.value))
+    }
+
+    fn lease(&self, make: impl Fn(usize) -> Result<T>) -> Result<Lease> {
+        let mut slots = self.slots.write();
+        let index = slots.len();
+        let slot = match slots.iter().find(|slot| !slot.in_use.swap(true, Acquire)) {
+            Some(slot) => slot,
+            None => slots.push_mut(Arc::new(Slot { value: make(index)?, in_use: Arc::new(true.into()) })),
+        };
+        let clear_cache = || T::with_cache(|cache| cache.set((0, std::ptr::null())));
+        Ok(Lease { id: self.id, value: (&raw const slot.value).cast(), in_use: slot.in_use.clone(), clear_cache })
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Slot<T>>> {
+        self.slots.read().clone()
+    }
+
+    pub(crate) fn at(&self, index: usize) -> Arc<Slot<T>> {
+        self.slots.read()[index].clone()
+    }
+}

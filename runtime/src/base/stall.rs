@@ -1,0 +1,279 @@
+//! Reports of waits that last too long.
+//!
+//! Nothing is recorded about a wait that goes well. When one is overdue, it is polled once more with a note left for this
+//! thread, and the innermost future that is pending takes the note and [describes](Base::describe_stall) itself. A
+//! blocking call times itself as it sleeps. A future on an executor has a [`Stopwatch`], which a periodic scan wakes.
+
+use std::any::type_name;
+use std::cell::Cell;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use lamellae_core::Pe;
+use parking_lot::Mutex;
+
+use super::{Base, LONG_SLEEP, Tickets};
+use crate::LogLevel;
+
+/// Where a call was made. Give a public function `#[track_caller]`, and that is in the program.
+pub(crate) type Site = &'static Location<'static>;
+
+/// Whether `site` would mean something to the program's author.
+pub(crate) fn is_in_program(site: Site) -> bool {
+    !site.file().starts_with(file!().trim_end_matches("base/stall.rs"))
+}
+
+/// The most reports that a PE makes within one stall time.
+const REPORTS: usize = 16;
+
+/// A wait that is to be reported.
+#[derive(Clone, Copy)]
+pub(super) struct Overdue {
+    pub(super) waited: Duration,
+    pub(super) site: Site,
+}
+
+thread_local! {
+    static OVERDUE: Cell<Option<Overdue>> = const { Cell::new(None) };
+}
+
+type Name = fn() -> &'static str;
+
+#[derive(Default)]
+pub(crate) struct Stalls {
+    /// In nanoseconds.
+    next_scan: AtomicU64,
+    /// The type of the message whose handlers are running, or null. A scan sets the lowest bit, and the next run clears it.
+    handler: AtomicPtr<Name>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    awaiters: Tickets<Awaiter>,
+    handler: Timer,
+    /// The latest reports, so that a thousand tasks that wait for one thing make one.
+    reported: Vec<(Duration, String)>,
+}
+
+struct Awaiter {
+    waker: Waker,
+    timer: Timer,
+    overdue: Option<Duration>,
+}
+
+/// Goes off once, a limit after it is first read.
+#[derive(Default)]
+pub(super) struct Timer {
+    began: Option<Duration>,
+    rung: bool,
+}
+
+impl Timer {
+    /// How long it has been, if it goes off now.
+    pub(super) fn read(&mut self, now: Duration, limit: Option<Duration>) -> Option<Duration> {
+        let waited = now.saturating_sub(*self.began.get_or_insert(now));
+        (waited >= limit? && !std::mem::replace(&mut self.rung, true)).then_some(waited)
+    }
+}
+
+impl Stalls {
+    /// Runs `handlers`, which are those of messages of type `A`.
+    #[inline(always)]
+    pub(crate) fn handling<A, R>(&self, handlers: impl FnOnce() -> R) -> R {
+        self.handler.store(std::ptr::from_ref(const { &(type_name::<A> as Name) }).cast_mut(), Relaxed);
+        let result = handlers();
+        self.handler.store(std::ptr::null_mut(), Relaxed);
+        result
+    }
+
+    /// Wakes every future that has a running stopwatch, so that it finds that the job has ended.
+    pub(crate) fn wake_all(&self) {
+        let awaiters = self.state.lock().awaiters.drain();
+        awaiters.into_iter().for_each(|awaiter| awaiter.waker.wake());
+    }
+}
+
+/// Times a future that an executor polls, and sees to it that it is woken when the job ends.
+pub(crate) struct Stopwatch {
+    pub(crate) site: Site,
+    running: Option<(Arc<Stalls>, u64)>,
+}
+
+impl Stopwatch {
+    #[inline]
+    pub(crate) fn new(site: Site) -> Self {
+        Self { site, running: None }
+    }
+
+    /// Calls `poll`, which polls the future. A thread in the wait loop keeps its own time.
+    pub(crate) fn poll<T>(
+        &mut self,
+        rt: &Base,
+        cx: &mut Context<'_>,
+        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<T> {
+        let waker = cx.waker();
+        if rt.is_own(waker) {
+            return poll(cx);
+        }
+        let result = match self.check(waker) {
+            // The outermost of several futures that are overdue together has the program's call site.
+            Some(waited) if OVERDUE.get().is_none() => {
+                let overdue = Overdue { waited, site: self.site };
+                rt.poll_overdue(overdue, &|| "for an operation to complete".into(), || poll(cx))
+            }
+            _ => poll(cx),
+        };
+        if result.is_ready() {
+            self.stop();
+        } else if self.running.is_none() {
+            let awaiter = Awaiter { waker: waker.clone(), timer: Timer::default(), overdue: None };
+            self.running = Some((rt.stalls.clone(), rt.stalls.state.lock().awaiters.issue(awaiter)));
+            if rt.has_ended() {
+                waker.wake_by_ref();
+            }
+        }
+        result
+    }
+
+    fn check(&self, waker: &Waker) -> Option<Duration> {
+        let (stalls, ticket) = self.running.as_ref()?;
+        let mut state = stalls.state.lock();
+        let awaiter = state.awaiters.get_mut(*ticket)?;
+        if awaiter.waker.will_wake(waker) {
+            return awaiter.overdue.take();
+        }
+        // A waker's code may drop a future, and so another stopwatch, which takes the lock.
+        drop(state);
+        let (mut waker, mut state) = (waker.clone(), stalls.state.lock());
+        let overdue = state.awaiters.get_mut(*ticket).and_then(|awaiter| {
+            std::mem::swap(&mut awaiter.waker, &mut waker);
+            awaiter.overdue.take()
+        });
+        drop(state);
+        overdue
+    }
+
+    #[inline]
+    fn stop(&mut self) {
+        if let Some((stalls, ticket)) = self.running.take() {
+            let awaiter = stalls.state.lock().awaiters.redeem(ticket);
+            drop(awaiter);
+        }
+    }
+}
+
+impl Drop for Stopwatch {
+    #[inline]
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// For a future that is pending: leaves the report to the task that it waits for.
+#[inline]
+pub(crate) fn defer_stall() {
+    OVERDUE.set(None);
+}
+
+/// Some world numbers, for a report.
+pub(crate) fn list_pes(pes: &[Pe]) -> String {
+    const NAMED: usize = 16;
+    match pes.len().saturating_sub(NAMED) {
+        0 => format!("PEs {pes:?}"),
+        more => format!("PEs {:?} and {more} more", &pes[..NAMED]),
+    }
+}
+
+impl Base {
+    /// For a future that is pending: says what it waits for, if its wait is overdue.
+    #[inline]
+    pub(crate) fn describe_stall(&self, describe: &dyn Fn() -> String) {
+        if let Some(overdue) = OVERDUE.get() {
+            OVERDUE.set(None);
+            self.report_overdue(overdue, &describe());
+        }
+    }
+
+    /// Polls a future that is `overdue`. If it does not describe itself, `describe` does.
+    pub(super) fn poll_overdue<T>(
+        &self,
+        overdue: Overdue,
+        describe: &dyn Fn() -> String,
+        poll: impl FnOnce() -> Poll<T>,
+    ) -> Poll<T> {
+        /// The future may panic.
+        struct Restore(Option<Overdue>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                OVERDUE.set(self.0);
+            }
+        }
+
+        let _restore = Restore(OVERDUE.replace(Some(overdue)));
+        let result = poll();
+        if result.is_pending() {
+            self.describe_stall(describe);
+        }
+        result
+    }
+
+    #[cold]
+    fn report_overdue(&self, Overdue { waited, site }: Overdue, what: &str) {
+        let site = if is_in_program(site) { format!(" (at {site})") } else { String::new() };
+        self.report_stall(&format!("has waited {:.1} s ", waited.as_secs_f64()), format!("{what}{site}"));
+    }
+
+    /// Warns that this PE did `how_long` and `what`, unless it has said `what` lately, or much else.
+    pub(crate) fn report_stall(&self, how_long: &str, what: String) {
+        let (now, limit) = (self.transport.now(), self.settings.stall.unwrap_or_default());
+        let (message, mut state) = (format!("PE {} {how_long}{what}", self.me), self.stalls.state.lock());
+        state.reported.retain(|(time, _)| now.saturating_sub(*time) < limit);
+        if state.reported.len() < REPORTS && state.reported.iter().all(|(_, said)| *said != what) {
+            state.reported.push((now, what));
+            drop(state);
+            self.settings.log.log(LogLevel::Warn, &message);
+        }
+    }
+
+    /// Looks for overdue futures and handlers, if it is time to. The progress thread and every sleeper call this.
+    pub(super) fn scan_for_stalls(&self, now: Duration) {
+        let (stalls, limit, nanos) = (&*self.stalls, self.settings.stall, now.as_nanos() as u64);
+        let next = |due| (due <= nanos).then_some(nanos + LONG_SLEEP.as_nanos() as u64);
+        if limit.is_none() || stalls.next_scan.try_update(Relaxed, Relaxed, next).is_err() {
+            return;
+        }
+        let (mut state, mut wakers, mut next) = (stalls.state.lock(), Vec::new(), nanos);
+        for awaiter in state.awaiters.values_mut() {
+            // However many there are, scanning them takes about 1% of the time.
+            next += 1000;
+            if let Some(waited) = awaiter.timer.read(now, limit) {
+                awaiter.overdue = Some(waited);
+                // The next poll puts a waker back.
+                wakers.push(std::mem::replace(&mut awaiter.waker, Waker::noop().clone()));
+            }
+        }
+        stalls.next_scan.fetch_max(next, Relaxed);
+        let handler = stalls.handler.fetch_or(1, Relaxed);
+        if handler.addr() & 1 == 0 {
+            state.handler = Timer::default();
+        }
+        // SAFETY: without the mark, it is null or a reference to a constant.
+        let name = unsafe { handler.map_addr(|address| address & !1).as_ref() };
+        let stuck = name.and_then(|name| Some((name(), state.handler.read(now, limit)?)));
+        drop(state);
+        wakers.into_iter().for_each(Waker::wake);
+        if let Some((name, spent)) = stuck {
+            let advice = "if that needs a lock, no thread may hold the lock across a call that waits";
+            self.report_stall(
+                &format!("has spent {:.1} s ", spent.as_secs_f64()),
+                format!("in the handler of `{name}`; {advice}"),
+            );
+        }
+    }
+}

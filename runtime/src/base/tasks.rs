@@ -1,0 +1,187 @@
+//! The executor for handlers that have suspended, and for operations that run in the background.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::{Poll, Waker};
+
+use async_task::Runnable;
+use crossbeam_queue::SegQueue;
+use lamellae_core::Pe;
+use parking_lot::Mutex;
+
+use super::{Engine, Event, Inside, Place, reactor};
+use crate::{Error, Result};
+
+/// Who waits for a task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TaskKind {
+    /// `quiesce` does.
+    Work,
+    /// Only the end of the job does. It is for collectives, which other PEs may join after their own `quiesce`.
+    Collective,
+}
+
+pub(crate) struct Tasks {
+    engine: Arc<Engine>,
+    ready: SegQueue<Runnable>,
+    /// Futures that wait for something that wakes nobody, and how many they are.
+    pollers: Mutex<Vec<Waker>>,
+    poller_count: AtomicUsize,
+    /// How many passes have left them alone.
+    skipped: AtomicUsize,
+    live: [AtomicUsize; 2],
+    /// Signalled when the last task of a kind ends.
+    pub(crate) all_done: Event,
+}
+
+impl Tasks {
+    pub(crate) fn new(engine: Arc<Engine>) -> Arc<Self> {
+        let (ready, pollers, poller_count, skipped, live, all_done) = Default::default();
+        Arc::new(Self { engine, ready, pollers, poller_count, skipped, live, all_done })
+    }
+
+    /// Runs `future`, which must not panic, to its end.
+    pub(crate) fn spawn(self: &Arc<Self>, kind: TaskKind, future: impl Future<Output = ()> + Send + 'static) {
+        let work = kind == TaskKind::Work;
+        self.live[kind as usize].fetch_add(1, SeqCst);
+        if work {
+            self.engine.begin_work();
+        }
+        let (tasks, queue) = (self.clone(), self.clone());
+        let counted = async move {
+            future.await;
+            if work {
+                tasks.engine.finish_work();
+            }
+            if tasks.live[kind as usize].fetch_sub(1, SeqCst) == 1 {
+                tasks.all_done.signal();
+            }
+            tasks.engine.notify();
+        };
+        let (runnable, task) = async_task::spawn(counted, move |runnable| {
+            queue.ready.push(runnable);
+            queue.engine.notify();
+        });
+        task.detach();
+        runnable.schedule();
+    }
+
+    #[inline]
+    pub(crate) fn live(&self, kind: TaskKind) -> usize {
+        self.live[kind as usize].load(SeqCst)
+    }
+
+    /// How many tasks could run now.
+    #[inline]
+    pub(crate) fn ready(&self) -> usize {
+        if self.ready.is_empty() { 0 } else { self.ready.len() }
+    }
+
+    #[inline]
+    pub(super) fn has_any_to_run(&self) -> bool {
+        !self.ready.is_empty() || self.has_pollers()
+    }
+
+    /// One pass's share of the tasks. Returns whether it ran any that had been woken. While the PE `is_busy`, pollers get
+    /// one poll a pass between them, on average.
+    pub(super) fn run_some(&self, is_busy: bool) -> bool {
+        let (worked, pollers) = (self.run(self.ready().min(64)), self.poller_count.load(Relaxed));
+        if pollers > 0 && (!(is_busy || worked) || self.skipped.fetch_add(1, Relaxed) + 1 >= pollers) {
+            // Polling is not work: if it finds something, a task finishes or a message follows.
+            self.run_pollers();
+        }
+        worked
+    }
+
+    /// Runs up to `count` tasks, and returns whether it ran any.
+    fn run(&self, count: usize) -> bool {
+        let _inside = Inside::new(Place::Handler);
+        let may_miss_wakes = count > 0 && reactor::holds_back_wakers();
+        let run = |task: Runnable| {
+            let waker = may_miss_wakes.then(|| task.waker());
+            task.run();
+            waker.inspect(|waker| self.poll_again(waker));
+        };
+        reactor::for_handlers(|| std::iter::from_fn(|| self.ready.pop()).take(count).map(run).count() > 0)
+    }
+
+    pub(crate) fn poll_again(&self, waker: &Waker) {
+        let mut pollers = self.pollers.lock();
+        if !pollers.iter().rev().take(8).any(|known| known.will_wake(waker)) {
+            pollers.push(waker.clone());
+        }
+        self.poller_count.store(pollers.len(), Relaxed);
+        drop(pollers);
+        self.engine.wake_progress_thread();
+    }
+
+    #[inline]
+    pub(crate) fn has_pollers(&self) -> bool {
+        self.poller_count.load(Relaxed) > 0
+    }
+
+    pub(crate) fn run_pollers(&self) {
+        self.wake_pollers();
+        self.run(self.ready());
+    }
+
+    pub(crate) fn wake_pollers(&self) {
+        let mut pollers = self.pollers.lock();
+        self.poller_count.store(0, Relaxed);
+        self.skipped.store(0, Relaxed);
+        let wakers = std::mem::take(&mut *pollers);
+        drop(pollers);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    /// Drops the tasks that are ready or polling, when the job is over.
+    pub(crate) fn abandon(&self) {
+        self.wake_pollers();
+        while self.ready.pop().is_some() {}
+    }
+}
+
+/// Awaits `future`, and turns a panic in it into the panic's message.
+pub(crate) async fn catching<T>(future: impl Future<Output = T>) -> Result<T, String> {
+    let mut future = pin!(Some(future));
+    std::future::poll_fn(|cx| {
+        let step = || {
+            let output = future.as_mut().as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx));
+            output.map(|output| {
+                future.set(None);
+                Ok(output)
+            })
+        };
+        catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Poll::Ready(Err(take_message(panic))))
+    })
+    .await
+}
+
+/// Awaits a task of `pe`, and turns a panic in it into an error.
+pub(crate) async fn catching_task<T>(pe: Pe, task: impl Future<Output = Result<T>>) -> Result<T> {
+    catching(task).await.unwrap_or_else(|message| Err(Error::Panicked { pe, what: "a task".into(), message }))
+}
+
+thread_local! {
+    /// Where this thread last panicked, if the panic hook left it to the runtime to say so.
+    pub(crate) static PANIC_SITE: Cell<Option<String>> = const { Cell::new(None) };
+}
+
+pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+    let text = text.unwrap_or("(no message)");
+    PANIC_SITE.take().map_or_else(|| text.into(), |site| format!("{text} (at {site})"))
+}
+
+/// The message of a panic that ends here. Dropping its payload may panic again, and so on for ever.
+#[cold]
+pub(crate) fn take_message(panic: Box<dyn Any + Send>) -> String {
+    let message = panic_message(&*panic);
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
+    message
+}

@@ -1,0 +1,320 @@
+//! The one loop in which every call waits. It is generic over what it drives, so a service can wait without knowing the
+//! others.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::panic::Location;
+use std::pin::pin;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, fence};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use lamellae_core::{Completion, Lane, Pe};
+
+use super::backoff::Backoff;
+use super::engine::DROVE_TRANSPORT;
+use super::stall::{Overdue, Site, Timer};
+use super::{Base, Mode, RAN_HANDLERS, Service, Stream, Wakeup, check_may_wait, may_wait};
+use crate::error::{Thin, ThinResult};
+use crate::observe::Kind;
+use crate::{Result, codec};
+
+/// The longest sleep when what is awaited wakes nobody.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
+
+/// The longest sleep otherwise.
+pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
+
+thread_local! {
+    /// Set by a pending condition that has [`Wakeup::Poll`].
+    pub(super) static MUST_POLL: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Ends the job, for the reason that it holds, if a panic unwinds past it.
+pub(crate) struct Unwinding<'a>(pub(crate) &'a Base, pub(crate) &'static str);
+
+impl Unwinding<'_> {
+    #[inline(always)]
+    pub(crate) fn disarm(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        self.0.abandon(self.1.into());
+    }
+}
+
+/// All of a PE's services as one, whose `receive` takes a channel's number for `kind`.
+pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
+    /// Ships this thread's frames.
+    fn flush(&self) -> Result<()>;
+
+    /// Ships the frames that have lain in any thread's outbox for a tick, and returns whether none is left.
+    fn flush_stale(&self) -> ThinResult<bool>;
+
+    /// Runs the handlers of one frame, if one has arrived and this PE can take it.
+    fn receive_frame(&self) -> ThinResult<bool>;
+
+    /// Whether a frame that arrived now would be taken at once.
+    fn takes_frames(&self) -> bool;
+
+    /// One pass over everything that can make progress. Any error ends the job, because it belongs to no call.
+    #[inline]
+    fn pass(&self, mode: Mode) -> ThinResult<bool> {
+        self.check()?;
+        conclude(self, try_pass(self, mode))
+    }
+
+    /// One pass by a thread that is waiting. When there is nothing else to do, it sends what its handlers have buffered.
+    #[inline]
+    fn progress(&self, mode: Mode) -> ThinResult<bool> {
+        let worked = self.pass(mode)?;
+        if !worked && mode == Mode::Handlers {
+            self.flush()?;
+        }
+        Ok(worked)
+    }
+
+    /// A few passes by a thread that is busy sending, which leave its half-full frames alone.
+    fn poll_in_passing(&self) -> Result<()> {
+        self.engine.note(RAN_HANDLERS);
+        for _ in 0..4 {
+            if !self.pass(Mode::Handlers)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// One pass, with handlers if they may run here.
+    fn poll_once(&self) -> Result<bool> {
+        if !may_wait() {
+            return Ok(self.pass(Mode::Transport)?);
+        }
+        self.engine.note(RAN_HANDLERS);
+        self.flush()?;
+        Ok(self.progress(Mode::Handlers)?)
+    }
+
+    /// Blocks on `future`, running handlers meanwhile.
+    #[inline]
+    #[track_caller]
+    fn wait<T>(&self, call: &'static str, future: impl Future<Output = Result<T>>) -> Result<T> {
+        self.wait_at(call, Location::caller(), future)
+    }
+
+    /// The same, for a call that was made at `site`.
+    #[inline]
+    fn wait_at<T>(&self, call: &'static str, site: Site, future: impl Future<Output = Result<T>>) -> Result<T> {
+        check_may_wait(call)?;
+        self.flush()?;
+        block_at(self, Mode::Handlers, Some((call, site)), future)
+    }
+
+    /// Blocks on `future` without flushing first. A wait without a `call` to blame is never reported as a stall.
+    #[inline]
+    #[track_caller]
+    fn block<T>(&self, mode: Mode, call: Option<&'static str>, future: impl Future<Output = Result<T>>) -> Result<T> {
+        block_at(self, mode, call.zip(Some(Location::caller())), future)
+    }
+
+    /// Blocks on a `future` that needs only the transport. Any error ends the job.
+    fn drive<T>(&self, call: &'static str, future: impl Future<Output = Result<T>>) -> Result<T> {
+        // A foreign waker or log subscriber can panic in here, and the caller's buffers go with the unwinding.
+        let unwinding = Unwinding(self, "it panicked while a transfer was in flight");
+        let result = self.block(Mode::Transport, Some(call), future);
+        unwinding.disarm();
+        result.map_err(|error| self.fail(error))
+    }
+
+    /// Blocks until `done` is ready, without running handlers. After an error the transport holds no buffer.
+    fn settle(&self, call: &'static str, done: &Completion) -> Result<u64> {
+        self.drive(call, poll_fn(|_| done.status().map_err(Into::into)))
+    }
+
+    /// Drives the transport until `attempt` finds room for an operation on `pe`.
+    fn submit(&self, pe: Pe, mut attempt: impl FnMut() -> Result<bool>) -> Result<()> {
+        let accepted = || Ok(attempt()?.then_some(()));
+        self.drive("put", self.until(Wakeup::Poll, || format!("for room to reach PE {pe}"), accepted))
+    }
+
+    /// Starts to complete `stream`, or every stream. `None` means that everything is complete already.
+    #[inline]
+    fn begin_quiet(&self, stream: Option<&Stream>) -> Result<Option<Completion>> {
+        fence(SeqCst);
+        self.check()?;
+        if self.is_quiet() {
+            return Ok(None);
+        }
+        let done = Completion::new();
+        self.start_quiet(stream, &done).map(|()| Some(done)).map_err(|error| self.explain(error))
+    }
+
+    /// Completes `stream`, or every stream.
+    #[inline]
+    fn quiet(&self, stream: Option<&Stream>) -> Result<()> {
+        self.begin_quiet(stream)?.map_or(Ok(()), |done| self.settle("quiet", &done).map(drop))
+    }
+
+    /// Completes every stream.
+    async fn quiet_all_async(&self) -> Result<()> {
+        let Some(done) = self.begin_quiet(None)? else { return Ok(()) };
+        self.completed(&done).await.map(drop)
+    }
+}
+
+#[inline]
+fn try_pass(rt: &impl Progress, mode: Mode) -> ThinResult<bool> {
+    let mut worked = rt.transport.poll()?;
+    if rt.sends.backlog() > 0 {
+        worked |= rt.sends.drain()?;
+    }
+    // Control messages come after the services, so that the caller sees what one did before a service follows it up.
+    worked |= rt.poll(rt, mode)?;
+    for _ in 0..64 {
+        let mut routed = Ok(());
+        let mut route = |from, mut message: &[u8]| {
+            routed =
+                codec::take(&mut message).and_then(|channel| rt.receive(from, channel, message).map_err(Thin::from));
+        };
+        if !rt.sends.context.try_receive(Lane::Control, &mut route)? {
+            break;
+        }
+        worked = routed.map(|()| true)?;
+    }
+    if mode == Mode::Handlers && rt.tasks.has_any_to_run() {
+        // A task catches its own panics, but not those of the destructors that run when it ends.
+        worked |= rt.guard("a task", || rt.tasks.run_some(worked))?;
+    }
+    Ok(worked)
+}
+
+/// Ends the job after a pass that failed, and wakes the sleepers after one that did work.
+#[inline(always)]
+fn conclude(base: &Base, outcome: ThinResult<bool>) -> ThinResult<bool> {
+    let worked = outcome.map_err(|error| base.fail(error.into()))?;
+    if worked {
+        base.engine.notify();
+    }
+    Ok(worked)
+}
+
+/// The wait loop.
+#[inline]
+fn block_at<T, P: Progress>(
+    rt: &P,
+    mode: Mode,
+    call: Option<(&'static str, Site)>,
+    future: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let _span = call.and_then(|(call, _)| rt.observer.span(Kind::Wait, call, None, 0));
+    let (mut future, mut cx) = (pin!(future), Context::from_waker(&rt.waker));
+    let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy()), 0u8);
+    let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false };
+    loop {
+        // This wait may be inside the poll of another.
+        let (outer, polled) = (MUST_POLL.replace(false), future.as_mut().poll(&mut cx));
+        let must_poll = MUST_POLL.replace(outer);
+        if let Poll::Ready(result) = polled {
+            return result.map_err(|error| rt.explain(error));
+        }
+        rt.engine.note(if mode == Mode::Handlers { RAN_HANDLERS } else { DROVE_TRANSPORT });
+        let mut worked = rt.progress(mode)?;
+        while !worked && !must_poll && backoff.spin() {
+            // With every PE mapped, only the look for a frame is worth repeating quickly.
+            let is_brief = mode == Mode::Handlers && rt.all_mapped();
+            worked = if is_brief { conclude(rt, rt.receive_frame())? } else { rt.pass(mode)? };
+        }
+        if worked {
+            backoff.reset();
+        }
+        // A wait that others keep from sleeping looks at the clock now and then too.
+        rounds = (rounds + 1) % 64;
+        let is_idle = !worked && !backoff.stay_awake();
+        if is_idle || rounds == 0 {
+            let mut result = None;
+            slow.step(is_idle, &mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
+            if let Some(result) = result {
+                return result.map_err(|error| rt.explain(error));
+            }
+        }
+    }
+}
+
+/// Counts the thread in a counter while it lives.
+struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    fn new(counter: &'a AtomicUsize) -> Self {
+        counter.fetch_add(1, SeqCst);
+        Self(counter)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Arms the transport, calls `look` for how long to sleep, and sleeps unless there is work.
+pub(super) fn sleep(rt: &impl Progress, mode: Mode, look: impl FnOnce() -> Option<Duration>) {
+    let (_asleep, handlers) = (Counted::new(&rt.engine.sleepers), mode == Mode::Handlers);
+    let takes_frames = handlers && rt.takes_frames();
+    let lanes: &[_] = if takes_frames { &[Lane::Control, Lane::Bulk] } else { &[Lane::Control] };
+    let Some(ticket) = rt.transport.arm(lanes) else { return Backoff::give_way() };
+    let Some(timeout) = look().map(|timeout| timeout.min(rt.longest_sleep(mode))) else { return };
+    if !(rt.has_ended() || timeout.is_zero() || handlers && rt.tasks.ready() > 0) {
+        let must_poll = rt.sends.backlog() > 0 || handlers && (rt.tasks.has_pollers() || !takes_frames);
+        rt.transport.sleep(ticket, if must_poll { timeout.min(TICK) } else { timeout });
+    }
+}
+
+/// The part of a wait that reports stalls and sleeps.
+struct SlowPath<'a, P: Progress> {
+    rt: &'a P,
+    mode: Mode,
+    call: Option<(&'a str, Site)>,
+    timer: Timer,
+    has_slept: bool,
+}
+
+impl<P: Progress> SlowPath<'_, P> {
+    #[cold]
+    fn step(&mut self, is_idle: bool, poll: &mut dyn FnMut() -> Poll<()>) {
+        let (rt, now) = (self.rt, self.rt.transport.now());
+        rt.scan_for_stalls(now);
+        let is_ready = self.timer.read(now, rt.settings.stall).zip(self.call).is_some_and(|(waited, (call, site))| {
+            rt.poll_overdue(Overdue { waited, site }, &|| format!("in `{call}`"), &mut *poll).is_ready()
+        });
+        if is_ready || !is_idle {
+            return;
+        }
+        if !std::mem::replace(&mut self.has_slept, true) {
+            rt.engine.blocked_calls.fetch_add(self.call.is_some().into(), Relaxed);
+        }
+        let mut _counted = None;
+        sleep(rt, self.mode, || {
+            MUST_POLL.set(false);
+            poll().is_pending().then(|| {
+                _counted = (self.mode == Mode::Handlers).then(|| Counted::new(&rt.engine.handler_sleepers));
+                if MUST_POLL.get() { TICK } else { LONG_SLEEP }
+            })
+        });
+    }
+}
+
+impl<P: Progress> Drop for SlowPath<'_, P> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_slept {
+            self.rt.engine.blocked_calls.fetch_sub(self.call.is_some().into(), Relaxed);
+            // It may have parked because this thread was there to run handlers.
+            self.rt.engine.wake_progress_thread();
+        }
+    }
+}

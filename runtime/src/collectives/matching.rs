@@ -1,0 +1,106 @@
+//! The messages that collectives are made of, which travel in fragments: on the control lane, or as parcels.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use lamellae_core::{Combine, Pe};
+use parking_lot::Mutex;
+
+use crate::{Error, Result};
+
+/// The team, the number of the collective, and how many letters its sender had sent this PE in that collective.
+pub(crate) type Address = [u64; 3];
+
+/// A fragment starts with the address, the letter's length and the fragment's offset.
+pub(crate) type Header = [u64; 5];
+
+/// One message of a collective. Only bytes that have really arrived take memory.
+#[derive(Default)]
+pub(crate) struct Letter {
+    /// With their offsets, in that order.
+    fragments: VecDeque<(u64, Vec<u8>)>,
+    /// How much of the first fragment has been read.
+    read: usize,
+    /// Unread bytes that have arrived.
+    len: usize,
+    whole: bool,
+}
+
+impl Letter {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Passes the next `len` bytes to `sink`, piece by piece.
+    fn consume(&mut self, mut len: usize, mut sink: impl FnMut(&[u8])) -> Result<()> {
+        self.len =
+            self.len.checked_sub(len).ok_or_else(|| Error::Decode("a collective's message is cut short".into()))?;
+        while let Some((_, first)) = self.fragments.front().filter(|_| len > 0) {
+            let piece = len.min(first.len() - self.read);
+            sink(&first[self.read..][..piece]);
+            (self.read, len) = (self.read + piece, len - piece);
+            if self.read == first.len() {
+                self.fragments.pop_front();
+                self.read = 0;
+            }
+        }
+        Ok(())
+    }
+
+    /// Combines the next elements into `target`. Only one that lies across two fragments is copied first.
+    pub(crate) fn fold_into(&mut self, mut target: &mut [u8], element: usize, combine: Combine<'_>) -> Result<()> {
+        while !target.is_empty() {
+            let ready = self.fragments.front().map_or(0, |(_, first)| first.len() - self.read).min(target.len());
+            let piece = target.split_off_mut(..element.max(ready - ready % element)).expect("whole elements are left");
+            match ready < element {
+                true => combine(piece, &self.read(element)?),
+                false => self.consume(piece.len(), |other| combine(piece, other))?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn read_into(&mut self, mut target: &mut [u8]) -> Result<()> {
+        self.consume(target.len(), |piece| {
+            target.split_off_mut(..piece.len()).expect("the pieces add up to the target").copy_from_slice(piece);
+        })
+    }
+
+    pub(crate) fn read(&mut self, len: usize) -> Result<Vec<u8>> {
+        if let Some((_, whole)) = self.fragments.pop_front_if(|(_, first)| self.read == 0 && first.len() == len) {
+            self.len -= len;
+            return Ok(whole);
+        }
+        let mut bytes = Vec::with_capacity(len.min(self.len));
+        self.consume(len, |piece| bytes.extend_from_slice(piece))?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn read_u64(&mut self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        self.read_into(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+    }
+}
+
+/// The letters that have arrived, or are arriving, and have not been matched.
+#[derive(Default)]
+pub(super) struct UnexpectedQueue(Mutex<BTreeMap<(Address, Pe), Letter>>);
+
+impl UnexpectedQueue {
+    /// Returns whether the letter is now whole.
+    pub(super) fn add_fragment(&self, from: Pe, header: Header, body: Vec<u8>) -> Result<bool> {
+        let ([team, number, ordinal, len, offset], mut letters) = (header, self.0.lock());
+        let letter = letters.entry(([team, number, ordinal], from)).or_default();
+        letter.len += body.len();
+        letter.whole = letter.len as u64 == len;
+        let place = letter.fragments.binary_search_by_key(&offset, |fragment| fragment.0).err();
+        let place = place.filter(|_| letter.len as u64 <= len);
+        let place = place.ok_or_else(|| Error::Decode("the fragments of a collective's message overlap".into()))?;
+        letter.fragments.insert(place, (offset, body));
+        Ok(letter.whole)
+    }
+
+    pub(super) fn take(&self, address: Address, from: Pe) -> Option<Letter> {
+        let mut letters = self.0.lock();
+        letters.get(&(address, from))?.whole.then(|| letters.remove(&(address, from)))?
+    }
+}

@@ -1,0 +1,150 @@
+//! What collectives keep between calls: each team's sequence, and the messages that wait to be matched. The algorithms are
+//! in `team`.
+
+mod arrival_query;
+mod levels;
+mod matching;
+mod team_state;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use lamellae_core::Pe;
+pub(crate) use levels::Levels;
+pub(crate) use matching::{Address, Header, Letter};
+use parking_lot::Mutex;
+pub(crate) use team_state::{Native, Race, TeamState};
+
+use crate::base::{Base, Channel, Mode, Progress, Service, unknown_kind};
+use crate::codec::take;
+use crate::error::ThinResult;
+use crate::lifetimes::Lifetimes;
+use crate::members::Members;
+use crate::memory::Memory;
+use crate::rendezvous::Rendezvous;
+use crate::{Error, Result};
+
+/// A fragment's [`Header`], and then its bytes.
+pub(crate) const EAGER: u8 = 0;
+/// A fragment's [`Header`], and then a ready-to-send.
+pub(crate) const RENDEZVOUS: u8 = 1;
+/// A team's id, and how many of its collectives the sender made before its program ended.
+const LEAVING: u8 = 2;
+/// An arrival query, or its answer.
+const QUERY: u8 = 3;
+
+pub(crate) struct Collectives {
+    base: Arc<Base>,
+    pub(crate) channel: Channel,
+    rendezvous: Arc<Rendezvous>,
+    /// It has the state of every team but the world.
+    lifetimes: Arc<Lifetimes>,
+    pub(crate) world: TeamState,
+    teams_proposed: AtomicU64,
+    unexpected: matching::UnexpectedQueue,
+    /// For each team that a member has finished with: how many collectives that member made, and who it is.
+    leavers: Mutex<BTreeMap<u64, (u64, Pe)>>,
+    has_leavers: AtomicBool,
+    queries: arrival_query::Queries,
+}
+
+impl Collectives {
+    pub(crate) fn new(
+        base: &Arc<Base>,
+        channel: Channel,
+        memory: &Memory,
+        rendezvous: &Arc<Rendezvous>,
+        lifetimes: &Arc<Lifetimes>,
+    ) -> Result<Self> {
+        let everyone = Members::new((0..base.pes).collect(), base.me);
+        let world = TeamState::new(base, memory, 0, everyone.ok_or(Error::InvalidPe { pe: base.me, size: base.pes })?);
+        let (teams_proposed, unexpected, leavers, has_leavers, queries) = Default::default();
+        let (base, rendezvous, lifetimes) = (base.clone(), rendezvous.clone(), lifetimes.clone());
+        Ok(Self {
+            base,
+            channel,
+            rendezvous,
+            lifetimes,
+            world,
+            teams_proposed,
+            unexpected,
+            leavers,
+            has_leavers,
+            queries,
+        })
+    }
+
+    /// An id for a new team, which no other PE proposes.
+    pub(crate) fn propose_team_id(&self) -> u64 {
+        (self.base.me as u64 + 1) << 40 | self.teams_proposed.fetch_add(1, Relaxed)
+    }
+
+    /// `None` if this PE does not have the team.
+    fn with_team<R>(&self, id: u64, visit: impl FnOnce(&TeamState) -> R) -> Option<R> {
+        if id == 0 { Some(visit(&self.world)) } else { self.lifetimes.with(TeamState::object_id(id), visit) }
+    }
+
+    fn add_fragment(&self, from: Pe, header: Header, body: Vec<u8>) -> Result<()> {
+        if self.unexpected.add_fragment(from, header, body)? {
+            self.with_team(header[0], |team| team.news.signal());
+        }
+        Ok(())
+    }
+
+    /// Takes a message, if all of it has arrived.
+    pub(crate) fn take_message(&self, address: Address, from: Pe) -> Option<Letter> {
+        self.unexpected.take(address, from)
+    }
+
+    /// Tells the members of every team but the world, this one included, that this PE will make no more collectives.
+    pub(crate) fn announce_leaving(&self) -> Result<()> {
+        self.lifetimes.try_for_each(|team: &TeamState| {
+            let notice = [team.id, team.called.load(Relaxed)];
+            let send = |&pe| self.channel.send(&self.base, pe, LEAVING, bytemuck::bytes_of(&notice));
+            team.levels.all.pes.iter().try_for_each(send)
+        })
+    }
+
+    /// A member that has finished its program without making this collective of this team.
+    #[inline]
+    pub(crate) fn leaver(&self, team: u64, number: u64) -> Option<Pe> {
+        let first = self.has_leavers.load(Acquire).then(|| self.leavers.lock().get(&team).copied())??;
+        (first.0 <= number).then_some(first.1)
+    }
+}
+
+impl Service for Collectives {
+    fn receive(&self, from: Pe, kind: u8, mut body: &[u8]) -> Result<()> {
+        match kind {
+            EAGER => self.add_fragment(from, take(&mut body)?, body.to_vec()),
+            RENDEZVOUS => self.rendezvous.receive_ready_to_send(from, Some(take(&mut body)?), body).map(drop),
+            LEAVING => {
+                let [team, made] = take::<[u64; 2]>(&mut body)?;
+                self.leavers
+                    .lock()
+                    .entry(team)
+                    .and_modify(|first| *first = (*first).min((made, from)))
+                    .or_insert((made, from));
+                self.has_leavers.store(true, Release);
+                self.with_team(team, |team| team.news.signal());
+                Ok(())
+            }
+            QUERY => self.receive_query(from, body),
+            _ => Err(unknown_kind(kind)),
+        }
+    }
+
+    #[inline]
+    fn poll(&self, _: &impl Progress, _: Mode) -> ThinResult<bool> {
+        if self.queries.is_active() {
+            self.advance_queries()?;
+        }
+        let mut worked = false;
+        while let Some((from, header, bytes)) = self.rendezvous.take_fragment()? {
+            worked = self.add_fragment(from, header, bytes).map(|()| true)?;
+        }
+        Ok(worked)
+    }
+}

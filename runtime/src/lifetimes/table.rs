@@ -1,0 +1,201 @@
+//! How handles travel.
+//!
+//! A frame of messages carries one table of the objects that it mentions, and a handle is encoded as an index into that
+//! table. Exports are counted per table, when the frame leaves, and imports when it arrives. So a handle in a hot loop
+//! costs only a clone, and no failed, skipped or repeated encoding or decoding can upset a count.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use lamellae_core::Pe;
+
+use super::{Lease, Lifetimes};
+use crate::base::{Base, ENCODING};
+use crate::codec::{self, take, take_slice};
+use crate::error::ThinResult;
+use crate::members::Members;
+use crate::{Result, Wire};
+
+thread_local! {
+    static DECODING: Cell<*const Imports<'static>> = const { Cell::new(std::ptr::null()) };
+}
+
+/// The PEs that will each decode a frame once.
+pub(crate) enum Recipients {
+    One(Pe),
+    All(Arc<Members>),
+}
+
+impl Recipients {
+    fn pes(&self) -> &[Pe] {
+        match self {
+            Self::One(pe) => std::slice::from_ref(pe),
+            Self::All(members) => &members.pes,
+        }
+    }
+}
+
+/// The table of a frame that is being written.
+pub(crate) struct Exports {
+    /// Tells this runtime's objects from those of another in the same process.
+    home: usize,
+    to: Recipients,
+    leases: Vec<Arc<Lease>>,
+}
+
+/// While this lives, handles that this thread serializes go into a table.
+pub(crate) struct Encoding<'a>(*mut (), PhantomData<&'a mut Exports>);
+
+impl Drop for Encoding<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        ENCODING.set(self.0);
+    }
+}
+
+impl Exports {
+    pub(crate) fn new(objects: &Lifetimes, to: Recipients) -> Self {
+        Self { home: Arc::as_ptr(&objects.chores).addr(), to, leases: Vec::new() }
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.leases.is_empty()
+    }
+
+    /// The guard must be dropped, not forgotten.
+    #[inline]
+    pub(crate) fn collect(&mut self) -> Encoding<'_> {
+        Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
+    }
+
+    /// About how many bytes `value` would take in a message.
+    #[inline]
+    pub(crate) fn measure<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
+        let mut unsent = Self::new(lifetimes, Recipients::One(lifetimes.base.me));
+        let _encoding = unsent.collect();
+        codec::size(value)
+    }
+
+    /// Counts the exports, empties the table, and returns its bytes, which must reach every recipient.
+    pub(crate) fn commit(&mut self, objects: &Lifetimes) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for lease in self.leases.drain(..) {
+            objects.export(&lease, self.to.pes().len() as u64);
+            let descriptor = lease.object.descriptor.lock();
+            bytes.extend(
+                [bytemuck::bytes_of(&lease.object.id), &(descriptor.len() as u32).to_le_bytes(), &descriptor].concat(),
+            );
+        }
+        bytes
+    }
+
+    #[cold]
+    fn add(&mut self, lease: &Arc<Lease>) -> Result<usize, String> {
+        if Arc::as_ptr(&lease.chores).addr() != self.home {
+            return Err("the handle belongs to another PE or an earlier job".into());
+        }
+        if let Some(members) = &lease.object.members
+            && let Some(stranger) = self.to.pes().iter().find(|&&pe| members.rank_of(pe).is_none())
+        {
+            return Err(format!("the handle was made by a team that world PE {stranger} is not in"));
+        }
+        self.leases.push(lease.clone());
+        Ok(self.leases.len() - 1)
+    }
+}
+
+/// The index of `lease` in the table that this thread is writing.
+#[inline]
+pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
+    // SAFETY: a non-null pointer is to a table that a live `Encoding` on this thread borrows exclusively.
+    let Some(exports) = (unsafe { ENCODING.get().cast::<Exports>().as_mut() }) else {
+        return Err("a Lamellae handle can be serialized only as part of an active message or a collective".into());
+    };
+    let recent = exports.leases.iter().enumerate().rev().take(8).find(|(_, known)| Arc::ptr_eq(known, lease));
+    let index = match recent {
+        Some((index, _)) => index,
+        None => exports.add(lease)?,
+    };
+    Ok(index as u32)
+}
+
+/// The table of a frame that has arrived. It holds each object until the frame has been dealt with.
+pub(crate) struct Imports<'a> {
+    base: &'a Base,
+    leases: Vec<Arc<Lease>>,
+    /// It stands for the table that this thread is writing, instead of holding any objects.
+    is_own: bool,
+}
+
+impl<'a> Imports<'a> {
+    /// For a sender that decodes a copy of what it is encoding.
+    pub(crate) fn own(lifetimes: &'a Lifetimes) -> Self {
+        Self { base: &lifetimes.base, leases: Vec::new(), is_own: true }
+    }
+
+    #[inline]
+    pub(crate) fn new(lifetimes: &'a Lifetimes, from: Pe, mut table: &[u8]) -> ThinResult<Self> {
+        let mut leases = Vec::new();
+        while !table.is_empty() {
+            let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
+            leases.push(lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?);
+        }
+        Ok(Self { base: &lifetimes.base, leases, is_own: false })
+    }
+
+    /// Runs `decode`, in which handles resolve against this table.
+    #[inline]
+    pub(crate) fn lend<R>(&self, decode: impl FnOnce() -> R) -> R {
+        struct Restore(*const Imports<'static>);
+        impl Drop for Restore {
+            #[inline]
+            fn drop(&mut self) {
+                DECODING.set(self.0);
+            }
+        }
+
+        let _restore = Restore(DECODING.replace(std::ptr::from_ref(self).cast()));
+        decode()
+    }
+
+    /// Calls `visit` on the base of the PE whose frame this thread is reading.
+    pub(crate) fn with_base<R>(visit: impl FnOnce(&Base) -> R) -> Result<R, String> {
+        with_table(|imports| Ok(visit(imports.base)))
+    }
+}
+
+#[inline]
+fn with_table<R>(visit: impl FnOnce(&Imports<'_>) -> Result<R, String>) -> Result<R, String> {
+    // SAFETY: a non-null pointer is to a table that a call to `lend` further up this thread's stack borrows.
+    match unsafe { DECODING.get().as_ref() } {
+        Some(imports) => visit(imports),
+        None => Err("a Lamellae handle can be deserialized only as part of an active message or a collective".into()),
+    }
+}
+
+#[inline]
+pub(super) fn with_import<R>(
+    index: u32,
+    visit: impl FnOnce(&Base, &Arc<Lease>) -> Result<R, String>,
+) -> Result<R, String> {
+    #[cold]
+    fn own_export(imports: &Imports<'_>, index: u32) -> Option<Arc<Lease>> {
+        // SAFETY: as in `export_index`.
+        let exports = unsafe { ENCODING.get().cast::<Exports>().as_ref() }.filter(|_| imports.is_own)?;
+        exports.leases.get(index as usize).cloned()
+    }
+
+    with_table(|imports| {
+        let own;
+        let lease = match imports.leases.get(index as usize) {
+            Some(lease) => lease,
+            None => {
+                own = own_export(imports, index).ok_or("the handle is not in the frame")?;
+                &own
+            }
+        };
+        visit(imports.base, lease)
+    })
+}

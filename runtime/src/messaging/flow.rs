@@ -1,0 +1,207 @@
+//! Flow control at the sender: when a message has to wait for room, and when it may not be sent at all.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use lamellae_core::Pe;
+
+use super::Messaging;
+use crate::base::{
+    Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, in_handler, is_only_locked, list_pes, may_wait,
+};
+use crate::error::ThinResult;
+use crate::rendezvous::Account;
+use crate::{Error, Result};
+
+/// An application's send waits while the backlog is longer than this.
+const BACKLOG_WINDOW: usize = 32 << 10;
+
+/// Or while peers have yet to read more than this many staged bytes. Shared memory is fastest while they stay in the
+/// cache, and a network while the next frame is ready before the last has crossed.
+const STAGING_WINDOWS: [usize; 2] = [3 << 19, 5 << 19];
+
+/// What may be queued before a send under a lock waits. It is too little to make the PE congested.
+const LOCKED_WINDOW: usize = 512 << 10;
+
+/// How long such a send waits for a queue that does not shrink, before it doubles the window; and, at the backlog limit,
+/// before it fails.
+const STANDSTILL: Duration = Duration::from_millis(50);
+const LAST_STANDSTILL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct FlowControl {
+    /// The window of sends under a lock, if it has grown.
+    widened: AtomicUsize,
+    /// How many threads hold a lock and wait for room.
+    locked_waiters: AtomicUsize,
+    /// The program has returned on every PE.
+    is_closing: AtomicBool,
+}
+
+/// A unit of work that the end of the job waits for, for as long as this lives.
+pub(crate) struct Admission<'a>(&'a Engine);
+
+impl Drop for Admission<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.finish_work();
+    }
+}
+
+impl Messaging {
+    /// From now on, work is [admitted](Self::admit) only on behalf of other work.
+    pub(crate) fn close(&self) {
+        self.flow.is_closing.store(true, SeqCst);
+    }
+
+    /// Counts new work, unless the job might end without it.
+    ///
+    /// While a handler or task is under way here, the job cannot end before it has seen the new count. Any thread is
+    /// admitted then, because that handler may be waiting for it.
+    #[inline]
+    pub(crate) fn admit(&self) -> Result<Admission<'_>> {
+        let is_too_late = || {
+            self.flow.is_closing.load(SeqCst)
+                && !(in_handler() || self.inbox.is_running() || self.base.tasks.live(TaskKind::Work) > 0)
+        };
+        self.base.check()?;
+        // Looking first keeps a thread that tries again and again from upsetting the counts for ever.
+        if is_too_late() {
+            return Err(Error::Closed);
+        }
+        self.base.engine.begin_work();
+        Some(Admission(&self.base.engine)).filter(|_| !is_too_late()).ok_or(Error::Closed)
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        let staged = self.rendezvous.unread(Account::Waited) + self.rendezvous.unread(Account::Unwaited);
+        self.base.sends.backlog() <= BACKLOG_WINDOW && staged <= STAGING_WINDOWS[usize::from(!self.base.all_mapped())]
+    }
+
+    /// What counts against the backlog limit.
+    #[inline]
+    pub(super) fn queued(&self) -> usize {
+        self.base.sends.backlog() + self.rendezvous.unread(Account::Unwaited)
+    }
+
+    /// Waits until `pe`, or with `None` every PE, takes messages again, and there is room to queue one.
+    #[inline]
+    pub(crate) fn ensure_room(&self, rt: &impl Progress, pe: Option<Pe>) -> ThinResult<()> {
+        if self.suspended.is_paused_by(pe) {
+            self.sit_out_pause(rt, pe)?;
+        }
+        self.ensure_window(rt)
+    }
+
+    /// A sender that must not wait goes ahead.
+    #[cold]
+    fn sit_out_pause(&self, rt: &impl Progress, pe: Option<Pe>) -> Result<()> {
+        let mode = match () {
+            () if may_wait() => Mode::Handlers,
+            () if self.may_wait_under_lock() => Mode::Transport,
+            () => return Ok(()),
+        };
+        let who = || pe.map_or("another PE".into(), |pe| format!("PE {pe}"));
+        let describe = || format!("for room to send to {}, whose suspended handlers hold all that they may", who());
+        let is_over = || Ok((!self.suspended.is_paused_by(pe)).then_some(()));
+        rt.block(mode, Some("send"), rt.until(Wakeup::Transport, describe, is_over))
+    }
+
+    /// In a simulation there is no other thread to run handlers meanwhile.
+    fn may_wait_under_lock(&self) -> bool {
+        is_only_locked() && self.base.wait_policy() != WaitPolicy::Sleep
+    }
+
+    #[inline]
+    pub(super) fn ensure_window(&self, rt: &impl Progress) -> ThinResult<()> {
+        if self.has_room() { Ok(()) } else { self.make_room(rt) }
+    }
+
+    /// Waits for room, receiving meanwhile. A sender that must not wait goes ahead, up to the limit.
+    #[cold]
+    fn make_room(&self, rt: &impl Progress) -> ThinResult<()> {
+        if may_wait() {
+            let mut stuck_since = None;
+            let has_room = || Ok((self.has_room() || self.is_stuck_behind_handler(&mut stuck_since)).then_some(()));
+            return Ok(rt.block(
+                Mode::Handlers,
+                Some("send"),
+                rt.until(Wakeup::Poll, || self.describe_crowding(), has_room),
+            )?);
+        }
+        rt.progress(Mode::Transport)?;
+        if self.may_wait_under_lock() {
+            return Ok(self.make_room_under_lock(rt)?);
+        }
+        let limit = self.base.settings.backlog_limit;
+        if self.queued() > limit { Err(Error::BacklogFull { limit }.into()) } else { Ok(()) }
+    }
+
+    /// A handler that waits for this thread keeps its PE from reading, and the same may be true of the peer. So while one
+    /// runs and the queue stands still, a send goes ahead now and then. `since` has the count of drained messages and the time.
+    fn is_stuck_behind_handler(&self, since: &mut Option<(u64, Duration)>) -> bool {
+        let (drained, waiting) =
+            (self.base.sends.drained.load(Relaxed), self.queued() + self.rendezvous.unread(Account::Waited));
+        if !self.inbox.is_running() || waiting > self.base.settings.backlog_limit / 2 {
+            *since = None;
+            return false;
+        }
+        since.take_if(|since| since.0 != drained);
+        let now = self.base.transport.now();
+        now - since.get_or_insert((drained, now)).1 >= STANDSTILL / 10
+    }
+
+    fn describe_crowding(&self) -> String {
+        match &self.base.sends.congested()[..] {
+            [] => "for other PEs to read its large messages".into(),
+            pes => format!("for room to send to {}", list_pes(pes)),
+        }
+    }
+
+    /// Waits without running handlers, which the progress thread does instead. If one of them needs this thread's lock, the
+    /// queue may stand still until the lock is free. So a standstill widens the window, up to the limit.
+    fn make_room_under_lock(&self, rt: &impl Progress) -> Result<()> {
+        let (FlowControl { widened, locked_waiters, .. }, limit) = (&self.flow, self.base.settings.backlog_limit);
+        if self.queued() <= LOCKED_WINDOW.min(limit) {
+            widened.store(0, Relaxed);
+            return Ok(());
+        }
+        loop {
+            let window = widened.load(Relaxed).max(LOCKED_WINDOW).min(limit);
+            if self.queued() <= window {
+                return Ok(());
+            }
+            locked_waiters.fetch_add(1, Relaxed);
+            let has_shrunk = self.shrinks_to(rt, window, if window < limit { STANDSTILL } else { LAST_STANDSTILL });
+            locked_waiters.fetch_sub(1, Relaxed);
+            if has_shrunk? {
+                widened.store(window - window / 16, Relaxed);
+                return Ok(());
+            }
+            if window == limit {
+                return Err(Error::BacklogFull { limit });
+            }
+            widened.store(2 * window, Relaxed);
+        }
+    }
+
+    /// Waits until at most `window` is queued, or returns `false` once the queue has not shrunk for `patience`.
+    fn shrinks_to(&self, rt: &impl Progress, window: usize, patience: Duration) -> Result<bool> {
+        let (mut least, mut since) = (usize::MAX, Duration::ZERO);
+        let outcome = || {
+            let (queued, now) = (self.queued(), self.base.transport.now());
+            if queued < least {
+                (least, since) = (queued, now);
+            }
+            Ok((queued <= window || now - since >= patience).then_some(queued <= window))
+        };
+        rt.block(Mode::Transport, Some("send"), rt.until(Wakeup::Poll, || self.describe_crowding(), outcome))
+    }
+
+    /// Whether a thread that holds a lock is waiting for room, and so for handlers to go on.
+    pub(crate) fn has_locked_waiters(&self) -> bool {
+        self.flow.locked_waiters.load(Relaxed) > 0
+    }
+}

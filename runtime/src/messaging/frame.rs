@@ -1,0 +1,303 @@
+//! A frame that is being filled for one PE.
+
+use std::mem::ManuallyDrop;
+
+use lamellae_core::Pe;
+
+use super::Messaging;
+use super::copier::{Copier, LONG};
+use super::wire::{Header, MAX_COUNT, NO_RUN, TABLE};
+use crate::codec::{self, MAX_VALUE, Sink, Step};
+use crate::error::{Thin, ThinResult};
+use crate::lifetimes::{Exports, Imports, Recipients};
+use crate::rendezvous::{Loan, MAX_LOANS, Parcel};
+use crate::{Error, Wire};
+
+/// Bytes that grow in private memory while they could go in one message, and then move to the staging heap.
+pub(super) struct Buffer {
+    /// The first `len` of these `capacity` bytes are written or lent. They are `staged` if that is set, else `private`'s
+    /// spare room.
+    base: *mut u8,
+    len: usize,
+    capacity: usize,
+    private: Vec<u8>,
+    staged: Option<Box<Parcel>>,
+    to: Pe,
+    copier: Copier,
+    /// Why the buffer last failed to grow.
+    failure: Option<Thin>,
+}
+
+// SAFETY: `base` points into memory that the buffer owns.
+unsafe impl Send for Buffer {}
+
+/// Appends to a buffer, which keeps none of it until it is told the new length.
+struct Writer<'a> {
+    next: *mut u8,
+    end: *mut u8,
+    buffer: &'a mut Buffer,
+    service: &'a Messaging,
+}
+
+impl Drop for Writer<'_> {
+    /// It is dropped only by a panic.
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.buffer.recall_loans();
+    }
+}
+
+impl Sink for Writer<'_> {
+    #[inline(always)]
+    fn append(&mut self, bytes: &[u8]) -> bool {
+        if bytes.len() > self.end.addr() - self.next.addr() {
+            let Some(room) = self.buffer.grow(self.service, self.next, bytes.len()) else { return false };
+            (self.next, self.end) = room;
+        }
+        // SAFETY: the buffer owns the bytes from `next` to `end`, and there are enough.
+        unsafe {
+            if bytes.len() < LONG {
+                self.next.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+            } else {
+                self.buffer.place_long(self.service, bytes, self.next)
+            }
+            self.next = self.next.add(bytes.len());
+        }
+        true
+    }
+}
+
+impl Buffer {
+    /// Appends what `write` writes, or nothing if it panics or returns `false`. If that was because the buffer could not
+    /// grow, take the [reason](Self::check).
+    #[inline(always)]
+    fn extend(&mut self, service: &Messaging, write: impl FnOnce(&mut Writer<'_>) -> bool) -> bool {
+        let (next, end) = (self.base.wrapping_add(self.len), self.base.wrapping_add(self.capacity));
+        let mut writer = Writer { next, end, buffer: self, service };
+        let is_written = write(&mut writer);
+        let Writer { next, buffer, .. } = &mut *ManuallyDrop::new(writer);
+        if is_written {
+            buffer.len = next.addr() - buffer.base.addr();
+        } else {
+            buffer.recall_loans();
+        }
+        is_written
+    }
+
+    /// Fails if the buffer could not grow.
+    fn check(&mut self) -> ThinResult<()> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Appends a value; with a `ticket`, after that and room for a length.
+    #[inline(always)]
+    fn add<T: Wire>(&mut self, service: &Messaging, ticket: Option<u64>, value: &T, step: Step<'_>) -> bool {
+        self.extend(
+            service,
+            #[inline(always)]
+            |writer| {
+                ticket.is_none_or(|ticket| writer.append(&ticket.to_le_bytes()) && writer.append(&[0; 4]))
+                    && step.take(value, writer)
+            },
+        )
+    }
+
+    /// The same, after the first step has failed.
+    #[cold]
+    #[inline(never)]
+    fn add_by_trial<T: Wire>(&mut self, service: &Messaging, ticket: Option<u64>, value: &T) -> ThinResult<()> {
+        self.check()?;
+        let mut write = |step: Step<'_>| Ok(self.add(service, ticket, value, step) || self.check().map(|()| false)?);
+        Ok(Imports::own(&service.lifetimes).lend(|| codec::encode_by_trial(value, &mut write))?)
+    }
+
+    /// Ends the loans of a value that was not finished.
+    #[cold]
+    fn recall_loans(&mut self) {
+        self.staged.iter_mut().for_each(|parcel| parcel.loans.retain(|loan| loan.range().end <= self.len));
+    }
+
+    /// Lends or copies a long payload.
+    ///
+    /// # Safety
+    /// The buffer must have room for `bytes` at `target`, and they must be at least [`LONG`].
+    #[inline(never)]
+    unsafe fn place_long(&mut self, service: &Messaging, bytes: &[u8], target: *mut u8) {
+        let (at, to) = (target.addr() - self.base.addr(), self.to);
+        let loans = self.staged.as_mut().map(|parcel| &mut parcel.loans).filter(|loans| loans.len() < MAX_LOANS);
+        if let Some(loans) = loans
+            && let Some(loan) = Loan::new(&service.base, to, at, bytes)
+        {
+            loans.push(loan);
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { self.copier.copy(bytes, target) };
+        }
+    }
+
+    #[inline(always)]
+    fn extend_from_slice(&mut self, service: &Messaging, bytes: &[u8]) -> ThinResult<()> {
+        if self.extend(service, |writer| writer.append(bytes)) { Ok(()) } else { self.check() }
+    }
+
+    /// Makes room for `more` bytes after `next`, and returns where that room starts and ends.
+    #[cold]
+    fn grow(&mut self, service: &Messaging, next: *mut u8, more: usize) -> Option<(*mut u8, *mut u8)> {
+        let used = next.addr() - self.base.addr();
+        self.reallocate(service, used, used.saturating_add(more)).map_err(|error| self.failure = Some(error)).ok()?;
+        Some((self.base.wrapping_add(used), self.base.wrapping_add(self.capacity)))
+    }
+
+    fn reallocate(&mut self, service: &Messaging, used: usize, needed: usize) -> ThinResult<()> {
+        if needed - self.len > MAX_VALUE {
+            return Err(
+                Error::Encode(format!("it is over the limit of {MAX_VALUE} bytes; split it, or use a region")).into()
+            );
+        }
+        // SAFETY: the writer has written the first `used` bytes, or lent them out of a segment, which is never uninitialised.
+        let written = unsafe { std::slice::from_raw_parts(self.base, used) };
+        if needed <= service.max_frame {
+            let mut private = Vec::with_capacity(needed.next_power_of_two().clamp(256, service.max_frame));
+            private.extend_from_slice(written);
+            self.private = private;
+            (self.base, self.capacity) = (self.private.as_mut_ptr(), self.private.capacity());
+        } else {
+            let len = (needed + 4096).max(2 * used).min(self.len + MAX_VALUE);
+            let mut parcel = service.rendezvous.new_parcel(len, true)?;
+            // SAFETY: the parcel is new, longer than `used`, and known to no other PE.
+            unsafe { parcel.base().copy_from_nonoverlapping(written.as_ptr(), used) };
+            parcel.loans = self.staged.take().map(|old| old.loans).unwrap_or_default();
+            (self.base, self.capacity, self.staged) = (parcel.base(), len, Some(parcel.into()));
+        }
+        Ok(())
+    }
+
+    /// Replaces bytes that have been written.
+    #[inline]
+    fn patch(&mut self, at: usize, bytes: &[u8]) {
+        assert!(at + bytes.len() <= self.len);
+        // SAFETY: inside the written part.
+        unsafe { self.base.add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The bytes of a buffer that fits in a message, and so has no loans.
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        // SAFETY: the first `len` bytes are written, and `base` is not null even when there are none.
+        unsafe { std::slice::from_raw_parts(self.base, self.len) }
+    }
+
+    /// Empties the buffer, and gives up the staged block, if its bytes were in one.
+    #[inline(always)]
+    pub(super) fn reset(&mut self) -> Option<Box<Parcel>> {
+        (self.base, self.len, self.capacity) = (self.private.as_mut_ptr(), 0, self.private.capacity());
+        self.staged.take()
+    }
+}
+
+pub(super) struct Frame {
+    /// The tag of the open run. A frame with none is empty.
+    pub(super) tag: u32,
+    /// The records in that run.
+    pub(super) count: u32,
+    pub(super) buffer: Buffer,
+    exports: Exports,
+    run_start: usize,
+    /// Records in the runs that have been closed.
+    earlier: u64,
+    /// The progress thread's tick when the first run was opened.
+    pub(super) opened: u64,
+    /// Whether the outbox lists this frame as one to look at.
+    pub(super) listed: bool,
+    /// Whether it holds a message that ignores its receiver's pause.
+    pub(super) is_relayed: bool,
+}
+
+impl Frame {
+    pub(super) fn new(service: &Messaging, to: Pe) -> Self {
+        let base = std::ptr::dangling_mut();
+        let buffer = Buffer {
+            base,
+            len: 0,
+            capacity: 0,
+            private: Vec::new(),
+            staged: None,
+            to,
+            copier: Copier::default(),
+            failure: None,
+        };
+        let exports = Exports::new(&service.lifetimes, Recipients::One(to));
+        Self {
+            tag: NO_RUN,
+            count: 0,
+            buffer,
+            exports,
+            run_start: 0,
+            earlier: 0,
+            opened: 0,
+            listed: false,
+            is_relayed: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self, batch: usize) -> bool {
+        self.buffer.len >= batch || self.count >= MAX_COUNT
+    }
+
+    #[inline(always)]
+    pub(super) fn open_run(&mut self, service: &Messaging, tag: u32) -> ThinResult<()> {
+        self.close_run();
+        let start = self.buffer.len;
+        self.buffer.extend_from_slice(service, &[0; size_of::<Header>()])?;
+        (self.earlier, self.run_start) = (self.earlier + u64::from(self.count), start);
+        (self.tag, self.count) = (tag, 0);
+        Ok(())
+    }
+
+    #[inline]
+    fn close_run(&mut self) {
+        if self.tag != NO_RUN {
+            let len = self.buffer.len - self.run_start - size_of::<Header>();
+            self.buffer.patch(self.run_start, bytemuck::bytes_of::<Header>(&[self.tag, self.count, len as u32]));
+        }
+    }
+
+    /// Adds a record to the open run; with `prefix`, after that ticket and a length that carries those flags.
+    #[inline(always)]
+    pub(super) fn add<T: Wire>(
+        &mut self,
+        service: &Messaging,
+        prefix: Option<(u64, u32)>,
+        value: &T,
+    ) -> ThinResult<()> {
+        let (start, _encoding) = (self.buffer.len, self.exports.collect());
+        let ticket = prefix.map(|(ticket, _)| ticket);
+        if !self.buffer.add(service, ticket, value, Step::Compact) {
+            self.buffer.add_by_trial(service, ticket, value)?;
+        }
+        if let Some((_, flags)) = prefix {
+            self.buffer.patch(start + 8, &((self.buffer.len - start - 12) as u32 | flags).to_le_bytes());
+        }
+        self.count += 1;
+        Ok(())
+    }
+
+    /// Completes the bytes, counts the exports, and returns the number of records. Reset the buffer next.
+    #[inline]
+    pub(super) fn seal(&mut self, service: &Messaging) -> ThinResult<u64> {
+        let records = self.earlier + u64::from(self.count);
+        if !self.exports.is_empty() {
+            self.open_run(service, TABLE)?;
+            self.buffer.extend_from_slice(service, &self.exports.commit(&service.lifetimes))?;
+        }
+        self.close_run();
+        (self.tag, self.count, self.earlier) = (NO_RUN, 0, 0);
+        Ok(records)
+    }
+}

@@ -1,0 +1,273 @@
+//! Aggregation: each thread fills a frame per PE, and ships it when it is full, when the thread waits, or when the
+//! progress thread finds it lying there.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use lamellae_core::Pe;
+
+use super::Messaging;
+use super::frame::Frame;
+use super::wire::{Header, NO_RUN, REPLY, STAGED};
+use crate::base::{Claim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
+use crate::error::ThinResult;
+use crate::observe::Flow;
+use crate::rendezvous::Account;
+use crate::{Error, Result, Wire};
+
+pub(super) struct ThreadOutbox {
+    /// Its place among all threads'.
+    index: usize,
+    outbox: Claim<Outbox>,
+    /// Whether the outbox may hold something. Written under its claim.
+    unsent: AtomicBool,
+}
+per_thread!(ThreadOutbox);
+
+struct Outbox {
+    frames: Box<[Frame]>,
+    /// The PEs whose frames are `listed`, which every frame that is not empty is.
+    listed: Vec<Pe>,
+    /// A frame of this many bytes is full.
+    batch: usize,
+}
+
+impl Outbox {
+    fn new(service: &Messaging) -> Self {
+        // Half a message, so that the record that fills a frame seldom pushes it into staging; less if PEs are many.
+        let batch = ((8 << 20) / service.base.pes).clamp(1024, 16 << 10).min(service.base.max_message / 2);
+        Self { frames: (0..service.base.pes).map(|pe| Frame::new(service, pe)).collect(), listed: Vec::new(), batch }
+    }
+}
+
+impl Messaging {
+    #[inline(always)]
+    fn thread(&self) -> Result<&ThreadOutbox> {
+        let new = |index| Ok(ThreadOutbox { index, outbox: Claim::new(Outbox::new(self)), unsent: false.into() });
+        self.outboxes.get(&self.base, new)
+    }
+
+    /// Adds a record to this thread's frame for `pe`. See [`Frame::add`].
+    #[inline(always)]
+    pub(crate) fn emit<T: Wire>(
+        &self,
+        rt: &impl Progress,
+        pe: Pe,
+        tag: u32,
+        prefix: Option<(u64, u32)>,
+        value: &T,
+    ) -> ThinResult<()> {
+        let thread = self.thread()?;
+        let mut outbox = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
+            Some(outbox) => outbox,
+            None => self.open_run_apart(rt, thread, pe, tag)?,
+        };
+        let Outbox { frames, batch, .. } = &mut *outbox;
+        let frame = &mut frames[pe];
+        frame.add(self, prefix, value)?;
+        if frame.is_full(*batch) {
+            return self.ship_full(rt, outbox, pe);
+        }
+        if frame.count == 1 {
+            self.base.engine.wake_progress_thread();
+        }
+        Ok(())
+    }
+
+    /// Adds a record, and ships its frame at once because somebody is about to wait for it.
+    #[inline(always)]
+    pub(crate) fn emit_now<T: Wire>(
+        &self,
+        rt: &impl Progress,
+        pe: Pe,
+        tag: u32,
+        ticket: u64,
+        value: &T,
+    ) -> ThinResult<()> {
+        let thread = self.thread()?;
+        // A reply is never refused, since its call is deferred instead; and a blocking call cannot be part of a flood.
+        if tag != REPLY {
+            self.ensure_window(rt)?;
+        }
+        let mut outbox = self.open_run(thread, pe, tag)?;
+        outbox.frames[pe].add(self, Some((ticket, 0)), value)?;
+        self.ship(&mut outbox.frames[pe], pe)?;
+        if outbox.listed == [pe] {
+            outbox.listed.clear();
+            outbox.frames[pe].listed = false;
+            thread.unsent.store(false, Relaxed);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn claim<'t>(&self, call: &'static str, thread: &'t ThreadOutbox) -> ThinResult<Claimed<'t, Outbox>> {
+        // The encoder is the only place where this thread runs the user's code while it holds an outbox.
+        if is_encoding() {
+            Err(Error::WouldDeadlock { call, place: IN_ENCODER }.into())
+        } else {
+            Ok(thread.outbox.claim())
+        }
+    }
+
+    /// Keeps the code out of a loop of sends.
+    #[inline(never)]
+    fn open_run_apart<'t>(
+        &self,
+        rt: &impl Progress,
+        thread: &'t ThreadOutbox,
+        pe: Pe,
+        tag: u32,
+    ) -> ThinResult<Claimed<'t, Outbox>> {
+        if tag == REPLY {
+            return self.open_run(thread, pe, tag);
+        }
+        self.ensure_room(rt, Some(pe))?;
+        let mut outbox = self.open_run(thread, pe, tag)?;
+        outbox.frames[pe].is_relayed |= self.suspended.is_paused_by(Some(pe)) && pe != self.base.me && !may_wait();
+        Ok(outbox)
+    }
+
+    /// Once it has added a record, the caller ships the frame, or wakes the progress thread to do so.
+    #[inline(always)]
+    fn open_run<'t>(&self, thread: &'t ThreadOutbox, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
+        self.base.check()?;
+        let mut outbox = self.claim("send", thread)?;
+        let Outbox { frames, listed, .. } = &mut *outbox;
+        let (was, frame) = (frames[pe].tag, &mut frames[pe]);
+        let admission = if was == NO_RUN { Some(self.admit()?) } else { None };
+        if was != tag {
+            frame.open_run(self, tag)?;
+        }
+        if let Some(admission) = admission {
+            frame.opened = self.ticks.load(Relaxed);
+            listed.extend((!std::mem::replace(&mut frame.listed, true)).then_some(pe));
+            thread.unsent.store(true, Relaxed);
+            // The frame's receiver finishes this work.
+            std::mem::forget(admission);
+        }
+        Ok(outbox)
+    }
+
+    /// Ships a full frame. A thread that only ever sends receives here, about as much as it sends.
+    #[inline(never)]
+    fn ship_full(&self, rt: &impl Progress, mut outbox: Claimed<'_, Outbox>, pe: Pe) -> ThinResult<()> {
+        self.ship(&mut outbox.frames[pe], pe)?;
+        drop(outbox);
+        if may_wait() {
+            rt.poll_in_passing()?;
+        }
+        Ok(())
+    }
+
+    /// Sends a frame of a claimed outbox, unless it is empty. To fail would lose it, so that ends the job.
+    #[inline]
+    fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
+        if frame.tag == NO_RUN {
+            return Ok(());
+        }
+        self.try_ship(frame, pe).map_err(|error| self.base.fail(error.into()))?;
+        if self.base.sends.backlog() > 0 {
+            self.base.engine.wake_progress_thread();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn try_ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
+        let (records, len) = (frame.seal(self)?, frame.buffer.len());
+        self.base.count(Flow::Message, pe, records, len)?;
+        if std::mem::take(&mut frame.is_relayed) {
+            self.suspended.relay(records, len);
+        }
+        self.base.observer.count(move |tally| tally.frame(records, len));
+        if len > self.max_frame {
+            return self.ship_staged(frame, pe, len);
+        }
+        let sent = self.send_frame(pe, frame.buffer.bytes());
+        frame.buffer.reset();
+        sent
+    }
+
+    #[inline(never)]
+    fn ship_staged(&self, frame: &mut Frame, pe: Pe, len: usize) -> ThinResult<()> {
+        let account = if may_wait() { Account::Waited } else { Account::Unwaited };
+        // SAFETY: a buffer's bytes are written or lent.
+        let notice =
+            unsafe { self.rendezvous.stage(*frame.buffer.reset().expect("a long frame is staged"), len, account) };
+        let header: Header = [STAGED, 1, notice.len() as u32];
+        self.send_frame(pe, &[bytemuck::bytes_of(&header), &notice].concat())
+    }
+
+    /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.
+    fn ship_older(&self, thread: &ThreadOutbox, outbox: &mut Outbox, age: u64) -> ThinResult<bool> {
+        let (now, mut result) = (self.ticks.load(Relaxed), Ok(()));
+        outbox.listed.retain(|&pe| {
+            let frame = &mut outbox.frames[pe];
+            if result.is_ok() && now.saturating_sub(frame.opened) >= age {
+                result = self.ship(frame, pe);
+            }
+            frame.listed = frame.tag != NO_RUN;
+            frame.listed
+        });
+        thread.unsent.store(!outbox.listed.is_empty(), Relaxed);
+        result.map(|()| outbox.listed.is_empty())
+    }
+
+    /// Ships this thread's frames.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        let thread = self.thread()?;
+        if thread.unsent.load(Relaxed) { Ok(self.flush_thread(thread)?) } else { Ok(()) }
+    }
+
+    fn flush_thread(&self, thread: &ThreadOutbox) -> ThinResult<()> {
+        self.ship_older(thread, &mut *self.claim("flush", thread)?, 0).map(drop)
+    }
+
+    /// Ships the frames of every thread.
+    pub(crate) fn flush_all(&self) -> Result<()> {
+        let threads = self.outboxes.all();
+        threads.iter().filter(|thread| thread.unsent.load(SeqCst)).try_for_each(|thread| Ok(self.flush_thread(thread)?))
+    }
+
+    /// Ships the frames of every other thread, so that what this one sends next comes after them.
+    pub(crate) fn flush_others(&self) -> Result<()> {
+        let (own, threads) = (self.thread()?.index, self.outboxes.all());
+        let mut others = threads.iter().filter(|thread| thread.index != own && thread.unsent.load(SeqCst));
+        others.try_for_each(|thread| Ok(self.flush_thread(thread)?))
+    }
+
+    /// Keeps the messages of a task in order. Call it before each poll: if the task has moved, this ships what it left
+    /// with its `last` thread.
+    #[inline]
+    pub(crate) fn follow_task(&self, last: &mut Option<usize>) {
+        let Ok(here) = self.thread().map(|thread| thread.index) else { return };
+        if let Some(left) = last.replace(here).filter(|&left| left != here).map(|left| self.outboxes.at(left))
+            && left.unsent.load(SeqCst)
+        {
+            // A failure has ended the job.
+            let _ = self.flush_thread(&left);
+        }
+    }
+
+    /// Empties the outboxes after the job has ended, so that no send finds an open run, and no frame or call holds a handle.
+    pub(super) fn discard_outboxes(&self) {
+        for thread in self.outboxes.all() {
+            let old = thread.outbox.try_claim().map(|mut outbox| std::mem::replace(&mut *outbox, Outbox::new(self)));
+            drop(old);
+        }
+    }
+
+    /// One tick of the progress thread: ships frames that have lain for a while, and returns whether none is left.
+    pub(crate) fn flush_stale(&self) -> ThinResult<bool> {
+        self.ticks.fetch_add(1, SeqCst);
+        // With many PEs, each frame takes longer to fill.
+        let (age, mut all_sent) = (1 + self.base.pes as u64 / 256, true);
+        for thread in self.outboxes.all().iter().filter(|thread| thread.unsent.load(SeqCst)) {
+            all_sent &=
+                thread.outbox.try_claim().map_or(Ok(false), |mut outbox| self.ship_older(thread, &mut outbox, age))?;
+        }
+        Ok(all_sent)
+    }
+}

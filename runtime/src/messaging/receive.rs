@@ -1,0 +1,192 @@
+//! Taking frames off the bulk lane, and deciding when not to.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use lamellae_core::{Lane, Pe};
+
+use super::Messaging;
+use super::inbox::Queues;
+use super::table::{self, Run};
+use super::wire::{CALL, Header, REPLY, TABLE, handler_of, take_run};
+use crate::Error;
+use crate::base::{Inside, LONG_SLEEP, Place, TICK, reactor};
+use crate::error::ThinResult;
+use crate::lifetimes::Imports;
+use crate::rendezvous::{Account, Arrival};
+
+/// A PE with this many tasks that are ready to run is [`Intake::Busy`].
+const READY_TASKS: usize = 1024;
+
+/// A PE is [`Intake::Congested`] when its backlog, or what its handlers have staged, passes these.
+const BACKLOG_BYTES: usize = 1 << 20;
+const STAGED_BYTES: usize = 8 << 20;
+
+/// It takes new frames as a congested one does while those that wait for earlier ones cost more than this.
+const HELD_BYTES: usize = 32 << 20;
+
+/// How readily a PE takes frames. One that is left in the transport holds its sender back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Intake {
+    /// It takes every frame.
+    Open,
+    /// Its handlers send faster than peers read. It takes one frame for each message that leaves its send queue. It also
+    /// takes one every [`TICK`], so that PEs that are congested with each other's messages cannot deadlock.
+    Congested,
+    /// It has tasks to run first. It takes a frame only every [`LONG_SLEEP`], in case they spin until a message comes.
+    Busy,
+}
+
+/// What a PE that is not [`Intake::Open`] remembers.
+#[derive(Default)]
+pub(super) struct Throttle {
+    /// How many of the messages that have left its send queue it has taken a frame for.
+    spent: AtomicU64,
+    /// When it last took a frame, in nanoseconds.
+    time: AtomicU64,
+}
+
+/// Checks the whole of a frame's structure before any of it runs, and returns its table of objects.
+#[inline(always)]
+fn inspect(mut frame: &[u8]) -> ThinResult<&[u8]> {
+    let mut objects = &[][..];
+    while !frame.is_empty() {
+        match take_run(&mut frame)? {
+            (REPLY, ..) => {}
+            (TABLE, _, table) if frame.is_empty() => objects = table,
+            (tag, ..) if handler_of(tag).and_then(|(_, id)| table::find(id)).is_some() => {}
+            (tag, ..) => return Err(Error::Decode(format!("this binary has no handler for tag {tag}")).into()),
+        }
+    }
+    Ok(objects)
+}
+
+impl Messaging {
+    #[inline]
+    fn intake(&self) -> Intake {
+        let share = self.base.settings.backlog_limit / 8;
+        let is_congested = self.base.sends.backlog() > share.min(BACKLOG_BYTES)
+            || self.rendezvous.unread(Account::Unwaited) > share.min(STAGED_BYTES);
+        match () {
+            () if self.base.tasks.ready() >= READY_TASKS => Intake::Busy,
+            () if is_congested => Intake::Congested,
+            () => Intake::Open,
+        }
+    }
+
+    /// Whether a PE that is not [`Intake::Open`] may take a frame now. If so, it is counted as taken.
+    #[cold]
+    fn take_credit(&self, intake: Intake) -> bool {
+        let Throttle { spent, time } = &self.throttle;
+        let (now, earned) = (self.base.transport.now().as_nanos() as u64, self.base.sends.drained.load(Relaxed));
+        // Only the latest credits count.
+        let used = spent.load(Relaxed).max(earned.saturating_sub(8));
+        let (has_credit, period) = if intake == Intake::Busy { (false, LONG_SLEEP) } else { (used < earned, TICK) };
+        let may_take = has_credit || now.saturating_sub(time.load(Relaxed)) >= period.as_nanos() as u64;
+        if may_take {
+            spent.store(earned.min(used + 1), Relaxed);
+            time.store(now, Relaxed);
+        }
+        may_take
+    }
+
+    /// Whether a frame that arrived now would be taken at once.
+    pub(crate) fn takes_frames(&self) -> bool {
+        self.intake() == Intake::Open && !self.inbox.is_running() && self.inbox.held() <= HELD_BYTES
+    }
+
+    /// Starts deferred handlers, or handles one frame if this PE can take it. Returns whether it did either.
+    #[inline]
+    pub(crate) fn receive_frame(&self) -> ThinResult<bool> {
+        let Some(mut queues) = self.inbox.queues.try_claim() else { return Ok(false) };
+        let has_started = !self.deferred.is_empty() && self.start_deferred()?;
+        // Deeper calls should go first, and they are in frames that have yet to be taken.
+        if has_started && !self.deferred.can_be_overtaken() {
+            return Ok(true);
+        }
+        Ok(self.take_frame(&mut queues)? || has_started)
+    }
+
+    #[inline]
+    fn take_frame(&self, queues: &mut Queues) -> ThinResult<bool> {
+        let intake = self.intake();
+        if intake != Intake::Open && !self.take_credit(intake) {
+            return Ok(false);
+        }
+        if self.inbox.held() > 0 {
+            if self.run_held_frame(queues)? {
+                return Ok(true);
+            }
+            if self.inbox.held() > HELD_BYTES && intake == Intake::Open && !self.take_credit(Intake::Congested) {
+                return Ok(false);
+            }
+        }
+        let mut handled = Ok(());
+        let mut accept = |from, message: &[u8]| handled = self.accept_frame(queues, from, message);
+        let received = self.base.sends.context.try_receive(Lane::Bulk, &mut accept)?;
+        handled.map(|()| received)
+    }
+
+    #[inline]
+    pub(super) fn run_eager(&self, from: Pe, frame: &[u8]) -> ThinResult<()> {
+        self.inbox.running(|| self.run_frame(from, frame)).map(|()| self.base.engine.finish_work())
+    }
+
+    #[inline(never)]
+    pub(super) fn run_parcel(&self, arrival: Arrival) -> ThinResult<()> {
+        let from = arrival.sender();
+        let run = |frame: &[u8]| self.inbox.running(|| self.run_frame(from, frame));
+        arrival.read(&self.rendezvous, run).map(|()| self.base.engine.finish_work())
+    }
+
+    #[inline]
+    fn run_frame(&self, from: Pe, mut frame: &[u8]) -> ThinResult<()> {
+        let (table, _inside) = (inspect(frame)?, Inside::new(Place::Handler));
+        let tail = if table.is_empty() { 0 } else { size_of::<Header>() + table.len() };
+        Imports::new(&self.lifetimes, from, table)?.lend(|| {
+            while !frame.is_empty() {
+                let (tag, count, records) = take_run(&mut frame)?;
+                if tag == REPLY {
+                    self.receive_replies(from, records)?;
+                } else if let Some((kind, id)) = handler_of(tag)
+                    && let Some(entry) = table::find(id)
+                {
+                    let (wants_reply, is_last) = (kind == CALL, frame.len() == tail);
+                    reactor::for_handlers(|| {
+                        entry(&Run { base: &self.base, from, wants_reply, is_last, count, records })
+                    })?;
+                }
+            }
+            self.pause_if_full(from)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::{SEND, STAGED, tag};
+    use super::*;
+
+    fn run(tag: u32, count: u32, len: u32, records: &[u8]) -> Vec<u8> {
+        [bytemuck::cast_slice(&[tag, count, len]), records].concat()
+    }
+
+    #[test]
+    fn a_damaged_frame_is_refused_whole() {
+        let good = run(REPLY, 0, 0, &[]);
+        assert_eq!(inspect(&[&good[..], &run(TABLE, 0, 2, &[7, 8])].concat()), Ok(&[7, 8][..]));
+        for bad in [
+            good[..11].to_vec(),
+            run(REPLY, 1, u32::MAX, &[0; 8]),
+            run(REPLY, u32::MAX, 0, &[]),
+            run(tag(SEND, 1 << 29), 1, 0, &[]),
+            run(STAGED, 1, 0, &[]),
+            [run(TABLE, 0, 0, &[]), good.clone()].concat(),
+        ] {
+            assert!(
+                matches!(inspect(&[&good[..], &bad].concat()).map_err(Error::from), Err(Error::Decode(_))),
+                "{bad:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Flow control for handlers that have suspended, or have yet to start.
+//!
+//! Their PE cannot stop reading, because they may be waiting for a later message. So once they hold more memory than a
+//! *window*, it tells its senders to pause, and goes on reading. A pause stops the sends of a program's threads. Replies
+//! and blocking calls go on. So do handlers' sends, but those count against their own PE's window, which passes the pause
+//! on to whoever is behind them.
+//!
+//! The message that the handlers wait for may be behind the pause too. So while none finishes, the window widens: quickly
+//! if this PE's program is waiting as well, slowly if it is computing and may yet release them, and never past a limit.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use lamellae_core::Pe;
+use parking_lot::Mutex;
+
+use super::Messaging;
+use crate::base::{Base, unknown_kind};
+use crate::codec::take;
+use crate::error::ThinResult;
+use crate::{Error, Result};
+
+/// Each of these carries a serial number, because control messages may overtake each other.
+const RESUME: u8 = 0;
+const PAUSE: u8 = 1;
+
+/// About what a handler costs beyond its future and its message: its task, and the operation that it awaits.
+const OVERHEAD: usize = 512;
+
+/// How long nothing may finish before the first window widens, if the program is waiting and if it is not. A wider
+/// window takes longer, in proportion.
+const STANDSTILL: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
+
+/// How long a waiting program lets nothing finish at the limit, before it ends the job.
+const LAST_STANDSTILL: Duration = Duration::from_secs(30);
+
+pub(super) struct Suspended {
+    /// What this PE's unfinished handlers hold, in bytes.
+    held: AtomicUsize,
+    /// What its handlers have sent to PEs that had paused it, since it was last paused by none.
+    relayed: AtomicUsize,
+    first_window: usize,
+    window: AtomicUsize,
+    limit: usize,
+    has_paused_any: AtomicBool,
+    paused: Mutex<Paused>,
+    /// The latest message from each PE: its serial number, with its kind as the lowest bit.
+    heard: Box<[AtomicU64]>,
+    /// How many of those are pauses.
+    pauses: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Paused {
+    senders: BTreeSet<Pe>,
+    serial: u64,
+    /// The lowest load since they were paused, and when it was reached.
+    lowest: (usize, Duration),
+}
+
+impl Suspended {
+    pub(super) fn new(base: &Base) -> Self {
+        let backlog_limit = base.settings.backlog_limit;
+        let (first_window, limit) = ((backlog_limit / 4).max(1 << 20), backlog_limit.saturating_mul(4).max(1 << 30));
+        let (held, relayed, has_paused_any, paused, pauses) = Default::default();
+        let heard = (0..base.pes).map(|_| AtomicU64::new(0)).collect();
+        Self { held, relayed, first_window, window: first_window.into(), limit, has_paused_any, paused, heard, pauses }
+    }
+
+    #[inline]
+    fn load(&self) -> usize {
+        self.held.load(Relaxed) + self.relayed.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn has_paused_any(&self) -> bool {
+        self.has_paused_any.load(Relaxed)
+    }
+
+    /// Whether `pe`, or with `None` any PE, has asked this one to pause.
+    #[inline]
+    pub(super) fn is_paused_by(&self, pe: Option<Pe>) -> bool {
+        self.pauses.load(Relaxed) != 0 && pe.is_none_or(|pe| self.heard[pe].load(Relaxed) & 1 == u64::from(PAUSE))
+    }
+
+    /// Counts a frame that went to a PE in spite of its pause.
+    pub(super) fn relay(&self, records: u64, len: usize) {
+        if self.is_paused_by(None) {
+            self.relayed.fetch_add(len + records as usize * OVERHEAD, Relaxed);
+        }
+    }
+
+    /// Whether so many handlers are unfinished that the order in which more start matters.
+    #[inline]
+    pub(super) fn is_crowded(&self) -> bool {
+        self.held.load(Relaxed) > 1 << 20
+    }
+
+    pub(super) fn receive(&self, from: Pe, kind: u8, mut body: &[u8]) -> Result<()> {
+        if kind > PAUSE {
+            return Err(unknown_kind(kind));
+        }
+        let new = take::<u64>(&mut body)? << 1 | u64::from(kind);
+        let _one_at_a_time = self.paused.lock();
+        let old = self.heard[from].fetch_max(new, Relaxed);
+        let pauses = self.pauses.load(Relaxed) + (new.max(old) & 1) as usize - (old & 1) as usize;
+        self.pauses.store(pauses, Relaxed);
+        if pauses == 0 {
+            self.relayed.store(0, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+impl Messaging {
+    /// Counts a handler whose future and message take `bytes`, until it is [released](Self::release). Handlers' own sends
+    /// are never paused, so they can overrun the limit, which is an error.
+    pub(crate) fn charge(&self, bytes: usize) -> Result<()> {
+        let Suspended { held, limit, .. } = &self.suspended;
+        let is_within = held.fetch_add(bytes + OVERHEAD, Relaxed) <= limit + limit / 4;
+        if is_within { Ok(()) } else { Err(Error::TooManySuspended { pe: self.base.me, limit: *limit }) }
+    }
+
+    pub(crate) fn release(&self, bytes: usize) {
+        let Suspended { held, first_window, window, .. } = &self.suspended;
+        if held.fetch_sub(bytes + OVERHEAD, Relaxed) < first_window / 2 && !self.suspended.has_paused_any() {
+            window.store(*first_window, Relaxed);
+        }
+    }
+
+    /// For a frame of `sender` that has been handled.
+    #[inline]
+    pub(super) fn pause_if_full(&self, sender: Pe) -> ThinResult<()> {
+        if self.suspended.load() > self.suspended.window.load(Relaxed) { self.pause(sender) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn pause(&self, sender: Pe) -> ThinResult<()> {
+        let paused = &mut *self.suspended.paused.lock();
+        if !self.suspended.has_paused_any.swap(true, Relaxed) {
+            paused.lowest = (usize::MAX, Duration::ZERO);
+        }
+        if paused.senders.insert(sender) {
+            paused.serial += 1;
+            self.channel.send(&self.base, sender, PAUSE, &paused.serial.to_le_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Lets the senders go on if a quarter of the window is free, or if nothing has finished for too long.
+    #[cold]
+    pub(super) fn resume_senders_if_due(&self) -> Result<()> {
+        let Suspended { first_window, window, limit, .. } = &self.suspended;
+        let (paused, load, now) =
+            (&mut *self.suspended.paused.lock(), self.suspended.load(), self.base.transport.now());
+        if load < paused.lowest.0 {
+            paused.lowest = (load, now);
+        }
+        if load > window.load(Relaxed) / 4 * 3 {
+            let (standstill, is_waiting) = (now - paused.lowest.1, self.base.engine.blocked_calls.load(Relaxed) > 0);
+            if self.suspended.held.load(Relaxed) >= *limit {
+                let is_stuck = is_waiting && standstill > LAST_STANDSTILL;
+                return if is_stuck {
+                    Err(Error::TooManySuspended { pe: self.base.me, limit: *limit })
+                } else {
+                    Ok(())
+                };
+            }
+            let step = (first_window / 4).max(load / 32);
+            if standstill < STANDSTILL[usize::from(!is_waiting)].mul_f64((load as f64 / *first_window as f64).min(16.0))
+            {
+                return Ok(());
+            }
+            window.store(load + step, Relaxed);
+        }
+        self.suspended.has_paused_any.store(false, Relaxed);
+        paused.serial += 1;
+        let mut senders = std::mem::take(&mut paused.senders).into_iter();
+        senders.try_for_each(|pe| self.channel.send(&self.base, pe, RESUME, &paused.serial.to_le_bytes()))
+    }
+}

@@ -1,0 +1,212 @@
+//! Remote memory access: starting puts, gets and atomics on the transport, and completing them.
+
+mod software;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use lamellae_core::{Atomic, AtomicType, Completion, Pe, racy};
+use parking_lot::Mutex;
+pub(crate) use software::{Exposed, SHORT_PUT};
+
+use crate::base::{Base, Channel, Direction, Mode, PerThread, Progress, Service, Stream, in_handler, thread_mark};
+use crate::error::ThinResult;
+use crate::memory::Route;
+use crate::observe::{Kind, Span};
+use crate::{Error, Result};
+
+pub(crate) struct Rma {
+    base: Arc<Base>,
+    channel: Channel,
+    /// Each thread's default stream.
+    streams: PerThread<Stream>,
+    /// How many explicit contexts are in use, and the streams of those that are not.
+    contexts: Mutex<(usize, Vec<Stream>)>,
+    /// The mark of the thread that runs the job's closure, if there is one.
+    pub(crate) home_thread: AtomicUsize,
+    /// Whether the transport can serve every atomic, if need be through a compare-exchange loop.
+    pub(crate) has_network_atomics: bool,
+    software: Mutex<software::State>,
+    windows: software::Windows,
+    /// Whether a peer's request is waiting for its acknowledgement.
+    owes_acks: AtomicBool,
+}
+
+impl Rma {
+    pub(crate) fn new(base: &Arc<Base>, channel: Channel) -> Arc<Self> {
+        let (streams, contexts, home_thread, software, windows, owes_acks) = Default::default();
+        let (base, has_network_atomics) =
+            (base.clone(), AtomicType::ALL.iter().all(|&ty| base.transport.atomic_avail(ty)));
+        Arc::new(Self {
+            base,
+            channel,
+            streams,
+            contexts,
+            home_thread,
+            has_network_atomics,
+            software,
+            windows,
+            owes_acks,
+        })
+    }
+
+    /// The calling thread's default stream.
+    #[inline]
+    pub(crate) fn stream(&self) -> Result<&Stream> {
+        self.streams.get(&self.base, |_| Stream::open(&self.base))
+    }
+
+    /// A stream for an explicit context.
+    pub(crate) fn take_stream(&self) -> Result<Stream> {
+        self.base.check()?;
+        let ((in_use, spare), limit) = (&mut *self.contexts.lock(), self.base.settings.context_limit);
+        if *in_use == limit {
+            return Err(Error::ContextsExhausted { limit });
+        }
+        spare.pop().map_or_else(|| Stream::open(&self.base), Ok).inspect(|_| *in_use += 1)
+    }
+
+    pub(crate) fn return_stream(&self, stream: Stream) {
+        let (in_use, spare) = &mut *self.contexts.lock();
+        *in_use -= 1;
+        spare.push(stream);
+    }
+
+    #[inline]
+    fn time_transfer(&self, direction: Direction, pe: Pe, len: usize) -> Option<Span<'_>> {
+        self.base.observer.span(Kind::Transfer, if direction == Direction::Put { "put" } else { "get" }, Some(pe), len)
+    }
+
+    /// A put or get of mapped memory that is long enough to show on the timeline.
+    ///
+    /// # Safety
+    /// As for [`racy::copy`].
+    #[inline(never)]
+    pub(crate) unsafe fn copy_large(&self, direction: Direction, pe: Pe, local: *mut u8, remote: *mut u8, len: usize) {
+        let _span = self.time_transfer(direction, pe, len);
+        let (source, target) = if direction == Direction::Put { (local, remote) } else { (remote, local) };
+        // SAFETY: the caller's promise.
+        unsafe { racy::copy(source, target, len) }
+    }
+
+    /// Starts to complete the other threads' operations, if the caller may be a task that has moved here from one of them.
+    /// Only the job's closure, on its own thread, is known not to be.
+    #[inline]
+    pub(crate) fn start_quiet_of_other_threads(&self) -> Result<Option<Completion>> {
+        if self.base.all_mapped() || self.home_thread.load(Relaxed) == thread_mark() && !in_handler() {
+            return Ok(None);
+        }
+        let (done, own, streams) = (Completion::new(), self.stream()?.id, self.streams.all());
+        let started = streams.iter().filter(|it| it.id != own).try_for_each(|it| self.start_quiet(Some(it), &done));
+        started.map(|()| Some(done)).map_err(|error| self.base.explain(error))
+    }
+}
+
+impl Service for Rma {
+    fn receive(&self, from: Pe, kind: u8, body: &[u8]) -> Result<()> {
+        self.receive_software(from, kind, body)
+    }
+
+    #[inline]
+    fn poll(&self, _: &impl Progress, _: Mode) -> ThinResult<bool> {
+        if self.owes_acks.load(Relaxed) {
+            self.send_acks()?;
+        }
+        Ok(false)
+    }
+
+    fn longest_sleep(&self, _: Mode) -> Duration {
+        if self.owes_acks.load(Relaxed) { Duration::ZERO } else { Duration::MAX }
+    }
+
+    #[inline]
+    fn is_quiet(&self) -> bool {
+        self.base.all_mapped()
+    }
+
+    fn start_quiet(&self, stream: Option<&Stream>, done: &Completion) -> Result<()> {
+        if self.is_quiet() {
+            return Ok(());
+        }
+        stream.map_or_else(|| self.base.transport.quiet_all(done), |stream| stream.context.quiet(done))?;
+        if stream.is_none_or(|stream| stream.uses_messages.load(Relaxed)) {
+            self.software.lock().watch(done);
+        }
+        // A failure on another thread empties the ledger.
+        self.base.check()
+    }
+
+    fn abort(&self, _: &Error) {
+        let state = std::mem::take(&mut *self.software.lock());
+        drop(state);
+    }
+}
+
+/// Where an operation goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    pub(crate) route: &'a Route,
+    /// From the start of the pool.
+    pub(crate) offset: usize,
+}
+
+impl Target<'_> {
+    /// Its address, if it is mapped here.
+    #[inline(always)]
+    pub(crate) fn direct(self) -> Option<*mut u8> {
+        self.route.direct.map(|base| base.as_ptr().wrapping_add(self.offset))
+    }
+}
+
+/// Each of these hands an operation to the transport, and drives `rt` if it must wait for room. After an error the job
+/// has ended.
+impl Rma {
+    /// # Safety
+    /// As for [`lamellae_core::Context::try_put`] and `try_get`; `local` may be empty.
+    pub(crate) unsafe fn start_transfer(
+        &self,
+        rt: &impl Progress,
+        stream: &Stream,
+        direction: Direction,
+        Target { route, offset }: Target<'_>,
+        local: *mut [u8],
+        done: &Completion,
+    ) -> Result<()> {
+        let (context, segment, len, mut at) = (&stream.context, &route.segment, local.len(), 0);
+        let _span = self.time_transfer(direction, segment.pe, len);
+        rt.submit(segment.pe, || {
+            while at < len {
+                let (offset, local) = (route.skew + offset + at, local.cast::<u8>().wrapping_add(at));
+                // SAFETY: the rest of the ranges that the caller vouches for.
+                let taken = unsafe {
+                    match direction {
+                        Direction::Put => context.try_put(segment, offset, local, len - at, done),
+                        Direction::Get => context.try_get(segment, offset, local, len - at, done),
+                    }
+                };
+                match taken? {
+                    0 => return Ok(false),
+                    taken => at += taken,
+                }
+            }
+            Ok(true)
+        })
+    }
+
+    /// # Safety
+    /// As for [`lamellae_core::Context::try_atomic`].
+    pub(crate) unsafe fn start_atomic(
+        &self,
+        rt: &impl Progress,
+        stream: &Stream,
+        Target { route, offset }: Target<'_>,
+        atomic: Atomic,
+        fetch: Option<&Completion>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let attempt = || Ok(unsafe { stream.context.try_atomic(&route.segment, route.skew + offset, atomic, fetch) }?);
+        rt.submit(route.segment.pe, attempt)
+    }
+}
