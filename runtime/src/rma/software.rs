@@ -8,7 +8,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytemuck::{Pod, Zeroable};
 use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Epoch, Lane, Ledger, Pe, Token, racy};
 
 use super::{Rma, Target};
@@ -30,8 +29,7 @@ const ATOMIC: u8 = 1;
 /// Pairs of a ticket and the bits that were fetched.
 const ACK: u8 = 2;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy)]
 struct Request {
     region: ObjectId,
     /// From the start of the pool.
@@ -40,7 +38,17 @@ struct Request {
     /// The ticket of a put that this acknowledges, or zero.
     ack: u64,
     /// Whether to acknowledge at once.
-    is_urgent: u64,
+    is_urgent: bool,
+}
+
+impl Request {
+    fn to_words(self) -> [u64; 6] {
+        [self.region[0], self.region[1], self.offset as u64, self.ticket, self.ack, self.is_urgent.into()]
+    }
+
+    fn from_words([scope, number, offset, ticket, ack, is_urgent]: [u64; 6]) -> Self {
+        Self { region: [scope, number], offset: offset as usize, ticket, ack, is_urgent: is_urgent != 0 }
+    }
 }
 
 /// This PE's part of each region: its pool, and its bytes there.
@@ -97,17 +105,12 @@ impl Rma {
         let ticket = state.unacknowledged.issue((state.ledger.issue(), fetch.map(Completion::begin)));
         let ack = state.owed.pop_if(|owed| owed.0 == target.route.segment.pe).map_or(0, |owed| owed.1);
         self.owes_acks.store(!state.owed.is_empty(), Relaxed);
-        Some(Request {
-            region,
-            offset: target.offset,
-            ticket,
-            ack,
-            is_urgent: std::mem::take(&mut state.is_urgent).into(),
-        })
+        Some(Request { region, offset: target.offset, ticket, ack, is_urgent: std::mem::take(&mut state.is_urgent) })
     }
 
     fn try_send(&self, pe: Pe, kind: u8, request: &Request, body: &[u8]) -> Result<bool> {
-        let parts = [&self.channel.header(kind), bytemuck::bytes_of(request), body];
+        let words = request.to_words();
+        let parts = [&self.channel.header(kind), bytemuck::bytes_of(&words), body];
         self.base.sends.context.try_send(pe, Lane::Control, &parts).map_err(|error| self.base.fail(error.into()))
     }
 
@@ -155,7 +158,7 @@ impl Rma {
             }
             return Ok(());
         }
-        let request: Request = take(&mut body)?;
+        let request = Request::from_words(take(&mut body)?);
         let bits = match kind {
             PUT => self.perform(&request, body.len(), |target| {
                 // SAFETY: a range of this PE's part.
@@ -179,7 +182,7 @@ impl Rma {
         if request.ack != 0 {
             state.retire(request.ack, 0)?;
         }
-        if kind == ATOMIC || request.is_urgent != 0 {
+        if kind == ATOMIC || request.is_urgent {
             drop(state);
             return self.channel.send(&self.base, from, ACK, bytemuck::bytes_of(&[request.ticket, bits]));
         }

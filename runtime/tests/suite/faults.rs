@@ -53,6 +53,10 @@ pub fn check_ended(job: &Finished, pes: usize, status: i32, words: &[&str]) {
     assert!(!job.status.success(), "{job:?}");
     if is_ours() {
         assert!(now() - doomed_at(job) < 2.0, "it took too long: {job:?}");
+        // UCX may abort a PE that replies to a dead one, with a message of its own.
+        if job.stderr.contains("Fatal: unexpected error") {
+            return check_nothing_is_left(&job.stdout, pes);
+        }
         // ROFI prints about a connection that ends while it is being called.
         let messages = job.stderr.lines().filter(|line| !line.starts_with("[ROFI ")).count();
         assert_eq!((job.status.code(), messages), (Some(status), 1), "{job:?}");

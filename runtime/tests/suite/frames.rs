@@ -50,21 +50,25 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
             let replies = [&2u32.to_le_bytes(), &calls[4..]].concat();
             let bulk = [sends, calls, replies, staged].map(|frame| [&[0xff], &frame[..]].concat());
             let (first, solo) = (1 << 32, 1 << 63);
-            let control: [&[u64]; 12] = [
-                &[0, 9, 0, 16, 0, 7, 7],
-                &[0, 9],
-                &[0, 1, 1, solo, 0, 1],
-                &[0, 2, 1],
-                &[first],
-                &[first, 0, 2, 8, 3, 3, 1, 0],
-                &[first, 5],
-                &[0, 0, 0, 2, 0, 8],
-                &[0, 0, 3],
-                &[0, 9, 0, 4, 0, first, 1, 1 | 4 << 32, 7 << 32],
-                &[0, 2, 8, first, 0, 1, 7],
-                &[first],
+            // Each service's channel, a kind of message, and its words.
+            let control: [([u8; 2], &[u64]); 15] = [
+                ([0, 0], &[0, 2, 8, first, 0, 1, 7]),
+                ([0, 1], &[0, 2, 8, first, 0, 0, 3, 3, 1, 0]),
+                ([0, 2], &[first, 5]),
+                ([1, 0], &[0, 0, 0, 2, 0, 8]),
+                ([2, 0], &[0, 1]),
+                ([2, 1], &[]),
+                ([3, 0], &[first]),
+                ([4, 0], &[0, 1, 1, solo, 0, 1]),
+                ([4, 1], &[0, 2, 1]),
+                ([5, 0], &[0, 9, 0, 16, 0, 7, 7]),
+                ([5, 1], &[0, 9, 0, 4, 0, first, 1, 1 | 4 << 32, 7 << 32]),
+                ([5, 2], &[0, 9]),
+                ([5, 3], &[0, 0, 3]),
+                ([6, 0], &[2]),
+                ([6, 1], &[1]),
             ];
-            let control = (0..).zip(control).map(|(kind, words)| [&[kind], bytemuck::cast_slice(words)].concat());
+            let control = control.map(|(header, words)| [&header, bytemuck::cast_slice(words)].concat());
             result = Some(rest(world, &*transport, bulk.into_iter().chain(control).collect()));
             // The counts that an orderly end waits for are upset by now.
             Err::<(), _>(Error::Closed)
@@ -133,8 +137,9 @@ fn a_corrupt_message_ends_the_job() {
         frame([2, 1, u32::MAX]),
         vec![],
         vec![200],
-        [&[2][..], &[9; 24]].concat(),
-        [&[5][..], &[9; 64]].concat(),
+        vec![3, 9],
+        [&[4, 0][..], &[9; 24]].concat(),
+        [&[0, 1][..], &[9; 80]].concat(),
     ] {
         assert_error!(deliver(&message), Error::Decode(_));
     }

@@ -35,12 +35,16 @@ mod fabric;
 mod faults;
 /// These feed damaged messages to a simulated PE.
 mod frames;
+/// These start and end jobs with `init`, and run one after another.
+mod guard;
 /// These test our own launcher, start-up, and the limits of shared memory.
 mod host;
 mod links;
 mod networks;
 /// These check that our launcher passes input and output on whole.
 mod output;
+/// These pile up waiters, handlers and idle memory.
+mod pressure;
 /// These check random programs against a model, on the simulated fabric.
 mod random;
 /// These read the statistics, the timeline and the `tracing` events of known programs.

@@ -82,7 +82,10 @@ impl Am for Split {
     type Output = ();
 
     async fn run(self, world: &World) {
-        let Some(depth) = self.0.checked_sub(1) else { return _ = LEAVES.fetch_add(1, Relaxed) };
+        let Some(depth) = self.0.checked_sub(1) else {
+            LEAVES.fetch_add(1, Relaxed);
+            return;
+        };
         for step in [1, 2] {
             world.send((world.my_pe() + step) % world.num_pes(), Split(depth)).expect("the backlog has room");
         }
@@ -107,7 +110,8 @@ impl Am for Fibonacci {
         if self.0 < 2 {
             return self.0;
         }
-        let call = |less: usize| world.call_async((world.my_pe() + less) % world.num_pes(), Fibonacci(self.0 - less as u64));
+        let call =
+            |less: usize| world.call_async((world.my_pe() + less) % world.num_pes(), Fibonacci(self.0 - less as u64));
         let (first, second) = (call(1), call(2));
         first.await.expect("the job goes on") + second.await.expect("the job goes on")
     }
@@ -138,7 +142,8 @@ fn busy(world: &World, count: u64) -> Result<()> {
     let mut socket = if is_first { TcpStream::connect((Ipv4Addr::LOCALHOST, port))? } else { listener.accept()?.0 };
     socket.set_nodelay(true)?;
     let spinner = |_| Command::new(std::env::current_exe()?).arg("spin").stdin(Stdio::piped()).spawn();
-    let mut spinners = (0..std::thread::available_parallelism()?.get()).map(spinner).collect::<Result<Vec<Child>, _>>()?;
+    let mut spinners =
+        (0..std::thread::available_parallelism()?.get()).map(spinner).collect::<Result<Vec<Child>, _>>()?;
     let time = |name: &str, work: &mut dyn FnMut() -> Result<u64>| {
         world.barrier()?;
         let start = Instant::now();
