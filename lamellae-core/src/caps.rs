@@ -13,6 +13,9 @@ pub struct Caps {
     /// A hint that a message costs no more than a put, and [registering](crate::CommMem::register) memory less than
     /// copying it, as is usual where the target's CPU carries out puts and gets. It is always correct to leave it false.
     pub software_rma: bool,
+    /// Whether PEs of one host share memory through this transport, so that their messages and the segments that it
+    /// creates do not pass through a network.
+    pub shared_memory: bool,
     /// Whether PEs take turns on one scheduler, as in a simulation. The caller must then use the transport from one
     /// thread, and wait only by sleeping in it.
     pub cooperative: bool,
@@ -32,6 +35,7 @@ impl Caps {
             max_message,
             atomics_match_cpu: false,
             software_rma: false,
+            shared_memory: false,
             cooperative: false,
             once_per_process: false,
             own_startup: false,

@@ -12,12 +12,17 @@ pub enum Collective {
     Barrier,
     /// An all-reduce.
     AllReduce,
-    /// A broadcast. [`Collectives`] has no hook for it, so no transport has its own.
+    /// A broadcast.
     Broadcast,
-    /// An all-gather. [`Collectives`] has no hook for it, so no transport has its own.
+    /// An all-gather.
     AllGather,
-    /// An all-to-all exchange. [`Collectives`] has no hook for it, so no transport has its own.
+    /// An all-to-all exchange.
     AllToAll,
+}
+
+impl Collective {
+    /// Every collective.
+    pub const ALL: &[Self] = &[Self::Barrier, Self::AllReduce, Self::Broadcast, Self::AllGather, Self::AllToAll];
 }
 
 /// Folds the elements of the second slice into those of the first. The slices are equally long and may be unaligned.
@@ -52,16 +57,21 @@ impl<'a> AllReduce<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// Every member has the same result, bit for bit.
+    /// Every member has its result. That of an all-reduce is the same on all, bit for bit.
     Done,
     /// The signatures differ, and no data has changed.
     Mismatch,
-    /// The signatures agree, but the transport lacks the resources and no data has changed. Use another algorithm.
+    /// The transport lacks the algorithm or the resources, and no data has changed. Use another algorithm. If the
+    /// collective has signatures, they agree.
     Declined,
 }
 
 /// A transport's own collectives on one group. The members run them one at a time, in the same order, and drop this
 /// only after all of them have finished with it.
+///
+/// Each `poll_` method starts or advances a collective; call it with the same arguments until it is ready. While it is
+/// pending, the event that it waits for ends a [sleep](crate::CommProgress::sleep). Only the all-reduce compares
+/// signatures, so use one to check that the members agree before any of the others.
 pub trait Collectives: Send {
     /// What the other members need in order to connect.
     fn key(&self) -> Vec<u8>;
@@ -70,13 +80,32 @@ pub trait Collectives: Send {
     ///
     /// # Safety
     /// Each key must be that of the member's own counterpart of this object, which lives while collectives are run.
-    /// From then on, each all-reduce must keep its arguments until it is ready, and signatures that are equal must stand
-    /// for equal lengths and elements: members read and write each other's memory on the strength of that.
+    /// From then on, each collective must keep its arguments until it is ready, and signatures that are equal must stand
+    /// for equal lengths and elements. A collective that has no signature must be called by every member, with the same
+    /// lengths and root. Members rely on all this to read and write each other's memory.
     unsafe fn connect(&mut self, keys: &[&[u8]]) -> Result<()>;
 
-    /// Starts or advances an all-reduce; call it with the same arguments until it is ready. While it is pending, the
-    /// event that it waits for ends a [sleep](crate::CommProgress::sleep).
+    /// Combines the members' data, and gives each the result.
     fn poll_all_reduce(&mut self, call: &mut AllReduce<'_>) -> Poll<Verdict>;
+
+    /// Copies the `data` of the member at index `root` into every other member's. The default declines.
+    fn poll_broadcast(&mut self, root: usize, data: &mut [u8]) -> Poll<Verdict> {
+        let _ = (root, data);
+        Poll::Ready(Verdict::Declined)
+    }
+
+    /// Fills `output` with every member's `input`, in member order; it must be exactly long enough. The default declines.
+    fn poll_all_gather(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        let _ = (input, output);
+        Poll::Ready(Verdict::Declined)
+    }
+
+    /// Copies block `i` of member `j`'s `input` to block `j` of member `i`'s `output`. The two are equally long, and
+    /// hold one block of equal length for each member. The default declines.
+    fn poll_all_to_all(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        let _ = (input, output);
+        Poll::Ready(Verdict::Declined)
+    }
 
     /// The members that the pending collective is known to be waiting for.
     fn missing(&self) -> Vec<Pe> {

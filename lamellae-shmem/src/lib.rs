@@ -20,7 +20,7 @@
 #![cfg_attr(all(loom, test), allow(dead_code))]
 
 mod arena;
-mod board;
+mod collectives;
 mod context;
 mod doorbell;
 mod inbox;

@@ -13,7 +13,7 @@ use lamellae_core::{
 };
 use parking_lot::Mutex;
 
-use crate::board::Board;
+use crate::collectives::Group;
 use crate::context::ShmemContext;
 use crate::node::{Node, ROLL_CALL};
 
@@ -31,12 +31,11 @@ pub struct Shmem {
 impl Shmem {
     pub(crate) fn new(name: &'static str, node: Node) -> Self {
         let mut caps = Caps::new(node.layout.max_message);
-        caps.atomics_match_cpu = true;
+        (caps.atomics_match_cpu, caps.shared_memory) = (true, true);
         for &ty in AtomicType::ALL {
             AtomicOp::ALL.iter().for_each(|&op| caps.allow_atomic(ty, op));
         }
-        caps.allow_collective(Collective::Barrier);
-        caps.allow_collective(Collective::AllReduce);
+        Collective::ALL.iter().for_each(|&collective| caps.allow_collective(collective));
         Self {
             name,
             caps,
@@ -167,7 +166,7 @@ impl CommProgress for Shmem {
         let Some(rank) = members.iter().position(|&pe| pe == self.node.me).filter(|_| all_here) else {
             return Ok(None);
         };
-        Ok(Some(Box::new(Board::new(self.node.clone(), members, rank)?)))
+        Ok(Some(Box::new(Group::new(self.node.clone(), members, rank)?)))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
-use lamellae_core::{Collective, Lane, Pe, Transport};
+use lamellae_core::{Lane, Pe, Transport};
 
 use crate::am::{Ams, Sequence};
 use crate::context::ContextPool;
@@ -148,7 +148,7 @@ impl Runtime {
     /// Whether `pe` is reached over a network, and not through shared memory.
     pub(crate) fn is_far(&self, pe: Pe) -> bool {
         let hosts = self.transport.hosts();
-        let shares_memory = self.transport.collective_avail(Collective::AllReduce);
+        let shares_memory = self.transport.caps().shared_memory;
         pe != self.me && !self.all_mapped() && !(shares_memory && hosts.host_of(pe) == hosts.host_of(self.me))
     }
 

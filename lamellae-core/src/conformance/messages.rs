@@ -1,11 +1,9 @@
-//! Checks of messages, sleeping and collectives.
+//! Checks of messages, sleeping and the barrier.
 
-use std::mem::ManuallyDrop;
-use std::task::Poll;
 use std::time::Duration;
 
 use super::{Rig, pattern};
-use crate::{AllReduce, Error, Lane, Result, Verdict, wait_until};
+use crate::{Error, Lane, Result, wait_until};
 
 pub(super) fn sizes(rig: &Rig<'_>) -> Result<bool> {
     let (context, limit) = (rig.link.context(), rig.transport.caps().max_message);
@@ -105,36 +103,4 @@ pub(super) fn barrier(rig: &Rig<'_>) -> Result<bool> {
         }
         Ok(())
     })
-}
-
-pub(super) fn own_collectives(rig: &Rig<'_>) -> Result<bool> {
-    let Some(group) = rig.transport.open_collectives(&Vec::from_iter(0..rig.pes))? else { return Ok(false) };
-    // Peers may be reading it until the barrier below, so a failure leaks it.
-    let mut group = ManuallyDrop::new(group);
-    let keys = rig.all_gather(&group.key())?;
-    // SAFETY: these are the members' own keys, and each keeps its group until the barrier below.
-    unsafe { group.connect(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>()) }?;
-    let add = |sum: &mut [u8], other: &[u8]| sum.iter_mut().zip(other).for_each(|(a, b)| *a = a.wrapping_add(*b));
-    let mut run = |mut call: AllReduce<'_>| {
-        wait_until(rig.transport, &[], || match group.poll_all_reduce(&mut call) {
-            Poll::Ready(verdict) => Ok(Some(verdict)),
-            Poll::Pending => Ok(None),
-        })
-    };
-    for len in [0, 3, 48, 495, 498, 6000, 900_003] {
-        let (input, mut expected) = (pattern(rig.me, len), vec![0; len]);
-        (0..rig.pes).for_each(|pe| add(&mut expected, &pattern(pe, len)));
-        let (mut in_place, mut apart) = (input.clone(), vec![0; len]);
-        assert_eq!(run(AllReduce::new(len as u64, &mut in_place, 3, &add))?, Verdict::Done);
-        assert_eq!(run(AllReduce { input: Some(&input), ..AllReduce::new(1, &mut apart, 3, &add) })?, Verdict::Done);
-        assert!(in_place == expected && apart == expected, "an all-reduce of {len} bytes");
-        if rig.pes > 1 {
-            let mine = &mut apart[..if rig.me == 0 { len } else { 0 }];
-            assert_eq!(run(AllReduce::new(rig.me as u64, mine, 3, &add))?, Verdict::Mismatch);
-            assert!(apart == expected, "a mismatched all-reduce changed its data");
-        }
-    }
-    rig.transport.barrier()?;
-    drop(ManuallyDrop::into_inner(group));
-    Ok(true)
 }

@@ -3,6 +3,7 @@
 //! Start a job of any size, open the transport on each PE, and call [`run`] on each. A check that finds a broken promise
 //! panics; one that the transport's capabilities rule out is reported as not run.
 
+mod collectives;
 mod instances;
 mod memory;
 mod messages;
@@ -40,7 +41,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("back-pressure", messages::back_pressure),
     ("sleep and wake", messages::sleep_and_wake),
     ("barrier", messages::barrier),
-    ("own collectives", messages::own_collectives),
+    ("own collectives", collectives::own_collectives),
 ];
 
 /// Runs every check and then shuts `transport` down. Collective.

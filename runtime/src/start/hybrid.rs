@@ -33,9 +33,10 @@ impl Hybrid {
     pub(super) fn new(near: Shmem, far: Arc<dyn Transport>) -> Result<Self> {
         let (near, mut caps) = (Arc::new(near), far.caps().clone());
         caps.max_message = caps.max_message.min(near.caps().max_message);
-        [Collective::Barrier, Collective::AllReduce]
-            .into_iter()
-            .for_each(|collective| caps.allow_collective(collective));
+        caps.shared_memory = true;
+        for &collective in Collective::ALL.iter().filter(|&&collective| near.collective_avail(collective)) {
+            caps.allow_collective(collective);
+        }
         let ends = (Arc::downgrade(&near), Arc::downgrade(&far));
         let relay = std::thread::Builder::new().name("lamellae-relay".into()).stack_size(256 << 10);
         relay.spawn(move || self::relay(&ends.0, &ends.1)).map_err(|error| Error::os("starting a thread", error))?;

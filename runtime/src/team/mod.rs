@@ -7,6 +7,7 @@ mod data;
 mod levels;
 mod mail;
 mod meet;
+mod native;
 mod ops;
 pub(crate) mod pairwise;
 mod quick;

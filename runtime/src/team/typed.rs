@@ -210,6 +210,9 @@ impl Turn<'_> {
         let all = &*self.levels.all;
         if size_of_val(mine).saturating_mul(all.len()) > SMALL || size_of::<T>() == 0 {
             self.agree(call).await?;
+            if let Some(all) = self.native_all_gather(mine).await? {
+                return Ok(all);
+            }
             return self.all_gather_on_team(bytes(mine).to_vec()).await.map(joined);
         }
         let mut merged = bytemuck::zeroed_vec(mine.len() * all.len());
@@ -245,6 +248,9 @@ impl Turn<'_> {
                 .await;
         }
         self.agree(call).await?;
+        if let Some(incoming) = self.native_all_to_all(&elements).await? {
+            return Ok(incoming);
+        }
         let block = size_of_val(&*elements) / size;
         let blocks = (0..size).map(|rank| &bytes(&elements)[rank * block..][..block]).collect();
         self.all_to_all_on_team(blocks, block).await.map(joined)

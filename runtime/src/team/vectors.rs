@@ -180,7 +180,7 @@ impl Turn<'_> {
 
     async fn broadcast_in(&mut self, group: &Members, root: usize, data: &mut [u8]) -> Result<()> {
         let is_root = group.rank == root;
-        if group.len() == 1 {
+        if group.len() == 1 || self.native_broadcast(group, root, data).await? {
             return Ok(());
         }
         if data.len() <= MEDIUM || group.len() == 2 {

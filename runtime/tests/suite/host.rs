@@ -293,7 +293,7 @@ fn a_waiting_pe_sleeps() {
         flag.at(1).add(0, 1)?;
         flag.local().wait_until(0, |flag| flag == 2)?;
         assert!(Duration::try_from(used() - before)? < Duration::from_millis(250), "it spun");
-        assert!(world.collective_avail(Collective::Barrier) && !world.collective_avail(Collective::AllToAll));
+        assert!(world.collective_avail(Collective::Barrier) && world.collective_avail(Collective::AllToAll));
         Ok(())
     });
     assert!(job.status.success(), "{job:?}");

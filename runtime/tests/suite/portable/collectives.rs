@@ -80,6 +80,37 @@ fn a_long_vector_keeps_its_order() {
     });
 }
 
+/// In shared memory each of these takes several chunks, and reuses buffers that a slower PE has only just read.
+#[test]
+fn long_exchanges_follow_each_other() {
+    job(|world| {
+        let (me, pes, len) = (world.my_pe(), world.num_pes(), 35_001);
+        let blocks = |seed: &dyn Fn(usize) -> usize| (0..pes).flat_map(|pe| pattern(seed(pe), len)).collect::<Vec<_>>();
+        let (outgoing, mine) = (blocks(&|to| me * 100 + to), pattern(me, len));
+        let (incoming, sum) = (world.all_to_all(&outgoing)?, world.all_reduce(mine.clone(), Sum)?);
+        let (all, last) = (world.all_gather(&mine)?, world.broadcast(pes - 1, mine)?);
+        assert!(incoming == blocks(&|from| from * 100 + me) && sum == sum_over(0..pes, len));
+        assert!(all == blocks(&|pe| pe) && last == pattern(pes - 1, len));
+        Ok(())
+    });
+}
+
+#[test]
+fn different_exchanges_fail_on_every_pe() {
+    job(|world| {
+        let (is_odd, pes) = (world.my_pe() == 1, world.num_pes());
+        let data = |blocks: usize| vec![1u64; blocks * pes * 500];
+        if pes > 1 {
+            let other_call = if is_odd { world.all_gather(data(1)) } else { world.all_to_all(data(1)) };
+            assert_error!(other_call, Error::Mismatch { .. });
+            assert_error!(world.all_to_all(data(1 + usize::from(is_odd))), Error::Mismatch { .. });
+            assert_error!(world.broadcast(usize::from(is_odd), data(1)), Error::Mismatch { .. });
+        }
+        assert!(world.all_to_all(data(1))? == data(1));
+        Ok(())
+    });
+}
+
 #[test]
 fn every_operator() {
     job(|world| {

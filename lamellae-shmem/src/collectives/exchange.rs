@@ -1,0 +1,110 @@
+//! Broadcast, all-gather and all-to-all: copy in, one step, copy out, for each chunk.
+//!
+//! Each member has two buffers that only it writes, and that alternate with the steps as the slots do. So it fills one
+//! while the others still read the other, and may go on to the next collective without waiting for them.
+
+use std::ops::Range;
+use std::task::Poll;
+
+use lamellae_core::Verdict;
+
+use super::{BUFFERS, CHUNK, Group, Phase, copy};
+
+/// The parts of a buffer that different members read start on this boundary.
+const CACHE_LINE: usize = 64;
+
+impl Group {
+    pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Poll<Verdict> {
+        assert!(root < self.members.len(), "the root is not a member");
+        let len = data.len();
+        let write =
+            |data: &[u8], buffer: &mut [u8], range: Range<usize>| copy(&mut buffer[..range.len()], &data[range]);
+        self.pipeline(data, (len, CHUNK), root..root + 1, write, |data, _, buffer, range| {
+            copy(&mut data[range.clone()], &buffer[..range.len()]);
+        })
+    }
+
+    pub(super) fn all_gather(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        let (me, members, len) = (self.rank, self.members.len(), input.len());
+        assert_eq!(output.len(), len * members, "the output must hold a block for each member");
+        let write = |_: &[u8], buffer: &mut [u8], range: Range<usize>| copy(&mut buffer[..range.len()], &input[range]);
+        let poll = self.pipeline(output, (len, CHUNK), 0..members, write, |output, rank, buffer, range| {
+            copy(&mut output[rank * len..][range.clone()], &buffer[..range.len()]);
+        });
+        if poll == Poll::Ready(Verdict::Done) {
+            output[me * len..][..len].copy_from_slice(input);
+        }
+        poll
+    }
+
+    pub(super) fn all_to_all(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        let (me, members) = (self.rank, self.members.len());
+        let (len, stride) = (input.len() / members, CHUNK / (members - 1).max(1) / CACHE_LINE * CACHE_LINE);
+        assert!(input.len() == len * members && output.len() == input.len(), "both must hold a block for each member");
+        if stride == 0 {
+            return Poll::Ready(Verdict::Declined);
+        }
+        // Where the buffer of `from` holds the part for `to`. It has none for `from` itself.
+        let place =
+            |from: usize, to: usize| (to - usize::from(to > from)) * stride.min(len.next_multiple_of(CACHE_LINE));
+        let write = |_: &[u8], buffer: &mut [u8], range: Range<usize>| {
+            for to in (0..members).filter(|&to| to != me) {
+                copy(&mut buffer[place(me, to)..][..range.len()], &input[to * len..][range.clone()]);
+            }
+        };
+        let poll = self.pipeline(output, (len, stride), 0..members, write, |output, from, buffer, range| {
+            copy(&mut output[from * len..][range.clone()], &buffer[place(from, me)..][..range.len()]);
+        });
+        if poll == Poll::Ready(Verdict::Done) {
+            output[me * len..][..len].copy_from_slice(&input[me * len..][..len]);
+        }
+        poll
+    }
+
+    /// Moves blocks of `len` bytes, at most `stride` bytes of each in a step. For each such range, each of the `senders`
+    /// fills its buffer with `write`, and after the step every other member is given that buffer to `read`.
+    fn pipeline(
+        &mut self,
+        data: &mut [u8],
+        (len, stride): (usize, usize),
+        senders: Range<usize>,
+        write: impl Fn(&[u8], &mut [u8], Range<usize>),
+        read: impl Fn(&mut [u8], usize, &[u8], Range<usize>),
+    ) -> Poll<Verdict> {
+        let (range, sends) = (|start: usize| start..len.min(start + stride), senders.contains(&self.rank));
+        loop {
+            let mut next = 0;
+            if let Phase::Copied(start) = self.phase {
+                if !self.all_posted() {
+                    return Poll::Pending;
+                }
+                if start == 0 && !self.all_have_memory() {
+                    return self.finish(Verdict::Declined);
+                }
+                for rank in senders.clone().filter(|&rank| rank != self.rank) {
+                    // SAFETY: a sender has reserved its buffer, and writes it again only after this member's next post.
+                    read(data, rank, unsafe { &*self.buffer(rank, self.step) }, range(start));
+                }
+                next = range(start).end;
+                if next == len {
+                    return self.finish(Verdict::Done);
+                }
+            }
+            if sends && !self.has_buffers {
+                self.has_buffers = self.node.space.backing.reserve(self.offset + BUFFERS, 2 * CHUNK).is_ok();
+            }
+            if sends && self.has_buffers {
+                // SAFETY: the buffer is reserved, and every member finished reading it before posting the last step.
+                write(data, unsafe { &mut *self.buffer(self.rank, self.step.wrapping_add(1)) }, range(next));
+            }
+            self.post(self.has_buffers || !sends, 0, &[]);
+            self.phase = Phase::Copied(next);
+        }
+    }
+
+    /// The buffer that `rank` fills before it posts `step`.
+    fn buffer(&self, rank: usize, step: u32) -> *mut [u8] {
+        let offset = BUFFERS + step as usize % 2 * CHUNK;
+        std::ptr::slice_from_raw_parts_mut(self.blocks[rank].as_ptr().wrapping_add(offset), CHUNK)
+    }
+}

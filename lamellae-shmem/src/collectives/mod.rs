@@ -1,0 +1,220 @@
+//! Collectives through memory that every member of a group maps.
+//!
+//! Each member owns a control block in its arena. A collective is a series of steps, each of which is a flat barrier: a
+//! member posts the step's number in a slot of its block, and waits until all the others have. Two slots alternate, which
+//! is enough because no member can get two steps ahead.
+//!
+//! | Offset in a block | Holds | Reserved |
+//! |---|---|---|
+//! | 0 | The two slots, and the `WAITING` flag | From the start |
+//! | `SCRATCH` | The scratch area of [`reduce`] | At first use |
+//! | `BUFFERS` | The two buffers of [`exchange`] | At first use |
+
+mod exchange;
+mod reduce;
+
+use std::cell::UnsafeCell;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::task::Poll;
+
+use lamellae_core::{AllReduce, Collectives, Error, Pe, Result, Verdict};
+
+use crate::node::Node;
+
+const SMALL: usize = 1008;
+const CHUNK: usize = 128 << 10;
+/// Where a block says that its owner is waiting for a step, and so wants to be woken if it sleeps.
+const WAITING: usize = 2 * size_of::<Slot>();
+const SCRATCH: usize = 4096;
+const BUFFERS: usize = SCRATCH + CHUNK;
+const BLOCK: usize = BUFFERS + 2 * CHUNK;
+
+/// Data is copied and reduced in pieces of this size, which stay in the first cache. They are also too short for
+/// the C library's `rep movsb`, which is several times slower on some CPUs when the two ends are not equally aligned.
+const PIECE: usize = 2048;
+
+#[repr(C, align(128))]
+struct Slot {
+    step: AtomicU32,
+    body: UnsafeCell<Body>,
+}
+
+#[repr(C, packed(4))]
+struct Body {
+    /// Whether the member has reserved the memory that this collective needs.
+    has_memory: u32,
+    signature: u64,
+    data: [u8; SMALL],
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Idle,
+    /// Waiting for every member to have copied in the chunk that starts here.
+    Copied(usize),
+    /// Waiting for every member to have reduced its share of the chunk that starts here.
+    Reduced(usize),
+}
+
+/// One member's part in the collectives of a group.
+pub(crate) struct Group {
+    node: Arc<Node>,
+    members: Vec<Pe>,
+    rank: usize,
+    offset: usize,
+    /// Every member's block, once connected.
+    blocks: Vec<NonNull<u8>>,
+    has_scratch: bool,
+    has_buffers: bool,
+    step: u32,
+    /// How many members, in order, are known to have posted the current step.
+    arrived: usize,
+    phase: Phase,
+}
+
+// SAFETY: the pointers are into mappings that `node` keeps, and nothing here belongs to a thread.
+unsafe impl Send for Group {}
+
+impl Group {
+    pub(crate) fn new(node: Arc<Node>, members: &[Pe], rank: usize) -> Result<Self> {
+        let offset = node.space.take(BLOCK, SCRATCH)?;
+        let (members, blocks) = (members.to_vec(), Vec::new());
+        Ok(Self {
+            node,
+            members,
+            rank,
+            offset,
+            blocks,
+            has_scratch: false,
+            has_buffers: false,
+            step: 0,
+            arrived: 0,
+            phase: Phase::Idle,
+        })
+    }
+
+    fn slot(&self, rank: usize) -> &Slot {
+        // SAFETY: a block begins with two reserved slots, which are valid for any bytes.
+        unsafe { self.blocks[rank].cast::<Slot>().add(self.step as usize % 2).as_ref() }
+    }
+
+    fn waiting(&self, rank: usize) -> &AtomicBool {
+        // SAFETY: a reserved byte of the block, which began as zero and is only used as this flag.
+        unsafe { self.blocks[rank].add(WAITING).cast().as_ref() }
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        let me = self.rank;
+        (0..self.members.len()).filter(move |&rank| rank != me)
+    }
+
+    fn post(&mut self, has_memory: bool, signature: u64, data: &[u8]) {
+        assert!(data.len() <= SMALL);
+        (self.step, self.arrived) = (self.step.wrapping_add(1), 0);
+        let slot = self.slot(self.rank);
+        let body = slot.body.get();
+        // SAFETY: this member owns the slot, and every other finished reading it before posting the last step.
+        unsafe {
+            if !data.is_empty() {
+                (&raw mut (*body).data).cast::<u8>().copy_from_nonoverlapping(data.as_ptr(), data.len());
+            }
+            ((*body).has_memory, (*body).signature) = (has_memory.into(), signature);
+        }
+        slot.step.store(self.step, Release);
+    }
+
+    fn has_posted(&self, rank: usize) -> bool {
+        rank == self.rank || self.slot(rank).step.load(Acquire) == self.step
+    }
+
+    /// Whether everybody has posted. Whoever sees that wakes the others, so a sleeper is woken once per step.
+    fn all_posted(&mut self) -> bool {
+        while self.arrived < self.members.len() {
+            if !self.has_posted(self.arrived) {
+                self.waiting(self.rank).store(true, Relaxed);
+                return false;
+            }
+            self.arrived += 1;
+        }
+        fence(SeqCst);
+        self.waiting(self.rank).store(false, Relaxed);
+        for rank in self.others() {
+            // A PE that is not waiting here may still have armed its doorbell, for a thread that has no use for this.
+            if let Ok(inbox) = self.node.inbox(self.members[rank])
+                && inbox.header().bell.is_armed()
+                && self.waiting(rank).load(SeqCst)
+            {
+                inbox.header().bell.ring();
+            }
+        }
+        true
+    }
+
+    /// What `rank` posted in the current step, which it must have posted.
+    fn body(&self, rank: usize) -> &Body {
+        // SAFETY: the owner writes this slot again only after this member's next post, which needs `&mut self`.
+        unsafe { &*self.slot(rank).body.get() }
+    }
+
+    /// Whether every member has reserved the memory that the current collective needs. All must have posted.
+    fn all_have_memory(&self) -> bool {
+        (0..self.members.len()).all(|rank| self.body(rank).has_memory != 0)
+    }
+
+    fn finish(&mut self, verdict: Verdict) -> Poll<Verdict> {
+        self.phase = Phase::Idle;
+        Poll::Ready(verdict)
+    }
+}
+
+fn copy(target: &mut [u8], source: &[u8]) {
+    target.chunks_mut(PIECE).zip(source.chunks(PIECE)).for_each(|(target, source)| target.copy_from_slice(source));
+}
+
+impl Collectives for Group {
+    fn key(&self) -> Vec<u8> {
+        self.offset.to_le_bytes().to_vec()
+    }
+
+    unsafe fn connect(&mut self, keys: &[&[u8]]) -> Result<()> {
+        let block = |(rank, &pe): (usize, &Pe)| {
+            let offset = usize::from_le_bytes((*keys.get(rank)?).try_into().ok()?);
+            self.node.arena(pe).ok()?.range(offset, BLOCK).filter(|_| offset % SCRATCH == 0)
+        };
+        let blocks = self.members.iter().enumerate().map(block).collect::<Option<_>>();
+        self.blocks = blocks.ok_or_else(|| Error::Corrupt("the keys do not name a block on each member".into()))?;
+        Ok(())
+    }
+
+    fn poll_all_reduce(&mut self, call: &mut AllReduce<'_>) -> Poll<Verdict> {
+        self.all_reduce(call)
+    }
+
+    fn poll_broadcast(&mut self, root: usize, data: &mut [u8]) -> Poll<Verdict> {
+        self.broadcast(root, data)
+    }
+
+    fn poll_all_gather(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        self.all_gather(input, output)
+    }
+
+    fn poll_all_to_all(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        self.all_to_all(input, output)
+    }
+
+    fn missing(&self) -> Vec<Pe> {
+        self.others().filter(|&rank| !self.has_posted(rank)).map(|rank| self.members[rank]).collect()
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // In the middle of a collective the others may still write to it, so it then goes with the arena.
+        if matches!(self.phase, Phase::Idle) {
+            self.node.give_back(self.offset);
+        }
+    }
+}

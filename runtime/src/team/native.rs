@@ -1,0 +1,54 @@
+//! The transport's own broadcast, all-gather and all-to-all, which run among the members on one host.
+//!
+//! None of them checks a signature, so the members must have agreed on the call first. Each says whether it ran, and
+//! every member on the host gets the same answer.
+
+use std::task::Poll;
+
+use lamellae_core::{Collective, Collectives, Verdict};
+
+use super::typed::{bytes, bytes_mut};
+use super::{Element, Members, Turn};
+use crate::Result;
+use crate::progress::Cue;
+
+impl Turn<'_> {
+    /// `group` is one of the team's levels.
+    pub(super) async fn native_broadcast(&self, group: &Members, root: usize, data: &mut [u8]) -> Result<bool> {
+        Ok(self.is_native(Collective::Broadcast, group)
+            && self.run_native(|native| native.poll_broadcast(root, data)).await?)
+    }
+
+    pub(super) async fn native_all_gather<T: Element>(&self, mine: &[T]) -> Result<Option<Vec<T>>> {
+        if !self.is_native(Collective::AllGather, &self.levels.all) {
+            return Ok(None);
+        }
+        let mut all = bytemuck::zeroed_vec(mine.len() * self.levels.all.len());
+        let (input, output) = (bytes(mine), bytes_mut(&mut all));
+        Ok(self.run_native(|native| native.poll_all_gather(input, output)).await?.then_some(all))
+    }
+
+    pub(super) async fn native_all_to_all<T: Element>(&self, outgoing: &[T]) -> Result<Option<Vec<T>>> {
+        if !self.is_native(Collective::AllToAll, &self.levels.all) {
+            return Ok(None);
+        }
+        let mut incoming = bytemuck::zeroed_vec(outgoing.len());
+        let (input, output) = (bytes(outgoing), bytes_mut(&mut incoming));
+        Ok(self.run_native(|native| native.poll_all_to_all(input, output)).await?.then_some(incoming))
+    }
+
+    /// Whether the transport has `collective`, and `group` is the members on this host.
+    fn is_native(&self, collective: Collective, group: &Members) -> bool {
+        self.has_native() && self.rt.transport.collective_avail(collective) && group.pes == self.levels.host.pes
+    }
+
+    async fn run_native(&self, mut poll: impl FnMut(&mut dyn Collectives) -> Poll<Verdict>) -> Result<bool> {
+        let native = &self.state.native;
+        let missing = move || native.claim().collectives.as_ref().map_or(Vec::new(), |native| native.missing());
+        let step = move || match native.claim().collectives.as_mut().map(|native| poll(&mut **native)) {
+            Some(Poll::Pending) => self.check_leavers().map(|()| None),
+            verdict => Ok(Some(verdict == Some(Poll::Ready(Verdict::Done)))),
+        };
+        self.rt.until(Cue::Event, move || self.waiting_for(&missing()), step).await
+    }
+}
