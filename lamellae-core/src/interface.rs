@@ -25,14 +25,12 @@ pub struct Interface {
 
 impl Interface {
     /// Whether `name` is that of an interface for containers or virtual machines, which other hosts cannot reach.
-    #[doc(hidden)]
     pub fn is_bridge(name: &str) -> bool {
         BRIDGES.iter().any(|prefix| name.starts_with(prefix))
     }
 
     /// The subnet of one of this host's addresses: the address with its host bits cleared.
-    #[doc(hidden)]
-    pub fn network_of(address: IpAddr) -> Option<u128> {
+    pub fn subnet_of(address: IpAddr) -> Option<u128> {
         list().ok()?.into_iter().find(|interface| interface.address == address).map(|interface| interface.network)
     }
 

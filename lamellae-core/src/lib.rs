@@ -6,12 +6,29 @@
 //!
 //! The layer is thin and unsafe: callers check bounds and alignment, and a transport trusts them.
 //!
-//! Items that the documentation hides serve the other Lamellae crates, and may change in any release.
+//! # The contract
+//!
+//! This is all that a runtime sees of a transport.
+//!
+//! | Subject | Items |
+//! |---|---|
+//! | The transport | [`Transport`], [`Caps`], [`Hosts`], [`Ticket`], [`Error`] |
+//! | Start-up | [`Bootstrap`], whose implementations are in [`bootstrap`] |
+//! | Memory | [`Segment`], [`RemoteSegment`], [`SegmentId`], [`MemoryKind`] |
+//! | Operations | [`Context`], [`Lane`], [`Atomic`], [`AtomicOp`], [`AtomicType`] |
+//! | Completion | [`Completion`], [`Token`] |
+//! | Collectives, which are optional | [`Collectives`], [`Collective`], [`AllReduce`], [`Verdict`] |
+//!
+//! # Writing a backend
+//!
+//! [`backend`] lists the helpers that our own backends are built from. None is required. The feature `conformance` adds
+//! the test suite that every transport must pass, and `sim` a simulated fabric to test a runtime on.
 
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("Lamellae supports Linux on x86-64 and aarch64 only");
 
 mod atomic;
+pub mod backend;
 mod barrier;
 mod blocking;
 pub mod bootstrap;
@@ -23,21 +40,12 @@ pub mod conformance;
 mod context;
 mod error;
 #[cfg(feature = "sim")]
-#[doc(hidden)]
 pub mod fuzz;
 mod hosts;
 mod interface;
 mod lifeline;
-#[cfg(feature = "load")]
-#[doc(hidden)]
-pub mod load;
-#[doc(hidden)]
-pub mod mail;
 mod mapping;
 pub mod racy;
-mod ranges;
-#[doc(hidden)]
-pub mod rdma;
 mod segment;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -58,22 +66,9 @@ pub use hosts::Hosts;
 pub use interface::Interface;
 pub use lifeline::Lifeline;
 pub use mapping::Mapping;
-#[doc(hidden)]
-pub use mapping::discard_shared_pages;
-#[doc(hidden)]
-pub use ranges::Ranges;
 pub use segment::{MemoryKind, RemoteSegment, Segment, SegmentId, SegmentTable};
 pub use sleeper::FdSleeper;
 pub use transport::{CommInfo, CommMem, CommProgress, CommShutdown, Ticket, Transport};
 
 /// The number of a processing element, from 0 up to the size of the job.
 pub type Pe = usize;
-
-/// Eight random bytes from the kernel, for job keys, memory keys and unique names.
-#[doc(hidden)]
-pub fn random_u64() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
-        .map_err(|errno| Error::os("getrandom", errno))?;
-    Ok(u64::from_le_bytes(bytes))
-}

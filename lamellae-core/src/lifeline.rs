@@ -13,9 +13,10 @@ use rustix::event::{PollFlags, epoll};
 use rustix::net;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::backend::random_u64;
 use crate::bootstrap::all_gather_outcome;
 use crate::socket::{CONNECTING, LEAST_TIMEOUT, admit, is_ready, keep_alive};
-use crate::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
+use crate::{Bootstrap, Error, Hosts, Pe, Result};
 
 /// How often [`Lifeline::check`] makes a system call.
 const PERIOD: Duration = Duration::from_millis(10);

@@ -10,7 +10,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use bytemuck::{Pod, Zeroable};
-use lamellae_core::{Error, Result, random_u64};
+use lamellae_core::backend::random_u64;
+use lamellae_core::{Error, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 /// Where to find a heap's file.

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use lamellae_core::{Hosts, Interface, Pe, Result, rdma};
+use lamellae_core::backend::rdma;
+use lamellae_core::{Hosts, Interface, Pe, Result};
 
 use crate::ffi::failure;
 use crate::{Options, Provider};
@@ -145,7 +146,7 @@ fn spread<'o>(offers: &'o [Vec<Provider>], hosts: &Hosts, me: Pe, first: &'o Pro
     // With shared receive queues, `verbs` lists each card a second time, for connections of another kind.
     let kind = |it: &'o Provider| (&it.name, &it.fabric, &it.link, is_ipv6(it), it.domain.ends_with("-xrc"));
     let alike = |pe: Pe| offers[pe].iter().filter(|it| ONE_CARD_EACH.contains(&family(it)) && kind(it) == kind(first));
-    let card = rdma::spread(hosts, me, |pe| alike(pe).map(|it| (&*it.domain, it.is_far)).collect());
+    let card = rdma::assign_card(hosts, me, |pe| alike(pe).map(|it| (&*it.domain, it.is_far)).collect());
     alike(me).find(|it| Some(&*it.domain) == card && it.domain != first.domain).unwrap_or(first)
 }
 

@@ -57,7 +57,7 @@ impl FabricContext {
     }
 
     pub(crate) fn take(&self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
-        if self.shared.may_receive(lane) { self.shared.with(|engine| engine.receive(lane)) } else { Ok(None) }
+        if self.shared.engine.may_receive(lane) { self.shared.with(|engine| engine.receive(lane)) } else { Ok(None) }
     }
 }
 

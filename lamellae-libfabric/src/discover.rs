@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::ptr::{self, NonNull};
 
-use lamellae_core::{Interface, Result, rdma};
+use lamellae_core::backend::rdma;
+use lamellae_core::{Interface, Result};
 
 use crate::ffi::{self, fi_info};
 use crate::tuning;
@@ -95,7 +96,7 @@ impl Info {
                 // Older versions of `verbs` do not give the bus.
                 None => format!("/sys/class/infiniband/{}/device", domain.trim_end_matches("-xrc")),
             };
-            Some((format!("{link:?} {:?}", address.and_then(Interface::network_of)), rdma::is_far(Path::new(&device))))
+            Some((format!("{link:?} {:?}", address.and_then(Interface::subnet_of)), rdma::is_far(Path::new(&device))))
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use lamellae_core::backend::Request;
 use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token};
 use parking_lot::Mutex;
 
@@ -45,15 +46,13 @@ impl Duty {
     pub(crate) fn split_off_quiet(&mut self) -> Self {
         Self { keep: None, token: None, entries: mem::take(&mut self.entries) }
     }
+}
 
-    pub(crate) fn discharge(self, outcome: Result<u64, &Error>) {
+impl Request for Duty {
+    fn complete(self, outcome: Result<Option<u64>, &Error>) {
         // A future takes its buffer back as soon as the token is used.
         drop(self.keep);
-        match (self.token, outcome) {
-            (Some(token), Ok(fetched)) => token.finish_with(fetched),
-            (Some(token), Err(error)) => token.fail(error.clone()),
-            (None, _) => {}
-        }
+        self.token.into_iter().for_each(|token| token.complete(outcome));
         for (stream, epoch) in self.entries.into_iter().flatten() {
             if let Err(error) = outcome {
                 let ledger = mem::replace(&mut *stream.0.lock(), Err(error.clone()));

@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, null_mut};
 
-use lamellae_core::{Atomic, AtomicOp, AtomicType, Error, Result, random_u64};
+use lamellae_core::backend::random_u64;
+use lamellae_core::{Atomic, AtomicOp, AtomicType, Error, Result};
 
 use crate::atomics::translate;
 use crate::discover::Info;

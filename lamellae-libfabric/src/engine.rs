@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
-use lamellae_core::mail::Mailbox;
-use lamellae_core::mail::wire::{self, Frame};
+use lamellae_core::backend::MessageQueues;
+use lamellae_core::backend::wire::{self, Frame};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
 use crate::duty::Duty;
@@ -71,7 +71,7 @@ impl Port {
 
 pub(crate) struct Engine {
     pub(crate) port: Port,
-    pub(crate) mailbox: Mailbox,
+    pub(crate) queues: MessageQueues,
     pub(crate) lifeline: Lifeline,
     in_flight: usize,
     me: Pe,
@@ -90,7 +90,7 @@ pub(crate) struct Engine {
     /// Sleeps since the last activity.
     pub(crate) naps: u32,
     /// Finished operations with the bits they fetched, to be reported once the lock is released.
-    pub(crate) finished: Vec<(Duty, u64)>,
+    pub(crate) finished: Vec<(Duty, Option<u64>)>,
     /// Something happened that a sleeping thread or task may be waiting for.
     pub(crate) news: bool,
 }
@@ -100,7 +100,7 @@ impl Engine {
         let Job { me, key, addresses, beacons, lifeline } = job;
         Self {
             port,
-            mailbox: Mailbox::new(addresses.len()),
+            queues: MessageQueues::new(addresses.len()),
             lifeline,
             in_flight: 0,
             me,
@@ -217,7 +217,7 @@ impl Engine {
 
     /// Sends `parts`, which add up to `len` bytes and fit in a message.
     pub(crate) fn send(&mut self, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
-        self.mailbox.message(pe, lane, len).map_or(Ok(false), |frame| self.send_frame(pe, frame, parts))
+        self.queues.frame_for(pe, lane, len).map_or(Ok(false), |frame| self.send_frame(pe, frame, parts))
     }
 
     fn send_frame(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]]) -> Result<bool> {
@@ -230,33 +230,33 @@ impl Engine {
                 bytes[at..at + part.len()].copy_from_slice(part);
                 at + part.len()
             });
-            wire::seal(bytes, key, me, frame);
+            wire::write_header(bytes, key, me, frame);
             // SAFETY: the slot stays taken until the completion.
             unsafe { endpoint.send(address, slot) }
         };
         let sent = pe == me || self.start((pe, Kind::Send, len), || None, post)?;
         if sent {
-            self.mailbox.sent(pe, frame, len - wire::HEADER);
+            self.queues.sent(pe, frame, len - wire::HEADER);
         }
         if pe == me {
             self.news = true;
-            self.mailbox.accept(me, frame, parts)?;
+            self.queues.accept(me, frame, parts)?;
         }
         Ok(sent)
     }
 
     pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
-        let message = self.mailbox.take(lane);
+        let message = self.queues.take(lane);
         self.return_credit()?;
         // A thread that is asleep must shorten its sleep, to try again.
-        self.news |= self.mailbox.has_due();
+        self.news |= self.queues.has_credit();
         Ok(message)
     }
 
     fn return_credit(&mut self) -> Result<()> {
-        while let Some((pe, frame)) = self.mailbox.take_due() {
+        while let Some((pe, frame)) = self.queues.take_credit() {
             if !self.leaving && !self.send_frame(pe, frame, &[])? {
-                self.mailbox.defer(pe, frame);
+                self.queues.defer_credit(pe, frame);
                 break;
             }
         }
@@ -291,20 +291,22 @@ impl Engine {
             self.port.slots.give_back(slot);
             // SAFETY: the provider has finished with the slot, which is posted again only after this call.
             let bytes = unsafe { slice::from_raw_parts(buffer, entry.len.min(slots::LARGE)) };
-            match wire::open(bytes, self.key, self.addresses.len())? {
-                Some((pe, frame, payload)) => self.mailbox.accept(pe, frame, &[payload])?,
+            match wire::parse(bytes, self.key, self.addresses.len())? {
+                Some((pe, frame, payload)) => self.queues.accept(pe, frame, &[payload])?,
                 None => tracing::warn!(len = entry.len, "refused a message that lacks this job's key"),
             }
         } else if let Some(Operation { pe, kind, duty }) = self.operations[slot].take() {
             self.port.slots.give_back(slot);
             self.in_flight -= 1;
-            let mut fetched = 0;
+            let mut fetched = None;
             match kind {
                 // SAFETY: the provider has filled the slot, and the target is lent until the duty is discharged.
                 Kind::StagedGet(target, len) => unsafe { racy::copy(buffer, target, len) },
                 // SAFETY: the provider has written the slot's first word.
-                Kind::Atomic => fetched = unsafe { ptr::read(buffer.cast()) },
-                Kind::Flush => self.finished.extend(self.flushes.read_completed(pe).into_iter().map(|duty| (duty, 0))),
+                Kind::Atomic => fetched = Some(unsafe { ptr::read(buffer.cast()) }),
+                Kind::Flush => {
+                    self.finished.extend(self.flushes.read_completed(pe).into_iter().map(|duty| (duty, None)))
+                }
                 Kind::Send | Kind::Transfer => {}
             }
             self.finished.extend(duty.map(|duty| (duty, fetched)));
@@ -364,7 +366,7 @@ impl Engine {
             Duration::from_micros(10 * u64::from(self.naps.min(200)))
         } else if self.contact_by.is_some()
             || self.retry_at.is_some()
-            || self.mailbox.has_due()
+            || self.queues.has_credit()
             || self.flushes.due(0).is_some()
             || !self.port.slots.unposted.is_empty()
         {

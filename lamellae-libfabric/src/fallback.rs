@@ -1,6 +1,6 @@
 //! Explaining why a job runs over TCP on hosts that have RDMA.
 
-use lamellae_core::rdma::{self, Port};
+use lamellae_core::backend::rdma::{self, Port};
 
 use crate::Provider;
 use crate::choose::is_rdma;
@@ -37,7 +37,7 @@ mod tests {
             decode(names.iter().map(|it| format!("{it}\tcard\t\t\t\t\n")).collect::<String>().as_bytes())
         };
         let (tcp, both) = (offer(&["tcp"]), offer(&["verbs;ofi_rxm", "tcp"]));
-        let port = Port { name: "mlx5_0:1".into(), is_active: true, rate: 100, network: String::new(), is_far: false };
+        let port = Port::new("mlx5_0:1", 100, "");
         let says = |offers: [&Vec<Provider>; 2], ports: &[Port], has_cxi, words: &str| {
             let warning = warning(&offers.map(Clone::clone), ports, has_cxi).unwrap();
             assert!(warning.contains(words), "{warning}");

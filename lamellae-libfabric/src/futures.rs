@@ -64,7 +64,7 @@ impl AsyncContext {
             if !started {
                 // Nothing announces a new connection, and there may be no driver: whoever polls keeps the time.
                 shared.with(|engine| Ok(*engine.retry_at.get_or_insert_with(|| Instant::now() + RETRY)))?;
-                shared.sleeper.wake();
+                shared.engine.sleeper.wake();
             }
             // In these cases no descriptor will tell a sleeping driver that it has work.
             if !started || !shared.wakeup.is_exact() {

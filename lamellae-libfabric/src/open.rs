@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use lamellae_core::backend::{random_u64, rdma, wire};
 use lamellae_core::bootstrap::all_gather_outcome;
-use lamellae_core::mail::wire;
 use lamellae_core::{
     Atomic, AtomicOp, Blocking, Bootstrap, CommInfo, CommProgress, Error, Hosts, Interface, Lifeline, RemoteSegment,
-    Result, random_u64, rdma,
+    Result,
 };
 
 use crate::choose::Setting;

@@ -1,16 +1,16 @@
-//! The lock around the engine, and what happens outside it.
+//! The state that a transport shares with its contexts and drivers.
 //!
-//! Completions are reported, and wakers and sinks run, only after the lock is released. The engine's lock may be held
-//! while taking a [`Stream`]'s, never the other way round.
+//! The engine's lock may be held while taking a [`Stream`]'s, never the other way round.
 
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::Waker;
 use std::time::Duration;
 
-use lamellae_core::{Caps, Completion, Error, FdSleeper, Lane, Pe, Result, Ticket};
+use lamellae_core::backend::{self, EngineLock, Report};
+use lamellae_core::{Caps, Completion, Error, Lane, Pe, Result, Ticket};
 use parking_lot::Mutex;
 
 use crate::duty::{Duty, Keep, Stream};
@@ -26,11 +26,28 @@ pub(crate) struct Tasks {
     pub(crate) drivers: Vec<Waker>,
 }
 
+/// The engine, which is dropped when the transport closes.
+pub(crate) struct UntilClosed(Option<Engine>);
+
+const OPEN: &str = "a closed engine is not used";
+
+impl backend::Engine for UntilClosed {
+    type Request = Duty;
+
+    fn report(&mut self) -> Report<Duty> {
+        let engine = self.0.as_mut().expect(OPEN);
+        Report::new(&mut engine.finished, mem::take(&mut engine.news), engine.queues.waiting_lanes())
+    }
+
+    fn close(&mut self, error: Error) -> (Error, Vec<Duty>) {
+        let mut engine = self.0.take().expect(OPEN);
+        let cause = engine.lifeline.cut(error);
+        (if engine.leaving { Error::Closed } else { cause }, engine.close())
+    }
+}
+
 pub(crate) struct Shared {
-    /// The engine, or why it is gone.
-    engine: Mutex<Result<Engine>>,
-    /// The lanes on which a receive would not come back empty-handed, so that the others need no lock.
-    waiting: AtomicU8,
+    pub(crate) engine: EngineLock<UntilClosed>,
     /// The descriptor has shown traffic. Serving a peer's put or get leaves no completion, so the next poll reports this
     /// instead, and the caller stays awake for the requests that follow.
     heard: AtomicBool,
@@ -43,7 +60,6 @@ pub(crate) struct Shared {
     pub(crate) wakeup: Wakeup,
     /// Readable when a PE has failed.
     pub(crate) lifeline: OwnedFd,
-    pub(crate) sleeper: FdSleeper,
     pub(crate) tasks: Mutex<Tasks>,
 }
 
@@ -52,8 +68,7 @@ impl Shared {
         Ok(Self {
             wakeup,
             lifeline: engine.lifeline.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?,
-            engine: Mutex::new(Ok(engine)),
-            waiting: AtomicU8::new(0),
+            engine: EngineLock::new(UntilClosed(Some(engine)))?,
             heard: AtomicBool::new(false),
             me,
             pes,
@@ -61,7 +76,6 @@ impl Shared {
             caps: Default::default(),
             all: Stream::new(),
             bytes_moved: AtomicU64::new(0),
-            sleeper: FdSleeper::new()?,
             tasks: Mutex::default(),
         })
     }
@@ -71,42 +85,13 @@ impl Shared {
         Duty::new([stream, &self.all], done, keep)
     }
 
-    /// Runs `work` on the engine, and then reports what finished. An error closes the transport, unless it says only
-    /// that something is unsupported or that memory is short.
+    /// See [`EngineLock::with`].
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let mut guard = self.engine.lock();
-        let engine = guard.as_mut().map_err(|error| error.clone())?;
-        let mut result = work(engine);
-        // One duty is the usual case, and leaves the list its memory.
-        let (one, mut news) = (engine.finished.pop(), mem::take(&mut engine.news));
-        let more = if engine.finished.is_empty() { Vec::new() } else { mem::take(&mut engine.finished) };
-        let (mut waiting, mut discarded) = (engine.mailbox.waiting(), Vec::new());
-        if let Err(error) = &mut result
-            && !matches!(error, Error::Unsupported(_) | Error::OutOfMemory { .. })
-        {
-            *error = engine.lifeline.cut(error.clone());
-            if engine.leaving {
-                *error = Error::Closed;
-            }
-            if let Ok(engine) = mem::replace(&mut *guard, Err(error.clone())) {
-                discarded = engine.close();
-            }
-            (waiting, news) = (u8::MAX, true);
-        }
-        self.waiting.store(waiting, Release);
-        drop(guard);
-        for (duty, fetched) in more.into_iter().chain(one) {
-            duty.discharge(Ok(fetched));
-        }
-        if let Err(error) = &result {
-            discarded.into_iter().for_each(|duty| duty.discharge(Err(error)));
-        }
-        if news {
-            self.sleeper.wake();
+        let wake_tasks = |_: Option<&Error>| {
             let Tasks { receivers, retriers, drivers } = mem::take(&mut *self.tasks.lock());
             [receivers, retriers, drivers].into_iter().flatten().for_each(Waker::wake);
-        }
-        result
+        };
+        self.engine.with(|engine| work(engine.0.as_mut().expect(OPEN)), wake_tasks)
     }
 
     pub(crate) fn poll(&self) -> Result<bool> {
@@ -119,19 +104,15 @@ impl Shared {
 
     /// Keeps the memory of a message that has been read, if the engine is free.
     pub(crate) fn recycle(&self, message: Vec<u8>) {
-        if let Some(Ok(engine)) = self.engine.try_lock().as_deref_mut() {
-            engine.mailbox.recycle(message);
+        if let Some(UntilClosed(Some(engine))) = self.engine.try_lock().as_deref_mut() {
+            engine.queues.recycle(message);
         }
-    }
-
-    pub(crate) fn may_receive(&self, lane: Lane) -> bool {
-        self.waiting.load(Acquire) & 1 << lane as u8 != 0
     }
 
     /// `set` is the [epoll set](Wakeup::epoll) that the caller will wait on, if it will not [sleep](Self::sleep).
     pub(crate) fn arm(&self, lanes: &[Lane], set: Option<&OwnedFd>) -> Option<Ticket> {
         // The ticket comes first: whatever another thread reaps from now on ends the sleep.
-        let ticket = self.sleeper.arm();
+        let ticket = self.engine.sleeper.arm();
         let traffic = self.wakeup.clear(set);
         let idle = self.with(|engine| match self.wakeup {
             Wakeup::Missing => engine.poll().map(|busy| !busy),
@@ -148,7 +129,7 @@ impl Shared {
                 Ok(idle)
             }
         });
-        (idle == Ok(true) && !lanes.iter().any(|&lane| self.may_receive(lane))).then_some(ticket)
+        (idle == Ok(true) && !lanes.iter().any(|&lane| self.engine.may_receive(lane))).then_some(ticket)
     }
 
     /// How long an armed transport may be left alone.
@@ -158,7 +139,7 @@ impl Shared {
 
     pub(crate) fn sleep(&self, ticket: Ticket, timeout: Duration) {
         let descriptors = [self.lifeline.as_fd(), self.wakeup.descriptor().unwrap_or(self.lifeline.as_fd())];
-        if self.sleeper.sleep(ticket, &descriptors, timeout.min(self.nap())) {
+        if self.engine.sleeper.sleep(ticket, &descriptors, timeout.min(self.nap())) {
             self.heard.store(true, Relaxed);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use lamellae_core::mail::wire;
+use lamellae_core::backend::wire;
 use lamellae_core::{Mapping, Result};
 
 use crate::endpoint::{Endpoint, Local};

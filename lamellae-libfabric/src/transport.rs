@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use lamellae_core::mail::wire;
+use lamellae_core::backend::wire;
 use lamellae_core::{
     Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts, Lane, Mapping,
     MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, SegmentTable, Ticket, wait_until,
@@ -166,7 +166,7 @@ impl CommProgress for Libfabric {
     }
 
     fn wake(&self) {
-        self.shared.sleeper.wake();
+        self.shared.engine.sleeper.wake();
     }
 
     fn quiet_all(&self, done: &Completion) -> Result<()> {

@@ -1,8 +1,6 @@
 //! Our values for libfabric's variables. A variable that the user has set is left alone.
 
-use std::path::Path;
-
-use lamellae_core::rdma;
+use lamellae_core::backend::rdma;
 
 use crate::environment;
 
@@ -23,7 +21,7 @@ struct Cards {
 }
 
 pub(crate) fn has_cxi() -> bool {
-    !rdma::entries(Path::new("/sys/class/cxi")).is_empty()
+    std::fs::read_dir("/sys/class/cxi").is_ok_and(|mut cards| cards.next().is_some())
 }
 
 /// Runs calls that make libfabric read its variables, for a job of `pes`. It reads most only once in a process.

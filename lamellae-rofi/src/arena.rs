@@ -7,7 +7,8 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 
-use lamellae_core::{Error, Ranges, Result, Segment, SegmentId, SegmentTable};
+use lamellae_core::backend::Ranges;
+use lamellae_core::{Error, Result, Segment, SegmentId, SegmentTable};
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap_anonymous, mremap, mremap_fixed, munmap};
 use rustix::param::page_size;
 

@@ -84,7 +84,7 @@ unsafe impl Context for RofiContext {
         if sent {
             self.0.bytes.fetch_add(len as u64, Relaxed);
             if pe == self.0.me {
-                self.0.sleeper.wake();
+                self.0.engine.sleeper.wake();
             }
         }
         Ok(sent)

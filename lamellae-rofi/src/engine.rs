@@ -1,11 +1,12 @@
 //! The state that a transport shares with its contexts, behind one lock; progress, failure and leaving.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use lamellae_core::{Error, FdSleeper, Lane, Lifeline, Pe, Result};
-use parking_lot::Mutex;
+use lamellae_core::backend::{self, EngineLock, Report};
+use lamellae_core::{Error, Lane, Lifeline, Pe, Result, Token};
 
 use crate::mailbox::Mailbox;
 use crate::sockets::{Sockets, loss};
@@ -31,7 +32,6 @@ pub(crate) struct Engine {
     pub(crate) wire: Wire,
     pub(crate) mailbox: Mailbox,
     pub(crate) phase: Phase,
-    ended: Option<Error>,
     lifeline: Lifeline,
     /// When the lifeline first had bad news.
     alarmed: Option<Instant>,
@@ -42,9 +42,10 @@ pub(crate) struct Engine {
 }
 
 pub(crate) struct Shared {
-    engine: Mutex<Engine>,
+    pub(crate) engine: EngineLock<Engine>,
+    /// From then on every call fails with [`Error::Closed`], even if another error came first.
+    is_shut_down: AtomicBool,
     pub(crate) sockets: Arc<Sockets>,
-    pub(crate) sleeper: FdSleeper,
     pub(crate) me: Pe,
     pub(crate) pes: usize,
     pub(crate) bytes: AtomicU64,
@@ -52,43 +53,22 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(me: Pe, pes: usize, engine: Engine, sockets: Arc<Sockets>) -> Result<Self> {
-        Ok(Self { engine: Mutex::new(engine), sockets, sleeper: FdSleeper::new()?, me, pes, bytes: AtomicU64::new(0) })
+        Ok(Self { engine: EngineLock::new(engine)?, is_shut_down: false.into(), sockets, me, pes, bytes: 0.into() })
     }
 
-    /// Runs `work` under the lock, unless the transport has ended. An error from `work` ends it. Tokens are used
-    /// afterwards, because their wakers may call back.
+    /// See [`EngineLock::with`].
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let mut engine = self.engine.lock();
-        if let Some(error) = &engine.ended {
-            return Err(error.clone());
-        }
-        let outcome = work(&mut engine).and_then(|value| {
+        let work = |engine: &mut Engine| {
+            let value = work(engine)?;
             while std::mem::take(&mut engine.wire.stirred) {
                 engine.calm = 0;
-                self.notice(&mut engine)?;
+                self.notice(engine)?;
             }
             Ok(value)
-        });
-        let outcome = outcome.map_err(|error| engine.lifeline.cut(error));
-        let (finished, mut failed) = (std::mem::take(&mut engine.wire.finished), Vec::new());
-        if let Err(error) = &outcome {
-            (engine.ended, failed) = (Some(error.clone()), engine.wire.abandon());
-        }
-        drop(engine);
-        let is_news = !finished.is_empty() || outcome.is_err();
-        for (token, fetched) in finished {
-            match fetched {
-                Some(bits) => token.finish_with(bits),
-                None => token.finish(),
-            }
-        }
-        if let Err(error) = &outcome {
-            failed.into_iter().for_each(|token| token.fail(error.clone()));
-        }
-        if is_news {
-            self.sleeper.wake();
-        }
-        outcome
+        };
+        self.engine
+            .with(work, |_| ())
+            .map_err(|error| if self.is_shut_down.load(SeqCst) { Error::Closed } else { error })
     }
 
     /// Like [`with`](Self::with), for work that the transport takes on only until it starts to shut down.
@@ -125,7 +105,7 @@ impl Shared {
             mail |= !std::mem::replace(announced, engine.mailbox.has_mail(lane)) && *announced;
         }
         if mail {
-            self.sleeper.wake();
+            self.engine.sleeper.wake();
         }
         Ok(engine.wire.harvest()? || mail)
     }
@@ -133,7 +113,9 @@ impl Shared {
     /// Whether a thread that waits for a message on `lanes`, or for anything else, may sleep.
     pub(crate) fn may_sleep(&self, lanes: &[Lane]) -> bool {
         let engine = self.engine.lock();
-        engine.ended.is_none() && engine.calm >= SETTLING && !lanes.iter().any(|&lane| engine.mailbox.has_mail(lane))
+        self.engine.check().is_ok()
+            && engine.calm >= SETTLING
+            && !lanes.iter().any(|&lane| engine.mailbox.has_mail(lane))
     }
 
     /// The longest that a thread may sleep. Neither the lifeline nor work that is hiding in the provider wakes it.
@@ -143,18 +125,34 @@ impl Shared {
 
     /// Ends the transport unless it has been closed. If it `is_abrupt`, the peers see this PE fail.
     pub(crate) fn close(&self, is_abrupt: bool) {
-        let was_closed = self.engine.lock().ended == Some(Error::Closed);
+        let was_closed = self.is_shut_down.swap(true, SeqCst);
         let _ = self.with(|_| Err::<(), _>(Error::Closed));
-        self.engine.lock().ended = Some(Error::Closed);
         if is_abrupt && !was_closed {
             self.sockets.hang_up();
         }
     }
 }
 
+impl backend::Engine for Engine {
+    type Request = Token;
+
+    fn is_fatal(_: &Error) -> bool {
+        true
+    }
+
+    fn report(&mut self) -> Report<Token> {
+        let wake = !self.wire.finished.is_empty();
+        Report::new(&mut self.wire.finished, wake, u8::MAX)
+    }
+
+    fn close(&mut self, error: Error) -> (Error, Vec<Token>) {
+        (self.lifeline.cut(error), self.wire.abandon())
+    }
+}
+
 impl Engine {
     pub(crate) fn new(wire: Wire, mailbox: Mailbox, lifeline: Lifeline) -> Self {
-        Self { wire, mailbox, phase: Phase::Open, ended: None, lifeline, alarmed: None, calm: 0, announced: [false; _] }
+        Self { wire, mailbox, phase: Phase::Open, lifeline, alarmed: None, calm: 0, announced: [false; _] }
     }
 
     /// A neighbour that leaves in good order breaks the lifeline too, but then every goodbye is already on its way.

@@ -126,15 +126,15 @@ impl CommProgress for Rofi {
     }
 
     fn arm(&self, lanes: &[Lane]) -> Option<Ticket> {
-        Some(self.shared.sleeper.arm()).filter(|_| self.shared.may_sleep(lanes))
+        Some(self.shared.engine.sleeper.arm()).filter(|_| self.shared.may_sleep(lanes))
     }
 
     fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        self.shared.sleeper.sleep(ticket, &[self.shared.sockets.as_fd()], timeout.min(self.shared.nap()));
+        self.shared.engine.sleeper.sleep(ticket, &[self.shared.sockets.as_fd()], timeout.min(self.shared.nap()));
     }
 
     fn wake(&self) {
-        self.shared.sleeper.wake();
+        self.shared.engine.sleeper.wake();
     }
 
     fn quiet_all(&self, done: &Completion) -> Result<()> {

@@ -5,7 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use lamellae_core::{Error, Result, discard_shared_pages};
+use lamellae_core::backend::discard_shared_pages;
+use lamellae_core::{Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};

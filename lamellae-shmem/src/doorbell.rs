@@ -44,7 +44,7 @@ impl Doorbell {
     }
 
     /// Waits, without arming, until the count of rings is not `seen`, and returns the count.
-    pub(crate) fn overhear(&self, seen: u32, timeout: Duration) -> u32 {
+    pub(crate) fn wait_for_wakeup(&self, seen: u32, timeout: Duration) -> u32 {
         let word = self.0.load(SeqCst);
         if word >> 1 == seen {
             futex::wait(&self.0, word, timeout);

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use lamellae_core::backend::random_u64;
 use lamellae_core::bootstrap::all_gather_outcome;
-use lamellae_core::{Bootstrap, Error, Hosts, Pe, Result, random_u64};
+use lamellae_core::{Bootstrap, Error, Hosts, Pe, Result};
 
 use crate::Shmem;
 use crate::arena::{Arena, Backing, Roll, span};
@@ -32,7 +33,6 @@ fn prefix(job_name: &str) -> String {
 
 /// Removes the files of a [job](Bootstrap::job_name) whose PEs have all ended. A PE leaves one only if it is killed in
 /// the moment between making its arena and hearing that its peers have mapped it.
-#[doc(hidden)]
 pub fn remove_job_files(job_name: &str) {
     let prefix = prefix(job_name);
     for file in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {

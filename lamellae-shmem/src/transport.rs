@@ -46,12 +46,11 @@ impl Shmem {
         }
     }
 
-    /// Waits, for at most `timeout`, until this PE has been woken a number of times other than `seen`, and returns that
-    /// number. It does not arm. With it, a thread can pass wake-ups on to one that has armed this transport but sleeps
-    /// in another.
-    #[doc(hidden)]
-    pub fn overhear(&self, seen: u32, timeout: Duration) -> u32 {
-        let rings = self.node.own_inbox().header().bell.overhear(seen, timeout.min(ROLL_CALL));
+    /// Waits until this PE's count of wake-ups differs from `seen`, for at most `timeout`, and returns the count. It may
+    /// return early. The count starts at 0, and grows only while the transport is [armed](CommProgress::arm), which
+    /// this does not do. So a helper thread can forward wake-ups to one that has armed this transport but sleeps in another.
+    pub fn wait_for_wakeup(&self, seen: u32, timeout: Duration) -> u32 {
+        let rings = self.node.own_inbox().header().bell.wait_for_wakeup(seen, timeout.min(ROLL_CALL));
         self.node.call_roll(self.now());
         rings
     }

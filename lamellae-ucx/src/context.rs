@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 
-use lamellae_core::mail::wire::MAX_MESSAGE;
+use lamellae_core::backend::wire::MAX_MESSAGE;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len, racy};
 
 use crate::engine::Engine;
@@ -37,7 +37,7 @@ impl UcxContext {
         let shared = &*self.shared;
         let lend = || {
             let swaps_words = shared.home.lock().engine.swaps_words;
-            shared.check().map_or(Lease::Guest, |()| shared.sides.lend(swaps_words))
+            shared.home.check().map_or(Lease::Guest, |()| shared.sides.lend(swaps_words))
         };
         let lease = if pe == shared.me { Lease::Guest } else { *self.lease.get_or_init(lend) };
         let Some(side) = shared.sides.of(lease) else {
@@ -79,7 +79,7 @@ impl UcxContext {
         // SAFETY: the caller's promise.
         let taken = unsafe {
             if let Some(remote) = segment.direct.map(|base| base.as_ptr().add(offset)) {
-                self.shared.check()?;
+                self.shared.home.check()?;
                 let (source, target) = if put { (local, remote) } else { (remote, local) };
                 racy::copy(source, target, len);
                 fence(Acquire);
@@ -151,13 +151,13 @@ unsafe impl Context for UcxContext {
     }
 
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
-        if !self.shared.may_receive(lane) {
+        if !self.shared.home.may_receive(lane) {
             return Ok(false);
         }
         let Some((pe, message)) = self.shared.with(|home| home.receive(lane))? else { return Ok(false) };
         sink(pe, &message);
         if let Some(home) = self.shared.home.try_lock() {
-            home.engine.worker.events.borrow_mut().mailbox.recycle(message);
+            home.engine.worker.events.borrow_mut().queues.recycle(message);
         }
         Ok(true)
     }
@@ -169,7 +169,7 @@ unsafe impl Context for UcxContext {
             self.shared.with_side(side, |engine| engine.quiet(None, done))?;
         }
         if !self.has_used_home.load(Relaxed) {
-            return self.shared.check();
+            return self.shared.home.check();
         }
         self.shared.with(|home| home.engine.quiet(Some(self.stream), done))
     }

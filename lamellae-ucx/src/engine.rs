@@ -4,9 +4,8 @@ use std::mem;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use lamellae_core::{
-    Atomic, AtomicOp, AtomicType, Completion, Error, FdSleeper, Pe, RemoteSegment, Result, Token, racy,
-};
+use lamellae_core::backend::Report;
+use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Error, Pe, RemoteSegment, Result, Token, racy};
 
 use crate::atomics;
 use crate::ffi::*;
@@ -48,27 +47,6 @@ pub(crate) struct Engine {
 // stays under the engine's lock, and moves with it.
 unsafe impl Send for Engine {}
 
-/// What is left to do once an engine's lock is released, because it runs wakers.
-#[must_use]
-pub(crate) struct Report {
-    one: Option<(Token, Option<u64>)>,
-    more: Vec<(Token, Option<u64>)>,
-    news: bool,
-}
-
-impl Report {
-    #[inline]
-    pub(crate) fn deliver(self, sleeper: &FdSleeper) {
-        self.one.into_iter().chain(self.more).for_each(|(token, fetched)| match fetched {
-            Some(bits) => token.finish_with(bits),
-            None => token.finish(),
-        });
-        if self.news {
-            sleeper.wake();
-        }
-    }
-}
-
 impl Engine {
     pub(crate) fn new(worker: Rc<Worker>, me: Pe, cards: Arc<[Card]>) -> Self {
         let (requests, peers) = (Requests::new(cards.len()), Peers::new(worker.clone(), me, cards));
@@ -76,10 +54,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn report(&mut self) -> Report {
-        // One token is the usual case, and leaves the list its memory.
-        let (news, finished) = (mem::take(&mut self.news), &mut self.requests.finished);
-        Report { one: finished.pop(), more: if finished.is_empty() { Vec::new() } else { mem::take(finished) }, news }
+    pub(crate) fn report(&mut self, lanes: u8) -> Report<Token> {
+        Report::new(&mut self.requests.finished, mem::take(&mut self.news), lanes)
     }
 
     /// Takes what an `_nbx` call returned, and returns whether the operation has finished already.

@@ -1,7 +1,8 @@
 //! The PE's home worker. Peers know only its address, so it carries every message and serves every incoming operation.
 
-use lamellae_core::mail::wire::{self, Frame};
-use lamellae_core::{Lane, Lifeline, Pe, Result};
+use lamellae_core::backend::wire::{self, Frame};
+use lamellae_core::backend::{self, Report};
+use lamellae_core::{Error, Lane, Lifeline, Pe, Result, Token};
 
 use crate::engine::Engine;
 use crate::ffi::*;
@@ -20,7 +21,27 @@ pub(crate) struct Home {
 // SAFETY: the segments share their `Rc` only with the engine, and move with it.
 unsafe impl Send for Home {}
 
+impl backend::Engine for Home {
+    type Request = Token;
+
+    #[inline]
+    fn report(&mut self) -> Report<Token> {
+        let lanes = self.engine.worker.events.borrow().queues.waiting_lanes();
+        self.engine.report(lanes)
+    }
+
+    fn close(&mut self, error: Error) -> (Error, Vec<Token>) {
+        let cause = self.lifeline.cut(error);
+        (if self.leaving { Error::Closed } else { cause }, self.engine.close(self.is_orderly()))
+    }
+}
+
 impl Home {
+    /// Whether no peer can be connecting to this PE any more.
+    pub(crate) fn is_orderly(&self) -> bool {
+        self.leaving || self.engine.worker.events.borrow().pes == 1
+    }
+
     /// Sends `parts`, which add up to `len` bytes and fit in a message.
     pub(crate) fn send(&mut self, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
         let frame = self
@@ -28,24 +49,24 @@ impl Home {
             .worker
             .events
             .borrow()
-            .mailbox
-            .message(pe, lane, len)
+            .queues
+            .frame_for(pe, lane, len)
             .filter(|_| self.engine.requests.has_room(pe));
         frame.map_or(Ok(false), |frame| self.send_frame(pe, frame, parts, len).map(|()| true))
     }
 
     fn send_frame(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]], len: usize) -> Result<()> {
         let mut events = self.engine.worker.events.borrow_mut();
-        events.mailbox.sent(pe, frame, len);
+        events.queues.sent(pe, frame, len);
         if pe == self.engine.me {
             self.engine.news = true;
-            return events.mailbox.accept(pe, frame, parts);
+            return events.queues.accept(pe, frame, parts);
         }
         let bytes = &mut self.engine.requests.next_buffers().bytes;
         bytes.clear();
         bytes.extend_from_slice(&[0; wire::HEADER]);
         parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        wire::seal(bytes, events.job_key, self.engine.me, frame);
+        wire::write_header(bytes, events.job_key, self.engine.me, frame);
         drop(events);
         let (endpoint, mut parameters) = (self.engine.peers.endpoint(pe)?, self.engine.worker.parameters());
         parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
@@ -58,7 +79,7 @@ impl Home {
 
     pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
         let mut events = self.engine.worker.events.borrow_mut();
-        let (message, due) = (events.mailbox.take(lane), events.mailbox.take_due());
+        let (message, due) = (events.queues.take(lane), events.queues.take_credit());
         drop(events);
         if let Some((pe, credit)) = due.filter(|_| !self.leaving) {
             self.send_frame(pe, credit, &[], 0)?;
@@ -85,8 +106,8 @@ impl Home {
 mod tests {
     use std::time::Duration;
 
+    use lamellae_core::backend::MessageQueues;
     use lamellae_core::bootstrap::Threads;
-    use lamellae_core::mail::Mailbox;
     use lamellae_core::{Blocking, CommInfo, CommShutdown};
 
     use super::*;
@@ -94,11 +115,11 @@ mod tests {
 
     /// Sends to PE 1 what a PE of another job would.
     fn send_as_a_stranger(home: &mut Home) {
-        let mut mailbox = Mailbox::new(2);
+        let mut queues = MessageQueues::new(2);
         let mut change_jobs = |home: &Home| {
             let mut events = home.engine.worker.events.borrow_mut();
             events.job_key ^= 1;
-            std::mem::swap(&mut events.mailbox, &mut mailbox);
+            std::mem::swap(&mut events.queues, &mut queues);
         };
         change_jobs(home);
         assert_eq!(home.send(1, Lane::Bulk, &[b"stray"], 5), Ok(true));

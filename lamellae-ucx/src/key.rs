@@ -1,7 +1,7 @@
 //! The key of a segment.
 
 use lamellae_core::Pe;
-use lamellae_core::mail::wire;
+use lamellae_core::backend::wire;
 
 /// What a peer needs to attach a segment.
 pub(crate) struct Key<'k> {

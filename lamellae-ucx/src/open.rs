@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use lamellae_core::backend::{random_u64, rdma, wire};
 use lamellae_core::bootstrap::all_gather_outcome;
-use lamellae_core::mail::wire;
 use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Bootstrap, Caps, CommInfo, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe,
-    Result, random_u64, rdma,
+    Result,
 };
 
 use crate::engine::Engine;
@@ -139,8 +139,7 @@ mod tests {
     #[test]
     fn the_first_pe_without_rdma_warns_if_any_host_has_it() {
         let cards = |beacons: [usize; 3]| beacons.map(|len| Card { nonce: 0, address: vec![1], beacon: vec![1; len] });
-        let port = rdma::Port { name: "a:1".into(), is_active: true, rate: 1, network: String::new(), is_far: false };
-        let ports = [port];
+        let ports = [rdma::Port::new("a:1", 1, "")];
         assert!(fallback_warning(&cards([0, 0, 0]), 0, &ports).unwrap().contains("(a:1): UCX has no transport"));
         assert!(fallback_warning(&cards([1, 0, 0]), 1, &[]).unwrap().contains("to PE 1, whose host has no RDMA"));
         assert_eq!(fallback_warning(&cards([1, 0, 0]), 2, &[]), None);

@@ -4,7 +4,7 @@ use std::ptr::{NonNull, null_mut};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use lamellae_core::mail::wire;
+use lamellae_core::backend::wire;
 use lamellae_core::{Error, Pe, Result};
 
 use crate::ffi::*;

@@ -3,8 +3,8 @@
 //! With one, everything that reaches a PE passes through one card, so a read shows that the writes before it are in
 //! memory. With several, UCX might write through one and read through another.
 
+use lamellae_core::backend::rdma::{self, Port};
 use lamellae_core::bootstrap::all_gather_outcome;
-use lamellae_core::rdma::{self, Port};
 use lamellae_core::{Bootstrap, Hosts, Pe, Result};
 
 /// The name of this PE's port, if the job spans hosts and this one has an active port. Collective.
@@ -22,7 +22,7 @@ fn agree<'o>(offers: &'o [Vec<Port>], hosts: &Hosts, me: Pe) -> Option<&'o str> 
     let is_shared = |port: &Port| offers.iter().all(|offer| offer.iter().any(|other| other.network == port.network));
     let best = offers[me].iter().rev().max_by_key(|port| (is_shared(port), port.rate))?;
     let alike = |pe: Pe| offers[pe].iter().filter(|port| (&port.network, port.rate) == (&best.network, best.rate));
-    rdma::spread(hosts, me, |pe| alike(pe).map(|port| (&*port.name, port.is_far)).collect())
+    rdma::assign_card(hosts, me, |pe| alike(pe).map(|port| (&*port.name, port.is_far)).collect())
 }
 
 fn encode(ports: &[Port]) -> Vec<u8> {
@@ -33,8 +33,9 @@ fn encode(ports: &[Port]) -> Vec<u8> {
 fn decode(offer: &[u8]) -> Vec<Port> {
     let parse = |line: &str| {
         let [name, rate, network, is_far] = *line.split('\t').collect::<Vec<_>>() else { return None };
-        let (rate, is_far) = (rate.parse().ok()?, is_far.parse().ok()?);
-        Some(Port { name: name.into(), is_active: true, rate, network: network.into(), is_far })
+        let mut port = Port::new(name, rate.parse().ok()?, network);
+        port.is_far = is_far.parse().ok()?;
+        Some(port)
     };
     String::from_utf8_lossy(offer).lines().filter_map(parse).collect()
 }
@@ -45,12 +46,10 @@ mod tests {
 
     #[test]
     fn pes_spread_over_the_fastest_active_ports_of_a_shared_network() {
-        let port = |(name, is_active, rate, network): (&str, _, _, &str)| Port {
-            name: name.into(),
-            is_active,
-            rate,
-            network: network.into(),
-            is_far: false,
+        let port = |(name, is_active, rate, network): (&str, _, _, &str)| {
+            let mut port = Port::new(name, rate, network);
+            port.is_active = is_active;
+            port
         };
         let first = [
             ("down", false, 200, "ib"),

@@ -125,7 +125,7 @@ impl CommProgress for Ucx {
     }
 
     fn wake(&self) {
-        self.shared.sleeper.wake();
+        self.shared.home.sleeper.wake();
     }
 
     fn quiet_all(&self, done: &Completion) -> Result<()> {

@@ -9,8 +9,9 @@ use std::ptr::{null, null_mut};
 use std::rc::Rc;
 use std::slice;
 
-use lamellae_core::mail::{Mailbox, wire};
-use lamellae_core::{Error, Result, rdma};
+use lamellae_core::backend::rdma;
+use lamellae_core::backend::{MessageQueues, wire};
+use lamellae_core::{Error, Result};
 
 use crate::config::without_prefix;
 use crate::ffi::{self, *};
@@ -21,8 +22,8 @@ pub(crate) const MESSAGE: u32 = 0;
 /// What the callbacks have seen.
 pub(crate) struct Events {
     pub(crate) job_key: u64,
-    pes: usize,
-    pub(crate) mailbox: Mailbox,
+    pub(crate) pes: usize,
+    pub(crate) queues: MessageQueues,
     pub(crate) completed: Vec<(*mut c_void, ucs_status_t)>,
     pub(crate) lost: Option<(ucp_ep_h, ucs_status_t)>,
     pub(crate) corrupt: Option<Error>,
@@ -66,7 +67,7 @@ impl Context {
             let changed = settings.iter().try_for_each(change);
             let init = || ucp.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &parameters, config, &mut handle);
             let opened = changed.and_then(|()| {
-                let status = lamellae_core::load::keeping_signal_handlers(init);
+                let status = lamellae_core::backend::load::keeping_signal_handlers(init);
                 check("finding transports within UCX_TLS and UCX_NET_DEVICES", status)
             });
             ucp.ucp_config_release(config);
@@ -125,7 +126,7 @@ impl Worker {
         // SAFETY: the context is open.
         check("ucp_worker_create", unsafe { ucp.ucp_worker_create(context.handle, &parameters, &mut handle) })?;
         let (job_key, completed, lost, corrupt) = Default::default();
-        let events = Events { job_key, pes, mailbox: Mailbox::new(pes), completed, lost, corrupt };
+        let events = Events { job_key, pes, queues: MessageQueues::new(pes), completed, lost, corrupt };
         let (context, events) = (Rc::new(context), events.into());
         let worker = Rc::new(Self { ucp, handle: handle.into(), context, events, is_abandoned: false.into() });
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
@@ -235,8 +236,8 @@ unsafe extern "C" fn on_message(
         let is_here = len > 0 && (*details).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) == 0;
         (events(argument), if is_here { slice::from_raw_parts(data.cast(), len) } else { &[] })
     };
-    let accepted = wire::open(bytes, events.job_key, events.pes).and_then(|opened| match opened {
-        Some((pe, frame, payload)) => events.mailbox.accept(pe, frame, &[payload]),
+    let accepted = wire::parse(bytes, events.job_key, events.pes).and_then(|opened| match opened {
+        Some((pe, frame, payload)) => events.queues.accept(pe, frame, &[payload]),
         None => {
             tracing::warn!(len, "refused a message that lacks this job's key");
             Ok(())

@@ -5,7 +5,6 @@ use std::time::Duration;
 use crate::{Bootstrap, Pe, Result};
 
 /// A launcher's key-value store. Each call is a request to a daemon that serves every PE of its host.
-#[doc(hidden)]
 pub trait Launcher: Bootstrap {
     /// Publishes `value` under this PE's `key`, which must be new and made of letters and digits.
     fn put(&self, key: &str, value: &[u8]) -> Result<()>;

@@ -7,15 +7,12 @@ mod pmix;
 mod threads;
 mod tree;
 
-#[doc(hidden)]
 pub use launcher::Launcher;
 pub use pmi::Pmi;
-#[doc(hidden)]
 pub use pmi::PmiLine;
 #[cfg(feature = "pmix")]
 pub use pmix::Pmix;
 pub use threads::Threads;
-#[doc(hidden)]
 pub use tree::Tree;
 
 use crate::{Error, Hosts, Pe, Result};

@@ -13,9 +13,8 @@ use super::launcher::{self, Launcher, wait};
 use crate::socket::is_ready;
 use crate::{Bootstrap, Error, Pe, Result};
 
-/// One line of the protocol: `cmd=NAME key=value ...`.
+/// One line of the PMI-1 wire protocol, `cmd=NAME key=value ...`, for clients and for launchers that serve it.
 #[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
 pub struct PmiLine<'a>(pub &'a str);
 
 impl<'a> PmiLine<'a> {

@@ -80,7 +80,7 @@ impl Fabric {
         state.clock = state.clock.max(first);
         ready.retain(|&(time, _)| time <= state.clock);
         state.running = ready[state.random.usize(..ready.len())].1;
-        state.options.turn.store(state.running, Relaxed);
+        state.options.running_pe.store(state.running, Relaxed);
         state.record(state.running);
         self.turns[state.running].notify_one();
     }

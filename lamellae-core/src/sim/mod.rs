@@ -52,16 +52,15 @@ pub struct Options {
     pub memory: usize,
     /// The job fails when the virtual clock passes this, which turns a hang into an error.
     pub time_limit: Duration,
-    /// Shows which PE is running, so that a watchdog can name one that never gives up its turn.
-    #[doc(hidden)]
-    pub turn: Arc<AtomicUsize>,
+    /// The scheduler stores the number of the running PE here, so that a watchdog can name one that never yields.
+    pub running_pe: Arc<AtomicUsize>,
 }
 
 impl Options {
     /// No atomics, a host for each PE, 1 GiB each and two virtual minutes.
     pub fn new(seed: u64) -> Self {
-        let (memory, time_limit, turn) = (1 << 30, Duration::from_secs(120), Arc::default());
-        Self { seed, atomics: Atomics::None, hosts: usize::MAX, steady_latency: None, memory, time_limit, turn }
+        let (memory, time_limit, running_pe) = (1 << 30, Duration::from_secs(120), Arc::default());
+        Self { seed, atomics: Atomics::None, hosts: usize::MAX, steady_latency: None, memory, time_limit, running_pe }
     }
 }
 

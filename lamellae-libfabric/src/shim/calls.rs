@@ -58,7 +58,7 @@ pub(crate) unsafe fn fi_mr_reg(
     if let Err(code) = ensure(backed, "FI_MR_ALLOCATED: a page is not backed") {
         return code;
     }
-    let key = if requires(sys::FI_MR_PROV_KEY) { lamellae_core::random_u64().unwrap() } else { requested_key };
+    let key = if requires(sys::FI_MR_PROV_KEY) { lamellae_core::backend::random_u64().unwrap() } else { requested_key };
     // SAFETY: the real call's contract.
     let (code, mr) = unsafe { (sys::fi_mr_reg(domain, base, len, access, offset, key, flags, out, context), *out) };
     if code == 0 {

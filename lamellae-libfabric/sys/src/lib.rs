@@ -20,7 +20,7 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
 pub use generated::*;
-pub use lamellae_core::load::keeping_signal_handlers;
+pub use lamellae_core::backend::load::keeping_signal_handlers;
 
 /// The version of the interface that the headers describe.
 pub const API_VERSION: u32 = (FI_MAJOR_VERSION << 16 | FI_MINOR_VERSION) as u32;
@@ -60,7 +60,8 @@ impl Library {
 
     fn load() -> Result<Self, String> {
         // SAFETY: libfabric's constructors may run at any time, and the library is never unloaded.
-        let library = unsafe { lamellae_core::load::library(SONAME, env!("LIBFABRIC_BUILD_LIBDIR"), "libfabric1") };
+        let library =
+            unsafe { lamellae_core::backend::load::library(SONAME, env!("LIBFABRIC_BUILD_LIBDIR"), "libfabric1") };
         let library = ManuallyDrop::new(library?);
         let explain = |cause| format!("cannot use {SONAME}: {cause}");
         macro_rules! symbols {

@@ -28,7 +28,7 @@ impl Library {
         // SAFETY: each symbol has the signature that the headers give it. UCX's constructors patch the C library, so
         // it must never be unloaded; the second handle sees to that even if a symbol is missing.
         let load = || unsafe {
-            let open = || lamellae_core::load::library(SONAME, env!("UCX_BUILD_LIBDIR"), "libucx0");
+            let open = || lamellae_core::backend::load::library(SONAME, env!("UCX_BUILD_LIBDIR"), "libucx0");
             std::mem::forget(open()?);
             Self::from_library(open()?)
                 .map_err(|cause| format!("{SONAME} is too old; install UCX 1.12 or later: {cause}"))

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use lamellae_core::{Ranges, Transport};
+use lamellae_core::Transport;
+use lamellae_core::backend::Ranges;
 use parking_lot::Mutex;
 pub(crate) use pool::{PAGE, Pool, PoolKey, Route, Shape};
 pub use report::{HeapReport, PoolReport};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Shape;
-use lamellae_core::Ranges;
+use lamellae_core::backend::Ranges;
 
 /// A snapshot of a heap. Sizes are bytes per PE, and an allocation counts as a multiple of 64.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

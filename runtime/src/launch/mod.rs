@@ -102,7 +102,7 @@ fn run(pes: usize, command: impl Fn() -> Command) -> Result<u8> {
 
 /// Returns the job's exit status, or `None` in a PE that is a fork.
 fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
-    let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::random_u64()?), pes));
+    let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::backend::random_u64()?), pes));
     let (mut members, (events, inbox)) = (Vec::new(), channel());
     let mut start = || -> io::Result<_> {
         let (mut output, mut sockets, mut signals) = (Output::new()?, Vec::new(), None);

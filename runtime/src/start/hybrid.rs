@@ -49,7 +49,7 @@ impl Hybrid {
 fn relay(near: &Weak<Shmem>, far: &Weak<dyn Transport>) {
     let mut seen = 0;
     while let Some(near) = near.upgrade() {
-        let rings = near.overhear(seen, Duration::MAX);
+        let rings = near.wait_for_wakeup(seen, Duration::MAX);
         if std::mem::replace(&mut seen, rings) != rings {
             far.upgrade().inspect(|far| far.wake());
         }

@@ -142,7 +142,7 @@ impl Job {
         main: impl Fn(&World) -> Result<T, Box<dyn std::error::Error>> + Send + Sync + 'static,
     ) -> Result<Vec<T>, Failure> {
         let (simulation, (sender, events)) = (self.seed.map(|seed| self.simulation(seed)), mpsc::channel());
-        let turn = simulation.as_ref().map(|options| options.turn.clone());
+        let turn = simulation.as_ref().map(|options| options.running_pe.clone());
         let outcome = match self.start(simulation, sender, main) {
             Ok(()) => self.watch(&events, || turn.as_ref().map(|turn| turn.load(Relaxed))),
             Err(error) => Err((None, format!("the job could not start: {error}"))),

@@ -13,9 +13,10 @@ use std::time::Duration;
 
 use super::link::Link;
 use super::{Links, family};
+use crate::backend::random_u64;
 use crate::bootstrap::Launcher;
 use crate::socket::{CONNECTING, admit, keep_alive};
-use crate::{Error, Interface, Pe, Result, random_u64};
+use crate::{Error, Interface, Pe, Result};
 
 /// A parent listens on at most this many addresses, which keeps its card to a few of the launcher's values.
 const ADDRESSES: usize = 8;

@@ -16,7 +16,6 @@ use super::Launcher;
 use crate::{Bootstrap, Error, Pe, Result};
 
 /// A launcher's job, with all-gathers that do not go through the launcher. Dropping it fails the other PEs' exchanges.
-#[doc(hidden)]
 pub struct Tree<'l> {
     launcher: &'l dyn Launcher,
     /// The links, or what broke them.

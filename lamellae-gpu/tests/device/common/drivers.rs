@@ -62,7 +62,8 @@ pub struct Run {
 pub fn runs() -> impl Iterator<Item = Run> {
     let standins = if is_real() { vec![None] } else { vec![Some(Vendor::Cuda), Some(Vendor::Hip)] };
     standins.into_iter().map(|standin| {
-        let folder = std::env::temp_dir().join(format!("lamellae-gpu-{:x}", lamellae_core::random_u64().unwrap()));
+        let folder =
+            std::env::temp_dir().join(format!("lamellae-gpu-{:x}", lamellae_core::backend::random_u64().unwrap()));
         std::fs::create_dir(&folder).unwrap();
         let run = Run { folder, standin, children: Vec::new() };
         if standin.is_some() {

@@ -1,4 +1,4 @@
-//! This host's RDMA cards as the kernel describes them, and how a host's PEs share them out.
+//! This host's RDMA cards as the kernel describes them, and how a host's PEs are assigned to them.
 
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use crate::{Hosts, Pe};
 
 /// One port of a card that the kernel's verbs layer drives.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Port {
     /// The card and the port's number, such as `mlx5_0:1`.
     pub name: String,
@@ -17,8 +18,15 @@ pub struct Port {
     pub rate: u32,
     /// Its link layer and subnet prefix. Ports that differ in these cannot be assumed to reach each other.
     pub network: String,
-    /// See [`is_far`].
+    /// Whether the card is on another NUMA node than this thread; see [`is_far`].
     pub is_far: bool,
+}
+
+impl Port {
+    /// An active port that is near this thread, such as one that a peer has described.
+    pub fn new(name: &str, rate: u32, network: &str) -> Self {
+        Self { name: name.into(), is_active: true, rate, network: network.into(), is_far: false }
+    }
 }
 
 /// This host's ports, by name.
@@ -47,7 +55,7 @@ fn ports_under(class: &Path) -> Vec<Port> {
 }
 
 /// The names in a folder, in order; none if it is missing.
-pub fn entries(folder: &Path) -> Vec<String> {
+fn entries(folder: &Path) -> Vec<String> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort();
@@ -68,8 +76,8 @@ pub fn is_far(device: &Path) -> bool {
 }
 
 /// The card for PE `me`. `cards` gives those that a PE could use, each with whether it [is far](is_far) from that PE.
-/// The PEs of a host take turns, and each takes the least used of its near cards, or of all if none is near.
-pub fn spread<'c>(hosts: &Hosts, me: Pe, cards: impl Fn(Pe) -> Vec<(&'c str, bool)>) -> Option<&'c str> {
+/// The PEs of a host choose in rank order, and each takes the least used of its near cards, or of all if none is near.
+pub fn assign_card<'c>(hosts: &Hosts, me: Pe, cards: impl Fn(Pe) -> Vec<(&'c str, bool)>) -> Option<&'c str> {
     let mut taken = Vec::new();
     for pe in hosts.neighbours(me).take_while(|&pe| pe <= me) {
         let users = |card| taken.iter().filter(|&&other| other == Some(card)).count();
@@ -125,7 +133,7 @@ mod tests {
             let is_far = |socket| sockets[pe / 2].is_some_and(|own| own != socket);
             vec![("a", is_far(0)), ("b", is_far(0)), ("c", is_far(1)), ("d", is_far(1))]
         };
-        (0..sockets.len()).map(|index| spread(&hosts, 2 * index + 1, cards).unwrap()).collect()
+        (0..sockets.len()).map(|index| assign_card(&hosts, 2 * index + 1, cards).unwrap()).collect()
     }
 
     #[test]

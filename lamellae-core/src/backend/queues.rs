@@ -1,16 +1,9 @@
-//! Lanes with back-pressure, for a network library whose messages have neither.
-//!
-//! Each sender has a window of bytes on each lane of each receiver. A message leaves the library's buffer as soon as it
-//! arrives, so an unread lane holds up nothing else, and its credit goes back when it is taken: on the next message the
-//! other way, or alone once half the window is owed.
-
-pub mod wire;
+//! Receive queues with credit-based flow control.
 
 use std::collections::VecDeque;
 
+use super::wire::{Frame, MAX_MESSAGE};
 use crate::{Error, Lane, Pe, Result};
-
-use wire::{Frame, MAX_MESSAGE};
 
 const LANES: usize = Lane::ALL.len();
 
@@ -21,16 +14,36 @@ const fn cost(len: usize) -> u32 {
 
 #[derive(Clone, Copy, Default)]
 struct Account {
-    /// Sent to the peer, and not yet repaid.
+    /// Sent to the peer, and not yet credited back.
     spent: u32,
-    /// Received from the peer, and not yet repaid.
+    /// Received from the peer, and not yet credited back.
     held: u32,
     /// The part of `held` that has been taken.
     owed: u32,
 }
 
-/// Messages that have arrived, and the credit that bounds them.
-pub struct Mailbox {
+/// A receive queue for each [`Lane`], with credit-based flow control, for a network library whose messages have neither.
+///
+/// Each sender has a window of bytes on each lane of each receiver. A message leaves the library's buffer as soon as it
+/// arrives, so an unread lane holds up nothing else. Its credit is returned once it has been taken: piggybacked on the
+/// next message the other way, or in a frame of its own when half the window is owed.
+///
+/// ```
+/// use lamellae_core::Lane;
+/// use lamellae_core::backend::{MessageQueues, wire};
+///
+/// let (mut sender, mut receiver, job_key) = (MessageQueues::new(2), MessageQueues::new(2), 7);
+/// let frame = sender.frame_for(1, Lane::Bulk, 5).expect("the window has room");
+/// let mut packet = [&[0; wire::HEADER][..], b"hello"].concat();
+/// wire::write_header(&mut packet, job_key, 0, frame);
+/// sender.sent(1, frame, 5);
+///
+/// let (from, frame, payload) = wire::parse(&packet, job_key, 2)?.expect("the key is this job's");
+/// receiver.accept(from, frame, &[payload])?;
+/// assert_eq!(receiver.take(Lane::Bulk), Some((0, b"hello".to_vec())));
+/// # Ok::<(), lamellae_core::Error>(())
+/// ```
+pub struct MessageQueues {
     window: u32,
     accounts: Vec<[Account; LANES]>,
     queues: [VecDeque<(Pe, Vec<u8>)>; LANES],
@@ -39,8 +52,8 @@ pub struct Mailbox {
     spare: Vec<Vec<u8>>,
 }
 
-impl Mailbox {
-    /// An empty mailbox for a job of `pes` PEs.
+impl MessageQueues {
+    /// Empty queues for a job of `pes` PEs, which is not zero. The other methods panic on a PE outside the job.
     pub fn new(pes: usize) -> Self {
         // Half a window must hold the longest message, or a sender could wait for credit that is not yet due.
         let window = ((32 << 20) / pes as u32).clamp(2 * cost(MAX_MESSAGE), 1 << 20);
@@ -49,12 +62,12 @@ impl Mailbox {
     }
 
     /// The frame in which `len` bytes may go to `pe` now, or `None` for "would block".
-    pub fn message(&self, pe: Pe, lane: Lane, len: usize) -> Option<Frame> {
+    pub fn frame_for(&self, pe: Pe, lane: Lane, len: usize) -> Option<Frame> {
         let account = self.accounts[pe][lane as usize];
         (account.spent + cost(len) <= self.window).then_some(Frame::Message { lane, credit: account.owed })
     }
 
-    /// Notes that `frame` is on its way to `pe` with a payload of `len` bytes.
+    /// Records that `frame` is on its way to `pe` with a payload of `len` bytes.
     pub fn sent(&mut self, pe: Pe, frame: Frame, len: usize) {
         let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
         let account = &mut self.accounts[pe][lane as usize];
@@ -89,7 +102,7 @@ impl Mailbox {
         }
     }
 
-    /// The oldest message on `lane`, with its sender. Credit may then be [due](Self::take_due).
+    /// The oldest message on `lane`, with its sender. Credit may then be [due](Self::take_credit).
     pub fn take(&mut self, lane: Lane) -> Option<(Pe, Vec<u8>)> {
         let (pe, message) = self.queues[lane as usize].pop_front()?;
         let owed = &mut self.accounts[pe][lane as usize].owed;
@@ -100,33 +113,33 @@ impl Mailbox {
         Some((pe, message))
     }
 
-    /// One bit for each lane on which a message waits.
-    pub fn waiting(&self) -> u8 {
+    /// A mask with the bit `1 << lane as u8` set for each lane on which a message waits.
+    pub fn waiting_lanes(&self) -> u8 {
         self.queues.iter().enumerate().map(|(lane, queue)| u8::from(!queue.is_empty()) << lane).sum()
     }
 
-    /// Whether [`take_due`](Self::take_due) may have something.
-    pub fn has_due(&self) -> bool {
+    /// Whether [`take_credit`](Self::take_credit) may have something.
+    pub fn has_credit(&self) -> bool {
         !self.due.is_empty()
     }
 
-    /// Credit that must go back now, with whom it is for. What cannot be sent has to be [deferred](Self::defer).
-    pub fn take_due(&mut self) -> Option<(Pe, Frame)> {
+    /// A frame of credit that must be sent now, and its destination. What cannot be sent has to be [deferred](Self::defer_credit).
+    pub fn take_credit(&mut self) -> Option<(Pe, Frame)> {
         std::iter::from_fn(|| self.due.pop()).find_map(|(pe, lane)| {
             let credit = self.accounts[pe][lane as usize].owed;
             (credit >= self.window / 2).then_some((pe, Frame::Credit { lane, credit }))
         })
     }
 
-    /// Puts back what [`take_due`](Self::take_due) gave, behind the rest.
-    pub fn defer(&mut self, pe: Pe, frame: Frame) {
+    /// Puts back what [`take_credit`](Self::take_credit) gave, behind the rest.
+    pub fn defer_credit(&mut self, pe: Pe, frame: Frame) {
         let (Frame::Message { lane, .. } | Frame::Credit { lane, .. }) = frame;
         self.due.insert(0, (pe, lane));
     }
 }
 
-impl std::fmt::Debug for Mailbox {
+impl std::fmt::Debug for MessageQueues {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Mailbox").field("window", &self.window).finish_non_exhaustive()
+        f.debug_struct("MessageQueues").field("window", &self.window).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! The format of a message.
+//! The header of a message that goes through [`MessageQueues`](super::MessageQueues), and the encoding of keys.
 //!
 //! | Bytes | Field |
 //! |---|---|
@@ -19,12 +19,21 @@ pub const MAX_MESSAGE: usize = 32 << 10;
 /// What a header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the fields are the same in both")]
 pub enum Frame {
     /// A message, which also returns credit on its lane.
-    Message { lane: Lane, credit: u32 },
-    /// Credit that found no message to ride on.
-    Credit { lane: Lane, credit: u32 },
+    Message {
+        /// The lane of the message and of the credit.
+        lane: Lane,
+        /// The bytes of the window that are returned.
+        credit: u32,
+    },
+    /// Credit alone, when there is no message to piggyback it on.
+    Credit {
+        /// The lane of the credit.
+        lane: Lane,
+        /// The bytes of the window that are returned.
+        credit: u32,
+    },
 }
 
 /// Two running sums, the second of which notices words that change places. It detects accidents, not forgery.
@@ -37,8 +46,11 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
     ((mix(mix(sum) ^ weighted) >> 32) as u32).to_le_bytes()
 }
 
-/// Writes the header at the start of `bytes`, whose payload is already in place.
-pub fn seal(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
+/// Writes the header at the start of `bytes`, whose payload is already in place. `key` is the job's.
+///
+/// # Panics
+/// If `bytes` is shorter than [`HEADER`].
+pub fn write_header(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
     let (kind, lane, value) = match frame {
         Frame::Message { lane, credit } => (0, lane as u8, credit),
         Frame::Credit { lane, credit } => (1, lane as u8, credit),
@@ -51,8 +63,8 @@ pub fn seal(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
     bytes[8..12].copy_from_slice(&sum);
 }
 
-/// The sender, frame and payload. `None` is a stranger's message, and an error is one of this job's that was damaged.
-pub fn open(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Frame, &[u8])>> {
+/// The sender, frame and payload. Returns `None` for a message without the job's `key`, and an error for a damaged one.
+pub fn parse(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Frame, &[u8])>> {
     if !bytes.starts_with(&key.to_le_bytes()) {
         return Ok(None);
     }
@@ -88,17 +100,17 @@ mod tests {
     fn every_flipped_bit_and_every_truncation_is_refused() {
         let (key, frame) = (0x1234_5678_9abc_def0, Frame::Message { lane: Lane::Bulk, credit: 77 });
         let mut bytes = [&[0; HEADER][..], b"a payload that ends in zeroes\0\0\0\0\0\0\0\0\0"].concat();
-        seal(&mut bytes, key, 2, frame);
-        assert_eq!(open(&bytes, key, 3), Ok(Some((2, frame, &bytes[HEADER..]))));
-        assert_eq!(open(&bytes, key + 1, 3), Ok(None));
-        assert!(open(&bytes, key, 2).is_err(), "a sender outside the job was accepted");
+        write_header(&mut bytes, key, 2, frame);
+        assert_eq!(parse(&bytes, key, 3), Ok(Some((2, frame, &bytes[HEADER..]))));
+        assert_eq!(parse(&bytes, key + 1, 3), Ok(None));
+        assert!(parse(&bytes, key, 2).is_err(), "a sender outside the job was accepted");
         for len in 0..bytes.len() {
-            assert!(!matches!(open(&bytes[..len], key, 3), Ok(Some(_))), "cut to {len} bytes");
+            assert!(!matches!(parse(&bytes[..len], key, 3), Ok(Some(_))), "cut to {len} bytes");
         }
         for bit in 0..8 * bytes.len() {
             let mut damaged = bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
-            assert!(!matches!(open(&damaged, key, 3), Ok(Some(_))), "bit {bit}");
+            assert!(!matches!(parse(&damaged, key, 3), Ok(Some(_))), "bit {bit}");
         }
     }
 }

@@ -1,0 +1,32 @@
+//! Helpers for the authors of backends. A runtime that only uses a transport needs none of them.
+//!
+//! | For | Here | At the crate's root |
+//! |---|---|---|
+//! | Start-up | [`rdma`], [`random_u64`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
+//! | Memory | [`Ranges`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`](crate::racy) |
+//! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
+//! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
+//! | Failure detection | | [`Lifeline`](crate::Lifeline) |
+
+mod engine;
+#[cfg(feature = "load")]
+pub mod load;
+mod queues;
+mod ranges;
+pub mod rdma;
+pub mod wire;
+
+pub use engine::{Engine, EngineLock, Report, Request};
+pub use queues::MessageQueues;
+pub use ranges::Ranges;
+
+pub use crate::mapping::discard_shared_pages;
+use crate::{Error, Result};
+
+/// Eight random bytes from the kernel, for job keys, memory keys and unique names.
+pub fn random_u64() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(|errno| Error::os("getrandom", errno))?;
+    Ok(u64::from_le_bytes(bytes))
+}
