@@ -12,10 +12,10 @@ pub fn wait_until<T>(
     lanes: &[Lane],
     mut ready: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    let patience = if transport.caps().cooperative { 0 } else { 200 };
+    let spins = if transport.caps().cooperative { 0 } else { 200 };
     let mut idle = 0;
     loop {
-        let ticket = if idle >= patience { transport.arm(lanes) } else { None };
+        let ticket = if idle >= spins { transport.arm(lanes) } else { None };
         if let Some(value) = ready()? {
             return Ok(value);
         }
@@ -24,7 +24,7 @@ pub fn wait_until<T>(
             None if idle > 0 => std::thread::yield_now(),
             None => {}
         }
-        idle = if transport.poll()? { 0 } else { patience.min(idle + 1) };
+        idle = if transport.poll()? { 0 } else { spins.min(idle + 1) };
     }
 }
 

@@ -52,7 +52,7 @@ impl Completion {
     }
 }
 
-/// A transport's duty to finish one operation. Dropping it fails the operation with [`Error::Closed`].
+/// The handle through which a transport completes one operation. Dropping it fails the operation with [`Error::Closed`].
 #[derive(Debug)]
 #[must_use = "dropping it fails the operation"]
 pub struct Token {
@@ -92,7 +92,7 @@ impl Drop for Token {
     }
 }
 
-/// The place in a [`Ledger`] where an operation was counted.
+/// The group of operations in a [`Ledger`] that were issued between two quiets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Epoch(u64);
 

@@ -48,7 +48,7 @@ impl Drop for Mapping {
 }
 
 /// Frees the pages under part of a shared mapping, which then reads as zeroes. Returns whether the kernel did so: it
-/// refuses locked memory, but the caches have heard even then, so the caller may punch the hole in the file itself.
+/// refuses locked memory, but the caches are invalidated even then, so the caller may punch the hole in the file itself.
 ///
 /// A hole alone would leave a cached registration with the old pages, and the next segment at this address would get it.
 ///

@@ -62,7 +62,7 @@ pub struct RemoteSegment {
     /// segment is detached or the transport is dropped. Either all the host segments that a PE created are mapped here,
     /// or none is; memory that it [registered](crate::CommMem::register) may be unmapped even so.
     pub direct: Option<NonNull<u8>>,
-    /// The transport's own notes, such as a remote key and a base address.
+    /// The transport's own data, such as a remote key and a base address.
     pub route: [u64; 2],
 }
 

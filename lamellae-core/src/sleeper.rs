@@ -11,7 +11,7 @@ use crate::{Error, Result, Ticket};
 /// Implements `arm`, `sleep` and `wake` of [`CommProgress`](crate::CommProgress) for any number of threads.
 #[derive(Debug)]
 pub struct FdSleeper {
-    alarm: OwnedFd,
+    eventfd: OwnedFd,
     state: Mutex<State>,
 }
 
@@ -19,15 +19,16 @@ pub struct FdSleeper {
 struct State {
     wakes: u64,
     sleepers: usize,
-    /// The alarm is readable. The last sleeper to leave clears it, so that none misses it.
-    ringing: bool,
+    /// The eventfd is readable. The last sleeper to leave clears it, so that none misses it.
+    is_signalled: bool,
 }
 
 impl FdSleeper {
     /// Opens the descriptor through which [`wake`](Self::wake) reaches sleepers.
     pub fn new() -> Result<Self> {
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|e| Error::os("eventfd", e))?;
-        Ok(Self { alarm, state: Mutex::default() })
+        let eventfd =
+            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|e| Error::os("eventfd", e))?;
+        Ok(Self { eventfd, state: Mutex::default() })
     }
 
     /// Marks the moment from which a wake counts.
@@ -44,14 +45,14 @@ impl FdSleeper {
         }
         state.sleepers += 1;
         drop(state);
-        let all = descriptors.iter().copied().chain([self.alarm.as_fd()]);
+        let all = descriptors.iter().copied().chain([self.eventfd.as_fd()]);
         let mut all: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         // An interrupted or failed poll is an early return, which the contract allows.
         let _ = poll(&mut all, Timespec::try_from(timeout).ok().as_ref());
         let mut state = self.state.lock();
         state.sleepers -= 1;
-        if state.sleepers == 0 && std::mem::take(&mut state.ringing) {
-            let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
+        if state.sleepers == 0 && std::mem::take(&mut state.is_signalled) {
+            let _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
         }
         all[..descriptors.len()].iter().any(|descriptor| !descriptor.revents().is_empty())
     }
@@ -60,8 +61,8 @@ impl FdSleeper {
     pub fn wake(&self) {
         let mut state = self.state.lock();
         state.wakes += 1;
-        if state.sleepers > 0 && !std::mem::replace(&mut state.ringing, true) {
-            let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        if state.sleepers > 0 && !std::mem::replace(&mut state.is_signalled, true) {
+            let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
         }
     }
 }

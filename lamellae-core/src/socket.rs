@@ -1,4 +1,4 @@
-//! Stream sockets between PEs: waiting on them, admitting a peer, and noticing a lost host.
+//! Stream sockets between PEs: waiting on them, accepting a peer, and detecting a lost host.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,10 +14,10 @@ pub(crate) const CONNECTING: Duration = Duration::from_secs(30);
 /// Probes are a second apart at best, and one that is lost must not end a job.
 pub(crate) const LEAST_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Sleeps until `descriptor` is ready or broken. Returns `false` if `patience` ran out or a signal came first.
-pub(crate) fn is_ready(descriptor: BorrowedFd<'_>, wanted: PollFlags, patience: Duration) -> bool {
+/// Sleeps until `descriptor` is ready or broken. Returns `false` if `timeout` ran out or a signal came first.
+pub(crate) fn is_ready(descriptor: BorrowedFd<'_>, wanted: PollFlags, timeout: Duration) -> bool {
     let watched = &mut [PollFd::from_borrowed_fd(descriptor, wanted)];
-    poll(watched, Timespec::try_from(patience).ok().as_ref()) == Ok(1)
+    poll(watched, Timespec::try_from(timeout).ok().as_ref()) == Ok(1)
 }
 
 /// Makes a TCP connection fail once the other host's kernel has not answered for `timeout`; never, if that is over 24 days.
@@ -33,7 +33,7 @@ pub(crate) fn keep_alive(stream: impl AsFd, timeout: Duration) -> io::Result<()>
 }
 
 /// Takes the first connection to any of `listeners` that begins with one of `secrets`, and says with which.
-pub(crate) fn admit(listeners: &[impl AsFd], secrets: &[u64]) -> io::Result<(usize, OwnedFd)> {
+pub(crate) fn accept_peer(listeners: &[impl AsFd], secrets: &[u64]) -> io::Result<(usize, OwnedFd)> {
     let start = Instant::now();
     while let Some(left) = CONNECTING.checked_sub(start.elapsed()) {
         let mut watched: Vec<_> = listeners.iter().map(|listener| PollFd::new(listener, PollFlags::IN)).collect();

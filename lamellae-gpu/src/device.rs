@@ -75,7 +75,7 @@ impl Loaded {
         Ok(loaded)
     }
 
-    /// The first driver that has a device. Failing that, one that is there says more than those that are not.
+    /// The first driver that has a device. If none has, the error of a driver that is installed is preferred.
     fn find(options: &Options) -> Result<Self, OpenError> {
         let (mut absent, mut failure) = (Vec::new(), None);
         for vendor in options.vendor.map_or(vec![Vendor::Cuda, Vendor::Hip], |vendor| vec![vendor]) {

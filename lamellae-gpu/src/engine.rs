@@ -81,7 +81,7 @@ pub struct CopyStats {
 /// every unfinished operation and every later call.
 pub struct CopyEngine {
     device: Device,
-    /// The number of entries in the queues; one more for good once the engine has failed, so that polls see that.
+    /// The number of entries in the queues; plus one once the engine has failed, so that no poll takes it for idle.
     pending: AtomicUsize,
     state: Mutex<State>,
 }

@@ -16,7 +16,7 @@ use crate::{Address, CopyEngine, Device, DeviceHeap, Options, Transfer};
 
 /// A transport whose segments are device memory. It reaches those of the PEs on its host, and has no atomics.
 ///
-/// A host transport, its *carrier*, takes its messages and barriers and notices a peer's death. A context's local
+/// A host transport, its *carrier*, carries its messages and barriers and detects a peer's death. A context's local
 /// buffers are host memory; to copy from device to device, give [`DeviceHeap::mapped`] addresses to the
 /// [engine](Self::engine). Creating, destroying and detaching a segment [reclaim](DeviceHeap::reclaim), and so may wait
 /// for the device's kernels.
@@ -185,7 +185,7 @@ impl GpuContext {
         let transfer = Transfer { context: self.id, ..Transfer::new(source, target, len) };
         // SAFETY: the caller's promise.
         let taken = unsafe { self.shared.engine.try_copy(transfer, Some(done)) }?;
-        // A thread that fell asleep while the engine was idle has to start looking.
+        // A thread that fell asleep while the engine was idle has to start polling.
         if taken > 0 && self.shared.sleepers.load(SeqCst) > 0 {
             self.shared.carrier.wake();
         }

@@ -1,12 +1,12 @@
-//! A stream of operations on the shared endpoint. Both the blocking and the async face go through it.
+//! A stream of operations on the shared endpoint. Both the blocking and the async interface go through it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len};
 
-use crate::duty::{Keep, Stream};
 use crate::endpoint::Route;
+use crate::request::{KeepAlive, Stream};
 use crate::shared::Shared;
 
 #[derive(Clone)]
@@ -46,12 +46,12 @@ impl FabricContext {
         (segment, offset): (&RemoteSegment, usize),
         buffer: (*mut u8, usize),
         done: &Completion,
-        keep: Option<&Keep>,
+        keep: Option<&KeepAlive>,
     ) -> Result<usize> {
         let place = self.place(segment, offset)?;
-        let duty = |lent: bool| self.shared.duty(&self.stream, lent.then_some(done), keep.filter(|_| lent));
+        let request = |lent: bool| self.shared.request(&self.stream, lent.then_some(done), keep.filter(|_| lent));
         // SAFETY: the caller's promise.
-        let taken = self.shared.with(|engine| unsafe { engine.transfer(put, place, buffer, duty) })?;
+        let taken = self.shared.with(|engine| unsafe { engine.transfer(put, place, buffer, request) })?;
         self.count(taken > 0, taken);
         Ok(taken)
     }
@@ -61,7 +61,7 @@ impl FabricContext {
     }
 }
 
-// SAFETY: a buffer is used only until its duty is discharged, and the endpoint is closed before a failure is reported.
+// SAFETY: a buffer is used only until its request completes, and the endpoint is closed before a failure is reported.
 unsafe impl Context for FabricContext {
     unsafe fn try_put(
         &self,
@@ -94,12 +94,12 @@ unsafe impl Context for FabricContext {
         atomic: Atomic,
         fetch: Option<&Completion>,
     ) -> Result<bool> {
-        // The capabilities are unset only while the provider's atomics are on trial.
+        // The capabilities are unset only while the provider's atomics are being probed.
         if self.shared.caps.get().is_some_and(|caps| !caps.atomic_op(atomic.ty, atomic.op)) {
             return Err(Error::Unsupported(format!("the provider has no atomic {:?} on {:?}", atomic.op, atomic.ty)));
         }
-        let (place, duty) = (self.place(target, offset)?, || self.shared.duty(&self.stream, fetch, None));
-        Ok(self.count(self.shared.with(|engine| engine.atomic(place, atomic, duty))?, atomic.ty.size()))
+        let (place, request) = (self.place(target, offset)?, || self.shared.request(&self.stream, fetch, None));
+        Ok(self.count(self.shared.with(|engine| engine.atomic(place, atomic, request))?, atomic.ty.size()))
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {

@@ -14,7 +14,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use crate::Libfabric;
 use crate::engine::RETRY;
-use crate::futures::enlist;
+use crate::futures::register_waker;
 use crate::shared::Shared;
 use crate::wakeup::provider_is_ready;
 
@@ -53,7 +53,7 @@ impl Libfabric {
         let open = || {
             let epoll = self.shared.wakeup.epoll()?;
             let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-            for descriptor in [&timer, &self.shared.lifeline] {
+            for descriptor in [&timer, &self.shared.detector] {
                 epoll::add(&epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
             }
             io::Result::Ok(Driver { shared: self.shared.clone(), epoll, timer })
@@ -99,7 +99,7 @@ impl Driver {
     fn arm(&self, waker: &Waker) -> Result<bool> {
         let retrying = {
             let mut tasks = self.shared.tasks.lock();
-            enlist(&mut tasks.drivers, waker);
+            register_waker(&mut tasks.drivers, waker);
             !tasks.retriers.is_empty()
         };
         // An edge-triggered reactor would not report data that the provider has left unread.
@@ -108,9 +108,11 @@ impl Driver {
         let failed = |errno| Error::os("setting a timer", errno);
         let left = time::timerfd_gettime(&self.timer).map_err(failed)?.it_value;
         let left = Duration::try_from(left).ok().filter(|left| retrying && !left.is_zero()).unwrap_or(Duration::MAX);
-        let nap = self.shared.nap().min(left).min(if retrying { RETRY } else { Duration::from_secs(3600) });
+        let sleep_limit =
+            self.shared.sleep_limit().min(left).min(if retrying { RETRY } else { Duration::from_secs(3600) });
         // Zero would stop the timer.
-        let it_value = Timespec { tv_sec: nap.as_secs() as i64, tv_nsec: nap.subsec_nanos().max(1).into() };
+        let it_value =
+            Timespec { tv_sec: sleep_limit.as_secs() as i64, tv_nsec: sleep_limit.subsec_nanos().max(1).into() };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).map_err(failed)?;
         Ok(idle)

@@ -7,16 +7,16 @@ use lamellae_core::backend::MessageQueues;
 use lamellae_core::backend::wire::{self, Frame};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
-use crate::duty::Duty;
 use crate::endpoint::{Endpoint, Local, Reaped, Route};
 use crate::ffi::{self, fi_addr_t};
 use crate::flush::Flushes;
 use crate::memory;
+use crate::request::Request;
 use crate::slots::{self, Slots};
 
 /// The longest single transfer, so that others get their turn on the link.
 const MAX_CHUNK: usize = 16 << 20;
-/// How soon to try again what the provider turned away, since nothing announces that it has room.
+/// How soon to try again what the provider refused with `FI_EAGAIN`, since nothing announces that it has room.
 pub(crate) const RETRY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ enum Kind {
 struct Operation {
     pe: Pe,
     kind: Kind,
-    duty: Option<Duty>,
+    request: Option<Request>,
 }
 
 // SAFETY: the target of a staged get is lent to the transport, on whichever thread completes it.
@@ -44,26 +44,26 @@ pub(crate) struct Job {
     pub(crate) me: Pe,
     pub(crate) key: u64,
     pub(crate) addresses: Vec<fi_addr_t>,
-    pub(crate) beacons: Vec<Route>,
-    pub(crate) lifeline: Lifeline,
+    pub(crate) probe_areas: Vec<Route>,
+    pub(crate) detector: Lifeline,
 }
 
 /// An endpoint with the memory that it uses. The endpoint is declared first, so that it closes first.
 pub(crate) struct Port {
     pub(crate) endpoint: Endpoint,
     slots: Slots,
-    _beacon: Mapping,
+    _probe_area: Mapping,
 }
 
 impl Port {
-    /// Also returns the route to this PE's beacon: two words, which peers read to make first contact or to flush,
+    /// Also returns the route to this PE's probe area: two words, which peers read to make first contact or to flush,
     /// and on which one of them tries atomics.
     pub(crate) fn new(mut endpoint: Endpoint) -> Result<(Self, Route)> {
-        let (beacon, slots) = (Mapping::new(16)?, Slots::new(&mut endpoint)?);
-        let (base, len) = (beacon.base(), beacon.size());
-        let mut port = Self { endpoint, slots, _beacon: beacon };
+        let (probe_area, slots) = (Mapping::new(16)?, Slots::new(&mut endpoint)?);
+        let (base, len) = (probe_area.base(), probe_area.size());
+        let mut port = Self { endpoint, slots, _probe_area: probe_area };
         memory::prepare(&port.endpoint.limits, base, len)?;
-        // SAFETY: the port drops the endpoint before the beacon.
+        // SAFETY: the port drops the endpoint before the probe area.
         let (_, route) = unsafe { port.endpoint.register(base.as_ptr(), len, true) }?;
         Ok((port, route))
     }
@@ -72,12 +72,12 @@ impl Port {
 pub(crate) struct Engine {
     pub(crate) port: Port,
     pub(crate) queues: MessageQueues,
-    pub(crate) lifeline: Lifeline,
+    pub(crate) detector: Lifeline,
     in_flight: usize,
     me: Pe,
     key: u64,
     addresses: Vec<fi_addr_t>,
-    beacons: Vec<Route>,
+    probe_areas: Vec<Route>,
     flushes: Flushes,
     /// What each busy slot is doing.
     operations: Vec<Option<Operation>>,
@@ -87,51 +87,51 @@ pub(crate) struct Engine {
     pub(crate) leaving: bool,
     /// When to wake the tasks that were told "would block", if nothing else does.
     pub(crate) retry_at: Option<Instant>,
-    /// Sleeps since the last activity.
-    pub(crate) naps: u32,
+    /// The number of sleeps since the last activity.
+    pub(crate) idle_sleeps: u32,
     /// Finished operations with the bits they fetched, to be reported once the lock is released.
-    pub(crate) finished: Vec<(Duty, Option<u64>)>,
+    pub(crate) finished: Vec<(Request, Option<u64>)>,
     /// Something happened that a sleeping thread or task may be waiting for.
-    pub(crate) news: bool,
+    pub(crate) wake: bool,
 }
 
 impl Engine {
     pub(crate) fn new(port: Port, job: Job) -> Self {
-        let Job { me, key, addresses, beacons, lifeline } = job;
+        let Job { me, key, addresses, probe_areas, detector } = job;
         Self {
             port,
             queues: MessageQueues::new(addresses.len()),
-            lifeline,
+            detector,
             in_flight: 0,
             me,
             key,
             addresses,
-            beacons,
+            probe_areas,
             flushes: Flushes::default(),
             operations: (0..slots::COUNT).map(|_| None).collect(),
             contact_by: None,
             leaving: false,
             retry_at: None,
-            naps: 0,
+            idle_sleeps: 0,
             finished: Vec::new(),
-            news: false,
+            wake: false,
         }
     }
 
     /// Takes a slot with `len` bytes of buffer and has `post` hand it to the provider. Once that has succeeded, the
-    /// operation takes on `duty`. Returns `false` for "would block".
+    /// operation is given the result of `request`. Returns `false` for "would block".
     fn start(
         &mut self,
         (pe, kind, len): (Pe, Kind, usize),
-        duty: impl FnOnce() -> Option<Duty>,
+        request: impl FnOnce() -> Option<Request>,
         post: impl FnOnce(&mut Endpoint, fi_addr_t, Local) -> isize,
     ) -> Result<bool> {
         let Port { endpoint, slots, .. } = &mut self.port;
         let Some(slot) = slots.take(len) else { return Ok(false) };
         let code = post(endpoint, self.addresses[pe], slots.local(slot, len)) as i32;
         if code == 0 {
-            (self.in_flight, self.naps) = (self.in_flight + 1, 0);
-            self.operations[slot] = Some(Operation { pe, kind, duty: duty() });
+            (self.in_flight, self.idle_sleeps) = (self.in_flight + 1, 0);
+            self.operations[slot] = Some(Operation { pe, kind, request: request() });
             return Ok(true);
         }
         slots.give_back(slot);
@@ -148,17 +148,17 @@ impl Engine {
         Ok(false)
     }
 
-    /// Starts a put, or else a get, and returns how many bytes it took on. `duty` is told whether the provider or the
+    /// Starts a put, or else a get, and returns how many bytes it took on. `request` is told whether the provider or the
     /// engine will still use `buffer`.
     ///
     /// # Safety
-    /// `buffer` must be valid for `len` bytes now, and in that case until the duty is discharged.
+    /// `buffer` must be valid for `len` bytes now, and in that case until the request completes.
     pub(crate) unsafe fn transfer(
         &mut self,
         put: bool,
         (pe, route): (Pe, Route),
         (buffer, len): (*mut u8, usize),
-        duty: impl FnOnce(bool) -> Duty,
+        request: impl FnOnce(bool) -> Request,
     ) -> Result<usize> {
         let len = len.min(self.port.endpoint.limits.max_transfer).min(MAX_CHUNK);
         // A short put is copied, so that its source is free at once and not after a round trip.
@@ -167,20 +167,20 @@ impl Engine {
             if in_place.is_some() { (len, 0) } else { (len.min(wire::MAX_MESSAGE), len.min(wire::MAX_MESSAGE)) };
         let kind = if put || in_place.is_some() { Kind::Transfer } else { Kind::StagedGet(buffer, len) };
         let (needs_flush, mut unflushed) = (put && self.port.endpoint.limits.needs_flush, None);
-        let duty = || {
-            let mut duty = duty(!put || in_place.is_some());
-            unflushed = needs_flush.then(|| duty.split_off_quiet());
-            Some(duty)
+        let request = || {
+            let mut request = request(!put || in_place.is_some());
+            unflushed = needs_flush.then(|| request.split_off_quiet());
+            Some(request)
         };
         // SAFETY: the slot holds `staged` bytes and stays taken until the completion. The caller vouches for `buffer`.
-        let started = self.start((pe, kind, staged), duty, |endpoint, address, slot| unsafe {
+        let started = self.start((pe, kind, staged), request, |endpoint, address, slot| unsafe {
             if put && in_place.is_none() {
                 racy::copy(buffer, slot.base, len);
             }
             let local = in_place.map_or(slot, |desc| Local { base: buffer, len, desc, ..slot });
             endpoint.transfer(put, address, route, local)
         })?;
-        unflushed.into_iter().for_each(|duty| self.flushes.note_put(pe, duty));
+        unflushed.into_iter().for_each(|request| self.flushes.note_put(pe, request));
         Ok(if started { len } else { 0 })
     }
 
@@ -188,9 +188,9 @@ impl Engine {
     fn flush(&mut self) -> Result<()> {
         let mut from = 0;
         while let Some(pe) = self.flushes.due(from) {
-            let beacon = self.beacons[pe];
+            let probe_area = self.probe_areas[pe];
             // SAFETY: the slot holds a word, and stays taken until the completion.
-            let post = |endpoint: &mut Endpoint, to, slot| unsafe { endpoint.transfer(false, to, beacon, slot) };
+            let post = |endpoint: &mut Endpoint, to, slot| unsafe { endpoint.transfer(false, to, probe_area, slot) };
             if self.start((pe, Kind::Flush, 8), || None, post)? {
                 self.flushes.read_started(pe);
             }
@@ -208,11 +208,11 @@ impl Engine {
         &mut self,
         (pe, route): (Pe, Route),
         atomic: Atomic,
-        duty: impl FnOnce() -> Duty,
+        request: impl FnOnce() -> Request,
     ) -> Result<bool> {
         // SAFETY: the slot is aligned, holds three words, and stays taken until the completion.
         let post = |endpoint: &mut Endpoint, address, slot| unsafe { endpoint.atomic(address, route, atomic, slot) };
-        self.start((pe, Kind::Atomic, 24), || Some(duty()), post)
+        self.start((pe, Kind::Atomic, 24), || Some(request()), post)
     }
 
     /// Sends `parts`, which add up to `len` bytes and fit in a message.
@@ -239,7 +239,7 @@ impl Engine {
             self.queues.sent(pe, frame, len - wire::HEADER);
         }
         if pe == me {
-            self.news = true;
+            self.wake = true;
             self.queues.accept(me, frame, parts)?;
         }
         Ok(sent)
@@ -249,7 +249,7 @@ impl Engine {
         let message = self.queues.take(lane);
         self.return_credit()?;
         // A thread that is asleep must shorten its sleep, to try again.
-        self.news |= self.queues.has_credit();
+        self.wake |= self.queues.has_credit();
         Ok(message)
     }
 
@@ -274,14 +274,14 @@ impl Engine {
             self.complete(entry)?;
         }
         if count > 0 {
-            (self.naps, self.news) = (0, true);
+            (self.idle_sleeps, self.wake) = (0, true);
         }
         self.post_receives()?;
         self.flush()?;
         self.return_credit()?;
-        self.keep_watch()?;
-        self.news |= self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
-        Ok(self.news)
+        self.check_failures()?;
+        self.wake |= self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
+        Ok(self.wake)
     }
 
     fn complete(&mut self, entry: &ffi::fi_cq_msg_entry) -> Result<()> {
@@ -295,21 +295,21 @@ impl Engine {
                 Some((pe, frame, payload)) => self.queues.accept(pe, frame, &[payload])?,
                 None => tracing::warn!(len = entry.len, "refused a message that lacks this job's key"),
             }
-        } else if let Some(Operation { pe, kind, duty }) = self.operations[slot].take() {
+        } else if let Some(Operation { pe, kind, request }) = self.operations[slot].take() {
             self.port.slots.give_back(slot);
             self.in_flight -= 1;
             let mut fetched = None;
             match kind {
-                // SAFETY: the provider has filled the slot, and the target is lent until the duty is discharged.
+                // SAFETY: the provider has filled the slot, and the target is lent until the request completes.
                 Kind::StagedGet(target, len) => unsafe { racy::copy(buffer, target, len) },
                 // SAFETY: the provider has written the slot's first word.
                 Kind::Atomic => fetched = Some(unsafe { ptr::read(buffer.cast()) }),
                 Kind::Flush => {
-                    self.finished.extend(self.flushes.read_completed(pe).into_iter().map(|duty| (duty, None)))
+                    self.finished.extend(self.flushes.read_completed(pe).into_iter().map(|request| (request, None)))
                 }
                 Kind::Send | Kind::Transfer => {}
             }
-            self.finished.extend(duty.map(|duty| (duty, fetched)));
+            self.finished.extend(request.map(|request| (request, fetched)));
         }
         Ok(())
     }
@@ -317,13 +317,13 @@ impl Engine {
     fn failed(&mut self, context: *mut std::ffi::c_void, code: i32, cause: String) -> Result<()> {
         match self.port.slots.of_context(context) {
             // No PE of this job sends more than a buffer holds. A receive is cancelled when its sender hangs up, and
-            // the lifeline finds out whether that was a PE.
+            // the failure detector finds out whether that was a PE.
             Some(slot) if Slots::is_receive(slot) && [ffi::FI_ETRUNC as i32, ffi::FI_ECANCELED].contains(&code) => {
                 tracing::warn!(cause, "refused a message");
                 self.port.slots.give_back(slot);
                 self.post_receives()
             }
-            slot => Err(match self.suspect(slot) {
+            slot => Err(match self.failed_target(slot) {
                 Some(pe) => Error::PeerFailed { pe, cause: format!("an operation on it ended with: {cause}") },
                 None => ffi::failure(format!("the provider reports: {cause}")),
             }),
@@ -332,7 +332,7 @@ impl Engine {
 
     /// The target of a failed operation. The shm provider may not say which that was, but if all have the same target
     /// there is no doubt.
-    fn suspect(&self, slot: Option<usize>) -> Option<Pe> {
+    fn failed_target(&self, slot: Option<usize>) -> Option<Pe> {
         let operations = slot.map_or(&self.operations[..], |slot| &self.operations[slot..=slot]);
         let mut targets = operations.iter().flatten().map(|operation| operation.pe);
         targets.next().filter(|&first| targets.all(|pe| pe == first))
@@ -352,18 +352,18 @@ impl Engine {
         Ok(())
     }
 
-    fn keep_watch(&mut self) -> Result<()> {
+    fn check_failures(&mut self) -> Result<()> {
         if self.contact_by.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(ffi::failure("the next PE did not answer at start-up; name another provider or domain"));
         }
-        self.lifeline.check()
+        self.detector.check()
     }
 
     /// The longest that the transport may go unpolled. Unless a descriptor is sure to wake it, that grows with idleness.
-    pub(crate) fn nap(&mut self, exact_wakeup: bool) -> Duration {
-        self.naps = self.naps.saturating_add(1);
+    pub(crate) fn sleep_limit(&mut self, exact_wakeup: bool) -> Duration {
+        self.idle_sleeps = self.idle_sleeps.saturating_add(1);
         if !exact_wakeup {
-            Duration::from_micros(10 * u64::from(self.naps.min(200)))
+            Duration::from_micros(10 * u64::from(self.idle_sleeps.min(200)))
         } else if self.contact_by.is_some()
             || self.retry_at.is_some()
             || self.queues.has_credit()
@@ -376,9 +376,13 @@ impl Engine {
         }
     }
 
-    /// Closes the endpoint. Returns the duties of the operations that were discarded, whose buffers are now free.
-    pub(crate) fn close(self) -> Vec<Duty> {
+    /// Closes the endpoint. Returns the requests of the operations that were discarded, whose buffers are now free.
+    pub(crate) fn close(self) -> Vec<Request> {
         drop(self.port);
-        self.operations.into_iter().filter_map(|operation| operation?.duty).chain(self.flushes.into_duties()).collect()
+        self.operations
+            .into_iter()
+            .filter_map(|operation| operation?.request)
+            .chain(self.flushes.into_requests())
+            .collect()
     }
 }

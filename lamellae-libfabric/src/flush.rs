@@ -8,20 +8,20 @@ use std::collections::BTreeMap;
 
 use lamellae_core::Pe;
 
-use crate::duty::Duty;
+use crate::request::Request;
 
 /// The puts that are not yet known to be visible, by target.
 #[derive(Default)]
 pub(crate) struct Flushes {
     /// No read has started since these did.
-    waiting: BTreeMap<Pe, Vec<Duty>>,
+    waiting: BTreeMap<Pe, Vec<Request>>,
     /// The read that follows these is in flight.
-    covered: BTreeMap<Pe, Vec<Duty>>,
+    covered: BTreeMap<Pe, Vec<Request>>,
 }
 
 impl Flushes {
-    pub(crate) fn note_put(&mut self, pe: Pe, duty: Duty) {
-        self.waiting.entry(pe).or_default().push(duty);
+    pub(crate) fn note_put(&mut self, pe: Pe, request: Request) {
+        self.waiting.entry(pe).or_default().push(request);
     }
 
     /// The first PE, at or after `from`, to which a read should start now.
@@ -34,11 +34,11 @@ impl Flushes {
     }
 
     /// Returns the puts that are now visible.
-    pub(crate) fn read_completed(&mut self, pe: Pe) -> Vec<Duty> {
+    pub(crate) fn read_completed(&mut self, pe: Pe) -> Vec<Request> {
         self.covered.remove(&pe).unwrap_or_default()
     }
 
-    pub(crate) fn into_duties(self) -> impl Iterator<Item = Duty> {
+    pub(crate) fn into_requests(self) -> impl Iterator<Item = Request> {
         self.waiting.into_values().chain(self.covered.into_values()).flatten()
     }
 }

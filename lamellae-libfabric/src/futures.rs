@@ -33,7 +33,7 @@ impl Libfabric {
     }
 }
 
-pub(crate) fn enlist(list: &mut Vec<Waker>, waker: &Waker) {
+pub(crate) fn register_waker(list: &mut Vec<Waker>, waker: &Waker) {
     if !list.iter().rev().take(8).any(|known| known.will_wake(waker)) {
         list.push(waker.clone());
     }
@@ -58,11 +58,11 @@ impl AsyncContext {
             let mut started = attempt()?;
             if !started {
                 // Room that appears from here on wakes the task, and the second attempt finds any that came before.
-                enlist(&mut shared.tasks.lock().retriers, task.waker());
+                register_waker(&mut shared.tasks.lock().retriers, task.waker());
                 started = attempt()?;
             }
             if !started {
-                // Nothing announces a new connection, and there may be no driver: whoever polls keeps the time.
+                // No event announces a new connection, and there may be no driver, so any poll checks the time to retry.
                 shared.with(|engine| Ok(*engine.retry_at.get_or_insert_with(|| Instant::now() + RETRY)))?;
                 shared.engine.sleeper.wake();
             }
@@ -143,7 +143,7 @@ impl AsyncContext {
         poll_fn(|task| {
             let mut message = self.0.take(lane)?;
             if message.is_none() {
-                enlist(&mut self.0.shared.tasks.lock().receivers, task.waker());
+                register_waker(&mut self.0.shared.tasks.lock().receivers, task.waker());
                 message = self.0.take(lane)?;
             }
             message.map_or(Poll::Pending, |message| Poll::Ready(Ok(message)))

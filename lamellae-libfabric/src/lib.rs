@@ -21,7 +21,6 @@ mod choose;
 mod context;
 mod discover;
 mod driver;
-mod duty;
 mod endpoint;
 mod engine;
 mod environment;
@@ -31,6 +30,7 @@ mod flush;
 mod futures;
 mod memory;
 mod open;
+mod request;
 mod shared;
 #[cfg(test)]
 mod shim;

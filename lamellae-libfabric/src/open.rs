@@ -41,22 +41,22 @@ fn exchange<T>(bootstrap: &dyn Bootstrap, mine: Result<(T, Vec<u8>)>) -> Result<
 }
 
 /// What a PE tells the others about its endpoint.
-struct Card<'b> {
+struct PeerInfo<'b> {
     key: u64,
     max_transfer: usize,
-    beacon: Route,
+    probe_area: Route,
     name: &'b [u8],
 }
 
-impl<'b> Card<'b> {
+impl<'b> PeerInfo<'b> {
     fn encode(&self) -> Vec<u8> {
-        [&wire::pack(&[self.key, self.max_transfer as u64, self.beacon[0], self.beacon[1]]), self.name].concat()
+        [&wire::pack(&[self.key, self.max_transfer as u64, self.probe_area[0], self.probe_area[1]]), self.name].concat()
     }
 
     fn decode(bytes: &'b [u8]) -> Result<Self> {
         let short = || Error::Corrupt("a PE's endpoint address was cut short at start-up".into());
-        let ([key, max_transfer, beacon @ ..], name) = wire::unpack::<4>(bytes).ok_or_else(short)?;
-        Ok(Self { key, max_transfer: max_transfer as usize, beacon, name })
+        let ([key, max_transfer, probe_area @ ..], name) = wire::unpack::<4>(bytes).ok_or_else(short)?;
+        Ok(Self { key, max_transfer: max_transfer as usize, probe_area, name })
     }
 }
 
@@ -89,15 +89,15 @@ fn choose_provider(bootstrap: &dyn Bootstrap, options: &Options, hosts: &Hosts) 
 }
 
 fn open_port(Choice { provider, info, .. }: &Choice, pes: usize) -> Result<(Port, Vec<u8>)> {
-    let (mut port, beacon) =
+    let (mut port, probe_area) =
         Port::new(tuning::apply(pes, || Endpoint::open(info, &provider.name, slots::COUNT, pes))?)?;
     let (max_transfer, needed) = (port.endpoint.limits.max_transfer, wire::HEADER + MIN_MESSAGE);
     if max_transfer < needed {
         let limit = format!("the provider's largest message is {max_transfer} bytes and {needed} are needed");
         return Err(ffi::failure(format!("{limit}; name another provider")));
     }
-    let card = Card { key: random_u64()?, max_transfer, beacon, name: &port.endpoint.name()? }.encode();
-    Ok((port, card))
+    let peer = PeerInfo { key: random_u64()?, max_transfer, probe_area, name: &port.endpoint.name()? }.encode();
+    Ok((port, peer))
 }
 
 impl Libfabric {
@@ -106,27 +106,27 @@ impl Libfabric {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let opened = choose_provider(bootstrap, options, &hosts)?
-            .and_then(|choice| open_port(&choice, pes).map(|(port, card)| ((choice, port), card)));
-        let ((Choice { provider, warning, .. }, mut port), cards) = exchange(bootstrap, opened)?;
-        let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Vec<_>>>()?;
+            .and_then(|choice| open_port(&choice, pes).map(|(port, peer)| ((choice, port), peer)));
+        let ((Choice { provider, warning, .. }, mut port), peers) = exchange(bootstrap, opened)?;
+        let peers = peers.iter().map(|peer| PeerInfo::decode(peer)).collect::<Result<Vec<_>>>()?;
         let timeout = options.link_timeout.unwrap_or(Lifeline::DEFAULT_TIMEOUT);
         // Watch the link that the provider uses, if that is an IP interface.
         let interface = Interface::choose(bootstrap, &hosts, &[&provider.domain])?;
-        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;
+        let detector = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;
 
-        port.endpoint.limits.max_transfer = cards.iter().fold(usize::MAX, |least, card| least.min(card.max_transfer));
+        port.endpoint.limits.max_transfer = peers.iter().fold(usize::MAX, |least, peer| least.min(peer.max_transfer));
         let max_message = wire::MAX_MESSAGE.min(port.endpoint.limits.max_transfer - wire::HEADER);
-        let addresses = cards.iter().map(|card| port.endpoint.insert(card.name)).collect::<Result<_>>();
+        let addresses = peers.iter().map(|peer| port.endpoint.insert(peer.name)).collect::<Result<_>>();
         let shared = addresses.and_then(|addresses| {
             let wakeup = Wakeup::new(port.endpoint.descriptor()?, choose::family(&provider) == "net")?;
-            let beacons = cards.iter().map(|card| card.beacon).collect();
-            let engine = Engine::new(port, Job { me, key: cards[0].key, addresses, beacons, lifeline });
+            let probe_areas = peers.iter().map(|peer| peer.probe_area).collect();
+            let engine = Engine::new(port, Job { me, key: peers[0].key, addresses, probe_areas, detector });
             Ok((Shared::new(engine, wakeup, me, pes, max_message)?, Vec::new()))
         });
         let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);
         fabric.warning = warning;
 
-        let claims = all_gather_outcome(bootstrap, fabric.probe(&cards, timeout), &mut || drop(fabric.poll()))?;
+        let claims = all_gather_outcome(bootstrap, fabric.probe(&peers, timeout), &mut || drop(fabric.poll()))?;
         for (index, (ty, op)) in Atomic::kinds().enumerate() {
             if claims.iter().all(|claims| claims.get(index) == Some(&1)) {
                 fabric.caps.allow_atomic(ty, op);
@@ -135,7 +135,7 @@ impl Libfabric {
         fabric.shared.caps.get_or_init(|| fabric.caps.clone());
         fabric.shared.bytes_moved.store(0, Relaxed);
         // Every peer has mapped the shm provider's file. Without a name, it cannot outlive the job however that ends.
-        if let Some(file) = String::from_utf8_lossy(cards[me].name).trim_end_matches('\0').strip_prefix("fi_shm://") {
+        if let Some(file) = String::from_utf8_lossy(peers[me].name).trim_end_matches('\0').strip_prefix("fi_shm://") {
             let _ = std::fs::remove_file(format!("/dev/shm/{file}"));
         }
         tracing::debug!(provider = %fabric.provider(), "opened libfabric");
@@ -143,7 +143,7 @@ impl Libfabric {
     }
 
     /// Makes first contact, and returns a flag for each atomic operation that works here.
-    fn probe(&self, cards: &[Card<'_>], timeout: Duration) -> Result<Vec<u8>> {
+    fn probe(&self, peers: &[PeerInfo<'_>], timeout: Duration) -> Result<Vec<u8>> {
         let expect_contact = |by| {
             self.shared.with(|engine| {
                 engine.contact_by = by;
@@ -151,33 +151,33 @@ impl Libfabric {
             })
         };
         expect_contact(Instant::now().checked_add(timeout.max(Duration::from_secs(10))))?;
-        let (link, next) = (Blocking::new(self)?, (self.my_pe() + 1) % cards.len());
-        let beacon = |pe: usize| RemoteSegment::new(pe, 16, None, cards[pe].beacon);
+        let (link, next) = (Blocking::new(self)?, (self.my_pe() + 1) % peers.len());
+        let probe_area = |pe: usize| RemoteSegment::new(pe, 16, None, peers[pe].probe_area);
         // The shm provider maps a peer on first contact, which has to come before the files are unlinked.
-        for pe in if choose::is_shared_memory(self.provider()) { 0..cards.len() } else { next..next + 1 } {
-            // SAFETY: a beacon has two words, and lives as long as its endpoint.
-            unsafe { link.get(&beacon(pe), 0, &mut [0; 8]) }?;
+        for pe in if choose::is_shared_memory(self.provider()) { 0..peers.len() } else { next..next + 1 } {
+            // SAFETY: a probe area has two words, and lives as long as its endpoint.
+            unsafe { link.get(&probe_area(pe), 0, &mut [0; 8]) }?;
         }
         let claims =
             |engine: &mut Engine| Ok(Atomic::kinds().map(|(ty, op)| engine.port.endpoint.claims(ty, op)).collect());
         let claims: Vec<bool> = self.shared.with(claims)?;
         // Some providers claim atomics and then refuse or botch them, so one is tried.
         let trial = Atomic::kinds().zip(&claims).find(|&((_, op), &claimed)| claimed && op != AtomicOp::Load);
-        let mut honest = true;
+        let mut works = true;
         if let Some(((ty, op), _)) = trial {
             let (atomic, mut after) = (Atomic::new(ty, op, 1), [0; 8]);
-            // SAFETY: the beacon's second word is aligned, and no other PE uses it.
-            honest = unsafe {
-                match link.fetch(&beacon(next), 8, atomic) {
+            // SAFETY: the probe area's second word is aligned, and no other PE uses it.
+            works = unsafe {
+                match link.fetch(&probe_area(next), 8, atomic) {
                     Err(Error::Unsupported(_)) => false,
                     before => {
-                        link.get(&beacon(next), 8, &mut after)?;
+                        link.get(&probe_area(next), 8, &mut after)?;
                         (before?, u64::from_le_bytes(after)) == (0, atomic.result(0))
                     }
                 }
             };
         }
         expect_contact(None)?;
-        Ok(claims.into_iter().map(|claimed| u8::from(claimed && honest)).collect())
+        Ok(claims.into_iter().map(|claimed| u8::from(claimed && works)).collect())
     }
 }

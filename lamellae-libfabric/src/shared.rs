@@ -13,8 +13,8 @@ use lamellae_core::backend::{self, EngineLock, Report};
 use lamellae_core::{Caps, Completion, Error, Lane, Pe, Result, Ticket};
 use parking_lot::Mutex;
 
-use crate::duty::{Duty, Keep, Stream};
 use crate::engine::Engine;
+use crate::request::{KeepAlive, Request, Stream};
 use crate::wakeup::Wakeup;
 
 /// Tasks that wait for something other than a [`Completion`].
@@ -32,16 +32,16 @@ pub(crate) struct UntilClosed(Option<Engine>);
 const OPEN: &str = "a closed engine is not used";
 
 impl backend::Engine for UntilClosed {
-    type Request = Duty;
+    type Request = Request;
 
-    fn report(&mut self) -> Report<Duty> {
+    fn report(&mut self) -> Report<Request> {
         let engine = self.0.as_mut().expect(OPEN);
-        Report::new(&mut engine.finished, mem::take(&mut engine.news), engine.queues.waiting_lanes())
+        Report::new(&mut engine.finished, mem::take(&mut engine.wake), engine.queues.waiting_lanes())
     }
 
-    fn close(&mut self, error: Error) -> (Error, Vec<Duty>) {
+    fn close(&mut self, error: Error) -> (Error, Vec<Request>) {
         let mut engine = self.0.take().expect(OPEN);
-        let cause = engine.lifeline.cut(error);
+        let cause = engine.detector.cut(error);
         (if engine.leaving { Error::Closed } else { cause }, engine.close())
     }
 }
@@ -50,7 +50,7 @@ pub(crate) struct Shared {
     pub(crate) engine: EngineLock<UntilClosed>,
     /// The descriptor has shown traffic. Serving a peer's put or get leaves no completion, so the next poll reports this
     /// instead, and the caller stays awake for the requests that follow.
-    heard: AtomicBool,
+    saw_traffic: AtomicBool,
     pub(crate) me: Pe,
     pub(crate) pes: usize,
     pub(crate) max_message: usize,
@@ -59,7 +59,7 @@ pub(crate) struct Shared {
     pub(crate) bytes_moved: AtomicU64,
     pub(crate) wakeup: Wakeup,
     /// Readable when a PE has failed.
-    pub(crate) lifeline: OwnedFd,
+    pub(crate) detector: OwnedFd,
     pub(crate) tasks: Mutex<Tasks>,
 }
 
@@ -67,9 +67,9 @@ impl Shared {
     pub(crate) fn new(engine: Engine, wakeup: Wakeup, me: Pe, pes: usize, max_message: usize) -> Result<Self> {
         Ok(Self {
             wakeup,
-            lifeline: engine.lifeline.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?,
+            detector: engine.detector.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?,
             engine: EngineLock::new(UntilClosed(Some(engine)))?,
-            heard: AtomicBool::new(false),
+            saw_traffic: AtomicBool::new(false),
             me,
             pes,
             max_message,
@@ -81,8 +81,8 @@ impl Shared {
     }
 
     /// Counts an operation that the provider has accepted.
-    pub(crate) fn duty(&self, stream: &Stream, done: Option<&Completion>, keep: Option<&Keep>) -> Duty {
-        Duty::new([stream, &self.all], done, keep)
+    pub(crate) fn request(&self, stream: &Stream, done: Option<&Completion>, keep: Option<&KeepAlive>) -> Request {
+        Request::new([stream, &self.all], done, keep)
     }
 
     /// See [`EngineLock::with`].
@@ -95,7 +95,7 @@ impl Shared {
     }
 
     pub(crate) fn poll(&self) -> Result<bool> {
-        Ok(self.with(Engine::poll)? | (self.heard.load(Relaxed) && self.heard.swap(false, Relaxed)))
+        Ok(self.with(Engine::poll)? | (self.saw_traffic.load(Relaxed) && self.saw_traffic.swap(false, Relaxed)))
     }
 
     pub(crate) fn close(&self) {
@@ -117,15 +117,15 @@ impl Shared {
         let idle = self.with(|engine| match self.wakeup {
             Wakeup::Missing => engine.poll().map(|busy| !busy),
             _ if traffic => {
-                engine.naps = 0;
-                self.heard.store(true, Relaxed);
+                engine.idle_sleeps = 0;
+                self.saw_traffic.store(true, Relaxed);
                 Ok(false)
             }
             _ => {
-                engine.lifeline.check_now()?;
+                engine.detector.check_now()?;
                 let idle = engine.port.endpoint.may_sleep();
                 // Asking clears the descriptor even if work is left, and this thread may go away without polling.
-                engine.news |= !idle && self.wakeup.is_exact();
+                engine.wake |= !idle && self.wakeup.is_exact();
                 Ok(idle)
             }
         });
@@ -133,14 +133,14 @@ impl Shared {
     }
 
     /// How long an armed transport may be left alone.
-    pub(crate) fn nap(&self) -> Duration {
-        self.with(|engine| Ok(engine.nap(self.wakeup.is_exact()))).unwrap_or_default()
+    pub(crate) fn sleep_limit(&self) -> Duration {
+        self.with(|engine| Ok(engine.sleep_limit(self.wakeup.is_exact()))).unwrap_or_default()
     }
 
     pub(crate) fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        let descriptors = [self.lifeline.as_fd(), self.wakeup.descriptor().unwrap_or(self.lifeline.as_fd())];
-        if self.engine.sleeper.sleep(ticket, &descriptors, timeout.min(self.nap())) {
-            self.heard.store(true, Relaxed);
+        let descriptors = [self.detector.as_fd(), self.wakeup.descriptor().unwrap_or(self.detector.as_fd())];
+        if self.engine.sleeper.sleep(ticket, &descriptors, timeout.min(self.sleep_limit())) {
+            self.saw_traffic.store(true, Relaxed);
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len};
 
 use crate::engine::Shared;
-use crate::mailbox::MAX_MESSAGE;
+use crate::rings::MAX_MESSAGE;
 use crate::wire::{Source, Wire};
 
 /// A put up to this long is copied, so that its source is reusable without a round trip.
@@ -80,7 +80,7 @@ unsafe impl Context for RofiContext {
             return Err(Error::Unreachable(pe));
         }
         let len = message_len(parts, MAX_MESSAGE)?;
-        let sent = self.0.while_open(|engine| engine.mailbox.send(&mut engine.wire, pe, lane, parts, len))?;
+        let sent = self.0.while_open(|engine| engine.rings.send(&mut engine.wire, pe, lane, parts, len))?;
         if sent {
             self.0.bytes.fetch_add(len as u64, Relaxed);
             if pe == self.0.me {
@@ -93,7 +93,7 @@ unsafe impl Context for RofiContext {
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
         let message = self.0.while_open(|engine| {
             engine.announced[lane as usize] = false;
-            engine.mailbox.receive(&mut engine.wire, lane)
+            engine.rings.receive(&mut engine.wire, lane)
         })?;
         Ok(message.map(|(pe, bytes)| sink(pe, &bytes)).is_some())
     }

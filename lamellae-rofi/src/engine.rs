@@ -8,36 +8,36 @@ use std::time::{Duration, Instant};
 use lamellae_core::backend::{self, EngineLock, Report};
 use lamellae_core::{Error, Lane, Lifeline, Pe, Result, Token};
 
-use crate::mailbox::Mailbox;
-use crate::sockets::{Sockets, loss};
+use crate::rings::Rings;
+use crate::sockets::{Sockets, connection_lost};
 use crate::wire::Wire;
 
 /// The provider reads ahead and handles a few dozen requests per round, so it may have work when its sockets have none.
 /// After traffic, this many rounds pass before anybody sleeps.
-const SETTLING: u32 = 6;
+const DRAIN_ROUNDS: u32 = 6;
 
-/// How long goodbyes that have been sent may take to arrive.
-const LAST_GOODBYES: Duration = Duration::from_secs(30);
+/// How long FINs that have been sent may take to arrive.
+const FIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
     Open,
     /// It starts no more operations, and waits for its last.
     Draining,
-    /// It has said goodbye, so peers may go.
-    Parted,
+    /// It has sent its FIN, so peers may disconnect.
+    FinSent,
 }
 
 pub(crate) struct Engine {
     pub(crate) wire: Wire,
-    pub(crate) mailbox: Mailbox,
+    pub(crate) rings: Rings,
     pub(crate) phase: Phase,
-    lifeline: Lifeline,
-    /// When the lifeline first had bad news.
-    alarmed: Option<Instant>,
+    detector: Lifeline,
+    /// When the failure detector first reported a failure.
+    failure_seen: Option<Instant>,
     /// Rounds since the last traffic.
-    calm: u32,
-    /// The lanes whose waiting mail sleepers have been woken for.
+    idle_rounds: u32,
+    /// The lanes for whose waiting messages sleepers have already been woken.
     pub(crate) announced: [bool; Lane::ALL.len()],
 }
 
@@ -60,9 +60,9 @@ impl Shared {
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
         let work = |engine: &mut Engine| {
             let value = work(engine)?;
-            while std::mem::take(&mut engine.wire.stirred) {
-                engine.calm = 0;
-                self.notice(engine)?;
+            while std::mem::take(&mut engine.wire.made_progress) {
+                engine.idle_rounds = 0;
+                self.reap(engine)?;
             }
             Ok(value)
         };
@@ -79,48 +79,48 @@ impl Shared {
     pub(crate) fn poll(&self) -> Result<bool> {
         self.with(|engine| {
             // First, so that ROFI seldom sees a connection end, and prints about it.
-            let news = self.sockets.news();
-            if let Some(pe) = news.lost {
-                // Its goodbye may be the last thing in the connection.
-                if engine.phase == Phase::Parted {
-                    engine.settle();
+            let events = self.sockets.poll();
+            if let Some(pe) = events.lost {
+                // Its FIN may be the last thing in the connection.
+                if engine.phase == Phase::FinSent {
+                    engine.drain();
                 }
-                if engine.phase != Phase::Parted || !engine.mailbox.has_said_goodbye(pe) {
-                    return Err(loss(pe));
+                if engine.phase != Phase::FinSent || !engine.rings.has_sent_fin(pe) {
+                    return Err(connection_lost(pe));
                 }
                 self.sockets.forget(pe);
             }
-            engine.check_lifeline()?;
+            engine.check_failures()?;
             engine.wire.flush();
-            let happened = self.notice(engine)? || news.traffic;
-            engine.calm = if happened { 0 } else { engine.calm.saturating_add(1) };
+            let happened = self.reap(engine)? || events.traffic;
+            engine.idle_rounds = if happened { 0 } else { engine.idle_rounds.saturating_add(1) };
             Ok(happened)
         })
     }
 
-    /// Looks at what ROFI's last call has brought in, and returns whether that is an answer or new mail.
-    fn notice(&self, engine: &mut Engine) -> Result<bool> {
-        let mut mail = false;
+    /// Looks at what ROFI's last call has brought in, and returns whether that is a completion or a new message.
+    fn reap(&self, engine: &mut Engine) -> Result<bool> {
+        let mut has_arrived = false;
         for (&lane, announced) in Lane::ALL.iter().zip(&mut engine.announced) {
-            mail |= !std::mem::replace(announced, engine.mailbox.has_mail(lane)) && *announced;
+            has_arrived |= !std::mem::replace(announced, engine.rings.has_message(lane)) && *announced;
         }
-        if mail {
+        if has_arrived {
             self.engine.sleeper.wake();
         }
-        Ok(engine.wire.harvest()? || mail)
+        Ok(engine.wire.reap()? || has_arrived)
     }
 
     /// Whether a thread that waits for a message on `lanes`, or for anything else, may sleep.
     pub(crate) fn may_sleep(&self, lanes: &[Lane]) -> bool {
         let engine = self.engine.lock();
         self.engine.check().is_ok()
-            && engine.calm >= SETTLING
-            && !lanes.iter().any(|&lane| engine.mailbox.has_mail(lane))
+            && engine.idle_rounds >= DRAIN_ROUNDS
+            && !lanes.iter().any(|&lane| engine.rings.has_message(lane))
     }
 
-    /// The longest that a thread may sleep. Neither the lifeline nor work that is hiding in the provider wakes it.
-    pub(crate) fn nap(&self) -> Duration {
-        Duration::from_millis(if self.engine.lock().calm < 64 { 1 } else { 100 })
+    /// The longest that a thread may sleep. Neither the failure detector nor work that the provider has buffered wakes it.
+    pub(crate) fn sleep_limit(&self) -> Duration {
+        Duration::from_millis(if self.engine.lock().idle_rounds < 64 { 1 } else { 100 })
     }
 
     /// Ends the transport unless it has been closed. If it `is_abrupt`, the peers see this PE fail.
@@ -128,7 +128,7 @@ impl Shared {
         let was_closed = self.is_shut_down.swap(true, SeqCst);
         let _ = self.with(|_| Err::<(), _>(Error::Closed));
         if is_abrupt && !was_closed {
-            self.sockets.hang_up();
+            self.sockets.disconnect();
         }
     }
 }
@@ -146,25 +146,25 @@ impl backend::Engine for Engine {
     }
 
     fn close(&mut self, error: Error) -> (Error, Vec<Token>) {
-        (self.lifeline.cut(error), self.wire.abandon())
+        (self.detector.cut(error), self.wire.abandon())
     }
 }
 
 impl Engine {
-    pub(crate) fn new(wire: Wire, mailbox: Mailbox, lifeline: Lifeline) -> Self {
-        Self { wire, mailbox, phase: Phase::Open, lifeline, alarmed: None, calm: 0, announced: [false; _] }
+    pub(crate) fn new(wire: Wire, rings: Rings, detector: Lifeline) -> Self {
+        Self { wire, rings, phase: Phase::Open, detector, failure_seen: None, idle_rounds: 0, announced: [false; _] }
     }
 
-    /// A neighbour that leaves in good order breaks the lifeline too, but then every goodbye is already on its way.
-    /// The lifeline keeps only its first bad news, so a cut link gets the same grace.
-    fn check_lifeline(&mut self) -> Result<()> {
-        let Err(error) = self.lifeline.check() else { return Ok(()) };
-        let is_early = self.alarmed.get_or_insert_with(Instant::now).elapsed() < LAST_GOODBYES;
-        if self.phase == Phase::Parted && is_early { Ok(()) } else { Err(error) }
+    /// A neighbour that leaves in good order trips the failure detector too, but then every FIN is already on its way.
+    /// The detector keeps only the first failure, so a cut link gets the same grace period.
+    fn check_failures(&mut self) -> Result<()> {
+        let Err(error) = self.detector.check() else { return Ok(()) };
+        let is_early = self.failure_seen.get_or_insert_with(Instant::now).elapsed() < FIN_TIMEOUT;
+        if self.phase == Phase::FinSent && is_early { Ok(()) } else { Err(error) }
     }
 
     /// Lets the provider finish with what it holds.
-    pub(crate) fn settle(&self) {
-        (0..SETTLING).for_each(|_| self.wire.flush());
+    pub(crate) fn drain(&self) {
+        (0..DRAIN_ROUNDS).for_each(|_| self.wire.flush());
     }
 }

@@ -18,9 +18,9 @@ use rustix::process::{Resource, getrlimit};
 use crate::arena::{Arena, Segments};
 use crate::calls::Calls;
 use crate::engine::{Engine, Shared};
-use crate::mailbox::{self, Mailbox};
+use crate::rings::{self, Rings};
 use crate::sockets::{self, Sockets};
-use crate::wire::{BEACON, Wire};
+use crate::wire::{PROBE_WORD, Wire};
 use crate::{Provider, Rofi, choose, failure};
 
 /// How to open the transport.
@@ -61,7 +61,7 @@ impl Rofi {
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let interface = Interface::choose(bootstrap, &hosts, options.domain.as_deref().as_slice())?;
-        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.link_timeout())?;
+        let detector = Lifeline::open(bootstrap, &hosts, interface.address, options.link_timeout())?;
         let (calls, arena, sockets, provider) = if pes == 1 {
             choose::check(options)?;
             (None, Arena::new(arena_len(options, pes))?, Sockets::new(pes)?, None)
@@ -70,7 +70,7 @@ impl Rofi {
             let (calls, arena, sockets, provider) = join(bootstrap, options, &hosts, domain)?;
             (Some(calls), arena, sockets, Some(provider))
         };
-        let mut caps = Caps::new(mailbox::MAX_MESSAGE);
+        let mut caps = Caps::new(rings::MAX_MESSAGE);
         (caps.once_per_process, caps.own_startup) = (calls.is_some(), calls.is_some());
         for (ty, op) in Atomic::kinds() {
             if calls.as_ref().is_none_or(|calls| calls.has_atomic(ty, op)) {
@@ -79,9 +79,9 @@ impl Rofi {
         }
         let (arena, sockets) = (Arc::new(arena), Arc::new(sockets));
         let wire = Wire::new(me, pes, calls, arena.clone(), sockets.clone());
-        let engine = Engine::new(wire, Mailbox::new(me, pes, arena.clone()), lifeline);
+        let engine = Engine::new(wire, Rings::new(me, pes, arena.clone()), detector);
         let shared = Arc::new(Shared::new(me, pes, engine, sockets)?);
-        let segments = Mutex::new(Segments::new(mailbox::reserved(pes)..arena.len));
+        let segments = Mutex::new(Segments::new(rings::reserved(pes)..arena.len));
         Ok(Self { shared, arena, segments, hosts, caps, provider, barrier: MessageBarrier::default() })
     }
 }
@@ -90,7 +90,7 @@ fn arena_len(options: &Options, pes: usize) -> usize {
     let host = rustix::system::sysinfo();
     let usual =
         (host.totalram * u64::from(host.mem_unit) / 2).min(getrlimit(Resource::As).current.unwrap_or(u64::MAX) / 4);
-    options.arena.unwrap_or(usual as usize).min(1 << 60).next_multiple_of(64 << 10) + mailbox::reserved(pes)
+    options.arena.unwrap_or(usual as usize).min(1 << 60).next_multiple_of(64 << 10) + rings::reserved(pes)
 }
 
 /// Without PMI-1, ROFI would silently make each process a job of its own.
@@ -198,11 +198,11 @@ fn start(names: [Option<String>; 2], len: usize, (me, pes): (Pe, usize)) -> Resu
     if calls.place() != (me, pes) || !calls.has_atomic(AtomicType::U64, AtomicOp::Load) {
         return Err(failure(format!("ROFI did not start as PE {me} of {pes} with atomics; rebuild it for PMI-1")));
     }
-    let beacon = arena.at(BEACON);
-    // SAFETY: the beacon is in the arena, and every write to it is of the same byte.
+    let probe_word = arena.at(PROBE_WORD);
+    // SAFETY: the probe word is in the arena, and every write to it is of the same byte.
     unsafe {
-        beacon.write(1);
-        (1..pes).try_for_each(|step| calls.put((me + step) % pes, beacon, beacon, 1))?;
+        probe_word.write(1);
+        (1..pes).try_for_each(|step| calls.put((me + step) % pes, probe_word, probe_word, 1))?;
         calls.barrier();
     }
     Ok((calls, arena))

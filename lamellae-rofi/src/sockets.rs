@@ -32,7 +32,7 @@ pub(crate) fn connections() -> Result<BTreeMap<String, RawFd>> {
 }
 
 /// The error for a connection that has ended.
-pub(crate) fn loss(pe: Pe) -> Error {
+pub(crate) fn connection_lost(pe: Pe) -> Error {
     Error::PeerFailed { pe, cause: "its connection ended: it died or gave up".into() }
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Sockets {
 
 /// What the connections have to report.
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct Events {
     /// Data has arrived, or a full connection has room again.
     pub(crate) traffic: bool,
     pub(crate) lost: Option<Pe>,
@@ -86,21 +86,21 @@ impl Sockets {
         Ok(())
     }
 
-    /// Readable when there is [news](Self::news).
+    /// Readable when there are [events](Self::poll).
     pub(crate) fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
 
-    pub(crate) fn news(&self) -> News {
-        let (mut events, mut news) = ([MaybeUninit::<Event>::uninit(); 32], News::default());
+    pub(crate) fn poll(&self) -> Events {
+        let (mut events, mut found) = ([MaybeUninit::<Event>::uninit(); 32], Events::default());
         // What an interrupted call misses, the next one finds.
         if let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&NOW)) {
             let ended = EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR;
-            news.traffic = !events.is_empty();
-            news.lost =
+            found.traffic = !events.is_empty();
+            found.lost =
                 events.iter().find(|event| { event.flags }.intersects(ended)).map(|event| event.data.u64() as Pe);
         }
-        news
+        found
     }
 
     /// Fails if the connection to `pe` has ended. The kernel shows that before the provider can know it.
@@ -110,7 +110,7 @@ impl Sockets {
             rustix::event::poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&NOW))
         }) {
             Ok(0) => Ok(()),
-            Ok(_) => Err(loss(pe)),
+            Ok(_) => Err(connection_lost(pe)),
             Err(errno) => Err(Error::os("poll", errno)),
         }
     }
@@ -121,7 +121,7 @@ impl Sockets {
     }
 
     /// Ends every connection, which tells the peers.
-    pub(crate) fn hang_up(&self) {
+    pub(crate) fn disconnect(&self) {
         self.peers.iter().flatten().for_each(|socket| _ = rustix::net::shutdown(socket, Shutdown::Both));
     }
 }

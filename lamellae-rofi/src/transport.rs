@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::arena::{Arena, Segments, parse_key};
 use crate::context::RofiContext;
 use crate::engine::{Phase, Shared};
-use crate::{Provider, mailbox};
+use crate::{Provider, rings};
 
 /// One PE's end of a job over ROFI. Dropping it without a [`shutdown`](CommShutdown::shutdown) fails the peers.
 ///
@@ -36,7 +36,7 @@ impl Rofi {
         self.provider.as_ref()
     }
 
-    /// Each PE completes its operations and says goodbye to all. After that nobody asks anything of it.
+    /// Each PE completes its operations and sends a FIN to all. After that nobody asks anything of it.
     fn leave(&self) -> Result<()> {
         let shared = &self.shared;
         shared.while_open(|engine| {
@@ -45,15 +45,15 @@ impl Rofi {
         })?;
         wait_until(self, &[], || shared.with(|engine| Ok(engine.wire.is_idle().then_some(()))))?;
         shared.with(|engine| {
-            engine.phase = Phase::Parted;
-            engine.mailbox.say_goodbye(&mut engine.wire)
+            engine.phase = Phase::FinSent;
+            engine.rings.send_fin(&mut engine.wire)
         })?;
         wait_until(self, &[], || {
-            shared.with(|engine| Ok((0..shared.pes).all(|pe| engine.mailbox.has_said_goodbye(pe)).then_some(())))
+            shared.with(|engine| Ok((0..shared.pes).all(|pe| engine.rings.has_sent_fin(pe)).then_some(())))
         })?;
-        // A goodbye may have been queued behind data that its peer was still fetching.
+        // A FIN may have been queued behind data that its peer was still fetching.
         shared.with(|engine| {
-            engine.settle();
+            engine.drain();
             Ok(())
         })
     }
@@ -101,7 +101,7 @@ unsafe impl CommMem for Rofi {
         if pe >= self.shared.pes {
             return Err(Error::Unreachable(pe));
         }
-        let is_inside = |start, end| start >= mailbox::reserved(self.shared.pes) && end <= self.arena.len;
+        let is_inside = |start, end| start >= rings::reserved(self.shared.pes) && end <= self.arena.len;
         let range = parse_key(key).filter(|range| is_inside(range.start, range.end) && range.start % 4096 == 0);
         let range = range.ok_or_else(|| Error::Corrupt("a segment's key names no part of the arena".into()))?;
         Ok(RemoteSegment::new(pe, range.len(), None, [range.start as u64, 0]))
@@ -130,7 +130,11 @@ impl CommProgress for Rofi {
     }
 
     fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        self.shared.engine.sleeper.sleep(ticket, &[self.shared.sockets.as_fd()], timeout.min(self.shared.nap()));
+        self.shared.engine.sleeper.sleep(
+            ticket,
+            &[self.shared.sockets.as_fd()],
+            timeout.min(self.shared.sleep_limit()),
+        );
     }
 
     fn wake(&self) {

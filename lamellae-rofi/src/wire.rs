@@ -15,17 +15,17 @@ use crate::calls::{Calls, Words};
 use crate::sockets::Sockets;
 
 /// The offset of the word that probes read.
-pub(crate) const BEACON: usize = 0;
+pub(crate) const PROBE_WORD: usize = 0;
 /// How many operations may be unconfirmed: to one peer, and in all. ROFI spins when it has 1,024.
 const WINDOW: (usize, usize) = (128, 768);
 
 /// Memory that ROFI reads or writes until an operation ends. It does not move with its owner.
-struct Lent(NonNull<[u64]>);
+struct StableBuffer(NonNull<[u64]>);
 
 // SAFETY: it owns the memory, like a box.
-unsafe impl Send for Lent {}
+unsafe impl Send for StableBuffer {}
 
-impl Lent {
+impl StableBuffer {
     fn new(len: usize) -> Self {
         Self(NonNull::from(Box::leak(vec![0; len.div_ceil(8)].into_boxed_slice())))
     }
@@ -41,7 +41,7 @@ impl Lent {
     }
 }
 
-impl Drop for Lent {
+impl Drop for StableBuffer {
     fn drop(&mut self) {
         // SAFETY: it came from a box. It is dropped when its operation has ended, or ROFI will not be called again.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
@@ -50,7 +50,7 @@ impl Drop for Lent {
 
 #[derive(Default)]
 struct Operation {
-    buffer: Option<Lent>,
+    buffer: Option<StableBuffer>,
     /// Gets the result in `buffer`.
     fetch: Option<Token>,
     waiters: Vec<Token>,
@@ -64,7 +64,7 @@ struct Peer {
     /// How many of those somebody is waiting for.
     wanted: usize,
     /// The probe in flight, and how many operations were sent before it.
-    probe: Option<(Lent, usize)>,
+    probe: Option<(StableBuffer, usize)>,
 }
 
 /// Where the bytes of a put come from.
@@ -75,8 +75,8 @@ pub(crate) enum Source<'a> {
     Borrowed(&'a Completion),
     /// A message's frame, which stays as it is until the receiver has taken it.
     Frame,
-    /// A word about messages or leaving, which is copied.
-    Note,
+    /// A control word, which is copied.
+    Control,
 }
 
 /// After any error, none of these may be called again but [`abandon`](Self::abandon).
@@ -89,7 +89,7 @@ pub(crate) struct Wire {
     peers: Vec<Peer>,
     in_flight: usize,
     /// An operation has been started, and ROFI makes a round of progress whenever it starts one.
-    pub(crate) stirred: bool,
+    pub(crate) made_progress: bool,
     /// Tokens to finish once no lock is held, with what they fetched.
     pub(crate) finished: Vec<(Token, Option<u64>)>,
 }
@@ -97,13 +97,13 @@ pub(crate) struct Wire {
 impl Wire {
     pub(crate) fn new(me: Pe, pes: usize, calls: Option<Calls>, arena: Arc<Arena>, sockets: Arc<Sockets>) -> Self {
         let peers = (0..pes).map(|_| Peer::default()).collect();
-        Self { me, calls, arena, sockets, peers, in_flight: 0, stirred: false, finished: Vec::new() }
+        Self { me, calls, arena, sockets, peers, in_flight: 0, made_progress: false, finished: Vec::new() }
     }
 
     /// ROFI, if it is safe to start an operation on `pe`.
     fn calls(&mut self, pe: Pe) -> Result<&Calls> {
         self.sockets.check(pe)?;
-        self.stirred = true;
+        self.made_progress = true;
         self.calls.as_ref().ok_or(Error::Unreachable(pe))
     }
 
@@ -133,7 +133,7 @@ impl Wire {
             unsafe { racy::copy(local, remote, len) };
             return Ok(());
         }
-        let buffer = matches!(source, Source::Copied | Source::Note).then(|| Lent::new(len));
+        let buffer = matches!(source, Source::Copied | Source::Control).then(|| StableBuffer::new(len));
         // SAFETY: the caller's promise; a copy is long enough, and is kept until the put is confirmed.
         unsafe {
             buffer.iter().for_each(|copy| racy::copy(local, copy.as_ptr(), len));
@@ -148,9 +148,9 @@ impl Wire {
     ///
     /// # Safety
     /// The word must be in the arena, and belong to no segment.
-    pub(crate) unsafe fn note(&mut self, pe: Pe, offset: usize, value: u64) -> Result<()> {
+    pub(crate) unsafe fn put_control(&mut self, pe: Pe, offset: usize, value: u64) -> Result<()> {
         // SAFETY: the caller's promise, and the value is copied.
-        unsafe { self.put(pe, offset, (&raw const value).cast(), 8, Source::Note) }
+        unsafe { self.put(pe, offset, (&raw const value).cast(), 8, Source::Control) }
     }
 
     /// # Safety
@@ -190,7 +190,7 @@ impl Wire {
             self.finished.extend(fetch.map(|done| (done.begin(), Some(old))));
             return Ok(());
         }
-        let words = Lent::new(size_of::<Words>());
+        let words = StableBuffer::new(size_of::<Words>());
         // SAFETY: the caller's promise, and the words are kept until the operation is confirmed.
         unsafe { self.calls(pe)?.atomic(pe, remote, atomic, words.as_ptr(), fetch.is_some()) }?;
         self.started(
@@ -219,10 +219,10 @@ impl Wire {
         if peer.wanted == 0 || peer.probe.is_some() {
             return Ok(());
         }
-        let (words, load) = (Lent::new(size_of::<Words>()), Atomic::new(AtomicType::U64, AtomicOp::Load, 0));
-        let beacon = self.arena.at(BEACON);
-        // SAFETY: the beacon is an aligned word of the arena, and the words are kept until the answer is in them.
-        unsafe { self.calls(pe)?.atomic(pe, beacon, load, words.as_ptr(), true) }?;
+        let (words, load) = (StableBuffer::new(size_of::<Words>()), Atomic::new(AtomicType::U64, AtomicOp::Load, 0));
+        let probe_word = self.arena.at(PROBE_WORD);
+        // SAFETY: the probe word is an aligned word of the arena, and the words are kept until the answer is in them.
+        unsafe { self.calls(pe)?.atomic(pe, probe_word, load, words.as_ptr(), true) }?;
         self.peers[pe].probe = Some((words, self.peers[pe].unconfirmed.len()));
         self.in_flight += 1;
         Ok(())
@@ -255,13 +255,13 @@ impl Wire {
     }
 
     /// Ends the operations whose probe has been answered, and returns whether there were any.
-    pub(crate) fn harvest(&mut self) -> Result<bool> {
+    pub(crate) fn reap(&mut self) -> Result<bool> {
         let mut any = false;
         for pe in 0..self.peers.len() {
             let peer = &mut self.peers[pe];
             let Some((_, count)) = peer.probe.take_if(|(words, _)| words.result() != 0) else { continue };
             for Operation { buffer, fetch, waiters, .. } in peer.unconfirmed.drain(..count) {
-                self.finished.extend(fetch.map(|token| (token, buffer.as_ref().map(Lent::result))));
+                self.finished.extend(fetch.map(|token| (token, buffer.as_ref().map(StableBuffer::result))));
                 self.finished.extend(waiters.into_iter().map(|token| (token, None)));
             }
             (peer.wanted, any) = (peer.wanted.saturating_sub(count), true);

@@ -164,19 +164,19 @@ impl Backing {
     }
 }
 
-/// Tells which PEs are alive. Each locks its own byte of one file, and the kernel unlocks it when the process ends.
-pub(crate) struct Roll(File);
+/// The failure detector. Each PE locks its own byte of one file, and the kernel unlocks it when the process ends.
+pub(crate) struct Liveness(File);
 
-impl Roll {
-    /// Signs `pe` on in the file `name`.
-    pub(crate) fn sign(name: &str, pe: usize) -> Result<Self> {
-        let roll = Self(reopen(name)?.into());
-        roll.lock(libc::F_OFD_SETLK, pe).map_err(|error| Error::os("locking a file in /dev/shm", error))?;
-        Ok(roll)
+impl Liveness {
+    /// Takes the lock of `pe` in the file `name`.
+    pub(crate) fn join(name: &str, pe: usize) -> Result<Self> {
+        let liveness = Self(reopen(name)?.into());
+        liveness.lock(libc::F_OFD_SETLK, pe).map_err(|error| Error::os("locking a file in /dev/shm", error))?;
+        Ok(liveness)
     }
 
-    /// Whether another PE has gone. In doubt it has not.
-    pub(crate) fn is_gone(&self, pe: usize) -> bool {
+    /// Whether another PE's process has ended. It counts as alive if the lock cannot be tested.
+    pub(crate) fn is_dead(&self, pe: usize) -> bool {
         self.lock(libc::F_OFD_GETLK, pe).is_ok_and(|lock| i32::from(lock.l_type) == libc::F_UNLCK)
     }
 

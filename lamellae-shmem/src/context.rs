@@ -71,8 +71,8 @@ unsafe impl Context for ShmemContext {
     }
 
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
-        struct Turn<'a>(&'a AtomicBool);
-        impl Drop for Turn<'_> {
+        struct Receiving<'a>(&'a AtomicBool);
+        impl Drop for Receiving<'_> {
             fn drop(&mut self) {
                 self.0.store(false, Release);
             }
@@ -82,8 +82,8 @@ unsafe impl Context for ShmemContext {
         if !inbox.has_message(lane) || receiving.swap(true, Acquire) {
             return Ok(false);
         }
-        let _turn = Turn(receiving);
-        // SAFETY: this thread holds the lane's turn.
+        let _receiving = Receiving(receiving);
+        // SAFETY: this thread has set the lane's `receiving` flag, so it is the only receiver.
         unsafe { inbox.try_pop(lane, self.0.arenas.len(), sink) }
     }
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use lamellae_core::{Error, Hosts, Lane, Pe, Result};
 
-use crate::arena::{Arena, Roll};
+use crate::arena::{Arena, Liveness};
 use crate::inbox::{Inbox, Layout};
 use crate::space::Space;
 
 /// How often a waiting PE checks that its peers are alive.
-pub(crate) const ROLL_CALL: Duration = Duration::from_millis(250);
+pub(crate) const LIVENESS_PERIOD: Duration = Duration::from_millis(250);
 
 /// The shortest time between two such checks on one host.
 const HOST_PERIOD: Duration = Duration::from_millis(50);
@@ -25,9 +25,9 @@ pub(crate) struct Node {
     pub(crate) arenas: Vec<Option<Arc<Arena>>>,
     pub(crate) own: Arc<Arena>,
     pub(crate) space: Space,
-    /// Threads of one process need none.
-    pub(crate) roll: Option<Roll>,
-    pub(crate) next_roll_call: AtomicU64,
+    /// `None` if the PEs are threads of one process.
+    pub(crate) liveness: Option<Liveness>,
+    pub(crate) next_liveness_check: AtomicU64,
     /// For each lane, whether a thread is taking a message from it.
     pub(crate) receiving: [AtomicBool; Lane::ALL.len()],
     pub(crate) closed: AtomicBool,
@@ -85,25 +85,26 @@ impl Node {
     }
 
     /// Looks for a dead peer, if it is time to.
-    pub(crate) fn call_roll(&self, now: Duration) {
-        let Some(roll) = &self.roll else { return };
-        if (now.as_millis() as u64) < self.next_roll_call.load(Relaxed) {
+    pub(crate) fn check_liveness(&self, now: Duration) {
+        let Some(liveness) = &self.liveness else { return };
+        if (now.as_millis() as u64) < self.next_liveness_check.load(Relaxed) {
             return;
         }
-        self.next_roll_call.store((now + ROLL_CALL).as_millis() as u64, Relaxed);
-        // One PE looks for the whole host, because a look costs the kernel a walk over every lock for each PE. A time that
-        // is far off is from a PE with another clock.
+        self.next_liveness_check.store((now + LIVENESS_PERIOD).as_millis() as u64, Relaxed);
+        // One PE checks for the whole host, because the kernel walks every lock for each PE that is tested. A due time that
+        // is far in the future was written by a PE with another clock, and is ignored.
         let (now, period) = (now.as_millis() as u64, HOST_PERIOD.as_millis() as u64);
-        let take_turn = |due: u64| (!(now + 1..=now + 2 * period).contains(&due)).then_some(now + period);
+        let claim = |due: u64| (!(now + 1..=now + 2 * period).contains(&due)).then_some(now + period);
         if self
             .inboxes()
             .next()
-            .is_some_and(|(_, first)| first.header().next_check.try_update(Relaxed, Relaxed, take_turn).is_err())
+            .is_some_and(|(_, first)| first.header().next_check.try_update(Relaxed, Relaxed, claim).is_err())
         {
             return;
         }
-        let dead =
-            |(pe, inbox): &(Pe, Inbox<'_>)| *pe != self.me && roll.is_gone(*pe) && !inbox.header().leaving.load(SeqCst);
+        let dead = |(pe, inbox): &(Pe, Inbox<'_>)| {
+            *pe != self.me && liveness.is_dead(*pe) && !inbox.header().leaving.load(SeqCst)
+        };
         if let Some((pe, _)) = self.inboxes().find(dead) {
             self.announce_failure(pe);
         }

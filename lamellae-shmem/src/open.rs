@@ -7,7 +7,7 @@ use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::{Bootstrap, Error, Hosts, Pe, Result};
 
 use crate::Shmem;
-use crate::arena::{Arena, Backing, Roll, span};
+use crate::arena::{Arena, Backing, Liveness, span};
 use crate::inbox::Layout;
 use crate::node::Node;
 use crate::space::Space;
@@ -59,7 +59,7 @@ fn host_memory() -> u64 {
 }
 
 /// Puts an inbox at the start of a new arena.
-fn furnish(backing: Backing, layout: &Layout) -> Result<(Arc<Arena>, Space)> {
+fn init_arena(backing: Backing, layout: &Layout) -> Result<(Arc<Arena>, Space)> {
     let arena = backing.arena.clone();
     let space = Space::new(backing, arena.len);
     space.take(layout.len, layout.len)?;
@@ -82,7 +82,7 @@ impl Shmem {
         let mut names = Names(hosts.neighbours(me).map(|pe| (pe, format!("/{stem}-{pe}"))).collect());
 
         let len = span(names.0.len(), host_memory());
-        let own = Arena::create(&format!("/{stem}-{me}"), len).and_then(|arena| furnish(arena, &layout));
+        let own = Arena::create(&format!("/{stem}-{me}"), len).and_then(|arena| init_arena(arena, &layout));
         all_gather_outcome(bootstrap, own.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
         let (own, space) = own?;
 
@@ -91,18 +91,18 @@ impl Shmem {
             arenas[*pe] = Some(if *pe == me { own.clone() } else { Arc::new(Arena::open(name)?) });
             Ok(())
         });
-        let roll = mapped.and_then(|()| Roll::sign(&names.0[0].1, me));
-        all_gather_outcome(bootstrap, roll.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
+        let liveness = mapped.and_then(|()| Liveness::join(&names.0[0].1, me));
+        all_gather_outcome(bootstrap, liveness.as_ref().map(|_| Vec::new()).map_err(Clone::clone), &mut || ())?;
         // Every PE is here, so two for each name are enough.
         let (place, count) = (names.0.iter().take_while(|(pe, _)| *pe != me).count(), names.0.len());
         names.0 = [place, (place + 1) % count].map(|at| names.0[at].clone()).into();
-        Ok(Self::new("shmem", Node::new(me, hosts, layout, arenas, own, space, Some(roll?))))
+        Ok(Self::new("shmem", Node::new(me, hosts, layout, arenas, own, space, Some(liveness?))))
     }
 
     /// Makes a job of `pes` PEs inside this process, in order, each for a thread of its own. It uses no file.
     pub fn local(pes: usize, options: &Options) -> Result<Vec<Self>> {
         let (layout, len) = (Layout::new(options.queue_size), span(pes.max(1), host_memory()));
-        let parts = (0..pes).map(|_| furnish(Arena::anonymous(len)?, &layout)).collect::<Result<Vec<_>>>()?;
+        let parts = (0..pes).map(|_| init_arena(Arena::anonymous(len)?, &layout)).collect::<Result<Vec<_>>>()?;
         let arenas: Vec<_> = parts.iter().map(|(arena, _)| Some(arena.clone())).collect();
         let hosts = Hosts::from_labels(vec![(); pes]);
         let node = |(me, (own, space))| Node::new(me, hosts.clone(), layout, arenas.clone(), own, space, None);
@@ -118,9 +118,9 @@ impl Node {
         arenas: Vec<Option<Arc<Arena>>>,
         own: Arc<Arena>,
         space: Space,
-        roll: Option<Roll>,
+        liveness: Option<Liveness>,
     ) -> Self {
-        let (next_roll_call, receiving, closed, bytes_moved) = Default::default();
-        Self { me, hosts, layout, arenas, own, space, roll, next_roll_call, receiving, closed, bytes_moved }
+        let (next_liveness_check, receiving, closed, bytes_moved) = Default::default();
+        Self { me, hosts, layout, arenas, own, space, liveness, next_liveness_check, receiving, closed, bytes_moved }
     }
 }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::collectives::Group;
 use crate::context::ShmemContext;
-use crate::node::{Node, ROLL_CALL};
+use crate::node::{LIVENESS_PERIOD, Node};
 
 /// One PE's shared-memory transport. Dropping it without a shutdown counts, for its peers, as a failure.
 pub struct Shmem {
@@ -50,8 +50,8 @@ impl Shmem {
     /// return early. The count starts at 0, and grows only while the transport is [armed](CommProgress::arm), which
     /// this does not do. So a helper thread can forward wake-ups to one that has armed this transport but sleeps in another.
     pub fn wait_for_wakeup(&self, seen: u32, timeout: Duration) -> u32 {
-        let rings = self.node.own_inbox().header().bell.wait_for_wakeup(seen, timeout.min(ROLL_CALL));
-        self.node.call_roll(self.now());
+        let rings = self.node.own_inbox().header().bell.wait_for_wakeup(seen, timeout.min(LIVENESS_PERIOD));
+        self.node.check_liveness(self.now());
         rings
     }
 }
@@ -129,7 +129,7 @@ impl CommProgress for Shmem {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
         if polls.is_multiple_of(1024) {
-            self.node.call_roll(self.now());
+            self.node.check_liveness(self.now());
         }
         self.node.check().map(|()| false)
     }
@@ -142,8 +142,8 @@ impl CommProgress for Shmem {
     }
 
     fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        self.node.call_roll(self.now());
-        self.node.own_inbox().header().bell.sleep(ticket.0 as u32, timeout.min(ROLL_CALL));
+        self.node.check_liveness(self.now());
+        self.node.own_inbox().header().bell.sleep(ticket.0 as u32, timeout.min(LIVENESS_PERIOD));
     }
 
     fn wake(&self) {
@@ -182,7 +182,7 @@ impl CommShutdown for Shmem {
 
     fn force_shutdown(&self) {
         if !self.node.closed.swap(true, SeqCst) {
-            // If another PE failed first, this may overtake the news of that, so it carries the same news.
+            // If another PE failed first, this announcement may overtake that one, so it names the same PE.
             let first = self.node.own_inbox().header().failed.load(SeqCst).checked_sub(1);
             self.node.announce_failure(first.unwrap_or(self.node.me));
         }

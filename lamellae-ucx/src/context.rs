@@ -8,26 +8,26 @@ use lamellae_core::backend::wire::MAX_MESSAGE;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len, racy};
 
 use crate::engine::Engine;
+use crate::pool::{self, Assignment};
 use crate::requests::StreamId;
 use crate::shared::Shared;
-use crate::sides::{self, Lease};
 
 pub(crate) struct UcxContext {
     shared: Arc<Shared>,
-    /// Its stream on the home worker.
+    /// Its stream on the main worker.
     stream: StreamId,
-    has_used_home: AtomicBool,
-    lease: OnceLock<Lease>,
+    has_used_main: AtomicBool,
+    assignment: OnceLock<Assignment>,
 }
 
 impl UcxContext {
     pub(crate) fn new(shared: &Arc<Shared>) -> Result<Self> {
-        let stream = shared.with(|home| Ok(home.engine.requests.open_stream()))?;
-        Ok(Self { shared: shared.clone(), stream, has_used_home: false.into(), lease: OnceLock::new() })
+        let stream = shared.with(|main| Ok(main.engine.requests.open_stream()))?;
+        Ok(Self { shared: shared.clone(), stream, has_used_main: false.into(), assignment: OnceLock::new() })
     }
 
     /// Runs `start` on the worker through which this context reaches `segment`. For this PE's own memory that is the
-    /// home worker, which reaches it without a connection.
+    /// main worker, which reaches it without a connection.
     #[inline]
     fn on_worker<T>(
         &self,
@@ -35,27 +35,27 @@ impl UcxContext {
         start: impl Fn(&mut Engine, StreamId) -> Result<T>,
     ) -> Result<T> {
         let shared = &*self.shared;
-        let lend = || {
-            let swaps_words = shared.home.lock().engine.swaps_words;
-            shared.home.check().map_or(Lease::Guest, |()| shared.sides.lend(swaps_words))
+        let assign = || {
+            let swaps_words = shared.main.lock().engine.swaps_words;
+            shared.main.check().map_or(Assignment::Shared, |()| shared.pool.assign(swaps_words))
         };
-        let lease = if pe == shared.me { Lease::Guest } else { *self.lease.get_or_init(lend) };
-        let Some(side) = shared.sides.of(lease) else {
-            self.has_used_home.store(true, Relaxed);
-            return shared.with(|home| start(&mut home.engine, self.stream));
+        let assignment = if pe == shared.me { Assignment::Shared } else { *self.assignment.get_or_init(assign) };
+        let Some(dedicated) = shared.pool.of(assignment) else {
+            self.has_used_main.store(true, Relaxed);
+            return shared.with(|main| start(&mut main.engine, self.stream));
         };
         let if_known = |engine: &mut Engine| {
-            engine.peers.packed(pe, serial).is_some().then(|| start(engine, sides::STREAM)).transpose()
+            engine.peers.packed(pe, serial).is_some().then(|| start(engine, pool::STREAM)).transpose()
         };
-        if let Some(value) = shared.with_side(side, if_known)? {
+        if let Some(value) = shared.with_dedicated(dedicated, if_known)? {
             return Ok(value);
         }
-        let packed = shared.home.lock().engine.peers.packed(pe, serial).map(<[u8]>::to_vec);
-        shared.with_side(side, |engine| {
+        let packed = shared.main.lock().engine.peers.packed(pe, serial).map(<[u8]>::to_vec);
+        shared.with_dedicated(dedicated, |engine| {
             if let Some(packed) = packed {
                 engine.peers.learn(pe, serial, packed);
             }
-            start(engine, sides::STREAM)
+            start(engine, pool::STREAM)
         })
     }
 
@@ -79,7 +79,7 @@ impl UcxContext {
         // SAFETY: the caller's promise.
         let taken = unsafe {
             if let Some(remote) = segment.direct.map(|base| base.as_ptr().add(offset)) {
-                self.shared.home.check()?;
+                self.shared.main.check()?;
                 let (source, target) = if put { (local, remote) } else { (remote, local) };
                 racy::copy(source, target, len);
                 fence(Acquire);
@@ -95,9 +95,9 @@ impl UcxContext {
 
 impl Drop for UcxContext {
     fn drop(&mut self) {
-        self.shared.home.lock().engine.requests.close_stream(self.stream);
-        if let Some(&lease) = self.lease.get() {
-            self.shared.sides.take_back(lease);
+        self.shared.main.lock().engine.requests.close_stream(self.stream);
+        if let Some(&assignment) = self.assignment.get() {
+            self.shared.pool.release(assignment);
         }
     }
 }
@@ -147,17 +147,17 @@ unsafe impl Context for UcxContext {
             return Err(Error::Unreachable(pe));
         }
         let len = message_len(parts, MAX_MESSAGE)?;
-        Ok(self.count(self.shared.with(|home| home.send(pe, lane, parts, len))?, len))
+        Ok(self.count(self.shared.with(|main| main.send(pe, lane, parts, len))?, len))
     }
 
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
-        if !self.shared.home.may_receive(lane) {
+        if !self.shared.main.may_receive(lane) {
             return Ok(false);
         }
-        let Some((pe, message)) = self.shared.with(|home| home.receive(lane))? else { return Ok(false) };
+        let Some((pe, message)) = self.shared.with(|main| main.receive(lane))? else { return Ok(false) };
         sink(pe, &message);
-        if let Some(home) = self.shared.home.try_lock() {
-            home.engine.worker.events.borrow_mut().queues.recycle(message);
+        if let Some(main) = self.shared.main.try_lock() {
+            main.engine.worker.events.borrow_mut().queues.recycle(message);
         }
         Ok(true)
     }
@@ -165,13 +165,13 @@ unsafe impl Context for UcxContext {
     fn quiet(&self, done: &Completion) -> Result<()> {
         // For puts to mapped memory.
         fence(SeqCst);
-        if let Some(side) = self.lease.get().and_then(|&lease| self.shared.sides.of(lease)) {
-            self.shared.with_side(side, |engine| engine.quiet(None, done))?;
+        if let Some(dedicated) = self.assignment.get().and_then(|&assignment| self.shared.pool.of(assignment)) {
+            self.shared.with_dedicated(dedicated, |engine| engine.quiet(None, done))?;
         }
-        if !self.has_used_home.load(Relaxed) {
-            return self.shared.home.check();
+        if !self.has_used_main.load(Relaxed) {
+            return self.shared.main.check();
         }
-        self.shared.with(|home| home.engine.quiet(Some(self.stream), done))
+        self.shared.with(|main| main.engine.quiet(Some(self.stream), done))
     }
 
     // A fence is the default, a quiet. `ucp_worker_fence` orders neither what UCP has queued nor one lane against another.

@@ -9,7 +9,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Error, Pe, RemoteS
 
 use crate::atomics;
 use crate::ffi::*;
-use crate::peers::{Card, Peers};
+use crate::peers::{PeerInfo, Peers};
 use crate::requests::{Kind, Operation, Requests, StreamId};
 use crate::worker::Worker;
 
@@ -40,7 +40,7 @@ pub(crate) struct Engine {
     /// is visible, which spares a quiet the two further packets of a flush.
     pub(crate) swaps_words: bool,
     /// Something happened that a sleeping thread may be waiting for.
-    pub(crate) news: bool,
+    pub(crate) wake: bool,
 }
 
 // SAFETY: the worker is in UCX's serialized mode, so any one thread at a time may use it. Every `Rc` and every handle
@@ -48,14 +48,14 @@ pub(crate) struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub(crate) fn new(worker: Rc<Worker>, me: Pe, cards: Arc<[Card]>) -> Self {
-        let (requests, peers) = (Requests::new(cards.len()), Peers::new(worker.clone(), me, cards));
-        Self { peers, worker, requests, me, swaps_words: false, news: false }
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, infos: Arc<[PeerInfo]>) -> Self {
+        let (requests, peers) = (Requests::new(infos.len()), Peers::new(worker.clone(), me, infos));
+        Self { peers, worker, requests, me, swaps_words: false, wake: false }
     }
 
     #[inline]
     pub(crate) fn report(&mut self, lanes: u8) -> Report<Token> {
-        Report::new(&mut self.requests.finished, mem::take(&mut self.news), lanes)
+        Report::new(&mut self.requests.finished, mem::take(&mut self.wake), lanes)
     }
 
     /// Takes what an `_nbx` call returned, and returns whether the operation has finished already.
@@ -69,10 +69,10 @@ impl Engine {
     ) -> Result<bool> {
         match immediate(returned) {
             Some(UCS_OK) => Ok(true),
-            Some(status) => Err(self.blame(pe, status)),
+            Some(status) => Err(self.error_for(pe, status)),
             None => {
                 // It may be queued for room in a peer's shared memory, which no descriptor announces to a sleeper.
-                self.news = true;
+                self.wake = true;
                 let token = done.map(|(kind, done)| (kind, done.begin()));
                 let operation = Operation { pe, stream, token, request: returned, then_read: false };
                 // SAFETY: the context gives each request room for a `usize`.
@@ -83,7 +83,7 @@ impl Engine {
     }
 
     #[cold]
-    fn blame(&self, pe: Pe, status: ucs_status_t) -> Error {
+    fn error_for(&self, pe: Pe, status: ucs_status_t) -> Error {
         let is_local = matches!(status, UCS_ERR_NO_MEMORY | UCS_ERR_INVALID_PARAM | UCS_ERR_UNSUPPORTED);
         match explain(status) {
             cause if is_local || pe == self.me => failure(format!("an operation on PE {pe} failed: {cause}")),
@@ -117,7 +117,7 @@ impl Engine {
             return Ok(0);
         }
         let ((endpoint, key), parameters) = (self.peers.route(pe, serial)?, self.worker.parameters());
-        let is_staged = put && self.peers.has_beacon(pe) && (len <= ALWAYS_STAGED || !is_writable(buffer));
+        let is_staged = put && self.peers.has_flush_word(pe) && (len <= ALWAYS_STAGED || !is_writable(buffer));
         let (ucp, address) = (self.worker.ucp, base + offset as u64);
         let len = len.min(if is_staged { MAX_STAGED } else { MAX_CHUNK });
         let (buffer, done) = if is_staged {
@@ -191,11 +191,11 @@ impl Engine {
                 let endpoint = self.peers.endpoint(pe)?;
                 // SAFETY: the endpoint is open.
                 let returned = unsafe { self.worker.ucp.ucp_ep_flush_nbx(endpoint, &self.worker.parameters()) };
-                let (index, then_read) = (self.requests.next_slot(), self.peers.has_beacon(pe));
+                let (index, then_read) = (self.requests.next_slot(), self.peers.has_flush_word(pe));
                 if !self.track(returned, pe, Some(stream), None)? {
                     self.requests.operation(index).into_iter().for_each(|flush| flush.then_read = then_read);
                 } else if then_read {
-                    let returned = self.read_beacon(pe)?;
+                    let returned = self.read_flush_word(pe)?;
                     self.track(returned, pe, Some(stream), None)?;
                 }
                 from = pe;
@@ -205,9 +205,9 @@ impl Engine {
         Ok(())
     }
 
-    fn read_beacon(&mut self, pe: Pe) -> Result<ucs_status_ptr_t> {
-        let ((endpoint, key, address), sink) = (self.peers.beacon(pe)?, &raw mut *self.requests.sink);
-        // SAFETY: the beacon is a word that lives as long as its PE's worker, and the sink outlives this one.
+    fn read_flush_word(&mut self, pe: Pe) -> Result<ucs_status_ptr_t> {
+        let ((endpoint, key, address), sink) = (self.peers.flush_word(pe)?, &raw mut *self.requests.sink);
+        // SAFETY: the flush word is a word that lives as long as its PE's worker, and the sink outlives this one.
         Ok(unsafe { self.worker.ucp.ucp_get_nbx(endpoint, sink.cast(), 8, address, key, &self.worker.parameters()) })
     }
 
@@ -216,7 +216,7 @@ impl Engine {
     #[inline]
     fn advance(&mut self, index: usize) -> Result<()> {
         if let Some(&mut Operation { pe, then_read: true, .. }) = self.requests.operation(index) {
-            let returned = self.read_beacon(pe)?;
+            let returned = self.read_flush_word(pe)?;
             match (immediate(returned), self.requests.operation(index)) {
                 (None, Some(operation)) => {
                     (operation.request, operation.then_read) = (returned, false);
@@ -224,7 +224,7 @@ impl Engine {
                     unsafe { returned.cast::<usize>().write_unaligned(index) };
                     return Ok(());
                 }
-                (Some(status), _) if status != UCS_OK => return Err(self.blame(pe, status)),
+                (Some(status), _) if status != UCS_OK => return Err(self.error_for(pe, status)),
                 _ => {}
             }
         }
@@ -236,8 +236,8 @@ impl Engine {
     #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
         // SAFETY: the worker is alive, and the events are not borrowed.
-        self.news |= unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } > 0;
-        self.reap().map(|()| self.news)
+        self.wake |= unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } > 0;
+        self.reap().map(|()| self.wake)
     }
 
     /// Deals with what the callbacks have seen.
@@ -247,7 +247,7 @@ impl Engine {
             let mut events = self.worker.events.borrow_mut();
             // A lost endpoint comes first, because UCX reports its flushes as having succeeded.
             if let Some((endpoint, status)) = events.lost {
-                return Err(self.blame(self.peers.owner_of(endpoint), status));
+                return Err(self.error_for(self.peers.owner_of(endpoint), status));
             }
             let Some((request, status)) = events.completed.pop() else {
                 return events.corrupt.take().map_or(Ok(()), Err);
@@ -256,10 +256,10 @@ impl Engine {
             // SAFETY: the request is ours until it is freed, and `track` wrote its slot's index into it.
             let index = unsafe { request.cast::<usize>().read_unaligned() };
             if status != UCS_OK {
-                return Err(self.blame(self.requests.target_of(index).unwrap_or(self.me), status));
+                return Err(self.error_for(self.requests.target_of(index).unwrap_or(self.me), status));
             }
             self.advance(index)?;
-            self.news = true;
+            self.wake = true;
             // SAFETY: it has completed, so freeing it runs no callback.
             unsafe { self.worker.ucp.ucp_request_free(request) };
         }
@@ -274,10 +274,10 @@ impl Engine {
         // SAFETY: the worker is alive, and the events are not borrowed.
         match unsafe { self.worker.ucp.ucp_worker_arm(self.worker.handle()) } {
             // Arming has used up the event, which another sleeper may have been counting on.
-            UCS_ERR_BUSY => self.news = true,
+            UCS_ERR_BUSY => self.wake = true,
             status => check("ucp_worker_arm", status)?,
         }
-        Ok(!self.news)
+        Ok(!self.wake)
     }
 
     /// Gives up on every operation, and returns their tokens. The worker is never driven again. It stays, so that keys

@@ -20,15 +20,15 @@ mod config;
 mod context;
 mod engine;
 mod ffi;
-mod home;
 mod key;
+mod main_worker;
 mod open;
 mod peers;
+mod pool;
 mod ports;
 mod requests;
 mod segments;
 mod shared;
-mod sides;
 mod transport;
 mod worker;
 

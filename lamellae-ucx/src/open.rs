@@ -11,11 +11,11 @@ use lamellae_core::{
 };
 
 use crate::engine::Engine;
-use crate::home::Home;
-use crate::peers::Card;
+use crate::main_worker::MainWorker;
+use crate::peers::PeerInfo;
+use crate::pool::WorkerConfig;
 use crate::segments::Segments;
 use crate::shared::Shared;
-use crate::sides::Recipe;
 use crate::worker::{Context, Worker};
 use crate::{Options, Ucx, atomics, ports};
 
@@ -30,7 +30,7 @@ fn open_context(defaults: &mut Vec<(String, String)>, settings: &[(String, Strin
     Context::open(defaults, settings, pes)
 }
 
-fn needs_beacon(context: &Context) -> bool {
+fn needs_flush_word(context: &Context) -> bool {
     #[cfg(test)]
     if tests::POSES_AS_RDMA.get() {
         return true;
@@ -39,12 +39,12 @@ fn needs_beacon(context: &Context) -> bool {
 }
 
 /// The warning of a job on several hosts, if one of its PEs has no RDMA. The first of those gives it.
-fn fallback_warning(cards: &[Card], me: Pe, ports: &[rdma::Port]) -> Option<String> {
+fn fallback_warning(infos: &[PeerInfo], me: Pe, ports: &[rdma::Port]) -> Option<String> {
     let fix = "set UCX_TLS=tcp,sm,self if TCP is what you want";
     let [without, with] =
-        [true, false].map(|is_empty| cards.iter().position(|card| card.beacon.is_empty() == is_empty));
+        [true, false].map(|is_empty| infos.iter().position(|info| info.flush_word.is_empty() == is_empty));
     without.filter(|&first| first == me)?;
-    let cause = "UCX has no transport for it. It needs its `ib` module, the card's driver (`ibverbs-providers`) and \
+    let cause = "UCX has no transport for it. It needs its `ib` module, the info's driver (`ibverbs-providers`) and \
                  access to /dev/infiniband, and `ucx_info -d` shows what it finds";
     let elsewhere =
         || Some(format!("this job runs over TCP to PE {me}, whose host has no RDMA, although PE {} has", with?));
@@ -59,7 +59,7 @@ impl Ucx {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let devices = options.given("NET_DEVICES").unwrap_or_default();
         let interface = Interface::choose(bootstrap, &hosts, &devices.split(',').collect::<Vec<_>>())?;
-        let lifeline = Lifeline::open(bootstrap, &hosts, interface.address, options.link_timeout())?;
+        let detector = Lifeline::open(bootstrap, &hosts, interface.address, options.link_timeout())?;
 
         let ports = rdma::ports();
         let port = ports::choose(bootstrap, &hosts, &ports)?;
@@ -67,21 +67,22 @@ impl Ucx {
         let opened = open_context(&mut defaults, &settings, pes).and_then(|context| {
             let (worker, must_zero) = (Worker::open(context, pes)?, options.given("ALLOC_PRIO").is_some());
             let mut segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1, must_zero);
-            let beacon = if needs_beacon(&worker.context) { segments.adopt(Mapping::new(8)?)?.key } else { Vec::new() };
-            let card = Card { nonce: random_u64()?, address: worker.address()?, beacon };
-            Ok((worker, segments, card))
+            let flush_word =
+                if needs_flush_word(&worker.context) { segments.adopt(Mapping::new(8)?)?.key } else { Vec::new() };
+            let info = PeerInfo { nonce: random_u64()?, address: worker.address()?, flush_word };
+            Ok((worker, segments, info))
         });
-        let card = opened.as_ref().map(|(.., card)| card.encode()).map_err(Clone::clone);
-        let (cards, (worker, segments, _)) = (all_gather_outcome(bootstrap, card, &mut || ())?, opened?);
-        let cards = cards.iter().map(|card| Card::decode(card)).collect::<Result<Arc<[_]>>>()?;
-        worker.events.borrow_mut().job_key = cards[0].nonce;
+        let info = opened.as_ref().map(|(.., info)| info.encode()).map_err(Clone::clone);
+        let (infos, (worker, segments, _)) = (all_gather_outcome(bootstrap, info, &mut || ())?, opened?);
+        let infos = infos.iter().map(|info| PeerInfo::decode(info)).collect::<Result<Arc<[_]>>>()?;
+        worker.events.borrow_mut().job_key = infos[0].nonce;
 
         let is_named = ["TLS", "NET_DEVICES"].iter().any(|name| options.given(name).is_some());
-        let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&cards, me, &ports)).flatten();
+        let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&infos, me, &ports)).flatten();
         let (mut caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());
-        caps.software_rma = cards.iter().all(|card| card.beacon.is_empty());
-        let home = Home { engine: Engine::new(worker, me, cards.clone()), segments, lifeline, leaving: false };
-        let ucx = Shared::new(home, Recipe { defaults, settings, me, cards }).map(|shared| Self {
+        caps.software_rma = infos.iter().all(|info| info.flush_word.is_empty());
+        let main = MainWorker { engine: Engine::new(worker, me, infos.clone()), segments, detector, leaving: false };
+        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }).map(|shared| Self {
             shared: Arc::new(shared),
             me,
             hosts,
@@ -90,7 +91,7 @@ impl Ucx {
             warning,
         });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
-            ucx.shared.home.lock().engine.peers.endpoint((me + 1) % pes)?;
+            ucx.shared.main.lock().engine.peers.endpoint((me + 1) % pes)?;
             atomics::probe(ucx)
         });
         let (flags, mut ucx) = (all_gather_outcome(bootstrap, probed, &mut || ())?, ucx?);
@@ -100,7 +101,7 @@ impl Ucx {
             }
         }
         let can_swap = [AtomicType::U32, AtomicType::U64].iter().all(|&ty| ucx.atomic_op_avail(ty, AtomicOp::Store));
-        ucx.shared.home.lock().engine.swaps_words = can_swap && ucx.caps.software_rma;
+        ucx.shared.main.lock().engine.swaps_words = can_swap && ucx.caps.software_rma;
         ucx.shared.bytes_moved.store(0, Relaxed);
         Ok(ucx)
     }
@@ -127,7 +128,7 @@ mod tests {
                 let options = Options { settings: vec![("TLS".into(), "tcp,self".into())], ..Options::default() };
                 let ucx = Ucx::open(&bootstrap, &options).unwrap();
                 conformance::run(&ucx).unwrap();
-                let has_read = ucx.shared.home.lock().engine.peers.has_read_beacon(1 - ucx.my_pe());
+                let has_read = ucx.shared.main.lock().engine.peers.has_read_flush_word(1 - ucx.my_pe());
                 sender.send((ucx.my_pe(), has_read)).unwrap();
             });
         }
@@ -138,12 +139,14 @@ mod tests {
 
     #[test]
     fn the_first_pe_without_rdma_warns_if_any_host_has_it() {
-        let cards = |beacons: [usize; 3]| beacons.map(|len| Card { nonce: 0, address: vec![1], beacon: vec![1; len] });
+        let infos = |flush_words: [usize; 3]| {
+            flush_words.map(|len| PeerInfo { nonce: 0, address: vec![1], flush_word: vec![1; len] })
+        };
         let ports = [rdma::Port::new("a:1", 1, "")];
-        assert!(fallback_warning(&cards([0, 0, 0]), 0, &ports).unwrap().contains("(a:1): UCX has no transport"));
-        assert!(fallback_warning(&cards([1, 0, 0]), 1, &[]).unwrap().contains("to PE 1, whose host has no RDMA"));
-        assert_eq!(fallback_warning(&cards([1, 0, 0]), 2, &[]), None);
-        assert_eq!(fallback_warning(&cards([1, 1, 1]), 0, &ports), None);
-        assert_eq!(fallback_warning(&cards([0, 0, 0]), 0, &[]), None);
+        assert!(fallback_warning(&infos([0, 0, 0]), 0, &ports).unwrap().contains("(a:1): UCX has no transport"));
+        assert!(fallback_warning(&infos([1, 0, 0]), 1, &[]).unwrap().contains("to PE 1, whose host has no RDMA"));
+        assert_eq!(fallback_warning(&infos([1, 0, 0]), 2, &[]), None);
+        assert_eq!(fallback_warning(&infos([1, 1, 1]), 0, &ports), None);
+        assert_eq!(fallback_warning(&infos([0, 0, 0]), 0, &[]), None);
     }
 }

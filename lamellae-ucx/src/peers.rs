@@ -17,26 +17,26 @@ const IDLE_KEYS: usize = 4;
 const IDLE_MAPPING: u64 = 64 << 20;
 
 /// What a PE tells the others at start-up.
-pub(crate) struct Card {
+pub(crate) struct PeerInfo {
     /// A random number. That of PE 0 is the job's key.
     pub(crate) nonce: u64,
-    /// That of its home worker.
+    /// That of its main worker.
     pub(crate) address: Vec<u8>,
     /// The key of a word that peers read to flush their writes. It is empty unless the PE has RDMA.
-    pub(crate) beacon: Vec<u8>,
+    pub(crate) flush_word: Vec<u8>,
 }
 
-impl Card {
+impl PeerInfo {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        [&wire::pack(&[self.nonce, self.address.len() as u64])[..], &self.address, &self.beacon].concat()
+        [&wire::pack(&[self.nonce, self.address.len() as u64])[..], &self.address, &self.flush_word].concat()
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         let parts =
             wire::unpack(bytes).and_then(|([nonce, len], rest)| Some((nonce, rest.split_at_checked(len as usize)?)));
         let short = || Error::Corrupt("a PE's worker address was cut short at start-up".into());
-        let (nonce, (address, beacon)) = parts.filter(|(_, (address, _))| !address.is_empty()).ok_or_else(short)?;
-        Ok(Self { nonce, address: address.into(), beacon: beacon.into() })
+        let (nonce, (address, flush_word)) = parts.filter(|(_, (address, _))| !address.is_empty()).ok_or_else(short)?;
+        Ok(Self { nonce, address: address.into(), flush_word: flush_word.into() })
     }
 }
 
@@ -79,20 +79,20 @@ struct Attachment {
 struct Peer {
     endpoint: Option<NonNull<ucp_ep>>,
     attachments: Vec<Attachment>,
-    /// The key and address of its beacon, once that has been read.
-    beacon: Option<(Rkey, u64)>,
+    /// The key and address of its flush word, once that has been read.
+    flush_word: Option<(Rkey, u64)>,
 }
 
 pub(crate) struct Peers {
     me: Pe,
     all: Vec<Peer>,
-    cards: Arc<[Card]>,
+    infos: Arc<[PeerInfo]>,
     worker: Rc<Worker>,
 }
 
 impl Peers {
-    pub(crate) fn new(worker: Rc<Worker>, me: Pe, cards: Arc<[Card]>) -> Self {
-        Self { me, all: cards.iter().map(|_| Peer::default()).collect(), cards, worker }
+    pub(crate) fn new(worker: Rc<Worker>, me: Pe, infos: Arc<[PeerInfo]>) -> Self {
+        Self { me, all: infos.iter().map(|_| Peer::default()).collect(), infos, worker }
     }
 
     #[inline]
@@ -104,10 +104,10 @@ impl Peers {
     fn connect(&mut self, pe: Pe) -> Result<ucp_ep_h> {
         let (peer, mut endpoint) = (&mut self.all[pe], null_mut());
         // UCX's mode for peer failures is not used: it rules out some transports, and in UCX 1.22 all atomics. Without
-        // it the handler is best effort: UCX promises no call, so it is the lifeline that finds every failure.
+        // it the handler is best effort: UCX promises no call, so it is the failure detector that finds every failure.
         let parameters = ucp_ep_params_t {
             field_mask: (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER).into(),
-            address: self.cards[pe].address.as_ptr().cast(),
+            address: self.infos[pe].address.as_ptr().cast(),
             err_handler: self.worker.error_handler(),
             ..Default::default()
         };
@@ -138,28 +138,28 @@ impl Peers {
         }
     }
 
-    pub(crate) fn has_beacon(&self, pe: Pe) -> bool {
-        !self.cards[pe].beacon.is_empty()
+    pub(crate) fn has_flush_word(&self, pe: Pe) -> bool {
+        !self.infos[pe].flush_word.is_empty()
     }
 
-    /// The endpoint, key and address for a read of the beacon of `pe`.
-    pub(crate) fn beacon(&mut self, pe: Pe) -> Result<(ucp_ep_h, ucp_rkey_h, u64)> {
-        let (rkey, address) = match self.all[pe].beacon.take() {
+    /// The endpoint, key and address for a read of the flush word of `pe`.
+    pub(crate) fn flush_word(&mut self, pe: Pe) -> Result<(ucp_ep_h, ucp_rkey_h, u64)> {
+        let (rkey, address) = match self.all[pe].flush_word.take() {
             Some(known) => known,
             None => {
-                let cards = self.cards.clone();
+                let infos = self.infos.clone();
                 let damaged = || Error::Corrupt(format!("the key that PE {pe} gave at start-up is damaged"));
-                let key = Key::decode(&cards[pe].beacon).ok_or_else(damaged)?;
+                let key = Key::decode(&infos[pe].flush_word).ok_or_else(damaged)?;
                 (self.unpack(pe, key.packed)?, key.base)
             }
         };
-        let handle = self.all[pe].beacon.insert((rkey, address)).0.handle;
+        let handle = self.all[pe].flush_word.insert((rkey, address)).0.handle;
         Ok((self.endpoint(pe)?, handle, address))
     }
 
     #[cfg(test)]
-    pub(crate) fn has_read_beacon(&self, pe: Pe) -> bool {
-        self.all[pe].beacon.is_some()
+    pub(crate) fn has_read_flush_word(&self, pe: Pe) -> bool {
+        self.all[pe].flush_word.is_some()
     }
 
     /// Returns where the segment is in this process, if `may_map` and UCX can map it.
@@ -201,7 +201,7 @@ impl Peers {
         self.all[pe].attachments.iter().find(|it| it.serial == serial).map(|it| &*it.packed)
     }
 
-    /// Copies a key that the home worker has attached.
+    /// Copies a key that the main worker has attached.
     pub(crate) fn learn(&mut self, pe: Pe, serial: u64, packed: Vec<u8>) {
         self.all[pe].attachments.push(Attachment { serial, len: 0, users: 0, packed, rkey: None, mapped: None });
     }

@@ -32,7 +32,7 @@ pub(crate) struct Operation {
     pub(crate) stream: Option<StreamId>,
     pub(crate) token: Option<(Kind, Token)>,
     pub(crate) request: *mut std::ffi::c_void,
-    /// It is a flush, which goes on as a read of its PE's beacon.
+    /// It is a flush, which goes on as a read of its PE's flush word.
     pub(crate) then_read: bool,
 }
 
@@ -66,7 +66,7 @@ pub(crate) struct Requests {
     streams: Vec<Stream>,
     free_streams: Vec<StreamId>,
     quiets: Vec<Quiet>,
-    /// Where every read of a beacon lands. Nobody looks at it.
+    /// Where every read of a flush word lands. Nobody looks at it.
     pub(crate) sink: Box<u64>,
     /// Tokens with the bits that they fetched, if any, to be used once the lock is released.
     pub(crate) finished: Vec<(Token, Option<u64>)>,

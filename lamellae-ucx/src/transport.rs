@@ -66,19 +66,19 @@ impl CommInfo for Ucx {
     }
 }
 
-// SAFETY: the home worker keeps a segment's memory, and the key that maps a neighbour's, until they are given up.
+// SAFETY: the main worker keeps a segment's memory, and the key that maps a neighbour's, until they are given up.
 unsafe impl CommMem for Ucx {
     fn create_segment(&self, len: usize) -> Result<Segment> {
-        self.shared.with(|home| home.segments.create(len, &mut home.engine.peers))
+        self.shared.with(|main| main.segments.create(len, &mut main.engine.peers))
     }
 
     unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {
         // SAFETY: the caller's promise.
-        self.shared.with(|home| unsafe { home.segments.register(base, len) })
+        self.shared.with(|main| unsafe { main.segments.register(base, len) })
     }
 
     unsafe fn destroy_segment(&self, id: SegmentId) {
-        self.shared.home.lock().segments.table.remove(id);
+        self.shared.main.lock().segments.table.remove(id);
     }
 
     fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
@@ -86,10 +86,10 @@ unsafe impl CommMem for Ucx {
             return Err(Error::Unreachable(pe));
         }
         let corrupt = || Error::Corrupt(format!("{} bytes that are not the key of a segment of PE {pe}", key.len()));
-        let is_live = || self.shared.home.lock().segments.table.iter().any(|(segment, _)| segment.key == key);
+        let is_live = || self.shared.main.lock().segments.table.iter().any(|(segment, _)| segment.key == key);
         let key = Key::decode(key).filter(|key| key.owner == pe && (pe != self.me || is_live())).ok_or_else(corrupt)?;
         let may_map = key.shared && pe != self.me && self.hosts.host_of(pe) == self.hosts.host_of(self.me);
-        let mapped = self.shared.with(|home| home.engine.peers.attach(pe, &key, may_map))?;
+        let mapped = self.shared.with(|main| main.engine.peers.attach(pe, &key, may_map))?;
         let own = NonNull::new(std::ptr::with_exposed_provenance_mut(key.base as usize)).filter(|_| pe == self.me);
         Ok(RemoteSegment::new(pe, key.len as usize, own.or(mapped), [key.serial, key.base]))
     }
@@ -99,11 +99,11 @@ unsafe impl CommMem for Ucx {
     }
 
     fn locate(&self, address: *const u8) -> Option<(SegmentId, usize)> {
-        self.shared.home.lock().segments.table.locate(address)
+        self.shared.main.lock().segments.table.locate(address)
     }
 
     fn address(&self, id: SegmentId, offset: usize) -> Option<NonNull<u8>> {
-        self.shared.home.lock().segments.table.address(id, offset)
+        self.shared.main.lock().segments.table.address(id, offset)
     }
 }
 
@@ -125,7 +125,7 @@ impl CommProgress for Ucx {
     }
 
     fn wake(&self) {
-        self.shared.home.sleeper.wake();
+        self.shared.main.sleeper.wake();
     }
 
     fn quiet_all(&self, done: &Completion) -> Result<()> {
@@ -145,7 +145,7 @@ impl CommShutdown for Ucx {
         self.quiet_all(&done)?;
         Blocking::new(self)?.wait(&done)?;
         self.barrier()?;
-        self.shared.home.lock().leaving = true;
+        self.shared.main.lock().leaving = true;
         // All work is done, but a peer still in the barrier above would take a closed connection for a failure. A
         // second barrier shows that none is. Its own last messages may be lost, so its failure means nothing.
         let _ = self.barrier();

@@ -12,18 +12,18 @@ use std::os::unix::net::{self as unix, UnixListener, UnixStream};
 use std::time::Duration;
 
 use super::link::Link;
-use super::{Links, family};
+use super::{Links, relatives};
 use crate::backend::random_u64;
 use crate::bootstrap::Launcher;
-use crate::socket::{CONNECTING, admit, keep_alive};
+use crate::socket::{CONNECTING, accept_peer, keep_alive};
 use crate::{Error, Interface, Pe, Result};
 
-/// A parent listens on at most this many addresses, which keeps its card to a few of the launcher's values.
+/// A parent listens on at most this many addresses, which keeps its contact information to a few of the launcher's values.
 const ADDRESSES: usize = 8;
 
 /// Where a parent listens.
 #[derive(Debug, PartialEq)]
-pub(super) struct Card {
+pub(super) struct Contact {
     /// A child's first word is this plus its rank.
     secret: u64,
     /// Names the Unix socket. That has no file, and every user of the host can see the name.
@@ -32,7 +32,7 @@ pub(super) struct Card {
     addresses: Vec<(SocketAddr, u128)>,
 }
 
-impl Card {
+impl Contact {
     fn encode(&self) -> String {
         let addresses = self.addresses.iter().map(|(address, network)| format!(" {address} {network}"));
         format!("{} {}{}", self.secret, self.name, addresses.collect::<String>())
@@ -70,7 +70,7 @@ impl Card {
 /// Links this PE, whose host has the identity `host`, to its parent and children. Collective.
 pub(super) fn connect(launcher: &dyn Launcher, host: u64, named: &[&str], timeout: Duration) -> Result<Links> {
     let (me, host) = (launcher.rank(), host.to_le_bytes());
-    let (parent, children) = family(me, launcher.size());
+    let (parent, children) = relatives(me, launcher.size());
     launcher.put("host", &host)?;
     launcher.fence(None)?;
     let mut far = Vec::new();
@@ -78,16 +78,17 @@ pub(super) fn connect(launcher: &dyn Launcher, host: u64, named: &[&str], timeou
         far.extend((launcher.get(pe, "host")? != host).then_some(pe));
     }
 
-    let (mut card, mut listeners) = (Card { secret: random_u64()?, name: random_u64()?, addresses: vec![] }, vec![]);
+    let (mut contact, mut listeners) =
+        (Contact { secret: random_u64()?, name: random_u64()?, addresses: vec![] }, vec![]);
     if children.iter().any(|child| !far.contains(child)) {
-        let listener = card.unix_address().and_then(|address| UnixListener::bind_addr(&address));
+        let listener = contact.unix_address().and_then(|address| UnixListener::bind_addr(&address));
         listeners.push(listener.map_err(|error| Error::os("listening on a Unix socket", error))?.into());
     }
     if children.iter().any(|child| far.contains(child)) {
-        listeners.extend(listen(&mut card, named, me)?);
+        listeners.extend(listen(&mut contact, named, me)?);
     }
     if !children.is_empty() {
-        launcher.put("card", card.encode().as_bytes())?;
+        launcher.put("contact", contact.encode().as_bytes())?;
     }
     launcher.fence(None)?;
 
@@ -99,9 +100,9 @@ pub(super) fn connect(launcher: &dyn Launcher, host: u64, named: &[&str], timeou
     let parent = parent.map(|pe| link(pe, call(launcher, pe, far.contains(&pe))?)).transpose()?;
     launcher.fence(None)?;
 
-    let secrets: Vec<_> = children.iter().map(|&child| card.secret_of(child)).collect();
+    let secrets: Vec<_> = children.iter().map(|&child| contact.secret_of(child)).collect();
     let accept = |_| {
-        let admitted = admit(&listeners, &secrets);
+        let admitted = accept_peer(&listeners, &secrets);
         let (index, socket) = admitted.map_err(|error| Error::os("accepting a PE's connection", error))?;
         link(children[index], socket)
     };
@@ -110,13 +111,13 @@ pub(super) fn connect(launcher: &dyn Launcher, host: u64, named: &[&str], timeou
     Ok(Links { parent, children })
 }
 
-/// Listens on each address that another host might reach, and adds those to `card`.
-fn listen(card: &mut Card, named: &[&str], me: Pe) -> Result<Vec<OwnedFd>> {
+/// Listens on each address that another host might reach, and adds those to `contact`.
+fn listen(contact: &mut Contact, named: &[&str], me: Pe) -> Result<Vec<OwnedFd>> {
     let (mut listeners, mut failure) = (Vec::new(), Interface::none_reaches(me));
     for interface in Interface::candidates(named)?.into_iter().take(ADDRESSES) {
         match TcpListener::bind((interface.address, 0)).and_then(|listener| Ok((listener.local_addr()?, listener))) {
             Ok((address, listener)) => {
-                card.addresses.push((address, interface.network));
+                contact.addresses.push((address, interface.network));
                 listeners.push(listener.into());
             }
             // An IPv6 address cannot be bound until it is known to be unique.
@@ -128,28 +129,28 @@ fn listen(card: &mut Card, named: &[&str], me: Pe) -> Result<Vec<OwnedFd>> {
 
 /// Connects to `parent`, and says who is calling.
 fn call(launcher: &dyn Launcher, parent: Pe, is_far: bool) -> Result<OwnedFd> {
-    let card = Card::decode(&launcher.get(parent, "card")?);
-    let card = card.ok_or_else(|| Error::Corrupt("a PE's address was damaged at start-up".into()))?;
-    let greeting = card.secret_of(launcher.rank()).to_le_bytes();
-    let blame = |error: io::Error, cause: String| match error.raw_os_error() {
+    let contact = Contact::decode(&launcher.get(parent, "contact")?);
+    let contact = contact.ok_or_else(|| Error::Corrupt("a PE's address was damaged at start-up".into()))?;
+    let greeting = contact.secret_of(launcher.rank()).to_le_bytes();
+    let classify = |error: io::Error, cause: String| match error.raw_os_error() {
         Some(libc::EMFILE) => Error::os("connecting to a PE", error),
         _ => Error::PeerFailed { pe: parent, cause },
     };
     if !is_far {
-        let stream = card.unix_address().and_then(|address| UnixStream::connect_addr(&address));
+        let stream = contact.unix_address().and_then(|address| UnixStream::connect_addr(&address));
         return stream.and_then(|mut stream| stream.write_all(&greeting).map(|()| stream.into())).map_err(|error| {
             let cause = format!("no connection to its Unix socket at start-up ({error})");
-            blame(error, cause)
+            classify(error, cause)
         });
     }
     let (mut tried, mut failure) = (String::new(), Interface::none_reaches(parent));
-    for address in card.routes(&crate::interface::list()?) {
+    for address in contact.routes(&crate::interface::list()?) {
         let stream = TcpStream::connect_timeout(&address, CONNECTING / 3);
         match stream.and_then(|mut stream| stream.write_all(&greeting).map(|()| stream)) {
             Ok(stream) => return Ok(stream.into()),
             Err(error) => {
                 tried += &format!(" to {address} ({error});");
-                failure = blame(error, format!("no TCP connection{tried} allow those, or name another interface"));
+                failure = classify(error, format!("no TCP connection{tried} allow those, or name another interface"));
             }
         }
     }

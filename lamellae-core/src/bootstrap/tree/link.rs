@@ -22,7 +22,7 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn send(&self, bytes: &[u8], idle: &mut dyn FnMut()) -> Result<()> {
         let sent = Stream { link: self, idle }.write_all(&message(DATA, bytes));
-        // The neighbour may have said who is to blame before it hung up.
+        // The neighbour may have reported which PE failed before it disconnected.
         sent.map_err(|error| self.receive(idle).err().unwrap_or_else(|| self.lost(&error)))
     }
 

@@ -34,7 +34,7 @@ fn subtrees(ranks: &Range<Pe>) -> impl Iterator<Item = Range<Pe>> + use<> {
 }
 
 /// The parent and the children of `me`.
-fn family(me: Pe, pes: usize) -> (Option<Pe>, Vec<Pe>) {
+fn relatives(me: Pe, pes: usize) -> (Option<Pe>, Vec<Pe>) {
     let (mut parent, mut ranks) = (None, 0..pes);
     while let Some(subtree) = subtrees(&ranks).find(|subtree| subtree.contains(&me)) {
         (parent, ranks) = (Some(ranks.start), subtree);

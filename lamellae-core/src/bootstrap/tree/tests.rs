@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::connect::Card;
+use super::connect::Contact;
 use super::*;
 use crate::bootstrap::Threads;
 
@@ -71,12 +71,12 @@ fn job(pes: usize, program: fn(Tree<'_>)) -> usize {
 #[test]
 fn every_pe_is_its_childrens_parent_and_the_tree_is_shallow() {
     for pes in (1..70).chain([1000]) {
-        let mut children: Vec<_> = (0..pes).flat_map(|pe| family(pe, pes).1).collect();
+        let mut children: Vec<_> = (0..pes).flat_map(|pe| relatives(pe, pes).1).collect();
         children.sort_unstable();
         assert!(children.into_iter().eq(1..pes));
         for pe in 0..pes {
-            assert!(family(pe, pes).1.iter().all(|&child| family(child, pes).0 == Some(pe)));
-            let depth = std::iter::successors(family(pe, pes).0, |&pe| family(pe, pes).0).count();
+            assert!(relatives(pe, pes).1.iter().all(|&child| relatives(child, pes).0 == Some(pe)));
+            let depth = std::iter::successors(relatives(pe, pes).0, |&pe| relatives(pe, pes).0).count();
             assert!(depth <= pes.ilog2() as usize);
         }
     }
@@ -122,14 +122,17 @@ fn a_pe_serves_its_transport_while_it_waits_for_data_or_for_room() {
 
 #[test]
 fn a_shared_network_is_tried_first_and_an_address_of_ones_own_never() {
-    let card = Card::decode(b"1 2 10.9.9.1:5 9 10.1.0.1:6 1 [fd00::1]:7 7").unwrap();
-    let routes = card.routes(&crate::interface::decode(b"private 10.9.9.1 9\neth0 10.2.0.2 2\nib0 fd00::2 7"));
+    let contact = Contact::decode(b"1 2 10.9.9.1:5 9 10.1.0.1:6 1 [fd00::1]:7 7").unwrap();
+    let routes = contact.routes(&crate::interface::decode(b"private 10.9.9.1 9\neth0 10.2.0.2 2\nib0 fd00::2 7"));
     assert_eq!(routes, ["[fd00::1]:7", "10.1.0.1:6"].map(|address| address.parse().unwrap()));
 }
 
 #[test]
 fn damaged_cards_and_blocks_are_refused() {
-    assert_eq!(["", "1", "1 2 10.0.0.1:5", "1 2 3 4"].map(|card| Card::decode(card.as_bytes())), [const { None }; 4]);
+    assert_eq!(
+        ["", "1", "1 2 10.0.0.1:5", "1 2 3 4"].map(|contact| Contact::decode(contact.as_bytes())),
+        [const { None }; 4]
+    );
     let block = |len: usize, bytes: &[u8]| [&len.to_le_bytes(), bytes].concat();
     assert_eq!(split(&block(1, b"a"), 1), Ok(vec![b"a".to_vec()]));
     for (blocks, pes) in [(block(1, b"a"), 2), (block(1, b"ab"), 1), (block(usize::MAX, b"a"), 1)] {

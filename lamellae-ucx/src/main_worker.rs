@@ -1,4 +1,4 @@
-//! The PE's home worker. Peers know only its address, so it carries every message and serves every incoming operation.
+//! The PE's main worker. Peers know only its address, so it carries every message and serves every incoming operation.
 
 use lamellae_core::backend::wire::{self, Frame};
 use lamellae_core::backend::{self, Report};
@@ -10,18 +10,18 @@ use crate::segments::Segments;
 use crate::worker::MESSAGE;
 
 /// The worker is dropped before the memory that it may use.
-pub(crate) struct Home {
+pub(crate) struct MainWorker {
     pub(crate) engine: Engine,
     pub(crate) segments: Segments,
-    pub(crate) lifeline: Lifeline,
+    pub(crate) detector: Lifeline,
     /// Every PE has finished its work, so a lost connection is only a peer that left first.
     pub(crate) leaving: bool,
 }
 
 // SAFETY: the segments share their `Rc` only with the engine, and move with it.
-unsafe impl Send for Home {}
+unsafe impl Send for MainWorker {}
 
-impl backend::Engine for Home {
+impl backend::Engine for MainWorker {
     type Request = Token;
 
     #[inline]
@@ -31,12 +31,12 @@ impl backend::Engine for Home {
     }
 
     fn close(&mut self, error: Error) -> (Error, Vec<Token>) {
-        let cause = self.lifeline.cut(error);
+        let cause = self.detector.cut(error);
         (if self.leaving { Error::Closed } else { cause }, self.engine.close(self.is_orderly()))
     }
 }
 
-impl Home {
+impl MainWorker {
     /// Whether no peer can be connecting to this PE any more.
     pub(crate) fn is_orderly(&self) -> bool {
         self.leaving || self.engine.worker.events.borrow().pes == 1
@@ -59,7 +59,7 @@ impl Home {
         let mut events = self.engine.worker.events.borrow_mut();
         events.queues.sent(pe, frame, len);
         if pe == self.engine.me {
-            self.engine.news = true;
+            self.engine.wake = true;
             return events.queues.accept(pe, frame, parts);
         }
         let bytes = &mut self.engine.requests.next_buffers().bytes;
@@ -91,13 +91,13 @@ impl Home {
     #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
         // This comes first, because UCX may abort the process when it replies to a PE that has died since it asked.
-        self.lifeline.check()?;
+        self.detector.check()?;
         self.engine.poll()
     }
 
     /// Returns whether the descriptors will announce the next event.
     pub(crate) fn arm(&mut self) -> Result<bool> {
-        self.lifeline.check_now()?;
+        self.detector.check_now()?;
         self.engine.arm()
     }
 }
@@ -114,16 +114,16 @@ mod tests {
     use crate::{Options, Ucx};
 
     /// Sends to PE 1 what a PE of another job would.
-    fn send_as_a_stranger(home: &mut Home) {
+    fn send_from_another_job(main: &mut MainWorker) {
         let mut queues = MessageQueues::new(2);
-        let mut change_jobs = |home: &Home| {
-            let mut events = home.engine.worker.events.borrow_mut();
+        let mut change_jobs = |main: &MainWorker| {
+            let mut events = main.engine.worker.events.borrow_mut();
             events.job_key ^= 1;
             std::mem::swap(&mut events.queues, &mut queues);
         };
-        change_jobs(home);
-        assert_eq!(home.send(1, Lane::Bulk, &[b"stray"], 5), Ok(true));
-        change_jobs(home);
+        change_jobs(main);
+        assert_eq!(main.send(1, Lane::Bulk, &[b"stray"], 5), Ok(true));
+        change_jobs(main);
     }
 
     #[test]
@@ -134,7 +134,7 @@ mod tests {
                 let options = Options { settings: vec![("TLS".into(), "tcp,self".into())], ..Options::default() };
                 let ucx = Ucx::open(&bootstrap, &options).unwrap();
                 if ucx.my_pe() == 0 {
-                    send_as_a_stranger(&mut ucx.shared.home.lock());
+                    send_from_another_job(&mut ucx.shared.main.lock());
                 }
                 let link = Blocking::new(&ucx).unwrap();
                 link.send(1 - ucx.my_pe(), Lane::Bulk, b"ours").unwrap();

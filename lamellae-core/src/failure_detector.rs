@@ -1,8 +1,8 @@
-//! Telling a dead or unreachable PE from one that is only slow.
+//! The failure detector, which tells a dead or unreachable PE from one that is only slow.
 //!
 //! The PEs form a ring of idle TCP connections. A process that ends closes its connections at once. A host that cannot
 //! be reached fails the kernel's keep-alive probes. The kernel answers those itself, so a PE that is computing, stopped
-//! or in a debugger stays alive. The only data is a last word: the number of the PE that failed, passed on round the ring.
+//! or in a debugger stays alive. The only data ever sent is the number of a PE that failed, which goes round the ring.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -15,13 +15,15 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::backend::random_u64;
 use crate::bootstrap::all_gather_outcome;
-use crate::socket::{CONNECTING, LEAST_TIMEOUT, admit, is_ready, keep_alive};
+use crate::socket::{CONNECTING, LEAST_TIMEOUT, accept_peer, is_ready, keep_alive};
 use crate::{Bootstrap, Error, Hosts, Pe, Result};
 
 /// How often [`Lifeline::check`] makes a system call.
 const PERIOD: Duration = Duration::from_millis(10);
 
-/// A PE's connections to its two neighbours in the ring. Its descriptor is readable once one of them has bad news.
+/// A failure detector: idle TCP connections to a PE's two neighbours in a ring of all PEs.
+///
+/// Its descriptor is readable once a neighbour has failed, or has reported that another PE has.
 #[derive(Debug)]
 pub struct Lifeline {
     neighbours: Vec<(Pe, TcpStream)>,
@@ -29,8 +31,8 @@ pub struct Lifeline {
     me: Pe,
     pes: usize,
     timeout: Duration,
-    next_look: Duration,
-    verdict: Result<()>,
+    next_check: Duration,
+    status: Result<()>,
 }
 
 impl Lifeline {
@@ -43,28 +45,28 @@ impl Lifeline {
         let (me, pes) = (bootstrap.rank(), bootstrap.size());
         let (previous, next) = ((me + pes - 1) % pes, (me + 1) % pes);
         let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll", errno));
-        let (timeout, (neighbours, next_look)) = (timeout.max(LEAST_TIMEOUT), Default::default());
-        let mut lifeline = set.map(|set| Self { neighbours, set, me, pes, timeout, next_look, verdict: Ok(()) });
+        let (timeout, (neighbours, next_check)) = (timeout.max(LEAST_TIMEOUT), Default::default());
+        let mut detector = set.map(|set| Self { neighbours, set, me, pes, timeout, next_check, status: Ok(()) });
         if pes == 1 {
-            return lifeline;
+            return detector;
         }
         let is_far = |pe| hosts.host_of(pe) != hosts.host_of(me);
         let address = if is_far(previous) { address } else { Ipv4Addr::LOCALHOST.into() };
-        let door = TcpListener::bind((address, 0)).and_then(|door| Ok((door.local_addr()?, door)));
-        let door = door.map_err(|error| Error::os("listening for a neighbour's TCP connection", error));
-        let door = door.and_then(|(address, door)| Ok((address, random_u64()?, door)));
-        let card = door.as_ref().map(|(address, secret, _)| format!("{address} {secret}").into());
-        let cards = all_gather_outcome(bootstrap, card.map_err(Clone::clone), &mut || ())?;
-        let (_, secret, door) = door?;
+        let listener = TcpListener::bind((address, 0)).and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let listener = listener.map_err(|error| Error::os("listening for a neighbour's TCP connection", error));
+        let listener = listener.and_then(|(address, listener)| Ok((address, random_u64()?, listener)));
+        let contact = listener.as_ref().map(|(address, secret, _)| format!("{address} {secret}").into());
+        let contacts = all_gather_outcome(bootstrap, contact.map_err(Clone::clone), &mut || ())?;
+        let (_, secret, listener) = listener?;
 
         let mut add = |pe, stream: Result<TcpStream>| {
-            let added = lifeline.as_mut().map_err(|error| error.clone()).and_then(|it| it.add(pe, stream?, is_far(pe)));
+            let added = detector.as_mut().map_err(|error| error.clone()).and_then(|it| it.add(pe, stream?, is_far(pe)));
             all_gather_outcome(bootstrap, added.map(|()| Vec::new()), &mut || ())
         };
-        add(next, knock(next, &cards[next]))?;
-        let admitted = admit(&[door], &[secret]).map(|(_, stream)| stream.into());
-        add(previous, admitted.map_err(|error| Error::os("accepting a neighbour's TCP connection", error)))?;
-        lifeline
+        add(next, connect(next, &contacts[next]))?;
+        let accepted = accept_peer(&[listener], &[secret]).map(|(_, stream)| stream.into());
+        add(previous, accepted.map_err(|error| Error::os("accepting a neighbour's TCP connection", error)))?;
+        detector
     }
 
     fn add(&mut self, pe: Pe, stream: TcpStream, is_far: bool) -> Result<()> {
@@ -80,28 +82,28 @@ impl Lifeline {
         Ok(())
     }
 
-    /// Fails if a PE has. It is cheap enough for every poll, because it looks only every 10 ms.
+    /// Returns an error if a PE has failed. It is cheap enough for every poll, because it checks only every 10 ms.
     #[inline]
     pub fn check(&mut self) -> Result<()> {
         let time = clock_gettime(ClockId::MonotonicCoarse);
         let now = Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
-        if now < self.next_look {
+        if now < self.next_check {
             return Ok(());
         }
-        self.next_look = now + PERIOD;
+        self.next_check = now + PERIOD;
         self.check_now()
     }
 
-    /// Fails if a PE has. Call it before sleeping on the descriptor.
+    /// Returns an error if a PE has failed. Call it before sleeping on the descriptor.
     pub fn check_now(&mut self) -> Result<()> {
         self.wait(Duration::ZERO)
     }
 
-    fn wait(&mut self, patience: Duration) -> Result<()> {
-        if self.verdict.is_ok() && is_ready(self.as_fd(), PollFlags::IN, patience) {
-            self.verdict = self.read();
+    fn wait(&mut self, timeout: Duration) -> Result<()> {
+        if self.status.is_ok() && is_ready(self.as_fd(), PollFlags::IN, timeout) {
+            self.status = self.read();
         }
-        self.verdict.clone()
+        self.status.clone()
     }
 
     fn read(&mut self) -> Result<()> {
@@ -109,8 +111,8 @@ impl Lifeline {
             let mut word = [0; 4];
             let (pe, cause) = match (stream.read(&mut word), u32::from_le_bytes(word) as Pe) {
                 (Err(error), _) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
-                (Ok(4), culprit) if culprit == pe => (pe, "it closed its transport without an orderly shutdown".into()),
-                (Ok(4), culprit) if culprit < self.pes => (culprit, format!("PE {pe} reports that it is gone")),
+                (Ok(4), failed) if failed == pe => (pe, "it closed its transport without an orderly shutdown".into()),
+                (Ok(4), failed) if failed < self.pes => (failed, format!("PE {pe} reports that it is gone")),
                 (Err(error), _) if error.kind() != ErrorKind::ConnectionReset => (
                     pe,
                     format!("its host has not answered for {:?} ({error}): it is down, or a link is", self.timeout),
@@ -122,15 +124,15 @@ impl Lifeline {
         Ok(())
     }
 
-    /// Tells the neighbours that this PE is leaving because of `error`, and returns what to blame. A peer whose
+    /// Tells the neighbours that this PE is leaving because of `error`, and returns the root cause. A peer whose
     /// connection broke may only have left because another PE died, so the ring gets 100 ms to say so.
     pub fn cut(&mut self, mut error: Error) -> Error {
         if matches!(error, Error::PeerFailed { .. } | Error::Backend { .. }) && !self.neighbours.is_empty() {
             error = self.wait(Duration::from_millis(100)).err().unwrap_or(error);
         }
-        let culprit = if let Error::PeerFailed { pe, .. } = error { pe } else { self.me };
+        let failed = if let Error::PeerFailed { pe, .. } = error { pe } else { self.me };
         for (_, stream) in self.neighbours.drain(..) {
-            let _ = net::send(&stream, &(culprit as u32).to_le_bytes(), net::SendFlags::NOSIGNAL);
+            let _ = net::send(&stream, &(failed as u32).to_le_bytes(), net::SendFlags::NOSIGNAL);
         }
         error
     }
@@ -142,9 +144,9 @@ impl AsFd for Lifeline {
     }
 }
 
-fn knock(pe: Pe, card: &[u8]) -> Result<TcpStream> {
+fn connect(pe: Pe, contact: &[u8]) -> Result<TcpStream> {
     let parse = || {
-        let (address, secret) = str::from_utf8(card).ok()?.split_once(' ')?;
+        let (address, secret) = str::from_utf8(contact).ok()?.split_once(' ')?;
         Some((address.parse::<SocketAddr>().ok()?, secret.parse::<u64>().ok()?))
     };
     let (address, secret) = parse().ok_or_else(|| Error::Corrupt("a PE's address was damaged at start-up".into()))?;
@@ -165,12 +167,12 @@ mod tests {
     fn the_first_to_leave_is_blamed_all_round_the_ring() {
         let pe = |bootstrap: Threads| {
             let (hosts, timeout) = (Hosts::from_labels([0; 6]), Duration::from_secs(1));
-            let mut lifeline = Lifeline::open(&bootstrap, &hosts, Ipv4Addr::LOCALHOST.into(), timeout).unwrap();
-            assert_eq!(lifeline.check(), Ok(()));
+            let mut detector = Lifeline::open(&bootstrap, &hosts, Ipv4Addr::LOCALHOST.into(), timeout).unwrap();
+            assert_eq!(detector.check(), Ok(()));
             bootstrap.all_gather(&[], &mut || ()).unwrap();
             if bootstrap.rank() != 2 {
-                assert!(is_ready(lifeline.as_fd(), PollFlags::IN, Duration::from_secs(30)));
-                let error = lifeline.cut(Error::PeerFailed { pe: 0, cause: "a broken connection".into() });
+                assert!(is_ready(detector.as_fd(), PollFlags::IN, Duration::from_secs(30)));
+                let error = detector.cut(Error::PeerFailed { pe: 0, cause: "a broken connection".into() });
                 assert!(matches!(error, Error::PeerFailed { pe: 2, .. }), "{error}");
             }
         };

@@ -1,14 +1,14 @@
-//! Who is waiting for an operation.
+//! Requests: what has to be told when an operation ends.
 
 use std::mem;
 use std::sync::Arc;
 
-use lamellae_core::backend::Request;
+use lamellae_core::backend;
 use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token};
 use parking_lot::Mutex;
 
 /// Keeps the buffer of a future alive while the provider uses it.
-pub(crate) type Keep = Arc<Vec<u8>>;
+pub(crate) type KeepAlive = Arc<Vec<u8>>;
 
 /// Counts unfinished operations, for quiet. It holds the error instead once one of them has failed.
 #[derive(Clone)]
@@ -28,17 +28,17 @@ impl Stream {
     }
 }
 
-/// Whom to tell when an operation ends.
-pub(crate) struct Duty {
-    keep: Option<Keep>,
+/// An operation in flight, with the completion and the quiets that wait for it.
+pub(crate) struct Request {
+    keep: Option<KeepAlive>,
     token: Option<Token>,
     /// Its place in the ledgers of its context and of the whole transport.
     entries: [Option<(Stream, Epoch)>; 2],
 }
 
-impl Duty {
+impl Request {
     /// Counts an operation that the provider has accepted, in `streams` and in `done`.
-    pub(crate) fn new(streams: [&Stream; 2], done: Option<&Completion>, keep: Option<&Keep>) -> Self {
+    pub(crate) fn new(streams: [&Stream; 2], done: Option<&Completion>, keep: Option<&KeepAlive>) -> Self {
         Self { keep: keep.cloned(), token: done.map(Completion::begin), entries: streams.map(Stream::issue) }
     }
 
@@ -48,7 +48,7 @@ impl Duty {
     }
 }
 
-impl Request for Duty {
+impl backend::Request for Request {
     fn complete(self, outcome: Result<Option<u64>, &Error>) {
         // A future takes its buffer back as soon as the token is used.
         drop(self.keep);

@@ -18,9 +18,9 @@ const RING: usize = 128 << 10;
 const SPAN: usize = RING + MAX_MESSAGE + 4096;
 const LANES: usize = Lane::ALL.len();
 const END_MARK: u64 = u64::MAX;
-/// The bytes that each peer has for its notes: how far it has read each lane, and that it is leaving. The beacon is
-/// before the first.
-const NOTES: usize = 8 * (LANES + 1);
+/// The bytes that each peer has for its control words: how far it has read each lane, and its FIN, which says that it is
+/// shutting down. The probe word comes before the first peer's.
+const CONTROL: usize = 8 * (LANES + 1);
 
 /// How much of the start of the arena the transport keeps for itself. It is a whole number of pages on every kernel.
 pub(crate) fn reserved(pes: usize) -> usize {
@@ -28,11 +28,11 @@ pub(crate) fn reserved(pes: usize) -> usize {
 }
 
 fn rings_start(pes: usize) -> usize {
-    ((pes + 1) * NOTES).next_multiple_of(4096)
+    ((pes + 1) * CONTROL).next_multiple_of(4096)
 }
 
-fn note(from: Pe, index: usize) -> usize {
-    (from + 1) * NOTES + 8 * index
+fn control_word(from: Pe, index: usize) -> usize {
+    (from + 1) * CONTROL + 8 * index
 }
 
 fn frame_len(message: usize) -> usize {
@@ -50,19 +50,19 @@ struct Counts {
 }
 
 /// Peers write this memory only inside ROFI's calls, which are made under the lock that guards this too.
-pub(crate) struct Mailbox {
+pub(crate) struct Rings {
     me: Pe,
     arena: Arc<Arena>,
     counts: Vec<[Counts; LANES]>,
-    /// For each lane, the sender whose turn it is.
-    turn: [Pe; LANES],
+    /// For each lane, the sender to look at first.
+    next_sender: [Pe; LANES],
 }
 
-impl Mailbox {
+impl Rings {
     /// `arena` must be at least [`reserved`] bytes long.
     pub(crate) fn new(me: Pe, pes: usize, arena: Arc<Arena>) -> Self {
         assert!(arena.len >= reserved(pes));
-        Self { me, arena, counts: vec![Default::default(); pes], turn: [0; LANES] }
+        Self { me, arena, counts: vec![Default::default(); pes], next_sender: [0; LANES] }
     }
 
     /// Where the frame goes that follows `count` bytes from `pe`. One for `pe` is built [`SPAN`] further on.
@@ -77,9 +77,9 @@ impl Mailbox {
 
     /// Sends `parts`, which are `len` bytes in all and at most [`MAX_MESSAGE`], if there is room.
     pub(crate) fn send(&mut self, wire: &mut Wire, pe: Pe, lane: Lane, parts: &[&[u8]], len: usize) -> Result<bool> {
-        let (freed, size) = (self.word(note(pe, lane as usize)) as usize, frame_len(len));
+        let (freed, size) = (self.word(control_word(pe, lane as usize)) as usize, frame_len(len));
         let counts = &mut self.counts[pe][lane as usize];
-        // A note that has half arrived reads as less than it will.
+        // A control word that has half arrived reads as less than it will.
         counts.freed = counts.freed.max(freed);
         let sent = counts.sent;
         if sent + size > counts.freed.saturating_add(RING) || !wire.has_room(pe)? {
@@ -107,18 +107,19 @@ impl Mailbox {
         (len > MAX_MESSAGE || self.word(at + frame_len(len) - 8) == END_MARK).then_some(len)
     }
 
-    pub(crate) fn has_mail(&self, lane: Lane) -> bool {
+    pub(crate) fn has_message(&self, lane: Lane) -> bool {
         (0..self.counts.len()).any(|pe| self.peek(pe, lane).is_some())
     }
 
     pub(crate) fn receive(&mut self, wire: &mut Wire, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
-        let turn = self.turn[lane as usize];
-        let next = (turn..self.counts.len()).chain(0..turn).find_map(|pe| Some((pe, self.peek(pe, lane)?)));
+        let next_sender = self.next_sender[lane as usize];
+        let next =
+            (next_sender..self.counts.len()).chain(0..next_sender).find_map(|pe| Some((pe, self.peek(pe, lane)?)));
         let Some((pe, len)) = next else { return Ok(None) };
         if len > MAX_MESSAGE {
             return Err(Error::Corrupt(format!("PE {pe} sent a message that claims {len} bytes")));
         }
-        self.turn[lane as usize] = pe + 1;
+        self.next_sender[lane as usize] = pe + 1;
         let at = self.slot(pe, lane, self.counts[pe][lane as usize].read);
         // SAFETY: the frame lies in its ring and slack, and its sender leaves it alone until it is reported as read.
         let frame = unsafe { std::slice::from_raw_parts_mut(self.arena.at(at), frame_len(len)) };
@@ -128,19 +129,20 @@ impl Mailbox {
         counts.read += frame.len();
         if counts.read - counts.reported >= RING / 4 {
             counts.reported = counts.read;
-            // SAFETY: the word is this PE's among the notes.
-            unsafe { wire.note(pe, note(self.me, lane as usize), counts.read as u64) }?;
+            // SAFETY: the word is this PE's among the control words.
+            unsafe { wire.put_control(pe, control_word(self.me, lane as usize), counts.read as u64) }?;
         }
         Ok(Some((pe, message)))
     }
 
     /// Tells every PE that this one has completed its operations, and will start no more.
-    pub(crate) fn say_goodbye(&self, wire: &mut Wire) -> Result<()> {
-        // SAFETY: the word is this PE's among the notes.
-        (0..self.counts.len()).try_for_each(|pe| unsafe { wire.note(pe, note(self.me, LANES), END_MARK) })
+    pub(crate) fn send_fin(&self, wire: &mut Wire) -> Result<()> {
+        // SAFETY: the word is this PE's among the control words.
+        (0..self.counts.len())
+            .try_for_each(|pe| unsafe { wire.put_control(pe, control_word(self.me, LANES), END_MARK) })
     }
 
-    pub(crate) fn has_said_goodbye(&self, pe: Pe) -> bool {
-        self.word(note(pe, LANES)) == END_MARK
+    pub(crate) fn has_sent_fin(&self, pe: Pe) -> bool {
+        self.word(control_word(pe, LANES)) == END_MARK
     }
 }
