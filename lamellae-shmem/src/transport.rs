@@ -48,7 +48,8 @@ impl Shmem {
 
     /// Waits until this PE's count of wake-ups differs from `seen`, for at most `timeout`, and returns the count. It may
     /// return early. The count starts at 0, and grows only while the transport is [armed](CommProgress::arm), which
-    /// this does not do. So a helper thread can forward wake-ups to one that has armed this transport but sleeps in another.
+    /// this does not do. So a helper thread can forward wake-ups to one that has armed this transport but sleeps
+    /// in another.
     pub fn wait_for_wakeup(&self, seen: u32, timeout: Duration) -> u32 {
         let rings = self.node.own_inbox().header().bell.wait_for_wakeup(seen, timeout.min(LIVENESS_PERIOD));
         self.node.check_liveness(self.now());

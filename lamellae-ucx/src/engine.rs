@@ -207,7 +207,7 @@ impl Engine {
 
     fn read_flush_word(&mut self, pe: Pe) -> Result<ucs_status_ptr_t> {
         let ((endpoint, key, address), sink) = (self.peers.flush_word(pe)?, &raw mut *self.requests.sink);
-        // SAFETY: the flush word is a word that lives as long as its PE's worker, and the sink outlives this one.
+        // SAFETY: the flush word lives as long as its PE's worker, and the sink outlives this one.
         Ok(unsafe { self.worker.ucp.ucp_get_nbx(endpoint, sink.cast(), 8, address, key, &self.worker.parameters()) })
     }
 

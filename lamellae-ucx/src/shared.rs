@@ -80,8 +80,8 @@ impl Shared {
         }
     }
 
-    /// Stops every dedicated worker, and fails what is unfinished there. Each call on a closed transport comes here, so that
-    /// none can return while the first is still on its way.
+    /// Stops every dedicated worker, and fails what is unfinished there. Each call on a closed transport comes here, so
+    /// that none can return while the first is still on its way.
     #[cold]
     fn close_dedicated(&self, error: &Error) {
         let is_orderly = self.main.lock().is_orderly();

@@ -94,7 +94,8 @@ impl<E: Engine> EngineLock<E> {
     /// Runs `work` under the lock unless the engine is closed, and closes it if that returns a [fatal](Engine::is_fatal)
     /// error. Then it releases the lock and delivers the engine's report.
     ///
-    /// `notify` runs just before that delivery if sleepers are to be woken, and with the error whenever the engine is closed.
+    /// `notify` runs just before that delivery if sleepers are to be woken. It also runs, with the error, in every call
+    /// that closes the engine or finds it closed.
     #[inline]
     pub fn with<T>(&self, work: impl FnOnce(&mut E) -> Result<T>, notify: impl FnOnce(Option<&Error>)) -> Result<T> {
         let mut engine = self.engine.lock();

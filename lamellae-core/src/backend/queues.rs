@@ -123,7 +123,8 @@ impl MessageQueues {
         !self.due.is_empty()
     }
 
-    /// A frame of credit that must be sent now, and its destination. What cannot be sent has to be [deferred](Self::defer_credit).
+    /// A frame of credit that must be sent now, and its destination. If it cannot be sent yet,
+    /// [defer it](Self::defer_credit).
     pub fn take_credit(&mut self) -> Option<(Pe, Frame)> {
         std::iter::from_fn(|| self.due.pop()).find_map(|(pe, lane)| {
             let credit = self.accounts[pe][lane as usize].owed;
