@@ -52,9 +52,10 @@ fn fallback_warning(infos: &[PeerInfo], me: Pe, ports: &[rdma::Port]) -> Option<
 }
 
 impl Ucx {
-    /// Joins the job. Collective: if it fails on one PE it fails on all, where the others get [`Error::PeerFailed`] with
-    /// the cause. Each PE connects to itself and to the next, which checks that UCX has a way there. It connects to
-    /// another on first use, or when it attaches a segment that it may be able to map.
+    /// Joins the job. Collective: if it fails on one PE it fails on all, where the others get
+    /// [`PeerFailed`](lamellae_core::Error::PeerFailed) with the cause. Each PE connects to itself and to the next, which
+    /// checks that UCX has a way there. It connects to another on first use, or when it attaches a segment that it may be
+    /// able to map.
     pub fn open(bootstrap: &dyn Bootstrap, options: &Options) -> Result<Self> {
         let (me, pes, hosts) = (bootstrap.rank(), bootstrap.size(), Hosts::discover(bootstrap)?);
         let devices = options.given("NET_DEVICES").unwrap_or_default();
