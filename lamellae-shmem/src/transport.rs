@@ -13,9 +13,9 @@ use lamellae_core::{
 };
 use parking_lot::Mutex;
 
-use crate::board::Board;
+use crate::collectives::Group;
 use crate::context::ShmemContext;
-use crate::node::{Node, ROLL_CALL};
+use crate::node::{LIVENESS_PERIOD, Node};
 
 /// One PE's shared-memory transport. Dropping it without a shutdown counts, for its peers, as a failure.
 pub struct Shmem {
@@ -31,12 +31,11 @@ pub struct Shmem {
 impl Shmem {
     pub(crate) fn new(name: &'static str, node: Node) -> Self {
         let mut caps = Caps::new(node.layout.max_message);
-        caps.atomics_match_cpu = true;
+        (caps.atomics_match_cpu, caps.shared_memory) = (true, true);
         for &ty in AtomicType::ALL {
             AtomicOp::ALL.iter().for_each(|&op| caps.allow_atomic(ty, op));
         }
-        caps.allow_collective(Collective::Barrier);
-        caps.allow_collective(Collective::AllReduce);
+        Collective::ALL.iter().for_each(|&collective| caps.allow_collective(collective));
         Self {
             name,
             caps,
@@ -47,13 +46,13 @@ impl Shmem {
         }
     }
 
-    /// Waits, for at most `timeout`, until this PE has been woken a number of times other than `seen`, and returns that
-    /// number. It does not arm. With it, a thread can pass wake-ups on to one that has armed this transport but sleeps
+    /// Waits until this PE's count of wake-ups differs from `seen`, for at most `timeout`, and returns the count. It may
+    /// return early. The count starts at 0, and grows only while the transport is [armed](CommProgress::arm), which
+    /// this does not do. So a helper thread can forward wake-ups to one that has armed this transport but sleeps
     /// in another.
-    #[doc(hidden)]
-    pub fn overhear(&self, seen: u32, timeout: Duration) -> u32 {
-        let rings = self.node.own_inbox().header().bell.overhear(seen, timeout.min(ROLL_CALL));
-        self.node.call_roll(self.now());
+    pub fn wait_for_wakeup(&self, seen: u32, timeout: Duration) -> u32 {
+        let rings = self.node.own_inbox().header().bell.wait_for_wakeup(seen, timeout.min(LIVENESS_PERIOD));
+        self.node.check_liveness(self.now());
         rings
     }
 }
@@ -131,7 +130,7 @@ impl CommProgress for Shmem {
         let polls = self.polls.load(Relaxed).wrapping_add(1);
         self.polls.store(polls, Relaxed);
         if polls.is_multiple_of(1024) {
-            self.node.call_roll(self.now());
+            self.node.check_liveness(self.now());
         }
         self.node.check().map(|()| false)
     }
@@ -144,8 +143,8 @@ impl CommProgress for Shmem {
     }
 
     fn sleep(&self, ticket: Ticket, timeout: Duration) {
-        self.node.call_roll(self.now());
-        self.node.own_inbox().header().bell.sleep(ticket.0 as u32, timeout.min(ROLL_CALL));
+        self.node.check_liveness(self.now());
+        self.node.own_inbox().header().bell.sleep(ticket.0 as u32, timeout.min(LIVENESS_PERIOD));
     }
 
     fn wake(&self) {
@@ -167,7 +166,7 @@ impl CommProgress for Shmem {
         let Some(rank) = members.iter().position(|&pe| pe == self.node.me).filter(|_| all_here) else {
             return Ok(None);
         };
-        Ok(Some(Box::new(Board::new(self.node.clone(), members, rank)?)))
+        Ok(Some(Box::new(Group::new(self.node.clone(), members, rank)?)))
     }
 }
 
@@ -184,7 +183,7 @@ impl CommShutdown for Shmem {
 
     fn force_shutdown(&self) {
         if !self.node.closed.swap(true, SeqCst) {
-            // If another PE failed first, this may overtake the news of that, so it carries the same news.
+            // If another PE failed first, this announcement may overtake that one, so it names the same PE.
             let first = self.node.own_inbox().header().failed.load(SeqCst).checked_sub(1);
             self.node.announce_failure(first.unwrap_or(self.node.me));
         }

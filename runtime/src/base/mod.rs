@@ -133,7 +133,7 @@ impl Base {
     /// Whether `pe` is reached over a network, and not through shared memory.
     pub(crate) fn is_far(&self, pe: Pe) -> bool {
         let hosts = self.transport.hosts();
-        let shares_memory = self.transport.collective_avail(lamellae_core::Collective::AllReduce);
+        let shares_memory = self.transport.caps().shared_memory;
         pe != self.me && !self.all_mapped() && !(shares_memory && hosts.host_of(pe) == hosts.host_of(self.me))
     }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use lamellae_core::{Ranges, Transport};
+use lamellae_core::Transport;
+use lamellae_core::backend::Ranges;
 use parking_lot::Mutex;
 
 use super::{HeapReport, PAGE, Pool, PoolReport, Shape};

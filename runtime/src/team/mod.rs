@@ -5,6 +5,7 @@ mod call;
 mod collectives;
 mod data;
 mod meet;
+mod native;
 mod ops;
 pub(crate) mod pairwise;
 mod quick;

@@ -16,7 +16,6 @@ use super::Launcher;
 use crate::{Bootstrap, Error, Pe, Result};
 
 /// A launcher's job, with all-gathers that do not go through the launcher. Dropping it fails the other PEs' exchanges.
-#[doc(hidden)]
 pub struct Tree<'l> {
     launcher: &'l dyn Launcher,
     /// The links, or what broke them.
@@ -35,7 +34,7 @@ fn subtrees(ranks: &Range<Pe>) -> impl Iterator<Item = Range<Pe>> + use<> {
 }
 
 /// The parent and the children of `me`.
-fn family(me: Pe, pes: usize) -> (Option<Pe>, Vec<Pe>) {
+fn relatives(me: Pe, pes: usize) -> (Option<Pe>, Vec<Pe>) {
     let (mut parent, mut ranks) = (None, 0..pes);
     while let Some(subtree) = subtrees(&ranks).find(|subtree| subtree.contains(&me)) {
         (parent, ranks) = (Some(ranks.start), subtree);
