@@ -153,6 +153,9 @@ fn connect(pe: Pe, contact: &[u8]) -> Result<TcpStream> {
     TcpStream::connect_timeout(&address, CONNECTING)
         .and_then(|mut stream| stream.write_all(&secret.to_le_bytes()).map(|()| stream))
         .map_err(|error| {
+            if error.raw_os_error() == Some(libc::EMFILE) {
+                return Error::os("connecting to a neighbour", error);
+            }
             let cause = format!("no TCP connection to {address} ({error}); allow those, or name another interface");
             Error::PeerFailed { pe, cause }
         })

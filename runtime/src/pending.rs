@@ -3,7 +3,7 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::panic::Location;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -148,15 +148,16 @@ impl<T> Pending<T> {
     where
         T: Send + 'static,
     {
-        Self::spawn_as(rt, kind, Filler::Operation, future)
+        Self::spawn_as(rt, kind, Filler::Operation, catching_task(rt.me, Box::pin(future)))
     }
 
+    /// `future` must catch its own panics.
     #[track_caller]
     pub(crate) fn spawn_as(
         rt: &Runtime,
         kind: TaskKind,
         filler: Filler,
-        future: impl Future<Output = Result<T>> + Send + 'static,
+        future: impl Future<Output = Result<T>> + Unpin + Send + 'static,
     ) -> Self
     where
         T: Send + 'static,
@@ -165,19 +166,19 @@ impl<T> Pending<T> {
             return Self::finished(rt, Err(error));
         }
         let slot = Slot::new(rt, filler);
-        let (shared, mut stopwatch) = (slot.clone(), Stopwatch::new(Location::caller()));
-        rt.tasks.spawn(kind, async move {
-            let mut future = pin!(catching_task(shared.rt.me, future));
-            let mut thread = None;
-            let outcome = poll_fn(|cx| match filler {
-                Filler::Operation => stopwatch.poll(&shared.rt, cx, |cx| future.as_mut().poll(cx)),
+        let (shared, mut stopwatch, mut thread, mut future) =
+            (slot.clone(), Stopwatch::new(Location::caller()), None, future);
+        let task = poll_fn(move |cx| {
+            let outcome = match shared.filler {
+                Filler::Operation => stopwatch.poll(&shared.rt, cx, |cx| Pin::new(&mut future).poll(cx)),
                 _ => {
                     shared.rt.messaging.follow_task(&mut thread);
-                    future.as_mut().poll(cx)
+                    Pin::new(&mut future).poll(cx)
                 }
-            });
-            shared.fill(outcome.await.map_err(|error| shared.rt.explain(error)));
+            };
+            outcome.map(|outcome| shared.fill(outcome.map_err(|error| shared.rt.explain(error))))
         });
+        rt.tasks.spawn(kind, task);
         Self::slot(slot)
     }
 
@@ -187,7 +188,7 @@ impl<T> Pending<T> {
     where
         T: Send + 'static,
     {
-        let mut future = Box::pin(catching_task(rt.me, future));
+        let mut future = catching_task(rt.me, Box::pin(future));
         // The future sends as a handler does, without waiting, so this is what holds back a flood of them.
         let _admission =
             match rt.messaging.ensure_room(rt, None).map_err(Error::from).and_then(|()| rt.messaging.admit()) {
@@ -195,9 +196,9 @@ impl<T> Pending<T> {
                 Err(error) => return Self::finished(rt, Err(error)),
             };
         let _inside = Inside::new(Place::Handler);
-        match future.as_mut().poll(&mut Context::from_waker(&rt.waker)) {
+        match Pin::new(&mut future).poll(&mut Context::from_waker(&rt.waker)) {
             Poll::Ready(result) => Self::finished(rt, result),
-            Poll::Pending => Self::spawn(rt, TaskKind::Work, future),
+            Poll::Pending => Self::spawn_as(rt, TaskKind::Work, Filler::Operation, future),
         }
     }
 

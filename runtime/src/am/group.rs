@@ -134,9 +134,9 @@ impl TaskGroup {
         let (rt, tally) = (self.rt(), self.tally().clone());
         let _admission = rt.messaging.admit()?;
         tally.unfinished.fetch_add(1, Relaxed);
-        rt.tasks.spawn(TaskKind::Work, async move {
-            tally.finish(catching_task(tally.team.rt.me, tally.run(future)).await);
-        });
+        let future = Box::pin(future);
+        let member = async move { tally.finish(catching_task(tally.team.rt.me, pin!(tally.run(future))).await) };
+        rt.tasks.spawn(TaskKind::Work, Box::pin(member));
         Ok(())
     }
 

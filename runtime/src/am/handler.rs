@@ -4,7 +4,7 @@ use std::any::type_name;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -145,10 +145,10 @@ fn suspend<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     if may_start && !needs_worker {
         rt.messaging.follow_task(&mut handler.thread);
     }
-    let (task, ticket) = (handler.finish::<A>(caller, needs_worker), caller.map(|caller| caller.ticket));
+    let (task, ticket) = (Box::pin(handler.finish::<A>(caller, needs_worker)), caller.map(|caller| caller.ticket));
     match may_start {
         true => rt.tasks.spawn(TaskKind::Work, task),
-        false => rt.messaging.defer(Deferred { ticket, is_serial: A::IS_SERIAL, needs_worker, task: Box::pin(task) }),
+        false => rt.messaging.defer(Deferred { ticket, is_serial: A::IS_SERIAL, needs_worker, task }),
     }
     Ok(())
 }
@@ -182,7 +182,7 @@ impl<F: Future> Suspended<F> {
             answer::<A>(rt, caller, Ok(output))
         };
         let answered =
-            catching(handled).await.unwrap_or_else(|panic| answer::<A>(rt, caller, Err(Fault::Panicked(panic))));
+            catching(pin!(handled)).await.unwrap_or_else(|panic| answer::<A>(rt, caller, Err(Fault::Panicked(panic))));
         rt.messaging.release(self.bytes);
         if let Err(error) = answered {
             rt.fail(error.into());

@@ -27,7 +27,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 pub(crate) use backoff::WaitPolicy;
-pub(crate) use claim::{Claim, Claimed};
+pub(crate) use claim::{BiasedClaim, Claim, Claimed};
 pub(crate) use engine::{Engine, RAN_HANDLERS};
 use lamellae_core::{Pe, Transport};
 pub(crate) use per_thread::{Cache, Cached, PerThread, forget_thread_caches, per_thread};
@@ -95,6 +95,7 @@ pub(crate) struct Base {
 impl Base {
     pub(crate) fn new(transport: Arc<dyn Transport>, settings: Settings, on_fault: Option<OnFault>) -> Result<Self> {
         let (me, pes, caps) = (transport.my_pe(), transport.num_pes(), transport.caps());
+        claim::enable_bias();
         let engine = Arc::new(Engine::new(transport.clone()));
         Ok(Self {
             me,

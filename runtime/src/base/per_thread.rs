@@ -91,10 +91,17 @@ impl<T: Cached> PerThread<T> {
     /// The calling thread's value. If none is free, `make` gets the index of a new one.
     #[inline(always)]
     pub(crate) fn get(&self, base: &Base, make: impl Fn(usize) -> Result<T>) -> Result<&T> {
+        // SAFETY: it is a `T` that `self` keeps for its whole life.
+        self.own().map_or_else(|| Ok(unsafe { &*self.find(base, make)?.cast() }), Ok)
+    }
+
+    /// The value that the calling thread last got, if it has that to itself: no other thread gets it from this call until
+    /// this one has exited.
+    #[inline(always)]
+    pub(crate) fn own(&self) -> Option<&T> {
         let (id, value) = T::with_cache(Cell::get);
-        let value = if id == self.id { value } else { self.find(base, make)? };
         // SAFETY: no other `PerThread` ever has this id, so the value is a `T` that `self` keeps for its whole life.
-        Ok(unsafe { &*value.cast() })
+        (id == self.id).then(|| unsafe { &*value.cast() })
     }
 
     #[cold]

@@ -2,12 +2,13 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 
 use async_task::Runnable;
 use crossbeam_queue::SegQueue;
@@ -46,23 +47,25 @@ impl Tasks {
     }
 
     /// Runs `future`, which must not panic, to its end.
-    pub(crate) fn spawn(self: &Arc<Self>, kind: TaskKind, future: impl Future<Output = ()> + Send + 'static) {
-        let work = kind == TaskKind::Work;
+    pub(crate) fn spawn(self: &Arc<Self>, kind: TaskKind, future: impl Future<Output = ()> + Unpin + Send + 'static) {
         self.live[kind as usize].fetch_add(1, SeqCst);
-        if work {
+        if kind == TaskKind::Work {
             self.engine.begin_work();
         }
-        let (tasks, queue) = (self.clone(), self.clone());
-        let counted = async move {
-            future.await;
-            if work {
+        let (tasks, queue, mut future) = (self.clone(), self.clone(), Some(future));
+        let counted = poll_fn(move |cx| {
+            ready!(future.as_mut().map_or(Poll::Pending, |future| Pin::new(future).poll(cx)));
+            // What it drops may be work too.
+            future = None;
+            if kind == TaskKind::Work {
                 tasks.engine.finish_work();
             }
             if tasks.live[kind as usize].fetch_sub(1, SeqCst) == 1 {
                 tasks.all_done.signal();
             }
             tasks.engine.notify();
-        };
+            Poll::Ready(())
+        });
         let (runnable, task) = async_task::spawn(counted, move |runnable| {
             queue.ready.push(runnable);
             queue.engine.notify();
@@ -146,25 +149,26 @@ impl Tasks {
     }
 }
 
-/// Awaits `future`, and turns a panic in it into the panic's message.
-pub(crate) async fn catching<T>(future: impl Future<Output = T>) -> Result<T, String> {
-    let mut future = pin!(Some(future));
-    std::future::poll_fn(|cx| {
+/// Awaits `future`, and turns a panic in it into the panic's message. An `async fn` would hold several copies of it.
+pub(crate) fn catching<F: Future + Unpin>(future: F) -> impl Future<Output = Result<F::Output, String>> + Unpin {
+    let mut future = Some(future);
+    poll_fn(move |cx| {
         let step = || {
-            let output = future.as_mut().as_pin_mut().map_or(Poll::Pending, |future| future.poll(cx));
-            output.map(|output| {
-                future.set(None);
-                Ok(output)
-            })
+            let output = future.as_mut().map_or(Poll::Pending, |future| Pin::new(future).poll(cx));
+            future.take_if(|_| output.is_ready());
+            output.map(Ok)
         };
         catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Poll::Ready(Err(take_message(panic))))
     })
-    .await
 }
 
 /// Awaits a task of `pe`, and turns a panic in it into an error.
-pub(crate) async fn catching_task<T>(pe: Pe, task: impl Future<Output = Result<T>>) -> Result<T> {
-    catching(task).await.unwrap_or_else(|message| Err(Error::Panicked { pe, what: "a task".into(), message }))
+pub(crate) fn catching_task<T>(
+    pe: Pe,
+    task: impl Future<Output = Result<T>> + Unpin,
+) -> impl Future<Output = Result<T>> + Unpin {
+    let (mut task, panicked) = (catching(task), move |message| Error::Panicked { pe, what: "a task".into(), message });
+    poll_fn(move |cx| Pin::new(&mut task).poll(cx).map(|outcome| outcome.map_err(panicked).flatten()))
 }
 
 thread_local! {

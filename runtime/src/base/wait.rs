@@ -73,7 +73,8 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     #[inline]
     fn progress(&self, mode: Mode) -> ThinResult<bool> {
         let worked = self.pass(mode)?;
-        if !worked && mode == Mode::Handlers {
+        // Behind a long backlog, a frame that is shipped early arrives no sooner.
+        if !worked && mode == Mode::Handlers && self.sends.backlog() < 1 << 20 {
             self.flush()?;
         }
         Ok(worked)
@@ -297,7 +298,8 @@ impl<P: Progress> SlowPath<'_, P> {
         if !std::mem::replace(&mut self.has_slept, true) {
             rt.engine.blocked_calls.fetch_add(self.call.is_some().into(), Relaxed);
         }
-        let mut _counted = None;
+        // A failure has ended the job, which the next pass finds.
+        let (_, mut _counted) = ((self.mode == Mode::Handlers).then(|| rt.flush()), None);
         sleep(rt, self.mode, || {
             MUST_POLL.set(false);
             poll().is_pending().then(|| {

@@ -77,7 +77,13 @@ impl WaitQueue {
     }
 
     fn index(waiters: &VecDeque<(u64, Option<Waker>)>, ticket: u64) -> usize {
-        waiters.partition_point(|(other, _)| (other.wrapping_sub(ticket) as i64) < 0)
+        let is_earlier = |(other, _): &(u64, _)| (other.wrapping_sub(ticket) as i64) < 0;
+        // Nearly every search ends at the front or the back.
+        match (waiters.front().is_some_and(is_earlier), waiters.iter().rev().take(2).position(is_earlier)) {
+            (false, _) => 0,
+            (_, Some(later)) => waiters.len() - later,
+            _ => waiters.partition_point(is_earlier),
+        }
     }
 }
 

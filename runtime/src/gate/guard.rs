@@ -56,7 +56,7 @@ impl Hold {
 
     async fn acquire(gate: Handle<Gate>, scope: Scope, access: Access) -> Result<Self> {
         let global = match scope {
-            Scope::Global => Some(gate.global.request(access)?.await?),
+            Scope::Global => Some(Box::pin(gate.global.request(access)?).await?),
             Scope::Local => {
                 std::mem::forget(gate.pass(access).await?);
                 None

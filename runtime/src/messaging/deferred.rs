@@ -145,7 +145,9 @@ impl Messaging {
             }
         };
         let _inside = Inside::new(Place::Handler);
-        let burst = || reactor::for_handlers(|| std::iter::from_fn(next).take(BURST).map(start).count());
+        // Handlers that have started come first, because they free memory.
+        let count = BURST.saturating_sub(self.base.tasks.ready()).max(1);
+        let burst = || reactor::for_handlers(|| std::iter::from_fn(next).take(count).map(start).count());
         let started = self.inbox.running(|| self.base.guard("a task", burst))?;
         (0..started).for_each(|_| self.base.engine.finish_work());
         Ok(started > 0)

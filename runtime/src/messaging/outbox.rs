@@ -9,7 +9,7 @@ use lamellae_core::Pe;
 use super::Messaging;
 use super::frame::Frame;
 use super::wire::{Header, NO_RUN, REPLY, STAGED};
-use crate::base::{Claim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
+use crate::base::{BiasedClaim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
 use crate::error::ThinResult;
 use crate::observe::Flow;
 use crate::rendezvous::Account;
@@ -18,7 +18,7 @@ use crate::{Error, Result, Wire};
 pub(super) struct ThreadOutbox {
     /// Its place among all threads'.
     index: usize,
-    outbox: Claim<Outbox>,
+    outbox: BiasedClaim<Outbox>,
     /// Whether the outbox may hold something. Written under its claim.
     unsent: AtomicBool,
 }
@@ -43,7 +43,7 @@ impl Outbox {
 impl Messaging {
     #[inline(always)]
     fn thread(&self) -> Result<&ThreadOutbox> {
-        let new = |index| Ok(ThreadOutbox { index, outbox: Claim::new(Outbox::new(self)), unsent: false.into() });
+        let new = |index| Ok(ThreadOutbox { index, outbox: BiasedClaim::new(Outbox::new(self)), unsent: false.into() });
         self.outboxes.get(&self.base, new)
     }
 
@@ -57,10 +57,11 @@ impl Messaging {
         prefix: Option<(u64, u32)>,
         value: &T,
     ) -> ThinResult<()> {
-        let thread = self.thread()?;
-        let mut outbox = match thread.outbox.try_claim().filter(|outbox| outbox.frames[pe].tag == tag) {
+        // SAFETY: a thread has one outbox, and no other thread has that.
+        let own = self.outboxes.own().and_then(|thread| unsafe { thread.outbox.try_claim_as_owner() });
+        let mut outbox = match own.filter(|outbox| outbox.frames[pe].tag == tag) {
             Some(outbox) => outbox,
-            None => self.open_run_apart(rt, thread, pe, tag)?,
+            None => self.open_run_apart(rt, pe, tag)?,
         };
         let Outbox { frames, batch, .. } = &mut *outbox;
         let frame = &mut frames[pe];
@@ -106,19 +107,17 @@ impl Messaging {
         if is_encoding() {
             Err(Error::WouldDeadlock { call, place: IN_ENCODER }.into())
         } else {
-            Ok(thread.outbox.claim())
+            let is_own = self.outboxes.own().is_some_and(|own| std::ptr::eq(own, thread));
+            // SAFETY: a thread has one outbox, and no other thread has that.
+            let own = is_own.then(|| unsafe { thread.outbox.try_claim_as_owner() });
+            Ok(own.flatten().unwrap_or_else(|| thread.outbox.claim()))
         }
     }
 
     /// Keeps the code out of a loop of sends.
     #[inline(never)]
-    fn open_run_apart<'t>(
-        &self,
-        rt: &impl Progress,
-        thread: &'t ThreadOutbox,
-        pe: Pe,
-        tag: u32,
-    ) -> ThinResult<Claimed<'t, Outbox>> {
+    fn open_run_apart(&self, rt: &impl Progress, pe: Pe, tag: u32) -> ThinResult<Claimed<'_, Outbox>> {
+        let thread = self.thread()?;
         if tag == REPLY {
             return self.open_run(thread, pe, tag);
         }
@@ -154,6 +153,8 @@ impl Messaging {
     fn ship_full(&self, rt: &impl Progress, mut outbox: Claimed<'_, Outbox>, pe: Pe) -> ThinResult<()> {
         self.ship(&mut outbox.frames[pe], pe)?;
         drop(outbox);
+        // SAFETY: as in `emit`. A thread that fills frames is likely to go on sending.
+        self.outboxes.own().inspect(|thread| unsafe { thread.outbox.bias() });
         if may_wait() {
             rt.poll_in_passing()?;
         }

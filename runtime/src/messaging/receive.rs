@@ -13,16 +13,12 @@ use crate::Error;
 use crate::base::{Inside, LONG_SLEEP, Place, TICK, reactor};
 use crate::error::ThinResult;
 use crate::lifetimes::Imports;
-use crate::rendezvous::{Account, Arrival};
+use crate::rendezvous::Arrival;
 
 /// A PE with this many tasks that are ready to run is [`Intake::Busy`].
 const READY_TASKS: usize = 1024;
 
-/// A PE is [`Intake::Congested`] when its backlog, or what its handlers have staged, passes these.
-const BACKLOG_BYTES: usize = 1 << 20;
-const STAGED_BYTES: usize = 8 << 20;
-
-/// It takes new frames as a congested one does while those that wait for earlier ones cost more than this.
+/// A PE takes new frames as a congested one does while those that wait for earlier ones cost more than this.
 const HELD_BYTES: usize = 32 << 20;
 
 /// How readily a PE takes frames. One that is left in the transport holds its sender back.
@@ -30,7 +26,7 @@ const HELD_BYTES: usize = 32 << 20;
 enum Intake {
     /// It takes every frame.
     Open,
-    /// Its handlers send faster than peers read. It takes one frame for each message that leaves its send queue. It also
+    /// Its handlers have queued an eighth of the backlog limit, although it has paused its senders. It takes one frame for each message that leaves its send queue. It also
     /// takes one every [`TICK`], so that PEs that are congested with each other's messages cannot deadlock.
     Congested,
     /// It has tasks to run first. It takes a frame only every [`LONG_SLEEP`], in case they spin until a message comes.
@@ -64,12 +60,9 @@ fn inspect(mut frame: &[u8]) -> ThinResult<&[u8]> {
 impl Messaging {
     #[inline]
     fn intake(&self) -> Intake {
-        let share = self.base.settings.backlog_limit / 8;
-        let is_congested = self.base.sends.backlog() > share.min(BACKLOG_BYTES)
-            || self.rendezvous.unread(Account::Unwaited) > share.min(STAGED_BYTES);
         match () {
             () if self.base.tasks.ready() >= READY_TASKS => Intake::Busy,
-            () if is_congested => Intake::Congested,
+            () if self.queued() > self.base.settings.backlog_limit / 8 => Intake::Congested,
             () => Intake::Open,
         }
     }

@@ -1,4 +1,4 @@
-//! Flow control for handlers that have suspended, or have yet to start.
+//! Flow control at the receiver, for handlers that have suspended or have yet to start, and for what handlers have sent.
 //!
 //! Their PE cannot stop reading, because they may be waiting for a later message. So once they hold more memory than a
 //! *window*, it tells its senders to pause, and goes on reading. A pause stops the sends of a program's threads. Replies
@@ -20,6 +20,7 @@ use super::Messaging;
 use crate::base::{Base, unknown_kind};
 use crate::codec::take;
 use crate::error::ThinResult;
+use crate::rendezvous::Account;
 use crate::{Error, Result};
 
 /// Each of these carries a serial number, because control messages may overtake each other.
@@ -70,11 +71,6 @@ impl Suspended {
     }
 
     #[inline]
-    fn load(&self) -> usize {
-        self.held.load(Relaxed) + self.relayed.load(Relaxed)
-    }
-
-    #[inline]
     pub(super) fn has_paused_any(&self) -> bool {
         self.has_paused_any.load(Relaxed)
     }
@@ -115,6 +111,13 @@ impl Suspended {
 }
 
 impl Messaging {
+    /// What counts against the window. Unsent messages weigh more, because a sender that is paused for them soon goes on.
+    #[inline]
+    fn load(&self) -> usize {
+        let unsent = 16 * self.base.sends.backlog() + 4 * self.rendezvous.unread(Account::Unwaited);
+        self.suspended.held.load(Relaxed) + self.suspended.relayed.load(Relaxed) + unsent
+    }
+
     /// Counts a handler whose future and message take `bytes`, until it is [released](Self::release). Handlers' own sends
     /// are never paused, so they can overrun the limit, which is an error.
     pub(crate) fn charge(&self, bytes: usize) -> Result<()> {
@@ -133,7 +136,7 @@ impl Messaging {
     /// For a frame of `sender` that has been handled.
     #[inline]
     pub(super) fn pause_if_full(&self, sender: Pe) -> ThinResult<()> {
-        if self.suspended.load() > self.suspended.window.load(Relaxed) { self.pause(sender) } else { Ok(()) }
+        if self.load() > self.suspended.window.load(Relaxed) { self.pause(sender) } else { Ok(()) }
     }
 
     #[cold]
@@ -153,8 +156,7 @@ impl Messaging {
     #[cold]
     pub(super) fn resume_senders_if_due(&self) -> Result<()> {
         let Suspended { first_window, window, limit, .. } = &self.suspended;
-        let (paused, load, now) =
-            (&mut *self.suspended.paused.lock(), self.suspended.load(), self.base.transport.now());
+        let (paused, load, now) = (&mut *self.suspended.paused.lock(), self.load(), self.base.transport.now());
         if load < paused.lowest.0 {
             paused.lowest = (load, now);
         }

@@ -10,7 +10,7 @@ use lamellae_core::{Collective, Collectives, Verdict};
 use super::typed::{bytes, bytes_mut};
 use super::{Element, Members, Turn};
 use crate::Result;
-use crate::progress::Cue;
+use crate::base::Wakeup;
 
 impl Turn<'_> {
     /// `group` is one of the team's levels.
@@ -49,6 +49,6 @@ impl Turn<'_> {
             Some(Poll::Pending) => self.check_leavers().map(|()| None),
             verdict => Ok(Some(verdict == Some(Poll::Ready(Verdict::Done)))),
         };
-        self.rt.until(Cue::Event, move || self.waiting_for(&missing()), step).await
+        self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step).await
     }
 }

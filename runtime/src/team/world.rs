@@ -9,7 +9,7 @@ use std::task::Poll;
 use lamellae_core::Collective;
 
 use super::spawn_collective;
-use crate::base::{Base, Progress, TaskKind, check_may_wait};
+use crate::base::{Base, Progress, TaskKind, catching_task, check_may_wait};
 use crate::context::{fence, quiet_async};
 use crate::pending::Filler;
 use crate::runtime::Runtime;
@@ -167,7 +167,12 @@ impl World {
     #[track_caller]
     pub fn spawn<F: Future<Output: Send> + Send + 'static>(&self, future: F) -> Pending<F::Output> {
         match self.rt.messaging.admit() {
-            Ok(_admission) => Pending::spawn_as(&self.rt, TaskKind::Work, Filler::Task, async { Ok(future.await) }),
+            Ok(_admission) => Pending::spawn_as(
+                &self.rt,
+                TaskKind::Work,
+                Filler::Task,
+                catching_task(self.rt.me, Box::pin(async { Ok(future.await) })),
+            ),
             Err(error) => Pending::finished(&self.rt, Err(error)),
         }
     }
