@@ -1,28 +1,32 @@
 //! How long an idle waiter stays awake: it spins, then yields, then sleeps.
 //!
 //! Beside a busy process, a yield gives the core away for a whole time slice, while a sleeper gets it back as soon as it is
-//! woken. So after a slow yield, the process's waiters spin only briefly, and then sleep.
+//! woken. So after a slow yield the host counts as busy for a while, and waiters sleep instead.
 
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// Yielding ends after this long if every PE has a core, because then only other programs can be taking the turns.
+use parking_lot::Mutex;
+
+/// If every PE has a core, a waiter spins for this long, and yields until this long.
+const SPINNING: Duration = Duration::from_micros(50);
 const YIELDING: Duration = Duration::from_millis(1);
+
+/// Otherwise it yields this often.
+const YIELDS: u32 = 40;
 
 /// A yield that takes longer than this shows that the host is busy.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 
-/// How many times the length of that yield goes by before the next is tried, and the most that this may be.
-const BUSY_FACTOR: u32 = 50;
-const LONGEST_BUSY: Duration = Duration::from_millis(500);
+/// The longest that it then counts as busy.
+const LONGEST_BUSY: Duration = Duration::from_secs(1);
 
-/// How long a waiter spins on a busy host.
-const BUSY_SPINNING: Duration = Duration::from_micros(30);
+static IS_BUSY: AtomicBool = AtomicBool::new(false);
 
-/// When the host stops counting as busy, in nanoseconds by [`now`]; or zero.
-static BUSY_UNTIL: AtomicU64 = AtomicU64::new(0);
+/// When the latest busy period ends, by [`now`], and how long it is.
+static BUSY_PERIOD: Mutex<(Duration, Duration)> = Mutex::new((Duration::ZERO, Duration::ZERO));
 
 fn now() -> Duration {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -51,28 +55,34 @@ impl WaitPolicy {
 /// Counts idle rounds. Staying awake outlasts a sleeper's wake-up, so that two PEs in step do not take turns to sleep.
 pub(super) struct Backoff {
     policy: WaitPolicy,
+    /// Whether a round makes no system call, so that spinning is worth its time on a busy host too.
+    is_cheap: bool,
     idle: u32,
     /// When it first looked at the clock, since the last work.
     since: Option<Duration>,
+    has_spun_out: bool,
 }
 
 impl Backoff {
-    const SPINS: u32 = 4000;
-
     #[inline]
-    pub(super) fn new(policy: WaitPolicy) -> Self {
-        Self { policy, idle: 0, since: None }
+    pub(super) fn new(policy: WaitPolicy, is_cheap: bool) -> Self {
+        Self { policy, is_cheap, idle: 0, since: None, has_spun_out: false }
     }
 
     #[inline]
     pub(super) fn reset(&mut self) {
-        (self.idle, self.since) = (0, None);
+        (self.idle, self.since, self.has_spun_out) = (0, None, false);
+    }
+
+    #[inline]
+    fn is_spinning(&self) -> bool {
+        self.policy == WaitPolicy::Spin && !self.has_spun_out && (self.is_cheap || !IS_BUSY.load(Relaxed))
     }
 
     /// Whether to look for messages again at once, and leave everything else for a later round.
     #[inline]
     pub(super) fn spin(&mut self) -> bool {
-        let spins = self.policy == WaitPolicy::Spin && self.idle % 16 != 15;
+        let spins = self.is_spinning() && self.idle % 16 != 15;
         self.idle += u32::from(spins);
         spins
     }
@@ -81,39 +91,40 @@ impl Backoff {
     #[inline]
     pub(super) fn stay_awake(&mut self) -> bool {
         self.idle = self.idle.saturating_add(1);
-        self.policy == WaitPolicy::Spin && self.idle <= Self::SPINS && BUSY_UNTIL.load(Relaxed) == 0
-            || self.slow_round()
+        self.is_spinning() && !self.idle.is_multiple_of(64) || self.policy != WaitPolicy::Sleep && self.slow_round()
     }
 
     #[cold]
     fn slow_round(&mut self) -> bool {
-        if self.policy == WaitPolicy::Sleep {
+        let now = now();
+        let waited = now - *self.since.get_or_insert(now);
+        self.has_spun_out = waited >= SPINNING;
+        let may_yield = if self.policy == WaitPolicy::Spin { waited < YIELDING } else { self.idle <= YIELDS };
+        self.is_spinning() || may_yield && try_yield(now)
+    }
+}
+
+/// Yields, unless the host is busy.
+pub(super) fn give_way() {
+    try_yield(now());
+}
+
+fn try_yield(before: Duration) -> bool {
+    if IS_BUSY.load(Relaxed) {
+        if before < BUSY_PERIOD.lock().0 {
             return false;
         }
-        let (now, busy_until) = (now(), BUSY_UNTIL.load(Relaxed));
-        let waited = now - *self.since.get_or_insert(now);
-        if (now.as_nanos() as u64) < busy_until {
-            return self.policy == WaitPolicy::Spin && waited < BUSY_SPINNING;
-        }
-        if busy_until != 0 {
-            BUSY_UNTIL.store(0, Relaxed);
-        }
-        let stays = if self.policy == WaitPolicy::Spin { waited < YIELDING } else { self.idle <= 40 };
-        if stays {
-            Self::give_way();
-        }
-        stays
+        IS_BUSY.store(false, Relaxed);
     }
-
-    /// Yields, unless the host is busy.
-    pub(super) fn give_way() {
-        let before = now();
-        if before.as_nanos() as u64 >= BUSY_UNTIL.load(Relaxed) {
-            std::thread::yield_now();
-            let took = now() - before;
-            if took > SLOW_YIELD {
-                BUSY_UNTIL.store((before + LONGEST_BUSY.min(took * BUSY_FACTOR)).as_nanos() as u64, Relaxed);
-            }
-        }
+    std::thread::yield_now();
+    let after = now();
+    if after - before > SLOW_YIELD {
+        // One interruption should cost little, so the period is long only if the host was busy a moment ago too.
+        let (end, length) = &mut *BUSY_PERIOD.lock();
+        let is_again = before < *end + 2 * *length;
+        *length = if is_again { 8 * *length } else { 2 * (after - before) }.min(LONGEST_BUSY);
+        *end = after + *length;
+        IS_BUSY.store(true, Relaxed);
     }
+    true
 }

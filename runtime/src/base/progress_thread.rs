@@ -119,7 +119,7 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
 /// Makes progress until there is none to make, a tick is due, or another thread is back. Returns whether there may be
 /// more. If it `may_stay_awake`, it waits a moment after each request for the next.
 fn take_over(rt: &impl Progress, may_stay_awake: bool) -> Result<bool> {
-    let (tick, mut backoff, mut worked) = (rt.transport.now() + TICK, Backoff::new(WaitPolicy::Yield), false);
+    let (tick, mut backoff, mut worked) = (rt.transport.now() + TICK, Backoff::new(WaitPolicy::Yield, false), false);
     while rt.engine.activity.load(Relaxed) & RAN_HANDLERS == 0 && rt.transport.now() < tick {
         if rt.progress(Mode::Handlers)? {
             worked = true;

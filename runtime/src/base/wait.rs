@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use lamellae_core::{Completion, Lane, Pe};
 
-use super::backoff::Backoff;
+use super::backoff::{Backoff, give_way};
 use super::engine::DROVE_TRANSPORT;
 use super::stall::{Overdue, Site, Timer};
 use super::{Base, Mode, RAN_HANDLERS, Service, Stream, Wakeup, check_may_wait, may_wait};
@@ -214,7 +214,7 @@ fn block_at<T, P: Progress>(
 ) -> Result<T> {
     let _span = call.and_then(|(call, _)| rt.observer.span(Kind::Wait, call, None, 0));
     let (mut future, mut cx) = (pin!(future), Context::from_waker(&rt.waker));
-    let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy()), 0u8);
+    let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy(), rt.all_mapped()), 0u8);
     let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false };
     loop {
         // This wait may be inside the poll of another.
@@ -267,7 +267,7 @@ pub(super) fn sleep(rt: &impl Progress, mode: Mode, look: impl FnOnce() -> Optio
     let (_asleep, handlers) = (Counted::new(&rt.engine.sleepers), mode == Mode::Handlers);
     let takes_frames = handlers && rt.takes_frames();
     let lanes: &[_] = if takes_frames { &[Lane::Control, Lane::Bulk] } else { &[Lane::Control] };
-    let Some(ticket) = rt.transport.arm(lanes) else { return Backoff::give_way() };
+    let Some(ticket) = rt.transport.arm(lanes) else { return give_way() };
     let Some(timeout) = look().map(|timeout| timeout.min(rt.longest_sleep(mode))) else { return };
     if !(rt.has_ended() || timeout.is_zero() || handlers && rt.tasks.ready() > 0) {
         let must_poll = rt.sends.backlog() > 0 || handlers && (rt.tasks.has_pollers() || !takes_frames);
