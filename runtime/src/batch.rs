@@ -8,7 +8,7 @@ use crate::runtime::Runtime;
 use crate::{Pending, Result, Team};
 
 /// Sorts requests by owner, one *round* at a time.
-pub(crate) trait Dealer {
+pub(crate) trait Sorter {
     /// The answer to one request, and an owner's answers in the order of its requests.
     type Answer;
     type Answers: Default;
@@ -18,7 +18,7 @@ pub(crate) trait Dealer {
 
     /// Takes requests until an owner has enough for a message, and returns whether there may be more. If they have
     /// answers, it notes in `order` where each went. After an error, those taken before it are still to be sent.
-    fn deal(&mut self, order: &mut Vec<u32>) -> Result<bool>;
+    fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool>;
 
     /// Sends `pe` its requests, if it has any.
     fn send(&mut self, pe: usize) -> Option<Pending<Self::Answers>>;
@@ -33,25 +33,25 @@ struct Round<A> {
 }
 
 /// Runs a batch. Even if it fails, nothing is under way when it returns.
-pub(crate) async fn stream<D: Dealer>(team: &Team, mut dealer: D, results: &mut impl Extend<D::Answer>) -> Result<()> {
+pub(crate) async fn stream<D: Sorter>(team: &Team, mut sorter: D, results: &mut impl Extend<D::Answer>) -> Result<()> {
     let (me, pes) = (team.my_pe(), team.num_pes());
     let (mut rounds, mut spare) = (VecDeque::<Round<D::Answers>>::with_capacity(D::window()), Vec::new());
-    // The next round, once it has been dealt; whether there may be more after it; and the first call that failed.
-    let (mut dealt, mut more, mut failure) = (None, Ok(true), None);
+    // The next round, once it has been sorted; whether there may be more after it; and the first call that failed.
+    let (mut sorted, mut more, mut failure) = (None, Ok(true), None);
     loop {
-        if dealt.is_none() && failure.is_none() && more == Ok(true) {
+        if sorted.is_none() && failure.is_none() && more == Ok(true) {
             spare.clear();
-            more = dealer.deal(&mut spare);
-            dealt = Some(std::mem::take(&mut spare));
+            more = sorter.sort_round(&mut spare);
+            sorted = Some(std::mem::take(&mut spare));
         }
-        if let Some(order) = dealt.take_if(|_| rounds.len() < D::window() && failure.is_none()) {
+        if let Some(order) = sorted.take_if(|_| rounds.len() < D::window() && failure.is_none()) {
             // Each PE starts with its neighbour, and does its own share while the others' travel.
-            let mut calls: Vec<_> = (me + 1..pes).chain(0..me).filter_map(|pe| Some((pe, dealer.send(pe)?))).collect();
+            let mut calls: Vec<_> = (me + 1..pes).chain(0..me).filter_map(|pe| Some((pe, sorter.send(pe)?))).collect();
             failure = team.rt.flush().err();
-            calls.extend(dealer.send(me).map(|call| (me, call)));
+            calls.extend(sorter.send(me).map(|call| (me, call)));
             rounds.push_back(Round { order, calls });
             if more == Ok(true) {
-                failure = failure.or(breathe(&team.rt).await.err());
+                failure = failure.or(yield_now(&team.rt).await.err());
             }
             continue;
         }
@@ -59,7 +59,7 @@ pub(crate) async fn stream<D: Dealer>(team: &Team, mut dealer: D, results: &mut 
         let mut answers: Vec<_> = (0..pes).map(|_| D::Answers::default()).collect();
         failure = failure.or(finish_all(calls, |pe, answer| answers[pe] = answer).await.err());
         if failure.is_none() {
-            dealer.merge(&order, answers, results);
+            sorter.merge(&order, answers, results);
         }
         spare = order;
     }
@@ -75,7 +75,7 @@ pub(crate) async fn finish_all<K, R>(calls: Vec<(K, Pending<R>)>, mut take: impl
 }
 
 /// Lets this PE serve others in the middle of a long piece of work.
-pub(crate) async fn breathe(rt: &Runtime) -> Result<()> {
+pub(crate) async fn yield_now(rt: &Runtime) -> Result<()> {
     if may_wait() {
         return rt.poll_in_passing();
     }

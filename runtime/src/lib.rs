@@ -83,7 +83,6 @@ mod darc;
 mod device;
 mod digest;
 mod error;
-mod gate;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 mod launch;
@@ -99,6 +98,7 @@ mod region;
 mod rendezvous;
 mod rma;
 mod runtime;
+mod rwlock;
 mod settings;
 mod start;
 mod team;
@@ -111,7 +111,6 @@ pub use codec::Wire;
 pub use context::Context;
 pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};
-pub use gate::{ReadGuard, WriteGuard};
 pub use lamellae_core::{AtomicOp, Bootstrap, Collective, Error as TransportError, Transport};
 #[doc(hidden)]
 pub use launch::launcher_main;
@@ -123,6 +122,7 @@ pub use region::{
     AtomicElement, AtomicInteger, DistributedLock, DistributedLockGuard, Local, OneSidedRegion, Part, SharedRegion,
     Signal,
 };
+pub use rwlock::{ReadGuard, WriteGuard};
 pub use settings::{Backend, LogLevel};
 #[doc(hidden)]
 pub use start::provider_in_use;

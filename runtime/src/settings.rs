@@ -21,7 +21,7 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_BACKLOG_LIMIT", "256M", "messages that handlers may queue while a peer has no room"),
     ("LAMELLAE_CONTEXT_LIMIT", "64", "explicit contexts that may be open at once"),
     ("LAMELLAE_GPU", "", "the GPU driver, cuda or hip; unset: the first that has a device"),
-    ("LAMELLAE_GPU_DEVICE", "", "the GPU's number; unset: the PEs of a host take its devices in turn"),
+    ("LAMELLAE_GPU_DEVICE", "", "the GPU's number; unset: the PEs of a host take its devices in coll"),
     ("LAMELLAE_GPU_EVENTS", "400", "GPU copies that may be in flight"),
     ("LAMELLAE_GPU_STAGING", "8M", "pinned memory for GPU copies; as much again if they cross the network"),
     ("LAMELLAE_GPU_HDP_FLUSH", "on", "off skips the flush of an AMD device's host data path"),
@@ -164,7 +164,7 @@ impl Settings {
         fn get<T>(all: &Overrides, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
             Ok(optional(all, name, parse)?.expect("the setting has a default"))
         }
-        let levels = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
+        let hierarchy = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
         Ok(Self {
             pes: optional(overrides, "LAMELLAE_PES", pe_count)?,
             backend: optional(overrides, "LAMELLAE_BACKEND", Backend::parse)?,
@@ -198,7 +198,7 @@ impl Settings {
                 choice(text, &[("1", true), ("on", true), ("0", false), ("off", false)])
             })?,
             trace: optional(overrides, "LAMELLAE_TRACE", path)?,
-            log: get(overrides, "LAMELLAE_LOG", |text| choice(text, &levels))?,
+            log: get(overrides, "LAMELLAE_LOG", |text| choice(text, &hierarchy))?,
         })
     }
 

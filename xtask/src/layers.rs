@@ -1,4 +1,5 @@
-//! Checking that the runtime's imports point down the list of layers in `docs/architecture.md`.
+//! Checking that the runtime's imports point down the list of layers in `docs/architecture.md`, so that they form no
+//! circle, and that only its own file adds methods to `Runtime`.
 
 use std::collections::HashMap;
 use std::fs::read_to_string;
@@ -7,8 +8,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 const SOURCES: &str = "runtime/src";
-/// They hold every layer's state, so they stand outside the order.
-const HUBS: &[&str] = &["runtime", "threads"];
 /// They only list, or only call, the others.
 const EXEMPT: &[&str] = &["lib", "bin"];
 
@@ -25,12 +24,20 @@ pub fn run() -> Result<()> {
     for file in files(SOURCES.into())? {
         let first = file.strip_prefix(SOURCES)?.iter().next().and_then(|name| name.to_str());
         let module = first.context("a file's name is not text")?.trim_end_matches(".rs");
-        if HUBS.contains(&module) || EXEMPT.contains(&module) {
+        if EXEMPT.contains(&module) {
             continue;
         }
         let depth =
             depths.get(module).with_context(|| format!("add `{module}` to the layers in docs/architecture.md"))?;
-        let text = code(&file)?;
+        // In a module's own file, or its `mod.rs`, the parent is the crate.
+        let is_top = file.parent() == Some(Path::new(SOURCES)) || file.ends_with(Path::new(module).join("mod.rs"));
+        let text = code(&file)?.replace(if is_top { "\nuse super::" } else { "super::super::super::" }, "crate::");
+        if module != "runtime" && text.lines().any(extends_runtime) {
+            faults.push(format!(
+                "{} has an `impl` for `Runtime`; put the state and its methods in a service",
+                file.display()
+            ));
+        }
         for name in text.split("crate::").skip(1).flat_map(heads) {
             let home = homes.get(name).copied().unwrap_or(name);
             if home != module && depths.get(home).is_some_and(|other| other <= depth) {
@@ -40,6 +47,11 @@ pub fn run() -> Result<()> {
     }
     ensure!(faults.is_empty(), "imports must point down the layers in docs/architecture.md:\n{}", faults.join("\n"));
     Ok(())
+}
+
+fn extends_runtime(line: &str) -> bool {
+    let head = line.trim().strip_prefix("impl").and_then(|rest| rest.strip_suffix('{')).unwrap_or_default();
+    head.trim_end().rsplit([' ', ':']).next() == Some("Runtime")
 }
 
 /// A file's text without its comments, whose links may point anywhere.
@@ -79,4 +91,15 @@ fn heads(text: &str) -> Vec<&str> {
     }
     heads.retain(|head| !head.is_empty());
     heads
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_impl_for_the_runtime_is_found() {
+        let lines = ["impl Runtime {", "impl Progress for crate::runtime::Runtime {", "impl From<Runtime> for Team {"];
+        assert_eq!(lines.map(extends_runtime), [true, true, false]);
+    }
 }

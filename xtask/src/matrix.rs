@@ -100,7 +100,12 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("one binary with every backend", full.suite("networks:: embedded:: fabric::ucx_")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",
-            format!("TEST_SMALL_SHM=1 {small_shm} {}", plain.suite("--test-threads 1 portable:: launched::")),
+            format!(
+                "TEST_SMALL_SHM=1 {small_shm} {}",
+                plain.suite(
+                    "--test-threads 1 --include-ignored portable:: launched:: pressure::idle_pools_go_back_before"
+                )
+            ),
         )
         .on("4", RUN)
         .needs(&[NAMESPACES]),

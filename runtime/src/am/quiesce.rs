@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::base::{Progress, TaskKind, Wakeup};
 use crate::memory::RESERVE;
-use crate::team::{Call, Turn};
+use crate::team::{Call, CollectiveOp};
 use crate::{Result, Sum};
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     pub(crate) async fn quiesce(&mut self) -> Result<()> {
         self.come_to_rest(Call::new("quiesce"), RESERVE, || ()).await
     }

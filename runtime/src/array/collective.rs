@@ -8,9 +8,9 @@ use super::mode::Rules;
 use super::shard::View;
 use super::{Array, Mode, Writable};
 use crate::base::{Inside, Place};
-use crate::gate::{Hold, Scope};
 use crate::region::Access;
-use crate::team::{Call, Turn, pairwise, spawn_collective};
+use crate::rwlock::{RawGuard, Scope};
+use crate::team::{Call, CollectiveOp, pairwise, spawn_collective};
 use crate::{DistributedLockGuard, Element, Op, Pending, Result};
 
 /// An `Option` that collectives can carry.
@@ -60,21 +60,26 @@ impl<T: Element> View<T> {
 
     /// Runs a collective and waits for it.
     #[track_caller]
-    pub(super) fn run<R>(&self, name: &'static str, body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<R>) -> Result<R> {
+    pub(super) fn run<R>(
+        &self,
+        name: &'static str,
+        body: impl AsyncFnOnce(&mut CollectiveOp<'_>) -> Result<R>,
+    ) -> Result<R> {
         let _mark = self.begin_blocking(name)?;
         self.team().run(name, body)
     }
 
     /// Calls `visit` on some of this PE's elements, under its lock if the mode needs that.
     pub(super) async fn with_own<R>(&self, offsets: Range<usize>, visit: impl FnOnce(&[T]) -> R) -> Result<R> {
-        let _pass = if self.rules.are_one_sided() { None } else { Some(self.shard.gate.pass(Access::Read).await?) };
+        let _permit =
+            if self.rules.are_one_sided() { None } else { Some(self.shard.locks.acquire(Access::Read).await?) };
         let _inside = Inside::new(Place::Lock);
         // SAFETY: the lock is held, or the mode says that nobody is writing.
         Ok(visit(unsafe { &*self.shard.own(offsets) }))
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// Waits until every PE has made `call`, and then until the first has the team's lock for all, if there is one.
     pub(super) async fn enter<T: Element>(
         &mut self,
@@ -135,14 +140,14 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[doc(alias = "sum")]
     #[track_caller]
     pub fn reduce<O: Op<T>>(&self, op: O) -> Result<Option<T>> {
-        self.view.run("reduce", async |turn| turn.reduce_array(&self.view, op).await)
+        self.view.run("reduce", async |coll| coll.reduce_array(&self.view, op).await)
     }
 
     /// Starts a [`reduce`](Self::reduce).
     #[track_caller]
     pub fn reduce_async<O: Op<T> + Send>(&self, op: O) -> Pending<Option<T>> {
         let array = self.unmarked();
-        spawn_collective!(self.team(), |turn| turn.reduce_array(&array.into_view(), op))
+        spawn_collective!(self.team(), |coll| coll.reduce_array(&array.into_view(), op))
     }
 }
 
@@ -153,14 +158,14 @@ impl<T: Element, M: Writable> Array<T, M> {
     #[doc(alias = "prefix_sum")]
     #[track_caller]
     pub fn scan<O: Op<T> + Clone>(&self, op: O) -> Result<()> {
-        self.view.run("scan", async |turn| turn.scan_array(&self.view, op).await)
+        self.view.run("scan", async |coll| coll.scan_array(&self.view, op).await)
     }
 
     /// Starts a [`scan`](Self::scan).
     #[track_caller]
     pub fn scan_async<O: Op<T> + Clone + Send>(&self, op: O) -> Pending<()> {
         let array = self.unmarked();
-        spawn_collective!(self.team(), |turn| turn.scan_array(&array.into_view(), op))
+        spawn_collective!(self.team(), |coll| coll.scan_array(&array.into_view(), op))
     }
 
     /// Has each PE call `change` with the index of each of its elements, and the element. Collective.
@@ -170,12 +175,12 @@ impl<T: Element, M: Writable> Array<T, M> {
     #[track_caller]
     pub fn for_each_mut(&self, mut change: impl FnMut(usize, &mut T)) -> Result<()> {
         let (view, call) = (&self.view, self.view.call("for_each_mut"));
-        let _lock = view.run("for_each_mut", async |turn| turn.enter(call, view, Access::Write).await)?;
-        let hold = Hold::take(&view.gate(), "for_each_mut", Scope::Local, Access::Write)?;
+        let _lock = view.run("for_each_mut", async |coll| coll.enter(call, view, Access::Write).await)?;
+        let hold = RawGuard::take(&view.locks(), "for_each_mut", Scope::Local, Access::Write)?;
         // SAFETY: the lock is held, and whatever does not take it is ruled out by the mode.
         let own = unsafe { &mut *view.shard.own(view.part(self.team().my_pe())) };
         self.local_indices().zip(own).for_each(|(index, element)| change(index, element));
         drop(hold);
-        self.team().run("for_each_mut", async |turn| turn.agree(call).await)
+        self.team().run("for_each_mut", async |coll| coll.agree(call).await)
     }
 }

@@ -9,7 +9,7 @@ use super::plain::Plain;
 use super::request::apply;
 use super::shard::{Shard, View};
 use crate::base::{Inside, Place, Progress};
-use crate::batch::{breathe, finish_all};
+use crate::batch::{finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::update::{Combine, Update};
@@ -41,7 +41,7 @@ impl<T: Element, U: Update<T, Operand: Element>> Am for Repeat<T, U> {
 
     async fn run(self, _: &World) {
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_pass) = self.shard.gate.pass(Access::Write).await else { return };
+        let Ok(_permit) = self.shard.locks.acquire(Access::Write).await else { return };
         let (_inside, Plain(counts)) = (Inside::new(Place::Lock), self.counts);
         let multiples = U::COMBINE.expect("only such updates are counted").multiples(self.operand.0[0]);
         let multiples = Vec::from_iter(multiples.take(1 + usize::from(counts.iter().copied().fold(0, u8::max))));
@@ -80,7 +80,7 @@ impl<T: Element> View<T> {
                     let (shard, counts, operand) = (self.shard.clone(), Plain(piece), Plain(vec![operand]));
                     let message = Repeat::<T, U> { shard, first, counts, operand, update: PhantomData };
                     calls.push_back(team.call_async(pe, message));
-                    outcome = self.rt().flush().and(breathe(self.rt()).await);
+                    outcome = self.rt().flush().and(yield_now(self.rt()).await);
                 }
             }
         }

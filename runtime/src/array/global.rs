@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer};
 
 use super::{Array, GlobalLock, LocalLock, Mode, ReadLocked};
-use crate::gate::{Hold, Scope};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::runtime::Runtime;
+use crate::rwlock::{RawGuard, Scope};
 use crate::{Element, Pending, Result};
 
 /// The holding of the lock of a [`GlobalLock`] array. It dereferences to the array in a mode that does not take that
@@ -26,7 +26,7 @@ pub struct GlobalGuard<T, M> {
 /// What keeps the team's lock held for the handles that came from a guard.
 pub(super) enum TeamLock {
     Held {
-        _hold: Hold,
+        _hold: RawGuard,
     },
     /// Another PE has sent such a handle, and keeps the lock for as long as this object has one anywhere.
     Lent {
@@ -55,7 +55,7 @@ impl<'de> Deserialize<'de> for Borrowed {
 }
 
 impl<T, M> GlobalGuard<T, M> {
-    fn new(mut array: Array<T, M>, mut hold: Hold) -> Self {
+    fn new(mut array: Array<T, M>, mut hold: RawGuard) -> Self {
         array.mark = hold.mark.take().map(Arc::new);
         array.view.lock = Some(Arc::new(TeamLock::Held { _hold: hold }));
         Self { array }
@@ -105,12 +105,13 @@ impl<T: Element> Array<T, GlobalLock> {
 
     #[track_caller]
     fn take<M: Mode>(&self, call: &'static str, access: Access) -> Result<GlobalGuard<T, M>> {
-        Hold::take(&self.view.gate(), call, Scope::Global, access).map(|hold| GlobalGuard::new(self.as_mode(), hold))
+        RawGuard::take(&self.view.locks(), call, Scope::Global, access)
+            .map(|hold| GlobalGuard::new(self.as_mode(), hold))
     }
 
     #[track_caller]
     fn start<M: Mode>(&self, access: Access) -> Pending<GlobalGuard<T, M>> {
         let array = self.as_mode();
-        Hold::start(self.view.gate(), Scope::Global, access, |hold| GlobalGuard::new(array, hold))
+        RawGuard::start(self.view.locks(), Scope::Global, access, |hold| GlobalGuard::new(array, hold))
     }
 }

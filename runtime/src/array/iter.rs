@@ -157,7 +157,7 @@ impl<I> Iter<'_, I> {
     #[track_caller]
     fn drain<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
         let (rt, call, next) = (&self.team.rt, self.call, AtomicUsize::new(0));
-        self.team.run(call.name, async |turn| turn.settle(call, "the iteration", (self.check)()).await)?;
+        self.team.run(call.name, async |coll| coll.settle(call, "the iteration", (self.check)()).await)?;
         let work = || {
             let mut state = S::default();
             let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));
@@ -177,7 +177,7 @@ impl<I> Iter<'_, I> {
             };
             [mine].into_iter().chain(helpers.into_iter().map(join).collect::<Vec<_>>()).collect::<Result<Vec<_>>>()
         });
-        self.team.run(call.name, async |turn| turn.settle(call, "the iteration", states).await)
+        self.team.run(call.name, async |coll| coll.settle(call, "the iteration", states).await)
     }
 
     /// Calls `visit` on every item, in no particular order, and returns when every PE has done so.
@@ -232,7 +232,7 @@ impl<I: Element> Iter<'_, I> {
         let mut totals = totals.concat();
         totals.sort_unstable_by_key(|&(index, _)| index);
         let mine = pairwise::fold(&Vec::from_iter(totals.into_iter().map(|(_, total)| total)), &op);
-        self.team.run("reduce", async |turn| turn.reduce_present(self.call.by::<O>(), mine, op).await)
+        self.team.run("reduce", async |coll| coll.reduce_present(self.call.by::<O>(), mine, op).await)
     }
 
     /// Makes an array of the items, in the order of the indices that they came from.

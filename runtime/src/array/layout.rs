@@ -129,8 +129,8 @@ impl Spread {
     pub(super) fn part(&self, pe: usize, indices: Range<usize>) -> Range<usize> {
         let before = |index: usize| {
             let (number, within) = (index / self.block.value, index % self.block.value);
-            let (round, turn) = (number / self.pes.value, number % self.pes.value);
-            (round + usize::from(pe < turn)) * self.block.value + if pe == turn { within } else { 0 }
+            let (round, coll) = (number / self.pes.value, number % self.pes.value);
+            (round + usize::from(pe < coll)) * self.block.value + if pe == coll { within } else { 0 }
         };
         before(indices.start)..before(indices.end)
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::shard::View;
 use super::{Array, LocalLock, ReadLocked, ReadOnly, Unchecked};
-use crate::gate::{Guarded, Scope};
+use crate::rwlock::{Guarded, Scope};
 use crate::{Element, Pending, ReadGuard, Result, WriteGuard};
 
 impl<T: Element> View<T> {
@@ -19,7 +19,7 @@ impl<T: Element, M> Array<T, M> {
     unsafe fn guarded(&self) -> Guarded<[T]> {
         let team_lock = self.view.lock.clone().map(|lock| Arc::new((lock, self.mark.clone())) as _);
         // SAFETY: the caller's promise; and the rules cannot change while there is a handle to the shard.
-        unsafe { Guarded::new(self.view.gate(), Scope::Local, self.view.own()) }.within(team_lock)
+        unsafe { Guarded::new(self.view.locks(), Scope::Local, self.view.own()) }.within(team_lock)
     }
 }
 

@@ -19,9 +19,9 @@
 //! # Ok::<(), lamellae::Error>(()) }).unwrap();
 //! ```
 
+mod buckets;
 mod collective;
 mod counts;
-mod deck;
 mod elements;
 mod global;
 mod intake;
@@ -51,9 +51,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use shard::{Shard, View};
 pub use values::Values;
 
-use crate::gate::Mark;
 use crate::lifetimes::Handle;
 use crate::region::sub_range;
+use crate::rwlock::Mark;
 use crate::team::{Private, collective};
 use crate::{Element, Result, Team};
 
@@ -104,7 +104,7 @@ impl<T: Element, M: Mode> Array<T, M> {
         array
     }
 
-    /// Stops counting as one of the program's handles. A collective does so only once it has the team's turn, because a
+    /// Stops counting as one of the program's handles. A collective does so only once it is running, because a
     /// change of mode that is ahead of it would wait for it for ever.
     fn into_view(self) -> View<T> {
         self.view.clone()
@@ -161,7 +161,7 @@ impl<T, M> Drop for Array<T, M> {
 impl<T, M> Serialize for Array<T, M> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let View { shard, start, len, lock, .. } = &self.view;
-        let lent = lock.as_ref().map(|lock| TeamLock::lend(lock, &shard.gate.team().rt));
+        let lent = lock.as_ref().map(|lock| TeamLock::lend(lock, &shard.locks.team().rt));
         (shard, start, len, lent).serialize(serializer)
     }
 }

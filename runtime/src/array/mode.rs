@@ -1,7 +1,7 @@
 //! Who may touch an array's elements, and how that changes.
 
 use super::Array;
-use crate::team::{Call, Private, Turn, spawn_collective};
+use crate::team::{Call, CollectiveOp, Private, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum};
 
 /// What the operations of a mode have to do.
@@ -100,8 +100,8 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[track_caller]
     pub fn into_mode_async<N: SafeMode>(self) -> Pending<Result<Array<T, N>, CastError<Self>>> {
         let team = self.team().clone();
-        spawn_collective!(&team, |turn| async {
-            let changed = turn.change_mode::<T, M, N>(&self).await;
+        spawn_collective!(&team, |coll| async {
+            let changed = coll.change_mode::<T, M, N>(&self).await;
             Ok(self.changed(changed))
         })
     }
@@ -118,7 +118,7 @@ impl<T: Element, M: Mode> Array<T, M> {
 
     #[track_caller]
     fn change<N: Mode>(self) -> Result<Array<T, N>, CastError<Self>> {
-        let changed = self.team().run("into_mode", async |turn| turn.change_mode::<T, M, N>(&self).await);
+        let changed = self.team().run("into_mode", async |coll| coll.change_mode::<T, M, N>(&self).await);
         self.changed(changed)
     }
 
@@ -130,7 +130,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     async fn change_mode<T: Element, M: Mode, N: Mode>(&mut self, array: &Array<T, M>) -> Result<()> {
         let (rt, shard) = (self.rt, &array.view.shard);
         let call = Call::new("into_mode").of::<Array<T, N>>().with(&["array number"], [shard.number()]);

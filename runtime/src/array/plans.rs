@@ -1,16 +1,16 @@
 //! The ways to do a batch, and the choice among them.
 //!
-//! Any batch can be dealt to its owners. One that is several times longer than a small array comes back to the same
+//! Any batch can be sorted by owner. One that is several times longer than a small array comes back to the same
 //! elements again and again, so it is cheaper to work on a private table, and move that once.
 
 use bytemuck::bytes_of;
 use rustix::mm::{Advice, madvise};
 
-use super::deck::{BLOCK, Deck};
+use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Taken};
 use super::request::{CACHED, access, prefetch};
 use super::shard::View;
-use crate::batch::{Discard, breathe, stream};
+use crate::batch::{Discard, stream, yield_now};
 use crate::region::Access;
 use crate::update::{Combine, Update};
 use crate::{Element, Result};
@@ -66,7 +66,7 @@ impl<T: Element> View<T> {
                 self.total::<U>(requests, nothing).await
             }
             Some(combine) if is_small(1, TABLE_BYTES) => self.count::<U>(requests, combine).await,
-            _ => stream(self.team(), Deck::<T, U, _, FETCH>::new(self, requests), results).await,
+            _ => stream(self.team(), Buckets::<T, U, _, FETCH>::new(self, requests), results).await,
         }
     }
 
@@ -74,7 +74,7 @@ impl<T: Element> View<T> {
         &self,
         changes: impl Iterator<Item = (usize, U::Operand)>,
     ) -> Result<()> {
-        stream(self.team(), Deck::<T, U, _, false>::new(self, changes), &mut Discard).await
+        stream(self.team(), Buckets::<T, U, _, false>::new(self, changes), &mut Discard).await
     }
 
     /// Calls `step`, which takes up to `most` requests, until there are no more. Other PEs are served in between.
@@ -86,7 +86,7 @@ impl<T: Element> View<T> {
                     return refused.map_or(Ok(()), Err);
                 }
             }
-            breathe(self.rt()).await?;
+            yield_now(self.rt()).await?;
         }
     }
 
@@ -175,7 +175,7 @@ impl<T: Element> View<T> {
             if count < most {
                 return self.repeat::<U>(usual, &counts).await.and(refused.map_or(Ok(()), Err));
             }
-            breathe(self.rt()).await?;
+            yield_now(self.rt()).await?;
         }
     }
 

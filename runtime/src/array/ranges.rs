@@ -8,7 +8,7 @@ use super::plain::Plain;
 use super::shard::{Reach, Shard, View};
 use super::{Array, Mode, Writable};
 use crate::base::Progress;
-use crate::batch::{breathe, finish_all};
+use crate::batch::{finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::{Am, Element, Pending, Result, World};
@@ -25,7 +25,7 @@ impl<T: Element> Am for Read<T> {
 
     async fn run(self, _: &World) -> Plain<T> {
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_pass) = self.0.gate.pass(Access::Read).await else { return Plain(Vec::new()) };
+        let Ok(_permit) = self.0.locks.acquire(Access::Read).await else { return Plain(Vec::new()) };
         // SAFETY: the lock is held.
         Plain(unsafe { &*self.0.own(self.1) }.to_vec())
     }
@@ -40,7 +40,7 @@ impl<T: Element> Am for Write<T> {
 
     async fn run(self, _: &World) {
         let Self(shard, start, Plain(values)) = self;
-        let Ok(_pass) = shard.gate.pass(Access::Write).await else { return };
+        let Ok(_permit) = shard.locks.acquire(Access::Write).await else { return };
         // SAFETY: the lock is held, and only a handle that may write sends this.
         unsafe { &mut *shard.own(start..start.saturating_add(values.len())) }.copy_from_slice(&values);
     }
@@ -68,7 +68,7 @@ impl<T: Element> View<T> {
         let start = self.check_range(start, target.len())?;
         for (step, target) in target.chunks_mut(Self::PER_STEP).enumerate() {
             if step > 0 {
-                breathe(self.rt()).await?;
+                yield_now(self.rt()).await?;
             }
             let (first, mut calls) = (start + step * Self::PER_STEP, Vec::new());
             let parts = spread.parts(first..first + target.len());
@@ -100,7 +100,7 @@ impl<T: Element> View<T> {
         let start = self.check_range(start, source.len())?;
         for (step, source) in source.chunks(Self::PER_STEP).enumerate() {
             if step > 0 {
-                breathe(self.rt()).await?;
+                yield_now(self.rt()).await?;
             }
             let (first, mut calls) = (start + step * Self::PER_STEP, Vec::new());
             for (pe, offsets) in spread.parts(first..first + source.len()) {

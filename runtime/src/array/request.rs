@@ -111,7 +111,7 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Am for Apply
     async fn run(self, _: &World) -> Plain<T> {
         let offsets = self.offsets.unpack();
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_pass) = self.shard.gate.pass(access::<U>()).await else { return Plain(Vec::new()) };
+        let Ok(_permit) = self.shard.locks.acquire(access::<U>()).await else { return Plain(Vec::new()) };
         // SAFETY: the lock is held, and only a handle whose mode allows `U` sends this.
         unsafe { apply_all::<T, U, FETCH>(self.shard.all_own(), &offsets, &self.operands.0) }
     }

@@ -10,18 +10,18 @@ use super::layout::Spread;
 use super::mode::Rules;
 use super::{Array, Layout};
 use crate::base::Progress;
-use crate::gate::{Gate, Mark, Pass, Scope};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::runtime::Runtime;
-use crate::team::{Call, Turn};
+use crate::rwlock::{Mark, Permit, RwLocks, Scope};
+use crate::team::{Call, CollectiveOp};
 use crate::{DistributedLockGuard, Element, Error, Result, SharedRegion, Team};
 
 /// The region is nobody else's, so the rules of the mode are all that governs its elements.
 pub(super) struct Shard<T> {
     /// As long as PE 0's part, which is the longest.
     pub(super) data: SharedRegion<T>,
-    pub(super) gate: Gate,
+    pub(super) locks: RwLocks,
     pub(super) spread: Spread,
     pub(super) len: usize,
     /// This PE's elements. Unlike the region's calls, it serves after the job has ended too.
@@ -42,7 +42,7 @@ fn kind(rules: Rules) -> u8 {
     (if rules == Rules::GloballyLocked { Rules::Locked } else { rules }) as u8
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     pub(super) async fn array<T: Element>(&mut self, len: usize, layout: Layout) -> Result<Array<T>> {
         let block = match layout {
             Layout::Block => -1,
@@ -55,11 +55,11 @@ impl Turn<'_> {
         };
         self.agree(call).await?;
         let data = self.region::<T>(spread.part(0, 0..len).len(), 1).await?;
-        let gate = Gate::new(self, std::any::type_name::<Array<T>>()).await?;
+        let locks = RwLocks::new(self, std::any::type_name::<Array<T>>()).await?;
         let me = self.team.my_pe();
         let first = data.at(me).mapped()?.expect("a PE maps its own part");
         let own = std::ptr::slice_from_raw_parts_mut(first, spread.part(me, 0..len).len());
-        let shard = Shard { data, gate, spread, len, own, kind: kind(Rules::Locked).into(), handles: 0.into() };
+        let shard = Shard { data, locks, spread, len, own, kind: kind(Rules::Locked).into(), handles: 0.into() };
         Ok(Array::new(self.publish(call, shard).await?, 0, len))
     }
 }
@@ -71,7 +71,7 @@ impl<T> Shard<T> {
 
     /// How many handles and guards the program has on this PE.
     pub(super) fn users(&self) -> usize {
-        self.handles.load(SeqCst) as usize + self.gate.holds()
+        self.handles.load(SeqCst) as usize + self.locks.holds()
     }
 
     pub(super) fn allows(&self, rules: Rules) -> bool {
@@ -117,13 +117,13 @@ impl<T> Clone for View<T> {
 /// A PE's elements, with leave to touch them here and now.
 pub(super) struct Reach<'a, T> {
     pub(super) elements: *mut [T],
-    _pass: Option<Pass<'a>>,
+    _permit: Option<Permit<'a>>,
 }
 
 impl<T: Element> View<T> {
     #[inline(always)]
     pub(super) fn team(&self) -> &Team {
-        self.shard.gate.team()
+        self.shard.locks.team()
     }
 
     #[inline(always)]
@@ -150,9 +150,9 @@ impl<T: Element> View<T> {
     #[inline(always)]
     pub(super) fn reach(&self, pe: usize, access: Access, one_sided: bool) -> Result<Option<Reach<'_, T>>> {
         let Some(first) = self.shard.data.at(pe).mapped()? else { return Ok(None) };
-        let pass = if one_sided { None } else { self.shard.gate.try_pass(pe, access)? };
+        let permit = if one_sided { None } else { self.shard.locks.try_acquire(pe, access)? };
         let elements = std::ptr::slice_from_raw_parts_mut(first, self.shard.data.len());
-        Ok((one_sided || pass.is_some()).then_some(Reach { elements, _pass: pass }))
+        Ok((one_sided || permit.is_some()).then_some(Reach { elements, _permit: permit }))
     }
 
     /// Adds `count` elements of `pe` that were reached in place to the statistics, if they are kept.
@@ -160,16 +160,16 @@ impl<T: Element> View<T> {
     pub(super) fn count_direct(&self, pe: usize, count: usize) {
         self.rt()
             .observer
-            .count(move |tally| tally.direct(self.team().state().levels.all.pes[pe], count * size_of::<T>()));
+            .count(move |tally| tally.direct(self.team().state().hierarchy.all.pes[pe], count * size_of::<T>()));
     }
 
     /// Fails if this thread may not block on the array.
     #[inline(always)]
     pub(super) fn check_may_wait(&self, call: &'static str) -> Result<()> {
         if self.rules == Rules::GloballyLocked {
-            self.shard.gate.check_may_wait(call, Scope::Global)?;
+            self.shard.locks.check_may_wait(call, Scope::Global)?;
         }
-        self.shard.gate.check_may_wait(call, Scope::Local)
+        self.shard.locks.check_may_wait(call, Scope::Local)
     }
 
     /// Blocks on an operation.
@@ -183,11 +183,11 @@ impl<T: Element> View<T> {
     /// waiting for it.
     pub(super) fn begin_blocking(&self, call: &'static str) -> Result<Option<Mark>> {
         self.check_may_wait(call)?;
-        Ok((self.rules == Rules::GloballyLocked).then(|| Mark::new(self.gate(), Scope::Global)))
+        Ok((self.rules == Rules::GloballyLocked).then(|| Mark::new(self.locks(), Scope::Global)))
     }
 
-    pub(super) fn gate(&self) -> Handle<Gate> {
-        self.shard.project(|shard| &shard.gate)
+    pub(super) fn locks(&self) -> Handle<RwLocks> {
+        self.shard.project(|shard| &shard.locks)
     }
 
     /// Takes the team's lock, if the mode has one.
@@ -195,6 +195,6 @@ impl<T: Element> View<T> {
         if self.rules != Rules::GloballyLocked {
             return Ok(None);
         }
-        self.shard.gate.global.request(access)?.await.map(Some)
+        self.shard.locks.global.request(access)?.await.map(Some)
     }
 }

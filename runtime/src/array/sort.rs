@@ -13,7 +13,7 @@ use super::collective::{Maybe, Present, share};
 use super::shard::View;
 use super::{Array, Writable};
 use crate::region::Access;
-use crate::team::{Call, Turn, spawn_collective};
+use crate::team::{Call, CollectiveOp, spawn_collective};
 use crate::{Element, Pending, Result, Sum};
 
 /// An element that a PE proposes. That with the highest bid is used.
@@ -40,7 +40,7 @@ fn scramble(counter: u64) -> u64 {
     fold(fold(fold(counter)))
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// For each PE but the first, how many of this PE's sorted `values` go before its block.
     async fn find_cuts<T: Element>(
         &mut self,
@@ -136,13 +136,13 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Puts the elements in the order of `compare`, which must be total, and the same on every PE.
     #[track_caller]
     pub fn sort_by(&self, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
-        self.view.run("sort", async |turn| turn.sort(&self.view, compare).await)
+        self.view.run("sort", async |coll| coll.sort(&self.view, compare).await)
     }
 
     /// Starts a [`sort_by`](Self::sort_by).
     #[track_caller]
     pub fn sort_by_async(&self, compare: impl Fn(&T, &T) -> Ordering + Send + Sync + 'static) -> Pending<()> {
         let array = self.unmarked();
-        spawn_collective!(self.team(), |turn| turn.sort(&array.into_view(), compare))
+        spawn_collective!(self.team(), |coll| coll.sort(&array.into_view(), compare))
     }
 }

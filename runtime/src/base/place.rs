@@ -10,7 +10,7 @@ use crate::{Error, Result};
 pub(crate) enum Place {
     Handler,
     Lock,
-    /// The program's code that a collective calls while it has the team's turn.
+    /// The program's code that a collective calls while it runs.
     Collective,
 }
 

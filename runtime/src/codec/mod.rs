@@ -195,11 +195,11 @@ mod tests {
             Node { name: String, children: std::collections::BTreeMap<u8, Tree> },
         }
         fn deepest<T: Wire>(mut tree: T, wrap: fn(T) -> T) {
-            let (mut deepest, mut levels) = (Vec::new(), 0);
+            let (mut deepest, mut hierarchy) = (Vec::new(), 0);
             while let Ok(bytes) = encode(&tree) {
-                (tree, deepest, levels) = (wrap(tree), bytes, levels + 1);
+                (tree, deepest, hierarchy) = (wrap(tree), bytes, hierarchy + 1);
             }
-            assert!(levels > 128 && decode_whole::<T>(&deepest).is_ok(), "{levels} levels");
+            assert!(hierarchy > 128 && decode_whole::<T>(&deepest).is_ok(), "{hierarchy} hierarchy");
         }
         let check = || {
             deepest(Tree::Leaf(0.0), |tree| Tree::List(vec![Tree::Leaf(0.5), tree]));

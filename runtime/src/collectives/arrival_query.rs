@@ -56,7 +56,7 @@ struct Query {
 impl Collectives {
     /// Plans to ask who has reached collective `number`, unless that has been asked.
     pub(crate) fn plan_query(&self, team: &TeamState, number: u64, call: String) {
-        let (members, mut teams) = (team.levels.all.clone(), self.queries.latest.lock());
+        let (members, mut teams) = (team.hierarchy.all.clone(), self.queries.latest.lock());
         let due = self.base.transport.now() + WINDOW.mul_f64(members.rank as f64 / members.len() as f64);
         if teams.get(&team.id).is_none_or(|latest| latest.0 < number) {
             teams.insert(team.id, (number, Some(Query { call, members, due, answers: None })));

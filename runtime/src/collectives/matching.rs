@@ -1,4 +1,4 @@
-//! The messages that collectives are made of, which travel in fragments: on the control lane, or as parcels.
+//! The messages that collectives are made of, which travel in fragments: on the control lane, or as payloads.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,15 +7,15 @@ use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
-/// The team, the number of the collective, and how many letters its sender had sent this PE in that collective.
+/// The team, the number of the collective, and how many messages its sender had sent this PE in that collective.
 pub(crate) type Address = [u64; 3];
 
-/// A fragment starts with the address, the letter's length and the fragment's offset.
+/// A fragment starts with the address, the message's length and the fragment's offset.
 pub(crate) type Header = [u64; 5];
 
 /// One message of a collective. Only bytes that have really arrived take memory.
 #[derive(Default)]
-pub(crate) struct Letter {
+pub(crate) struct Message {
     /// With their offsets, in that order.
     fragments: VecDeque<(u64, Vec<u8>)>,
     /// How much of the first fragment has been read.
@@ -25,7 +25,7 @@ pub(crate) struct Letter {
     whole: bool,
 }
 
-impl Letter {
+impl Message {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -81,26 +81,26 @@ impl Letter {
     }
 }
 
-/// The letters that have arrived, or are arriving, and have not been matched.
+/// The messages that have arrived, or are arriving, and have not been matched.
 #[derive(Default)]
-pub(super) struct UnexpectedQueue(Mutex<BTreeMap<(Address, Pe), Letter>>);
+pub(super) struct UnexpectedQueue(Mutex<BTreeMap<(Address, Pe), Message>>);
 
 impl UnexpectedQueue {
-    /// Returns whether the letter is now whole.
+    /// Returns whether the message is now whole.
     pub(super) fn add_fragment(&self, from: Pe, header: Header, body: Vec<u8>) -> Result<bool> {
-        let ([team, number, ordinal, len, offset], mut letters) = (header, self.0.lock());
-        let letter = letters.entry(([team, number, ordinal], from)).or_default();
-        letter.len += body.len();
-        letter.whole = letter.len as u64 == len;
-        let place = letter.fragments.binary_search_by_key(&offset, |fragment| fragment.0).err();
-        let place = place.filter(|_| letter.len as u64 <= len);
+        let ([team, number, ordinal, len, offset], mut messages) = (header, self.0.lock());
+        let message = messages.entry(([team, number, ordinal], from)).or_default();
+        message.len += body.len();
+        message.whole = message.len as u64 == len;
+        let place = message.fragments.binary_search_by_key(&offset, |fragment| fragment.0).err();
+        let place = place.filter(|_| message.len as u64 <= len);
         let place = place.ok_or_else(|| Error::Decode("the fragments of a collective's message overlap".into()))?;
-        letter.fragments.insert(place, (offset, body));
-        Ok(letter.whole)
+        message.fragments.insert(place, (offset, body));
+        Ok(message.whole)
     }
 
-    pub(super) fn take(&self, address: Address, from: Pe) -> Option<Letter> {
-        let mut letters = self.0.lock();
-        letters.get(&(address, from))?.whole.then(|| letters.remove(&(address, from)))?
+    pub(super) fn take(&self, address: Address, from: Pe) -> Option<Message> {
+        let mut messages = self.0.lock();
+        messages.get(&(address, from))?.whole.then(|| messages.remove(&(address, from)))?
     }
 }

@@ -2,7 +2,7 @@
 //! in `team`.
 
 mod arrival_query;
-mod levels;
+mod hierarchy;
 mod matching;
 mod team_state;
 
@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+pub(crate) use hierarchy::Hierarchy;
 use lamellae_core::Pe;
-pub(crate) use levels::Levels;
-pub(crate) use matching::{Address, Header, Letter};
+pub(crate) use matching::{Address, Header, Message};
 use parking_lot::Mutex;
 pub(crate) use team_state::{Native, Race, TeamState};
 
@@ -94,7 +94,7 @@ impl Collectives {
     }
 
     /// Takes a message, if all of it has arrived.
-    pub(crate) fn take_message(&self, address: Address, from: Pe) -> Option<Letter> {
+    pub(crate) fn take_message(&self, address: Address, from: Pe) -> Option<Message> {
         self.unexpected.take(address, from)
     }
 
@@ -103,7 +103,7 @@ impl Collectives {
         self.lifetimes.try_for_each(|team: &TeamState| {
             let notice = [team.id, team.called.load(Relaxed)];
             let send = |&pe| self.channel.send(&self.base, pe, LEAVING, bytemuck::bytes_of(&notice));
-            team.levels.all.pes.iter().try_for_each(send)
+            team.hierarchy.all.pes.iter().try_for_each(send)
         })
     }
 

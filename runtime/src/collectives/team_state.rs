@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use lamellae_core::{Collectives, Verdict};
 use parking_lot::Mutex;
 
-use super::Levels;
+use super::Hierarchy;
 use crate::Result;
 use crate::base::{Base, Claim, Event, ObjectId, WaitQueue, Wakeup};
 use crate::members::Members;
@@ -16,7 +16,7 @@ use crate::memory::{Heap, Listed, Memory};
 pub(crate) struct TeamState {
     /// Zero for the world.
     pub(crate) id: u64,
-    pub(crate) levels: Levels,
+    pub(crate) hierarchy: Hierarchy,
     /// The team's sequence: how many collectives have been called, and how many have finished. They run one at a time.
     pub(crate) called: AtomicU64,
     pub(crate) serving: AtomicU64,
@@ -54,10 +54,10 @@ pub(crate) struct Race {
 
 impl TeamState {
     pub(crate) fn new(base: &Base, memory: &Memory, id: u64, members: Members) -> Self {
-        let levels = Levels::new(members, base.transport.hosts());
-        let (heap, _listed) = memory.new_symmetric_heap(id, &levels.all);
+        let hierarchy = Hierarchy::new(members, base.transport.hosts());
+        let (heap, _listed) = memory.new_symmetric_heap(id, &hierarchy.all);
         let (called, serving, waiting, news, race, native, has_native, mapped) = Default::default();
-        Self { id, levels, called, serving, waiting, news, race, native, has_native, heap, _listed, mapped }
+        Self { id, hierarchy, called, serving, waiting, news, race, native, has_native, heap, _listed, mapped }
     }
 
     /// The object that is the state of the team `id`.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use weak::WeakDarc;
 
 use crate::lifetimes::Handle;
-use crate::team::{Call, Turn, collective};
+use crate::team::{Call, CollectiveOp, collective};
 use crate::{Result, Team};
 
 /// A handle to a value of which every PE of a team has its own.
@@ -56,7 +56,7 @@ impl Team {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     async fn darc<T: Send + Sync + 'static>(&mut self, value: T) -> Result<Darc<T>> {
         self.publish(Call::new("darc").of::<T>(), Own(value)).await.map(Darc)
     }
@@ -64,7 +64,7 @@ impl Turn<'_> {
     /// Makes an object of each PE's `value`, if they agree on `call`.
     pub(crate) async fn publish<T: Send + Sync + 'static>(&mut self, call: Call, value: T) -> Result<Handle<T>> {
         let objects = &self.rt.lifetimes;
-        let handle = objects.add_for_team(self.object_id(), &self.team.state().levels.all, value);
+        let handle = objects.add_for_team(self.object_id(), &self.team.state().hierarchy.all, value);
         match self.agree(call).await {
             Ok(()) => Ok(handle),
             Err(error) => {

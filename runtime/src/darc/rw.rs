@@ -5,9 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::gate::{Gate, Guarded, Scope};
 use crate::lifetimes::Handle;
-use crate::team::{Call, Turn, collective};
+use crate::rwlock::{Guarded, RwLocks, Scope};
+use crate::team::{Call, CollectiveOp, collective};
 use crate::{Pending, ReadGuard, Result, Team, WriteGuard};
 
 /// A [`Darc`](crate::Darc) whose values are behind a fair reader-writer lock: one for each PE, or one for the team.
@@ -29,12 +29,12 @@ use crate::{Pending, ReadGuard, Result, Team, WriteGuard};
 pub struct RwDarc<T>(Handle<Locked<T>>);
 
 struct Locked<T> {
-    gate: Gate,
+    locks: RwLocks,
     scope: Scope,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: the value is reached only through the gate, as in any reader-writer lock.
+// SAFETY: the value is reached only through its lock, as in any reader-writer lock.
 unsafe impl<T: Send + Sync> Sync for Locked<T> {}
 
 impl Team {
@@ -47,7 +47,7 @@ impl Team {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     async fn local_rw_darc<T: Send + Sync + 'static>(&mut self, value: T) -> Result<RwDarc<T>> {
         self.rw_darc(Call::new("local_rw_darc").of::<T>(), Scope::Local, value).await
     }
@@ -58,15 +58,15 @@ impl Turn<'_> {
 
     async fn rw_darc<T: Send + Sync + 'static>(&mut self, call: Call, scope: Scope, value: T) -> Result<RwDarc<T>> {
         self.agree(call).await?;
-        let gate = Gate::new(self, std::any::type_name::<RwDarc<T>>()).await?;
-        self.publish(call, Locked { gate, scope, value: value.into() }).await.map(RwDarc)
+        let locks = RwLocks::new(self, std::any::type_name::<RwDarc<T>>()).await?;
+        self.publish(call, Locked { locks, scope, value: value.into() }).await.map(RwDarc)
     }
 }
 
 impl<T: Send + Sync + 'static> RwDarc<T> {
     fn guarded(&self) -> Guarded<T> {
-        // SAFETY: the value is in the same object as the gate, and is only ever reached through it with this scope.
-        unsafe { Guarded::new(self.0.project(|locked| &locked.gate), self.0.scope, self.0.value.get()) }
+        // SAFETY: the value is in the same object as its lock, and is only ever reached through it with this scope.
+        unsafe { Guarded::new(self.0.project(|locked| &locked.locks), self.0.scope, self.0.value.get()) }
     }
 
     /// Waits until there is no writer, and gives shared access to this PE's value.

@@ -7,10 +7,10 @@ use crate::base::Progress;
 use crate::device::Relay;
 use crate::digest::type_digest;
 use crate::region::layout;
-use crate::team::{Call, Turn, spawn_collective};
+use crate::team::{Call, CollectiveOp, spawn_collective};
 use crate::{Element, Error, LogLevel, Or, Pending, Result, Team, Wire};
 
-/// A dropped region is free once its repayments have reached the root, and the importers have heard back and closed. Each
+/// A dropped region is free once its decrements have reached the root, and the importers have heard back and closed. Each
 /// failed attempt takes it a step further.
 const ATTEMPTS: usize = 4;
 
@@ -29,19 +29,19 @@ impl Team {
     /// If a PE has no GPU or no room on it, every PE gets [`Error::Gpu`] or [`Error::OutOfMemory`], and the job can go on.
     #[track_caller]
     pub fn device_region<T: Element>(&self, len: usize) -> Result<DeviceRegion<T>> {
-        self.run("device_region", async |turn| turn.device_region(len).await)
+        self.run("device_region", async |coll| coll.device_region(len).await)
     }
 
     /// Starts a [`device_region`](Self::device_region).
     #[track_caller]
     pub fn device_region_async<T: Element>(&self, len: usize) -> Pending<DeviceRegion<T>> {
-        spawn_collective!(self, |turn| turn.device_region(len))
+        spawn_collective!(self, |coll| coll.device_region(len))
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     async fn device_region<T: Element>(&mut self, len: usize) -> Result<DeviceRegion<T>> {
-        let (rt, members) = (self.rt, &self.team.state().levels.all);
+        let (rt, members) = (self.rt, &self.team.state().hierarchy.all);
         let numbers = [len as i64, rt.settings.gpu.staging as i64];
         let call = Call::new("device_region").of::<T>().with(&["length", "LAMELLAE_GPU_STAGING"], numbers);
         let (mut attempts, mut pauses) = (1.., 0);
@@ -82,7 +82,7 @@ impl Turn<'_> {
             Error::Gpu { detail, .. } => Refusal(None, detail.clone()),
             other => Refusal(None, other.to_string()),
         });
-        let offers = self.exchange(offer).await?.into_iter().zip(&self.team.state().levels.all.pes);
+        let offers = self.exchange(offer).await?.into_iter().zip(&self.team.state().hierarchy.all.pes);
         let check = |(offer, &pe)| match offer {
             Ok(value) => Ok(value),
             Err(Refusal(Some(requested), detail)) => Err(Error::OutOfMemory { pe, requested, detail }),

@@ -82,7 +82,7 @@ impl<T> Handle<T> {
 
     /// Stands for the job, and this PE in it.
     pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.lease.chores.engine
+        &self.lease.deferred.engine
     }
 
     /// The first PE of the team that made the object, or `None` if no team did.

@@ -2,7 +2,7 @@
 //!
 //! On each PE, all handles to an object share one [`Lease`]. A PE that sends a handle counts an *export*, which holds
 //! its own lease. A PE that receives one starts a lease with the sender as its *parent* or, if it has a lease already,
-//! repays the export at once. When a lease ends, its parent is repaid. So the leases form a tree, only decrements travel,
+//! sends the decrement for that export at once. When a lease ends, its parent gets a decrement. So the leases form a tree, only decrements travel,
 //! and when the root's lease ends no handle exists anywhere, in flight or not.
 //!
 //! An object that a team made has a value on every member. That value stays, lease or not, until the root says so.
@@ -21,7 +21,7 @@ use std::time::Duration;
 pub(crate) use handle::Handle;
 use lamellae_core::Pe;
 use parking_lot::Mutex;
-use release::{Chore, Chores};
+use release::{ReleaseQueue, Step};
 pub(crate) use table::{Exports, Imports, Recipients};
 
 use crate::base::{Base, Channel, Mode, ObjectId, Progress, Service, unknown_kind};
@@ -62,12 +62,12 @@ pub(crate) struct Object {
 pub(crate) struct Lease {
     object: Arc<Object>,
     parent: Option<Pe>,
-    chores: Arc<Chores>,
+    deferred: Arc<ReleaseQueue>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.chores.add(Chore::Release(self.object.clone(), self.parent));
+        self.deferred.add(Step::Release(self.object.clone(), self.parent));
     }
 }
 
@@ -87,18 +87,26 @@ pub(crate) struct Lifetimes {
     rma: Arc<Rma>,
     gpu: Arc<Gpu>,
     entries: Mutex<BTreeMap<ObjectId, Entry>>,
-    chores: Arc<Chores>,
+    deferred: Arc<ReleaseQueue>,
     made_alone: AtomicU64,
 }
 
 impl Lifetimes {
     pub(crate) fn new(base: &Arc<Base>, channel: Channel, rma: &Arc<Rma>, gpu: &Arc<Gpu>) -> Arc<Self> {
-        let (chores, (entries, made_alone)) = (Arc::new(Chores::new(base.engine.clone())), Default::default());
-        Arc::new(Self { base: base.clone(), channel, rma: rma.clone(), gpu: gpu.clone(), entries, chores, made_alone })
+        let (deferred, (entries, made_alone)) = (Arc::new(ReleaseQueue::new(base.engine.clone())), Default::default());
+        Arc::new(Self {
+            base: base.clone(),
+            channel,
+            rma: rma.clone(),
+            gpu: gpu.clone(),
+            entries,
+            deferred,
+            made_alone,
+        })
     }
 
     fn lease(&self, object: Arc<Object>, parent: Option<Pe>) -> Arc<Lease> {
-        Arc::new(Lease { object, parent, chores: self.chores.clone() })
+        Arc::new(Lease { object, parent, deferred: self.deferred.clone() })
     }
 
     /// Adds this member's value of a team's object. No member may send a handle until all have done so.
@@ -136,10 +144,11 @@ impl Lifetimes {
         let mut entries = self.entries.lock();
         let entry = if id[0] & SOLO != 0 { Some(entries.entry(id).or_default()) } else { entries.get_mut(&id) };
         let entry = entry.ok_or_else(unknown)?;
-        let lease = entry.lease.upgrade().inspect(|_| self.chores.add(Chore::Repay(id, from))).unwrap_or_else(|| {
-            let object = entry.resident.clone().unwrap_or_else(|| Object::new(id, None, descriptor.to_vec(), None));
-            self.lease(object, Some(from))
-        });
+        let lease =
+            entry.lease.upgrade().inspect(|_| self.deferred.add(Step::Decrement(id, from))).unwrap_or_else(|| {
+                let object = entry.resident.clone().unwrap_or_else(|| Object::new(id, None, descriptor.to_vec(), None));
+                self.lease(object, Some(from))
+            });
         entry.lease = Arc::downgrade(&lease);
         lease.object.imports.fetch_add(1, SeqCst);
         Ok(lease)
@@ -169,13 +178,13 @@ impl Service for Lifetimes {
         while !body.is_empty() {
             let (id, count) = (take::<ObjectId>(&mut body)?, take::<u64>(&mut body)?);
             match kind {
-                FREE => self.chores.add(Chore::Free(id)),
+                FREE => self.deferred.add(Step::Free(id)),
                 DECREMENT => {
                     let mut entries = self.entries.lock();
                     let exports = &mut entries.get_mut(&id).ok_or_else(unknown)?.exports;
                     let (_, left) = exports.as_mut().ok_or_else(unknown)?;
                     *left = left.checked_sub(count).ok_or_else(unknown)?;
-                    // An ending lease only queues a chore, so it may end under the lock.
+                    // An ending lease only queues its release, so it may end under the lock.
                     exports.take_if(|(_, left)| *left == 0);
                 }
                 _ => return Err(unknown_kind(kind)),
@@ -187,16 +196,16 @@ impl Service for Lifetimes {
 
     #[inline]
     fn poll(&self, _: &impl Progress, mode: Mode) -> ThinResult<bool> {
-        Ok(mode == Mode::Handlers && self.has_chores() && self.do_chores()?)
+        Ok(mode == Mode::Handlers && self.has_steps() && self.release_some()?)
     }
 
     fn longest_sleep(&self, mode: Mode) -> Duration {
-        if mode == Mode::Handlers && self.has_chores() { Duration::ZERO } else { Duration::MAX }
+        if mode == Mode::Handlers && self.has_steps() { Duration::ZERO } else { Duration::MAX }
     }
 
     /// A value lives on while a local handle to it does.
     fn clear(&self) {
-        self.chores.close();
+        self.deferred.close();
         let entries = std::mem::take(&mut *self.entries.lock());
         drop(entries);
     }

@@ -1,4 +1,4 @@
-//! Work that `Drop` and the control lane leave for a thread that may run destructors.
+//! Deferred release: work that `Drop` and the control lane leave for a thread that may run destructors.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,46 +14,46 @@ use super::{DECREMENT, FREE, Lifetimes, Object, children};
 use crate::Result;
 use crate::base::{Engine, Inside, Mode, ObjectId, Place, Progress, Service};
 
-pub(super) enum Chore {
+pub(super) enum Step {
     /// A lease has ended.
     Release(Arc<Object>, Option<Pe>),
     /// A handle arrived that was not needed.
-    Repay(ObjectId, Pe),
+    Decrement(ObjectId, Pe),
     /// No PE holds this object of a team.
     Free(ObjectId),
 }
 
 /// Releases that wait for the transfers before them: a put through a dropped handle must land before its memory is reused.
 struct Parked {
-    releases: Vec<Chore>,
+    releases: Vec<Step>,
     done: Completion,
     /// Whether those are the GPU's transfers, which can be behind a kernel for as long as the program likes.
     on_device: bool,
 }
 
-pub(super) struct Chores {
+pub(super) struct ReleaseQueue {
     pub(super) engine: Arc<Engine>,
-    queue: SegQueue<Chore>,
+    queue: SegQueue<Step>,
     parked: Mutex<Vec<Parked>>,
     has_parked: AtomicBool,
-    /// The transport has closed and nobody will do chores any more, so an object may simply be dropped.
+    /// The transport has closed and nobody will do these any more, so an object may simply be dropped.
     over: AtomicBool,
 }
 
-impl Chores {
+impl ReleaseQueue {
     pub(super) fn new(engine: Arc<Engine>) -> Self {
         let (queue, parked, has_parked, over) = Default::default();
         Self { engine, queue, parked, has_parked, over }
     }
 
-    pub(super) fn add(&self, chore: Chore) {
+    pub(super) fn add(&self, step: Step) {
         if !self.over.load(SeqCst) {
             self.engine.begin_work();
-            self.queue.push(chore);
+            self.queue.push(step);
         }
     }
 
-    /// Drops every chore, now and from now on.
+    /// Drops every step, now and from now on.
     pub(super) fn close(&self) {
         self.over.store(true, SeqCst);
         let parked = std::mem::take(&mut *self.parked.lock());
@@ -77,10 +77,11 @@ impl Chores {
 }
 
 impl Lifetimes {
-    /// Whether there is a chore that can be done now.
+    /// Whether there is a step that can be done now.
     #[inline]
-    pub(super) fn has_chores(&self) -> bool {
-        !self.chores.queue.is_empty() || self.chores.has_parked.load(Relaxed) && self.chores.has_finished_waiting()
+    pub(super) fn has_steps(&self) -> bool {
+        !self.deferred.queue.is_empty()
+            || self.deferred.has_parked.load(Relaxed) && self.deferred.has_finished_waiting()
     }
 
     /// Frees what has been dropped here, and what peers have said is free.
@@ -88,25 +89,25 @@ impl Lifetimes {
         rt.pass(Mode::Transport)?;
         let mut waited = false;
         loop {
-            while self.has_chores() && self.do_chores().map_err(|error| rt.fail(error))? {}
+            while self.has_steps() && self.release_some().map_err(|error| rt.fail(error))? {}
             // Waiting once is enough for what was dropped before this call, and other threads may go on dropping.
             let latest =
-                self.chores.parked.lock().iter().rfind(|batch| !batch.on_device).map(|batch| batch.done.clone());
+                self.deferred.parked.lock().iter().rfind(|batch| !batch.on_device).map(|batch| batch.done.clone());
             let Some(done) = latest.filter(|_| !waited) else { return Ok(()) };
             waited = rt.settle("freeing a region", &done).map(|_| true)?;
         }
     }
 
-    /// Repays ended leases and frees dead objects, in one message per PE. It never waits, and returns whether it did
+    /// Sends the decrements of ended leases and frees dead objects, in one message per PE. It never waits, and returns whether it did
     /// anything.
-    pub(super) fn do_chores(&self) -> Result<bool> {
-        let (mut chores, mut releases, mut new) = (Vec::new(), [Vec::new(), Vec::new()], Vec::new());
-        for chore in std::iter::from_fn(|| self.chores.queue.pop()).take(4096) {
-            match &chore {
-                Chore::Release(object, _) => {
-                    releases[usize::from(object.on_device.load(Relaxed))].push(chore);
+    pub(super) fn release_some(&self) -> Result<bool> {
+        let (mut steps, mut releases, mut new) = (Vec::new(), [Vec::new(), Vec::new()], Vec::new());
+        for step in std::iter::from_fn(|| self.deferred.queue.pop()).take(4096) {
+            match &step {
+                Step::Release(object, _) => {
+                    releases[usize::from(object.on_device.load(Relaxed))].push(step);
                 }
-                _ => chores.push(chore),
+                _ => steps.push(step),
             }
         }
         fence(SeqCst);
@@ -122,27 +123,27 @@ impl Lifetimes {
         }
         // After a failure, the transport has to let go of the memory before anything is dropped.
         started.map_err(|error| self.base.fail(error))?;
-        let (parked_some, ready) = (!new.is_empty(), self.chores.exchange(new));
+        let (parked_some, ready) = (!new.is_empty(), self.deferred.exchange(new));
         for Parked { releases, done, .. } in ready {
             if let Poll::Ready(Err(error)) = done.status() {
                 return Err(self.base.fail(error.into()));
             }
-            chores.extend(releases);
+            steps.extend(releases);
         }
-        Ok(self.finish_chores(chores)? || parked_some)
+        Ok(self.finish_steps(steps)? || parked_some)
     }
 
-    fn finish_chores(&self, chores: Vec<Chore>) -> Result<bool> {
+    fn finish_steps(&self, steps: Vec<Step>) -> Result<bool> {
         let mut notes = BTreeMap::<(Pe, bool), BTreeMap<ObjectId, u64>>::new();
         let mut note = |pe, free, id| *notes.entry((pe, free)).or_default().entry(id).or_default() += 1;
         let (mut dead, mut entries) = (Vec::new(), self.entries.lock());
-        for chore in &chores {
-            let freed = match *chore {
-                Chore::Repay(id, pe) => {
+        for step in &steps {
+            let freed = match *step {
+                Step::Decrement(id, pe) => {
                     note(pe, false, id);
                     continue;
                 }
-                Chore::Release(ref object, Some(parent)) => {
+                Step::Release(ref object, Some(parent)) => {
                     match entries.get(&object.id) {
                         // The entry of a withdrawn object is gone, and nobody is owed anything for it.
                         None if object.members.is_some() => continue,
@@ -154,8 +155,8 @@ impl Lifetimes {
                     note(parent, false, object.id);
                     continue;
                 }
-                Chore::Release(ref object, None) => object.id,
-                Chore::Free(id) => id,
+                Step::Release(ref object, None) => object.id,
+                Step::Free(id) => id,
             };
             if let Some(object) = entries.remove(&freed).and_then(|entry| entry.resident) {
                 object.members.iter().flat_map(|members| children(members)).for_each(|pe| note(pe, true, freed));
@@ -163,11 +164,11 @@ impl Lifetimes {
             }
         }
         drop(entries);
-        let count = chores.len() as u64;
+        let count = steps.len() as u64;
         // The values go first, so that a PE's memory is free by the time others hear of it.
         self.base.guard("a destructor", || {
             let _inside = Inside::new(Place::Handler);
-            drop((dead, chores));
+            drop((dead, steps));
         })?;
         for ((pe, free), counts) in notes {
             let records: Vec<_> = counts.into_iter().map(|([scope, number], count)| [scope, number, count]).collect();

@@ -56,7 +56,7 @@ impl Drop for Encoding<'_> {
 
 impl Exports {
     pub(crate) fn new(objects: &Lifetimes, to: Recipients) -> Self {
-        Self { home: Arc::as_ptr(&objects.chores).addr(), to, leases: Vec::new() }
+        Self { home: Arc::as_ptr(&objects.deferred).addr(), to, leases: Vec::new() }
     }
 
     #[inline]
@@ -93,7 +93,7 @@ impl Exports {
 
     #[cold]
     fn add(&mut self, lease: &Arc<Lease>) -> Result<usize, String> {
-        if Arc::as_ptr(&lease.chores).addr() != self.home {
+        if Arc::as_ptr(&lease.deferred).addr() != self.home {
             return Err("the handle belongs to another PE or an earlier job".into());
         }
         if let Some(members) = &lease.object.members

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
 use super::key::Key;
-use crate::batch::{Dealer, stream};
+use crate::batch::{Sorter, stream};
 use crate::lifetimes::Exports;
 use crate::{Am, Pending, Result, Wire, World};
 
@@ -47,10 +47,10 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
 struct LookUps<'a, K, V, I> {
     map: &'a DistributedMap<K, V>,
     keys: I,
-    hands: Vec<Vec<Key<K>>>,
+    buckets: Vec<Vec<Key<K>>>,
 }
 
-impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Dealer for LookUps<'_, K, V, I> {
+impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for LookUps<'_, K, V, I> {
     type Answer = Option<V>;
     type Answers = Vec<Option<V>>;
 
@@ -58,19 +58,19 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Dealer for Loo
         4
     }
 
-    fn deal(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
+    fn sort_round(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
         let (team, mut bytes) = (self.map.team(), 0);
         Ok(self.keys.any(|key| {
             bytes += Exports::measure(&team.rt.lifetimes, &key);
             let (pe, key) = Key::new(key, team);
             owners.push(pe as u32);
-            self.hands[pe].push(key);
-            self.hands[pe].len() == KEYS_PER_PE || owners.len() == KEYS_PER_ROUND || bytes > BYTES
+            self.buckets[pe].push(key);
+            self.buckets[pe].len() == KEYS_PER_PE || owners.len() == KEYS_PER_ROUND || bytes > BYTES
         }))
     }
 
     fn send(&mut self, pe: usize) -> Option<Pending<Self::Answers>> {
-        let keys = Some(std::mem::take(&mut self.hands[pe])).filter(|keys| !keys.is_empty())?;
+        let keys = Some(std::mem::take(&mut self.buckets[pe])).filter(|keys| !keys.is_empty())?;
         let (mut request, mut values) = (Get(self.map.clone(), keys), Vec::new());
         Some(Pending::begin(&self.map.team().rt, async move {
             while !request.1.is_empty() {
@@ -92,7 +92,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Dealer for Loo
 impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     pub(super) async fn look_up(&self, keys: impl Iterator<Item = K>) -> Result<Vec<Option<V>>> {
         self.0.quiet().await?;
-        let (hands, mut values) = ((0..self.team().num_pes()).map(|_| Vec::new()).collect(), Vec::new());
-        stream(self.team(), LookUps { map: self, keys, hands }, &mut values).await.map(|()| values)
+        let (buckets, mut values) = ((0..self.team().num_pes()).map(|_| Vec::new()).collect(), Vec::new());
+        stream(self.team(), LookUps { map: self, keys, buckets }, &mut values).await.map(|()| values)
     }
 }

@@ -20,7 +20,7 @@ use write::{FromDefault, OrInsert, Remove};
 
 use crate::base::{Progress, Unread, check_may_wait};
 use crate::lifetimes::Handle;
-use crate::team::{Call, Turn, collective, spawn_collective};
+use crate::team::{Call, CollectiveOp, collective, spawn_collective};
 use crate::update::{Store, Update};
 use crate::{Am, MutexGuard, Pending, Result, Sum, Team, Wire};
 
@@ -60,7 +60,7 @@ impl Team {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     async fn distributed_map<K: Send + 'static, V: Send + 'static>(&mut self) -> Result<DistributedMap<K, V>> {
         let table = Table::new(self.team);
         self.publish(Call::new("distributed_map").of::<(K, V)>(), table).await.map(DistributedMap)
@@ -150,14 +150,14 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     /// Completes every PE's writes, and counts the entries. If a write has failed, it fails on every PE. Collective.
     #[track_caller]
     pub fn count(&self) -> Result<usize> {
-        self.team().run("count", async |turn| turn.count_entries(&self.0).await)
+        self.team().run("count", async |coll| coll.count_entries(&self.0).await)
     }
 
     /// Starts a [`count`](Self::count).
     #[track_caller]
     pub fn count_async(&self) -> Pending<usize> {
         let map = self.clone();
-        spawn_collective!(self.team(), |turn| turn.count_entries(&map.0))
+        spawn_collective!(self.team(), |coll| coll.count_entries(&map.0))
     }
 
     /// Takes `key` out of the map, and returns its value.

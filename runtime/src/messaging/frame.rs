@@ -10,7 +10,7 @@ use super::wire::{Header, MAX_COUNT, NO_RUN, TABLE};
 use crate::codec::{self, MAX_VALUE, Sink, Step};
 use crate::error::{Thin, ThinResult};
 use crate::lifetimes::{Exports, Imports, Recipients};
-use crate::rendezvous::{Loan, MAX_LOANS, Parcel};
+use crate::rendezvous::{MAX_ZERO_COPIES, Payload, ZeroCopy};
 use crate::{Error, Wire};
 
 /// Bytes that grow in private memory while they could go in one message, and then move to the staging heap.
@@ -21,7 +21,7 @@ pub(super) struct Buffer {
     len: usize,
     capacity: usize,
     private: Vec<u8>,
-    staged: Option<Box<Parcel>>,
+    staged: Option<Box<Payload>>,
     to: Pe,
     copier: Copier,
     /// Why the buffer last failed to grow.
@@ -43,7 +43,7 @@ impl Drop for Writer<'_> {
     /// It is dropped only by a panic.
     #[inline(always)]
     fn drop(&mut self) {
-        self.buffer.recall_loans();
+        self.buffer.drop_zero_copies();
     }
 }
 
@@ -79,7 +79,7 @@ impl Buffer {
         if is_written {
             buffer.len = next.addr() - buffer.base.addr();
         } else {
-            buffer.recall_loans();
+            buffer.drop_zero_copies();
         }
         is_written
     }
@@ -111,10 +111,10 @@ impl Buffer {
         Ok(Imports::own(&service.lifetimes).lend(|| codec::encode_by_trial(value, &mut write))?)
     }
 
-    /// Ends the loans of a value that was not finished.
+    /// Ends the zero-copy parts of a value that was not finished.
     #[cold]
-    fn recall_loans(&mut self) {
-        self.staged.iter_mut().for_each(|parcel| parcel.loans.retain(|loan| loan.range().end <= self.len));
+    fn drop_zero_copies(&mut self) {
+        self.staged.iter_mut().for_each(|payload| payload.zero_copies.retain(|part| part.range().end <= self.len));
     }
 
     /// Lends or copies a long payload.
@@ -124,11 +124,15 @@ impl Buffer {
     #[inline(never)]
     unsafe fn place_long(&mut self, service: &Messaging, bytes: &[u8], target: *mut u8) {
         let (at, to) = (target.addr() - self.base.addr(), self.to);
-        let loans = self.staged.as_mut().map(|parcel| &mut parcel.loans).filter(|loans| loans.len() < MAX_LOANS);
-        if let Some(loans) = loans
-            && let Some(loan) = Loan::new(&service.base, to, at, bytes)
+        let zero_copies = self
+            .staged
+            .as_mut()
+            .map(|payload| &mut payload.zero_copies)
+            .filter(|zero_copies| zero_copies.len() < MAX_ZERO_COPIES);
+        if let Some(zero_copies) = zero_copies
+            && let Some(part) = ZeroCopy::new(&service.base, to, at, bytes)
         {
-            loans.push(loan);
+            zero_copies.push(part);
         } else {
             // SAFETY: the caller's promise.
             unsafe { self.copier.copy(bytes, target) };
@@ -163,11 +167,11 @@ impl Buffer {
             (self.base, self.capacity) = (self.private.as_mut_ptr(), self.private.capacity());
         } else {
             let len = (needed + 4096).max(2 * used).min(self.len + MAX_VALUE);
-            let mut parcel = service.rendezvous.new_parcel(len, true)?;
-            // SAFETY: the parcel is new, longer than `used`, and known to no other PE.
-            unsafe { parcel.base().copy_from_nonoverlapping(written.as_ptr(), used) };
-            parcel.loans = self.staged.take().map(|old| old.loans).unwrap_or_default();
-            (self.base, self.capacity, self.staged) = (parcel.base(), len, Some(parcel.into()));
+            let mut payload = service.rendezvous.new_payload(len, true)?;
+            // SAFETY: the payload is new, longer than `used`, and known to no other PE.
+            unsafe { payload.base().copy_from_nonoverlapping(written.as_ptr(), used) };
+            payload.zero_copies = self.staged.take().map(|old| old.zero_copies).unwrap_or_default();
+            (self.base, self.capacity, self.staged) = (payload.base(), len, Some(payload.into()));
         }
         Ok(())
     }
@@ -185,7 +189,7 @@ impl Buffer {
         self.len
     }
 
-    /// The bytes of a buffer that fits in a message, and so has no loans.
+    /// The bytes of a buffer that fits in a message, and so has no zero-copy parts.
     #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: the first `len` bytes are written, and `base` is not null even when there are none.
@@ -194,7 +198,7 @@ impl Buffer {
 
     /// Empties the buffer, and gives up the staged block, if its bytes were in one.
     #[inline(always)]
-    pub(super) fn reset(&mut self) -> Option<Box<Parcel>> {
+    pub(super) fn reset(&mut self) -> Option<Box<Payload>> {
         (self.base, self.len, self.capacity) = (self.private.as_mut_ptr(), 0, self.private.capacity());
         self.staged.take()
     }

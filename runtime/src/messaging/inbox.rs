@@ -81,7 +81,7 @@ impl Inbox {
 }
 
 impl Messaging {
-    /// Sends a frame, or the notice of a staged one, with its sequence number.
+    /// Sends a frame, or the ready-to-send of a staged one, with its sequence number.
     #[inline]
     pub(super) fn send_frame(&self, pe: Pe, frame: &[u8]) -> ThinResult<()> {
         let number: Sequence = self.inbox.shipped[pe].fetch_add(1, Relaxed);
@@ -123,8 +123,8 @@ impl Messaging {
     #[inline]
     fn open_frame(&self, queues: &mut Queues, from: Pe, frame: &[u8], is_first: bool) -> ThinResult<()> {
         let held = match take_run(&mut { frame })? {
-            (STAGED, _, notice) => match self.rendezvous.receive_ready_to_send(from, None, notice)? {
-                Some(arrival) if is_first => return self.run_parcel(arrival),
+            (STAGED, _, rts) => match self.rendezvous.receive_ready_to_send(from, None, rts)? {
+                Some(arrival) if is_first => return self.run_payload(arrival),
                 Some(arrival) => Held::Staged(arrival.into()),
                 None => Held::Arriving,
             },
@@ -151,7 +151,7 @@ impl Messaging {
         self.inbox.held.fetch_sub(held.cost(), Relaxed);
         match held {
             Held::Eager(frame) => self.run_eager(from, &frame)?,
-            Held::Staged(arrival) => self.run_parcel(*arrival)?,
+            Held::Staged(arrival) => self.run_payload(*arrival)?,
             Held::Arriving => unreachable!("it has arrived"),
         }
         Ok(true)

@@ -194,10 +194,10 @@ impl Messaging {
     fn ship_staged(&self, frame: &mut Frame, pe: Pe, len: usize) -> ThinResult<()> {
         let account = if may_wait() { Account::Waited } else { Account::Unwaited };
         // SAFETY: a buffer's bytes are written or lent.
-        let notice =
+        let rts =
             unsafe { self.rendezvous.stage(*frame.buffer.reset().expect("a long frame is staged"), len, account) };
-        let header: Header = [STAGED, 1, notice.len() as u32];
-        self.send_frame(pe, &[bytemuck::bytes_of(&header), &notice].concat())
+        let header: Header = [STAGED, 1, rts.len() as u32];
+        self.send_frame(pe, &[bytemuck::bytes_of(&header), &rts].concat())
     }
 
     /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.

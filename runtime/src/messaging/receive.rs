@@ -126,7 +126,7 @@ impl Messaging {
     }
 
     #[inline(never)]
-    pub(super) fn run_parcel(&self, arrival: Arrival) -> ThinResult<()> {
+    pub(super) fn run_payload(&self, arrival: Arrival) -> ThinResult<()> {
         let from = arrival.sender();
         let run = |frame: &[u8]| self.inbox.running(|| self.run_frame(from, frame));
         arrival.read(&self.rendezvous, run).map(|()| self.base.engine.finish_work())

@@ -38,7 +38,7 @@ pub(crate) enum Flow {
     /// Active messages and their replies.
     Message,
     /// The messages of collectives.
-    Letter,
+    Collective,
 }
 
 /// Operations and bytes, by [`Flow`].

@@ -61,7 +61,7 @@ impl Tally {
         self.sizes[1].add(bytes as u64);
     }
 
-    /// An array has dealt a batch to one owner.
+    /// An array has sent a batch to one owner.
     pub(crate) fn batch(&mut self, requests: usize) {
         self.sizes[2].add(requests as u64);
     }

@@ -15,7 +15,7 @@ use super::{OneSidedRegion, SharedRegion};
 use crate::base::Progress;
 use crate::digest::type_digest;
 use crate::memory::{PAUSES, Pool, PoolKey, Shape};
-use crate::team::{Call, Turn, collective, spawn_collective, zero_sized};
+use crate::team::{Call, CollectiveOp, collective, spawn_collective, zero_sized};
 use crate::{Element, Error, HeapReport, Pending, Result, Team, World};
 
 /// What the first member tells the others.
@@ -66,13 +66,13 @@ impl Team {
     /// Like [`region`](Self::region), with each PE's part at a multiple of `align` bytes, which may be any power of two.
     #[track_caller]
     pub fn region_aligned<T: Element>(&self, len: usize, align: usize) -> Result<SharedRegion<T>> {
-        self.run("region", async |turn| turn.region(len, align).await)
+        self.run("region", async |coll| coll.region(len, align).await)
     }
 
     /// Starts a [`region_aligned`](Self::region_aligned).
     #[track_caller]
     pub fn region_aligned_async<T: Element>(&self, len: usize, align: usize) -> Pending<SharedRegion<T>> {
-        spawn_collective!(self, |turn| turn.region(len, align))
+        spawn_collective!(self, |coll| coll.region(len, align))
     }
 
     collective! {
@@ -82,12 +82,12 @@ impl Team {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     pub(crate) async fn region<T: Element>(&mut self, len: usize, align: usize) -> Result<SharedRegion<T>> {
         let call = Call::new("region").of::<T>().with(&["length", "alignment"], [len as i64, align as i64]);
         self.agree_after_reaping(call).await?;
         let block = self.allocate(call, layout::<T>(len, align)?, type_digest::<T>()).await?;
-        let block = self.rt.lifetimes.add_for_team(self.object_id(), &self.team.state().levels.all, block);
+        let block = self.rt.lifetimes.add_for_team(self.object_id(), &self.team.state().hierarchy.all, block);
         let region = SharedRegion(Window::whole(block));
         // Nobody may put to the region, or send it, until every part is zeroed and known.
         self.agree(call).await.map(|()| region)
@@ -169,7 +169,7 @@ impl Turn<'_> {
     /// Adds a pool on every member, or on none.
     pub(crate) async fn add_pool(&mut self, call: Call, shape: Shape) -> Result<()> {
         let (rt, state) = (self.rt, self.team.state());
-        let members = &state.levels.all.pes;
+        let members = &state.hierarchy.all.pes;
         let pool = Pool::create(&rt.transport, shape, Some(members));
         let offer: Result<Option<PoolKey>, String> = match &pool {
             Ok(pool) => Ok(pool.key().cloned()),

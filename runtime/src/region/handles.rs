@@ -9,7 +9,7 @@ use super::block::Window;
 use super::{Local, Part};
 use crate::base::Progress;
 use crate::lifetimes::Handle;
-use crate::team::{Call, Turn, region_data, spawn_collective};
+use crate::team::{Call, CollectiveOp, region_data, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 
 /// Memory with an equally long part on every PE of a team. Make one with [`Team::region`].
@@ -127,7 +127,7 @@ impl<T: Element> SharedRegion<T> {
     /// included. If handles have been sent in messages, [`quiesce`](crate::World::quiesce) first.
     #[track_caller]
     pub fn cast<U: Element>(self) -> Result<SharedRegion<U>, CastError<Self>> {
-        let len = self.team().run("cast", async |turn| turn.cast::<T, U>(&self).await);
+        let len = self.team().run("cast", async |coll| coll.cast::<T, U>(&self).await);
         self.into_cast(len)
     }
 
@@ -135,8 +135,8 @@ impl<T: Element> SharedRegion<T> {
     #[track_caller]
     pub fn cast_async<U: Element>(self) -> Pending<Result<SharedRegion<U>, CastError<Self>>> {
         let team = self.team().clone();
-        spawn_collective!(&team, |turn| async {
-            let len = turn.cast::<T, U>(&self).await;
+        spawn_collective!(&team, |coll| async {
+            let len = coll.cast::<T, U>(&self).await;
             Ok(self.into_cast(len))
         })
     }
@@ -149,8 +149,8 @@ impl<T: Element> SharedRegion<T> {
     }
 }
 
-impl Turn<'_> {
-    /// Whether `handle` is each PE's only one to an object of this team, with none in flight or still to be repaid.
+impl CollectiveOp<'_> {
+    /// Whether `handle` is each PE's only one to an object of this team, with none in flight or still to be decremented.
     pub(crate) async fn has_sole_handles<T>(&mut self, call: Call, handle: &Handle<T>) -> Result<bool> {
         let (objects, others) = (&self.rt.lifetimes, self.team.num_pes() as u64 - 1);
         // Each PE but the first accounts for one export. A handle that moves while the PEs count shows up as an import.

@@ -100,7 +100,7 @@ impl DistributedLock {
     #[track_caller]
     pub fn lock_async(&self) -> Pending<DistributedLockGuard> {
         match self.request(Access::Write) {
-            Ok(turn) => Pending::spawn(&self.0.team().rt, TaskKind::Work, turn),
+            Ok(granted) => Pending::spawn(&self.0.team().rt, TaskKind::Work, granted),
             Err(error) => Pending::finished(&self.0.team().rt, Err(error)),
         }
     }

@@ -1,25 +1,25 @@
-//! Getting parcels. It never waits, so several can be on their way while the PE does other work.
+//! Getting payloads. It never waits, so several can be on their way while the PE does other work.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use lamellae_core::{Completion, Context, Pe};
 
-use super::{Notice, Piece, Rendezvous};
+use super::{Piece, ReadyToSend, Rendezvous};
 use crate::base::Base;
 use crate::codec::{self, MAX_VALUE};
 use crate::error::ThinResult;
 use crate::memory::Pool;
 use crate::{Bytes, Error, Result};
 
-/// The most that is allocated for a parcel on the word of its notice.
+/// The most that is allocated for a payload on the word of its ready-to-send.
 const BELIEVED: usize = 4 << 20;
 
 /// A frame is left with its sender while those ahead of it here have more bytes than this. Those that are longer than
 /// [`BELIEVED`] queue apart, so that one whose sender has stopped holds up no ordinary traffic.
 const WINDOW: usize = 32 << 20;
 
-/// The header of the letter that a parcel is a fragment of, or `None` for a frame.
+/// The header of the message that a payload is a fragment of, or `None` for a frame.
 type Label = Option<[u64; 5]>;
 
 type Fragment = (Pe, [u64; 5], Vec<u8>);
@@ -35,17 +35,17 @@ struct Get {
 
 #[derive(PartialEq, Eq)]
 enum Phase {
-    /// The keys come from the notice too, so only the owner's answers show that a long parcel is really there.
+    /// The keys come from the ready-to-send too, so only the owner's answers show that a long payload is really there.
     Probing,
     Getting,
     Whole,
 }
 
-/// A parcel on its way here. Until it is whole, it must not be dropped while the transport is open.
+/// A payload on its way here. Until it is whole, it must not be dropped while the transport is open.
 pub(crate) struct Arrival {
     from: Pe,
     label: Label,
-    notice: Notice,
+    rts: ReadyToSend,
     /// One for each remote piece.
     pools: Vec<Pool>,
     len: usize,
@@ -66,15 +66,15 @@ impl Piece {
 }
 
 impl Arrival {
-    fn new(base: &Base, from: Pe, label: Label, notice: &[u8]) -> Result<Self> {
-        let notice = codec::from_slice::<Notice>(notice)?;
-        let len = notice.pieces.iter().map(Piece::len).fold(0, usize::saturating_add);
+    fn new(base: &Base, from: Pe, label: Label, rts: &[u8]) -> Result<Self> {
+        let rts = codec::from_slice::<ReadyToSend>(rts)?;
+        let len = rts.pieces.iter().map(Piece::len).fold(0, usize::saturating_add);
         // One value, the smaller ones before it, and a table that is no longer than a value.
         if len > 2 * MAX_VALUE + base.max_message {
             return Err(Error::Decode(format!("a frame claims {len} bytes")));
         }
         let (mut pools, mut gets) = (Vec::new(), Vec::new());
-        for piece in &notice.pieces {
+        for piece in &rts.pieces {
             let &Piece::Remote { ref key, start, len: piece } = piece else { continue };
             let end = start.saturating_add(piece);
             if len > BELIEVED && piece > 0 {
@@ -83,23 +83,23 @@ impl Arrival {
             pools.push(Pool::attach(&base.transport, from, key, end)?);
         }
         let (bytes, done) = (Vec::with_capacity(gets.len()), Completion::new());
-        Ok(Self { from, label, notice, pools, len, phase: Phase::Probing, gets, done, bytes })
+        Ok(Self { from, label, rts, pools, len, phase: Phase::Probing, gets, done, bytes })
     }
 
-    /// The whole parcel, if it is one piece that is mapped here.
+    /// The whole payload, if it is one piece that is mapped here.
     fn mapped(&self) -> Option<&[u8]> {
-        let ([Piece::Remote { start, len, .. }], [pool]) = (&self.notice.pieces[..], &self.pools[..]) else {
+        let ([Piece::Remote { start, len, .. }], [pool]) = (&self.rts.pieces[..], &self.pools[..]) else {
             return None;
         };
         // SAFETY: the range is inside the attached segment, and its owner leaves it alone until it hears from us.
         Some(unsafe { std::slice::from_raw_parts(pool.routes[0].direct?.as_ptr().add(*start), *len) })
     }
 
-    /// Allocates the bytes, copies in those that came with the notice, and plans to get the others.
+    /// Allocates the bytes, copies in those that came with the ready-to-send, and plans to get the others.
     fn plan(&mut self) {
         let (mut at, mut pools) = (0, 0..);
         self.bytes = Vec::with_capacity(self.len);
-        for piece in &self.notice.pieces {
+        for piece in &self.rts.pieces {
             match *piece {
                 Piece::Inline(ref bytes) => {
                     self.bytes.spare_capacity_mut()[at..][..bytes.len()].write_copy_of_slice(bytes);
@@ -112,7 +112,7 @@ impl Arrival {
         }
     }
 
-    /// Starts the gets that there is room for, and returns whether the parcel has just become whole.
+    /// Starts the gets that there is room for, and returns whether the payload has just become whole.
     fn advance(&mut self, context: &dyn Context) -> Result<bool> {
         while self.phase != Phase::Whole {
             while let Some(get) = self.gets.last_mut() {
@@ -156,14 +156,14 @@ impl Arrival {
             Some(frame) => read(frame)?,
             None => Bytes::sharing(self.bytes, read)?,
         }
-        Ok(service.send_finish(self.from, self.notice.ticket)?)
+        Ok(service.send_finish(self.from, self.rts.ticket)?)
     }
 }
 
 impl Rendezvous {
     /// A frame that is mapped here is returned, to be read at once. Anything else is fetched.
-    pub(crate) fn receive_ready_to_send(&self, from: Pe, label: Label, notice: &[u8]) -> Result<Option<Arrival>> {
-        let arrival = Arrival::new(&self.base, from, label, notice)?;
+    pub(crate) fn receive_ready_to_send(&self, from: Pe, label: Label, rts: &[u8]) -> Result<Option<Arrival>> {
+        let arrival = Arrival::new(&self.base, from, label, rts)?;
         if label.is_none() && arrival.mapped().is_some() {
             return Ok(Some(arrival));
         }
@@ -173,7 +173,7 @@ impl Rendezvous {
         Ok(None)
     }
 
-    /// Moves the parcels along, and returns whether any became whole.
+    /// Moves the payloads along, and returns whether any became whole.
     pub(super) fn advance_arrivals(&self) -> Result<bool> {
         let (Some(mut all), mut worked, mut ahead) = (self.arrivals.try_lock(), false, [0; 2]) else {
             return Ok(false);
@@ -195,7 +195,7 @@ impl Rendezvous {
         let Some(it) = self.has_arrivals.load(Relaxed).then(|| self.take_arrival(is_wanted)).flatten() else {
             return Ok(None);
         };
-        self.send_finish(it.from, it.notice.ticket)?;
+        self.send_finish(it.from, it.rts.ticket)?;
         Ok(it.label.map(|header| (it.from, header, it.bytes)))
     }
 
@@ -204,7 +204,7 @@ impl Rendezvous {
         self.take_arrival(|it| it.label.is_none() && it.from == pe)
     }
 
-    /// The oldest parcel that `is_wanted`, if it is whole.
+    /// The oldest payload that `is_wanted`, if it is whole.
     fn take_arrival(&self, is_wanted: impl Fn(&Arrival) -> bool) -> Option<Arrival> {
         let mut all = self.arrivals.lock();
         let index = all.iter().position(is_wanted).filter(|&index| all[index].phase == Phase::Whole)?;

@@ -14,7 +14,7 @@ pub(crate) use fetch::Arrival;
 use lamellae_core::{Context, Pe};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-pub(crate) use zero_copy::{Loan, MAX_LOANS};
+pub(crate) use zero_copy::{MAX_ZERO_COPIES, ZeroCopy};
 
 use crate::base::{Base, Channel, Event, Mode, Progress, Service, TICK, Tickets, unknown_kind};
 use crate::codec::{self, take};
@@ -25,13 +25,13 @@ use crate::{Error, Result};
 /// The only message: the ticket of a payload that has been read.
 const FINISH: u8 = 0;
 
-/// Up to this many bytes between two loans go in the notice, which saves a get.
+/// Up to this many bytes between two zero-copy parts go in the ready-to-send, which saves a get.
 const INLINE: usize = 256;
 
 #[derive(Serialize, Deserialize)]
-struct Notice {
+struct ReadyToSend {
     ticket: u64,
-    /// The parcel is these, one after another.
+    /// The payload is these, one after another.
     pieces: Vec<Piece>,
 }
 
@@ -41,14 +41,14 @@ enum Piece {
     Inline(Vec<u8>),
 }
 
-/// A block of the staging heap. The ranges that its loans stand for are not written.
-pub(crate) struct Parcel {
+/// A block of the staging heap. The ranges that its zero-copy parts stand for are not written.
+pub(crate) struct Payload {
     block: Allocation,
     /// In the order of their places.
-    pub(crate) loans: Vec<Loan>,
+    pub(crate) zero_copies: Vec<ZeroCopy>,
 }
 
-impl Parcel {
+impl Payload {
     /// Its first byte. No other PE knows of it before it is [staged](Rendezvous::stage).
     pub(crate) fn base(&self) -> *mut u8 {
         self.block.pool.local().expect("a one-sided pool is local").as_ptr().wrapping_add(self.block.range.start)
@@ -57,7 +57,7 @@ impl Parcel {
     /// Describes the first `len` bytes.
     ///
     /// # Safety
-    /// Those that no loan stands for must have been written.
+    /// Those that no zero-copy part stands for must have been written.
     unsafe fn pieces(&self, len: usize) -> Vec<Piece> {
         let own = |from: usize, to: usize| match to - from {
             // SAFETY: the caller's promise.
@@ -68,9 +68,9 @@ impl Parcel {
             }
         };
         let (mut pieces, mut at) = (Vec::new(), 0);
-        for loan in &self.loans {
-            let range = loan.range();
-            pieces.extend([own(at, range.start), Piece::Remote { key: loan.key(), start: 0, len: range.len() }]);
+        for part in &self.zero_copies {
+            let range = part.range();
+            pieces.extend([own(at, range.start), Piece::Remote { key: part.key(), start: 0, len: range.len() }]);
             at = range.end;
         }
         pieces.push(own(at, len));
@@ -78,21 +78,21 @@ impl Parcel {
     }
 }
 
-/// What an unread parcel counts against.
+/// What an unread payload counts against.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Account {
     /// A frame whose sender could have waited for room.
     Waited,
     /// A frame whose sender could not. These count against the backlog limit.
     Unwaited,
-    Letter,
+    Collective,
 }
 
 pub(crate) struct Rendezvous {
     base: Arc<Base>,
     channel: Channel,
     memory: Arc<Memory>,
-    unread: Mutex<Tickets<(Parcel, Account)>>,
+    unread: Mutex<Tickets<(Payload, Account)>>,
     /// The size of those, by account.
     bytes: [AtomicUsize; 3],
     /// Signalled when one is freed.
@@ -111,14 +111,14 @@ impl Rendezvous {
         Ok(Arc::new(Self { base, channel, memory, unread, bytes, freed, context, arrivals, has_arrivals }))
     }
 
-    /// The size of the parcels that have not been read.
+    /// The size of the payloads that have not been read.
     #[inline]
     pub(crate) fn unread(&self, account: Account) -> usize {
         self.bytes[account as usize].load(Relaxed)
     }
 
-    /// A parcel with room for `len` bytes. If it `is_needed`, this waits a moment for other PEs to give memory back.
-    pub(crate) fn new_parcel(&self, len: usize, is_needed: bool) -> Result<Parcel> {
+    /// A payload with room for `len` bytes. If it `is_needed`, this waits a moment for other PEs to give memory back.
+    pub(crate) fn new_payload(&self, len: usize, is_needed: bool) -> Result<Payload> {
         let (heap, shape) = (&self.memory.staging, Shape { len: len.next_multiple_of(64), align: 64 });
         let block = match is_needed {
             // The caller holds its outbox, so it leaves progress to other threads.
@@ -128,21 +128,21 @@ impl Rendezvous {
             }),
             false => heap.allocate_or_grow(&self.base.transport, shape),
         };
-        Ok(Parcel { block: block?, loans: Vec::new() })
+        Ok(Payload { block: block?, zero_copies: Vec::new() })
     }
 
-    /// Keeps a parcel of `len` bytes until it has been read, and returns the notice to send.
+    /// Keeps a payload of `len` bytes until it has been read, and returns its ready-to-send.
     ///
     /// # Safety
-    /// The parcel must have room for them, and those that no loan stands for must have been written.
-    pub(crate) unsafe fn stage(&self, parcel: Parcel, len: usize, account: Account) -> Vec<u8> {
-        self.bytes[account as usize].fetch_add(parcel.block.range.len(), Relaxed);
+    /// The payload must have room for them, and those that no zero-copy part stands for must have been written.
+    pub(crate) unsafe fn stage(&self, payload: Payload, len: usize, account: Account) -> Vec<u8> {
+        self.bytes[account as usize].fetch_add(payload.block.range.len(), Relaxed);
         // SAFETY: the caller's promise.
-        let pieces = unsafe { parcel.pieces(len) };
-        codec::to_vec(&Notice { ticket: self.unread.lock().issue((parcel, account)), pieces })
+        let pieces = unsafe { payload.pieces(len) };
+        codec::to_vec(&ReadyToSend { ticket: self.unread.lock().issue((payload, account)), pieces })
     }
 
-    /// Lets `pe` free a parcel.
+    /// Lets `pe` free a payload.
     fn send_finish(&self, pe: Pe, ticket: u64) -> Result<()> {
         self.base.engine.begin_work();
         self.channel.send(&self.base, pe, FINISH, &ticket.to_le_bytes())
@@ -155,11 +155,11 @@ impl Service for Rendezvous {
             return Err(unknown_kind(kind));
         }
         let found = self.unread.lock().redeem(take(&mut body)?);
-        let (parcel, account) = found.ok_or_else(|| Error::Decode("it frees an unknown parcel".into()))?;
-        let len = parcel.block.range.len();
-        drop(parcel);
+        let (payload, account) = found.ok_or_else(|| Error::Decode("it frees an unknown payload".into()))?;
+        let len = payload.block.range.len();
+        drop(payload);
         self.bytes[account as usize].fetch_sub(len, Relaxed);
-        self.base.sends.drained.fetch_add((account != Account::Letter).into(), Relaxed);
+        self.base.sends.drained.fetch_add((account != Account::Collective).into(), Relaxed);
         self.freed.signal();
         self.base.engine.finish_work();
         Ok(())

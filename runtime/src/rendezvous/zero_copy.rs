@@ -10,26 +10,26 @@ use crate::Bytes;
 use crate::base::Base;
 use crate::memory::PoolKey;
 
-/// The most loans in one parcel, so that its notice fits in a message.
-pub(crate) const MAX_LOANS: usize = 4;
+/// The most zero-copy parts in one payload, so that its ready-to-send fits in a message.
+pub(crate) const MAX_ZERO_COPIES: usize = 4;
 
 /// A payload that is registered with the transport. Drop it only when it has been read, has not been announced, or the
 /// transport has closed.
-pub(crate) struct Loan {
-    /// Its place in the parcel.
+pub(crate) struct ZeroCopy {
+    /// Its place in the payload.
     at: usize,
     bytes: Bytes,
     segment: Segment,
     transport: Arc<dyn Transport>,
 }
 
-impl Loan {
+impl ZeroCopy {
     /// Lends `bytes` to `pe`, if they are a [`Bytes`] that is being encoded, and lending costs less than a copy.
     pub(crate) fn new(base: &Base, pe: Pe, at: usize, bytes: &[u8]) -> Option<Self> {
         // A frame that fits in a message is sent as it lies, so it must have no holes.
         let bytes = Bytes::being_encoded(bytes)
             .filter(|it| base.software_rma && base.is_far(pe) && it.len() > base.max_message)?;
-        // SAFETY: the loan keeps the bytes, which cannot change while they are shared. Their receiver only reads them.
+        // SAFETY: the zero-copy part keeps the bytes, which cannot change while they are shared. Their receiver only reads them.
         let segment = unsafe { base.transport.register(NonNull::from(&*bytes).cast(), bytes.len()) }.ok()?;
         Some(Self { at, bytes, segment, transport: base.transport.clone() })
     }
@@ -43,7 +43,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for ZeroCopy {
     fn drop(&mut self) {
         // SAFETY: see the type.
         unsafe { self.transport.destroy_segment(self.segment.id) };

@@ -18,7 +18,7 @@ use crate::base::{OnFault, Progress, TaskKind, Wakeup, progress_thread, reactor,
 use crate::memory::Shape;
 use crate::runtime::Runtime;
 use crate::settings::Settings;
-use crate::team::{Call, Turn};
+use crate::team::{Call, CollectiveOp};
 use crate::{Error, LogLevel, Result, World};
 
 /// How a PE went wrong.
@@ -63,7 +63,7 @@ impl Life {
         let rt = &self.world.rt;
         reactor::start()?;
         self.threads = progress_thread::start(rt)?;
-        self.world.run("start-up", async |turn| set_up(turn).await)?;
+        self.world.run("start-up", async |coll| set_up(coll).await)?;
         let (pe, pes, backend) = (rt.me, rt.pes, rt.transport.name());
         let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
         tracing::info!(target: "lamellae::job", pe, pes, hosts, backend, spins, "the PE has started");
@@ -157,19 +157,19 @@ fn keep_freed_buffers() {
     std::hint::black_box(untouched);
 }
 
-async fn set_up(turn: &mut Turn<'_>) -> Result<()> {
-    let rt = turn.rt;
+async fn set_up(coll: &mut CollectiveOp<'_>) -> Result<()> {
+    let rt = coll.rt;
     let records = i64::from(rt.settings.stats) + 2 * i64::from(rt.settings.trace.is_some());
     let numbers = [build_identity() as i64, rt.settings.heap_size as i64, records];
     let labels = &["binary", "LAMELLAE_HEAP_SIZE", "LAMELLAE_STATS (1) plus LAMELLAE_TRACE (2)"];
     let call = Call::new("start-up").with(labels, numbers);
-    turn.agree(call).await?;
-    record::open_trace(turn).await?;
-    let cores = turn.exchange(Cores::mine(1 + rt.settings.workers)).await?;
+    coll.agree(call).await?;
+    record::open_trace(coll).await?;
+    let cores = coll.exchange(Cores::mine(1 + rt.settings.workers)).await?;
     rt.may_spin.store(cores[rt.me].suffice(&cores), Relaxed);
-    turn.connect_native(Some(&rt.collectives.world)).await?;
+    coll.connect_native(Some(&rt.collectives.world)).await?;
     let smallest = Shape { len: 64, align: 64 };
-    turn.add_pool(call, rt.collectives.world.heap.growth(smallest)[0]).await?;
+    coll.add_pool(call, rt.collectives.world.heap.growth(smallest)[0]).await?;
     rt.memory.one_sided.allocate_or_grow(&rt.transport, smallest).map(drop)
 }
 
@@ -185,7 +185,7 @@ fn wait_for_the_end(world: &World) -> Result<()> {
             over,
         )
         .await?;
-        Turn::begin(world, world.state().enqueue()).await?.end_job().await
+        CollectiveOp::begin(world, world.state().enqueue()).await?.end_job().await
     });
     let finish = poll_fn(|cx| {
         // Peers that are slow to come may be waiting for this PE in a collective of another team. Tell them not to.

@@ -4,17 +4,17 @@ use std::io::Write;
 
 use crate::memory::{Heap, PoolReport};
 use crate::observe::{Recorder, Report, Share, TraceFile};
-use crate::team::{Call, Turn};
+use crate::team::{Call, CollectiveOp};
 use crate::{Error, LogLevel, Result, World, codec};
 
 /// Has PE 0 create the file of `LAMELLAE_TRACE`, if that is set. If it cannot, every PE fails.
-pub(super) async fn open_trace(turn: &mut Turn<'_>) -> Result<()> {
-    let rt = turn.rt;
+pub(super) async fn open_trace(coll: &mut CollectiveOp<'_>) -> Result<()> {
+    let rt = coll.rt;
     let Some((recorder, path)) = rt.observer.recorder().zip(rt.settings.trace.as_ref()) else { return Ok(()) };
-    let origin = turn.exchange(recorder.born).await?.into_iter().min().unwrap_or_default();
+    let origin = coll.exchange(recorder.born).await?.into_iter().min().unwrap_or_default();
     let file = TraceFile::new(path, origin);
     let refusal = (rt.me == 0).then(|| file.create().err().map(|error| (path.clone(), error.to_string())));
-    if let Some((value, cause)) = turn.share(Call::new("start-up"), 0, refusal).await? {
+    if let Some((value, cause)) = coll.share(Call::new("start-up"), 0, refusal).await? {
         let expected = format!("a file that PE 0 can write ({cause})");
         return Err(Error::Setting { name: "LAMELLAE_TRACE", value, expected });
     }
@@ -33,26 +33,26 @@ pub(super) fn publish(world: &World) -> Result<()> {
     let share = recorder.tally().map(|tally| Share::new(tally, &rt.traffic(), heaps));
     let (events, dropped) = recorder.take_timeline(None).unwrap_or_default();
     let mine = vec![codec::to_vec(&(share, dropped)), events.into_bytes()];
-    world.run(NAME, async |turn| {
-        turn.agree(Call::new(NAME)).await?;
+    world.run(NAME, async |coll| {
+        coll.agree(Call::new(NAME)).await?;
         if rt.me == 0 {
-            collect(turn, recorder, mine).await?;
+            collect(coll, recorder, mine).await?;
         } else {
-            turn.receive_blocks(0, 1).await?;
-            turn.send_blocks(0, &mine).await?;
+            coll.receive_blocks(0, 1).await?;
+            coll.send_blocks(0, &mine).await?;
         }
-        turn.agree(Call::new(NAME)).await
+        coll.agree(Call::new(NAME)).await
     })
 }
 
 /// Asks one PE at a time for its records, so that PE 0 never holds them all.
-async fn collect(turn: &mut Turn<'_>, recorder: &Recorder, mut blocks: Vec<Vec<u8>>) -> Result<()> {
-    let (rt, file) = (turn.rt, recorder.file.get());
+async fn collect(coll: &mut CollectiveOp<'_>, recorder: &Recorder, mut blocks: Vec<Vec<u8>>) -> Result<()> {
+    let (rt, file) = (coll.rt, recorder.file.get());
     let (mut report, mut dropped, mut written) = (Report::new(rt.pes, rt.transport.name(), recorder.age()), 0, Ok(()));
     for pe in 0..rt.pes {
         if pe > 0 {
-            turn.send_blocks(pe, &[b""]).await?;
-            blocks = turn.receive_blocks(pe, 2).await?;
+            coll.send_blocks(pe, &[b""]).await?;
+            blocks = coll.receive_blocks(pe, 2).await?;
         }
         let (share, lost): (Option<Share>, u64) = codec::from_slice(&blocks[0])?;
         share.into_iter().for_each(|share| report.add(pe, share));

@@ -1,7 +1,7 @@
 //! Algorithms that move one block of bytes per PE, of any lengths. Each takes a logarithmic number of rounds, and sends
 //! no byte to a PE twice; the exception is the all-to-all, which has to choose between the two.
 
-use super::{Members, Turn};
+use super::{CollectiveOp, Members};
 use crate::Result;
 
 /// An all-to-all of blocks up to this long is limited by latency, not by bandwidth.
@@ -33,7 +33,7 @@ pub(super) fn doublings(size: usize) -> impl DoubleEndedIterator<Item = usize> +
     (0..size.next_power_of_two().ilog2()).map(|round| 1 << round)
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// Gives every member the root's bytes.
     pub(super) async fn broadcast_block(
         &mut self,
@@ -43,8 +43,8 @@ impl Turn<'_> {
     ) -> Result<Vec<u8>> {
         let tree = Tree::new(group, root);
         if let Some(distance) = tree.parent {
-            let mut letter = self.receive(group.below(distance)).await?;
-            bytes = letter.read(letter.len())?;
+            let mut message = self.receive(group.below(distance)).await?;
+            bytes = message.read(message.len())?;
         }
         for (distance, _) in tree.children().into_iter().rev() {
             self.send(group.above(distance), &[&bytes]).await?;

@@ -4,15 +4,15 @@ mod blocks;
 mod call;
 mod collectives;
 mod data;
-mod meet;
+mod fast_path;
 mod native;
+mod operation;
 mod ops;
 pub(crate) mod pairwise;
-mod quick;
 mod race;
-mod relay;
+mod signature;
 mod split;
-mod turn;
+mod two_level;
 mod typed;
 mod values;
 mod vectors;
@@ -25,14 +25,14 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(crate) use call::{Call, zero_sized};
 pub use data::{Data, DataMut, Element};
 pub(crate) use data::{Private, region_data};
+pub(crate) use operation::CollectiveOp;
 pub use ops::{And, Max, Min, Op, Or, Product, Sum, Xor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-pub(crate) use turn::Turn;
 pub(crate) use typed::bytes;
 pub use world::{Traffic, World};
 
 use crate::base::{Progress, in_handler};
-use crate::collectives::{Levels, TeamState};
+use crate::collectives::{Hierarchy, TeamState};
 use crate::lifetimes::{Handle, Imports};
 use crate::members::Members;
 use crate::runtime::Runtime;
@@ -67,13 +67,13 @@ impl Team {
     /// This PE's number in the team.
     #[inline]
     pub fn my_pe(&self) -> usize {
-        self.state().levels.all.rank
+        self.state().hierarchy.all.rank
     }
 
     /// How many PEs the team has.
     #[inline]
     pub fn num_pes(&self) -> usize {
-        self.state().levels.all.len()
+        self.state().hierarchy.all.len()
     }
 
     /// The world that the team is part of.
@@ -84,14 +84,14 @@ impl Team {
 
     /// The number in `other` of this team's PE `pe`, or `None` if it is not in both teams.
     pub fn translate(&self, pe: usize, other: &Team) -> Option<usize> {
-        other.state().levels.all.rank_of(self.to_world(pe).ok()?)
+        other.state().hierarchy.all.rank_of(self.to_world(pe).ok()?)
     }
 
     #[inline(always)]
     pub(crate) fn to_world(&self, pe: usize) -> Result<usize> {
         let found = match &self.part {
             None => Some(pe).filter(|&pe| pe < self.rt.pes),
-            Some(state) => state.levels.all.pes.get(pe).copied(),
+            Some(state) => state.hierarchy.all.pes.get(pe).copied(),
         };
         found.ok_or_else(|| Error::InvalidPe { pe, size: self.num_pes() })
     }
@@ -109,7 +109,11 @@ impl Team {
     /// Runs a collective and waits for it.
     #[inline]
     #[track_caller]
-    pub(crate) fn run<T>(&self, call: &'static str, body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) fn run<T>(
+        &self,
+        call: &'static str,
+        body: impl AsyncFnOnce(&mut CollectiveOp<'_>) -> Result<T>,
+    ) -> Result<T> {
         self.run_at(call, self.enqueue_blocking(call)?, body)
     }
 
@@ -119,22 +123,22 @@ impl Team {
         &self,
         call: &'static str,
         number: u64,
-        body: impl AsyncFnOnce(&mut Turn<'_>) -> Result<T>,
+        body: impl AsyncFnOnce(&mut CollectiveOp<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.rt.wait(call, std::pin::pin!(async { body(&mut Turn::begin(self, number).await?).await }))
+        self.rt.wait(call, std::pin::pin!(async { body(&mut CollectiveOp::begin(self, number).await?).await }))
     }
 }
 
-/// Starts, in the background, the collective that `$body` runs with `$turn`.
+/// Starts, in the background, the collective that `$body` runs with `$coll`.
 macro_rules! spawn_collective {
-    ($team:expr, |$turn:ident| $body:expr) => {{
+    ($team:expr, |$coll:ident| $body:expr) => {{
         let team = $crate::Team::clone($team);
         let is_race = team.would_race();
         match team.enqueue_in_background() {
             Ok(number) => {
                 let task = async move {
-                    let mut $turn = $crate::team::Turn::begin(&team, number).await?;
-                    if is_race { $turn.report_race().await } else { $body.await }
+                    let mut $coll = $crate::team::CollectiveOp::begin(&team, number).await?;
+                    if is_race { $coll.report_race().await } else { $body.await }
                 };
                 $team.note_waits(number, $crate::Pending::spawn(&$team.rt, $crate::base::TaskKind::Collective, task))
             }
@@ -144,11 +148,11 @@ macro_rules! spawn_collective {
 }
 pub(crate) use spawn_collective;
 
-/// Defines the blocking and `_async` forms of collectives, each of which calls the method of [`Turn`] with its name.
+/// Defines the blocking and `_async` forms of collectives, each of which calls the method of [`CollectiveOp`] with its name.
 /// After `=` comes a method that stands in for the blocking form.
 macro_rules! collective {
     (@block $team:ident.$name:ident($($argument:ident),*)) => {
-        $team.run(stringify!($name), async |turn| turn.$name($($argument),*).await)
+        $team.run(stringify!($name), async |coll| coll.$name($($argument),*).await)
     };
     (@block $team:ident.$name:ident($($argument:ident),*) $quickly:ident) => {
         $team.$quickly($($argument),*)
@@ -171,7 +175,7 @@ macro_rules! collective {
         where
             $($ty: Send + 'static,)*
         {
-            $crate::team::spawn_collective!(self, |turn| turn.$name($($argument),*))
+            $crate::team::spawn_collective!(self, |coll| coll.$name($($argument),*))
         }
     )*};
 }

@@ -8,28 +8,28 @@ use std::task::Poll;
 use lamellae_core::{Collective, Collectives, Verdict};
 
 use super::typed::{bytes, bytes_mut};
-use super::{Element, Members, Turn};
+use super::{CollectiveOp, Element, Members};
 use crate::Result;
 use crate::base::Wakeup;
 
-impl Turn<'_> {
-    /// `group` is one of the team's levels.
+impl CollectiveOp<'_> {
+    /// `group` is a level of the team's hierarchy.
     pub(super) async fn native_broadcast(&self, group: &Members, root: usize, data: &mut [u8]) -> Result<bool> {
         Ok(self.is_native(Collective::Broadcast, group)
             && self.run_native(|native| native.poll_broadcast(root, data)).await?)
     }
 
     pub(super) async fn native_all_gather<T: Element>(&self, mine: &[T]) -> Result<Option<Vec<T>>> {
-        if !self.is_native(Collective::AllGather, &self.levels.all) {
+        if !self.is_native(Collective::AllGather, &self.hierarchy.all) {
             return Ok(None);
         }
-        let mut all = bytemuck::zeroed_vec(mine.len() * self.levels.all.len());
+        let mut all = bytemuck::zeroed_vec(mine.len() * self.hierarchy.all.len());
         let (input, output) = (bytes(mine), bytes_mut(&mut all));
         Ok(self.run_native(|native| native.poll_all_gather(input, output)).await?.then_some(all))
     }
 
     pub(super) async fn native_all_to_all<T: Element>(&self, outgoing: &[T]) -> Result<Option<Vec<T>>> {
-        if !self.is_native(Collective::AllToAll, &self.levels.all) {
+        if !self.is_native(Collective::AllToAll, &self.hierarchy.all) {
             return Ok(None);
         }
         let mut incoming = bytemuck::zeroed_vec(outgoing.len());
@@ -39,7 +39,7 @@ impl Turn<'_> {
 
     /// Whether the transport has `collective`, and `group` is the members on this host.
     fn is_native(&self, collective: Collective, group: &Members) -> bool {
-        self.has_native() && self.rt.transport.collective_avail(collective) && group.pes == self.levels.host.pes
+        self.has_native() && self.rt.transport.collective_avail(collective) && group.pes == self.hierarchy.host.pes
     }
 
     async fn run_native(&self, mut poll: impl FnMut(&mut dyn Collectives) -> Poll<Verdict>) -> Result<bool> {

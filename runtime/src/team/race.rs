@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::{Call, Team, Turn};
+use super::{Call, CollectiveOp, Team};
 use crate::base::{check_may_wait, in_handler, thread_mark};
 use crate::collectives::Race;
 use crate::{Error, Pending, Result};
@@ -28,7 +28,7 @@ pub(super) fn race_call() -> Call {
 }
 
 impl Team {
-    /// Takes the next place for a blocking call. The caller must then take that [`Turn`].
+    /// Takes the next place for a blocking call. The caller must then run that [`CollectiveOp`].
     #[inline(always)]
     #[track_caller]
     pub(super) fn enqueue_blocking(&self, call: &'static str) -> Result<u64> {
@@ -48,7 +48,7 @@ impl Team {
     fn judge_race(&self, call: &'static str, number: u64, overlaps: bool) -> Result<()> {
         let is_race = self.num_pes() > 1 && (overlaps || !["barrier", "sync", "quiesce"].contains(&call));
         self.state().race.has_happened.store(is_race, Relaxed);
-        if is_race { self.run_at(call, number, async |turn| turn.report_race().await) } else { Ok(()) }
+        if is_race { self.run_at(call, number, async |coll| coll.report_race().await) } else { Ok(()) }
     }
 
     /// Whether an `_async` form that is called now races with another thread. A handler's has no order to keep.
@@ -85,7 +85,7 @@ impl Team {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// Fails on every member.
     pub(crate) async fn report_race<T>(&mut self) -> Result<T> {
         self.agree(race_call()).await?;

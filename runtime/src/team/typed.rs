@@ -4,10 +4,10 @@ use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
 use lamellae_core::AllReduce;
 
 use super::data::Private;
-use super::meet::{SMALL, or};
 use super::ops::fold;
+use super::signature::{SMALL, or};
 use super::vectors::Shares;
-use super::{Call, Data, DataMut, Element, Op, Turn};
+use super::{Call, CollectiveOp, Data, DataMut, Element, Op};
 use crate::base::{Progress, Service};
 use crate::{Error, Max, Result};
 
@@ -67,7 +67,7 @@ pub(super) fn all_reduce_call<T: Element, O: Op<T>>(data: &[T]) -> Call {
     Call::new("all_reduce").on(data).by::<O>()
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     #[inline]
     pub(super) async fn barrier(&mut self) -> Result<()> {
         if !self.rt.is_quiet() {
@@ -83,7 +83,7 @@ impl Turn<'_> {
     }
 
     pub(super) async fn broadcast<D: DataMut>(&mut self, root: usize, mut data: D) -> Result<D> {
-        if self.levels.all.rank == root && data.lend(Private).is_none() {
+        if self.hierarchy.all.rank == root && data.lend(Private).is_none() {
             // Storing the copy back could undo a put from a PE that has already finished.
             let mut copy = data.elements(Private)?.into_owned();
             return self.broadcast_slice(root, &mut copy).await.map(|()| data);
@@ -142,7 +142,7 @@ impl Turn<'_> {
         op: O,
     ) -> Result<Option<D>> {
         let call = |slice: &[D::Element]| Call::new("reduce").on(slice).by::<O>().root(root);
-        if self.levels.all.rank == root {
+        if self.hierarchy.all.rank == root {
             in_place!(data, |slice| self.all_reduce_slice(call(slice), None, slice, &op).await?);
             return Ok(Some(data));
         }
@@ -180,7 +180,7 @@ impl Turn<'_> {
     ) -> Result<Option<D>> {
         let has_result = in_place!(data, |slice| {
             self.scan_slice(Call::new("exclusive_scan"), slice, &op).await?;
-            self.shift_up(&self.levels.all, bytes_mut(slice)).await?
+            self.shift_up(&self.hierarchy.all, bytes_mut(slice)).await?
         });
         Ok(has_result.then_some(data))
     }
@@ -188,7 +188,7 @@ impl Turn<'_> {
     /// Fails on every PE, because of arguments that are part of the signature.
     pub(crate) async fn refuse<T>(&mut self, call: Call, reason: &str) -> Result<T> {
         self.agree(call).await?;
-        Err(Error::InvalidArgument(format!("cannot do {call} on {} PEs: {reason}", self.levels.all.len())))
+        Err(Error::InvalidArgument(format!("cannot do {call} on {} PEs: {reason}", self.hierarchy.all.len())))
     }
 
     pub(super) async fn gather<D: Data>(&mut self, root: usize, data: D) -> Result<Option<Vec<D::Element>>> {
@@ -208,7 +208,7 @@ impl Turn<'_> {
     }
 
     pub(crate) async fn all_gather_slice<T: Element>(&mut self, call: Call, mine: &[T]) -> Result<Vec<T>> {
-        let all = &*self.levels.all;
+        let all = &*self.hierarchy.all;
         if size_of_val(mine).saturating_mul(all.len()) > SMALL || size_of::<T>() == 0 {
             self.agree(call).await?;
             if let Some(all) = self.native_all_gather(mine).await? {
@@ -218,7 +218,7 @@ impl Turn<'_> {
         }
         let mut merged = bytemuck::zeroed_vec(mine.len() * all.len());
         merged[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
-        self.meet(call, bytes_mut(&mut merged), 1, &or).await.map(|()| merged)
+        self.exchange_signature(call, bytes_mut(&mut merged), 1, &or).await.map(|()| merged)
     }
 
     pub(super) async fn all_gather<D: Data>(&mut self, data: D) -> Result<Vec<D::Element>> {
@@ -233,7 +233,7 @@ impl Turn<'_> {
     }
 
     pub(super) async fn scatter<D: Data>(&mut self, root: usize, data: D) -> Result<Vec<D::Element>> {
-        let (all, elements) = (&*self.levels.all, data.elements(Private)?);
+        let (all, elements) = (&*self.hierarchy.all, data.elements(Private)?);
         self.agree(Call::new("scatter").of_elements::<D::Element>().root(root)).await?;
         let shares = Shares { count: elements.len(), element: size_of::<D::Element>(), members: all.len() };
         let blocks = (0..all.len()).map(|rank| &bytes(&elements)[shares.of(rank)]).collect();
@@ -241,7 +241,7 @@ impl Turn<'_> {
     }
 
     pub(super) async fn all_to_all<D: Data>(&mut self, data: D) -> Result<Vec<D::Element>> {
-        let (size, elements) = (self.levels.all.len(), data.elements(Private)?);
+        let (size, elements) = (self.hierarchy.all.len(), data.elements(Private)?);
         let call = Call::new("all_to_all").on(&elements);
         if elements.len() % size != 0 {
             return self
@@ -259,7 +259,7 @@ impl Turn<'_> {
 
     pub(crate) async fn all_to_all_varying<T: Element>(&mut self, blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
         let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
-        if blocks.len() != self.levels.all.len() {
+        if blocks.len() != self.hierarchy.all.len() {
             return self.refuse(call, "give one block for each").await;
         }
         let blocks: Vec<_> = blocks.iter().map(|block| bytes(block)).collect();

@@ -1,6 +1,6 @@
 //! Collectives on serde values, which may hold handles.
 
-use super::{Call, Turn};
+use super::{Call, CollectiveOp};
 use crate::base::{Inside, Place};
 use crate::codec::{self, take, take_slice};
 use crate::lifetimes::{Exports, Imports, Recipients};
@@ -9,7 +9,7 @@ use crate::{Error, Min, Result, Wire};
 /// In place of a table's length: the value could not be encoded, and the reason follows.
 const FAILED: u64 = u64::MAX;
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// A table's length, the table, and the value. The PEs must have agreed to deliver it.
     fn pack<T: Wire>(&self, value: Option<T>, to: Recipients) -> Vec<u8> {
         let (mut exports, mut bytes) = (Exports::new(&self.rt.lifetimes, to), Vec::new());
@@ -28,7 +28,7 @@ impl Turn<'_> {
     }
 
     fn unpack<T: Wire>(&self, rank: usize, mut bytes: &[u8]) -> Result<T> {
-        let from = self.levels.all.pes[rank];
+        let from = self.hierarchy.all.pes[rank];
         let table = match take(&mut bytes)? {
             FAILED => return Err(Error::Encode(format!("on PE {from}: {}", String::from_utf8_lossy(bytes)))),
             len => take_slice(&mut bytes, len as usize)?,
@@ -45,7 +45,7 @@ impl Turn<'_> {
 
     /// Broadcasts once the PEs have agreed on `call`.
     pub(crate) async fn share<T: Wire>(&mut self, call: Call, root: usize, value: Option<T>) -> Result<T> {
-        let all = &self.levels.all;
+        let all = &self.hierarchy.all;
         let bytes = if all.rank == root { self.pack(value, Recipients::All(all.clone())) } else { Vec::new() };
         let bytes = self.broadcast_unsized(call, root, bytes).await?;
         self.unpack(root, &bytes)
@@ -62,7 +62,7 @@ impl Turn<'_> {
 
     /// All-gathers once the PEs have agreed.
     pub(crate) async fn exchange<T: Wire>(&mut self, value: T) -> Result<Vec<T>> {
-        let mine = self.pack(Some(value), Recipients::All(self.levels.all.clone()));
+        let mine = self.pack(Some(value), Recipients::All(self.hierarchy.all.clone()));
         let blocks = self.all_gather_on_team(mine).await?;
         self.unpack_all(blocks)
     }
@@ -75,7 +75,7 @@ impl Turn<'_> {
 
     pub(super) async fn gather_value<T: Wire>(&mut self, root: usize, value: T) -> Result<Option<Vec<T>>> {
         self.agree(Call::new("gather_value").of::<T>().root(root)).await?;
-        let mine = self.pack(Some(value), Recipients::One(self.levels.all.pes[root]));
+        let mine = self.pack(Some(value), Recipients::One(self.hierarchy.all.pes[root]));
         let blocks = self.gather_on_team(root, mine).await?;
         blocks.map(|blocks| self.unpack_all(blocks)).transpose()
     }

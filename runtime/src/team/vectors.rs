@@ -8,8 +8,8 @@ use std::ops::Range;
 use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::blocks::doublings;
-use super::meet::{SMALL, or};
-use super::{Call, Members, Turn};
+use super::signature::{SMALL, or};
+use super::{Call, CollectiveOp, Members};
 use crate::Result;
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
@@ -44,7 +44,7 @@ impl Shares {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// All-reduces `input`, or else `data` in place. Every PE gets the same bits, and gets them again in the next run.
     #[inline]
     pub(super) async fn all_reduce_bytes(&mut self, call: Call, mut reduction: AllReduce<'_>) -> Result<()> {
@@ -52,15 +52,15 @@ impl Turn<'_> {
             return Box::pin(self.all_reduce_large(call, reduction)).await;
         }
         take_input(&mut reduction);
-        self.meet(call, reduction.data, reduction.element, reduction.combine).await
+        self.exchange_signature(call, reduction.data, reduction.element, reduction.combine).await
     }
 
     async fn all_reduce_large(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<()> {
-        let (levels, AllReduce { input, element, combine, .. }) = (self.levels, &reduction);
+        let (hierarchy, AllReduce { input, element, combine, .. }) = (self.hierarchy, &reduction);
         let (mut input, element, combine) = (*input, *element, *combine);
         let native = self.has_native() && element <= AllReduce::MAX_ELEMENT;
         // On one host, the transport's own all-reduce checks the signature.
-        if levels.spans_hosts() || !native {
+        if hierarchy.spans_hosts() || !native {
             self.agree(call).await?;
         }
         self.call = call;
@@ -68,20 +68,20 @@ impl Turn<'_> {
         let mut on_host = AllReduce::new(call.digest, reduction.data, element, combine);
         on_host.input = input;
         match if native { self.native(on_host).await? } else { Verdict::Declined } {
-            Verdict::Done => call.check(levels.all.len()).map(|()| input = None)?,
+            Verdict::Done => call.check(hierarchy.all.len()).map(|()| input = None)?,
             Verdict::Mismatch => return Err(self.explain().await?),
             _ => {
-                call.check(levels.all.len())?;
-                if levels.host.len() > 1 {
-                    self.all_reduce_in(&levels.host, input.take(), reduction.data, element, combine).await?;
+                call.check(hierarchy.all.len())?;
+                if hierarchy.host.len() > 1 {
+                    self.all_reduce_in(&hierarchy.host, input.take(), reduction.data, element, combine).await?;
                 }
             }
         }
-        if levels.spans_hosts() {
-            if let Some(leaders) = &levels.leaders {
+        if hierarchy.spans_hosts() {
+            if let Some(leaders) = &hierarchy.leaders {
                 self.all_reduce_in(leaders, input.take(), reduction.data, element, combine).await?;
             }
-            self.broadcast_in(&levels.host, 0, reduction.data).await?;
+            self.broadcast_in(&hierarchy.host, 0, reduction.data).await?;
         }
         input.inspect(|alone| reduction.data.copy_from_slice(alone));
         Ok(())
@@ -102,9 +102,9 @@ impl Turn<'_> {
 
     /// Leaves each PE's share of the reduction in its place in `data`, and returns where that is.
     pub(super) async fn reduce_scatter_bytes(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<Range<usize>> {
-        let (all, AllReduce { data, element, combine, .. }) = (&*self.levels.all, reduction);
+        let (all, AllReduce { data, element, combine, .. }) = (&*self.hierarchy.all, reduction);
         // Where PEs share hosts, the all-reduce's cheaper paths outweigh the bytes that it moves in vain.
-        if data.len() <= SMALL || self.levels.has_two() || self.has_native() {
+        if data.len() <= SMALL || self.hierarchy.has_two() || self.has_native() {
             self.all_reduce_bytes(call, AllReduce::new(0, data, element, combine)).await?;
         } else {
             self.agree(call).await?;
@@ -133,9 +133,9 @@ impl Turn<'_> {
                     data[kept.clone()].copy_from_slice(&input[kept]);
                 }
             }
-            let mut letter = self.receive(group.below(distance)).await?;
+            let mut message = self.receive(group.below(distance)).await?;
             for range in shares.run(group.rank, count) {
-                letter.fold_into(&mut data[range], element, combine)?;
+                message.fold_into(&mut data[range], element, combine)?;
             }
         }
         Ok(())
@@ -148,34 +148,34 @@ impl Turn<'_> {
             let count = distance.min(group.len() - distance);
             let [first, second] = shares.run(group.rank, count);
             self.send(group.below(distance), &[&data[first], &data[second]]).await?;
-            let mut letter = self.receive(group.above(distance)).await?;
+            let mut message = self.receive(group.above(distance)).await?;
             shares
                 .run(group.rank + distance, count)
                 .into_iter()
-                .try_for_each(|range| letter.read_into(&mut data[range]))?;
+                .try_for_each(|range| message.read_into(&mut data[range]))?;
         }
         Ok(())
     }
 
     pub(super) async fn broadcast_bytes(&mut self, call: Call, root: usize, data: &mut [u8]) -> Result<()> {
-        let levels = self.levels;
+        let hierarchy = self.hierarchy;
         if data.len() <= SMALL {
-            let mut merged = if levels.all.rank == root { data.to_vec() } else { vec![0; data.len()] };
-            return self.meet(call, &mut merged, 1, &or).await.map(|()| data.copy_from_slice(&merged));
+            let mut merged = if hierarchy.all.rank == root { data.to_vec() } else { vec![0; data.len()] };
+            return self.exchange_signature(call, &mut merged, 1, &or).await.map(|()| data.copy_from_slice(&merged));
         }
         self.agree(call).await?;
-        if !levels.has_two() {
-            return self.broadcast_in(&levels.all, root, data).await;
+        if !hierarchy.has_two() {
+            return self.broadcast_in(&hierarchy.all, root, data).await;
         }
         // The root's host gets the data first; then the leaders; then the other hosts.
-        let root_here = levels.host.rank_of(levels.all.pes[root]);
+        let root_here = hierarchy.host.rank_of(hierarchy.all.pes[root]);
         if let Some(root) = root_here {
-            self.broadcast_in(&levels.host, root, data).await?;
+            self.broadcast_in(&hierarchy.host, root, data).await?;
         }
-        if let Some(leaders) = &levels.leaders {
-            self.broadcast_in(leaders, levels.home_of(root).0, data).await?;
+        if let Some(leaders) = &hierarchy.leaders {
+            self.broadcast_in(leaders, hierarchy.home_of(root).0, data).await?;
         }
-        if root_here.is_none() { self.broadcast_in(&levels.host, 0, data).await } else { Ok(()) }
+        if root_here.is_none() { self.broadcast_in(&hierarchy.host, 0, data).await } else { Ok(()) }
     }
 
     async fn broadcast_in(&mut self, group: &Members, root: usize, data: &mut [u8]) -> Result<()> {
@@ -199,11 +199,11 @@ impl Turn<'_> {
         // The length, and the bytes too if they fit.
         let mut head = [0; 128];
         let inline = head.len() - 8;
-        if self.levels.all.rank == root {
+        if self.hierarchy.all.rank == root {
             head[..8].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
             head[8..].iter_mut().zip(&bytes).for_each(|(head, byte)| *head = *byte);
         }
-        self.meet(call, &mut head, 1, &or).await?;
+        self.exchange_signature(call, &mut head, 1, &or).await?;
         let len = bytemuck::pod_read_unaligned::<u64>(&head[..8]) as usize;
         if len <= inline {
             return Ok(head[8..][..len].to_vec());
@@ -214,22 +214,22 @@ impl Turn<'_> {
 
     /// Replaces `data` with the reduction over the ranks up to this one, in rank order.
     pub(super) async fn scan_bytes(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<()> {
-        let (levels, AllReduce { data, element, combine, .. }) = (self.levels, reduction);
+        let (hierarchy, AllReduce { data, element, combine, .. }) = (self.hierarchy, reduction);
         self.agree(call).await?;
         // Two levels keep the order only if each host's ranks are consecutive.
-        if !(levels.has_two() && levels.by_host.iter().flatten().is_sorted()) {
-            return self.scan_in(&levels.all, data, element, combine).await;
+        if !(hierarchy.has_two() && hierarchy.by_host.iter().flatten().is_sorted()) {
+            return self.scan_in(&hierarchy.all, data, element, combine).await;
         }
-        self.scan_in(&levels.host, data, element, combine).await?;
+        self.scan_in(&hierarchy.host, data, element, combine).await?;
         // Each host's last member now has its total, and finds that of the hosts before.
-        let lasts = levels.by_host.iter().filter_map(|ranks| Some(levels.all.pes[*ranks.last()?])).collect();
+        let lasts = hierarchy.by_host.iter().filter_map(|ranks| Some(hierarchy.all.pes[*ranks.last()?])).collect();
         let mut earlier = data.to_vec();
         if let Some(lasts) = Members::new(lasts, self.rt.me) {
             self.scan_in(&lasts, &mut earlier, element, combine).await?;
             self.shift_up(&lasts, &mut earlier).await?;
         }
-        if levels.all.rank >= levels.by_host[0].len() {
-            self.broadcast_in(&levels.host, levels.host.len() - 1, &mut earlier).await?;
+        if hierarchy.all.rank >= hierarchy.by_host[0].len() {
+            self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
             absorb(data, earlier, combine);
         }
         Ok(())

@@ -128,16 +128,16 @@ impl World {
     }
 
     /// Waits until every active message and task on every PE has finished, with all that they caused in turn; every put
-    /// is complete; and everything that was dropped is freed. Collective.
+    /// is complete; and everything that was dropped is freed, with the heaps' idle memory but for a small reserve. Collective.
     #[track_caller]
     pub fn quiesce(&self) -> Result<()> {
-        self.run("quiesce", async |turn| turn.quiesce().await)
+        self.run("quiesce", async |coll| coll.quiesce().await)
     }
 
     /// Starts a [`quiesce`](Self::quiesce). A handler or task that awaits it waits for itself.
     #[track_caller]
     pub fn quiesce_async(&self) -> Pending<()> {
-        spawn_collective!(&self.0, |turn| turn.quiesce())
+        spawn_collective!(&self.0, |coll| coll.quiesce())
     }
 
     /// Takes a context from the pool, or fails with [`Error::ContextsExhausted`](crate::Error::ContextsExhausted) if the
@@ -197,7 +197,8 @@ impl World {
         self.rt.transport.bytes_moved()
     }
 
-    /// Whether the transport has its own version of `collective`, which is then used among the PEs of each host.
+    /// Whether the transport has its own version of `collective`, which is then used among the PEs of each host. An
+    /// all-gather or all-to-all uses it only on a team that has one host, with blocks of one length.
     pub fn collective_avail(&self, collective: Collective) -> bool {
         self.rt.transport.collective_avail(collective)
     }

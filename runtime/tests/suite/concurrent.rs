@@ -43,7 +43,7 @@ fn a_message_sent_just_before_an_endless_computation_arrives() {
         for round in 1..=2 {
             world.send(ring(world).1, Count(count.clone()))?;
             compute_until(|| count.load(SeqCst) >= round);
-            // Long enough for the service thread to doze.
+            // Long enough for the progress thread to go idle.
             std::thread::sleep(Duration::from_millis(30));
         }
         Ok(())

@@ -13,7 +13,7 @@ pub fn pattern(pe: usize, len: usize) -> Vec<u64> {
     (0..len).map(|index| (pe * 1_000_003 + index * 7 + 1) as u64).collect()
 }
 
-/// Leaves `value` to the service thread, which is held up while dropping it as if it had lost its core.
+/// Leaves `value` to the progress thread, which is held up while dropping it as if it had lost its core.
 pub fn drop_late<T: Send + Sync + 'static>(world: &lamellae::World, value: T) -> lamellae::Result<()> {
     struct Delay;
     impl Drop for Delay {

@@ -55,7 +55,7 @@ fn one_seed_gives_one_trace_of_the_runtime() {
 
 message!(MeetWorld() -> () = |world| assert_error!(world.barrier_async().await, Error::WouldDeadlock { .. }, "`quiesce`"));
 
-/// With no service thread, the handler is certain to start inside the quiesce.
+/// With no progress thread, the handler is certain to start inside the quiesce.
 #[test]
 fn a_handler_cannot_queue_a_world_collective_behind_a_quiesce() {
     simulate(3, &Options::new(0), |world, _| {

@@ -7,7 +7,7 @@ use lamellae::{Builder, Darc, Sum, World};
 use crate::concurrent::foreign_block_on;
 use crate::harness::{Program, observe};
 
-/// Long enough for a report and for the roll call after it, on a busy machine.
+/// Long enough for a report and for the arrival query after it, on a busy machine.
 const LATE: Duration = Duration::from_millis(2500);
 
 /// Runs a job that must succeed, and checks that for each entry of `expected` one report holds all of its words.

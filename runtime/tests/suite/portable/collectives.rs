@@ -67,7 +67,7 @@ fn data_movement_at_every_size() {
     });
 }
 
-/// Over a network, each half of this vector takes more parcels than may be unread at once.
+/// Over a network, each half of this vector takes more rendezvous payloads than may be unread at once.
 #[test]
 fn a_long_vector_keeps_its_order() {
     job(|world| {

@@ -1,4 +1,4 @@
-//! One collective call in progress: its place in the team's order, and its messages.
+//! One collective call in progress: its place in the team's sequence, and its messages.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Acquire;
@@ -7,34 +7,34 @@ use lamellae_core::{Lane, Pe};
 
 use super::{Call, Team};
 use crate::base::{CONTROL_HEADER, ObjectId, Wakeup, list_pes};
-use crate::collectives::{EAGER, Header, Letter, Levels, RENDEZVOUS, TeamState};
+use crate::collectives::{EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
-use crate::rendezvous::{Account, Parcel};
+use crate::rendezvous::{Account, Payload};
 use crate::runtime::Runtime;
 use crate::{Error, Result};
 
-/// The longest fragment that crosses a network as a parcel, and how many bytes of them may be unread.
-const PARCEL: usize = 512 << 10;
-const PARCEL_WINDOW: usize = 4 * PARCEL;
+/// The longest fragment that crosses a network as a payload, and how many bytes of them may be unread.
+const PAYLOAD: usize = 512 << 10;
+const PAYLOAD_WINDOW: usize = 4 * PAYLOAD;
 
-/// A team runs its collectives one at a time, in the order that they were called. This is the right to run one.
-pub(crate) struct Turn<'t> {
+/// A team runs its collectives one at a time, in the order that they were called. This is the one that is running.
+pub(crate) struct CollectiveOp<'t> {
     pub(crate) rt: &'t Runtime,
     pub(crate) team: &'t Team,
     pub(super) state: &'t TeamState,
-    pub(super) levels: &'t Levels,
+    pub(super) hierarchy: &'t Hierarchy,
     number: u64,
     /// How many object ids it has used.
     objects: u64,
     /// What the PEs last agreed on, or are trying to.
     pub(super) call: Call,
-    /// Letters sent to each PE, and received from it, so far.
-    letters: BTreeMap<Pe, [u64; 2]>,
+    /// Messages sent to each PE, and received from it, so far.
+    messages: BTreeMap<Pe, [u64; 2]>,
     /// By the recorder's clock, if there is one.
     began: u64,
 }
 
-impl<'t> Turn<'t> {
+impl<'t> CollectiveOp<'t> {
     /// Waits until the collectives before `number` are over.
     #[inline]
     pub(crate) async fn begin(team: &'t Team, number: u64) -> Result<Self> {
@@ -47,11 +47,11 @@ impl<'t> Turn<'t> {
             rt,
             team,
             state,
-            levels: &state.levels,
+            hierarchy: &state.hierarchy,
             number,
             objects: 0,
             call: Call::new(""),
-            letters: BTreeMap::new(),
+            messages: BTreeMap::new(),
             began: rt.observer.recorder().map_or(0, Recorder::now),
         })
     }
@@ -73,30 +73,30 @@ impl<'t> Turn<'t> {
 
     /// For a stall report. `pes` are all that are missing only if the transport runs the collective for the whole team.
     pub(super) fn waiting_for(&self, pes: &[Pe]) -> String {
-        if self.levels.spans_hosts() || !self.has_native() {
+        if self.hierarchy.spans_hosts() || !self.has_native() {
             self.rt.collectives.plan_query(self.state, self.number, self.call.to_string());
         }
         format!("in {} for {}", self.call, list_pes(pes))
     }
 
-    fn next_letter(&mut self, pe: Pe, direction: usize) -> u64 {
-        let count = &mut self.letters.entry(pe).or_default()[direction];
+    fn next_message(&mut self, pe: Pe, direction: usize) -> u64 {
+        let count = &mut self.messages.entry(pe).or_default()[direction];
         std::mem::replace(count, *count + 1)
     }
 
     /// Sends the concatenation of `parts`. It waits for room, but never for `pe` to reach this collective.
     pub(super) async fn send(&mut self, pe: Pe, parts: &[&[u8]]) -> Result<()> {
-        let (rt, ordinal) = (self.rt, self.next_letter(pe, 0));
+        let (rt, ordinal) = (self.rt, self.next_message(pe, 0));
         let (len, mut offset) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
         let (mut rest, mut current) = (parts.iter().copied(), &[][..]);
-        rt.count(Flow::Letter, pe, 1, len)?;
+        rt.count(Flow::Collective, pe, 1, len)?;
         let room = rt.max_message - CONTROL_HEADER - size_of::<Header>();
         loop {
             let header: Header = [self.state.id, self.number, ordinal, len as u64, offset as u64];
             let is_long = len - offset > 2 * room && rt.is_far(pe);
-            let parcel = if is_long { Box::pin(self.parcel_for(pe, len - offset)).await? } else { None };
-            let kind = rt.collectives.channel.header(if parcel.is_some() { RENDEZVOUS } else { EAGER });
-            let (size, notice) = ((len - offset).min(if parcel.is_some() { PARCEL } else { room }), &mut Vec::new());
+            let payload = if is_long { Box::pin(self.payload_for(pe, len - offset)).await? } else { None };
+            let kind = rt.collectives.channel.header(if payload.is_some() { RENDEZVOUS } else { EAGER });
+            let (size, rts) = ((len - offset).min(if payload.is_some() { PAYLOAD } else { room }), &mut Vec::new());
             let (mut fragment, end) = (Vec::with_capacity(parts.len() + 3), offset + size);
             fragment.extend([&kind, bytemuck::bytes_of(&header)]);
             while offset < end {
@@ -107,16 +107,16 @@ impl<'t> Turn<'t> {
                 offset += piece.len();
                 fragment.push(piece);
             }
-            if let Some(parcel) = parcel {
-                // SAFETY: the parcel is new and has room for `size` bytes, which the pieces add up to.
+            if let Some(payload) = payload {
+                // SAFETY: the payload is new and has room for `size` bytes, which the pieces add up to.
                 unsafe {
-                    fragment.drain(2..).fold(parcel.base(), |at, piece| {
+                    fragment.drain(2..).fold(payload.base(), |at, piece| {
                         at.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
                         at.add(piece.len())
                     });
-                    *notice = rt.rendezvous.stage(parcel, size, Account::Letter);
+                    *rts = rt.rendezvous.stage(payload, size, Account::Collective);
                 }
-                fragment.push(notice);
+                fragment.push(rts);
             }
             let sent = || Ok(rt.sends.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
             rt.until(Wakeup::Poll, || self.waiting_for(&[pe]), sent).await?;
@@ -126,21 +126,21 @@ impl<'t> Turn<'t> {
         }
     }
 
-    /// Waits for room, and returns a parcel for the next fragment of `left` bytes. Without memory, messages have to do.
-    async fn parcel_for(&self, pe: Pe, left: usize) -> Result<Option<Parcel>> {
-        let has_room = || Ok((self.rt.rendezvous.unread(Account::Letter) < PARCEL_WINDOW).then_some(()));
+    /// Waits for room, and returns a payload for the next fragment of `left` bytes. Without memory, messages have to do.
+    async fn payload_for(&self, pe: Pe, left: usize) -> Result<Option<Payload>> {
+        let has_room = || Ok((self.rt.rendezvous.unread(Account::Collective) < PAYLOAD_WINDOW).then_some(()));
         self.rt.until(Wakeup::By(&self.rt.rendezvous.freed), || self.waiting_for(&[pe]), has_room).await?;
-        Ok(self.rt.rendezvous.new_parcel(left.min(PARCEL), false).ok())
+        Ok(self.rt.rendezvous.new_payload(left.min(PAYLOAD), false).ok())
     }
 
-    /// Receives the next letter that `pe` sent in this collective.
-    pub(super) async fn receive(&mut self, pe: Pe) -> Result<Letter> {
-        let address = [self.state.id, self.number, self.next_letter(pe, 1)];
+    /// Receives the next message that `pe` sent in this collective.
+    pub(super) async fn receive(&mut self, pe: Pe) -> Result<Message> {
+        let address = [self.state.id, self.number, self.next_message(pe, 1)];
         let arrived = || self.check_leavers().map(|()| self.rt.collectives.take_message(address, pe));
         self.rt.until(Wakeup::By(&self.state.news), || self.waiting_for(&[pe]), arrived).await
     }
 
-    /// Sends blocks of any lengths as one letter.
+    /// Sends blocks of any lengths as one message.
     pub(crate) async fn send_blocks(&mut self, pe: Pe, blocks: &[impl AsRef<[u8]> + Sync]) -> Result<()> {
         let lengths: Vec<_> = blocks.iter().map(|block| block.as_ref().len() as u64).collect();
         let mut parts = vec![bytemuck::cast_slice(&lengths)];
@@ -149,13 +149,13 @@ impl<'t> Turn<'t> {
     }
 
     pub(crate) async fn receive_blocks(&mut self, pe: Pe, count: usize) -> Result<Vec<Vec<u8>>> {
-        let mut letter = self.receive(pe).await?;
-        let lengths = (0..count).map(|_| letter.read_u64()).collect::<Result<Vec<_>>>()?;
-        lengths.into_iter().map(|len| letter.read(len as usize)).collect()
+        let mut message = self.receive(pe).await?;
+        let lengths = (0..count).map(|_| message.read_u64()).collect::<Result<Vec<_>>>()?;
+        lengths.into_iter().map(|len| message.read(len as usize)).collect()
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for CollectiveOp<'_> {
     #[inline]
     fn drop(&mut self) {
         if std::thread::panicking() {
@@ -163,7 +163,7 @@ impl Drop for Turn<'_> {
             self.rt.abandon(format!("it panicked inside {}", self.call));
         }
         if let Some(recorder) = self.rt.observer.recorder() {
-            recorder.collective(self.state.id, self.levels.all.len(), self.call.name, self.began);
+            recorder.collective(self.state.id, self.hierarchy.all.len(), self.call.name, self.began);
         }
         self.state.finish(self.rt, self.number);
     }

@@ -4,7 +4,7 @@
 use lamellae_core::Pe;
 
 use super::blocks::SMALL_BLOCK;
-use super::{Levels, Turn};
+use super::{CollectiveOp, Hierarchy};
 use crate::Result;
 use crate::codec::{take, take_slice};
 
@@ -22,7 +22,7 @@ fn unbundle(mut bytes: &[u8], count: usize) -> Result<Vec<&[u8]>> {
     Ok((0..count).map(&mut next).collect::<Result<_, _>>()?)
 }
 
-impl Levels {
+impl Hierarchy {
     /// Sorts a bundle of every member's block, host after host, by rank.
     fn by_rank(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let mut blocks = vec![Vec::new(); self.all.len()];
@@ -38,81 +38,86 @@ impl Levels {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// Moves the `bytes` that `from` has to `to`.
     async fn hand_over(&mut self, from: Pe, to: Pe, bytes: Option<Vec<u8>>) -> Result<Option<Vec<u8>>> {
         match bytes {
             _ if from == to => Ok(bytes),
             Some(bytes) => self.send(to, &[&bytes]).await.map(|()| None),
             None if self.rt.me == to => {
-                Ok(self.receive(from).await.and_then(|mut letter| letter.read(letter.len())).map(Some)?)
+                Ok(self.receive(from).await.and_then(|mut message| message.read(message.len())).map(Some)?)
             }
             None => Ok(None),
         }
     }
 
     pub(super) async fn gather_on_team(&mut self, root: usize, mine: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
-        let levels = self.levels;
-        if !levels.has_two() {
-            return self.gather_blocks(&levels.all, root, mine).await;
+        let hierarchy = self.hierarchy;
+        if !hierarchy.has_two() {
+            return self.gather_blocks(&hierarchy.all, root, mine).await;
         }
-        let ((home, leader), mut everything) = (levels.home_of(root), None);
-        if let (Some(blocks), Some(leaders)) = (self.gather_blocks(&levels.host, 0, mine).await?, &levels.leaders) {
+        let ((home, leader), mut everything) = (hierarchy.home_of(root), None);
+        if let (Some(blocks), Some(leaders)) = (self.gather_blocks(&hierarchy.host, 0, mine).await?, &hierarchy.leaders)
+        {
             everything = self.gather_blocks(leaders, home, bundle(blocks)).await?.map(|bundles| bundles.concat());
         }
-        self.hand_over(leader, levels.all.pes[root], everything).await?.map(|bytes| levels.by_rank(&bytes)).transpose()
+        self.hand_over(leader, hierarchy.all.pes[root], everything)
+            .await?
+            .map(|bytes| hierarchy.by_rank(&bytes))
+            .transpose()
     }
 
     pub(super) async fn scatter_on_team(&mut self, root: usize, blocks: Vec<&[u8]>) -> Result<Vec<u8>> {
-        let levels = self.levels;
-        if !levels.has_two() {
-            return self.scatter_blocks(&levels.all, root, blocks).await;
+        let hierarchy = self.hierarchy;
+        if !hierarchy.has_two() {
+            return self.scatter_blocks(&hierarchy.all, root, blocks).await;
         }
-        let (home, leader) = levels.home_of(root);
+        let (home, leader) = hierarchy.home_of(root);
         let for_host = |ranks: &Vec<usize>| bundle(ranks.iter().map(|&rank| blocks[rank]));
-        let everything = (levels.all.rank == root).then(|| bundle(levels.by_host.iter().map(for_host)));
-        let (everything, mut ours) = (self.hand_over(levels.all.pes[root], leader, everything).await?, None);
-        if let Some(leaders) = &levels.leaders {
+        let everything = (hierarchy.all.rank == root).then(|| bundle(hierarchy.by_host.iter().map(for_host)));
+        let (everything, mut ours) = (self.hand_over(hierarchy.all.pes[root], leader, everything).await?, None);
+        if let Some(leaders) = &hierarchy.leaders {
             let bundles = everything.as_ref().map(|bytes| unbundle(bytes, leaders.len())).transpose()?;
             ours = Some(self.scatter_blocks(leaders, home, bundles.unwrap_or_default()).await?);
         }
-        let blocks = ours.as_ref().map(|bytes| unbundle(bytes, levels.host.len())).transpose()?;
-        self.scatter_blocks(&levels.host, 0, blocks.unwrap_or_default()).await
+        let blocks = ours.as_ref().map(|bytes| unbundle(bytes, hierarchy.host.len())).transpose()?;
+        self.scatter_blocks(&hierarchy.host, 0, blocks.unwrap_or_default()).await
     }
 
     pub(super) async fn all_gather_on_team(&mut self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let levels = self.levels;
-        if !levels.has_two() {
-            return self.all_gather_blocks(&levels.all, mine).await;
+        let hierarchy = self.hierarchy;
+        if !hierarchy.has_two() {
+            return self.all_gather_blocks(&hierarchy.all, mine).await;
         }
         let mut everything = Vec::new();
-        if let (Some(blocks), Some(leaders)) = (self.gather_blocks(&levels.host, 0, mine).await?, &levels.leaders) {
+        if let (Some(blocks), Some(leaders)) = (self.gather_blocks(&hierarchy.host, 0, mine).await?, &hierarchy.leaders)
+        {
             everything = self.all_gather_blocks(leaders, bundle(blocks)).await?.concat();
         }
-        levels.by_rank(&self.broadcast_block(&levels.host, 0, everything).await?)
+        hierarchy.by_rank(&self.broadcast_block(&hierarchy.host, 0, everything).await?)
     }
 
     /// Large blocks go straight to their PEs: each has to cross the network once anyway, and a leader would only be a
     /// bottleneck.
     pub(super) async fn all_to_all_on_team(&mut self, blocks: Vec<&[u8]>, longest: usize) -> Result<Vec<Vec<u8>>> {
-        let levels = self.levels;
-        if !levels.has_two() || longest > SMALL_BLOCK {
-            return self.all_to_all_blocks(&levels.all, blocks, longest).await;
+        let hierarchy = self.hierarchy;
+        if !hierarchy.has_two() || longest > SMALL_BLOCK {
+            return self.all_to_all_blocks(&hierarchy.all, blocks, longest).await;
         }
-        let (here, mut columns) = (levels.host.len(), Vec::new());
+        let (here, mut columns) = (hierarchy.host.len(), Vec::new());
         if let (Some(rows), Some(leaders)) =
-            (self.gather_blocks(&levels.host, 0, bundle(blocks)).await?, &levels.leaders)
+            (self.gather_blocks(&hierarchy.host, 0, bundle(blocks)).await?, &hierarchy.leaders)
         {
-            let rows = rows.iter().map(|row| unbundle(row, levels.all.len())).collect::<Result<Vec<_>>>()?;
+            let rows = rows.iter().map(|row| unbundle(row, hierarchy.all.len())).collect::<Result<Vec<_>>>()?;
             // For each host, a bundle for each of its members, of what this host's members have for that one.
             let for_member = |&to: &usize| bundle(rows.iter().map(|row| row[to]));
-            let outgoing: Vec<_> = levels.by_host.iter().map(|ranks| bundle(ranks.iter().map(for_member))).collect();
+            let outgoing: Vec<_> = hierarchy.by_host.iter().map(|ranks| bundle(ranks.iter().map(for_member))).collect();
             let incoming =
                 self.all_to_all_blocks(leaders, outgoing.iter().map(Vec::as_slice).collect(), longest).await?;
             let incoming = incoming.iter().map(|bundles| unbundle(bundles, here)).collect::<Result<Vec<_>>>()?;
             columns =
                 (0..here).map(|to| incoming.iter().map(|bundles| bundles[to]).collect::<Vec<_>>().concat()).collect();
         }
-        levels.by_rank(&self.scatter_blocks(&levels.host, 0, columns.iter().map(Vec::as_slice).collect()).await?)
+        hierarchy.by_rank(&self.scatter_blocks(&hierarchy.host, 0, columns.iter().map(Vec::as_slice).collect()).await?)
     }
 }

@@ -8,30 +8,30 @@ mod guard;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-pub(crate) use guard::{Guarded, Hold, Mark};
+pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
 use crate::base::{WaitQueue, Wakeup, check_may_wait, thread_mark};
 use crate::region::Access;
-use crate::team::Turn;
+use crate::team::CollectiveOp;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
 
 /// Where the team's lock starts among the words, clear of the cache lines of the first PE's own.
 const GLOBAL: usize = 16;
 
-/// Which of a gate's locks.
+/// Which of an object's locks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
     Local,
     Global,
 }
 
-pub(crate) struct Gate {
+pub(crate) struct RwLocks {
     words: SharedRegion<u64>,
     pub(crate) global: DistributedLock,
     name: &'static str,
-    /// How many [`Hold`]s there are on this PE.
+    /// How many [`RawGuard`]s there are on this PE.
     holds: AtomicUsize,
     /// The threads that have a lock because of a blocking call, and how many entries that is.
     holders: Mutex<Vec<(usize, Scope)>>,
@@ -44,9 +44,9 @@ pub(crate) struct Gate {
 type Counts = [AtomicU64; 2];
 
 /// The holding of one PE's lock.
-pub(crate) struct Pass<'a>(&'a Counts, Access);
+pub(crate) struct Permit<'a>(&'a Counts, Access);
 
-impl Drop for Pass<'_> {
+impl Drop for Permit<'_> {
     #[inline]
     fn drop(&mut self) {
         let [_, over] = self.0;
@@ -57,10 +57,10 @@ impl Drop for Pass<'_> {
     }
 }
 
-impl Gate {
+impl RwLocks {
     /// `name` is the type that it is for.
-    pub(crate) async fn new(turn: &mut Turn<'_>, name: &'static str) -> Result<Self> {
-        let words = turn.region(GLOBAL + DistributedLock::WORDS, 128).await?;
+    pub(crate) async fn new(coll: &mut CollectiveOp<'_>, name: &'static str) -> Result<Self> {
+        let words = coll.region(GLOBAL + DistributedLock::WORDS, 128).await?;
         let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
         Ok(Self {
             words,
@@ -90,22 +90,22 @@ impl Gate {
 
     /// Takes the lock of `pe`, if it is mapped here and that needs no waiting.
     #[inline(always)]
-    pub(crate) fn try_pass(&self, pe: usize, access: Access) -> Result<Option<Pass<'_>>> {
+    pub(crate) fn try_acquire(&self, pe: usize, access: Access) -> Result<Option<Permit<'_>>> {
         let Some(counts @ [requests, over]) = self.counts(pe)? else { return Ok(None) };
         let ticket = requests.load(Acquire);
         let is_mine = access.admits(ticket, over.load(Acquire))
             && requests.compare_exchange(ticket, ticket.wrapping_add(access as u64), Acquire, Relaxed).is_ok();
-        Ok(is_mine.then(|| Pass(counts, access)))
+        Ok(is_mine.then(|| Permit(counts, access)))
     }
 
     /// Waits for this PE's lock. Those behind never get it unless the future, once polled, is run to its end.
-    pub(crate) async fn pass(&self, access: Access) -> Result<Pass<'_>> {
+    pub(crate) async fn acquire(&self, access: Access) -> Result<Permit<'_>> {
         let counts @ [requests, over] = self.own_counts()?;
         let ticket = requests.fetch_add(access as u64, Relaxed);
-        let admitted = || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Pass(counts, access)));
+        let admitted = || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit(counts, access)));
         let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
-        if let Some(pass) = admitted()? {
-            return Ok(pass);
+        if let Some(permit) = admitted()? {
+            return Ok(permit);
         }
         let (rt, waiter) = (&self.team().rt, self.waiters.join(ticket));
         rt.until_first(&waiter, describe).await?;

@@ -7,7 +7,7 @@ use super::layout::Spread;
 use super::plain::{Offsets, Plain};
 use super::request::{FEW, access};
 use super::shard::View;
-use crate::batch::Dealer;
+use crate::batch::Sorter;
 use crate::region::Access;
 use crate::update::Update;
 use crate::{Element, Pending, Result};
@@ -59,7 +59,7 @@ impl Rows {
 }
 
 /// A batch of updates that is being sorted by owner.
-pub(super) struct Deck<'a, T, U: Update<T>, I, const FETCH: bool> {
+pub(super) struct Buckets<'a, T, U: Update<T>, I, const FETCH: bool> {
     view: &'a View<T>,
     requests: Intake<I>,
     rows: Rows,
@@ -71,7 +71,7 @@ pub(super) struct Deck<'a, T, U: Update<T>, I, const FETCH: bool> {
     operands: Vec<U::Operand>,
 }
 
-impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: bool> Deck<'a, T, U, I, FETCH> {
+impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: bool> Buckets<'a, T, U, I, FETCH> {
     pub(super) fn new(view: &'a View<T>, requests: I) -> Self {
         let (pes, width) = (view.team().num_pes(), Offsets::width(view.shard.data.len()));
         // A full row, and its answers, each fit in one message beside a little else.
@@ -87,8 +87,8 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: b
     }
 }
 
-impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool> Dealer
-    for Deck<'_, T, U, I, FETCH>
+impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool> Sorter
+    for Buckets<'_, T, U, I, FETCH>
 {
     type Answer = T;
     type Answers = Plain<T>;
@@ -97,7 +97,7 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
         if U::COMMUTES && (!FETCH || access::<U>() == Access::Read) { 4 } else { 1 }
     }
 
-    fn deal(&mut self, order: &mut Vec<u32>) -> Result<bool> {
+    fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool> {
         let (view, block, mut longest) = (self.view, BLOCK.min(self.limits[0].div_ceil(2)), 0);
         let (mut indices, mut slots, mut operands) = ([0; BLOCK], [0; BLOCK], bytemuck::zeroed_vec(block));
         self.same = None;

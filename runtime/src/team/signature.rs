@@ -1,4 +1,4 @@
-//! The step that every collective starts with: an all-reduce of the call's signature and, if it is small, its data.
+//! The signature exchange, which every collective starts with: an all-reduce of the call's signature and, if it is small, its data.
 //!
 //! All collectives therefore begin with the same pattern of messages. PEs that make different calls still meet, all of
 //! them learn of it, and the team stays usable.
@@ -9,7 +9,7 @@ use std::task::Poll;
 use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::race::race_call;
-use super::{Call, Members, Turn};
+use super::{Call, CollectiveOp, Members};
 use crate::base::Wakeup;
 use crate::collectives::Native;
 use crate::{Error, Result};
@@ -35,16 +35,16 @@ impl Native {
     }
 }
 
-impl Turn<'_> {
+impl CollectiveOp<'_> {
     /// A barrier that checks the signature.
     #[inline]
     pub(crate) fn agree(&mut self, call: Call) -> impl Future<Output = Result<()>> {
-        self.meet(call, &mut [], 1, &or)
+        self.exchange_signature(call, &mut [], 1, &or)
     }
 
     /// All-reduces at most [`SMALL`] bytes. Every PE gets the same bits.
     #[inline]
-    pub(super) async fn meet(
+    pub(super) async fn exchange_signature(
         &mut self,
         call: Call,
         data: &mut [u8],
@@ -53,15 +53,15 @@ impl Turn<'_> {
     ) -> Result<()> {
         self.call = call;
         self.check_leavers()?;
-        let mut agreed = self.meet_on_host(call.digest, data, element, combine).await?;
-        if self.levels.spans_hosts() {
-            agreed = Box::pin(self.meet_across_hosts(agreed, data, combine)).await?;
+        let mut agreed = self.exchange_on_host(call.digest, data, element, combine).await?;
+        if self.hierarchy.spans_hosts() {
+            agreed = Box::pin(self.exchange_across_hosts(agreed, data, combine)).await?;
         }
-        if agreed { call.check(self.levels.all.len()) } else { Err(Box::pin(self.explain()).await?) }
+        if agreed { call.check(self.hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
     }
 
     #[inline]
-    async fn meet_on_host(
+    async fn exchange_on_host(
         &mut self,
         digest: u64,
         data: &mut [u8],
@@ -75,22 +75,22 @@ impl Turn<'_> {
                 verdict => return Ok(verdict == Verdict::Done),
             }
         }
-        let host = &self.levels.host;
-        Ok(host.len() == 1 || Box::pin(self.meet_by_letters(host, digest, data, combine)).await?)
+        let host = &self.hierarchy.host;
+        Ok(host.len() == 1 || Box::pin(self.exchange_by_messages(host, digest, data, combine)).await?)
     }
 
     /// The hosts' leaders meet, and each passes the outcome to its host.
-    async fn meet_across_hosts(&mut self, mut agreed: bool, data: &mut [u8], combine: Combine<'_>) -> Result<bool> {
+    async fn exchange_across_hosts(&mut self, mut agreed: bool, data: &mut [u8], combine: Combine<'_>) -> Result<bool> {
         let (digest, len) = (self.call.digest, data.len());
         let offer = |agreed| if agreed { (digest, len) } else { (POISON, 0) };
-        match (&self.levels.leaders, offer(agreed)) {
+        match (&self.hierarchy.leaders, offer(agreed)) {
             (Some(leaders), (digest, len)) => {
-                agreed &= self.meet_by_letters(leaders, digest, &mut data[..len], combine).await?
+                agreed &= self.exchange_by_messages(leaders, digest, &mut data[..len], combine).await?
             }
             (None, _) => data.fill(0),
         }
         let (digest, len) = offer(agreed);
-        Ok(self.meet_on_host(digest, &mut data[..len], 1, &or).await? && agreed)
+        Ok(self.exchange_on_host(digest, &mut data[..len], 1, &or).await? && agreed)
     }
 
     #[inline]
@@ -112,7 +112,7 @@ impl Turn<'_> {
 
     /// Recursive doubling. If the group's size is not a power of two, its first members pair up beforehand. Partners put
     /// the lower rank's data on the left, so both get the same bits.
-    async fn meet_by_letters(
+    async fn exchange_by_messages(
         &mut self,
         group: &Members,
         mut digest: u64,
@@ -155,20 +155,20 @@ impl Turn<'_> {
 
     /// A partner's data, if its signature matches; otherwise `digest` becomes the poison.
     async fn receive_offer(&mut self, from: usize, digest: &mut u64, len: usize) -> Result<Option<Vec<u8>>> {
-        let mut letter = self.receive(from).await?;
-        if letter.read_u64()? != *digest || letter.len() != len {
+        let mut message = self.receive(from).await?;
+        if message.read_u64()? != *digest || message.len() != len {
             *digest = POISON;
         }
-        (*digest != POISON).then(|| letter.read(len)).transpose()
+        (*digest != POISON).then(|| message.read(len)).transpose()
     }
 
     /// After every PE has learnt of a mismatch: finds two that differ, and what they called.
     pub(super) async fn explain(&mut self) -> Result<Error> {
         let mine = [&self.call.digest.to_le_bytes()[..], format!("PE {} called {}", self.rt.me, self.call).as_bytes()]
             .concat();
-        let calls = self.all_gather_blocks(&self.levels.all, mine).await?;
+        let calls = self.all_gather_blocks(&self.hierarchy.all, mine).await?;
         if let Some(rank) = calls.iter().position(|call| call.starts_with(&race_call().digest.to_le_bytes())) {
-            return Ok(Error::ConcurrentCollectives { pe: self.levels.all.pes[rank] });
+            return Ok(Error::ConcurrentCollectives { pe: self.hierarchy.all.pes[rank] });
         }
         let other = calls.iter().find(|call| call.get(..8) != calls[0].get(..8)).unwrap_or(&calls[0]);
         let text = |call: &[u8]| String::from_utf8_lossy(call.get(8..).unwrap_or_default()).into_owned();

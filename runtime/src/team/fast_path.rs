@@ -1,6 +1,6 @@
-//! The quick way through a barrier or a small all-reduce on one host.
+//! The fast path through a barrier or a small all-reduce on one host.
 //!
-//! Building and polling a collective's future costs as much as the meeting itself. So a blocking call first runs the
+//! Building and polling a collective's future costs as much as the exchange itself. So a blocking call first runs the
 //! transport's own all-reduce directly, for as long as a punctual peer takes. If that is not the end of it, the future
 //! carries on from the same point.
 
@@ -10,8 +10,8 @@ use std::task::Poll;
 use lamellae_core::{AllReduce, Verdict};
 
 use super::data::Private;
-use super::meet::{SMALL, or};
 use super::ops::fold;
+use super::signature::{SMALL, or};
 use super::typed::{all_reduce_call, barrier_call, bytes_mut, sync_call};
 use super::{DataMut, Op, Team};
 use crate::Result;
@@ -27,7 +27,7 @@ impl Team {
         rt.flush()?;
         let is_plain = state.has_native.load(Relaxed) && rt.is_quiet() && !rt.has_ended();
         let is_next = state.serving.load(Acquire) == number && rt.collectives.leaver(state.id, number).is_none();
-        // A collective is recorded by its turn.
+        // Only the slow path records a collective.
         let is_unobserved = rt.observer.recorder().is_none();
         let Some(mut call) = call.filter(|_| is_plain && is_next && is_unobserved) else { return Ok(Some(number)) };
 
@@ -70,7 +70,7 @@ impl Team {
         else {
             return Ok(());
         };
-        self.run_at("barrier", number, async |turn| turn.barrier().await)
+        self.run_at("barrier", number, async |coll| coll.barrier().await)
     }
 
     #[inline]
@@ -79,7 +79,7 @@ impl Team {
         let Some(number) = self.try_quickly("sync", Some(AllReduce::new(sync_call().digest, &mut [], 1, &or)))? else {
             return Ok(());
         };
-        self.run_at("sync", number, async |turn| turn.sync().await)
+        self.run_at("sync", number, async |coll| coll.sync().await)
     }
 
     #[inline]
@@ -91,6 +91,6 @@ impl Team {
             AllReduce::new(all_reduce_call::<_, O>(slice).digest, bytes_mut(slice), size_of::<D::Element>(), &combine)
         });
         let Some(number) = self.try_quickly("all_reduce", call)? else { return Ok(data) };
-        self.run_at("all_reduce", number, async |turn| turn.all_reduce(data, op).await)
+        self.run_at("all_reduce", number, async |coll| coll.all_reduce(data, op).await)
     }
 }

@@ -8,7 +8,7 @@ use lamellae_core::Hosts;
 use crate::members::Members;
 
 /// The groups on which a team's collectives run.
-pub(crate) struct Levels {
+pub(crate) struct Hierarchy {
     pub(crate) all: Arc<Members>,
     /// The members on this host.
     pub(crate) host: Members,
@@ -18,7 +18,7 @@ pub(crate) struct Levels {
     pub(crate) by_host: Vec<Vec<usize>>,
 }
 
-impl Levels {
+impl Hierarchy {
     pub(crate) fn new(all: Members, hosts: &Hosts) -> Self {
         let mut by_host = BTreeMap::<usize, Vec<usize>>::new();
         all.pes.iter().enumerate().for_each(|(rank, &pe)| by_host.entry(hosts.host_of(pe)).or_default().push(rank));

@@ -1,19 +1,19 @@
-//! Holding a gate's lock for as long as the program likes.
+//! Holding an object's lock for as long as the program likes.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::{Gate, Pass, Scope};
+use super::{Permit, RwLocks, Scope};
 use crate::base::{Progress, thread_mark};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::{DistributedLockGuard, Pending, Result};
 
-/// The holding of one of a gate's locks. It keeps the gate's object alive.
-pub(crate) struct Hold {
-    gate: Handle<Gate>,
+/// The holding of one of an object's locks. It keeps the object alive.
+pub(crate) struct RawGuard {
+    locks: Handle<RwLocks>,
     access: Access,
     /// `None` if it is this PE's lock that is held.
     global: Option<DistributedLockGuard>,
@@ -24,14 +24,14 @@ pub(crate) struct Hold {
 /// Keeps another lock held, under which this one was taken.
 pub(crate) type Outer = Option<Arc<dyn Send + Sync>>;
 
-/// While this lives, the thread that made it may not block on one of a gate's locks.
-pub(crate) struct Mark(Handle<Gate>, (usize, Scope));
+/// While this lives, the thread that made it may not block on one of an object's locks.
+pub(crate) struct Mark(Handle<RwLocks>, (usize, Scope));
 
 impl Mark {
-    pub(crate) fn new(gate: Handle<Gate>, scope: Scope) -> Self {
-        gate.holders.lock().push((thread_mark(), scope));
-        gate.marks.fetch_add(1, Relaxed);
-        Self(gate, (thread_mark(), scope))
+    pub(crate) fn new(locks: Handle<RwLocks>, scope: Scope) -> Self {
+        locks.holders.lock().push((thread_mark(), scope));
+        locks.marks.fetch_add(1, Relaxed);
+        Self(locks, (thread_mark(), scope))
     }
 }
 
@@ -42,11 +42,11 @@ impl Drop for Mark {
     }
 }
 
-impl Hold {
+impl RawGuard {
     /// The lock must have been taken.
-    fn new(gate: Handle<Gate>, access: Access, global: Option<DistributedLockGuard>) -> Self {
-        gate.holds.fetch_add(1, Relaxed);
-        Self { gate, access, global, mark: None, _outer: None }
+    fn new(locks: Handle<RwLocks>, access: Access, global: Option<DistributedLockGuard>) -> Self {
+        locks.holds.fetch_add(1, Relaxed);
+        Self { locks, access, global, mark: None, _outer: None }
     }
 
     fn within(mut self, outer: Outer) -> Self {
@@ -54,61 +54,62 @@ impl Hold {
         self
     }
 
-    async fn acquire(gate: Handle<Gate>, scope: Scope, access: Access) -> Result<Self> {
+    async fn acquire(locks: Handle<RwLocks>, scope: Scope, access: Access) -> Result<Self> {
         let global = match scope {
-            Scope::Global => Some(Box::pin(gate.global.request(access)?).await?),
+            Scope::Global => Some(Box::pin(locks.global.request(access)?).await?),
             Scope::Local => {
-                std::mem::forget(gate.pass(access).await?);
+                std::mem::forget(locks.acquire(access).await?);
                 None
             }
         };
-        Ok(Self::new(gate, access, global))
+        Ok(Self::new(locks, access, global))
     }
 
     /// Blocks until the lock is held.
     #[track_caller]
-    pub(crate) fn take(gate: &Handle<Gate>, call: &'static str, scope: Scope, access: Access) -> Result<Self> {
-        gate.check_may_wait(call, scope)?;
-        let mut hold = gate.team().rt.wait(call, Self::acquire(gate.clone(), scope, access))?;
-        hold.mark = Some(Mark::new(gate.clone(), scope));
+    pub(crate) fn take(locks: &Handle<RwLocks>, call: &'static str, scope: Scope, access: Access) -> Result<Self> {
+        locks.check_may_wait(call, scope)?;
+        let mut hold = locks.team().rt.wait(call, Self::acquire(locks.clone(), scope, access))?;
+        hold.mark = Some(Mark::new(locks.clone(), scope));
         Ok(hold)
     }
 
     /// Joins the queue now, and gives what `guard` makes of the hold.
     #[track_caller]
     pub(crate) fn start<G: Send + 'static>(
-        gate: Handle<Gate>,
+        locks: Handle<RwLocks>,
         scope: Scope,
         access: Access,
         guard: impl FnOnce(Self) -> G + Send + 'static,
     ) -> Pending<G> {
-        let is_free = |gate: &Gate| gate.try_pass(gate.team().my_pe(), access).ok().flatten().map(std::mem::forget);
-        if scope == Scope::Local && is_free(&gate).is_some() {
-            return Pending::ready(guard(Self::new(gate, access, None)));
+        let is_free =
+            |locks: &RwLocks| locks.try_acquire(locks.team().my_pe(), access).ok().flatten().map(std::mem::forget);
+        if scope == Scope::Local && is_free(&locks).is_some() {
+            return Pending::ready(guard(Self::new(locks, access, None)));
         }
-        Pending::begin(&gate.team().rt.clone(), async move { Self::acquire(gate, scope, access).await.map(guard) })
+        Pending::begin(&locks.team().rt.clone(), async move { Self::acquire(locks, scope, access).await.map(guard) })
     }
 }
 
-impl Drop for Hold {
+impl Drop for RawGuard {
     fn drop(&mut self) {
-        let gate = &*self.gate;
+        let locks = &*self.locks;
         // Once the job has ended there are no counts, and nobody gets the lock again.
         if self.global.take().is_none()
-            && let Ok(counts) = gate.own_counts()
+            && let Ok(counts) = locks.own_counts()
         {
-            drop(Pass(counts, self.access));
+            drop(Permit(counts, self.access));
             if counts[0].load(Relaxed) != counts[1].load(Relaxed) {
-                gate.team().rt.engine.notify();
+                locks.team().rt.engine.notify();
             }
         }
-        gate.holds.fetch_sub(1, Release);
+        locks.holds.fetch_sub(1, Release);
     }
 }
 
 /// A value, and the lock that is to be taken for it.
 pub(crate) struct Guarded<T: ?Sized> {
-    gate: Handle<Gate>,
+    locks: Handle<RwLocks>,
     scope: Scope,
     value: Target<T>,
     outer: Outer,
@@ -124,10 +125,10 @@ unsafe impl<T: ?Sized + Send + Sync> Sync for Target<T> {}
 
 impl<T: ?Sized + Send + Sync + 'static> Guarded<T> {
     /// # Safety
-    /// `value` must be valid while the gate's object has a handle. Meanwhile it may be read only under the lock of
+    /// `value` must be valid while the object has a handle. Meanwhile it may be read only under the lock of
     /// `scope`, and written only under its write side.
-    pub(crate) unsafe fn new(gate: Handle<Gate>, scope: Scope, value: *mut T) -> Self {
-        Self { gate, scope, value: Target(value), outer: None }
+    pub(crate) unsafe fn new(locks: Handle<RwLocks>, scope: Scope, value: *mut T) -> Self {
+        Self { locks, scope, value: Target(value), outer: None }
     }
 
     /// Has the guard keep `outer` too.
@@ -137,26 +138,26 @@ impl<T: ?Sized + Send + Sync + 'static> Guarded<T> {
 
     #[track_caller]
     pub(crate) fn read(self, call: &'static str) -> Result<ReadGuard<T>> {
-        Hold::take(&self.gate, call, self.scope, Access::Read)
+        RawGuard::take(&self.locks, call, self.scope, Access::Read)
             .map(|hold| ReadGuard { value: self.value, _hold: hold.within(self.outer) })
     }
 
     #[track_caller]
     pub(crate) fn read_async(self) -> Pending<ReadGuard<T>> {
-        let Self { gate, scope, value, outer } = self;
-        Hold::start(gate, scope, Access::Read, |hold| ReadGuard { value, _hold: hold.within(outer) })
+        let Self { locks, scope, value, outer } = self;
+        RawGuard::start(locks, scope, Access::Read, |hold| ReadGuard { value, _hold: hold.within(outer) })
     }
 
     #[track_caller]
     pub(crate) fn write(self, call: &'static str) -> Result<WriteGuard<T>> {
-        Hold::take(&self.gate, call, self.scope, Access::Write)
+        RawGuard::take(&self.locks, call, self.scope, Access::Write)
             .map(|hold| WriteGuard { value: self.value, _hold: hold.within(self.outer) })
     }
 
     #[track_caller]
     pub(crate) fn write_async(self) -> Pending<WriteGuard<T>> {
-        let Self { gate, scope, value, outer } = self;
-        Hold::start(gate, scope, Access::Write, |hold| WriteGuard { value, _hold: hold.within(outer) })
+        let Self { locks, scope, value, outer } = self;
+        RawGuard::start(locks, scope, Access::Write, |hold| WriteGuard { value, _hold: hold.within(outer) })
     }
 }
 
@@ -164,14 +165,14 @@ impl<T: ?Sized + Send + Sync + 'static> Guarded<T> {
 #[must_use = "the lock is released when this is dropped"]
 pub struct ReadGuard<T: ?Sized> {
     value: Target<T>,
-    _hold: Hold,
+    _hold: RawGuard,
 }
 
 /// Sole access to this PE's value of an [`RwDarc`](crate::RwDarc), or to its part of an [`Array`](crate::Array).
 #[must_use = "the lock is released when this is dropped"]
 pub struct WriteGuard<T: ?Sized> {
     value: Target<T>,
-    _hold: Hold,
+    _hold: RawGuard,
 }
 
 macro_rules! guard {
