@@ -116,6 +116,8 @@ impl Runtime {
         self.fail(Error::Closed);
         self.tasks.abandon();
         self.clear();
+        // What the services dropped may have woken more.
+        self.tasks.abandon();
     }
 }
 

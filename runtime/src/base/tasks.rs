@@ -145,6 +145,7 @@ impl Tasks {
     /// Drops the tasks that are ready or polling, when the job is over.
     pub(crate) fn abandon(&self) {
         self.wake_pollers();
+        self.all_done.signal();
         while self.ready.pop().is_some() {}
     }
 }

@@ -126,12 +126,14 @@ impl Base {
         mut condition: impl FnMut() -> Result<Option<T>>,
     ) -> impl Future<Output = Result<T>> {
         poll_fn(move |cx| {
-            if let Wakeup::By(event) = wakeup
+            let mut outcome = condition().transpose();
+            if let (None, Wakeup::By(event)) = (&outcome, wakeup)
                 && !self.is_own(cx.waker())
             {
                 event.subscribe(cx.waker());
+                outcome = condition().transpose();
             }
-            match condition().transpose() {
+            match outcome {
                 Some(result) => Poll::Ready(result),
                 None => self.not_yet(cx, wakeup, &describe).map(Err),
             }

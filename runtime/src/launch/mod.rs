@@ -157,8 +157,9 @@ fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
     let mut status = 0;
     while members.iter().any(|member| member.exit.is_none()) {
         match events.recv().expect("the launcher holds a sender") {
-            Event::Joined(pe) => members[pe].joined += 1,
-            Event::Finished(pe) => members[pe].finished += 1,
+            // ROFI greets the launcher too, within the same job.
+            Event::Joined(pe) => members[pe].joined = members[pe].finished + 1,
+            Event::Finished(pe) => members[pe].finished = members[pe].joined,
             Event::Failed(status, cause) => return Ending::failed(status, cause),
             Event::Signalled(signal) => {
                 interrupt(members, events, signal);

@@ -38,6 +38,10 @@ pub(crate) struct Heap {
 struct State {
     next: u64,
     pools: BTreeMap<u64, Entry>,
+    /// The pools from this number on were added for a block that has yet to be placed.
+    awaited: u64,
+    /// Pools that the first member retired before this one had added them.
+    retired_early: Vec<u64>,
 }
 
 struct Entry {
@@ -73,7 +77,7 @@ impl Heap {
     /// Takes a block from the pools that there are.
     pub(crate) fn allocate(self: &Arc<Self>, block: Shape) -> Option<Allocation> {
         let mut state = self.state.lock();
-        state.pools.iter_mut().filter(|(_, entry)| entry.pool.shape.align >= block.align).find_map(
+        let found = state.pools.iter_mut().filter(|(_, entry)| entry.pool.shape.align >= block.align).find_map(
             |(&number, entry)| {
                 let start = entry.free.take(block.len, block.align)?;
                 let dirty = entry.untouched.saturating_sub(start).min(block.len);
@@ -81,7 +85,8 @@ impl Heap {
                 let (heap, pool) = (self.clone(), entry.pool.clone());
                 Some(Allocation { heap, pool_number: number, pool, range: start..start + block.len, dirty })
             },
-        )
+        );
+        found.inspect(|_| state.awaited = state.next)
     }
 
     /// Takes a block from a one-sided heap, which grows if it must.
@@ -114,19 +119,23 @@ impl Heap {
     /// Retires the pools whose blocks have all been freed, except for a first one of the usual size and `reserve` bytes of
     /// others, and returns their numbers. Only the PE that allocates from the heap may call it.
     pub(crate) fn trim(&self, mut reserve: usize) -> Vec<u64> {
+        let mut state = self.state.lock();
+        let awaited = state.awaited;
         let is_spare = |&number: &u64, entry: &mut Entry| {
             let len = entry.pool.shape.len;
             let is_first = number == 0 && len <= self.first_pool.next_multiple_of(PAGE);
-            // A pool that has had no block was added for one that is about to be placed.
-            let is_idle = !is_first && entry.untouched > 0 && entry.free.iter().next() == Some(0..len);
+            let is_idle = !is_first && number < awaited && entry.free.iter().next() == Some(0..len);
             is_idle && reserve.checked_sub(len).map(|rest| reserve = rest).is_none()
         };
-        let retired: Vec<_> = self.state.lock().pools.extract_if(.., is_spare).collect();
+        let retired: Vec<_> = state.pools.extract_if(.., is_spare).collect();
+        drop(state);
         retired.into_iter().map(|(number, _)| number).collect()
     }
 
     pub(crate) fn retire(&self, pools: &[u64]) {
-        self.state.lock().pools.retain(|number, _| !pools.contains(number));
+        let state = &mut *self.state.lock();
+        state.pools.retain(|number, _| !pools.contains(number));
+        state.retired_early.extend(pools.iter().filter(|&&number| number >= state.next));
     }
 
     /// Forgets every pool; each is freed with its last block.
@@ -139,7 +148,9 @@ impl Heap {
         tracing::debug!(target: "lamellae::heap", pe, bytes, members, "a heap gets a pool");
         let mut state = self.state.lock();
         let (number, free) = (state.next, Ranges::new(pool.shape.len));
-        state.pools.insert(number, Entry { pool: Arc::new(pool), free, untouched: 0 });
+        if !std::mem::take(&mut state.retired_early).contains(&number) {
+            state.pools.insert(number, Entry { pool: Arc::new(pool), free, untouched: 0 });
+        }
         state.next += 1;
     }
 

@@ -15,11 +15,12 @@ use std::pin::Pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::Messaging;
-use crate::base::{Inside, Place, TaskKind, reactor};
+use crate::base::{Inside, Place, TICK, TaskKind, reactor};
 use crate::error::ThinResult;
 
 /// The most handlers that leave the queue in one pass.
@@ -81,10 +82,27 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// By section, depth and arrival. A handler that keeps its place has a section to itself.
-    waiting: BTreeMap<(u64, Reverse<u8>, u64), Deferred>,
+    waiting: BTreeMap<Key, Deferred>,
     section: u64,
     arrivals: u64,
+    /// When the oldest is next to go first.
+    aged: Duration,
+}
+
+/// A handler's section, depth and number of arrival. One that keeps its place has a section to itself.
+type Key = (u64, Reverse<u8>, u64);
+
+impl State {
+    /// The deepest of the first section; but once a tick the oldest, so that none starves.
+    fn next(&mut self, now: Duration) -> Option<Key> {
+        let first = *self.waiting.first_key_value()?.0;
+        if now < self.aged {
+            return Some(first);
+        }
+        self.aged = now + TICK;
+        let next_depth = |&(section, depth, _): &Key| Some(*self.waiting.range((section, depth, u64::MAX)..).next()?.0);
+        std::iter::successors(Some(first), next_depth).take_while(|key| key.0 == first.0).min_by_key(|key| key.2)
+    }
 }
 
 impl Queue {
@@ -133,11 +151,14 @@ impl Messaging {
     /// claimed the inbox.
     #[cold]
     pub(super) fn start_deferred(&self) -> ThinResult<bool> {
+        let now = self.base.transport.now();
         let next = || {
-            let waiting = &mut self.deferred.state.lock().waiting;
-            let first =
-                waiting.first_entry().filter(|first| first.get().ticket.is_none() || self.has_room_for_replies());
-            first.map(|first| first.remove()).inspect(|_| self.deferred.len.store(waiting.len(), Relaxed))
+            let state = &mut *self.deferred.state.lock();
+            let key = state.next(now)?;
+            let has_room = state.waiting[&key].ticket.is_none() || self.has_room_for_replies();
+            let handler = has_room.then(|| state.waiting.remove(&key))?;
+            self.deferred.len.store(state.waiting.len(), Relaxed);
+            handler
         };
         let start = |Deferred { mut task, needs_worker, .. }| {
             if needs_worker || task.as_mut().poll(&mut Context::from_waker(&self.base.waker)).is_pending() {

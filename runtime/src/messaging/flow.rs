@@ -106,7 +106,11 @@ impl Messaging {
         let who = || pe.map_or("another PE".into(), |pe| format!("PE {pe}"));
         let describe = || format!("for room to send to {}, whose suspended handlers hold all that they may", who());
         let is_over = || Ok((!self.suspended.is_paused_by(pe)).then_some(()));
-        rt.block(mode, Some("send"), rt.until(Wakeup::Transport, describe, is_over))
+        let is_locked = usize::from(mode == Mode::Transport);
+        self.flow.locked_waiters.fetch_add(is_locked, Relaxed);
+        let resumed = rt.block(mode, Some("send"), rt.until(Wakeup::Transport, describe, is_over));
+        self.flow.locked_waiters.fetch_sub(is_locked, Relaxed);
+        resumed
     }
 
     /// In a simulation there is no other thread to run handlers meanwhile.

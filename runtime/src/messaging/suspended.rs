@@ -40,7 +40,7 @@ const LAST_STANDSTILL: Duration = Duration::from_secs(30);
 pub(super) struct Suspended {
     /// What this PE's unfinished handlers hold, in bytes.
     held: AtomicUsize,
-    /// What its handlers have sent to PEs that had paused it, since it was last paused by none.
+    /// What its handlers have sent to PEs that have paused it. Each that resumes takes an equal share off.
     relayed: AtomicUsize,
     first_window: usize,
     window: AtomicUsize,
@@ -59,6 +59,8 @@ struct Paused {
     serial: u64,
     /// The lowest load since they were paused, and when it was reached.
     lowest: (usize, Duration),
+    /// The last time at which the program was seen not to be waiting.
+    was_active: Duration,
 }
 
 impl Suspended {
@@ -101,10 +103,11 @@ impl Suspended {
         let new = take::<u64>(&mut body)? << 1 | u64::from(kind);
         let _one_at_a_time = self.paused.lock();
         let old = self.heard[from].fetch_max(new, Relaxed);
-        let pauses = self.pauses.load(Relaxed) + (new.max(old) & 1) as usize - (old & 1) as usize;
-        self.pauses.store(pauses, Relaxed);
-        if pauses == 0 {
-            self.relayed.store(0, Relaxed);
+        let before = self.pauses.load(Relaxed);
+        let after = before + (new.max(old) & 1) as usize - (old & 1) as usize;
+        self.pauses.store(after, Relaxed);
+        if after < before {
+            self.relayed.update(Relaxed, Relaxed, |relayed| relayed / before * after);
         }
         Ok(())
     }
@@ -127,16 +130,17 @@ impl Messaging {
     }
 
     pub(crate) fn release(&self, bytes: usize) {
-        let Suspended { held, first_window, window, .. } = &self.suspended;
-        if held.fetch_sub(bytes + OVERHEAD, Relaxed) < first_window / 2 && !self.suspended.has_paused_any() {
-            window.store(*first_window, Relaxed);
-        }
+        self.suspended.held.fetch_sub(bytes + OVERHEAD, Relaxed);
     }
 
     /// For a frame of `sender` that has been handled.
     #[inline]
     pub(super) fn pause_if_full(&self, sender: Pe) -> ThinResult<()> {
-        if self.load() > self.suspended.window.load(Relaxed) { self.pause(sender) } else { Ok(()) }
+        let (Suspended { first_window, window, .. }, load) = (&self.suspended, self.load());
+        // It narrows again as the load falls.
+        let width = window.load(Relaxed).min(first_window + 2 * load);
+        window.store(if load < first_window / 2 { *first_window } else { width }, Relaxed);
+        if load > width { self.pause(sender) } else { Ok(()) }
     }
 
     #[cold]
@@ -162,8 +166,9 @@ impl Messaging {
         }
         if load > window.load(Relaxed) / 4 * 3 {
             let (standstill, is_waiting) = (now - paused.lowest.1, self.base.engine.blocked_calls.load(Relaxed) > 0);
+            paused.was_active = if is_waiting { paused.was_active } else { now };
             if self.suspended.held.load(Relaxed) >= *limit {
-                let is_stuck = is_waiting && standstill > LAST_STANDSTILL;
+                let is_stuck = standstill.min(now - paused.was_active) > LAST_STANDSTILL;
                 return if is_stuck {
                     Err(Error::TooManySuspended { pe: self.base.me, limit: *limit })
                 } else {

@@ -76,10 +76,6 @@ impl Life {
         tracing::debug!(target: "lamellae::job", pe, "the program has returned");
         wait_for_the_end(&self.world)?;
         record::publish(&self.world)?;
-        if let leaked @ 1.. = rt.memory.region_bytes.load(Relaxed) {
-            let warning = format!("PE {pe} leaked {leaked} bytes: a region's handle was never dropped");
-            rt.settings.log.log(LogLevel::Warn, &warning);
-        }
         log_heaps(rt);
         rt.gpu.log_use();
         if !rt.end(Error::Closed) {
@@ -119,7 +115,12 @@ impl Life {
             if rt.is_forked() {
                 fork::exit_child::<E>(rt.me, None);
             }
-            Ok(self.leave().map(|()| value)?)
+            self.leave()?;
+            if let leaked @ 1.. = rt.memory.region_bytes.load(Relaxed) {
+                let warning = format!("PE {} leaked {leaked} bytes: a region's handle was never dropped", rt.me);
+                rt.settings.log.log(LogLevel::Warn, &warning);
+            }
+            Ok(value)
         };
         let outcome =
             catch_unwind(AssertUnwindSafe(program)).map_err(Cause::Panic).and_then(|it| it.map_err(Cause::Error));

@@ -164,7 +164,7 @@ fn refuse_clean_exit(pe: usize) {
     }
 }
 
-/// Reports `error`, and lets the process go on to its exit, which cannot be a success.
+/// Reports `error`, and lets the process go on to its exit. The other PEs have failed too, and end the job.
 pub(super) fn fail_at_exit(pe: usize, error: &Error) {
     let _ = std::io::stderr().write_all(format!("lamellae: PE {pe} left the job early: {error}\n").as_bytes());
 }

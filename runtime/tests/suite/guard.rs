@@ -28,9 +28,8 @@ message!(Say(job: u8) -> () = |_| println!("job {job}"));
 fn one_job_follows_another() {
     for job in processes(|| {
         let first = lamellae::init()?;
-        let region = first.region::<u64>(1)?;
+        let _in_scope = first.region::<u64>(1)?;
         first.send_all(Say(1))?;
-        drop(region);
         let old = (*first).clone();
         first.finish()?;
         assert_eq!(lamellae::run(|world| world.send_all(Say(2)).and_then(|()| world.all_reduce(1, Sum)))?, 3);

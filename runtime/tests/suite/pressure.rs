@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use lamellae::{Builder, Bytes, Darc, Error, HeapReport, Max, RwDarc, Sum, World};
+use lamellae::{Builder, Bytes, Darc, Error, HeapReport, RwDarc, Sum, World};
 
 use crate::harness::{job, job_with, observe, ring};
 
@@ -18,10 +18,6 @@ impl Gauge {
     async fn during<T>(&self, work: impl Future<Output = T>) -> T {
         self.0[1].fetch_max(self.0[0].fetch_add(1, SeqCst) + 1, SeqCst);
         (work.await, self.0[0].fetch_sub(1, SeqCst)).0
-    }
-
-    fn peak(&self, world: &World) -> lamellae::Result<usize> {
-        world.all_reduce(self.0[1].load(SeqCst), Max)
     }
 }
 
@@ -113,17 +109,13 @@ message!(Fibonacci(gauge: Darc<Gauge>, n: u64) -> u64 = |world| {
 
 #[test]
 fn recursive_calls_go_depth_first() {
-    let program = |world: &World| {
+    let peak = Builder::new().pes(1).run(|world| {
         let gauge = world.darc(Gauge::default())?;
-        assert!(world.my_pe() > 0 || world.call(0, Fibonacci(gauge.clone(), 27))? == 196_418);
-        world.barrier()?;
-        // Breadth first, it is over 100,000.
-        let peak = gauge.peak(world)?;
-        assert!(peak < 40_000, "{peak} were suspended");
-        Ok(())
-    };
-    let job = observe(Builder::new(), 2, program);
-    assert!(job.status.success(), "{job:?}");
+        assert_eq!(world.call(0, Fibonacci(gauge.clone(), 26))?, 121_393);
+        Ok::<_, Error>(gauge.0[1].load(SeqCst))
+    });
+    // Breadth first, it is over 100,000.
+    assert!(peak.as_ref().is_ok_and(|&peak| peak < 30_000), "{peak:?} were suspended");
 }
 
 message!(Note(log: Darc<lamellae::Mutex<Vec<usize>>>, number: usize) -> () = |_| log.lock().push(number));

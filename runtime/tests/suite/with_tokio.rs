@@ -105,14 +105,14 @@ fn a_job_may_block_the_only_worker() {
 }
 
 #[test]
-fn the_service_thread_runs_handlers_that_sleep() {
+fn the_progress_thread_runs_handlers_that_sleep() {
     job(|world| {
         let count = world.darc(AtomicUsize::new(0))?;
         let call = world.call_async(world.my_pe(), Nap(count.clone()));
         while count.load(SeqCst) == 0 {
             std::thread::sleep(NAP / 10);
         }
-        assert_eq!(call.wait()?, "lamellae-service");
+        assert_eq!(call.wait()?, "lamellae-progress");
         Ok(())
     });
 }
