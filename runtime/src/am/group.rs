@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Context;
 
+use lamellae_core::Pe;
 use parking_lot::Mutex;
 
 use super::Am;
@@ -18,7 +19,7 @@ use crate::error::ThinResult;
 use crate::messaging::Fill;
 use crate::messaging::wire::CALL;
 use crate::runtime::Runtime;
-use crate::{Error, Pending, Result, Team};
+use crate::{Error, Pending, Result, Team, Wire};
 
 /// Messages and tasks that can be waited for apart from all other traffic, and without the other PEs taking part.
 ///
@@ -122,11 +123,32 @@ impl TaskGroup {
 
     #[inline]
     pub(crate) fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
-        let tally = self.tally();
-        let (rt, pe) = (self.rt(), tally.team.to_world(pe)?);
+        self.start((self.tally().team.to_world(pe)?, tag_of::<A>(CALL)), None, message)
+    }
+
+    /// Appends `item` to the last message to `pe`, if that is an `A` of this group that has not left. Otherwise it sends
+    /// the `A` that `start` makes of the item.
+    #[inline(always)]
+    pub(crate) fn send_item<A: Am, T: Wire>(&self, pe: usize, item: T, start: impl FnOnce(T) -> A) -> Result<()> {
+        #[inline(never)]
+        fn send_first<A: Am>(group: &TaskGroup, to: (Pe, u32), message: A) -> Result<()> {
+            group.start(to, Some(Arc::as_ptr(&group.0).addr()), &message)
+        }
+
+        let team = &self.0.tallies[0].team;
+        let to = (team.to_world(pe)?, tag_of::<A>(CALL));
+        match team.rt.messaging.extend_call(&*team.rt, to, Arc::as_ptr(&self.0).addr(), &item)? {
+            true => Ok(()),
+            false => send_first(self, to, start(item)),
+        }
+    }
+
+    #[inline]
+    fn start<A: Am>(&self, to: (Pe, u32), subject: Option<usize>, message: &A) -> Result<()> {
+        let (rt, tally) = (self.rt(), self.tally());
         rt.check()?;
         tally.unfinished.fetch_add(1, Relaxed);
-        Ok(rt.messaging.start_call(rt, (pe, tag_of::<A>(CALL)), message, tally.clone(), || tally.finish(Ok(())))?)
+        Ok(rt.messaging.start_call(rt, to, subject, message, tally.clone(), || tally.finish(Ok(())))?)
     }
 
     /// [Spawns](crate::World::spawn) `future` as a member of the group.

@@ -17,6 +17,7 @@ use crate::messaging::wire::{tag, take_record};
 use crate::messaging::{AtDepth, Deferred, Fault};
 use crate::observe::Kind;
 use crate::runtime::Runtime;
+use crate::team::Private;
 use crate::{World, codec};
 
 /// A place for a handler's future. It is reused for as long as handlers finish on their first poll.
@@ -96,7 +97,7 @@ impl Rest<'_> {
             let (ticket, _, message) = take_record(&mut self.records)?;
             let _depth = AtDepth::of(ticket);
             *caller = Some(Caller { pe: run.from, ticket, is_last: run.is_last && self.count == 0 });
-            match codec::decode_whole(message) {
+            match A::decode_call(message, Private) {
                 Ok(message) => execute::<A, F>(rt, run, needs_worker, &mut place, start(message), *caller)?,
                 Err(error) => answer::<A>(rt, *caller, Err(error.into()))?,
             }

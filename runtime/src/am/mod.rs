@@ -12,7 +12,8 @@ use serde::de::DeserializeOwned;
 
 use crate::base::{Unread, check_may_wait};
 use crate::messaging::wire::SEND;
-use crate::{Pending, Result, Team, World};
+use crate::team::Private;
+use crate::{Pending, Result, Team, World, codec};
 
 /// An active message: a value that is sent to a PE and runs there.
 ///
@@ -54,6 +55,13 @@ pub trait Am: Serialize + DeserializeOwned + Send + 'static {
     /// Whether the handler starts on the thread that receives it even if there are workers, and so before the next does.
     #[doc(hidden)]
     const IS_SERIAL: bool = false;
+
+    /// Decodes the record of a call, to which the runtime's own messages may have had more appended.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn decode_call(record: &[u8], _: Private) -> Result<Self> {
+        codec::decode_whole(record)
+    }
 
     /// The handler. If it panics, its caller gets [`Error::Panicked`](crate::Error::Panicked); with no caller, the job
     /// ends.

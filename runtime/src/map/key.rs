@@ -1,7 +1,7 @@
 //! Which PE a key lives on, and making sure that the PEs agree about that.
 
 use std::any::type_name;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::{BuildHasher, Hash};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
@@ -9,7 +9,7 @@ use crate::Team;
 
 #[inline]
 pub(super) fn hash(key: &impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(key)
+    foldhash::quality::FixedState::default().hash_one(key)
 }
 
 #[inline]

@@ -80,7 +80,8 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         &self.0.team
     }
 
-    /// The PE that `key` lives on. It is the same on every PE of one job, and may differ in another build.
+    /// The PE that `key` lives on. It is the same on every PE, and for every map of this team with this key type, so such
+    /// maps can be joined through [`local`](Self::local). It may differ in another build.
     #[inline]
     pub fn owner(&self, key: &K) -> usize {
         key::owner(key::hash(key), self.team())
@@ -125,6 +126,26 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     {
         let refusal = U::refuse(&operand);
         self.write::<FromDefault<U>>(key, operand, refusal)
+    }
+
+    /// [Inserts](Self::insert) each entry, in order.
+    pub fn batch_insert(&self, entries: impl IntoIterator<Item = (K, V)>) -> Result<()> {
+        entries.into_iter().try_for_each(|(key, value)| self.insert(key, value))
+    }
+
+    /// [Updates](Self::update) each key with its operand, in order. After an error, those before it are still applied.
+    pub fn batch_update<U: Update<V, Operand: Wire>>(
+        &self,
+        _update: U,
+        requests: impl IntoIterator<Item = (K, U::Operand)>,
+    ) -> Result<()>
+    where
+        V: Default,
+    {
+        requests.into_iter().try_for_each(|(key, operand)| {
+            let refusal = U::refuse(&operand);
+            self.write::<FromDefault<U>>(key, operand, refusal)
+        })
     }
 
     /// Sets the value of `key` if there is none, and otherwise updates it with `value` as the operand.

@@ -11,7 +11,7 @@ use crate::base::{TICK, Wakeup};
 use crate::pending::{Filler, Slot};
 use crate::{Error, Mutex, MutexGuard, Pending, Result, TaskGroup, Team};
 
-type Entries<K, V> = HashMap<K, V, MapHasher>;
+pub(super) type Entries<K, V> = HashMap<K, V, MapHasher>;
 
 type Request<K, V> = Box<dyn FnOnce(&mut Entries<K, V>) + Send>;
 

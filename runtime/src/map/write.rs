@@ -3,14 +3,17 @@
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
 use super::key::Key;
+use super::table::Entries;
+use crate::team::Private;
 use crate::update::Update;
-use crate::{Am, Error, Result, Wire, World};
+use crate::{Am, Error, Result, Wire, World, codec};
 
 /// What a write does to an entry.
 pub(super) trait Change<V>: 'static {
@@ -46,18 +49,40 @@ impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
     }
 }
 
+/// Writes that one thread made in a row to one owner. It is sent with the first, and the others are appended to it.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire + Hash, V: Wire")]
-struct Write<K, V, C: Change<V>>(DistributedMap<K, V>, Key<K>, C::Operand, PhantomData<fn() -> C>);
+struct Writes<K, V, C: Change<V>>(DistributedMap<K, V>, Vec<(Key<K>, C::Operand)>, PhantomData<fn() -> C>);
 
-impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Write<K, V, C> {
+impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     type Output = ();
 
     const IS_SERIAL: bool = true;
 
+    fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
+        let mut writes: Self = codec::decode(&mut record)?;
+        writes.1.reserve((record.len() / size_of::<(Key<K>, C::Operand)>()).min(4096));
+        while !record.is_empty() {
+            writes.1.push(codec::decode(&mut record)?);
+        }
+        Ok(writes)
+    }
+
     async fn run(self, _: &World) {
-        let Self(map, key, operand, _) = self;
-        map.0.with_entries(move |entries| C::apply(entries.entry(key.value), operand)).await;
+        let Self(map, writes, _) = self;
+        map.0.with_entries(move |entries| apply_all::<K, V, C>(entries, writes)).await;
+    }
+}
+
+/// A write that panics does not keep the others from being applied. The first panic is passed on afterwards.
+fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes: Vec<(Key<K>, C::Operand)>) {
+    let (mut writes, mut first) = (writes.into_iter(), None);
+    let mut apply_rest = || writes.by_ref().for_each(|(key, operand)| C::apply(entries.entry(key.value), operand));
+    while let Err(panic) = catch_unwind(AssertUnwindSafe(&mut apply_rest)) {
+        first = first.or(Some(panic));
+    }
+    if let Some(panic) = first {
+        resume_unwind(panic);
     }
 }
 
@@ -88,7 +113,7 @@ impl<K: Wire + Hash> Am for Probe<K> {
 }
 
 impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn write<C: Change<V>>(&self, key: K, operand: C::Operand, refusal: Option<&str>) -> Result<()> {
         if let Some(reason) = refusal {
             return Err(Error::InvalidArgument(format!("cannot update the map with that operand: {reason}")));
@@ -102,6 +127,6 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
             table.is_probed.store(true, Relaxed);
             key = probe.0;
         }
-        table.writes.send(pe, Write::<K, V, C>(self.clone(), key, operand, PhantomData))
+        table.writes.send_item(pe, (key, operand), |first| Writes::<K, V, C>(self.clone(), vec![first], PhantomData))
     }
 }

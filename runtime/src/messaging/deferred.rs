@@ -15,12 +15,11 @@ use std::pin::Pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::Messaging;
-use crate::base::{Inside, Place, TICK, TaskKind, reactor};
+use crate::base::{Inside, Place, TaskKind, reactor};
 use crate::error::ThinResult;
 
 /// The most handlers that leave the queue in one pass.
@@ -85,21 +84,20 @@ struct State {
     waiting: BTreeMap<Key, Deferred>,
     section: u64,
     arrivals: u64,
-    /// When the oldest is next to go first.
-    aged: Duration,
+    starts: u64,
 }
 
 /// A handler's section, depth and number of arrival. One that keeps its place has a section to itself.
 type Key = (u64, Reverse<u8>, u64);
 
 impl State {
-    /// The deepest of the first section; but once a tick the oldest, so that none starves.
-    fn next(&mut self, now: Duration) -> Option<Key> {
+    /// The deepest of the first section; but now and then the oldest, so that none starves.
+    fn next(&mut self) -> Option<Key> {
         let first = *self.waiting.first_key_value()?.0;
-        if now < self.aged {
+        self.starts += 1;
+        if !self.starts.is_multiple_of(1024) {
             return Some(first);
         }
-        self.aged = now + TICK;
         let next_depth = |&(section, depth, _): &Key| Some(*self.waiting.range((section, depth, u64::MAX)..).next()?.0);
         std::iter::successors(Some(first), next_depth).take_while(|key| key.0 == first.0).min_by_key(|key| key.2)
     }
@@ -151,10 +149,9 @@ impl Messaging {
     /// claimed the inbox.
     #[cold]
     pub(super) fn start_deferred(&self) -> ThinResult<bool> {
-        let now = self.base.transport.now();
         let next = || {
             let state = &mut *self.deferred.state.lock();
-            let key = state.next(now)?;
+            let key = state.next()?;
             let has_room = state.waiting[&key].ticket.is_none() || self.has_room_for_replies();
             let handler = has_room.then(|| state.waiting.remove(&key))?;
             self.deferred.len.store(state.waiting.len(), Relaxed);

@@ -1,6 +1,7 @@
 //! A frame that is being filled for one PE.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 
 use lamellae_core::Pe;
 
@@ -212,6 +213,8 @@ pub(super) struct Frame {
     pub(super) buffer: Buffer,
     exports: Exports,
     run_start: usize,
+    /// The latest call that may be [extended](Self::extend): its subject, and where it starts and ends.
+    extensible: (usize, Range<usize>),
     /// Records in the runs that have been closed.
     earlier: u64,
     /// The progress thread's tick when the first run was opened.
@@ -242,6 +245,7 @@ impl Frame {
             buffer,
             exports,
             run_start: 0,
+            extensible: (0, 0..0),
             earlier: 0,
             opened: 0,
             listed: false,
@@ -292,6 +296,30 @@ impl Frame {
         Ok(())
     }
 
+    /// Lets the call that has just been added at `start` be extended by those who give the same `subject`.
+    pub(super) fn allow_extension(&mut self, subject: usize, start: usize) {
+        self.extensible = (subject, start..self.buffer.len);
+    }
+
+    /// Whether the last record is such a call.
+    #[inline(always)]
+    pub(super) fn can_extend(&self, subject: usize) -> bool {
+        self.extensible.0 == subject && self.extensible.1.end == self.buffer.len
+    }
+
+    /// Appends a value to that call.
+    #[inline(always)]
+    pub(super) fn extend<T: Wire>(&mut self, service: &Messaging, value: &T) -> ThinResult<()> {
+        let _encoding = self.exports.collect();
+        if !self.buffer.add(service, None, value, Step::Compact) {
+            self.buffer.add_by_trial(service, None, value)?;
+        }
+        let (start, end) = (self.extensible.1.start, self.buffer.len);
+        self.buffer.patch(start + 8, &((end - start - 12) as u32).to_le_bytes());
+        self.extensible.1.end = end;
+        Ok(())
+    }
+
     /// Completes the bytes, counts the exports, and returns the number of records. Reset the buffer next.
     #[inline]
     pub(super) fn seal(&mut self, service: &Messaging) -> ThinResult<u64> {
@@ -301,7 +329,7 @@ impl Frame {
             self.buffer.extend_from_slice(service, &self.exports.commit(&service.lifetimes))?;
         }
         self.close_run();
-        (self.tag, self.count, self.earlier) = (NO_RUN, 0, 0);
+        (self.tag, self.count, self.earlier, self.extensible.0) = (NO_RUN, 0, 0, 0);
         Ok(records)
     }
 }

@@ -75,6 +75,53 @@ impl Messaging {
         Ok(())
     }
 
+    /// Adds a call to which [`extend_call`](Self::extend_call) can append. `subject`, which is not zero, must tell it from
+    /// other calls with its tag.
+    pub(super) fn emit_extensible<T: Wire>(
+        &self,
+        rt: &impl Progress,
+        (pe, tag): (Pe, u32),
+        ticket: u64,
+        subject: usize,
+        value: &T,
+    ) -> ThinResult<()> {
+        let mut outbox = self.open_run_apart(rt, pe, tag)?;
+        let Outbox { frames, batch, .. } = &mut *outbox;
+        let (start, frame) = (frames[pe].buffer.len(), &mut frames[pe]);
+        frame.add(self, Some((ticket, 0)), value)?;
+        frame.allow_extension(subject, start);
+        if frame.is_full(*batch) {
+            return self.ship_full(rt, outbox, pe);
+        }
+        self.base.engine.wake_progress_thread();
+        Ok(())
+    }
+
+    /// Appends `value` to the last message in this thread's frame for `pe`, if that is a call with this tag and subject.
+    /// Many small requests then share one handler, one handle and one reply.
+    #[inline(always)]
+    pub(crate) fn extend_call<T: Wire>(
+        &self,
+        rt: &impl Progress,
+        (pe, tag): (Pe, u32),
+        subject: usize,
+        value: &T,
+    ) -> ThinResult<bool> {
+        // SAFETY: as in `emit`.
+        let own = self.outboxes.own().and_then(|thread| unsafe { thread.outbox.try_claim_as_owner() });
+        let Some(mut outbox) = own else { return Ok(false) };
+        let Outbox { frames, batch, .. } = &mut *outbox;
+        let frame = &mut frames[pe];
+        if frame.tag != tag || !frame.can_extend(subject) {
+            return Ok(false);
+        }
+        frame.extend(self, value)?;
+        if frame.buffer.len() >= *batch {
+            self.ship_full(rt, outbox, pe)?;
+        }
+        Ok(true)
+    }
+
     /// Adds a record, and ships its frame at once because somebody is about to wait for it.
     #[inline(always)]
     pub(crate) fn emit_now<T: Wire>(

@@ -91,3 +91,25 @@ fn a_key_that_is_added_on_the_wrong_pe_fails_the_count() {
         Ok(())
     });
 }
+
+#[test]
+fn batched_writes_keep_their_order_among_other_maps_and_failures() {
+    job(|world| {
+        let (me, lists, sizes) =
+            (world.my_pe(), world.distributed_map()?, world.distributed_map::<(usize, usize), usize>()?);
+        let word = |number: usize| if number == 777 { String::new() } else { number.to_string() };
+        for chunk in Vec::from_iter(0..3000).chunks(301) {
+            lists.batch_update(Push, chunk.iter().map(|&number| ((me, number % 3), word(number))))?;
+            sizes.batch_insert(chunk.iter().map(|&number| ((me, number % 3), number)))?;
+            sizes.update(Add, (me, 0), 10_000)?;
+        }
+        assert_error!(lists.quiet(), Error::Panicked { .. }, "an empty word");
+        let keys = [0, 1, 2].map(|rest| (me, rest));
+        let expected = |(_, rest)| Some(Vec::from_iter((rest..3000).step_by(3).filter(|&it| it != 777).map(word)));
+        assert!(lists.batch_get(keys)? == keys.map(expected));
+        assert_eq!(sizes.batch_get(keys)?, [12_997, 2998, 2999].map(Some));
+        world.quiesce()?;
+        assert!(lists.local().keys().all(|key| sizes.local().contains_key(key)));
+        Ok(())
+    });
+}
