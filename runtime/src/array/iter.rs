@@ -16,6 +16,7 @@ use super::{Array, Layout, Mode};
 use crate::base::WaitPolicy;
 use crate::region::Access;
 use crate::team::{Call, pairwise};
+use crate::update::Store;
 use crate::{Element, Error, Op, Result, Sum, Team};
 
 /// How many elements go through the stages together, and how many futures run at once.
@@ -23,8 +24,24 @@ const BATCH: usize = 1024;
 
 /// Items, and the index that each came from, in ascending order.
 struct Items<I> {
-    indices: Vec<usize>,
+    indices: Indices,
     values: Vec<I>,
+}
+
+enum Indices {
+    /// They are consecutive, so another array's elements at them are one range.
+    Run(Range<usize>),
+    Listed(Vec<usize>),
+}
+
+impl Indices {
+    fn iter(&self) -> impl Iterator<Item = usize> {
+        let (run, listed) = match self {
+            Self::Run(run) => (run.clone(), &[][..]),
+            Self::Listed(listed) => (0..0, &listed[..]),
+        };
+        run.chain(listed.iter().copied())
+    }
 }
 
 type Pipeline<'a, I> = Box<dyn Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a>;
@@ -52,6 +69,8 @@ pub struct Iter<'a, I> {
     len: usize,
     positions: usize,
     batch: usize,
+    /// Whether some indices may give no item.
+    is_filtered: bool,
     /// Fails if the calling thread may not use one of the arrays, or they do not fit together.
     check: Box<dyn Fn() -> Result<()> + Sync + 'a>,
     pipeline: Pipeline<'a, I>,
@@ -66,7 +85,11 @@ impl<T: Element, M: Mode> Array<T, M> {
         let part = view.part(me);
         self.source("iter", view.len, part.len(), BATCH, move |positions| {
             let offsets = part.start + positions.start..part.start + positions.end;
-            let indices = offsets.clone().map(|offset| view.shard.spread.index(me, offset) - view.start).collect();
+            let index = |offset| view.shard.spread.index(me, offset) - view.start;
+            let indices = match index(offsets.start)..index(offsets.end - 1) + 1 {
+                run if run.len() == offsets.len() => Indices::Run(run),
+                _ => Indices::Listed(offsets.clone().map(index).collect()),
+            };
             let copy = async {
                 let _lock = view.lock(Access::Read).await?;
                 view.with_own(offsets, <[T]>::to_vec).await
@@ -86,7 +109,7 @@ impl<T: Element, M: Mode> Array<T, M> {
             let numbers = mine.start + positions.start..mine.start + positions.end;
             let (start, end) = (numbers.start * step, numbers.end.saturating_mul(step).min(view.len));
             let all = view.wait("chunks", view.get(start, end - start))?;
-            Ok(Items { indices: numbers.collect(), values: all.chunks(step).map(<[T]>::to_vec).collect() })
+            Ok(Items { indices: Indices::Run(numbers), values: all.chunks(step).map(<[T]>::to_vec).collect() })
         });
         if size == 0 {
             chunks.check = Box::new(|| Err(Error::InvalidArgument("a chunk must hold an element".into())));
@@ -105,16 +128,16 @@ impl<T: Element, M: Mode> Array<T, M> {
         pipeline: impl Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a,
     ) -> Iter<'a, I> {
         let (call, check) = (self.view.call(name), Box::new(move || self.view.check_may_wait(name)));
-        Iter { team: self.team(), call, len, positions, batch, check, pipeline: Box::new(pipeline) }
+        Iter { team: self.team(), call, len, positions, batch, is_filtered: false, check, pipeline: Box::new(pipeline) }
     }
 }
 
 /// Stages.
 impl<'a, I: 'a> Iter<'a, I> {
     fn then<J>(self, stage: impl Fn(Items<I>) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
-        let Self { team, call, len, positions, batch, check, pipeline } = self;
+        let Self { team, call, len, positions, batch, is_filtered, check, pipeline } = self;
         let pipeline = Box::new(move |positions| stage(pipeline(positions)?));
-        Iter { team, call, len, positions, batch, check, pipeline }
+        Iter { team, call, len, positions, batch, is_filtered, check, pipeline }
     }
 
     /// Replaces each item with what `change` makes of it.
@@ -126,17 +149,15 @@ impl<'a, I: 'a> Iter<'a, I> {
 
     /// Keeps the items for which `keep` holds.
     pub fn filter(self, keep: impl Fn(&I) -> bool + Sync + 'a) -> Self {
-        self.then(move |Items { indices, values }| {
-            let (indices, values) = indices.into_iter().zip(values).filter(|(_, value)| keep(value)).unzip();
-            Ok(Items { indices, values })
+        Self { is_filtered: true, ..self }.then(move |Items { indices, values }| {
+            let (indices, values) = indices.iter().zip(values).filter(|(_, value)| keep(value)).unzip();
+            Ok(Items { indices: Indices::Listed(indices), values })
         })
     }
 
     /// Pairs each item with the index that it came from, which a [`filter`](Self::filter) does not change.
     pub fn enumerate(self) -> Iter<'a, (usize, I)> {
-        self.then(|Items { indices, values }| {
-            Ok(Items { values: indices.iter().copied().zip(values).collect(), indices })
-        })
+        self.then(|Items { indices, values }| Ok(Items { values: indices.iter().zip(values).collect(), indices }))
     }
 
     /// Pairs each item with the element of `other` at the index that it came from. `other` must have an element for every
@@ -146,7 +167,11 @@ impl<'a, I: 'a> Iter<'a, I> {
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         self.then(|Items { indices, values }| {
-            Ok(Items { values: values.into_iter().zip(other.batch_load(&indices)?).collect(), indices })
+            let others = match &indices {
+                Indices::Run(run) => other.view.wait("zip", other.view.get(run.start, run.len()))?,
+                Indices::Listed(listed) => other.batch_load(listed)?,
+            };
+            Ok(Items { values: values.into_iter().zip(others).collect(), indices })
         })
     }
 }
@@ -226,7 +251,7 @@ impl<I: Element> Iter<'_, I> {
     #[track_caller]
     pub fn reduce<O: Op<I>>(self, op: O) -> Result<Option<I>> {
         let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values }| {
-            totals.extend(indices.first().copied().zip(pairwise::fold(&values, &op)));
+            totals.extend(indices.iter().next().zip(pairwise::fold(&values, &op)));
             Ok(())
         })?;
         let mut totals = totals.concat();
@@ -239,6 +264,15 @@ impl<I: Element> Iter<'_, I> {
     #[track_caller]
     pub fn collect(self, layout: Layout) -> Result<Array<I>> {
         let (team, pes) = (self.team, self.team.num_pes());
+        if !self.is_filtered {
+            // Each item keeps its index, so it can go straight to its place.
+            let array = team.array(self.len, layout)?;
+            let place = |(): &mut (), Items { indices, values }: Items<I>| match indices {
+                Indices::Run(run) => array.put(run.start, &values),
+                Indices::Listed(listed) => array.batch_update(Store, listed.into_iter().zip(values)),
+            };
+            return self.drain(place).map(|_| array);
+        }
         let found = self.drain(|found: &mut Vec<_>, items| {
             found.push(items);
             Ok(())
@@ -246,11 +280,11 @@ impl<I: Element> Iter<'_, I> {
         // Each PE puts one block of the indices in order.
         let (mut indices, mut values) = (vec![Vec::new(); pes], vec![Vec::new(); pes]);
         let block = share(self.len, 0, pes).len();
-        for (index, value) in found.into_iter().flatten().flat_map(|items| items.indices.into_iter().zip(items.values))
-        {
+        for (index, &value) in found.iter().flatten().flat_map(|items| items.indices.iter().zip(&items.values)) {
             indices[index / block].push(index);
             values[index / block].push(value);
         }
+        drop(found);
         let (indices, values) = (team.all_to_all_varying(indices)?, team.all_to_all_varying(values)?);
         let mut mine: Vec<_> = indices.into_iter().flatten().zip(values.into_iter().flatten()).collect();
         mine.sort_by_key(|&(index, _)| index);

@@ -4,6 +4,7 @@
 //! run, by a binary search with random pivots that takes O(log n) all-reductions of P values. So each element moves
 //! straight to the PE that merges its final block, however many are equal.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ops::Range;
 
@@ -15,6 +16,9 @@ use super::{Array, Writable};
 use crate::region::Access;
 use crate::team::{Call, CollectiveOp, spawn_collective};
 use crate::{Element, Pending, Result, Sum};
+
+/// The bytes of merged elements that are written to the array at a time.
+const PIECE: usize = 256 << 10;
 
 /// An element that a PE proposes. That with the highest bid is used.
 #[derive(Clone, Copy)]
@@ -38,6 +42,34 @@ fn higher<T: Pod>(left: Pivot<T>, right: Pivot<T>) -> Pivot<T> {
 fn scramble(counter: u64) -> u64 {
     let fold = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
     fold(fold(fold(counter)))
+}
+
+/// Joins sorted runs into one. The standard sort finds them, and only merges.
+fn merge_runs<'a, T: Copy>(runs: &[&'a [T]], compare: impl Fn(&T, &T) -> Ordering) -> Cow<'a, [T]> {
+    if let [run] = runs {
+        return Cow::Borrowed(run);
+    }
+    let mut all = runs.concat();
+    all.sort_by(compare);
+    Cow::Owned(all)
+}
+
+/// Fills `target` from the fronts of two sorted runs, which must have enough. Of equal elements, the left's come first.
+fn merge_into<T: Copy>(left: &mut &[T], right: &mut &[T], target: &mut [T], compare: impl Fn(&T, &T) -> Ordering) {
+    let (mut from_left, mut from_right) = (0, 0);
+    for slot in target {
+        let (takes_right, value) = match (left.get(from_left), right.get(from_right)) {
+            (Some(first), Some(second)) => {
+                let takes_right = compare(second, first).is_lt();
+                (takes_right, std::hint::select_unpredictable(takes_right, second, first))
+            }
+            (Some(first), None) => (false, first),
+            (None, _) => (true, &right[from_right]),
+        };
+        *slot = *value;
+        (from_left, from_right) = (from_left + usize::from(!takes_right), from_right + usize::from(takes_right));
+    }
+    (*left, *right) = (&left[from_left..], &right[from_right..]);
 }
 
 impl CollectiveOp<'_> {
@@ -97,18 +129,27 @@ impl CollectiveOp<'_> {
         values.sort_by(&compare);
         let cuts = self.find_cuts(call, &values, view.len, &compare).await?;
         // If `compare` is no total order, cuts may cross and blocks be uneven, but no element is lost.
-        let mut start = 0;
-        let mut take = |end: usize| {
-            let block = values[start..start.max(end)].to_vec();
+        let (me, mut start) = (self.team.my_pe(), 0);
+        let take = |end: usize| {
+            let block = &values[start..start.max(end)];
             start += block.len();
             block
         };
-        let blocks = cuts.into_iter().chain([values.len()]).map(&mut take).collect();
-        drop(values);
-        let mut values = self.all_to_all_varying(blocks).await?.concat();
-        values.sort_by(&compare);
-        let start = self.exclusive_scan(values.len(), Sum).await?.unwrap_or(0);
-        view.write(start, &values).await?;
+        let mut blocks: Vec<_> = cuts.into_iter().chain([values.len()]).map(take).collect();
+        let kept = std::mem::take(&mut blocks[me]);
+        let received = self.all_to_all_slices(&blocks).await?;
+        let mut runs: Vec<_> = received.iter().map(Vec::as_slice).collect();
+        runs[me] = kept;
+        let mut at = self.exclusive_scan(runs.iter().map(|run| run.len()).sum::<usize>(), Sum).await?.unwrap_or(0);
+        // The last merge goes to the array through a buffer that stays in the cache.
+        let halves = <[_; 2]>::from(runs.split_at(runs.len() / 2)).map(|runs| merge_runs(runs, &compare));
+        let ([mut left, mut right], mut piece) = ([&*halves[0], &*halves[1]], Vec::new());
+        while !(left.is_empty() && right.is_empty()) {
+            piece.resize((left.len() + right.len()).min(PIECE.div_ceil(size_of::<T>())), T::zeroed());
+            merge_into(&mut left, &mut right, &mut piece, &compare);
+            view.write(at, &piece).await?;
+            at += piece.len();
+        }
         self.agree(call).await
     }
 }

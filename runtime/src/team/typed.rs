@@ -258,6 +258,10 @@ impl CollectiveOp<'_> {
     }
 
     pub(crate) async fn all_to_all_varying<T: Element>(&mut self, blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
+        self.all_to_all_slices(&Vec::from_iter(blocks.iter().map(Vec::as_slice))).await
+    }
+
+    pub(crate) async fn all_to_all_slices<T: Element>(&mut self, blocks: &[&[T]]) -> Result<Vec<Vec<T>>> {
         let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
         if blocks.len() != self.hierarchy.all.len() {
             return self.refuse(call, "give one block for each").await;
