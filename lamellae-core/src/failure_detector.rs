@@ -94,7 +94,7 @@ impl Lifeline {
         self.check_now()
     }
 
-    /// Returns an error if a PE has failed. Call it before sleeping on the descriptor.
+    /// Returns an error if a PE has failed. It always looks.
     pub fn check_now(&mut self) -> Result<()> {
         self.wait(Duration::ZERO)
     }

@@ -122,7 +122,8 @@ impl Shared {
                 Ok(false)
             }
             _ => {
-                engine.detector.check_now()?;
+                // Bad news also ends a sleep, so there the check can wait for its usual time.
+                if set.is_some() { engine.detector.check_now() } else { engine.detector.check() }?;
                 let idle = engine.port.endpoint.may_sleep();
                 // Asking clears the descriptor even if work is left, and this thread may go away without polling.
                 engine.wake |= !idle && self.wakeup.is_exact();

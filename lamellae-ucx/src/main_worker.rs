@@ -97,7 +97,8 @@ impl MainWorker {
 
     /// Returns whether the descriptors will announce the next event.
     pub(crate) fn arm(&mut self) -> Result<bool> {
-        self.detector.check_now()?;
+        // Bad news also ends the sleep, so this can wait for its usual time.
+        self.detector.check()?;
         self.engine.arm()
     }
 }

@@ -127,20 +127,22 @@ impl TaskGroup {
     }
 
     /// Appends `item` to the last message to `pe`, if that is an `A` of this group that has not left. Otherwise it sends
-    /// the `A` that `start` makes of the item.
+    /// the `A` that `make` gives for no item, and appends to that. If that has left too, it sends an `A` with the item.
     #[inline(always)]
-    pub(crate) fn send_item<A: Am, T: Wire>(&self, pe: usize, item: T, start: impl FnOnce(T) -> A) -> Result<()> {
-        #[inline(never)]
-        fn send_first<A: Am>(group: &TaskGroup, to: (Pe, u32), message: A) -> Result<()> {
-            group.start(to, Some(Arc::as_ptr(&group.0).addr()), &message)
-        }
-
+    pub(crate) fn send_item<A: Am, T: Wire>(&self, pe: usize, item: T, make: impl Fn(Option<T>) -> A) -> Result<()> {
         let team = &self.0.tallies[0].team;
         let to = (team.to_world(pe)?, tag_of::<A>(CALL));
         match team.rt.messaging.extend_call(&*team.rt, to, Arc::as_ptr(&self.0).addr(), &item)? {
             true => Ok(()),
-            false => send_first(self, to, start(item)),
+            false => self.send_first_item(to, item, make),
         }
+    }
+
+    #[inline(never)]
+    fn send_first_item<A: Am, T: Wire>(&self, to: (Pe, u32), item: T, make: impl Fn(Option<T>) -> A) -> Result<()> {
+        let (rt, subject) = (self.rt(), Arc::as_ptr(&self.0).addr());
+        self.start(to, Some(subject), &make(None))?;
+        if rt.messaging.extend_call(rt, to, subject, &item)? { Ok(()) } else { self.start(to, None, &make(Some(item))) }
     }
 
     #[inline]

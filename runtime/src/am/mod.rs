@@ -63,6 +63,13 @@ pub trait Am: Serialize + DeserializeOwned + Send + 'static {
         codec::decode_whole(record)
     }
 
+    /// Why part of a call could not be decoded, if its output says so. The caller gets that instead.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn take_decode_error(_: &mut Self::Output, _: Private) -> Option<String> {
+        None
+    }
+
     /// The handler. If it panics, its caller gets [`Error::Panicked`](crate::Error::Panicked); with no caller, the job
     /// ends.
     fn run(self, world: &World) -> impl Future<Output = Self::Output> + Send;

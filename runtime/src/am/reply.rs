@@ -9,6 +9,7 @@ use crate::error::ThinResult;
 use crate::messaging::Fault;
 use crate::messaging::wire::{FAULT, REPLY};
 use crate::runtime::Runtime;
+use crate::team::Private;
 use crate::{Error, Result, Wire};
 
 /// Who waits for a handler's output.
@@ -23,6 +24,10 @@ pub(super) struct Caller {
 /// Passes on how a handler of `A` ended. A fault that has no caller is returned.
 #[inline(always)]
 pub(super) fn answer<A: Am>(rt: &Runtime, caller: Option<Caller>, outcome: Result<A::Output, Fault>) -> ThinResult<()> {
+    let outcome = outcome.and_then(|mut output| match A::take_decode_error(&mut output, Private) {
+        Some(cause) => Err(Fault::Decode(cause)),
+        None => Ok(output),
+    });
     let fault = match (caller, outcome) {
         (None, Ok(_)) => return Ok(()),
         (Some(caller), Ok(output)) => match reply(rt, caller, &output) {

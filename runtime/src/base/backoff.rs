@@ -122,7 +122,7 @@ fn try_yield(before: Duration) -> bool {
         // One interruption should cost little, so the period is long only if the host was busy a moment ago too.
         let (end, length) = &mut *BUSY_PERIOD.lock();
         let is_again = before < *end + 2 * *length;
-        *length = if is_again { 8 * *length } else { 2 * (after - before) }.min(LONGEST_BUSY);
+        *length = if is_again { 32 * *length } else { 2 * (after - before) }.min(LONGEST_BUSY);
         *end = after + *length;
         IS_BUSY.store(true, Relaxed);
     }

@@ -26,6 +26,8 @@ pub(super) struct Elements<'p, 'de> {
     pub(super) parser: &'p mut Parser<'de>,
     /// The visitor has asked for more than there are.
     pub(super) ran_out: bool,
+    /// How many bytes were left before the latest element.
+    pub(super) before_last: usize,
 }
 
 impl<'de> de::SeqAccess<'de> for Elements<'_, 'de> {
@@ -33,7 +35,11 @@ impl<'de> de::SeqAccess<'de> for Elements<'_, 'de> {
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Refusal> {
         self.ran_out = self.parser.peek()? == Tag::End;
-        if self.ran_out { Ok(None) } else { seed.deserialize(&mut *self.parser).map(Some) }
+        if self.ran_out {
+            return Ok(None);
+        }
+        self.before_last = self.parser.rest().len();
+        seed.deserialize(&mut *self.parser).map(Some)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Finding out whether a value came back as the same *kind* of value, where serde had to guess at its type.
 //!
 //! An untagged enum takes the first variant that fits, and a flattened `Option` turns an error into `None`. Either shows in
-//! the description of the copy: a field is missing, or a number has another width. A `skip_deserializing` field may differ
+//! the description of the copy: a field is missing or new, or a number has another width. A `skip_deserializing` field may differ
 //! like that too, and is told apart by the reader ignoring whatever is put in its place.
 
 use std::collections::HashMap;
@@ -20,6 +20,7 @@ struct Feature {
     path: u64,
     /// Which of the fields it is in, most closely.
     field: Option<usize>,
+    is_name: bool,
 }
 
 struct Outline<'de> {
@@ -51,7 +52,7 @@ impl<'de> Outline<'de> {
             Tag::Some | Tag::Seq | Tag::Map | Tag::Struct => _ = self.parser.takes(tag)?,
             _ => self.parser.skip()?,
         }
-        self.features.push(Feature { path, field });
+        self.features.push(Feature { path, field, is_name: false });
         if matches!(tag, Tag::Variant | Tag::Some) {
             return self.walk(path, field);
         }
@@ -69,7 +70,7 @@ impl<'de> Outline<'de> {
             self.parser.skip()?
         }
         let path = mix(path, likeness(&self.parser.since(start)[1..]));
-        self.features.push(Feature { path, field: outer });
+        self.features.push(Feature { path, field: outer, is_name: true });
         if !is_skipped {
             let field = self.fields.len();
             self.fields.push(self.position()..0);
@@ -92,7 +93,12 @@ pub(super) enum Loss {
 pub(super) fn loss(sent: &[u8], back: &[u8]) -> Result<Loss, Refusal> {
     let (outline, mut surplus) = (Outline::of(sent)?, HashMap::<u64, isize>::new());
     outline.features.iter().for_each(|feature| *surplus.entry(feature.path).or_default() += 1);
-    Outline::of(back)?.features.iter().for_each(|feature| *surplus.entry(feature.path).or_default() -= 1);
+    let copy = Outline::of(back)?.features;
+    copy.iter().for_each(|feature| *surplus.entry(feature.path).or_default() -= 1);
+    // A field that was not sent belongs to another variant, whose default filled it in.
+    if copy.iter().any(|feature| feature.is_name && surplus[&feature.path] < 0) {
+        return Ok(Loss::Other);
+    }
     let lost = outline.features.iter().filter(|feature| surplus[&feature.path] > 0);
     let Some(mut fields) = lost.map(|feature| feature.field).collect::<Option<Vec<_>>>() else {
         return Ok(Loss::Other);

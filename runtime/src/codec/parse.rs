@@ -61,8 +61,8 @@ pub(super) struct Notes {
     pub(super) is_irregular: bool,
     /// It asked what kind of value it had, as an untagged enum does.
     pub(super) has_guessed: bool,
-    /// Tuples that had fewer fields than it asked for.
-    pub(super) short_tuples: Vec<u64>,
+    /// For each type of tuple that had fewer fields than it asked for: the bytes left before and after the last of one.
+    pub(super) short_tuples: std::collections::HashMap<std::any::TypeId, [usize; 2]>,
     /// Fields and variants that the type does not read by the names that it wrote, but may read by others.
     pub(super) strays: Vec<u64>,
 }
@@ -250,11 +250,11 @@ impl<'de> Parser<'de> {
     }
 
     fn visit_seq<V: Visitor<'de>>(&mut self, visitor: V, is_tuple: bool) -> Result<V::Value, Refusal> {
-        let (start, mut elements) = (self.input, Elements { parser: self, ran_out: false });
+        let mut elements = Elements { parser: self, ran_out: false, before_last: 0 };
         let value = visitor.visit_seq(&mut elements)?;
         if elements.ran_out && is_tuple {
-            let tuple = self.since(start);
-            self.note(|notes| notes.short_tuples.push(likeness(tuple)));
+            let last = [elements.before_last, self.input.len()];
+            self.note(|notes| notes.short_tuples.extend((last[0] > 0).then_some((typeid::of::<V>(), last))));
         }
         self.close().map(|()| value)
     }

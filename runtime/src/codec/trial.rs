@@ -162,7 +162,17 @@ struct Checked {
 /// Checks that the type guessed right wherever it had to, by describing and reading the copy in turn.
 fn check(value: &dyn Subject, first: Description, copy: Result<Copy, Refusal>) -> Result<Checked, Refusal> {
     let (Description { bytes, style, blanked, .. }, Copy { value: copy, notes }) = fill_in_blanks(value, first, copy)?;
-    if !notes.has_guessed && notes.short_tuples.is_empty() && notes.strays.is_empty() && blanked == 0 {
+    // If a short tuple can do without its last field too, nothing shows which of them was skipped.
+    let can_be_shorter = |&[before, after]: &[usize; 2]| {
+        let shorter = [&bytes[..bytes.len() - before], &bytes[bytes.len() - after..]].concat();
+        unless_it_panics(|| read(value, &shorter).ok()).is_some()
+    };
+    if notes.short_tuples.values().any(can_be_shorter) {
+        return refuse(
+            "it could arrive as another value, since a tuple may skip a field before its last; name the fields",
+        );
+    }
+    if !notes.has_guessed && notes.strays.is_empty() && blanked == 0 {
         return Ok(Checked { bytes, dropped: 0 });
     }
     let again = describe(&*copy, &style)?;
@@ -172,11 +182,6 @@ fn check(value: &dyn Subject, first: Description, copy: Result<Copy, Refusal>) -
     let later = read(value, &again.bytes)?.notes;
     if again.blanked < blanked {
         return refuse("a field that it skips is not empty, and has no `#[serde(default)]`");
-    }
-    if lacking(later.short_tuples, notes.short_tuples) > 0 {
-        return refuse(
-            "it would arrive as another value, since a tuple skips a field before its last; name the fields",
-        );
     }
     let has_guessed_right = match if notes.has_guessed { loss(&bytes, &again.bytes)? } else { Loss::Nothing } {
         Loss::Nothing => true,

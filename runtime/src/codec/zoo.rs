@@ -252,6 +252,12 @@ fn what_cannot_travel_is_refused_by_name() {
         struct Needed { #[serde(skip_serializing)] secret: u32 }
         struct Odd { #[serde(skip_serializing_if = "is_seven")] number: u32 }
         struct Shifted(#[serde(default, skip_serializing_if = "Vec::is_empty")] Vec<u32>, #[serde(default)] Vec<u32>);
+        struct Twice(
+            #[serde(default, skip_serializing_if = "Option::is_none")] Option<u32>,
+            #[serde(default, skip_serializing_if = "Option::is_none")] Option<u32>,
+        );
+        #[serde(untagged)]
+        enum Wider { Full { id: u32, limit: Option<u32> }, Short { id: u32 } }
         struct Extra(#[serde(skip_deserializing)] u32, u32);
         struct Both { #[serde(rename(serialize = "x"))] renamed: Option<u32>, #[serde(skip_deserializing)] unread: u32 }
         #[serde(untagged)]
@@ -273,6 +279,8 @@ fn what_cannot_travel_is_refused_by_name() {
     is_refused(Needed { secret: 1 }, "`secret`");
     is_refused(Odd { number: 7 }, "default");
     is_refused(Shifted(vec![], vec![7, 0]), "another value");
+    is_refused(Twice(None, Some(2)), "another value");
+    is_refused(Wider::Short { id: 1 }, "untagged");
     is_refused(Extra(1, 2), "more fields");
     is_refused(vec![Shadowed::Wide(5)], "untagged");
     is_refused(Both { renamed: Some(1), unread: 7 }, "`alias`");

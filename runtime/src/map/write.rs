@@ -49,13 +49,19 @@ impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
     }
 }
 
-/// Writes that one thread made in a row to one owner. It is sent with the first, and the others are appended to it.
+/// Writes that one thread made in a row to one owner. They are appended to it after it has been encoded. The last field
+/// says why the first of them that could not be decoded was not.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire + Hash, V: Wire")]
-struct Writes<K, V, C: Change<V>>(DistributedMap<K, V>, Vec<(Key<K>, C::Operand)>, PhantomData<fn() -> C>);
+struct Writes<K, V, C: Change<V>>(
+    DistributedMap<K, V>,
+    Vec<(Key<K>, C::Operand)>,
+    PhantomData<fn() -> C>,
+    Option<String>,
+);
 
 impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
-    type Output = ();
+    type Output = Option<String>;
 
     const IS_SERIAL: bool = true;
 
@@ -63,14 +69,24 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
         let mut writes: Self = codec::decode(&mut record)?;
         writes.1.reserve((record.len() / size_of::<(Key<K>, C::Operand)>()).min(4096));
         while !record.is_empty() {
-            writes.1.push(codec::decode(&mut record)?);
+            let len = codec::take::<u32>(&mut record)?;
+            match codec::decode_whole(codec::take_slice(&mut record, len as usize)?) {
+                Ok(write) => writes.1.push(write),
+                Err(Error::Decode(cause)) => _ = writes.3.get_or_insert(cause),
+                Err(other) => return Err(other),
+            }
         }
         Ok(writes)
     }
 
-    async fn run(self, _: &World) {
-        let Self(map, writes, _) = self;
+    fn take_decode_error(output: &mut Option<String>, _: Private) -> Option<String> {
+        output.take()
+    }
+
+    async fn run(self, _: &World) -> Option<String> {
+        let Self(map, writes, _, undecoded) = self;
         map.0.with_entries(move |entries| apply_all::<K, V, C>(entries, writes)).await;
+        undecoded
     }
 }
 
@@ -127,6 +143,8 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
             table.is_probed.store(true, Relaxed);
             key = probe.0;
         }
-        table.writes.send_item(pe, (key, operand), |first| Writes::<K, V, C>(self.clone(), vec![first], PhantomData))
+        table.writes.send_item(pe, (key, operand), |item| {
+            Writes::<K, V, C>(self.clone(), Vec::from_iter(item), PhantomData, None)
+        })
     }
 }

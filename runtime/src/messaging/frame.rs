@@ -90,25 +90,33 @@ impl Buffer {
         self.failure.take().map_or(Ok(()), Err)
     }
 
-    /// Appends a value; with a `ticket`, after that and room for a length.
+    /// Appends a value; with a `prefix`, after that.
     #[inline(always)]
-    fn add<T: Wire>(&mut self, service: &Messaging, ticket: Option<u64>, value: &T, step: Step<'_>) -> bool {
+    fn add<T: Wire, const N: usize>(
+        &mut self,
+        service: &Messaging,
+        prefix: Option<[u8; N]>,
+        value: &T,
+        step: Step<'_>,
+    ) -> bool {
         self.extend(
             service,
             #[inline(always)]
-            |writer| {
-                ticket.is_none_or(|ticket| writer.append(&ticket.to_le_bytes()) && writer.append(&[0; 4]))
-                    && step.take(value, writer)
-            },
+            |writer| prefix.is_none_or(|prefix| writer.append(&prefix)) && step.take(value, writer),
         )
     }
 
     /// The same, after the first step has failed.
     #[cold]
     #[inline(never)]
-    fn add_by_trial<T: Wire>(&mut self, service: &Messaging, ticket: Option<u64>, value: &T) -> ThinResult<()> {
+    fn add_by_trial<T: Wire, const N: usize>(
+        &mut self,
+        service: &Messaging,
+        prefix: Option<[u8; N]>,
+        value: &T,
+    ) -> ThinResult<()> {
         self.check()?;
-        let mut write = |step: Step<'_>| Ok(self.add(service, ticket, value, step) || self.check().map(|()| false)?);
+        let mut write = |step: Step<'_>| Ok(self.add(service, prefix, value, step) || self.check().map(|()| false)?);
         Ok(Imports::own(&service.lifetimes).lend(|| codec::encode_by_trial(value, &mut write))?)
     }
 
@@ -285,7 +293,7 @@ impl Frame {
         value: &T,
     ) -> ThinResult<()> {
         let (start, _encoding) = (self.buffer.len, self.exports.collect());
-        let ticket = prefix.map(|(ticket, _)| ticket);
+        let ticket = prefix.map(|(ticket, _)| bytemuck::cast::<_, [u8; 12]>([ticket as u32, (ticket >> 32) as u32, 0]));
         if !self.buffer.add(service, ticket, value, Step::Compact) {
             self.buffer.add_by_trial(service, ticket, value)?;
         }
@@ -307,14 +315,15 @@ impl Frame {
         self.extensible.0 == subject && self.extensible.1.end == self.buffer.len
     }
 
-    /// Appends a value to that call.
+    /// Appends a value to that call, after its length.
     #[inline(always)]
     pub(super) fn extend<T: Wire>(&mut self, service: &Messaging, value: &T) -> ThinResult<()> {
-        let _encoding = self.exports.collect();
-        if !self.buffer.add(service, None, value, Step::Compact) {
-            self.buffer.add_by_trial(service, None, value)?;
+        let (at, _encoding) = (self.buffer.len, self.exports.collect());
+        if !self.buffer.add(service, Some([0; 4]), value, Step::Compact) {
+            self.buffer.add_by_trial(service, Some([0; 4]), value)?;
         }
         let (start, end) = (self.extensible.1.start, self.buffer.len);
+        self.buffer.patch(at, &((end - at - 4) as u32).to_le_bytes());
         self.buffer.patch(start + 8, &((end - start - 12) as u32).to_le_bytes());
         self.extensible.1.end = end;
         Ok(())

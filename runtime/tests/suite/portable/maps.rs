@@ -113,3 +113,27 @@ fn batched_writes_keep_their_order_among_other_maps_and_failures() {
         Ok(())
     });
 }
+
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "u32")]
+struct Percent(u32);
+
+impl TryFrom<u32> for Percent {
+    type Error = &'static str;
+
+    fn try_from(value: u32) -> Result<Self, &'static str> {
+        if value > 100 { Err("over 100") } else { Ok(Self(value)) }
+    }
+}
+
+#[test]
+fn a_write_that_cannot_be_decoded_takes_no_other_with_it() {
+    job(|world| {
+        let (me, map) = (world.my_pe(), world.distributed_map()?);
+        map.insert((me, 0), Percent(1)).and_then(|()| map.quiet())?;
+        map.batch_insert((1..1000).map(|key| ((me, key), Percent(if key % 499 == 1 { 101 } else { 1 }))))?;
+        assert_error!(map.quiet(), Error::Decode(_), "over 100");
+        assert_eq!(map.count()?, 997 * world.num_pes());
+        Ok(())
+    });
+}

@@ -72,6 +72,7 @@ fn the_teams_of_the_hosts_partition_the_world() {
             world.my_pe(),
         )?;
         let has_two = std::env::var("TEST_WRAPPER").is_ok_and(|wrapper| wrapper.contains("two-hosts"));
+        let has_two = has_two || std::env::var_os("TEST_TWO_HOSTS").is_some();
         let expected = if has_two { world.my_pe() % 2 } else { 0 };
         assert!(world.backend() == "sim" || firsts[world.my_pe()] == expected);
         Ok(())
