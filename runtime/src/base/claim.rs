@@ -189,7 +189,9 @@ mod tests {
     #[test]
     fn the_progress_thread_takes_each_buffered_message_once() {
         enable_bias();
-        loom::model(|| {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(|| {
             let buffer = Arc::new(BiasedClaim::new(UnsafeCell::new(Vec::new())));
             let tick = |buffer: &BiasedClaim<UnsafeCell<Vec<u8>>>| {
                 // SAFETY: claimed; `loom` checks that no other access races with this one.

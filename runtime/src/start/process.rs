@@ -50,7 +50,8 @@ fn find_other_launcher() -> Result<Option<Arc<dyn Launcher>>> {
     match size.or(is_set("PMI_PORT").then_some("PMI_PORT")) {
         Some(name) => Err(Error::Startup(format!(
             "{name} shows that a launcher started several processes, but it offers neither PMI-1 on PMI_FD nor PMIx; \
-             with Slurm, use `srun --mpi=pmi2`, or `srun --mpi=pmix` and the `pmix` feature"
+             with Slurm, use `srun --mpi=pmi2`, or `srun --mpi=pmix` and the `pmix` feature; \
+             with PALS, use `mpiexec --pmi=pmix` and the `pmix` feature"
         ))),
         None => Ok(None),
     }

@@ -175,7 +175,8 @@ fn start_up_errors_name_their_cause() {
     assert_eq!(job.stderr, "lamellae: LAMELLAE_WORKER is not a setting; did you mean LAMELLAE_WORKERS?\n");
 
     let arguments: Vec<_> = command(&program, 1).get_args().skip(3).map(ToOwned::to_owned).collect();
-    let mut cases = vec![("SLURM_STEP_NUM_TASKS", "--mpi=pmi2"), ("PMI_FD", "PMI_RANK")];
+    let mut cases =
+        vec![("SLURM_STEP_NUM_TASKS", "--mpi=pmi2"), ("PALS_LOCAL_SIZE", "--pmi=pmix"), ("PMI_FD", "PMI_RANK")];
     cases.extend((!cfg!(feature = "pmix")).then_some(("PMIX_RANK", "the `pmix` feature")));
     for (name, words) in cases {
         let mut alone = Command::new(std::env::current_exe().unwrap());
