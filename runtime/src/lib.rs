@@ -93,6 +93,7 @@ mod memory;
 mod messaging;
 mod mutex;
 mod observe;
+mod pages;
 mod pending;
 mod region;
 mod rendezvous;
@@ -127,7 +128,9 @@ pub use settings::{Backend, LogLevel};
 #[doc(hidden)]
 pub use start::provider_in_use;
 pub use start::{Builder, WorldGuard, init, run, testing};
-pub use team::{And, Data, DataMut, Element, Max, Min, Op, Or, Product, Sum, Team, Traffic, World, Xor};
+pub use team::{
+    And, Data, DataMut, Element, Max, Min, Op, Or, Product, Reducible, Scalar, Sum, Team, Traffic, World, Xor,
+};
 
 /// Runs the program on the page about tokio as a test.
 #[cfg(all(doctest, feature = "tokio"))]

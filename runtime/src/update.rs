@@ -38,9 +38,16 @@ pub trait Update<T>: 'static {
     const COMMUTES: bool = false;
 
     /// If two updates are as good as one, in any order: the operand that changes nothing, and how to combine two. A long
-    /// batch on a small array then sends at most one update for each element. The update must not
+    /// batch on a small array then sends at most one update for each element, and a map combines the updates of keys that
+    /// come up often. The update must not
     /// [refuse](Self::refuse) any combination of operands that it accepts.
     const COMBINE: Option<Combine<Self::Operand>> = None;
+
+    #[doc(hidden)]
+    const IS_LOAD: IsLoad = IsLoad(false);
+
+    #[doc(hidden)]
+    const ROUNDED: Option<Rounded<T, Self::Operand>> = None;
 
     /// Makes the change. If it panics, the caller gets [`Error::Panicked`](crate::Error::Panicked).
     fn apply(value: &mut T, operand: Self::Operand);
@@ -66,6 +73,21 @@ impl<O> Combine<O> {
         Self { nothing, combine }
     }
 }
+
+mod hidden {
+    /// Whether an update is the one that only reads.
+    #[derive(Debug)]
+    pub struct IsLoad(pub(crate) bool);
+
+    /// What lets floating-point sums be gathered at the sender, although their order changes their rounding.
+    #[derive(Debug)]
+    pub struct Rounded<T, O> {
+        pub(crate) combine: super::Combine<O>,
+        /// Changes a value by as much as the second argument differs from the first.
+        pub(crate) shift: fn(T, [T; 2]) -> T,
+    }
+}
+pub(crate) use hidden::{IsLoad, Rounded};
 
 macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -118,12 +140,16 @@ impl<T: Pod + Send> Update<T> for CompareExchange {
 
 /// Implements `$name` on `$ty` with an operand of `$operand`.
 macro_rules! update {
-    ($ty:ty; $($name:ident($operand:ty), $commutes:literal $(from $nothing:expr, by $op:ident)?: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
+    ($ty:ty; $($name:ident($operand:ty), $commutes:literal $(from $nothing:expr, by $op:ident)? $(rounded $zero:literal)?: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
         impl Update<$ty> for $name {
             type Operand = $operand;
 
             const COMMUTES: bool = $commutes;
             $(const COMBINE: Option<Combine<$ty>> = Some(Combine::new($nothing, |a, b| $op.combine(a, b)));)?
+            $(const ROUNDED: Option<Rounded<$ty, $ty>> = Some(Rounded {
+                combine: Combine::new($zero, |a, b| a + b),
+                shift: |value, [before, after]| value + (after - before),
+            });)?
 
             #[inline(always)]
             fn apply(value: &mut $ty, $b: $operand) {
@@ -165,13 +191,13 @@ macro_rules! floats {
     ($($ty:ty)*) => {$(
         update! {
             $ty;
-            Add($ty), false: |a, b| a + b;
-            Sub($ty), false: |a, b| a - b;
+            Add($ty), false rounded -0.0: |a, b| a + b;
+            Sub($ty), false rounded -0.0: |a, b| a - b;
             Mul($ty), false: |a, b| a * b;
             Div($ty), false: |a, b| a / b;
             Rem($ty), false: |a, b| a % b;
-            Min($ty), true: |a, b| Min.combine(a, b);
-            Max($ty), true: |a, b| Max.combine(a, b);
+            Min($ty), true from <$ty>::NAN, by Min: |a, b| Min.combine(a, b);
+            Max($ty), true from <$ty>::NAN, by Max: |a, b| Max.combine(a, b);
         }
     )*};
 }

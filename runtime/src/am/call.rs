@@ -87,6 +87,6 @@ pub(super) fn call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<A::Output
 pub(super) fn start_call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<Pending<A::Output>> {
     rt.check()?;
     let slot = Slot::new(rt, Filler::Reply(pe, type_name::<A>));
-    rt.messaging.start_call(rt, (pe, tag_of::<A>(CALL)), None, message, slot.clone(), || ())?;
+    rt.messaging.start_call(rt, (pe, tag_of::<A>(CALL)), message, slot.clone(), || ())?;
     Ok(Pending::slot(slot))
 }

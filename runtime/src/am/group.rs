@@ -9,17 +9,16 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Context;
 
-use lamellae_core::Pe;
 use parking_lot::Mutex;
 
 use super::Am;
 use super::handler::tag_of;
 use crate::base::{Event, Progress, TaskKind, Unread, Wakeup, catching_task};
 use crate::error::ThinResult;
-use crate::messaging::Fill;
 use crate::messaging::wire::CALL;
+use crate::messaging::{Fill, Group, Opening, Packing};
 use crate::runtime::Runtime;
-use crate::{Error, Pending, Result, Team, Wire};
+use crate::{Error, Pending, Result, Team};
 
 /// Messages and tasks that can be waited for apart from all other traffic, and without the other PEs taking part.
 ///
@@ -105,6 +104,13 @@ impl Fill for Tally {
     }
 }
 
+impl Group for Tally {
+    #[inline]
+    fn join(&self) {
+        self.unfinished.fetch_add(1, Relaxed);
+    }
+}
+
 impl Team {
     /// Makes an empty group, whose messages go to PEs of this team. It is not collective.
     pub fn task_group(&self) -> TaskGroup {
@@ -123,41 +129,23 @@ impl TaskGroup {
 
     #[inline]
     pub(crate) fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
-        self.start((self.tally().team.to_world(pe)?, tag_of::<A>(CALL)), None, message)
-    }
-
-    /// Appends `item` to the last message to `pe`, if that is an `A` of this group that has not left. Otherwise it sends
-    /// the `A` that `make` gives for no item, and appends to that. If that has left too, it sends an `A` with the item.
-    #[inline(always)]
-    pub(crate) fn send_item<A: Am, T: Wire>(&self, pe: usize, item: T, make: impl Fn(Option<T>) -> A) -> Result<()> {
-        let team = &self.0.tallies[0].team;
-        let to = (team.to_world(pe)?, tag_of::<A>(CALL));
-        match team.rt.messaging.extend_call(&*team.rt, to, Arc::as_ptr(&self.0).addr(), &item)? {
-            true => Ok(()),
-            false => self.send_first_item(to, item, make),
-        }
-    }
-
-    #[inline(never)]
-    fn send_first_item<A: Am, T: Wire>(&self, to: (Pe, u32), item: T, make: impl Fn(Option<T>) -> A) -> Result<()> {
-        let (rt, subject) = (self.rt(), Arc::as_ptr(&self.0).addr());
-        self.start(to, Some(subject), &make(None))?;
-        if rt.messaging.extend_call(rt, to, subject, &item)? { Ok(()) } else { self.start(to, None, &make(Some(item))) }
-    }
-
-    #[inline]
-    fn start<A: Am>(&self, to: (Pe, u32), subject: Option<usize>, message: &A) -> Result<()> {
         let (rt, tally) = (self.rt(), self.tally());
+        let to = (tally.team.to_world(pe)?, tag_of::<A>(CALL));
         rt.check()?;
-        tally.unfinished.fetch_add(1, Relaxed);
-        Ok(rt.messaging.start_call(rt, to, subject, message, tally.clone(), || tally.finish(Ok(())))?)
+        tally.join();
+        Ok(rt.messaging.start_call(rt, to, message, tally.clone(), || tally.finish(Ok(())))?)
+    }
+
+    /// For a packer whose calls are members of the group.
+    pub(crate) fn opening<P: Packing<Head: Am>>(&self, packing: P) -> Opening {
+        Opening::new(tag_of::<P::Head>(CALL), self.tally().clone(), packing)
     }
 
     /// [Spawns](crate::World::spawn) `future` as a member of the group.
     pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) -> Result<()> {
         let (rt, tally) = (self.rt(), self.tally().clone());
         let _admission = rt.messaging.admit()?;
-        tally.unfinished.fetch_add(1, Relaxed);
+        tally.join();
         let future = Box::pin(future);
         let member = async move { tally.finish(catching_task(tally.team.rt.me, pin!(tally.run(future))).await) };
         rt.tasks.spawn(TaskKind::Work, Box::pin(member));

@@ -21,7 +21,7 @@ pub(super) const BLOCK: usize = 256;
 
 /// A row of *slots* for each PE, which hold the offsets of its requests.
 struct Rows {
-    offsets: Vec<usize>,
+    offsets: Offsets,
     /// How many slots of each row are taken.
     counts: Vec<usize>,
     /// A row has 2 to this power slots, and at most 2^15.
@@ -33,9 +33,9 @@ impl Rows {
     /// Returns the length of the longest row that grew.
     #[inline(never)]
     fn add(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) -> usize {
-        let (offsets, counts, shift) = (&mut self.offsets[..], &mut self.counts[..], self.shift);
+        let (offsets, counts, shift) = (&mut self.offsets.low.0[..], &mut self.counts[..], self.shift);
         let mut place = |slot: &mut u32, pe: usize, count: usize, offset: usize| {
-            offsets[pe << shift | count] = offset;
+            offsets[pe << shift | count] = offset as u32;
             *slot = (pe << shift | count) as u32;
         };
         if counts.len() > 4 {
@@ -56,12 +56,19 @@ impl Rows {
         counts.iter_mut().enumerate().for_each(|(pe, count)| *count = usize::from((packed >> (16 * pe)) as u16));
         counts.iter().fold(0, |longest, &count| count.max(longest))
     }
+
+    /// Adds the upper halves of the offsets that have just been given `slots`, if the array is so large.
+    fn add_high(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) {
+        if let high @ [_, ..] = &mut self.offsets.high.0[..] {
+            spread.locate_each(indices, slots, |slot, _, offset| high[*slot as usize] = (offset >> 32) as u32);
+        }
+    }
 }
 
 /// A batch of updates that is being sorted by owner.
 pub(super) struct Buckets<'a, T, U: Update<T>, I, const FETCH: bool> {
     view: &'a View<T>,
-    requests: Intake<I>,
+    requests: &'a mut Intake<I>,
     rows: Rows,
     /// The most that a row may hold, if it needs an operand for each request and if it does not.
     limits: [usize; 2],
@@ -72,18 +79,20 @@ pub(super) struct Buckets<'a, T, U: Update<T>, I, const FETCH: bool> {
 }
 
 impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: bool> Buckets<'a, T, U, I, FETCH> {
-    pub(super) fn new(view: &'a View<T>, requests: I) -> Self {
-        let (pes, width) = (view.team().num_pes(), Offsets::width(view.shard.data.len()));
+    pub(super) fn new(view: &'a View<T>, requests: &'a mut Intake<I>) -> Self {
+        let (pes, is_wide) = (view.team().num_pes(), view.shard.data.len() >> 32 > 0);
+        let width = if is_wide { 8 } else { 4 };
         // A full row, and its answers, each fit in one message beside a little else.
         let most = (ROUND / pes).clamp(FEW, 1 << 14) / size_of::<U::Operand>().div_ceil(16).max(1);
-        let most = most.min(requests.size_hint().1.unwrap_or(usize::MAX));
+        let most = most.min(requests.most());
         let limits = [size_of::<U::Operand>(), 0].map(|operand| {
             let bytes = (width + operand).max(if FETCH { size_of::<T>() } else { 0 });
             (view.rt().max_message * 15 / 16 / bytes).min(most).max(1)
         });
         let shift = limits[1].next_power_of_two().ilog2();
-        let rows = Rows { offsets: vec![0; pes << shift], counts: vec![0; pes], shift };
-        Self { view, requests: Intake::new(requests), rows, limits, same: None, operands: Vec::new() }
+        let [low, high] = [true, is_wide].map(|is_used| Plain(vec![0; if is_used { pes << shift } else { 0 }]));
+        let rows = Rows { offsets: Offsets { low, high }, counts: vec![0; pes], shift };
+        Self { view, requests, rows, limits, same: None, operands: Vec::new() }
     }
 }
 
@@ -113,11 +122,12 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
                 count > 0 && (bytes[..size] != *bytes_of(same) || bytes[size..] != bytes[..bytes.len() - size])
             };
             if let Some(same) = self.same.take_if(differ) {
-                self.operands.resize(self.rows.offsets.len(), same);
+                self.operands.resize(self.rows.offsets.low.0.len(), same);
                 let rows = self.operands.chunks_mut(1 << self.rows.shift).zip(&self.rows.counts);
                 rows.for_each(|(row, &count)| row[..count].fill(same));
             }
             longest = longest.max(self.rows.add(&view.shard.spread, &indices[..count], slots));
+            self.rows.add_high(&view.shard.spread, &indices[..count], slots);
             if self.same.is_none() {
                 slots.iter().zip(operands).for_each(|(&slot, &operand)| self.operands[slot as usize] = operand);
             }
@@ -137,7 +147,7 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
         };
         let operands = self.same.as_ref().map_or_else(|| &self.operands[first..][..count], std::slice::from_ref);
         self.view.rt().observer.count(move |tally| tally.batch(count));
-        Some(self.view.submit::<U, FETCH>(pe, &self.rows.offsets[first..][..count], operands))
+        Some(self.view.submit::<U, FETCH>(pe, self.rows.offsets.slice(first..first + count), operands))
     }
 
     fn merge(&self, order: &[u32], answers: Vec<Plain<T>>, results: &mut impl Extend<T>) {

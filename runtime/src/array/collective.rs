@@ -11,7 +11,7 @@ use crate::base::{Inside, Place};
 use crate::region::Access;
 use crate::rwlock::{RawGuard, Scope};
 use crate::team::{Call, CollectiveOp, pairwise, spawn_collective};
-use crate::{DistributedLockGuard, Element, Op, Pending, Result};
+use crate::{DistributedLockGuard, Element, Op, Pending, Result, Team, pages};
 
 /// An `Option` that collectives can carry.
 #[derive(Clone, Copy)]
@@ -56,6 +56,14 @@ impl<T: Element> View<T> {
     pub(super) fn call(&self, name: &'static str) -> Call {
         let place = [self.shard.number(), self.start as i64, self.len as i64];
         Call::new(name).of::<T>().with(&["array number", "start", "length"], place)
+    }
+
+    /// Whether each PE has the elements of `other` at the same offsets as those of this, under no lock but its own.
+    pub(super) fn is_beside<U: Element>(&self, other: &View<U>) -> bool {
+        let members = |team: &Team| team.state().hierarchy.all.pes.clone();
+        (self.shard.spread, self.start) == (other.shard.spread, other.start)
+            && other.rules != Rules::GloballyLocked
+            && members(self.team()) == members(other.team())
     }
 
     /// Runs a collective and waits for it.
@@ -116,7 +124,7 @@ impl CollectiveOp<'_> {
     /// This PE's block of the indices, whatever the layout, and the elements that it holds.
     pub(super) async fn read_share<T: Element>(&self, view: &View<T>) -> Result<(usize, Vec<T>)> {
         let indices = share(view.len, self.team.my_pe(), self.team.num_pes());
-        let mut values = bytemuck::zeroed_vec(indices.len());
+        let mut values = pages::zeroed(indices.len());
         view.read(indices.start, &mut values).await.map(|()| (indices.start, values))
     }
 
@@ -179,8 +187,48 @@ impl<T: Element, M: Writable> Array<T, M> {
         let hold = RawGuard::take(&view.locks(), "for_each_mut", Scope::Local, Access::Write)?;
         // SAFETY: the lock is held, and whatever does not take it is ruled out by the mode.
         let own = unsafe { &mut *view.shard.own(view.part(self.team().my_pe())) };
-        self.local_indices().zip(own).for_each(|(index, element)| change(index, element));
+        view.shard.spread.for_each_run(self.team().my_pe(), view.part(self.team().my_pe()), |first, at, len| {
+            (first - view.start..).zip(&mut own[at..][..len]).for_each(|(index, element)| change(index, element));
+        });
         drop(hold);
         self.team().run("for_each_mut", async |coll| coll.agree(call).await)
+    }
+
+    /// Has each PE call `change` with each of its elements, and the element of `other` at the same index, as that was
+    /// before the call. `other` must have an element for every index. Collective.
+    ///
+    /// If the two have one length and layout, this is a loop over two slices; otherwise each PE first copies what it needs.
+    /// Other operations on a PE's elements wait meanwhile, so `change` must not use either array.
+    ///
+    /// ```
+    /// # use lamellae::array::Layout;
+    /// # lamellae::run(|world| {
+    /// let (x, y) = (world.array::<f64>(4, Layout::Block)?, world.array::<f64>(4, Layout::Block)?);
+    /// x.for_each_mut(|index, x| *x = index as f64)?;
+    /// y.zip_mut(&x, |y, x| *y += 2.0 * x)?;
+    /// assert_eq!(y.to_vec()?, [0.0, 2.0, 4.0, 6.0]);
+    /// # Ok::<(), lamellae::Error>(()) }).unwrap();
+    /// ```
+    #[doc(alias = "axpy")]
+    #[track_caller]
+    pub fn zip_mut<U: Element, N: Mode>(&self, other: &Array<U, N>, mut change: impl FnMut(&mut T, U)) -> Result<()> {
+        let (view, theirs, call, me) = (&self.view, &other.view, self.view.call("zip_mut"), self.team().my_pe());
+        let is_beside = view.is_beside(theirs) && theirs.shard.id() != view.shard.id();
+        let fits = if other.len() < self.len() { Err(theirs.outside(0, self.len())) } else { Ok(()) };
+        let settle = |outcome| view.run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await);
+        settle(fits.and_then(|()| theirs.check_may_wait("zip_mut")).map(|()| Vec::new()))?;
+        let copy = settle(if is_beside { Ok(Vec::new()) } else { other.batch_load(self.local_indices()) })?;
+        let _lock = view.run("zip_mut", async |coll| coll.enter(call, view, Access::Write).await)?;
+        let take = |locks, access| RawGuard::take(&locks, "zip_mut", Scope::Local, access);
+        let holds =
+            (take(view.locks(), Access::Write)?, is_beside.then(|| take(theirs.locks(), Access::Read)).transpose()?);
+        // SAFETY: the locks are held, they are those of two arrays, and whatever does not take them is ruled out by the modes.
+        let (own, others) = unsafe {
+            let offsets = view.part(me);
+            (&mut *view.shard.own(offsets.clone()), if is_beside { &*theirs.shard.own(offsets) } else { &copy[..] })
+        };
+        own.iter_mut().zip(others).for_each(|(element, &other)| change(element, other));
+        drop(holds);
+        self.team().run("zip_mut", async |coll| coll.agree(call).await)
     }
 }

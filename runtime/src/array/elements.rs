@@ -1,14 +1,15 @@
 //! Operations on single elements, and on batches of them.
 
 use std::any::type_name;
-use std::borrow::Borrow;
 
 use super::mode::Rules;
+use super::plain::Offsets;
 use super::request::{Load, access, apply};
 use super::shard::View;
-use super::{Array, Mode, Writable};
+use super::{Array, Index, Mode, Request, Writable};
 use crate::base::{Inside, Place, Progress};
 use crate::batch::Discard;
+use crate::team::Private;
 use crate::update::{CompareExchange, Store, Update};
 use crate::{Element, Pending, Result};
 
@@ -45,6 +46,15 @@ impl<T: Element> View<T> {
         }
     }
 
+    #[inline(never)]
+    #[track_caller]
+    fn load(&self, index: usize) -> Result<T> {
+        match self.peek(index)? {
+            Some(element) => Ok(element),
+            None => self.update::<Load>("load", index, ()),
+        }
+    }
+
     #[inline]
     #[track_caller]
     fn update_async<U: Update<T, Operand: Element>>(&self, index: usize, operand: U::Operand) -> Pending<T> {
@@ -58,8 +68,10 @@ impl<T: Element> View<T> {
     #[inline(never)]
     #[track_caller]
     fn ask<U: Update<T, Operand: Element>>(&self, pe: usize, offset: usize, operand: U::Operand) -> Pending<T> {
-        let submit =
-            move |view: &Self| view.submit::<U, true>(pe, &[offset], &[operand]).map(view.rt(), |old| old.0[0]);
+        let submit = move |view: &Self| {
+            view.submit::<U, true>(pe, Offsets::from(&[offset][..]).slice(0..1), &[operand])
+                .map(view.rt(), |old| old.0[0])
+        };
         if self.rules != Rules::GloballyLocked && self.lock.is_none() {
             return submit(self);
         }
@@ -81,12 +93,12 @@ impl<T: Element> View<T> {
     }
 }
 
-fn loads(indices: impl Iterator<Item: Borrow<usize>>) -> impl Iterator<Item = (usize, ())> {
-    indices.map(|index| (*index.borrow(), ()))
+fn loads(indices: impl Iterator<Item: Index>) -> impl Iterator<Item = (usize, ())> {
+    indices.map(|index| (index.widen(Private), ()))
 }
 
-fn pairs<O: Copy>(requests: impl Iterator<Item: Borrow<(usize, O)>>) -> impl Iterator<Item = (usize, O)> {
-    requests.map(|request| *request.borrow())
+fn pairs<O>(requests: impl Iterator<Item: Request<O>>) -> impl Iterator<Item = (usize, O)> {
+    requests.map(|request| request.split(Private))
 }
 
 /// Reading elements.
@@ -96,10 +108,16 @@ fn pairs<O: Copy>(requests: impl Iterator<Item: Borrow<(usize, O)>>) -> impl Ite
 /// index has been done, and nothing after it.
 impl<T: Element, M: Mode> Array<T, M> {
     /// The element at `index`. Where reads are one-sided, a handler may call it too.
+    ///
+    /// It takes no lock if the element is on this host and nothing is writing to its PE's part. It may be called under a
+    /// [`read_local`](Array::read_local) guard on the same array, for any element.
     #[inline]
     #[track_caller]
     pub fn load(&self, index: usize) -> Result<T> {
-        self.view.update::<Load>("load", index, ())
+        match self.view.peek_own(index) {
+            Some(element) => Ok(element),
+            None => self.view.load(index),
+        }
     }
 
     /// Starts a [`load`](Self::load).
@@ -110,18 +128,14 @@ impl<T: Element, M: Mode> Array<T, M> {
 
     /// The element at each of `indices`, in order.
     #[track_caller]
-    pub fn batch_load(&self, indices: impl IntoIterator<Item: Borrow<usize>>) -> Result<Vec<T>> {
+    pub fn batch_load(&self, indices: impl IntoIterator<Item: Index>) -> Result<Vec<T>> {
         let mut results = Vec::new();
         self.batch_load_into(indices, &mut results).map(|()| results)
     }
 
     /// A [`batch_load`](Self::batch_load) that adds the elements to `results` as they arrive.
     #[track_caller]
-    pub fn batch_load_into(
-        &self,
-        indices: impl IntoIterator<Item: Borrow<usize>>,
-        results: &mut impl Extend<T>,
-    ) -> Result<()> {
+    pub fn batch_load_into(&self, indices: impl IntoIterator<Item: Index>, results: &mut impl Extend<T>) -> Result<()> {
         self.view.wait("batch_load", self.view.batch::<Load, true>(loads(indices.into_iter()), results))
     }
 
@@ -129,7 +143,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[track_caller]
     pub fn batch_load_async(
         &self,
-        indices: impl IntoIterator<Item: Borrow<usize> + 'static, IntoIter: Send + 'static>,
+        indices: impl IntoIterator<Item: Index + 'static, IntoIter: Send + 'static>,
     ) -> Pending<Vec<T>> {
         self.view.batch_async::<Load, true>(loads(indices.into_iter()))
     }
@@ -230,7 +244,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     pub fn batch_update<U: Update<T, Operand: Element>>(
         &self,
         _update: U,
-        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)>>,
+        requests: impl IntoIterator<Item: Request<U::Operand>>,
     ) -> Result<()> {
         self.view.wait("batch_update", self.view.batch::<U, false>(pairs(requests.into_iter()), &mut Discard))
     }
@@ -240,7 +254,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     pub fn batch_update_async<U: Update<T, Operand: Element>>(
         &self,
         _update: U,
-        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)> + 'static, IntoIter: Send + 'static>,
+        requests: impl IntoIterator<Item: Request<U::Operand> + 'static, IntoIter: Send + 'static>,
     ) -> Pending<()> {
         self.view.batch_async::<U, false>(pairs(requests.into_iter())).map(self.view.rt(), drop)
     }
@@ -250,7 +264,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     pub fn batch_fetch_update<U: Update<T, Operand: Element>>(
         &self,
         update: U,
-        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)>>,
+        requests: impl IntoIterator<Item: Request<U::Operand>>,
     ) -> Result<Vec<T>> {
         let mut results = Vec::new();
         self.batch_fetch_update_into(update, requests, &mut results).map(|()| results)
@@ -261,7 +275,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     pub fn batch_fetch_update_into<U: Update<T, Operand: Element>>(
         &self,
         _update: U,
-        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)>>,
+        requests: impl IntoIterator<Item: Request<U::Operand>>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
         self.view.wait("batch_fetch_update", self.view.batch::<U, true>(pairs(requests.into_iter()), results))
@@ -272,7 +286,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     pub fn batch_fetch_update_async<U: Update<T, Operand: Element>>(
         &self,
         _update: U,
-        requests: impl IntoIterator<Item: Borrow<(usize, U::Operand)> + 'static, IntoIter: Send + 'static>,
+        requests: impl IntoIterator<Item: Request<U::Operand> + 'static, IntoIter: Send + 'static>,
     ) -> Pending<Vec<T>> {
         self.view.batch_async::<U, true>(pairs(requests.into_iter()))
     }

@@ -10,12 +10,22 @@ pub(super) type Taken = (usize, Option<Error>);
 /// The largest iterator that is worth moving to registers.
 const SMALL: usize = 64;
 
-/// The requests that are left. The iterator is absent only while it is in use.
-pub(super) struct Intake<I>(Option<I>);
+/// The requests that are left.
+pub(super) struct Intake<I> {
+    /// It is absent only while it is in use.
+    iterator: Option<I>,
+    /// How many more may be taken. The requests seem to end there.
+    pub(super) allowed: usize,
+}
 
-impl<I> Intake<I> {
+impl<I: Iterator> Intake<I> {
     pub(super) fn new(requests: I) -> Self {
-        Self(Some(requests))
+        Self { iterator: Some(requests), allowed: usize::MAX }
+    }
+
+    /// The most that may yet be taken.
+    pub(super) fn most(&self) -> usize {
+        self.iterator.as_ref().and_then(|iterator| iterator.size_hint().1).unwrap_or(usize::MAX).min(self.allowed)
     }
 
     /// Passes up to `most` sound requests to `visit`: the position of each in this call, its index in the view, and its
@@ -31,23 +41,26 @@ impl<I> Intake<I> {
         I: Iterator<Item = (usize, U::Operand)>,
     {
         // Left in place, the iterator would be stored at each step, and stores limit how far the CPU can read ahead.
-        let (mut moved, len) = (self.0.take_if(|_| size_of::<I>() <= SMALL), view.len);
-        let requests = if size_of::<I>() <= SMALL { &mut moved } else { &mut self.0 };
-        let Some(iterator) = requests else { return (0, None) };
-        let (mut count, mut refused) = (0, None);
-        while count < most
-            && let Some((index, operand)) = iterator.next()
-        {
+        let (mut moved, len, most) =
+            (self.iterator.take_if(|_| size_of::<I>() <= SMALL), view.len, most.min(self.allowed));
+        let requests = if size_of::<I>() <= SMALL { &mut moved } else { &mut self.iterator };
+        let Some(iterator) = requests.as_mut().filter(|_| most > 0) else {
+            self.iterator = self.iterator.take().or(moved);
+            return (0, None);
+        };
+        // Iterating from the inside gives each level of a `flat_map` a plain loop.
+        let ended = iterator.try_fold(0, move |count, (index, operand)| {
             if index >= len || U::refuse(&operand).is_some() {
-                refused = Some((index, operand));
-                break;
+                return Err((count, Some((index, operand))));
             }
             visit(count, index, operand);
-            count += 1;
-        }
+            if count + 1 == most { Err((most, None)) } else { Ok(count + 1) }
+        });
+        let (count, refused) = ended.map_or_else(|stopped| stopped, |count| (count, None));
         if moved.is_some() {
-            self.0 = moved;
+            self.iterator = moved;
         }
+        self.allowed -= count;
         (count, refused.and_then(|(index, operand)| view.admit::<U>(index, &operand).err()))
     }
 

@@ -15,9 +15,9 @@ use super::collective::share;
 use super::{Array, Layout, Mode};
 use crate::base::WaitPolicy;
 use crate::region::Access;
-use crate::team::{Call, pairwise};
+use crate::team::{Call, Private, Unpacking, pairwise};
 use crate::update::Store;
-use crate::{Element, Error, Op, Result, Sum, Team};
+use crate::{Element, Error, Op, Result, Scalar, Sum, Team};
 
 /// How many elements go through the stages together, and how many futures run at once.
 const BATCH: usize = 1024;
@@ -245,11 +245,48 @@ impl<I> Iter<'_, I> {
     }
 }
 
-impl<I: Element> Iter<'_, I> {
+/// An item that [`Iter::reduce`] takes: any [`Element`], or a `bool` or tuple that is a [`Scalar`]. The compiler infers
+/// `Kind`. This trait is sealed.
+pub trait Item<Kind>: Copy + Send {
+    #[doc(hidden)]
+    fn reduce_present<O: Op<Self>>(
+        mine: Option<Self>,
+        op: O,
+        iter: &Iter<'_, Self>,
+        _: Private,
+    ) -> Result<Option<Self>>;
+}
+
+impl<T: Element> Item<()> for T {
+    #[track_caller]
+    fn reduce_present<O: Op<T>>(mine: Option<T>, op: O, iter: &Iter<'_, T>, _: Private) -> Result<Option<T>> {
+        iter.team.run("reduce", async |coll| coll.reduce_present(iter.call.by::<O>(), mine, op).await)
+    }
+}
+
+macro_rules! items {
+    ($([$($field:ident)*] $ty:ty),*) => {$(
+        impl<$($field: Scalar),*> Item<bool> for $ty {
+            #[track_caller]
+            fn reduce_present<O: Op<Self>>(mine: Option<Self>, op: O, iter: &Iter<'_, Self>, _: Private) -> Result<Option<Self>> {
+                let (call, mine, op) = (iter.call.by::<O>(), mine.map(|mine| mine.pack(Private)), Unpacking::<Self, O>::new(op));
+                let all = iter.team.run("reduce", async |coll| coll.reduce_present(call, mine, op).await)?;
+                Ok(all.map(|all| Self::unpack(all, Private)))
+            }
+        }
+    )*};
+}
+
+items!([] bool, [A B] (A, B), [A B C] (A, B, C), [A B C D] (A, B, C, D));
+
+impl<I> Iter<'_, I> {
     /// Combines all the items, and gives every PE the result; `None` if there are no items. They are combined pairwise, in
     /// an order that does not depend on the threads, so floating-point sums are accurate and repeat exactly.
     #[track_caller]
-    pub fn reduce<O: Op<I>>(self, op: O) -> Result<Option<I>> {
+    pub fn reduce<O: Op<I>, Kind>(self, op: O) -> Result<Option<I>>
+    where
+        I: Item<Kind>,
+    {
         let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values }| {
             totals.extend(indices.iter().next().zip(pairwise::fold(&values, &op)));
             Ok(())
@@ -257,9 +294,11 @@ impl<I: Element> Iter<'_, I> {
         let mut totals = totals.concat();
         totals.sort_unstable_by_key(|&(index, _)| index);
         let mine = pairwise::fold(&Vec::from_iter(totals.into_iter().map(|(_, total)| total)), &op);
-        self.team.run("reduce", async |coll| coll.reduce_present(self.call.by::<O>(), mine, op).await)
+        I::reduce_present(mine, op, &self, Private)
     }
+}
 
+impl<I: Element> Iter<'_, I> {
     /// Makes an array of the items, in the order of the indices that they came from.
     #[track_caller]
     pub fn collect(self, layout: Layout) -> Result<Array<I>> {

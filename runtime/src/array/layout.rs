@@ -15,7 +15,7 @@ pub enum Layout {
 }
 
 /// Divides by a number that is known in advance, with a multiplication.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Divisor {
     value: usize,
     inverse: usize,
@@ -45,7 +45,7 @@ enum Rule {
 }
 
 /// A layout of so many elements on so many PEs. A PE keeps its elements in ascending order, at *offsets* from 0.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Spread {
     block: Divisor,
     pes: Divisor,
@@ -69,6 +69,10 @@ impl Spread {
             () => Rule::Blocks,
         };
         Some(Self { block, pes, rule })
+    }
+
+    pub(super) fn pes(&self) -> usize {
+        self.pes.value
     }
 
     /// The owner and offset of an element.
@@ -129,8 +133,8 @@ impl Spread {
     pub(super) fn part(&self, pe: usize, indices: Range<usize>) -> Range<usize> {
         let before = |index: usize| {
             let (number, within) = (index / self.block.value, index % self.block.value);
-            let (round, coll) = (number / self.pes.value, number % self.pes.value);
-            (round + usize::from(pe < coll)) * self.block.value + if pe == coll { within } else { 0 }
+            let (round, turn) = (number / self.pes.value, number % self.pes.value);
+            (round + usize::from(pe < turn)) * self.block.value + if pe == turn { within } else { 0 }
         };
         before(indices.start)..before(indices.end)
     }

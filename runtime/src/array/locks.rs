@@ -65,7 +65,8 @@ macro_rules! local_guards {
             $(#[$doc])*
             ///
             /// The lock covers the part of the whole array, and is fair. While a thread has a guard from this call, its
-            /// blocking calls on the same array fail with [`Error::WouldDeadlock`](crate::Error::WouldDeadlock).
+            /// blocking calls on the same array fail with [`Error::WouldDeadlock`](crate::Error::WouldDeadlock), but for a
+            /// [`load`](Self::load) under a read guard.
             #[track_caller]
             pub fn $name(&self) -> Result<$guard<[T]>> {
                 // SAFETY: this mode has such rules.

@@ -21,20 +21,23 @@
 
 mod buckets;
 mod collective;
-mod counts;
 mod elements;
 mod global;
+mod index;
 mod intake;
 mod iter;
 mod layout;
 mod locks;
 mod mode;
+mod peek;
 mod plain;
-mod plans;
+mod plan;
 mod ranges;
 mod request;
 mod shard;
 mod sort;
+mod strategy;
+mod tables;
 mod values;
 
 use std::fmt;
@@ -44,9 +47,11 @@ use std::sync::Arc;
 
 pub use global::GlobalGuard;
 use global::{Borrowed, TeamLock};
-pub use iter::Iter;
+pub use index::{Index, Request};
+pub use iter::{Item, Iter};
 pub use layout::Layout;
 pub use mode::{Atomic, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, SafeMode, Unchecked, Writable};
+pub use plan::Plan;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use shard::{Shard, View};
 pub use values::Values;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::{Pod, pod_read_unaligned};
 use serde::de::{Error, Visitor};
@@ -48,34 +49,47 @@ impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
     }
 }
 
-/// Offsets of elements, in as few bytes each as the largest needs.
-#[derive(Serialize, Deserialize)]
-pub(super) enum Offsets {
-    Short(Plain<u16>),
-    Medium(Plain<u32>),
-    Long(Plain<usize>),
+/// Offsets of elements, as their lower and upper 32 bits. There are no upper halves if all would be zero.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Offsets {
+    pub(super) low: Plain<u32>,
+    pub(super) high: Plain<u32>,
+}
+
+/// Some of them.
+#[derive(Clone, Copy)]
+pub(super) struct OffsetSlice<'a> {
+    pub(super) low: &'a [u32],
+    high: &'a [u32],
 }
 
 impl Offsets {
-    /// The bytes that each takes, if none is above `largest`.
-    pub(super) fn width(largest: usize) -> usize {
-        (usize::BITS - largest.leading_zeros()).next_power_of_two().max(16) as usize / 8
+    pub(super) fn slice(&self, range: Range<usize>) -> OffsetSlice<'_> {
+        OffsetSlice { high: self.high.0.get(range.clone()).unwrap_or_default(), low: &self.low.0[range] }
+    }
+}
+
+impl From<&[usize]> for Offsets {
+    fn from(offsets: &[usize]) -> Self {
+        let halves = |shift: u32| Plain(offsets.iter().map(|offset| (offset >> shift) as u32).collect());
+        let is_wide = offsets.iter().any(|offset| offset >> 32 > 0);
+        Self { low: halves(0), high: if is_wide { halves(32) } else { Plain::default() } }
+    }
+}
+
+impl OffsetSlice<'_> {
+    #[inline(always)]
+    pub(super) fn len(self) -> usize {
+        self.low.len()
     }
 
-    pub(super) fn pack(offsets: &[usize]) -> Self {
-        match Self::width(offsets.iter().fold(0, |all, offset| all | offset)) {
-            2 => Self::Short(Plain(offsets.iter().map(|&offset| offset as u16).collect())),
-            4 => Self::Medium(Plain(offsets.iter().map(|&offset| offset as u32).collect())),
-            _ => Self::Long(Plain(offsets.to_vec())),
-        }
+    #[inline(always)]
+    pub(super) fn get(self, at: usize) -> usize {
+        self.low[at] as usize | if self.high.is_empty() { 0 } else { (self.high[at] as usize) << 32 }
     }
 
-    pub(super) fn unpack(self) -> Vec<usize> {
-        match self {
-            Self::Short(Plain(offsets)) => offsets.into_iter().map(usize::from).collect(),
-            Self::Medium(Plain(offsets)) => offsets.into_iter().map(|offset| offset as usize).collect(),
-            Self::Long(Plain(offsets)) => offsets,
-        }
+    pub(super) fn to_owned(self) -> Offsets {
+        Offsets { low: Plain(self.low.to_vec()), high: Plain(self.high.to_vec()) }
     }
 }
 
@@ -86,10 +100,11 @@ mod tests {
 
     #[test]
     fn offsets_take_the_bytes_that_they_need() {
-        for (largest, width) in [(0, 2), (65_535, 2), (65_536, 4), (u32::MAX as usize, 4), (1 << 32, 8)] {
-            let bytes = to_vec(&Offsets::pack(&[1, largest, 2]));
-            assert_eq!(bytes.len(), 12 + 3 * width);
-            assert_eq!(from_slice::<Offsets>(&bytes).unwrap().unpack(), [1, largest, 2]);
+        for (largest, width) in [(0, 4), (u32::MAX as usize, 4), (5 << 32, 8)] {
+            let bytes = to_vec(&Offsets::from(&[1, largest, 2][..]).slice(1..3).to_owned());
+            assert_eq!(bytes.len(), 16 + 2 * width);
+            let back = from_slice::<Offsets>(&bytes).unwrap();
+            assert_eq!([0, 1].map(|at| back.slice(0..2).get(at)), [largest, 2]);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::base::Progress;
 use crate::batch::{finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
-use crate::{Am, Element, Pending, Result, World};
+use crate::{Am, Element, Pending, Result, World, pages};
 
 /// A longer range is copied in steps of this many bytes.
 const STEP: usize = 2 << 20;
@@ -47,7 +47,7 @@ impl<T: Element> Am for Write<T> {
 }
 
 impl<T> Reach<'_, T> {
-    fn at(&self, offsets: &Range<usize>) -> *mut [T] {
+    pub(super) fn at(&self, offsets: &Range<usize>) -> *mut [T] {
         assert!(offsets.end <= self.elements.len());
         std::ptr::slice_from_raw_parts_mut(self.elements.cast::<T>().wrapping_add(offsets.start), offsets.len())
     }
@@ -130,7 +130,7 @@ impl<T: Element> View<T> {
 
     pub(super) async fn get(&self, start: usize, len: usize) -> Result<Vec<T>> {
         self.check_range(start, len)?;
-        let (_lock, mut target) = (self.lock(Access::Read).await?, bytemuck::zeroed_vec(len));
+        let (_lock, mut target) = (self.lock(Access::Read).await?, pages::zeroed(len));
         self.read(start, &mut target).await.map(|()| target)
     }
 

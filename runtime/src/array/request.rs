@@ -5,12 +5,12 @@ use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
-use super::plain::{Offsets, Plain};
+use super::plain::{OffsetSlice, Offsets, Plain};
 use super::shard::{Shard, View};
 use crate::base::{Inside, Place};
 use crate::lifetimes::Handle;
 use crate::region::Access;
-use crate::update::Update;
+use crate::update::{IsLoad, Update};
 use crate::{Am, Element, Error, Pending, Result, World};
 
 /// Up to this many requests, the caller applies them itself to a peer that it maps. More would drag the peer's elements
@@ -28,6 +28,7 @@ impl<T> Update<T> for Load {
     type Operand = ();
 
     const COMMUTES: bool = true;
+    const IS_LOAD: IsLoad = IsLoad(true);
 
     fn apply(_: &mut T, (): ()) {}
 }
@@ -70,9 +71,9 @@ pub(super) fn prefetch<T>(_address: *const T) {
 /// # Safety
 /// As for [`apply`].
 #[inline(never)]
-unsafe fn apply_all<T: Element, U: Update<T, Operand: Element>, const FETCH: bool>(
+pub(super) unsafe fn apply_all<T: Element, U: Update<T, Operand: Element>, const FETCH: bool>(
     elements: *mut [T],
-    offsets: &[usize],
+    offsets: OffsetSlice<'_>,
     operands: &[U::Operand],
 ) -> Plain<T> {
     let _inside = Inside::new(Place::Lock);
@@ -80,14 +81,14 @@ unsafe fn apply_all<T: Element, U: Update<T, Operand: Element>, const FETCH: boo
         (Vec::with_capacity(if FETCH { offsets.len() } else { 0 }), elements.len() > CACHED / size_of::<T>());
     // With one operand, every position is masked to the first.
     let mask = if operands.len() == 1 { 0 } else { usize::MAX };
-    let one = move |(at, &offset): (usize, &usize)| {
-        if is_far && let Some(&later) = offsets.get(at + AHEAD) {
-            prefetch(elements.cast::<T>().wrapping_add(later));
+    let one = move |at: usize| {
+        if is_far && let Some(&later) = offsets.low.get(at + AHEAD) {
+            prefetch(elements.cast::<T>().wrapping_add(later as usize));
         }
         // SAFETY: the caller's promise.
-        unsafe { apply::<T, U>(elements, offset, operands[at & mask]) }
+        unsafe { apply::<T, U>(elements, offsets.get(at), operands[at & mask]) }
     };
-    let updates = offsets.iter().enumerate().map(one);
+    let updates = (0..offsets.len()).map(one);
     if FETCH {
         found.extend(updates)
     } else {
@@ -109,11 +110,16 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Am for Apply
     type Output = Plain<T>;
 
     async fn run(self, _: &World) -> Plain<T> {
-        let offsets = self.offsets.unpack();
         // This fails only when the job has ended, and then no reply leaves.
         let Ok(_permit) = self.shard.locks.acquire(access::<U>()).await else { return Plain(Vec::new()) };
         // SAFETY: the lock is held, and only a handle whose mode allows `U` sends this.
-        unsafe { apply_all::<T, U, FETCH>(self.shard.all_own(), &offsets, &self.operands.0) }
+        unsafe {
+            apply_all::<T, U, FETCH>(
+                self.shard.all_own(),
+                self.offsets.slice(0..self.offsets.low.0.len()),
+                &self.operands.0,
+            )
+        }
     }
 }
 
@@ -128,7 +134,7 @@ impl<T: Element> View<T> {
     pub(super) fn submit<U: Update<T, Operand: Element>, const FETCH: bool>(
         &self,
         pe: usize,
-        offsets: &[usize],
+        offsets: OffsetSlice<'_>,
         operands: &[U::Operand],
     ) -> Pending<Plain<T>> {
         let (team, one_sided) = (self.team(), self.is_one_sided::<U>());
@@ -141,7 +147,7 @@ impl<T: Element> View<T> {
                 let apply = || unsafe { apply_all::<T, U, FETCH>(reach.elements, offsets, operands) };
                 return Ok(Pending::finished(&team.rt, team.rt.guard(type_name::<U>(), apply).map_err(Error::from)));
             }
-            let (offsets, operands) = (Offsets::pack(offsets), Plain(operands.to_vec()));
+            let (offsets, operands) = (offsets.to_owned(), Plain(operands.to_vec()));
             Ok(team.call_async(
                 pe,
                 Apply::<T, U, FETCH> { shard: self.shard.clone(), offsets, operands, update: PhantomData },

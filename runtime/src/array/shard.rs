@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicIsize, AtomicU8};
+use std::sync::atomic::{AtomicIsize, AtomicU8, AtomicU64};
 
 use super::global::TeamLock;
 use super::layout::Spread;
@@ -26,13 +26,15 @@ pub(super) struct Shard<T> {
     pub(super) len: usize,
     /// This PE's elements. Unlike the region's calls, it serves after the job has ended too.
     own: *mut [T],
+    /// The version of this PE's lock.
+    version: *const AtomicU64,
     /// The [`kind`] of the rules that every handle follows.
     kind: AtomicU8,
     /// How many `Array`s there are on this PE.
     handles: AtomicIsize,
 }
 
-// SAFETY: `own` points into `data`, and is followed only as the mode allows.
+// SAFETY: `own` points into `data`, and is followed only as the mode allows; `version` is an atomic of `locks`.
 unsafe impl<T: Element> Send for Shard<T> {}
 // SAFETY: as above.
 unsafe impl<T: Element> Sync for Shard<T> {}
@@ -59,7 +61,9 @@ impl CollectiveOp<'_> {
         let me = self.team.my_pe();
         let first = data.at(me).mapped()?.expect("a PE maps its own part");
         let own = std::ptr::slice_from_raw_parts_mut(first, spread.part(me, 0..len).len());
-        let shard = Shard { data, locks, spread, len, own, kind: kind(Rules::Locked).into(), handles: 0.into() };
+        let version = std::ptr::from_ref(locks.version(me)?.expect("a PE maps its own part"));
+        let shard =
+            Shard { data, locks, spread, len, own, version, kind: kind(Rules::Locked).into(), handles: 0.into() };
         Ok(Array::new(self.publish(call, shard).await?, 0, len))
     }
 }
@@ -90,6 +94,12 @@ impl<T> Shard<T> {
     pub(super) fn own(&self, offsets: Range<usize>) -> *mut [T] {
         assert!(offsets.start <= offsets.end && offsets.end <= self.own.len(), "the request is outside the array");
         std::ptr::slice_from_raw_parts_mut(self.own.cast::<T>().wrapping_add(offsets.start), offsets.len())
+    }
+
+    #[inline(always)]
+    pub(super) fn version(&self) -> &AtomicU64 {
+        // SAFETY: `locks` keeps it mapped.
+        unsafe { &*self.version }
     }
 
     #[inline]

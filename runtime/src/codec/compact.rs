@@ -1,29 +1,22 @@
-//! The compact format: `bincode`, with a look at each [site](super::sites) on the way out.
+//! Encoding the compact format: `bincode`, with a look at each [site](super::sites) on the way out.
 
 use std::fmt;
 
-use bincode::config::{Configuration, Fixint, Limit, LittleEndian};
-use bincode::de::read::{BorrowReader, Reader};
-use bincode::de::{Decoder, DecoderImpl};
+use bincode::Encode;
+use bincode::config::{Configuration, Fixint, LittleEndian};
 use bincode::enc::write::Writer;
 use bincode::enc::{Encoder, EncoderImpl};
-use bincode::error::{DecodeError, EncodeError};
-use bincode::serde::BorrowCompat;
-use bincode::{BorrowDecode, Encode};
-use serde::de::DeserializeOwned;
+use bincode::error::EncodeError;
 use serde::ser::{self, Serialize, Serializer};
 
-use super::depth::{DECODER_STACK, Depth, ENCODER_STACK, TOO_DEEP};
+use super::depth::{Depth, ENCODER_STACK};
+use super::numbers;
 use super::sites::Site;
 use crate::digest::{mix, type_digest};
-use crate::{Error, Result};
 
-/// No input is longer than this.
-const LIMIT: usize = 1 << 40;
+type Format = Configuration<LittleEndian, Fixint>;
 
-type Format = Configuration<LittleEndian, Fixint, Limit<LIMIT>>;
-
-pub(super) const FORMAT: Format = bincode::config::standard().with_fixed_int_encoding().with_limit();
+pub(super) const FORMAT: Format = bincode::config::standard().with_fixed_int_encoding();
 
 /// Somewhere to encode to.
 pub(crate) trait Sink {
@@ -215,6 +208,17 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
     }
 
     #[inline]
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, sequence: I) -> Written {
+        if let Some((len, bytes)) = numbers::as_bytes(&sequence) {
+            return self.open_collection(Some(len))?.encoder.writer().write(bytes).map_err(|_| Stopped);
+        }
+        let mut parts = sequence.into_iter();
+        let (least, most) = parts.size_hint();
+        let mut open = self.open_collection(most.filter(|&most| most == least))?;
+        parts.try_for_each(|part| open.part(0, &part))
+    }
+
+    #[inline]
     fn serialize_tuple(self, _: usize) -> Result<Self, Stopped> {
         Ok(self)
     }
@@ -299,45 +303,4 @@ compounds! {
     SerializeTupleVariant { serialize_field() => next_field(); }
     SerializeStruct { serialize_field(&'static str) => next_field(); @skip_field }
     SerializeStructVariant { serialize_field(&'static str) => next_field(); @skip_field }
-}
-
-struct Input<'a>(&'a [u8], Depth);
-
-impl Reader for Input<'_> {
-    #[inline(always)]
-    fn read(&mut self, bytes: &mut [u8]) -> Result<(), DecodeError> {
-        bytes.copy_from_slice(self.take_bytes(bytes.len())?);
-        Ok(())
-    }
-}
-
-impl<'a> BorrowReader<'a> for Input<'a> {
-    #[inline(always)]
-    fn take_bytes(&mut self, len: usize) -> Result<&'a [u8], DecodeError> {
-        match self.0.split_off(..len) {
-            _ if self.1.exceeds(DECODER_STACK) => Err(DecodeError::Other(TOO_DEEP)),
-            Some(bytes) => Ok(bytes),
-            None => Err(DecodeError::LimitExceeded),
-        }
-    }
-}
-
-/// Decodes a value from the front of `bytes`, and moves past it.
-#[inline(always)]
-pub(super) fn read<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
-    #[cold]
-    fn explain(error: DecodeError, name: &str) -> Error {
-        let cause = match error {
-            DecodeError::OtherString(message) => message,
-            DecodeError::Other(message) => message.into(),
-            DecodeError::LimitExceeded => "it is cut short, or its `Serialize` and `Deserialize` disagree".into(),
-            other => other.to_string(),
-        };
-        super::invalid(&cause, name)
-    }
-    let mut decoder = DecoderImpl::new(Input(bytes, Depth::here()), FORMAT, ());
-    // Spending all of the limit but the input's length makes a corrupt length fail before anything is allocated for it.
-    let value = decoder.claim_bytes_read(LIMIT - bytes.len()).and_then(|()| BorrowCompat::borrow_decode(&mut decoder));
-    *bytes = decoder.reader().0;
-    value.map(|BorrowCompat(value)| value).map_err(|error| explain(error, std::any::type_name::<T>()))
 }

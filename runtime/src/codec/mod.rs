@@ -11,8 +11,10 @@ mod access;
 mod compact;
 mod depth;
 mod describe;
+mod numbers;
 mod outline;
 mod parse;
+mod read;
 mod sites;
 mod trial;
 #[cfg(test)]
@@ -93,7 +95,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
 
     if let [COMPACT, rest @ ..] = *bytes {
         *bytes = rest;
-        return compact::read(bytes);
+        return read::read(bytes);
     }
     let value;
     (value, *bytes) = described(bytes)?;
@@ -137,7 +139,7 @@ pub(crate) fn to_vec(value: &impl Serialize) -> Vec<u8> {
 
 /// Decodes one of the runtime's own headers, which is the whole of `bytes`.
 pub(crate) fn from_slice<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
-    let value = compact::read(&mut bytes)?;
+    let value = read::read(&mut bytes)?;
     if bytes.is_empty() { Ok(value) } else { Err(left_over(bytes.len(), type_name::<T>())) }
 }
 

@@ -70,6 +70,14 @@ impl Exports {
         Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
     }
 
+    /// Empties the table that this thread is writing, and returns whether it held anything.
+    #[inline(always)]
+    pub(crate) fn discard_any() -> bool {
+        // SAFETY: as in `export_index`.
+        let exports = unsafe { ENCODING.get().cast::<Self>().as_mut() };
+        exports.filter(|exports| !exports.is_empty()).map(|exports| exports.leases.clear()).is_some()
+    }
+
     /// About how many bytes `value` would take in a message.
     #[inline]
     pub(crate) fn measure<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {

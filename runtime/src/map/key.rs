@@ -17,6 +17,22 @@ pub(super) fn owner(hash: u64, team: &Team) -> usize {
     ((u128::from(hash) * team.num_pes() as u128) >> 64) as usize
 }
 
+/// The same, by its number in the world.
+#[inline]
+pub(super) fn world_owner(hash: u64, team: &Team) -> usize {
+    team.to_world(owner(hash, team)).unwrap_or_else(|_| unreachable!("an owner is a member"))
+}
+
+/// Why a key was refused.
+#[cold]
+pub(super) fn unstable_hash<K>() -> String {
+    format!(
+        "the `Hash` of a `{}` differs between PEs, so they disagree about its owner; hash only what it serializes, and no \
+         address or random seed",
+        type_name::<K>()
+    )
+}
+
 /// A key in a message. It is refused on arrival if it hashes to something else there.
 pub(super) struct Key<K> {
     pub(super) value: K,
@@ -45,11 +61,7 @@ impl<'de, K: Deserialize<'de> + Hash> Deserialize<'de> for Key<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (value, check) = <(K, u32)>::deserialize(deserializer)?;
         if hash(&value) as u32 != check {
-            return Err(de::Error::custom(format_args!(
-                "the `Hash` of a `{}` differs between PEs, so they disagree about its owner; hash only what it serializes, \
-                 and no address or random seed",
-                type_name::<K>()
-            )));
+            return Err(de::Error::custom(unstable_hash::<K>()));
         }
         Ok(Self { value, check })
     }

@@ -3,6 +3,7 @@
 mod hasher;
 mod key;
 mod look_up;
+mod pack;
 mod table;
 mod write;
 
@@ -101,9 +102,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     fn ask<A: Am, R: 'static>(&self, pe: usize, request: A, finish: fn(A::Output) -> R) -> Pending<R> {
         let (map, rt) = (self.clone(), &self.team().rt);
         Pending::start(rt, || {
-            if self.0.writes.unfinished() > 0 {
-                rt.messaging.flush_others()?;
-            }
+            self.0.flush_others()?;
             let answer = self.team().call_async(pe, request);
             Ok(Pending::watch(rt, async move {
                 let answer = answer.await.map_err(|error| Unread::new(&map.team().rt.base, error));

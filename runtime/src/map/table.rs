@@ -23,7 +23,7 @@ pub(super) struct Table<K, V> {
     has_deferred: AtomicBool,
     /// This PE's writes that have yet to be applied.
     pub(super) writes: TaskGroup,
-    /// Whether another PE has been asked to check the hash of a key that this one owns.
+    /// Whether another PE has been asked to check the hash of a key.
     pub(super) is_probed: AtomicBool,
     /// Whether the program has had the entries since their owners were last checked.
     pub(super) was_lent: AtomicBool,
@@ -35,8 +35,14 @@ impl<K, V> Table<K, V> {
         Self { team: team.clone(), entries, deferred, has_deferred, writes: team.task_group(), is_probed, was_lent }
     }
 
+    /// Sends the writes that other threads have packed.
+    pub(super) fn flush_others(&self) -> Result<()> {
+        if self.writes.unfinished() > 0 { self.team.rt.messaging.flush_others() } else { Ok(()) }
+    }
+
     /// Waits for the writes that this PE has made so far.
     pub(super) async fn quiet(&self) -> Result<()> {
+        self.flush_others()?;
         self.writes.finished(|| "for its writes to a map to be applied".into()).await
     }
 

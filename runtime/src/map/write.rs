@@ -9,15 +9,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
-use super::key::Key;
+use super::key::{self, Key};
+use super::pack::Writer;
 use super::table::Entries;
 use crate::team::Private;
-use crate::update::Update;
+use crate::update::{Combine, Update};
 use crate::{Am, Error, Result, Wire, World, codec};
 
 /// What a write does to an entry.
 pub(super) trait Change<V>: 'static {
     type Operand: Wire;
+
+    const COMBINE: Option<Combine<Self::Operand>> = None;
 
     fn apply<K>(entry: Entry<'_, K, V>, operand: Self::Operand);
 }
@@ -27,6 +30,8 @@ pub(super) struct FromDefault<U>(U);
 
 impl<V: Default, U: Update<V, Operand: Wire>> Change<V> for FromDefault<U> {
     type Operand = U::Operand;
+
+    const COMBINE: Option<Combine<U::Operand>> = U::COMBINE;
 
     #[inline]
     fn apply<K>(entry: Entry<'_, K, V>, operand: U::Operand) {
@@ -49,15 +54,16 @@ impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
     }
 }
 
-/// Writes that one thread made in a row to one owner. They are appended to it after it has been encoded. The last field
-/// says why the first of them that could not be decoded was not.
+/// Writes that one thread made to one owner, and the wrapping sum of their keys' hashes. Packed ones are appended to it after
+/// it has been encoded. The next field says why the first of them that could not be decoded was not.
 #[derive(Serialize, Deserialize)]
-#[serde(bound = "K: Wire + Hash, V: Wire")]
-struct Writes<K, V, C: Change<V>>(
-    DistributedMap<K, V>,
-    Vec<(Key<K>, C::Operand)>,
-    PhantomData<fn() -> C>,
-    Option<String>,
+#[serde(bound = "K: Wire, V: Wire")]
+pub(super) struct Writes<K, V, C: Change<V>>(
+    pub(super) DistributedMap<K, V>,
+    pub(super) u64,
+    pub(super) Vec<(K, C::Operand)>,
+    pub(super) Option<String>,
+    pub(super) PhantomData<fn() -> C>,
 );
 
 impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
@@ -66,17 +72,20 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     const IS_SERIAL: bool = true;
 
     fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
-        let mut writes: Self = codec::decode(&mut record)?;
-        writes.1.reserve((record.len() / size_of::<(Key<K>, C::Operand)>()).min(4096));
+        let Self(map, check, mut writes, mut undecoded, _) = codec::decode(&mut record)?;
+        writes.reserve((record.len() / size_of::<(K, C::Operand)>().max(5)).min(4096));
         while !record.is_empty() {
             let len = codec::take::<u32>(&mut record)?;
             match codec::decode_whole(codec::take_slice(&mut record, len as usize)?) {
-                Ok(write) => writes.1.push(write),
-                Err(Error::Decode(cause)) => _ = writes.3.get_or_insert(cause),
+                Ok(write) => writes.push(write),
+                Err(Error::Decode(cause)) => _ = undecoded.get_or_insert(cause),
                 Err(other) => return Err(other),
             }
         }
-        Ok(writes)
+        if undecoded.is_none() && writes.iter().map(|write| key::hash(&write.0)).fold(0, u64::wrapping_add) != check {
+            return Err(Error::Decode(key::unstable_hash::<K>()));
+        }
+        Ok(Self(map, check, writes, undecoded, PhantomData))
     }
 
     fn take_decode_error(output: &mut Option<String>, _: Private) -> Option<String> {
@@ -84,16 +93,16 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     }
 
     async fn run(self, _: &World) -> Option<String> {
-        let Self(map, writes, _, undecoded) = self;
+        let Self(map, _, writes, undecoded, _) = self;
         map.0.with_entries(move |entries| apply_all::<K, V, C>(entries, writes)).await;
         undecoded
     }
 }
 
 /// A write that panics does not keep the others from being applied. The first panic is passed on afterwards.
-fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes: Vec<(Key<K>, C::Operand)>) {
+fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes: Vec<(K, C::Operand)>) {
     let (mut writes, mut first) = (writes.into_iter(), None);
-    let mut apply_rest = || writes.by_ref().for_each(|(key, operand)| C::apply(entries.entry(key.value), operand));
+    let mut apply_rest = || writes.by_ref().for_each(|(key, operand)| C::apply(entries.entry(key), operand));
     while let Err(panic) = catch_unwind(AssertUnwindSafe(&mut apply_rest)) {
         first = first.or(Some(panic));
     }
@@ -134,17 +143,28 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         if let Some(reason) = refusal {
             return Err(Error::InvalidArgument(format!("cannot update the map with that operand: {reason}")));
         }
-        let (table, team) = (&*self.0, self.team());
-        let (pe, mut key) = Key::new(key, team);
-        // If every PE took a key for its own, none would ever see another's hash of it.
-        if pe == team.my_pe() && team.num_pes() > 1 && !table.is_probed.load(Relaxed) {
-            let probe = Probe(key);
-            table.writes.send_borrowed((pe + 1) % team.num_pes(), &probe)?;
-            table.is_probed.store(true, Relaxed);
-            key = probe.0;
-        }
-        table.writes.send_item(pe, (key, operand), |item| {
-            Writes::<K, V, C>(self.clone(), Vec::from_iter(item), PhantomData, None)
-        })
+        let (table, rt) = (&*self.0, &*self.team().rt);
+        let key = if table.is_probed.load(Relaxed) { key } else { self.probe(key)? };
+        let owner = |write: &(K, _)| key::world_owner(key::hash(&write.0), self.team());
+        let open = || table.writes.opening(Writer::<K, V, C>::new(self));
+        let subject = std::ptr::from_ref(table).addr();
+        let left = rt.messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), owner, &open)?;
+        left.map_or(Ok(()), |write| self.write_alone::<C>(write))
+    }
+
+    #[inline(never)]
+    fn write_alone<C: Change<V>>(&self, write: (K, C::Operand)) -> Result<()> {
+        let hash = key::hash(&write.0);
+        let message = Writes::<K, V, C>(self.clone(), hash, vec![write], None, PhantomData);
+        self.0.writes.send_borrowed(key::owner(hash, self.team()), &message)
+    }
+
+    /// If every PE took a key for its own, none would ever see another's hash of it. So each shows one to its neighbour.
+    #[cold]
+    fn probe(&self, key: K) -> Result<K> {
+        let (team, probe) = (self.team(), Probe(Key::new(key, self.team()).1));
+        self.0.writes.send_borrowed((team.my_pe() + 1) % team.num_pes(), &probe)?;
+        self.0.is_probed.store(true, Relaxed);
+        Ok(probe.0.value)
     }
 }

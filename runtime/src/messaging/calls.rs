@@ -88,13 +88,11 @@ impl Messaging {
     }
 
     /// Adds a call to this thread's frame for `pe`. If that fails or panics, `unsent` is called, and `target` gets nothing.
-    /// With a `subject`, it can be [extended](Self::extend_call).
     #[inline(always)]
     pub(crate) fn start_call<T: Wire>(
         &self,
         rt: &impl Progress,
         (pe, tag): (Pe, u32),
-        subject: Option<usize>,
         message: &T,
         target: Arc<dyn Fill>,
         unsent: impl Fn(),
@@ -107,11 +105,7 @@ impl Messaging {
         }
 
         let guard = Unsent(self, self.expect_reply(ReplyTarget::Pending(target)), unsent);
-        let sent = match subject {
-            Some(subject) => self.emit_extensible(rt, (pe, tag), guard.1, subject, message),
-            None => self.emit(rt, pe, tag, Some((guard.1, 0)), message),
-        };
-        sent.map(|()| std::mem::forget(guard))
+        self.emit(rt, pe, tag, Some((guard.1, 0)), message).map(|()| std::mem::forget(guard))
     }
 
     /// Hands each reply of a run to its call.

@@ -74,6 +74,18 @@ impl Messaging {
         Some(Admission(&self.base.engine)).filter(|_| !is_too_late()).ok_or(Error::Closed)
     }
 
+    /// Counts work that follows from work that is still counted.
+    pub(super) fn follow_up(&self) -> Admission<'_> {
+        self.base.engine.begin_work();
+        Admission(&self.base.engine)
+    }
+
+    /// Whether a message that this thread sends now goes to a PE that has asked for a pause.
+    #[inline]
+    pub(super) fn ignores_pause(&self, pe: Pe) -> bool {
+        self.suspended.is_paused_by(Some(pe)) && pe != self.base.me && !may_wait()
+    }
+
     #[inline]
     fn has_room(&self) -> bool {
         let staged = self.rendezvous.unread(Account::Waited) + self.rendezvous.unread(Account::Unwaited);

@@ -1,7 +1,6 @@
 //! A frame that is being filled for one PE.
 
 use std::mem::ManuallyDrop;
-use std::ops::Range;
 
 use lamellae_core::Pe;
 
@@ -221,8 +220,6 @@ pub(super) struct Frame {
     pub(super) buffer: Buffer,
     exports: Exports,
     run_start: usize,
-    /// The latest call that may be [extended](Self::extend): its subject, and where it starts and ends.
-    extensible: (usize, Range<usize>),
     /// Records in the runs that have been closed.
     earlier: u64,
     /// The progress thread's tick when the first run was opened.
@@ -253,7 +250,6 @@ impl Frame {
             buffer,
             exports,
             run_start: 0,
-            extensible: (0, 0..0),
             earlier: 0,
             opened: 0,
             listed: false,
@@ -304,28 +300,10 @@ impl Frame {
         Ok(())
     }
 
-    /// Lets the call that has just been added at `start` be extended by those who give the same `subject`.
-    pub(super) fn allow_extension(&mut self, subject: usize, start: usize) {
-        self.extensible = (subject, start..self.buffer.len);
-    }
-
-    /// Whether the last record is such a call.
-    #[inline(always)]
-    pub(super) fn can_extend(&self, subject: usize) -> bool {
-        self.extensible.0 == subject && self.extensible.1.end == self.buffer.len
-    }
-
-    /// Appends a value to that call, after its length.
-    #[inline(always)]
-    pub(super) fn extend<T: Wire>(&mut self, service: &Messaging, value: &T) -> ThinResult<()> {
-        let (at, _encoding) = (self.buffer.len, self.exports.collect());
-        if !self.buffer.add(service, Some([0; 4]), value, Step::Compact) {
-            self.buffer.add_by_trial(service, Some([0; 4]), value)?;
-        }
-        let (start, end) = (self.extensible.1.start, self.buffer.len);
-        self.buffer.patch(at, &((end - at - 4) as u32).to_le_bytes());
-        self.buffer.patch(start + 8, &((end - start - 12) as u32).to_le_bytes());
-        self.extensible.1.end = end;
+    /// Appends `bytes` to the last record, which is a call that starts at `start`.
+    pub(super) fn extend_call(&mut self, service: &Messaging, start: usize, bytes: &[u8]) -> ThinResult<()> {
+        self.buffer.extend_from_slice(service, bytes)?;
+        self.buffer.patch(start + 8, &((self.buffer.len - start - 12) as u32).to_le_bytes());
         Ok(())
     }
 
@@ -338,7 +316,7 @@ impl Frame {
             self.buffer.extend_from_slice(service, &self.exports.commit(&service.lifetimes))?;
         }
         self.close_run();
-        (self.tag, self.count, self.earlier, self.extensible.0) = (NO_RUN, 0, 0, 0);
+        (self.tag, self.count, self.earlier) = (NO_RUN, 0, 0);
         Ok(records)
     }
 }

@@ -8,6 +8,7 @@ mod flow;
 mod frame;
 mod inbox;
 mod outbox;
+mod packer;
 mod receive;
 mod suspended;
 pub(crate) mod table;
@@ -20,6 +21,7 @@ use std::time::Duration;
 pub(crate) use calls::{Fault, Fill, ReplyTarget, decode_reply};
 pub(crate) use deferred::{AtDepth, Deferred};
 use lamellae_core::Pe;
+pub(crate) use packer::{Group, Opening, Packing, Rows};
 
 use crate::base::{Base, Channel, Claim, Mode, PerThread, Progress, Service, TICK, Tickets};
 use crate::error::ThinResult;

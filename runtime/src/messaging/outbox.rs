@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use lamellae_core::Pe;
 
 use super::Messaging;
+use super::flow::Admission;
 use super::frame::Frame;
+use super::packer::{Packer, Rows};
 use super::wire::{Header, NO_RUN, REPLY, STAGED};
 use crate::base::{BiasedClaim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
 use crate::error::ThinResult;
@@ -20,31 +22,81 @@ pub(super) struct ThreadOutbox {
     index: usize,
     outbox: BiasedClaim<Outbox>,
     /// Whether the outbox may hold something. Written under its claim.
-    unsent: AtomicBool,
+    pub(super) unsent: AtomicBool,
 }
 per_thread!(ThreadOutbox);
 
-struct Outbox {
-    frames: Box<[Frame]>,
+pub(super) struct Outbox {
+    pub(super) frames: Frames,
+    /// Oldest first.
+    pub(super) packers: Vec<Packer>,
+    pub(super) spare_rows: Vec<Rows>,
+}
+
+pub(super) struct Frames {
+    each: Box<[Frame]>,
     /// The PEs whose frames are `listed`, which every frame that is not empty is.
     listed: Vec<Pe>,
     /// A frame of this many bytes is full.
-    batch: usize,
+    pub(super) batch: usize,
 }
 
 impl Outbox {
     fn new(service: &Messaging) -> Self {
         // Half a message, so that the record that fills a frame seldom pushes it into staging; less if PEs are many.
         let batch = ((8 << 20) / service.base.pes).clamp(1024, 16 << 10).min(service.base.max_message / 2);
-        Self { frames: (0..service.base.pes).map(|pe| Frame::new(service, pe)).collect(), listed: Vec::new(), batch }
+        let each = (0..service.base.pes).map(|pe| Frame::new(service, pe)).collect();
+        Self { frames: Frames { each, listed: Vec::new(), batch }, packers: Vec::new(), spare_rows: Vec::new() }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.frames.listed.is_empty() && self.packers.is_empty()
+    }
+}
+
+impl Frames {
+    /// The frame for `pe`, with a run of `tag` open. `admit` is called if it was empty.
+    #[inline(always)]
+    pub(super) fn open_run<'s>(
+        &mut self,
+        service: &'s Messaging,
+        pe: Pe,
+        tag: u32,
+        admit: impl FnOnce() -> Result<Admission<'s>>,
+    ) -> ThinResult<&mut Frame> {
+        let (was, frame) = (self.each[pe].tag, &mut self.each[pe]);
+        let admission = if was == NO_RUN { Some(admit()?) } else { None };
+        if was != tag {
+            frame.open_run(service, tag)?;
+        }
+        if let Some(admission) = admission {
+            frame.opened = service.ticks.load(Relaxed);
+            self.listed.extend((!std::mem::replace(&mut frame.listed, true)).then_some(pe));
+            // The frame's receiver finishes this work.
+            std::mem::forget(admission);
+        }
+        Ok(frame)
     }
 }
 
 impl Messaging {
     #[inline(always)]
-    fn thread(&self) -> Result<&ThreadOutbox> {
+    pub(super) fn thread(&self) -> Result<&ThreadOutbox> {
         let new = |index| Ok(ThreadOutbox { index, outbox: BiasedClaim::new(Outbox::new(self)), unsent: false.into() });
         self.outboxes.get(&self.base, new)
+    }
+
+    /// This thread's outbox, if that is to be had at once.
+    #[inline(always)]
+    pub(super) fn claim_own(&self) -> Option<Claimed<'_, Outbox>> {
+        // SAFETY: a thread has one outbox, and no other thread has that.
+        self.outboxes.own().and_then(|thread| unsafe { thread.outbox.try_claim_as_owner() })
+    }
+
+    /// For a thread that is likely to go on sending.
+    pub(super) fn bias_own(&self) {
+        // SAFETY: as in `claim_own`.
+        self.outboxes.own().inspect(|thread| unsafe { thread.outbox.bias() });
     }
 
     /// Adds a record to this thread's frame for `pe`. See [`Frame::add`].
@@ -57,14 +109,13 @@ impl Messaging {
         prefix: Option<(u64, u32)>,
         value: &T,
     ) -> ThinResult<()> {
-        // SAFETY: a thread has one outbox, and no other thread has that.
-        let own = self.outboxes.own().and_then(|thread| unsafe { thread.outbox.try_claim_as_owner() });
-        let mut outbox = match own.filter(|outbox| outbox.frames[pe].tag == tag) {
+        let is_open = |outbox: &Claimed<'_, Outbox>| outbox.frames.each[pe].tag == tag && outbox.packers.is_empty();
+        let mut outbox = match self.claim_own().filter(is_open) {
             Some(outbox) => outbox,
             None => self.open_run_apart(rt, pe, tag)?,
         };
-        let Outbox { frames, batch, .. } = &mut *outbox;
-        let frame = &mut frames[pe];
+        let Frames { each, batch, .. } = &mut outbox.frames;
+        let frame = &mut each[pe];
         frame.add(self, prefix, value)?;
         if frame.is_full(*batch) {
             return self.ship_full(rt, outbox, pe);
@@ -73,53 +124,6 @@ impl Messaging {
             self.base.engine.wake_progress_thread();
         }
         Ok(())
-    }
-
-    /// Adds a call to which [`extend_call`](Self::extend_call) can append. `subject`, which is not zero, must tell it from
-    /// other calls with its tag.
-    pub(super) fn emit_extensible<T: Wire>(
-        &self,
-        rt: &impl Progress,
-        (pe, tag): (Pe, u32),
-        ticket: u64,
-        subject: usize,
-        value: &T,
-    ) -> ThinResult<()> {
-        let mut outbox = self.open_run_apart(rt, pe, tag)?;
-        let Outbox { frames, batch, .. } = &mut *outbox;
-        let (start, frame) = (frames[pe].buffer.len(), &mut frames[pe]);
-        frame.add(self, Some((ticket, 0)), value)?;
-        frame.allow_extension(subject, start);
-        if frame.is_full(*batch) {
-            return self.ship_full(rt, outbox, pe);
-        }
-        self.base.engine.wake_progress_thread();
-        Ok(())
-    }
-
-    /// Appends `value` to the last message in this thread's frame for `pe`, if that is a call with this tag and subject.
-    /// Many small requests then share one handler, one handle and one reply.
-    #[inline(always)]
-    pub(crate) fn extend_call<T: Wire>(
-        &self,
-        rt: &impl Progress,
-        (pe, tag): (Pe, u32),
-        subject: usize,
-        value: &T,
-    ) -> ThinResult<bool> {
-        // SAFETY: as in `emit`.
-        let own = self.outboxes.own().and_then(|thread| unsafe { thread.outbox.try_claim_as_owner() });
-        let Some(mut outbox) = own else { return Ok(false) };
-        let Outbox { frames, batch, .. } = &mut *outbox;
-        let frame = &mut frames[pe];
-        if frame.tag != tag || !frame.can_extend(subject) {
-            return Ok(false);
-        }
-        frame.extend(self, value)?;
-        if frame.buffer.len() >= *batch {
-            self.ship_full(rt, outbox, pe)?;
-        }
-        Ok(true)
     }
 
     /// Adds a record, and ships its frame at once because somebody is about to wait for it.
@@ -138,18 +142,18 @@ impl Messaging {
             self.ensure_window(rt)?;
         }
         let mut outbox = self.open_run(thread, pe, tag)?;
-        outbox.frames[pe].add(self, Some((ticket, 0)), value)?;
-        self.ship(&mut outbox.frames[pe], pe)?;
-        if outbox.listed == [pe] {
-            outbox.listed.clear();
-            outbox.frames[pe].listed = false;
-            thread.unsent.store(false, Relaxed);
+        outbox.frames.each[pe].add(self, Some((ticket, 0)), value)?;
+        self.ship(&mut outbox.frames.each[pe], pe)?;
+        if outbox.frames.listed == [pe] {
+            outbox.frames.listed.clear();
+            outbox.frames.each[pe].listed = false;
+            thread.unsent.store(!outbox.is_empty(), Relaxed);
         }
         Ok(())
     }
 
     #[inline]
-    fn claim<'t>(&self, call: &'static str, thread: &'t ThreadOutbox) -> ThinResult<Claimed<'t, Outbox>> {
+    pub(super) fn claim<'t>(&self, call: &'static str, thread: &'t ThreadOutbox) -> ThinResult<Claimed<'t, Outbox>> {
         // The encoder is the only place where this thread runs the user's code while it holds an outbox.
         if is_encoding() {
             Err(Error::WouldDeadlock { call, place: IN_ENCODER }.into())
@@ -170,7 +174,7 @@ impl Messaging {
         }
         self.ensure_room(rt, Some(pe))?;
         let mut outbox = self.open_run(thread, pe, tag)?;
-        outbox.frames[pe].is_relayed |= self.suspended.is_paused_by(Some(pe)) && pe != self.base.me && !may_wait();
+        outbox.frames.each[pe].is_relayed |= self.ignores_pause(pe);
         Ok(outbox)
     }
 
@@ -179,29 +183,20 @@ impl Messaging {
     fn open_run<'t>(&self, thread: &'t ThreadOutbox, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.base.check()?;
         let mut outbox = self.claim("send", thread)?;
-        let Outbox { frames, listed, .. } = &mut *outbox;
-        let (was, frame) = (frames[pe].tag, &mut frames[pe]);
-        let admission = if was == NO_RUN { Some(self.admit()?) } else { None };
-        if was != tag {
-            frame.open_run(self, tag)?;
+        if !outbox.packers.is_empty() && tag != REPLY {
+            self.unpack_for(&mut outbox, pe)?;
         }
-        if let Some(admission) = admission {
-            frame.opened = self.ticks.load(Relaxed);
-            listed.extend((!std::mem::replace(&mut frame.listed, true)).then_some(pe));
-            thread.unsent.store(true, Relaxed);
-            // The frame's receiver finishes this work.
-            std::mem::forget(admission);
-        }
+        outbox.frames.open_run(self, pe, tag, || self.admit())?;
+        thread.unsent.store(true, Relaxed);
         Ok(outbox)
     }
 
     /// Ships a full frame. A thread that only ever sends receives here, about as much as it sends.
     #[inline(never)]
     fn ship_full(&self, rt: &impl Progress, mut outbox: Claimed<'_, Outbox>, pe: Pe) -> ThinResult<()> {
-        self.ship(&mut outbox.frames[pe], pe)?;
+        self.ship(&mut outbox.frames.each[pe], pe)?;
         drop(outbox);
-        // SAFETY: as in `emit`. A thread that fills frames is likely to go on sending.
-        self.outboxes.own().inspect(|thread| unsafe { thread.outbox.bias() });
+        self.bias_own();
         if may_wait() {
             rt.poll_in_passing()?;
         }
@@ -210,7 +205,7 @@ impl Messaging {
 
     /// Sends a frame of a claimed outbox, unless it is empty. To fail would lose it, so that ends the job.
     #[inline]
-    fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
+    pub(super) fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
         if frame.tag == NO_RUN {
             return Ok(());
         }
@@ -249,17 +244,17 @@ impl Messaging {
 
     /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.
     fn ship_older(&self, thread: &ThreadOutbox, outbox: &mut Outbox, age: u64) -> ThinResult<bool> {
-        let (now, mut result) = (self.ticks.load(Relaxed), Ok(()));
-        outbox.listed.retain(|&pe| {
-            let frame = &mut outbox.frames[pe];
+        let (mut result, now) = (self.close_packers(outbox, age), self.ticks.load(Relaxed));
+        outbox.frames.listed.retain(|&pe| {
+            let frame = &mut outbox.frames.each[pe];
             if result.is_ok() && now.saturating_sub(frame.opened) >= age {
                 result = self.ship(frame, pe);
             }
             frame.listed = frame.tag != NO_RUN;
             frame.listed
         });
-        thread.unsent.store(!outbox.listed.is_empty(), Relaxed);
-        result.map(|()| outbox.listed.is_empty())
+        thread.unsent.store(!outbox.is_empty(), Relaxed);
+        result.map(|()| outbox.is_empty())
     }
 
     /// Ships this thread's frames.

@@ -1,12 +1,13 @@
 //! The fair reader-writer locks of arrays and `RwDarc`s: one on each PE, and one for the team.
 //!
-//! A PE's lock is two counts in a region, which only CPUs touch. Its owner queues for it. A peer that maps it may take it
-//! while it is free, and so do a short operation without the owner's help, but never queues.
+//! A PE's lock is a few counts in a region, which only CPUs touch. Its owner queues for it. A peer that maps it may take it
+//! while it is free, and so do a short operation without the owner's help, but never queues. A reader of one
+//! element needs no lock if no writer comes meanwhile.
 
 mod guard;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
 pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
@@ -40,19 +41,44 @@ pub(crate) struct RwLocks {
     waiters: WaitQueue,
 }
 
-/// The sums of the requests that have been made and of those that are over. See [`Access`].
-type Counts = [AtomicU64; 2];
+/// The sums of the requests that have been made and of those that are over, as [`Access`] says; and a *version*, which
+/// goes up when a writer gets the lock and when it lets go.
+type Counts = [AtomicU64; 3];
 
 /// The holding of one PE's lock.
 pub(crate) struct Permit<'a>(&'a Counts, Access);
 
+impl<'a> Permit<'a> {
+    /// For a request that has just been admitted.
+    #[inline(always)]
+    fn new(counts: &'a Counts, access: Access) -> Self {
+        if access == Access::Write {
+            counts[2].store(counts[2].load(Relaxed) + 1, Relaxed);
+            fence(Release);
+        }
+        Self(counts, access)
+    }
+}
+
+/// Runs `read`, which may race with a writer, and returns its result if it has not.
+#[inline(always)]
+pub(crate) fn unless_written<R>(version: &AtomicU64, read: impl FnOnce() -> R) -> Option<R> {
+    let before = version.load(Acquire);
+    let result = read();
+    fence(Acquire);
+    (version.load(Relaxed) == before & !1).then_some(result)
+}
+
 impl Drop for Permit<'_> {
     #[inline]
     fn drop(&mut self) {
-        let [_, over] = self.0;
+        let [_, over, version] = self.0;
         match self.1 {
             Access::Read => drop(over.fetch_add(Access::Read as u64, Release)),
-            Access::Write => over.store(over.load(Relaxed).wrapping_add(Access::Write as u64), Release),
+            Access::Write => {
+                version.store(version.load(Relaxed) + 1, Release);
+                over.store(over.load(Relaxed).wrapping_add(Access::Write as u64), Release);
+            }
         }
     }
 }
@@ -80,7 +106,7 @@ impl RwLocks {
 
     #[inline(always)]
     fn counts(&self, pe: usize) -> Result<Option<&Counts>> {
-        // SAFETY: the first two words of a part of a live region, which nothing touches but through these atomics.
+        // SAFETY: the first three words of a part of a live region, which nothing touches but through these atomics.
         Ok(self.words.at(pe).mapped()?.map(|words| unsafe { &*words.cast() }))
     }
 
@@ -88,21 +114,37 @@ impl RwLocks {
         Ok(self.counts(self.team().my_pe())?.expect("a PE maps its own part"))
     }
 
+    /// For [`unless_written`], if the lock of `pe` is mapped here. It is odd while a writer has the lock.
+    #[inline(always)]
+    pub(crate) fn version(&self, pe: usize) -> Result<Option<&AtomicU64>> {
+        Ok(self.counts(pe)?.map(|counts| &counts[2]))
+    }
+
+    /// Whether this thread has a read guard on this PE's lock, from a blocking call.
+    pub(crate) fn is_read_here(&self) -> Result<bool> {
+        Ok(self.has_mark(Scope::Local) && self.own_counts()?[2].load(Relaxed).is_multiple_of(2))
+    }
+
+    #[inline]
+    fn has_mark(&self, scope: Scope) -> bool {
+        self.marks.load(Relaxed) > 0 && self.holders.lock().contains(&(thread_mark(), scope))
+    }
+
     /// Takes the lock of `pe`, if it is mapped here and that needs no waiting.
     #[inline(always)]
     pub(crate) fn try_acquire(&self, pe: usize, access: Access) -> Result<Option<Permit<'_>>> {
-        let Some(counts @ [requests, over]) = self.counts(pe)? else { return Ok(None) };
+        let Some(counts @ [requests, over, _]) = self.counts(pe)? else { return Ok(None) };
         let ticket = requests.load(Acquire);
         let is_mine = access.admits(ticket, over.load(Acquire))
             && requests.compare_exchange(ticket, ticket.wrapping_add(access as u64), Acquire, Relaxed).is_ok();
-        Ok(is_mine.then(|| Permit(counts, access)))
+        Ok(is_mine.then(|| Permit::new(counts, access)))
     }
 
     /// Waits for this PE's lock. Those behind never get it unless the future, once polled, is run to its end.
     pub(crate) async fn acquire(&self, access: Access) -> Result<Permit<'_>> {
-        let counts @ [requests, over] = self.own_counts()?;
+        let counts @ [requests, over, _] = self.own_counts()?;
         let ticket = requests.fetch_add(access as u64, Relaxed);
-        let admitted = || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit(counts, access)));
+        let admitted = || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit::new(counts, access)));
         let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
         if let Some(permit) = admitted()? {
             return Ok(permit);
@@ -121,7 +163,7 @@ impl RwLocks {
     /// the other PEs, so any guard in `scope` counts, and the mistake shows on the first run.
     #[inline]
     pub(crate) fn check_may_wait(&self, call: &'static str, scope: Scope) -> Result<()> {
-        if self.marks.load(Relaxed) > 0 && self.holders.lock().contains(&(thread_mark(), scope)) {
+        if self.has_mark(scope) {
             let place = "while this thread has a guard on the same data, or is inside a call that locks it; use the guard, or drop it first";
             return Err(Error::WouldDeadlock { call, place });
         }

@@ -1,5 +1,5 @@
 //! Algorithms that move one block of bytes per PE, of any lengths. Each takes a logarithmic number of rounds, and sends
-//! no byte to a PE twice; the exception is the all-to-all, which has to choose between the two.
+//! no byte to a PE twice, but for the all-to-all.
 
 use super::{CollectiveOp, Members};
 use crate::Result;
@@ -101,32 +101,18 @@ impl CollectiveOp<'_> {
         Ok(blocks)
     }
 
-    /// Sends block `i` to member `i`, and returns the block from each. `longest` is the longest block of any member.
-    pub(super) async fn all_to_all_blocks(
-        &mut self,
-        group: &Members,
-        mut blocks: Vec<&[u8]>,
-        longest: usize,
-    ) -> Result<Vec<Vec<u8>>> {
+    /// Sends block `i` to member `i`, and returns the block from each, by Bruck's algorithm: a block hops once for each bit
+    /// of its distance. It is for short blocks.
+    pub(super) async fn all_to_all_blocks(&mut self, group: &Members, mut blocks: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
         // From here on, the block at an index has that far to go, or has come that far.
         blocks.rotate_left(group.rank);
-        let mut held: Vec<_>;
-        if longest <= SMALL_BLOCK {
-            // Bruck's algorithm: a block hops once for each bit of its distance.
-            held = blocks.iter().map(|block| block.to_vec()).collect();
-            for hop in doublings(group.len()) {
-                let movers: Vec<_> = (0..group.len()).filter(|distance| distance & hop != 0).collect();
-                let leaving: Vec<_> = movers.iter().map(|&distance| std::mem::take(&mut held[distance])).collect();
-                self.send_blocks(group.above(hop), &leaving).await?;
-                let arrived = self.receive_blocks(group.below(hop), movers.len()).await?;
-                movers.iter().zip(arrived).for_each(|(&distance, block)| held[distance] = block);
-            }
-        } else {
-            held = vec![blocks[0].to_vec()];
-            for distance in 1..group.len() {
-                self.send_blocks(group.above(distance), &blocks[distance..=distance]).await?;
-                held.extend(self.receive_blocks(group.below(distance), 1).await?);
-            }
+        let mut held: Vec<_> = blocks.iter().map(|block| block.to_vec()).collect();
+        for hop in doublings(group.len()) {
+            let movers: Vec<_> = (0..group.len()).filter(|distance| distance & hop != 0).collect();
+            let leaving: Vec<_> = movers.iter().map(|&distance| std::mem::take(&mut held[distance])).collect();
+            self.send_blocks(group.above(hop), &leaving).await?;
+            let arrived = self.receive_blocks(group.below(hop), movers.len()).await?;
+            movers.iter().zip(arrived).for_each(|(&distance, block)| held[distance] = block);
         }
         held.reverse();
         held.rotate_right((group.rank + 1) % group.len());

@@ -71,6 +71,11 @@ impl Call {
     }
 
     #[inline(always)]
+    /// For a collective whose result goes to `target`.
+    pub(crate) fn into_target<T: 'static>(self, source: &[T], target: &[T]) -> Self {
+        self.of_elements::<T>().with(&["length", "target length"], [source.len() as i64, target.len() as i64])
+    }
+
     pub(crate) fn root(self, root: usize) -> Self {
         Self { root: Some(root), ..self.mix(root as u64) }
     }

@@ -7,8 +7,7 @@ use std::task::Poll;
 
 use lamellae_core::{Collective, Collectives, Verdict};
 
-use super::typed::{bytes, bytes_mut};
-use super::{CollectiveOp, Element, Members};
+use super::{CollectiveOp, Members};
 use crate::Result;
 use crate::base::Wakeup;
 
@@ -19,22 +18,14 @@ impl CollectiveOp<'_> {
             && self.run_native(|native| native.poll_broadcast(root, data)).await?)
     }
 
-    pub(super) async fn native_all_gather<T: Element>(&self, mine: &[T]) -> Result<Option<Vec<T>>> {
-        if !self.is_native(Collective::AllGather, &self.hierarchy.all) {
-            return Ok(None);
-        }
-        let mut all = bytemuck::zeroed_vec(mine.len() * self.hierarchy.all.len());
-        let (input, output) = (bytes(mine), bytes_mut(&mut all));
-        Ok(self.run_native(|native| native.poll_all_gather(input, output)).await?.then_some(all))
+    pub(super) async fn native_all_gather(&self, input: &[u8], output: &mut [u8]) -> Result<bool> {
+        Ok(self.is_native(Collective::AllGather, &self.hierarchy.all)
+            && self.run_native(|native| native.poll_all_gather(input, output)).await?)
     }
 
-    pub(super) async fn native_all_to_all<T: Element>(&self, outgoing: &[T]) -> Result<Option<Vec<T>>> {
-        if !self.is_native(Collective::AllToAll, &self.hierarchy.all) {
-            return Ok(None);
-        }
-        let mut incoming = bytemuck::zeroed_vec(outgoing.len());
-        let (input, output) = (bytes(outgoing), bytes_mut(&mut incoming));
-        Ok(self.run_native(|native| native.poll_all_to_all(input, output)).await?.then_some(incoming))
+    pub(super) async fn native_all_to_all(&self, input: &[u8], output: &mut [u8]) -> Result<bool> {
+        Ok(self.is_native(Collective::AllToAll, &self.hierarchy.all)
+            && self.run_native(|native| native.poll_all_to_all(input, output)).await?)
     }
 
     /// Whether the transport has `collective`, and `group` is the members on this host.

@@ -70,6 +70,12 @@ operator!(
     Xor, |a, b| a ^ b
 );
 
+operator!(@for Min, a, b, a & b, bool);
+operator!(@for Max, a, b, a | b, bool);
+operator!(@for And, a, b, a & b, bool);
+operator!(@for Or, a, b, a | b, bool);
+operator!(@for Xor, a, b, a ^ b, bool);
+
 /// Folds the elements of `right` into those of `left`, with the widest vectors that this CPU has.
 #[inline]
 pub(super) fn fold<T: Pod>(op: &impl Op<T>, left: &mut [u8], right: &[u8]) {

@@ -3,7 +3,6 @@
 
 use lamellae_core::Pe;
 
-use super::blocks::SMALL_BLOCK;
 use super::{CollectiveOp, Hierarchy};
 use crate::Result;
 use crate::codec::{take, take_slice};
@@ -97,12 +96,11 @@ impl CollectiveOp<'_> {
         hierarchy.by_rank(&self.broadcast_block(&hierarchy.host, 0, everything).await?)
     }
 
-    /// Large blocks go straight to their PEs: each has to cross the network once anyway, and a leader would only be a
-    /// bottleneck.
-    pub(super) async fn all_to_all_on_team(&mut self, blocks: Vec<&[u8]>, longest: usize) -> Result<Vec<Vec<u8>>> {
+    /// It is for short blocks. A long one has to cross the network once anyway, and a leader would only be a bottleneck.
+    pub(super) async fn all_to_all_on_team(&mut self, blocks: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
         let hierarchy = self.hierarchy;
-        if !hierarchy.has_two() || longest > SMALL_BLOCK {
-            return self.all_to_all_blocks(&hierarchy.all, blocks, longest).await;
+        if !hierarchy.has_two() {
+            return self.all_to_all_blocks(&hierarchy.all, blocks).await;
         }
         let (here, mut columns) = (hierarchy.host.len(), Vec::new());
         if let (Some(rows), Some(leaders)) =
@@ -112,8 +110,7 @@ impl CollectiveOp<'_> {
             // For each host, a bundle for each of its members, of what this host's members have for that one.
             let for_member = |&to: &usize| bundle(rows.iter().map(|row| row[to]));
             let outgoing: Vec<_> = hierarchy.by_host.iter().map(|ranks| bundle(ranks.iter().map(for_member))).collect();
-            let incoming =
-                self.all_to_all_blocks(leaders, outgoing.iter().map(Vec::as_slice).collect(), longest).await?;
+            let incoming = self.all_to_all_blocks(leaders, outgoing.iter().map(Vec::as_slice).collect()).await?;
             let incoming = incoming.iter().map(|bundles| unbundle(bundles, here)).collect::<Result<Vec<_>>>()?;
             columns =
                 (0..here).map(|to| incoming.iter().map(|bundles| bundles[to]).collect::<Vec<_>>().concat()).collect();

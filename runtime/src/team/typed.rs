@@ -1,15 +1,13 @@
-//! Each collective on typed data: its signature, and the algorithm that serves it.
+//! The collectives that combine or copy one vector, on typed data: their signatures, and the algorithms that serve them.
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
 use lamellae_core::AllReduce;
 
 use super::data::Private;
 use super::ops::fold;
-use super::signature::{SMALL, or};
-use super::vectors::Shares;
 use super::{Call, CollectiveOp, Data, DataMut, Element, Op};
 use crate::base::{Progress, Service};
-use crate::{Error, Max, Result};
+use crate::{Error, Result};
 
 /// Runs `$body` on the elements of `$data` as the mutable slice `$slice`, through a copy if they cannot be lent.
 macro_rules! in_place {
@@ -27,6 +25,7 @@ macro_rules! in_place {
         result
     }};
 }
+pub(super) use in_place;
 
 /// The bytes of elements, even of zero-sized ones, which the signature's check refuses later.
 #[inline]
@@ -39,17 +38,8 @@ pub(super) fn bytes_mut<T: Element>(elements: &mut [T]) -> &mut [u8] {
     if size_of::<T>() == 0 { &mut [] } else { cast_slice_mut(elements) }
 }
 
-fn typed<T: Element>(blocks: Vec<Vec<u8>>) -> Vec<Vec<T>> {
+pub(super) fn typed<T: Element>(blocks: Vec<Vec<u8>>) -> Vec<Vec<T>> {
     blocks.iter().map(|block| pod_collect_to_vec(block)).collect()
-}
-
-fn joined<T: Element>(blocks: Vec<Vec<u8>>) -> Vec<T> {
-    let mut all = bytemuck::zeroed_vec(blocks.iter().map(Vec::len).sum::<usize>() / size_of::<T>());
-    let mut rest = bytes_mut(&mut all);
-    for block in blocks {
-        rest.split_off_mut(..block.len()).into_iter().for_each(|place| place.copy_from_slice(&block));
-    }
-    all
 }
 
 #[inline(always)]
@@ -124,9 +114,7 @@ impl CollectiveOp<'_> {
     {
         let source = source.elements(Private)?;
         in_place!(target, |slice| {
-            let lengths = [source.len() as i64, slice.len() as i64];
-            let call =
-                Call::new("all_reduce_into").of_elements::<S::Element>().with(&["length", "target length"], lengths);
+            let call = Call::new("all_reduce_into").into_target(&source, slice);
             if source.len() != slice.len() {
                 return self.refuse(call.by::<O>(), "its source and target must be equally long").await;
             }
@@ -189,86 +177,5 @@ impl CollectiveOp<'_> {
     pub(crate) async fn refuse<T>(&mut self, call: Call, reason: &str) -> Result<T> {
         self.agree(call).await?;
         Err(Error::InvalidArgument(format!("cannot do {call} on {} PEs: {reason}", self.hierarchy.all.len())))
-    }
-
-    pub(super) async fn gather<D: Data>(&mut self, root: usize, data: D) -> Result<Option<Vec<D::Element>>> {
-        let mine = data.elements(Private)?;
-        self.agree(Call::new("gather").on(&mine).root(root)).await?;
-        Ok(self.gather_on_team(root, bytes(&mine).to_vec()).await?.map(joined))
-    }
-
-    pub(super) async fn gather_varying<D: Data>(
-        &mut self,
-        root: usize,
-        data: D,
-    ) -> Result<Option<Vec<Vec<D::Element>>>> {
-        let mine = data.elements(Private)?;
-        self.agree(Call::new("gather_varying").of_elements::<D::Element>().root(root)).await?;
-        Ok(self.gather_on_team(root, bytes(&mine).to_vec()).await?.map(typed))
-    }
-
-    pub(crate) async fn all_gather_slice<T: Element>(&mut self, call: Call, mine: &[T]) -> Result<Vec<T>> {
-        let all = &*self.hierarchy.all;
-        if size_of_val(mine).saturating_mul(all.len()) > SMALL || size_of::<T>() == 0 {
-            self.agree(call).await?;
-            if let Some(all) = self.native_all_gather(mine).await? {
-                return Ok(all);
-            }
-            return self.all_gather_on_team(bytes(mine).to_vec()).await.map(joined);
-        }
-        let mut merged = bytemuck::zeroed_vec(mine.len() * all.len());
-        merged[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
-        self.exchange_signature(call, bytes_mut(&mut merged), 1, &or).await.map(|()| merged)
-    }
-
-    pub(super) async fn all_gather<D: Data>(&mut self, data: D) -> Result<Vec<D::Element>> {
-        let mine = data.elements(Private)?;
-        self.all_gather_slice(Call::new("all_gather").on(&mine), &mine).await
-    }
-
-    pub(super) async fn all_gather_varying<D: Data>(&mut self, data: D) -> Result<Vec<Vec<D::Element>>> {
-        let mine = data.elements(Private)?;
-        self.agree(Call::new("all_gather_varying").of_elements::<D::Element>()).await?;
-        self.all_gather_on_team(bytes(&mine).to_vec()).await.map(typed)
-    }
-
-    pub(super) async fn scatter<D: Data>(&mut self, root: usize, data: D) -> Result<Vec<D::Element>> {
-        let (all, elements) = (&*self.hierarchy.all, data.elements(Private)?);
-        self.agree(Call::new("scatter").of_elements::<D::Element>().root(root)).await?;
-        let shares = Shares { count: elements.len(), element: size_of::<D::Element>(), members: all.len() };
-        let blocks = (0..all.len()).map(|rank| &bytes(&elements)[shares.of(rank)]).collect();
-        Ok(pod_collect_to_vec(&self.scatter_on_team(root, blocks).await?))
-    }
-
-    pub(super) async fn all_to_all<D: Data>(&mut self, data: D) -> Result<Vec<D::Element>> {
-        let (size, elements) = (self.hierarchy.all.len(), data.elements(Private)?);
-        let call = Call::new("all_to_all").on(&elements);
-        if elements.len() % size != 0 {
-            return self
-                .refuse(call, "the length must be a multiple of their number; or use `all_to_all_varying`")
-                .await;
-        }
-        self.agree(call).await?;
-        if let Some(incoming) = self.native_all_to_all(&elements).await? {
-            return Ok(incoming);
-        }
-        let block = size_of_val(&*elements) / size;
-        let blocks = (0..size).map(|rank| &bytes(&elements)[rank * block..][..block]).collect();
-        self.all_to_all_on_team(blocks, block).await.map(joined)
-    }
-
-    pub(crate) async fn all_to_all_varying<T: Element>(&mut self, blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
-        self.all_to_all_slices(&Vec::from_iter(blocks.iter().map(Vec::as_slice))).await
-    }
-
-    pub(crate) async fn all_to_all_slices<T: Element>(&mut self, blocks: &[&[T]]) -> Result<Vec<Vec<T>>> {
-        let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
-        if blocks.len() != self.hierarchy.all.len() {
-            return self.refuse(call, "give one block for each").await;
-        }
-        let blocks: Vec<_> = blocks.iter().map(|block| bytes(block)).collect();
-        let mut longest = [blocks.iter().map(|block| block.len()).max().unwrap_or(0)];
-        self.all_reduce_slice(call, None, &mut longest, &Max).await?;
-        self.all_to_all_on_team(blocks, longest[0]).await.map(typed)
     }
 }

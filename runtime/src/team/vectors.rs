@@ -13,7 +13,7 @@ use super::{Call, CollectiveOp, Members};
 use crate::Result;
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
-const MEDIUM: usize = 16 << 10;
+pub(super) const MEDIUM: usize = 16 << 10;
 
 /// How a vector of `count` elements is shared among `members`: evenly, to within one element.
 #[derive(Clone, Copy)]
@@ -142,7 +142,7 @@ impl CollectiveOp<'_> {
     }
 
     /// Fills `data` from each member's share of it.
-    async fn gather_shares(&mut self, group: &Members, data: &mut [u8], element: usize) -> Result<()> {
+    pub(super) async fn gather_shares(&mut self, group: &Members, data: &mut [u8], element: usize) -> Result<()> {
         let shares = Shares::new(data, element, group);
         for distance in doublings(group.len()) {
             let count = distance.min(group.len() - distance);
@@ -285,7 +285,7 @@ fn take_input(reduction: &mut AllReduce<'_>) {
     }
 }
 
-fn fill(target: &mut [u8], mut bytes: &[u8]) -> Result<()> {
+pub(super) fn fill(target: &mut [u8], mut bytes: &[u8]) -> Result<()> {
     target.copy_from_slice(crate::codec::take_slice(&mut bytes, target.len())?);
     Ok(())
 }

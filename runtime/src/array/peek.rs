@@ -1,0 +1,79 @@
+//! Loading one element without its PE's lock, which works whenever no writer has that lock meanwhile.
+//!
+//! Such a load does not queue behind writers that wait. So a thread with a read guard can make one: those writers may be
+//! waiting for it, directly or through a peer that does the same.
+
+use serde::{Deserialize, Serialize};
+
+use super::mode::Rules;
+use super::plain::Plain;
+use super::shard::{Shard, View};
+use crate::base::{Wakeup, check_may_wait, may_wait};
+use crate::lifetimes::Handle;
+use crate::rwlock::unless_written;
+use crate::{Am, Element, Result, World};
+
+/// # Safety
+/// `element` must be valid, and written only under the lock that has `version`.
+#[inline(always)]
+unsafe fn read<T: Element>(version: &std::sync::atomic::AtomicU64, element: *const T) -> Option<T> {
+    unless_written(version, || {
+        let mut copy = T::zeroed();
+        // SAFETY: the caller's promise; this copy may race.
+        unsafe { lamellae_core::racy::copy_one(element, &raw mut copy) };
+        copy
+    })
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "T: Element")]
+struct Peek<T>(Handle<Shard<T>>, usize);
+
+impl<T: Element> Am for Peek<T> {
+    type Output = Plain<T>;
+
+    async fn run(self, world: &World) -> Plain<T> {
+        let Self(shard, offset) = &self;
+        // SAFETY: `own` checks the offset, and only a handle whose mode has every writer take the lock sends this.
+        let look = || Ok(unsafe { read(shard.version(), shard.own(*offset..offset.saturating_add(1)).cast::<T>()) });
+        // This fails only when the job has ended, and then no reply leaves.
+        let found = world.rt.until(Wakeup::Poll, || "for a writer of its part of an array".into(), look).await;
+        Plain(found.into_iter().collect())
+    }
+}
+
+impl<T: Element> View<T> {
+    /// The element at `index`, if it is this PE's and nothing is in the way.
+    #[inline(always)]
+    pub(super) fn peek_own(&self, index: usize) -> Option<T> {
+        let (shard, team) = (&*self.shard, self.team());
+        let is_plain = index < self.len && self.rules != Rules::GloballyLocked && !team.rt.has_ended();
+        let (pe, offset) = is_plain.then(|| shard.spread.locate(self.start + index))?;
+        let is_unobserved = team.rt.observer.recorder().is_none();
+        (pe == team.my_pe() && is_unobserved && (self.rules != Rules::Locked || may_wait())).then_some(())?;
+        // SAFETY: it is one of this PE's elements. If the mode lets a writer do without the lock, it rules out this race.
+        unsafe { read(shard.version(), shard.all_own().cast::<T>().add(offset)) }
+    }
+
+    /// The element at `index`, unless it has to be loaded under its PE's lock.
+    #[track_caller]
+    pub(super) fn peek(&self, index: usize) -> Result<Option<T>> {
+        if self.rules != Rules::Locked {
+            return Ok(None);
+        }
+        let (locks, is_guarded) = (&self.shard.locks, self.shard.locks.is_read_here()?);
+        if is_guarded { check_may_wait("load") } else { self.check_may_wait("load") }?;
+        let (pe, offset) = self.locate(index)?;
+        if let Some((version, first)) = locks.version(pe)?.zip(self.shard.data.at(pe).mapped()?)
+            // SAFETY: it is an element of that PE's, and in this mode every writer takes the lock.
+            && let Some(element) = unsafe { read(version, first.add(offset)) }
+        {
+            self.count_direct(pe, 1);
+            return Ok(Some(element));
+        }
+        if !is_guarded {
+            return Ok(None);
+        }
+        Ok(self.team().call(pe, Peek(self.shard.clone(), offset))?.0.pop())
+    }
+}

@@ -1,0 +1,331 @@
+//! Routing a list of indices once, to gather from them or scatter to them many times.
+
+use std::borrow::Borrow;
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::layout::Spread;
+use super::plain::{OffsetSlice, Offsets, Plain};
+use super::request::{Load, access, apply_all};
+use super::shard::View;
+use super::{Array, Index, Mode, Writable};
+use crate::base::Progress;
+use crate::batch::{Discard, finish_all};
+use crate::team::Private;
+use crate::update::{Combine, Update};
+use crate::{Element, Error, Pending, Result, pages};
+
+/// The most elements in one message, and the most messages that are under way.
+const PIECE: usize = 2048;
+const WINDOW: usize = 32;
+
+/// A list of indices that has been checked, rid of duplicates and sorted by owner. Make one with [`Array::plan`].
+///
+/// It serves every array of the same length and layout on as many PEs, whatever its type and mode. Clones share one list.
+///
+/// ```
+/// use lamellae::array::Layout;
+/// use lamellae::update::Add;
+///
+/// # lamellae::run(|world| {
+/// let levels = world.array::<f64>(100, Layout::Block)?;
+/// let plan = levels.plan([7, 93, 7])?;
+/// for _step in 0..10 {
+///     levels.scatter(Add, &plan, [0.5, 2.0, 0.5])?;
+/// }
+/// world.barrier()?;
+/// let (mut found, pes) = ([0.0; 3], world.num_pes() as f64);
+/// levels.gather(&plan, &mut found)?;
+/// assert_eq!(found, [10.0 * pes, 20.0 * pes, 10.0 * pes]);
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
+#[derive(Clone)]
+#[doc(alias = "VecScatter", alias = "inspector")]
+pub struct Plan(Arc<Routes>);
+
+struct Routes {
+    /// The layout, and the indices of the whole array that the plan's stand for.
+    shape: (Spread, Range<usize>),
+    /// The offsets of the distinct elements, ascending for each owner.
+    offsets: Offsets,
+    /// Runs of them that have one owner. This PE's come last, so that it does its own share while the others' travel.
+    pieces: Vec<(usize, Range<usize>)>,
+    positions: Vec<u32>,
+}
+
+/// Sorts `keys`, which are below `bound`, and drops duplicates. Returns also where each key has gone.
+fn number(keys: Vec<usize>, bound: usize) -> (Vec<usize>, Vec<u32>) {
+    let mut positions = pages::with_capacity(keys.len());
+    if bound / 64 > keys.len() {
+        let mut distinct = keys.clone();
+        distinct.sort_unstable();
+        distinct.dedup();
+        positions.extend(keys.iter().map(|key| distinct.partition_point(|other| other < key) as u32));
+        return (distinct, positions);
+    }
+    // A bit for each key, beside the number of bits in the words before.
+    let (mut words, mut distinct) = (vec![(0u64, 0u32); bound.div_ceil(64)], Vec::new());
+    keys.iter().for_each(|key| words[key / 64].0 |= 1 << (key % 64));
+    for (at, (bits, before)) in words.iter_mut().enumerate() {
+        *before = distinct.len() as u32;
+        let rest = std::iter::successors(Some(*bits), |bits| Some(bits & bits.wrapping_sub(1)));
+        distinct.extend(rest.take_while(|&bits| bits != 0).map(|bits| 64 * at + bits.trailing_zeros() as usize));
+    }
+    positions.extend(keys.iter().map(|key| words[key / 64].1 + (words[key / 64].0 & !(!0 << (key % 64))).count_ones()));
+    (distinct, positions)
+}
+
+impl Plan {
+    /// `indices` are those of `range`, which they must lie in; `part` is the length of the longest part.
+    fn new(spread: Spread, range: Range<usize>, part: usize, me: usize, mut indices: Vec<usize>) -> Result<Self> {
+        for index in &mut indices {
+            let (pe, offset) = spread.locate(range.start + *index);
+            *index = pe * part + offset;
+        }
+        let (mut offsets, positions) = number(indices, spread.pes() * part);
+        if u32::try_from(offsets.len()).is_err() {
+            return Err(Error::InvalidArgument("a plan holds under 2³² distinct indices; make several".into()));
+        }
+        let (mut pieces, mut start) = (Vec::new(), 0);
+        while let Some(pe) = offsets.get(start).map(|key| key / part) {
+            let len = offsets[start..].partition_point(|&key| key < (pe + 1) * part).min(PIECE);
+            offsets[start..][..len].iter_mut().for_each(|key| *key -= pe * part);
+            pieces.push((pe, start..start + len));
+            start += len;
+        }
+        pieces.sort_by_key(|&(pe, _)| (pe + spread.pes() - me - 1) % spread.pes());
+        Ok(Self(Arc::new(Routes { shape: (spread, range), offsets: offsets[..].into(), pieces, positions })))
+    }
+
+    /// How many indices it was made of.
+    pub fn len(&self) -> usize {
+        self.0.positions.len()
+    }
+
+    /// Whether that was none.
+    pub fn is_empty(&self) -> bool {
+        self.0.positions.is_empty()
+    }
+
+    /// How many different indices there are.
+    pub fn distinct_len(&self) -> usize {
+        self.0.offsets.low.0.len()
+    }
+
+    /// For each index, in order, where [`gather_distinct`](Array::gather_distinct) puts its element. A sparse matrix can
+    /// use these as its column numbers.
+    pub fn positions(&self) -> &[u32] {
+        &self.0.positions
+    }
+
+    /// One operand for each distinct index, if two are as good as one.
+    #[inline(never)]
+    fn merge<T, U: Update<T, Operand: Element>>(
+        &self,
+        mut operands: impl Iterator<Item = U::Operand>,
+    ) -> Result<Operands<U::Operand>> {
+        // Naming the constant, instead of capturing it, lets its function be inlined.
+        let merger = || U::COMBINE.or(U::ROUNDED.map(|rounded| rounded.combine));
+        let Some(Combine { nothing, .. }) = merger() else {
+            let each = Vec::from_iter(operands);
+            return fits("operands", each.len(), self.len()).map(|()| Operands::Each(each));
+        };
+        let (mut totals, mut count, mut refusal) = (vec![nothing; self.distinct_len()], 0, None);
+        let table = &mut totals[..];
+        for (&position, operand) in self.positions().iter().zip(operands.by_ref()) {
+            if let Some(Combine { combine, .. }) = merger() {
+                table[position as usize] = combine(table[position as usize], operand);
+            }
+            (count, refusal) = (count + 1, refusal.or(U::refuse(&operand)));
+        }
+        if let Some(reason) = refusal {
+            return Err(Error::InvalidArgument(format!("cannot scatter one of the operands: {reason}")));
+        }
+        // An endless iterator is not counted to its end.
+        fits("operands", count + operands.take(self.len() + 1).count(), self.len()).map(|()| Operands::Merged(totals))
+    }
+}
+
+enum Operands<O> {
+    Merged(Vec<O>),
+    Each(Vec<O>),
+}
+
+fn fits(what: &str, given: usize, wanted: usize) -> Result<()> {
+    let more = if given > wanted { "more" } else { "fewer" };
+    let cause = || Error::InvalidArgument(format!("the plan needs {wanted} {what}, and was given {more}"));
+    if given == wanted { Ok(()) } else { Err(cause()) }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan").field("len", &self.len()).field("distinct_len", &self.distinct_len()).finish()
+    }
+}
+
+impl<T: Element> View<T> {
+    fn check_plan(&self, plan: &Plan) -> Result<()> {
+        self.rt().check()?;
+        if plan.0.shape == (self.shard.spread, self.start..self.start + self.len) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(
+            "the plan was made for an array of another length or layout; make one for this".into(),
+        ))
+    }
+
+    /// Applies an operand to each distinct element of `plan`, or loads them into `found`.
+    async fn run_plan<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        plan: &Plan,
+        operands: &[U::Operand],
+        found: &mut [T],
+    ) -> Result<()> {
+        self.check_plan(plan)?;
+        let (_lock, mut calls, mut outcome) = (self.lock(access::<U>()).await?, VecDeque::new(), Ok(()));
+        let store = |found: &mut [T], piece: Range<usize>, Plain(values): Plain<T>| {
+            found.get_mut(piece).into_iter().flatten().zip(values).for_each(|(place, value)| *place = value);
+        };
+        for (pe, piece) in plan.0.pieces.iter().cloned() {
+            let (offsets, operands) = (plan.0.offsets.slice(piece.clone()), &operands[piece.clone()]);
+            // The offsets ascend, so even a peer's elements are cheap to reach in place.
+            if let Ok(Some(reach)) = self.reach(pe, access::<U>(), self.is_one_sided::<U>()) {
+                self.count_direct(pe, offsets.len());
+                // SAFETY: the reach is leave to do so.
+                let apply = || unsafe {
+                    match FETCH {
+                        true => copy_out(reach.elements, offsets, &mut found[piece]),
+                        false => drop(apply_all::<T, U, false>(reach.elements, offsets, operands)),
+                    }
+                };
+                outcome = outcome.and(self.rt().guard(std::any::type_name::<U>(), apply).map_err(Error::from));
+                continue;
+            }
+            calls.push_back((piece, self.submit::<U, FETCH>(pe, offsets, operands)));
+            outcome = outcome.and(self.rt().flush());
+            if calls.len() > WINDOW
+                && let Some((piece, oldest)) = calls.pop_front()
+            {
+                outcome = outcome.and(oldest.await.map(|values| store(found, piece, values)));
+            }
+        }
+        outcome.and(finish_all(calls.into(), |piece, values| store(found, piece, values)).await)
+    }
+
+    async fn gather_distinct(&self, plan: &Plan, target: &mut [T]) -> Result<()> {
+        fits("places for distinct elements", target.len(), plan.distinct_len())?;
+        self.run_plan::<Load, true>(plan, &vec![(); target.len()], target).await
+    }
+
+    async fn gather_each(&self, plan: &Plan, target: &mut [T]) -> Result<()> {
+        fits("places for elements", target.len(), plan.len())?;
+        let mut distinct = bytemuck::zeroed_vec(plan.distinct_len());
+        self.gather_distinct(plan, &mut distinct).await?;
+        target.iter_mut().zip(plan.positions()).for_each(|(place, &position)| *place = distinct[position as usize]);
+        Ok(())
+    }
+
+    async fn scatter<U: Update<T, Operand: Element>>(&self, plan: &Plan, operands: Operands<U::Operand>) -> Result<()> {
+        let each = match operands {
+            Operands::Merged(totals) => return self.run_plan::<U, false>(plan, &totals, &mut []).await,
+            Operands::Each(_) if const { U::COMBINE.is_some() || U::ROUNDED.is_some() } => unreachable!("they merge"),
+            Operands::Each(each) => each,
+        };
+        self.check_plan(plan)?;
+        let (Routes { offsets, pieces, positions, .. }, mut indices) = (&*plan.0, vec![0; plan.distinct_len()]);
+        for (pe, at) in pieces.iter().flat_map(|(pe, piece)| piece.clone().map(|at| (*pe, at))) {
+            indices[at] = self.shard.spread.index(pe, offsets.slice(at..at + 1).get(0)) - self.start;
+        }
+        let indices = Vec::from_iter(positions.iter().map(|&position| indices[position as usize]));
+        self.batch::<U, false>(indices.into_iter().zip(each), &mut Discard).await
+    }
+}
+
+/// # Safety
+/// The elements must be valid, and the caller's to read. `offsets` must ascend, and not be empty.
+unsafe fn copy_out<T: Element>(elements: *mut [T], offsets: OffsetSlice<'_>, target: &mut [T]) {
+    let (first, last) = (offsets.get(0), offsets.get(offsets.len() - 1));
+    assert!(last < elements.len() && offsets.len() == target.len(), "the request is outside the array");
+    // SAFETY: the caller's promise, and no offset is greater than the last.
+    unsafe {
+        if last - first == offsets.len() - 1 {
+            return elements.cast::<T>().add(first).copy_to_nonoverlapping(target.as_mut_ptr(), target.len());
+        }
+        target.iter_mut().enumerate().for_each(|(at, place)| *place = elements.cast::<T>().add(offsets.get(at)).read());
+    }
+}
+
+/// Plans, for programs that use the same indices at every step. None of these calls is collective.
+impl<T: Element, M: Mode> Array<T, M> {
+    /// Makes a [`Plan`] of `indices`. It sends nothing, and keeps 4 bytes for each index and 4 for each distinct one.
+    pub fn plan(&self, indices: impl IntoIterator<Item: Index>) -> Result<Plan> {
+        let (view, indices) = (&self.view, indices.into_iter());
+        let mut all = pages::with_capacity(indices.size_hint().0);
+        all.extend(indices.map(|index| index.widen(Private)));
+        if let Some(&index) = all.iter().find(|&&index| index >= view.len) {
+            return Err(view.outside(index, 1));
+        }
+        Plan::new(view.shard.spread, view.start..view.start + view.len, view.shard.data.len(), self.team().my_pe(), all)
+    }
+
+    /// Fills `target` with the element at each of the plan's indices, in order. Each distinct element is read once.
+    #[track_caller]
+    pub fn gather(&self, plan: &Plan, target: &mut [T]) -> Result<()> {
+        self.view.wait("gather", self.view.gather_each(plan, target))
+    }
+
+    /// Starts a [`gather`](Self::gather), and gives `target` back.
+    #[track_caller]
+    pub fn gather_async(&self, plan: &Plan, mut target: Vec<T>) -> Pending<Vec<T>> {
+        let (view, plan) = (self.view.clone(), plan.clone());
+        Pending::begin(self.view.rt(), async move { view.gather_each(&plan, &mut target).await.map(|()| target) })
+    }
+
+    /// Fills `target` with the plan's [distinct](Plan::distinct_len) elements, at their [positions](Plan::positions). It
+    /// is quicker than [`gather`](Self::gather) if indices repeat.
+    #[track_caller]
+    pub fn gather_distinct(&self, plan: &Plan, target: &mut [T]) -> Result<()> {
+        self.view.wait("gather_distinct", self.view.gather_distinct(plan, target))
+    }
+
+    /// Starts a [`gather_distinct`](Self::gather_distinct), and gives `target` back.
+    #[track_caller]
+    pub fn gather_distinct_async(&self, plan: &Plan, mut target: Vec<T>) -> Pending<Vec<T>> {
+        let (view, plan) = (self.view.clone(), plan.clone());
+        Pending::begin(self.view.rt(), async move { view.gather_distinct(&plan, &mut target).await.map(|()| target) })
+    }
+}
+
+impl<T: Element, M: Writable> Array<T, M> {
+    /// Updates the element at each of the plan's indices with the operand at the same place in `operands`. If there are
+    /// too few or too many, it changes nothing.
+    ///
+    /// The operands for one element are [combined](Update::COMBINE) first if the update allows, and so are those of a
+    /// floating-point `Add` or `Sub`. Otherwise it is a [`batch_update`](Self::batch_update).
+    #[doc(alias = "scatter_add")]
+    #[track_caller]
+    pub fn scatter<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        plan: &Plan,
+        operands: impl IntoIterator<Item: Borrow<U::Operand>>,
+    ) -> Result<()> {
+        let operands = plan.merge::<T, U>(operands.into_iter().map(|operand| *operand.borrow()))?;
+        self.view.wait("scatter", self.view.scatter::<U>(plan, operands))
+    }
+
+    /// Takes the operands now, and starts a [`scatter`](Self::scatter).
+    #[track_caller]
+    pub fn scatter_async<U: Update<T, Operand: Element>>(
+        &self,
+        _update: U,
+        plan: &Plan,
+        operands: impl IntoIterator<Item: Borrow<U::Operand>>,
+    ) -> Pending<()> {
+        let operands = plan.merge::<T, U>(operands.into_iter().map(|operand| *operand.borrow()));
+        let (view, plan) = (self.view.clone(), plan.clone());
+        Pending::begin(self.view.rt(), async move { view.scatter::<U>(&plan, operands?).await })
+    }
+}

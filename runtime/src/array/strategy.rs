@@ -1,0 +1,220 @@
+//! The ways to do a batch, and the choice among them.
+//!
+//! Any batch can be sorted by owner. One that is several times longer than a small array comes back to the same
+//! elements again and again, so it is cheaper to work on a private table, and move that once.
+
+use bytemuck::bytes_of;
+
+use super::buckets::{BLOCK, Buckets};
+use super::intake::{Intake, Taken};
+use super::request::{CACHED, access, prefetch};
+use super::shard::View;
+use super::tables::{Rebase, UnlessNothing};
+use crate::batch::{Discard, stream, yield_now};
+use crate::update::{Combine, Update};
+use crate::{Element, Result, pages};
+
+/// A private table is used only for more than this many requests per element.
+const REUSE: usize = 4;
+
+/// The largest copy to load from. It saves a round trip for each load, so it pays even if it misses the cache.
+const COPY_BYTES: usize = 64 << 20;
+
+/// The largest table to combine updates in. One that misses the cache is slower than sending them.
+const TABLE_BYTES: usize = 4 << 20;
+
+/// How many bytes of updates that a table of counts cannot hold are gathered before they are sent.
+const SPILL: usize = 1 << 20;
+
+/// How many requests go by before other PEs are served.
+const BREATH: usize = 64 * BLOCK;
+
+impl<T: Element> View<T> {
+    pub(super) async fn batch<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        let (_lock, (least, most)) = (self.lock(access::<U>()).await?, requests.size_hint());
+        let (requests, has_room) = (&mut Intake::new(requests), |bytes: usize, limit| self.len <= limit / bytes.max(1));
+        let is_long = self.len < least / REUSE;
+        let has_table = match () {
+            () if const { FETCH && !U::IS_LOAD.0 } => false,
+            () if const { U::IS_LOAD.0 } => {
+                // A copy that stays in the nearest caches saves even working out each element's owner.
+                if !(is_long && has_room(size_of::<T>(), CACHED))
+                    && self.rules.are_one_sided()
+                    && let Some(parts) = self.mapped_parts()?
+                {
+                    return self.gather::<U, _>(&parts, requests, results).await;
+                }
+                has_room(size_of::<T>(), COPY_BYTES)
+            }
+            () if const { U::ROUNDED.is_some() } => has_room(size_of::<T>(), TABLE_BYTES),
+            () => U::COMBINE.is_some() && has_room(1, TABLE_BYTES),
+        };
+        if !(has_table && is_long) {
+            // One that may be long is taken to be, once it has cost about as much as a table does.
+            let may_be_long = has_table && most.is_none_or(|most| self.len < most / REUSE);
+            requests.allowed = if may_be_long { (self.len / 2).max(BREATH) } else { usize::MAX };
+            stream(self.team(), Buckets::<T, U, _, FETCH>::new(self, requests), results).await?;
+            if std::mem::replace(&mut requests.allowed, usize::MAX) > 0 {
+                return Ok(());
+            }
+        }
+        if const { U::IS_LOAD.0 } {
+            self.load_from_copy::<U, _>(requests, results).await
+        } else if const { !FETCH && U::ROUNDED.is_some() } {
+            self.update_a_copy::<U, _>(requests).await
+        } else if const { !FETCH && U::COMBINE.is_some() } {
+            let combine = U::COMBINE.expect("that was checked");
+            match has_room(size_of::<U::Operand>(), TABLE_BYTES) {
+                true => self.total::<U, _>(requests, combine.nothing).await,
+                false => self.count::<U, _>(requests, combine).await,
+            }
+        } else {
+            unreachable!("no other batch has a table")
+        }
+    }
+
+    async fn send<U: Update<T, Operand: Element>>(&self, changes: &[(usize, U::Operand)]) -> Result<()> {
+        let changes = &mut Intake::new(changes.iter().copied());
+        stream(self.team(), Buckets::<T, U, _, false>::new(self, changes), &mut Discard).await
+    }
+
+    /// Calls `step`, which takes up to `most` requests, until there are no more. Other PEs are served in between.
+    async fn drain(&self, most: usize, mut step: impl FnMut() -> Taken) -> Result<()> {
+        loop {
+            for _ in 0..BREATH / most {
+                let (count, refused) = step();
+                if count < most {
+                    return refused.map_or(Ok(()), Err);
+                }
+            }
+            yield_now(self.rt()).await?;
+        }
+    }
+
+    async fn load_from_copy<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
+        &self,
+        requests: &mut Intake<I>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        let (mut copy, mut block) = (pages::zeroed(self.len), bytemuck::zeroed_vec(BLOCK));
+        self.read(0, &mut copy).await?;
+        let step = || {
+            let (copy, places) = (&copy[..], &mut block[..BLOCK]);
+            let taken = requests.visit::<T, U>(self, BLOCK, move |at, index, _| places[at] = copy[index]);
+            results.extend(block[..taken.0].iter().copied());
+            taken
+        };
+        self.drain(BLOCK, step).await
+    }
+
+    /// Applies the updates to a copy, in order, and has the owners make the same changes. So the rounding is that of one
+    /// update after another, unless some other has come in between.
+    async fn update_a_copy<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
+        &self,
+        requests: &mut Intake<I>,
+    ) -> Result<()> {
+        let mut both = pages::zeroed(2 * self.len);
+        let (before, after) = both.split_at_mut(self.len);
+        self.read(0, before).await?;
+        after.copy_from_slice(before);
+        let step = || {
+            let after = &mut *after;
+            requests.visit::<T, U>(self, BREATH, move |_, index, operand| U::apply(&mut after[index], operand))
+        };
+        let taken = self.drain(BREATH, step).await;
+        self.update_all::<Rebase<U>>(|index| [before[index], after[index]]).await.and(taken)
+    }
+
+    /// Combines the operands for each element, and sends the totals.
+    async fn total<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
+        &self,
+        requests: &mut Intake<I>,
+        nothing: U::Operand,
+    ) -> Result<()> {
+        let mut totals = pages::with_capacity(self.len);
+        totals.resize(self.len, nothing);
+        let step = || {
+            let totals = &mut totals[..];
+            requests.visit::<T, U>(self, BREATH, move |_, index, operand| {
+                // Naming the constant, instead of capturing it, lets the function be inlined.
+                if let Some(Combine { combine, .. }) = U::COMBINE {
+                    totals[index] = combine(totals[index], operand);
+                }
+            })
+        };
+        let taken = self.drain(BREATH, step).await;
+        self.update_all::<UnlessNothing<U>>(|index| totals[index]).await.and(taken)
+    }
+
+    /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's
+    /// do. Other requests, and counts that wrap round, are sent as they come.
+    async fn count<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
+        &self,
+        requests: &mut Intake<I>,
+        combine: Combine<U::Operand>,
+    ) -> Result<()> {
+        let (mut first, mut operand) = ([0], [combine.nothing]);
+        if let (0, refused) = requests.fill::<T, U>(self, &mut first, &mut operand) {
+            return refused.map_or(Ok(()), Err);
+        }
+        let ([usual], mut counts) = (operand, pages::zeroed::<u8>(self.len));
+        let wrapped = combine.multiples(usual).nth(256).expect("there is no last multiple");
+        let mut spill = vec![(first[0] - self.start, usual)];
+        let most = (SPILL / size_of::<(usize, U::Operand)>()).clamp(1, BREATH);
+        loop {
+            let (table, others) = (&mut counts[..], &mut spill);
+            let (count, refused) = requests.visit::<T, U>(self, most, move |_, index, operand| {
+                if bytes_of(&operand) != bytes_of(&usual) {
+                    return others.push((index, operand));
+                }
+                table[index] = table[index].wrapping_add(1);
+                if table[index] == 0 {
+                    others.push((index, wrapped));
+                }
+            });
+            if count < most || size_of_val(&spill[..]) >= SPILL {
+                self.send::<U>(&spill).await?;
+                spill.clear();
+            }
+            if count < most {
+                return self.repeat::<U>(usual, &counts).await.and(refused.map_or(Ok(()), Err));
+            }
+            yield_now(self.rt()).await?;
+        }
+    }
+
+    /// The address of each PE's elements, if all are mapped here.
+    fn mapped_parts(&self) -> Result<Option<Vec<usize>>> {
+        let address = |pe| Ok(self.shard.data.at(pe).mapped()?.map(|first| first.expose_provenance()));
+        (0..self.team().num_pes()).map(address).collect()
+    }
+
+    /// Loads straight from every PE's memory, which the mode must allow.
+    async fn gather<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
+        &self,
+        parts: &[usize],
+        requests: &mut Intake<I>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        let (mut indices, mut places, mut operands) = (vec![0; BLOCK], vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
+        let step = || {
+            let taken = requests.fill::<T, U>(self, &mut indices, &mut operands);
+            let indices = &indices[..taken.0];
+            if self.rt().observer.recorder().is_some() {
+                self.shard.spread.locate_each(indices, &mut places, |_, pe, _| self.count_direct(pe, 1));
+            }
+            self.shard.spread.locate_each(indices, &mut places, |place, pe, offset| {
+                *place = parts[pe] + offset * size_of::<T>();
+                prefetch(*place as *const T);
+            });
+            // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
+            results.extend(places[..indices.len()].iter().map(|&place| unsafe { (place as *const T).read() }));
+            taken
+        };
+        self.drain(BLOCK, step).await
+    }
+}

@@ -1,0 +1,171 @@
+//! Vectors of plain numbers, which the compact format moves as one copy. Their bytes are those that serde would give.
+//!
+//! Serde has no way to say that a sequence is one. But the type that asks for it can be recognised, and each comparison of
+//! types here folds to a constant.
+
+use std::any::TypeId;
+use std::fmt;
+use std::mem::MaybeUninit;
+
+use bytemuck::Pod;
+use serde::de::{self, Deserialize, Deserializer, Visitor};
+
+/// Tries `$attempt` with each type of number.
+macro_rules! each_number {
+    ($attempt:expr, $number:ident) => {
+        each_number!($attempt, $number: u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64)
+    };
+    ($attempt:expr, $number:ident: $($ty:ty)*) => {$({
+        type $number = $ty;
+        $attempt
+    })*};
+}
+
+/// If `sequence` is a reference to a vector or slice of numbers, their count and their bytes.
+#[inline(always)]
+pub(super) fn as_bytes<S>(sequence: &S) -> Option<(usize, &[u8])> {
+    if const { cfg!(target_endian = "little") && !std::mem::needs_drop::<S>() } {
+        let (ty, place) = (typeid::of::<S>(), std::ptr::from_ref(sequence));
+        each_number!(
+            if ty == TypeId::of::<&Vec<N>>() || ty == TypeId::of::<&[N]>() {
+                // SAFETY: that is its type, but for a lifetime, which is at least that of the borrow.
+                let numbers: &[N] = unsafe {
+                    if ty == TypeId::of::<&[N]>() { *place.cast::<&[N]>() } else { *place.cast::<&Vec<N>>() }
+                };
+                return Some((numbers.len(), bytemuck::cast_slice(numbers)));
+            },
+            N
+        );
+    }
+    None
+}
+
+/// Answers a request for a sequence with the type of the visitor that made it.
+struct Probe;
+
+#[derive(Debug)]
+struct Found(Option<TypeId>);
+
+impl fmt::Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a probe has no value")
+    }
+}
+
+impl std::error::Error for Found {}
+
+impl de::Error for Found {
+    fn custom<T: fmt::Display>(_: T) -> Self {
+        Self(None)
+    }
+}
+
+impl<'de> Deserializer<'de> for Probe {
+    type Error = Found;
+
+    #[inline(always)]
+    fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Found> {
+        Err(Found(Some(typeid::of::<V>())))
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf option unit unit_struct
+        newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
+    }
+}
+
+/// Reads so many numbers into a new `Vec` at `place`, unless the input is cut short.
+type Read = unsafe fn(usize, &mut &[u8], *mut ()) -> bool;
+
+/// # Safety
+/// `place` must be valid for a write of a `Vec<N>`.
+unsafe fn read<N: Pod>(len: usize, input: &mut &[u8], place: *mut ()) -> bool {
+    let Some(bytes) = len.checked_mul(size_of::<N>()).and_then(|size| input.split_off(..size)) else { return false };
+    let mut numbers = crate::pages::with_capacity::<N>(len);
+    // SAFETY: the vector has room for these bytes, any of which are numbers; and the caller's promise.
+    unsafe {
+        numbers.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        numbers.set_len(len);
+        place.cast::<Vec<N>>().write(numbers);
+    }
+    true
+}
+
+#[inline]
+fn reader(visitor: TypeId, value: TypeId) -> Option<Read> {
+    each_number!(
+        if value == TypeId::of::<Vec<N>>() {
+            // Another visitor that makes such a vector may check or change the numbers.
+            return (Vec::<N>::deserialize(Probe).err()?.0 == Some(visitor)).then_some(read::<N> as Read);
+        },
+        N
+    );
+    None
+}
+
+/// If `V` is serde's own visitor for a vector of numbers, what it would make of `len` of them; `Some(None)` if the input
+/// has too few.
+#[inline(always)]
+pub(super) fn take<'de, V: Visitor<'de>>(len: usize, input: &mut &[u8]) -> Option<Option<V::Value>> {
+    if const { cfg!(target_endian = "big") || size_of::<V::Value>() != size_of::<Vec<u8>>() } {
+        return None;
+    }
+    let (read, mut place) = (reader(typeid::of::<V>(), typeid::of::<V::Value>())?, MaybeUninit::<V::Value>::uninit());
+    // SAFETY: the value is a vector of the type that `read` is for, and `read` has written it if it says so.
+    Some(unsafe { read(len, input, place.as_mut_ptr().cast()).then(|| place.assume_init()) })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::Serialize;
+
+    use super::*;
+    use crate::codec::{decode_whole, encode_to_vec, to_vec};
+
+    fn sorted<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u16>, D::Error> {
+        struct Sorter;
+
+        impl<'de> Visitor<'de> for Sorter {
+            type Value = Vec<u16>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("numbers")
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, mut numbers: A) -> Result<Vec<u16>, A::Error> {
+                let mut all: Vec<u16> =
+                    std::iter::from_fn(|| numbers.next_element().transpose()).collect::<Result<_, _>>()?;
+                all.sort_unstable();
+                Ok(all)
+            }
+        }
+        deserializer.deserialize_seq(Sorter)
+    }
+
+    #[test]
+    fn vectors_of_numbers_are_recognised_and_keep_their_bytes() {
+        #[derive(Debug, PartialEq, Serialize, serde::Deserialize)]
+        struct All(Vec<u8>, Option<Vec<f64>>, Box<[i16]>, Vec<Vec<u128>>, Vec<bool>, Vec<usize>);
+
+        assert_eq!(as_bytes(&&vec![1u16, 2]), Some((2, &[1, 0, 2, 0][..])));
+        assert!(as_bytes(&&vec![true]).is_none());
+        assert!(
+            Vec::<u8>::deserialize(Probe)
+                .is_err_and(|found| reader(found.0.unwrap(), TypeId::of::<Vec<u8>>()).is_some())
+        );
+        let (all, mut bytes) =
+            (All(vec![7; 3], Some(vec![0.5]), [-1, 2].into(), vec![vec![], vec![9]], vec![true], vec![5]), Vec::new());
+        encode_to_vec(&all, &mut bytes).unwrap();
+        assert_eq!(bytes[1..], to_vec(&all));
+        assert!((0..bytes.len()).all(|len| decode_whole::<All>(&bytes[..len]).is_err()));
+        assert_eq!(decode_whole(&bytes), Ok(all));
+    }
+
+    #[test]
+    fn another_visitor_of_such_a_vector_still_runs() {
+        #[derive(serde::Deserialize)]
+        struct Sorted(#[serde(deserialize_with = "sorted")] Vec<u16>);
+
+        assert_eq!(crate::codec::from_slice::<Sorted>(&to_vec(&vec![3u16, 1, 2])).unwrap().0, [1, 2, 3]);
+    }
+}

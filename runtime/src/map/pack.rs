@@ -1,0 +1,92 @@
+//! The sender's side of writes: it encodes them by owner, and combines those to keys that come up again and again.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::marker::PhantomData;
+
+use super::write::{Change, Writes};
+use super::{DistributedMap, MapHasher, key};
+use crate::error::ThinResult;
+use crate::messaging::{Packing, Rows};
+use crate::update::Combine;
+use crate::{Error, Wire};
+
+/// The most keys that are remembered, and the most bytes that a write to one of them takes.
+const HOT_KEYS: usize = 1 << 16;
+const HOT_BYTES: usize = 96;
+
+/// After keys have failed to come up again, this many writes go by before any is remembered.
+const REST: u32 = 1 << 20;
+
+/// One thread's recent writes of one kind to a map.
+pub(super) struct Writer<K, V, C: Change<V>> {
+    map: DistributedMap<K, V>,
+    /// Keys whose first write has been pushed, with the combination of the later ones.
+    hot: HashMap<K, Option<C::Operand>, MapHasher>,
+    /// How many writes it has combined.
+    hits: usize,
+    /// How many writes are still to pass it by.
+    rest: u32,
+}
+
+impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
+    pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
+        Self { map: map.clone(), hot: HashMap::default(), hits: 0, rest: 0 }
+    }
+
+    #[inline(always)]
+    fn push(map: &DistributedMap<K, V>, rows: &mut Rows, write: &(K, C::Operand)) -> ThinResult<Option<usize>> {
+        let hash = key::hash(&write.0);
+        rows.push(key::world_owner(hash, map.team()), hash, write)
+    }
+
+    /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
+    /// writes show whether the table will ever pay.
+    #[inline(never)]
+    fn remember(&mut self, rows: &mut Rows, key: K) -> ThinResult<()> {
+        self.hot.insert(key, None);
+        let len = self.hot.len();
+        if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) { self.release(rows) } else { Ok(()) }
+    }
+}
+
+impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
+    type Head = Writes<K, V, C>;
+    type Request = (K, C::Operand);
+
+    fn head(&self, check: u64) -> Self::Head {
+        Writes(self.map.clone(), check, Vec::new(), None, PhantomData)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, rows: &mut Rows, write: Self::Request) -> ThinResult<Option<Self::Request>> {
+        // An operand that owns memory might grow without bound, or hold a handle.
+        let combine = C::COMBINE.filter(|_| !std::mem::needs_drop::<C::Operand>() && self.rest == 0);
+        if let Some(Combine { combine, nothing }) = combine
+            && let Some(total) = self.hot.get_mut(&write.0)
+        {
+            (*total, self.hits) = (Some(combine(total.take().unwrap_or(nothing), write.1)), self.hits + 1);
+            return Ok(None);
+        }
+        let Some(len) = Self::push(&self.map, rows, &write)? else { return Ok(Some(write)) };
+        match self.rest {
+            _ if C::COMBINE.is_none() || std::mem::needs_drop::<C::Operand>() => {}
+            0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => self.remember(rows, write.0)?,
+            0 => {}
+            _ => self.rest -= 1,
+        }
+        Ok(None)
+    }
+
+    fn release(&mut self, rows: &mut Rows) -> ThinResult<()> {
+        if C::COMBINE.is_none() || self.hot.is_empty() {
+            return Ok(());
+        }
+        (self.hits, self.rest) = (0, REST);
+        for write in std::mem::take(&mut self.hot).into_iter().filter_map(|(key, total)| Some((key, total?))) {
+            Self::push(&self.map, rows, &write)?
+                .ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
+        }
+        Ok(())
+    }
+}

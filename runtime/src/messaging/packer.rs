@@ -1,0 +1,340 @@
+//! Packing: many small requests to one object share a call for each PE, and so one handler, one handle and one reply.
+//!
+//! A thread's outbox has a *packer* for each object that it has lately written to, with a row of encoded requests for each
+//! PE. A row joins the frame as a call when it is full, when the thread sends that PE something else, and when the packer
+//! is closed. So requests keep their order among the thread's messages, though not among those to other objects.
+
+use std::any::TypeId;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use lamellae_core::Pe;
+
+use super::frame::Frame;
+use super::outbox::{Frames, Outbox, ThreadOutbox};
+use super::{Fill, Messaging, ReplyTarget};
+use crate::Wire;
+use crate::base::{Claimed, Progress, may_wait};
+use crate::codec::{self, Sink, Step};
+use crate::error::ThinResult;
+use crate::lifetimes::{Exports, Imports, Lifetimes, Recipients};
+
+/// A longer request gains nothing from a row.
+const LONGEST: usize = 2048;
+
+/// The most packers that a thread has open.
+const MAX_OPEN: usize = 16;
+
+/// How many requests a thread packs before it serves other PEs.
+const BUDGET: u32 = 4096;
+
+/// A packer stays open this many times longer than a frame, since it may be combining requests.
+const LIFE: u64 = 8;
+
+/// The part of a packer that knows the type of its requests.
+pub(crate) trait Packing: Send + 'static {
+    /// What a call starts with. Its requests follow, each after its length.
+    type Head: Wire;
+    type Request;
+
+    /// `check` is the wrapping sum of those that the call's requests were [pushed](Rows::push) with.
+    fn head(&self, check: u64) -> Self::Head;
+
+    /// Pushes `request`, or holds it back to combine it with others. One that no row takes is returned.
+    fn add(&mut self, rows: &mut Rows, request: Self::Request) -> ThinResult<Option<Self::Request>>;
+
+    /// Pushes all that it has held back.
+    fn release(&mut self, rows: &mut Rows) -> ThinResult<()>;
+}
+
+trait AnyPacking: Send {
+    fn add_head(&self, service: &Messaging, frame: &mut Frame, ticket: u64, check: u64) -> ThinResult<()>;
+    fn release(&mut self, rows: &mut Rows) -> ThinResult<()>;
+}
+
+impl<P: Packing> AnyPacking for P {
+    fn add_head(&self, service: &Messaging, frame: &mut Frame, ticket: u64, check: u64) -> ThinResult<()> {
+        frame.add(service, Some((ticket, 0)), &self.head(check))
+    }
+
+    fn release(&mut self, rows: &mut Rows) -> ThinResult<()> {
+        Packing::release(self, rows)
+    }
+}
+
+/// Counts the calls that have yet to be answered.
+pub(crate) trait Group: Fill {
+    /// Expects one more reply.
+    fn join(&self);
+}
+
+/// What a new packer is made of.
+pub(crate) struct Opening {
+    tag: u32,
+    group: Arc<dyn Group>,
+    packing: Box<dyn AnyPacking>,
+    kind: TypeId,
+}
+
+impl Opening {
+    /// `tag` is that of a call whose handler reads the head and the requests.
+    pub(crate) fn new<P: Packing>(tag: u32, group: Arc<dyn Group>, packing: P) -> Self {
+        Self { tag, group, packing: Box::new(packing), kind: TypeId::of::<P>() }
+    }
+}
+
+#[derive(Default)]
+struct Row {
+    bytes: Vec<u8>,
+    check: u64,
+    is_listed: bool,
+}
+
+/// A row for each PE of the world.
+pub(crate) struct Rows {
+    rows: Box<[Row]>,
+    /// Every PE whose row holds something, and perhaps others.
+    listed: Vec<Pe>,
+    /// A row of this many bytes is full, and this is one that is.
+    batch: usize,
+    full: Option<Pe>,
+    lifetimes: Arc<Lifetimes>,
+}
+
+/// The unused end of a row.
+struct Spare<'a>(&'a mut [MaybeUninit<u8>]);
+
+impl Sink for Spare<'_> {
+    #[inline(always)]
+    fn append(&mut self, bytes: &[u8]) -> bool {
+        self.0.split_off_mut(..bytes.len()).map(|room| room.write_copy_of_slice(bytes)).is_some()
+    }
+}
+
+impl Rows {
+    /// Adds `request` to the row of `pe`, and returns its length. It takes none that is long or holds a handle.
+    #[inline(always)]
+    pub(crate) fn push<T: Wire>(&mut self, pe: Pe, check: u64, request: &T) -> ThinResult<Option<usize>> {
+        let row = &mut self.rows[pe];
+        let start = row.bytes.len();
+        if let Some((prefix, rest)) = row.bytes.spare_capacity_mut().split_at_mut_checked(4)
+            && let (room, mut spare) = (rest.len(), Spare(rest))
+            && start > 0
+            && Step::Compact.take(request, &mut spare)
+            && !Exports::discard_any()
+        {
+            let len = room - spare.0.len();
+            prefix.write_copy_of_slice(&(len as u32).to_le_bytes());
+            // SAFETY: the prefix and the request were just written.
+            unsafe { row.bytes.set_len(start + 4 + len) };
+            row.check = row.check.wrapping_add(check);
+            if start + len >= self.batch {
+                self.full = Some(pe);
+            }
+            return Ok(Some(len));
+        }
+        let is_long = codec::size(request) > LONGEST;
+        self.push_slowly(pe, check, is_long, &|bytes| codec::encode_to_vec(request, bytes))
+    }
+
+    /// For a request that is the first of its row, does not fit in its capacity, or needs a trial.
+    #[cold]
+    #[inline(never)]
+    fn push_slowly(
+        &mut self,
+        pe: Pe,
+        check: u64,
+        is_long: bool,
+        encode: &dyn Fn(&mut Vec<u8>) -> crate::Result<()>,
+    ) -> ThinResult<Option<usize>> {
+        if Exports::discard_any() || is_long {
+            return Ok(None);
+        }
+        let (row, mut bytes) = (&mut self.rows[pe], Vec::with_capacity(64));
+        let encoded = Imports::own(&self.lifetimes).lend(|| encode(&mut bytes));
+        if Exports::discard_any() {
+            return Ok(None);
+        }
+        encoded?;
+        self.listed.extend((!std::mem::replace(&mut row.is_listed, true)).then_some(pe));
+        row.bytes.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
+        row.bytes.extend_from_slice(&bytes);
+        row.check = row.check.wrapping_add(check);
+        self.full = self.full.or((row.bytes.len() >= self.batch).then_some(pe));
+        Ok(Some(bytes.len()))
+    }
+}
+
+/// While it is open, it counts as a call of its group, and as work that the job's end waits for.
+pub(super) struct Packer {
+    /// The address of the object.
+    subject: usize,
+    parts: Opening,
+    rows: Rows,
+    /// Catches the handles in requests, and makes a call to the runtime from the program's `Hash` or `Serialize` an error.
+    unsent: Exports,
+    budget: u32,
+    /// The PE that a full row has just gone to.
+    crowded: Option<Pe>,
+    /// The progress thread's tick when it was opened.
+    opened: u64,
+}
+
+impl Messaging {
+    /// Packs a request to the object at `subject`, or returns it to be sent in a call of its own. `owner` says where it goes.
+    #[inline(always)]
+    pub(crate) fn pack<P: Packing>(
+        &self,
+        rt: &impl Progress,
+        subject: usize,
+        request: P::Request,
+        owner: impl FnOnce(&P::Request) -> Pe,
+        open: &dyn Fn() -> Opening,
+    ) -> ThinResult<Option<P::Request>> {
+        let kind = TypeId::of::<P>();
+        let is_ready = |packer: &Packer| packer.subject == subject && packer.parts.kind == kind && packer.budget > 0;
+        let found = self.claim_own().and_then(|outbox| Some((outbox.packers.iter().position(is_ready)?, outbox)));
+        let (index, mut outbox) = match found {
+            Some(found) => found,
+            None => self.prepare_packer(rt, (subject, kind), owner(&request), open)?,
+        };
+        let Packer { parts, rows, unsent, budget, .. } = &mut outbox.packers[index];
+        *budget -= 1;
+        // SAFETY: its `kind` says that it is a `P`.
+        let packing = unsafe { &mut *(&raw mut *parts.packing).cast::<P>() };
+        let encoding = unsent.collect();
+        let left = packing.add(rows, request);
+        drop(encoding);
+        if rows.full.is_some() {
+            self.ship_full_row(&mut outbox, index)?;
+        }
+        left
+    }
+
+    /// Waits for room, serves other PEs, and finds or opens the packer.
+    #[cold]
+    #[inline(never)]
+    fn prepare_packer(
+        &self,
+        rt: &impl Progress,
+        (subject, kind): (usize, TypeId),
+        pe: Pe,
+        open: &dyn Fn() -> Opening,
+    ) -> ThinResult<(usize, Claimed<'_, Outbox>)> {
+        let (thread, is_it) = (self.thread()?, |packer: &Packer| packer.subject == subject);
+        let spent =
+            self.claim("send", thread)?.packers.iter().find(|it| is_it(it) && it.budget == 0).map(|it| it.crowded);
+        if spent.is_some() && may_wait() {
+            rt.poll_in_passing()?;
+        }
+        self.ensure_room(rt, spent.flatten().or(Some(pe)))?;
+        spent.inspect(|_| self.bias_own());
+        self.base.check()?;
+        let mut outbox = self.claim("send", thread)?;
+        let found = outbox.packers.iter().position(is_it);
+        let index = match found.filter(|&index| outbox.packers[index].parts.kind == kind) {
+            Some(index) => index,
+            None => {
+                // Requests of another kind to this object come first.
+                let surplus = found.or((outbox.packers.len() == MAX_OPEN).then_some(0));
+                surplus.map_or(Ok(()), |index| self.close_packer(&mut outbox, index))?;
+                self.open_packer(thread, &mut outbox, subject, open())?
+            }
+        };
+        let packer = &mut outbox.packers[index];
+        assert!(packer.parts.kind == kind);
+        (packer.budget, packer.crowded) = (BUDGET, None);
+        Ok((index, outbox))
+    }
+
+    fn open_packer(
+        &self,
+        thread: &ThreadOutbox,
+        outbox: &mut Outbox,
+        subject: usize,
+        parts: Opening,
+    ) -> ThinResult<usize> {
+        std::mem::forget(self.admit()?);
+        parts.group.join();
+        let rows = outbox.spare_rows.pop().unwrap_or_else(|| Rows {
+            rows: (0..self.base.pes).map(|_| Row::default()).collect(),
+            listed: Vec::new(),
+            batch: outbox.frames.batch,
+            full: None,
+            lifetimes: self.lifetimes.clone(),
+        });
+        let (unsent, opened) = (Exports::new(&self.lifetimes, Recipients::One(self.base.me)), self.ticks.load(Relaxed));
+        outbox.packers.push(Packer { subject, parts, rows, unsent, budget: 0, crowded: None, opened });
+        thread.unsent.store(true, Relaxed);
+        self.base.engine.wake_progress_thread();
+        Ok(outbox.packers.len() - 1)
+    }
+
+    #[inline(never)]
+    fn ship_full_row(&self, Outbox { frames, packers, .. }: &mut Outbox, index: usize) -> ThinResult<()> {
+        let packer = &mut packers[index];
+        (packer.budget, packer.crowded) = (0, packer.rows.full.take());
+        packer.crowded.map_or(Ok(()), |pe| self.add_row(frames, packer, pe))
+    }
+
+    /// Makes a call of a row, unless it is empty. To fail would lose requests, so that ends the job.
+    fn add_row(&self, frames: &mut Frames, packer: &mut Packer, pe: Pe) -> ThinResult<()> {
+        let (Packer { parts: Opening { tag, group, packing, .. }, rows, .. }, batch) = (packer, frames.batch);
+        let Row { bytes, check, .. } = &mut rows.rows[pe];
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        group.join();
+        let ticket = self.expect_reply(ReplyTarget::Pending(group.clone()));
+        // The packer was admitted, so its calls are.
+        let added = frames.open_run(self, pe, *tag, || Ok(self.follow_up())).and_then(|frame| {
+            let start = frame.buffer.len();
+            packing.add_head(self, frame, ticket, std::mem::take(check))?;
+            frame.extend_call(self, start, bytes)?;
+            frame.is_relayed |= self.ignores_pause(pe);
+            if frame.is_full(batch) { self.ship(frame, pe) } else { Ok(()) }
+        });
+        bytes.clear();
+        bytes.shrink_to(2 * batch);
+        added.map_err(|error| self.base.fail(error.into()).into())
+    }
+
+    fn release_held(&self, Packer { parts, rows, unsent, .. }: &mut Packer) -> ThinResult<()> {
+        let _encoding = unsent.collect();
+        let released = self.base.guard("encoding combined requests", || parts.packing.release(rows));
+        rows.full = None;
+        released.and_then(|released| released).map_err(|error| self.base.fail(error.into()).into())
+    }
+
+    /// Puts all requests for `pe` in its frame, because another message is about to follow them.
+    #[cold]
+    pub(super) fn unpack_for(&self, Outbox { frames, packers, .. }: &mut Outbox, pe: Pe) -> ThinResult<()> {
+        packers
+            .iter_mut()
+            .try_for_each(|packer| self.release_held(packer).and_then(|()| self.add_row(frames, packer, pe)))
+    }
+
+    fn close_packer(&self, Outbox { frames, packers, spare_rows }: &mut Outbox, index: usize) -> ThinResult<()> {
+        let mut packer = packers.remove(index);
+        let mut outcome = self.release_held(&mut packer);
+        while let Some(pe) = packer.rows.listed.pop() {
+            packer.rows.rows[pe].is_listed = false;
+            outcome = outcome.and(self.add_row(frames, &mut packer, pe));
+        }
+        packer.parts.group.fill_from(Ok(&[]));
+        spare_rows.push(packer.rows);
+        drop(packer.parts);
+        self.base.engine.finish_work();
+        outcome
+    }
+
+    /// Closes the packers that are old enough, when frames of `age` ticks are.
+    pub(super) fn close_packers(&self, outbox: &mut Outbox, age: u64) -> ThinResult<()> {
+        let now = self.ticks.load(Relaxed);
+        while outbox.packers.first().is_some_and(|oldest| now.saturating_sub(oldest.opened) >= LIFE * age) {
+            self.close_packer(outbox, 0)?;
+        }
+        Ok(())
+    }
+}

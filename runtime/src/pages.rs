@@ -1,0 +1,26 @@
+//! Large vectors that ask for huge pages, which spares them most of their page faults and page-table walks.
+
+use bytemuck::Zeroable;
+use rustix::mm::{Advice, madvise};
+
+const HUGE: usize = 2 << 20;
+
+fn prefer_huge(first: *mut u8, len: usize) {
+    let skip = first.addr().wrapping_neg() % HUGE;
+    if let len @ 1.. = len.saturating_sub(skip) / HUGE * HUGE {
+        // SAFETY: the range is inside a vector's memory, and this advice changes no contents. It may be refused.
+        let _ = unsafe { madvise(first.wrapping_add(skip).cast(), len, Advice::LinuxHugepage) };
+    }
+}
+
+pub(crate) fn with_capacity<T>(capacity: usize) -> Vec<T> {
+    let mut vector = Vec::<T>::with_capacity(capacity);
+    prefer_huge(vector.as_mut_ptr().cast(), capacity * size_of::<T>());
+    vector
+}
+
+pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Vec<T> {
+    let mut vector = bytemuck::zeroed_vec::<T>(len);
+    prefer_huge(vector.as_mut_ptr().cast(), len * size_of::<T>());
+    vector
+}
