@@ -21,6 +21,9 @@ const READY_TASKS: usize = 1024;
 /// A PE takes new frames as a congested one does while those that wait for earlier ones cost more than this.
 const HELD_BYTES: usize = 32 << 20;
 
+/// The most frames that are searched for deeper calls before deferred handlers start.
+const LOOK_AHEAD: usize = 64;
+
 /// How readily a PE takes frames. One that is left in the transport holds its sender back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Intake {
@@ -92,12 +95,17 @@ impl Messaging {
     #[inline]
     pub(crate) fn receive_frame(&self) -> ThinResult<bool> {
         let Some(mut queues) = self.inbox.queues.try_claim() else { return Ok(false) };
-        let has_started = !self.deferred.is_empty() && self.start_deferred()?;
+        if self.deferred.is_empty() { self.take_frame(&mut queues) } else { self.catch_up(&mut queues) }
+    }
+
+    #[cold]
+    fn catch_up(&self, queues: &mut Queues) -> ThinResult<bool> {
         // Deeper calls should go first, and they are in frames that have yet to be taken.
-        if has_started && !self.deferred.can_be_overtaken() {
-            return Ok(true);
+        let mut taken = 0;
+        while taken < LOOK_AHEAD && self.deferred.can_be_overtaken() && self.take_frame(queues)? {
+            taken += 1;
         }
-        Ok(self.take_frame(&mut queues)? || has_started)
+        Ok(self.start_deferred()? || taken > 0 || self.take_frame(queues)?)
     }
 
     #[inline]
