@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 
 use crate::base::{
-    Base, Inside, Place, Progress, Stopwatch, TaskKind, Unread, catching_task, check_may_wait, defer_stall,
+    Base, Boxed, Inside, Place, Progress, Stopwatch, TaskKind, Unread, catching_task, check_may_wait, defer_stall,
     is_in_program, may_wait,
 };
 use crate::runtime::Runtime;
@@ -106,7 +106,7 @@ enum State<T> {
     Ready(Outcome<T>),
     Slot(Arc<Slot<T>>),
     /// A wait with no effects, which therefore needs no task and ends when it is dropped.
-    Watch(Arc<Runtime>, Pin<Box<dyn Future<Output = Result<T>> + Send>>),
+    Watch(Arc<Runtime>, Boxed<'static, T>),
 }
 
 impl<T> Pending<T> {
@@ -148,7 +148,7 @@ impl<T> Pending<T> {
     where
         T: Send + 'static,
     {
-        Self::spawn_as(rt, kind, Filler::Operation, catching_task(rt.me, Box::pin(future)))
+        Self::spawn_as(rt, kind, Filler::Operation, catching_task(rt.me, Box::pin(future) as Boxed<'_, T>))
     }
 
     /// `future` must catch its own panics.
@@ -178,7 +178,7 @@ impl<T> Pending<T> {
             };
             outcome.map(|outcome| shared.fill(outcome.map_err(|error| shared.rt.explain(error))))
         });
-        rt.tasks.spawn(kind, task);
+        rt.tasks.spawn(kind, Box::pin(task));
         Self::slot(slot)
     }
 
@@ -188,7 +188,15 @@ impl<T> Pending<T> {
     where
         T: Send + 'static,
     {
-        let mut future = catching_task(rt.me, Box::pin(future));
+        Self::begin_boxed(rt, Box::pin(future))
+    }
+
+    #[track_caller]
+    fn begin_boxed(rt: &Runtime, future: Boxed<'static, T>) -> Self
+    where
+        T: Send + 'static,
+    {
+        let mut future = catching_task(rt.me, future);
         // The future sends as a handler does, without waiting, so this is what holds back a flood of them.
         let _admission =
             match rt.messaging.ensure_room(rt, None).map_err(Error::from).and_then(|()| rt.messaging.admit()) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use lamellae_core::{Completion, Pe, Transport};
 
-use crate::base::{Base, Channel, Mode, OnFault, Progress, Service, Stream, may_wait};
+use crate::base::{self, Base, Channel, Mode, OnFault, Polling, Progress, Service, Site, Stream, may_wait};
 use crate::collectives::Collectives;
 use crate::device::Gpu;
 use crate::error::ThinResult;
@@ -131,6 +131,14 @@ impl Deref for Runtime {
 }
 
 impl Progress for Runtime {
+    fn pass(&self, mode: Mode) -> ThinResult<bool> {
+        base::pass(self, mode)
+    }
+
+    fn wait_loop(&self, mode: Mode, call: Option<(&'static str, Site)>, poll: Polling<'_>) -> ThinResult<()> {
+        base::wait_loop(self, mode, call, poll)
+    }
+
     #[inline]
     fn flush(&self) -> Result<()> {
         self.messaging.flush()

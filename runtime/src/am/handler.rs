@@ -4,12 +4,12 @@ use std::any::type_name;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use super::Am;
-use super::reply::{Caller, answer};
+use super::reply::{Caller, answer, answer_fault};
 use crate::base::{TaskKind, catching, take_message};
 use crate::error::ThinResult;
 use crate::messaging::table::{self, Handler, Run};
@@ -21,12 +21,22 @@ use crate::team::Private;
 use crate::{World, codec};
 
 /// A place for a handler's future. It is reused for as long as handlers finish on their first poll.
-type Place<F> = Pin<Box<Option<F>>>;
+type Place<A, F> = Pin<Box<Started<A, F>>>;
 
-/// `Box::pin(None)` would copy a whole future's worth of bytes, and stall on the tag that was just written among them.
+struct Started<A, F>(Option<F>, PhantomData<fn(A)>);
+
+impl<A, F> Started<A, F> {
+    #[inline(always)]
+    fn future(self: Pin<&mut Self>) -> Pin<&mut Option<F>> {
+        // SAFETY: the field is reached in no other way, and the type has no `Drop` or `Unpin` of its own.
+        unsafe { self.map_unchecked_mut(|started| &mut started.0) }
+    }
+}
+
+/// `Box::pin` would copy a whole future's worth of bytes, and stall on the tag that was just written among them.
 #[inline(always)]
-fn empty_place<F>() -> Place<F> {
-    Box::into_pin(Box::write(Box::new_uninit(), None))
+fn empty_place<A, F>() -> Place<A, F> {
+    Box::into_pin(Box::write(Box::new_uninit(), Started(None, PhantomData)))
 }
 
 /// The tag of a run of sends or calls of `A`.
@@ -71,7 +81,7 @@ impl Rest<'_> {
                 }
                 Ok(result) => return result,
                 // A panic with no caller is an error here, so the position in a run of sends does not matter.
-                Err(panic) => answer::<A>(self.rt, caller, Err(Fault::Panicked(take_message(panic))))?,
+                Err(panic) => answer_fault(self.rt, caller, Fault::Panicked(take_message(panic)), type_name::<A>())?,
             }
         }
     }
@@ -99,7 +109,7 @@ impl Rest<'_> {
             *caller = Some(Caller { pe: run.from, ticket, is_last: run.is_last && self.count == 0 });
             match A::decode_call(message, Private) {
                 Ok(message) => execute::<A, F>(rt, run, needs_worker, &mut place, start(message), *caller)?,
-                Err(error) => answer::<A>(rt, *caller, Err(error.into()))?,
+                Err(error) => answer_fault(rt, *caller, error.into(), type_name::<A>())?,
             }
         }
         Ok(())
@@ -112,51 +122,83 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     rt: &Runtime,
     run: &Run<'_>,
     needs_worker: bool,
-    place: &mut Place<F>,
+    place: &mut Place<A, F>,
     future: F,
     caller: Option<Caller>,
 ) -> ThinResult<()> {
-    place.set(Some(future));
+    place.as_mut().future().set(Some(future));
     let may_start = rt.messaging.may_start(caller.map(|caller| caller.ticket));
     if may_start
         && !needs_worker
-        && let Some(future) = place.as_mut().as_pin_mut()
-        && let Poll::Ready(output) = future.poll(&mut Context::from_waker(&rt.waker))
+        && let Poll::Ready(answered) = place.as_mut().resume(&mut Context::from_waker(&rt.waker), rt, caller)
     {
-        place.set(None);
-        return answer::<A>(rt, caller, Ok(output));
+        return answered;
     }
-    suspend::<A, F>(rt, run, std::mem::replace(place, empty_place()), caller, may_start, needs_worker)
+    let started = std::mem::replace(place, empty_place());
+    suspend(rt, run, started, caller, may_start)
 }
 
 #[cold]
-fn suspend<A: Am, F: Future<Output = A::Output> + Send + 'static>(
+fn suspend(
     rt: &Runtime,
     run: &Run<'_>,
-    future: Place<F>,
+    started: Pin<Box<dyn Resume>>,
     caller: Option<Caller>,
     may_start: bool,
-    needs_worker: bool,
 ) -> ThinResult<()> {
     // Replies from tasks gather until the PE is idle.
     let caller = caller.map(|caller| Caller { is_last: false, ..caller });
-    let bytes = size_of::<F>() + run.records.len() / run.count as usize;
-    let mut handler = Suspended { future, rt: rt.share(), thread: None, bytes };
+    let (bytes, is_serial) = (size_of_val(&*started) + run.records.len() / run.count as usize, started.is_serial());
+    let needs_worker = rt.settings.workers > 0 && !is_serial;
+    let mut handler = Suspended { started, rt: rt.share(), thread: None, bytes };
     rt.messaging.charge(bytes)?;
     if may_start && !needs_worker {
         rt.messaging.follow_task(&mut handler.thread);
     }
-    let (task, ticket) = (Box::pin(handler.finish::<A>(caller, needs_worker)), caller.map(|caller| caller.ticket));
+    let (task, ticket) = (Box::pin(handler.finish(caller, needs_worker)), caller.map(|caller| caller.ticket));
     match may_start {
         true => rt.tasks.spawn(TaskKind::Work, task),
-        false => rt.messaging.defer(Deferred { ticket, is_serial: A::IS_SERIAL, needs_worker, task }),
+        false => rt.messaging.defer(Deferred { ticket, is_serial, needs_worker, task }),
     }
     Ok(())
 }
 
+/// A handler's future, whatever its type.
+trait Resume: Send {
+    fn name(&self) -> &'static str;
+    fn is_serial(&self) -> bool;
+
+    /// Polls it. When it finishes, this drops it and answers its caller.
+    fn resume(self: Pin<&mut Self>, cx: &mut Context<'_>, rt: &Runtime, caller: Option<Caller>)
+    -> Poll<ThinResult<()>>;
+}
+
+impl<A: Am, F: Future<Output = A::Output> + Send> Resume for Started<A, F> {
+    fn name(&self) -> &'static str {
+        type_name::<A>()
+    }
+
+    fn is_serial(&self) -> bool {
+        A::IS_SERIAL
+    }
+
+    #[inline(always)]
+    fn resume(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        rt: &Runtime,
+        caller: Option<Caller>,
+    ) -> Poll<ThinResult<()>> {
+        let mut future = self.future();
+        let output = ready!(future.as_mut().as_pin_mut().expect("a handler that runs has a future").poll(cx));
+        future.set(None);
+        Poll::Ready(answer::<A>(rt, caller, output))
+    }
+}
+
 /// The future borrows from the runtime, so it is declared, and dropped, first.
-struct Suspended<F> {
-    future: Place<F>,
+struct Suspended {
+    started: Pin<Box<dyn Resume>>,
     rt: Arc<Runtime>,
     /// The thread that polled it last.
     thread: Option<usize>,
@@ -164,26 +206,19 @@ struct Suspended<F> {
     bytes: usize,
 }
 
-impl<F: Future> Suspended<F> {
-    async fn finish<A: Am<Output = F::Output>>(mut self, caller: Option<Caller>, is_on_worker: bool) {
-        let (rt, thread, ticket) = (&*self.rt, &mut self.thread, caller.map(|caller| caller.ticket));
-        let handled = async {
-            if let Some(ticket) = ticket.filter(|_| is_on_worker) {
-                rt.messaging.room_for_a_reply(ticket).await;
-            }
-            let mut future = self.future.as_mut().as_pin_mut().expect("a suspended handler has a future");
-            let step = poll_fn(move |cx| {
-                let (_span, _depth) =
-                    (rt.observer.span(Kind::Handler, type_name::<A>(), None, 0), ticket.map(AtDepth::of));
-                rt.messaging.follow_task(thread);
-                future.as_mut().poll(cx)
-            });
-            let output = step.await;
-            self.future.set(None);
-            answer::<A>(rt, caller, Ok(output))
-        };
+impl Suspended {
+    async fn finish(mut self, caller: Option<Caller>, is_on_worker: bool) {
+        let (rt, name, ticket) = (&*self.rt, self.started.name(), caller.map(|caller| caller.ticket));
+        if let Some(ticket) = ticket.filter(|_| is_on_worker) {
+            rt.messaging.room_for_a_reply(ticket).await;
+        }
+        let step = poll_fn(|cx| {
+            let (_span, _depth) = (rt.observer.span(Kind::Handler, name, None, 0), ticket.map(AtDepth::of));
+            rt.messaging.follow_task(&mut self.thread);
+            self.started.as_mut().resume(cx, rt, caller)
+        });
         let answered =
-            catching(pin!(handled)).await.unwrap_or_else(|panic| answer::<A>(rt, caller, Err(Fault::Panicked(panic))));
+            catching(step).await.unwrap_or_else(|panic| answer_fault(rt, caller, Fault::Panicked(panic), name));
         rt.messaging.release(self.bytes);
         if let Err(error) = answered {
             rt.fail(error.into());

@@ -10,7 +10,7 @@ use crate::messaging::Fault;
 use crate::messaging::wire::{FAULT, REPLY};
 use crate::runtime::Runtime;
 use crate::team::Private;
-use crate::{Error, Result, Wire};
+use crate::{Error, Wire};
 
 /// Who waits for a handler's output.
 #[derive(Clone, Copy)]
@@ -21,20 +21,16 @@ pub(super) struct Caller {
     pub(super) is_last: bool,
 }
 
-/// Passes on how a handler of `A` ended. A fault that has no caller is returned.
+/// Passes on the output of a handler of `A`.
 #[inline(always)]
-pub(super) fn answer<A: Am>(rt: &Runtime, caller: Option<Caller>, outcome: Result<A::Output, Fault>) -> ThinResult<()> {
-    let outcome = outcome.and_then(|mut output| match A::take_decode_error(&mut output, Private) {
-        Some(cause) => Err(Fault::Decode(cause)),
-        None => Ok(output),
-    });
-    let fault = match (caller, outcome) {
-        (None, Ok(_)) => return Ok(()),
-        (Some(caller), Ok(output)) => match reply(rt, caller, &output) {
+pub(super) fn answer<A: Am>(rt: &Runtime, caller: Option<Caller>, mut output: A::Output) -> ThinResult<()> {
+    let fault = match (A::take_decode_error(&mut output, Private), caller) {
+        (Some(cause), _) => Fault::Decode(cause),
+        (None, None) => return Ok(()),
+        (None, Some(caller)) => match reply(rt, caller, &output) {
             Ok(()) => return rt.guard("a destructor", || drop(output)),
             Err(error) => Error::from(error).into(),
         },
-        (_, Err(fault)) => fault,
     };
     answer_fault(rt, caller, fault, type_name::<A>())
 }
@@ -47,8 +43,9 @@ fn reply<T: Wire>(rt: &Runtime, Caller { pe, ticket, is_last }: Caller, output: 
     }
 }
 
+/// A fault that has no caller is returned.
 #[cold]
-fn answer_fault(rt: &Runtime, caller: Option<Caller>, fault: Fault, handler: &str) -> ThinResult<()> {
+pub(super) fn answer_fault(rt: &Runtime, caller: Option<Caller>, fault: Fault, handler: &str) -> ThinResult<()> {
     let Some(Caller { pe, ticket, .. }) = caller else { return Err(fault.into_error(rt.me, handler).into()) };
     rt.messaging.emit(rt, pe, REPLY, Some((ticket, FAULT)), &(fault, handler.to_owned()))
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::bytes_of;
 
-use super::intake::Intake;
+use super::intake::Source;
 use super::layout::Spread;
 use super::plain::{Offsets, Plain};
 use super::request::{FEW, access};
@@ -33,7 +33,7 @@ impl Rows {
     /// Returns the length of the longest row that grew.
     #[inline(never)]
     fn add(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) -> usize {
-        let (offsets, counts, shift) = (&mut self.offsets.low.0[..], &mut self.counts[..], self.shift);
+        let (offsets, counts, shift) = (&mut self.offsets.0[..], &mut self.counts[..], self.shift);
         let mut place = |slot: &mut u32, pe: usize, count: usize, offset: usize| {
             offsets[pe << shift | count] = offset as u32;
             *slot = (pe << shift | count) as u32;
@@ -59,16 +59,16 @@ impl Rows {
 
     /// Adds the upper halves of the offsets that have just been given `slots`, if the array is so large.
     fn add_high(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) {
-        if let high @ [_, ..] = &mut self.offsets.high.0[..] {
+        if let high @ [_, ..] = &mut self.offsets.1[..] {
             spread.locate_each(indices, slots, |slot, _, offset| high[*slot as usize] = (offset >> 32) as u32);
         }
     }
 }
 
 /// A batch of updates that is being sorted by owner.
-pub(super) struct Buckets<'a, T, U: Update<T>, I, const FETCH: bool> {
+pub(super) struct Buckets<'a, T, U: Update<T>, const FETCH: bool> {
     view: &'a View<T>,
-    requests: &'a mut Intake<I>,
+    requests: &'a mut dyn Source<T, U>,
     rows: Rows,
     /// The most that a row may hold, if it needs an operand for each request and if it does not.
     limits: [usize; 2],
@@ -78,9 +78,9 @@ pub(super) struct Buckets<'a, T, U: Update<T>, I, const FETCH: bool> {
     operands: Vec<U::Operand>,
 }
 
-impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: bool> Buckets<'a, T, U, I, FETCH> {
-    pub(super) fn new(view: &'a View<T>, requests: &'a mut Intake<I>) -> Self {
-        let (pes, is_wide) = (view.team().num_pes(), view.shard.data.len() >> 32 > 0);
+impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<'a, T, U, FETCH> {
+    pub(super) fn new(view: &'a View<T>, requests: &'a mut dyn Source<T, U>) -> Self {
+        let (pes, is_wide) = (view.team().num_pes(), view.shard.longest >> 32 > 0);
         let width = if is_wide { 8 } else { 4 };
         // A full row, and its answers, each fit in one message beside a little else.
         let most = (ROUND / pes).clamp(FEW, 1 << 14) / size_of::<U::Operand>().div_ceil(16).max(1);
@@ -90,15 +90,13 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, I: Iterator, const FETCH: b
             (view.rt().max_message * 15 / 16 / bytes).min(most).max(1)
         });
         let shift = limits[1].next_power_of_two().ilog2();
-        let [low, high] = [true, is_wide].map(|is_used| Plain(vec![0; if is_used { pes << shift } else { 0 }]));
-        let rows = Rows { offsets: Offsets { low, high }, counts: vec![0; pes], shift };
+        let [low, high] = [true, is_wide].map(|is_used| vec![0; if is_used { pes << shift } else { 0 }]);
+        let rows = Rows { offsets: Offsets(low, high), counts: vec![0; pes], shift };
         Self { view, requests, rows, limits, same: None, operands: Vec::new() }
     }
 }
 
-impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool> Sorter
-    for Buckets<'_, T, U, I, FETCH>
-{
+impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for Buckets<'_, T, U, FETCH> {
     type Answer = T;
     type Answers = Plain<T>;
 
@@ -111,7 +109,7 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
         let (mut indices, mut slots, mut operands) = ([0; BLOCK], [0; BLOCK], bytemuck::zeroed_vec(block));
         self.same = None;
         while longest + block <= self.limits[usize::from(self.same.is_some())] {
-            let (count, refused) = self.requests.fill::<T, U>(view, &mut indices[..block], &mut operands);
+            let (count, refused) = self.requests.fill(view, &mut indices[..block], &mut operands);
             let (slots, operands) = (&mut slots[..count], &operands[..count]);
             if longest == 0 {
                 self.same = operands.first().copied();
@@ -122,7 +120,7 @@ impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::O
                 count > 0 && (bytes[..size] != *bytes_of(same) || bytes[size..] != bytes[..bytes.len() - size])
             };
             if let Some(same) = self.same.take_if(differ) {
-                self.operands.resize(self.rows.offsets.low.0.len(), same);
+                self.operands.resize(self.rows.offsets.len(), same);
                 let rows = self.operands.chunks_mut(1 << self.rows.shift).zip(&self.rows.counts);
                 rows.for_each(|(row, &count)| row[..count].fill(same));
             }

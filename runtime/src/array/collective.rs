@@ -5,13 +5,13 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::mode::Rules;
-use super::shard::View;
+use super::shard::{RawView, View};
 use super::{Array, Mode, Writable};
-use crate::base::{Inside, Place};
+use crate::base::{Boxed, Inside, Place};
 use crate::region::Access;
 use crate::rwlock::{RawGuard, Scope};
 use crate::team::{Call, CollectiveOp, pairwise, spawn_collective};
-use crate::{DistributedLockGuard, Element, Op, Pending, Result, Team, pages};
+use crate::{DistributedLockGuard, Element, Op, Pending, Result, pages};
 
 /// An `Option` that collectives can carry.
 #[derive(Clone, Copy)]
@@ -58,14 +58,6 @@ impl<T: Element> View<T> {
         Call::new(name).of::<T>().with(&["array number", "start", "length"], place)
     }
 
-    /// Whether each PE has the elements of `other` at the same offsets as those of this, under no lock but its own.
-    pub(super) fn is_beside<U: Element>(&self, other: &View<U>) -> bool {
-        let members = |team: &Team| team.state().hierarchy.all.pes.clone();
-        (self.shard.spread, self.start) == (other.shard.spread, other.start)
-            && other.rules != Rules::GloballyLocked
-            && members(self.team()) == members(other.team())
-    }
-
     /// Runs a collective and waits for it.
     #[track_caller]
     pub(super) fn run<R>(
@@ -85,22 +77,33 @@ impl<T: Element> View<T> {
         // SAFETY: the lock is held, or the mode says that nobody is writing.
         Ok(visit(unsafe { &*self.shard.own(offsets) }))
     }
+
+    /// The same, if that needs no waiting. `visit` must not run the program's code.
+    #[inline]
+    pub(super) fn try_with_own<R>(&self, offsets: Range<usize>, visit: impl FnOnce(&[T]) -> R) -> Option<R> {
+        (self.rules != Rules::GloballyLocked).then_some(())?;
+        let reach = self.reach(self.team().my_pe(), Access::Read, self.rules.are_one_sided()).ok()??;
+        // SAFETY: the reach is leave to do so.
+        Some(visit(unsafe { &*reach.at(&offsets) }))
+    }
 }
 
 impl CollectiveOp<'_> {
     /// Waits until every PE has made `call`, and then until the first has the team's lock for all, if there is one.
-    pub(super) async fn enter<T: Element>(
-        &mut self,
+    pub(super) fn enter<'a>(
+        &'a mut self,
         call: Call,
-        view: &View<T>,
+        view: &'a RawView,
         access: Access,
-    ) -> Result<Option<DistributedLockGuard>> {
-        self.agree(call).await?;
-        if view.rules != Rules::GloballyLocked {
-            return Ok(None);
-        }
-        let lock = if self.team.my_pe() == 0 { view.lock(access).await? } else { None };
-        self.agree(call).await.map(|()| lock)
+    ) -> Boxed<'a, Option<DistributedLockGuard>> {
+        Box::pin(async move {
+            self.agree(call).await?;
+            if view.rules != Rules::GloballyLocked {
+                return Ok(None);
+            }
+            let lock = if self.team.my_pe() == 0 { view.lock(access).await? } else { None };
+            self.agree(call).await.map(|()| lock)
+        })
     }
 
     /// Combines the values of those PEs that have one.
@@ -213,7 +216,9 @@ impl<T: Element, M: Writable> Array<T, M> {
     #[track_caller]
     pub fn zip_mut<U: Element, N: Mode>(&self, other: &Array<U, N>, mut change: impl FnMut(&mut T, U)) -> Result<()> {
         let (view, theirs, call, me) = (&self.view, &other.view, self.view.call("zip_mut"), self.team().my_pe());
-        let is_beside = view.is_beside(theirs) && theirs.shard.id() != view.shard.id();
+        let is_beside = view.place() == theirs.place()
+            && theirs.rules != Rules::GloballyLocked
+            && theirs.shard.id() != view.shard.id();
         let fits = if other.len() < self.len() { Err(theirs.outside(0, self.len())) } else { Ok(()) };
         let settle = |outcome| view.run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await);
         settle(fits.and_then(|()| theirs.check_may_wait("zip_mut")).map(|()| Vec::new()))?;

@@ -41,7 +41,14 @@ impl<T: Element> View<T> {
         let (pe, offset) = self.admit::<U>(index, &operand)?;
         match self.try_update::<U>(pe, offset, operand)? {
             Some(old) => Ok(old),
-            None if self.is_one_sided::<U>() => self.shard.data.at(pe).get_value(offset),
+            None if self.is_one_sided::<U>() => {
+                let mut element = T::zeroed();
+                self.shard
+                    .data
+                    .at(pe)
+                    .get(offset * size_of::<T>(), bytemuck::bytes_of_mut(&mut element))
+                    .map(|()| element)
+            }
             None => self.rt().wait(call, self.ask::<U>(pe, offset, operand)),
         }
     }

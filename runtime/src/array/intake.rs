@@ -18,14 +18,25 @@ pub(super) struct Intake<I> {
     pub(super) allowed: usize,
 }
 
+/// Where the program wants a batch's results.
+pub(super) struct Lent<'a, E>(pub(super) &'a mut E);
+
+// SAFETY: only a batch's future holds one. A blocking call polls and drops that on its own thread, and an `_async` call
+// requires an iterator that is `Send`, and lends a vector of elements.
+unsafe impl<I> Send for Intake<I> {}
+// SAFETY: as above.
+unsafe impl<E> Send for Lent<'_, E> {}
+
+impl<T, E: Extend<T>> Extend<T> for Lent<'_, E> {
+    #[inline(always)]
+    fn extend<I: IntoIterator<Item = T>>(&mut self, results: I) {
+        self.0.extend(results);
+    }
+}
+
 impl<I: Iterator> Intake<I> {
     pub(super) fn new(requests: I) -> Self {
         Self { iterator: Some(requests), allowed: usize::MAX }
-    }
-
-    /// The most that may yet be taken.
-    pub(super) fn most(&self) -> usize {
-        self.iterator.as_ref().and_then(|iterator| iterator.size_hint().1).unwrap_or(usize::MAX).min(self.allowed)
     }
 
     /// Passes up to `most` sound requests to `visit`: the position of each in this call, its index in the view, and its
@@ -63,19 +74,24 @@ impl<I: Iterator> Intake<I> {
         self.allowed -= count;
         (count, refused.and_then(|(index, operand)| view.admit::<U>(index, &operand).err()))
     }
+}
+
+/// An [`Intake`], whatever its iterator.
+pub(super) trait Source<T, U: Update<T>>: Send {
+    /// The most requests that may yet be taken.
+    fn most(&self) -> usize;
 
     /// Fills `indices` with those in the whole array, and `operands`.
-    #[inline(always)]
-    pub(super) fn fill<T: Element, U: Update<T>>(
-        &mut self,
-        view: &View<T>,
-        indices: &mut [usize],
-        operands: &mut [U::Operand],
-    ) -> Taken
-    where
-        I: Iterator<Item = (usize, U::Operand)>,
-    {
-        let (start, most) = (view.start, indices.len());
+    fn fill(&mut self, view: &View<T>, indices: &mut [usize], operands: &mut [U::Operand]) -> Taken;
+}
+
+impl<T: Element, U: Update<T>, I: Iterator<Item = (usize, U::Operand)>> Source<T, U> for Intake<I> {
+    fn most(&self) -> usize {
+        self.iterator.as_ref().and_then(|iterator| iterator.size_hint().1).unwrap_or(usize::MAX).min(self.allowed)
+    }
+
+    fn fill(&mut self, view: &View<T>, indices: &mut [usize], operands: &mut [U::Operand]) -> Taken {
+        let (start, most, operands) = (view.start, indices.len(), &mut operands[..indices.len()]);
         self.visit::<T, U>(view, most, move |at, index, operand| (indices[at], operands[at]) = (start + index, operand))
     }
 }

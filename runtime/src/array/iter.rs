@@ -3,6 +3,7 @@
 //! A pipeline is a function from a range of this PE's positions to the items that they give. It works on a thousand
 //! positions at a time, so a stage costs one indirect call for all of them, and no lock is held while the program's code runs.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Range;
@@ -12,6 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::collective::share;
+use super::layout::Place;
+use super::shard::View;
 use super::{Array, Layout, Mode};
 use crate::base::WaitPolicy;
 use crate::region::Access;
@@ -31,20 +34,47 @@ struct Items<I> {
 enum Indices {
     /// They are consecutive, so another array's elements at them are one range.
     Run(Range<usize>),
+    /// Those of a run of this PE's elements, so an array that is laid out alike has its elements at the same offsets.
+    Own(Place, Range<usize>),
     Listed(Vec<usize>),
 }
 
 impl Indices {
-    fn iter(&self) -> impl Iterator<Item = usize> {
-        let (run, listed) = match self {
-            Self::Run(run) => (run.clone(), &[][..]),
-            Self::Listed(listed) => (0..0, &listed[..]),
-        };
-        run.chain(listed.iter().copied())
+    fn first(&self) -> Option<usize> {
+        match self {
+            Self::Run(run) => run.clone().next(),
+            Self::Own(place, offsets) => Some(place.index(offsets.start)),
+            Self::Listed(listed) => listed.first().copied(),
+        }
+    }
+
+    fn as_run(&self) -> Option<Range<usize>> {
+        match self {
+            Self::Run(run) => Some(run.clone()),
+            Self::Own(place, offsets) => Some(place.index(offsets.start)..place.index(offsets.end - 1) + 1)
+                .filter(|run| run.len() == offsets.len()),
+            Self::Listed(_) => None,
+        }
+    }
+
+    fn list(&self) -> Cow<'_, [usize]> {
+        match (self, self.as_run()) {
+            (Self::Listed(listed), _) => listed.into(),
+            (Self::Own(place, offsets), None) => offsets.clone().map(|offset| place.index(offset)).collect(),
+            (_, run) => run.unwrap_or_default().collect(),
+        }
+    }
+
+    /// The offsets of the elements of `view` at these indices, if they are a run of this PE's.
+    fn offsets_in<T: Element>(&self, view: &View<T>) -> Option<Range<usize>> {
+        if let Self::Own(place, offsets) = self { (*place == view.place()).then(|| offsets.clone()) } else { None }
     }
 }
 
 type Pipeline<'a, I> = Box<dyn Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a>;
+
+/// Lends the elements at some positions in place, if that needs no waiting. Only an `Element` is lent.
+type Lender<'a, I> = Box<dyn Fn(Range<usize>, &mut dyn FnMut(Indices, &[I])) + Sync + 'a>;
 
 /// An iteration in which each PE takes its own share of an array. See [`Array::iter`].
 ///
@@ -74,6 +104,8 @@ pub struct Iter<'a, I> {
     /// Fails if the calling thread may not use one of the arrays, or they do not fit together.
     check: Box<dyn Fn() -> Result<()> + Sync + 'a>,
     pipeline: Pipeline<'a, I>,
+    /// It is there until the first stage, which it can save a copy.
+    lender: Option<Lender<'a, I>>,
 }
 
 impl<T: Element, M: Mode> Array<T, M> {
@@ -81,21 +113,22 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[doc(alias = "dist_iter")]
     #[track_caller]
     pub fn iter(&self) -> Iter<'_, T> {
-        let (view, me) = (&self.view, self.team().my_pe());
-        let part = view.part(me);
-        self.source("iter", view.len, part.len(), BATCH, move |positions| {
-            let offsets = part.start + positions.start..part.start + positions.end;
-            let index = |offset| view.shard.spread.index(me, offset) - view.start;
-            let indices = match index(offsets.start)..index(offsets.end - 1) + 1 {
-                run if run.len() == offsets.len() => Indices::Run(run),
-                _ => Indices::Listed(offsets.clone().map(index).collect()),
-            };
+        let (view, part) = (&self.view, self.view.part(self.team().my_pe()));
+        let first = part.start;
+        let offsets = move |positions: Range<usize>| first + positions.start..first + positions.end;
+        let mut iter = self.source("iter", view.len, part.len(), BATCH, move |positions| {
+            let offsets = offsets(positions);
             let copy = async {
                 let _lock = view.lock(Access::Read).await?;
-                view.with_own(offsets, <[T]>::to_vec).await
+                view.with_own(offsets.clone(), <[T]>::to_vec).await
             };
-            Ok(Items { indices, values: view.wait("iter", copy)? })
-        })
+            Ok(Items { values: view.wait("iter", copy)?, indices: Indices::Own(view.place(), offsets) })
+        });
+        iter.lender = Some(Box::new(move |positions, visit| {
+            let offsets = offsets(positions);
+            view.try_with_own(offsets.clone(), |own| visit(Indices::Own(view.place(), offsets), own));
+        }));
+        iter
     }
 
     /// Iterates over runs of `size` consecutive elements, whatever PEs have them; the last may be shorter. Each PE gets
@@ -128,36 +161,52 @@ impl<T: Element, M: Mode> Array<T, M> {
         pipeline: impl Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a,
     ) -> Iter<'a, I> {
         let (call, check) = (self.view.call(name), Box::new(move || self.view.check_may_wait(name)));
-        Iter { team: self.team(), call, len, positions, batch, is_filtered: false, check, pipeline: Box::new(pipeline) }
+        Iter {
+            team: self.team(),
+            call,
+            len,
+            positions,
+            batch,
+            is_filtered: false,
+            check,
+            pipeline: Box::new(pipeline),
+            lender: None,
+        }
     }
 }
 
 /// Stages.
 impl<'a, I: 'a> Iter<'a, I> {
     fn then<J>(self, stage: impl Fn(Items<I>) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
-        let Self { team, call, len, positions, batch, is_filtered, check, pipeline } = self;
+        let Self { team, call, len, positions, batch, is_filtered, check, pipeline, .. } = self;
         let pipeline = Box::new(move |positions| stage(pipeline(positions)?));
-        Iter { team, call, len, positions, batch, is_filtered, check, pipeline }
+        Iter { team, call, len, positions, batch, is_filtered, check, pipeline, lender: None }
     }
 
     /// Replaces each item with what `change` makes of it.
     pub fn map<J>(self, change: impl Fn(I) -> J + Sync + 'a) -> Iter<'a, J> {
         self.then(move |Items { indices, values }| {
-            Ok(Items { indices, values: values.into_iter().map(&change).collect() })
+            // Collecting would work in place, which keeps the loop from being vectorised.
+            let mut changed = Vec::with_capacity(values.len());
+            changed.extend(values.into_iter().map(&change));
+            Ok(Items { indices, values: changed })
         })
     }
 
     /// Keeps the items for which `keep` holds.
     pub fn filter(self, keep: impl Fn(&I) -> bool + Sync + 'a) -> Self {
         Self { is_filtered: true, ..self }.then(move |Items { indices, values }| {
-            let (indices, values) = indices.iter().zip(values).filter(|(_, value)| keep(value)).unzip();
+            let (indices, values) = indices.list().iter().zip(values).filter(|(_, value)| keep(value)).unzip();
             Ok(Items { indices: Indices::Listed(indices), values })
         })
     }
 
     /// Pairs each item with the index that it came from, which a [`filter`](Self::filter) does not change.
     pub fn enumerate(self) -> Iter<'a, (usize, I)> {
-        self.then(|Items { indices, values }| Ok(Items { values: indices.iter().zip(values).collect(), indices }))
+        self.then(|Items { indices, values }| {
+            let values = indices.list().iter().copied().zip(values).collect();
+            Ok(Items { values, indices })
+        })
     }
 
     /// Pairs each item with the element of `other` at the index that it came from. `other` must have an element for every
@@ -166,43 +215,53 @@ impl<'a, I: 'a> Iter<'a, I> {
         let fits = if other.len() < self.len { Err(other.view.outside(0, self.len)) } else { Ok(()) };
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
-        self.then(|Items { indices, values }| {
-            let others = match &indices {
-                Indices::Run(run) => other.view.wait("zip", other.view.get(run.start, run.len()))?,
-                Indices::Listed(listed) => other.batch_load(listed)?,
+        let lender = self.lender.take();
+        let mut zipped = self.then(|Items { indices, values }| {
+            let beside =
+                indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, <[U]>::to_vec));
+            let others = match (beside, indices.as_run()) {
+                (Some(others), _) => others,
+                (None, Some(run)) => other.view.wait("zip", other.view.get(run.start, run.len()))?,
+                (None, None) => other.batch_load(&*indices.list())?,
             };
             Ok(Items { values: values.into_iter().zip(others).collect(), indices })
-        })
+        });
+        let Some(lend) = lender else { return zipped };
+        let otherwise = zipped.pipeline;
+        zipped.pipeline = Box::new(move |positions| {
+            let mut items = None;
+            lend(positions.clone(), &mut |indices, own| {
+                // SAFETY: only an `Element` is lent, and one is `Copy`.
+                let pairs = |others: &[U]| {
+                    own.iter().map(|own| unsafe { std::ptr::read(own) }).zip(others.iter().copied()).collect()
+                };
+                let values =
+                    indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, pairs));
+                items = values.map(|values| Items { indices, values });
+            });
+            items.map_or_else(|| otherwise(positions), Ok)
+        });
+        zipped
     }
 }
 
 /// Consuming. Each of these is collective.
 impl<I> Iter<'_, I> {
-    /// Meets the other PEs, passes each batch to `take` with its thread's state, and meets them again.
+    /// Passes each batch to `take` with its thread's state.
     #[track_caller]
     fn drain<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
-        let (rt, call, next) = (&self.team.rt, self.call, AtomicUsize::new(0));
-        self.team.run(call.name, async |coll| coll.settle(call, "the iteration", (self.check)()).await)?;
+        let (next, states) = (AtomicUsize::new(0), parking_lot::Mutex::new(Vec::new()));
         let work = || {
             let mut state = S::default();
             let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));
             for start in starts.take_while(|&start| start < self.positions) {
                 take(&mut state, (self.pipeline)(start..self.positions.min(start + self.batch))?)?;
             }
-            Ok(state)
+            states.lock().push(state);
+            Ok(())
         };
-        let helpers = if rt.wait_policy() == WaitPolicy::Sleep { 0 } else { rt.settings.workers };
-        let states = std::thread::scope(|scope| {
-            // If there are no more threads to be had, the others do the work.
-            let start = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (0..helpers.min(self.positions / self.batch)).map_while(start).collect();
-            let mine = work();
-            let join = |helper: std::thread::ScopedJoinHandle<'_, _>| {
-                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            };
-            [mine].into_iter().chain(helpers.into_iter().map(join).collect::<Vec<_>>()).collect::<Result<Vec<_>>>()
-        });
-        self.team.run(call.name, async |coll| coll.settle(call, "the iteration", states).await)
+        run_everywhere(self.team, self.call, (self.check)(), self.positions / self.batch, &work)
+            .map(|()| states.into_inner())
     }
 
     /// Calls `visit` on every item, in no particular order, and returns when every PE has done so.
@@ -288,7 +347,7 @@ impl<I> Iter<'_, I> {
         I: Item<Kind>,
     {
         let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values }| {
-            totals.extend(indices.iter().next().zip(pairwise::fold(&values, &op)));
+            totals.extend(indices.first().zip(pairwise::fold(&values, &op)));
             Ok(())
         })?;
         let mut totals = totals.concat();
@@ -306,9 +365,18 @@ impl<I: Element> Iter<'_, I> {
         if !self.is_filtered {
             // Each item keeps its index, so it can go straight to its place.
             let array = team.array(self.len, layout)?;
-            let place = |(): &mut (), Items { indices, values }: Items<I>| match indices {
-                Indices::Run(run) => array.put(run.start, &values),
-                Indices::Listed(listed) => array.batch_update(Store, listed.into_iter().zip(values)),
+            let place = |(): &mut (), Items { indices, values }: Items<I>| {
+                if let Some(offsets) = indices.offsets_in(&array.view)
+                    && let Some(reach) = array.view.reach(team.my_pe(), Access::Write, false)?
+                {
+                    // SAFETY: the reach is leave to do so.
+                    unsafe { &mut *reach.at(&offsets) }.copy_from_slice(&values);
+                    return Ok(());
+                }
+                match indices.as_run() {
+                    Some(run) => array.put(run.start, &values),
+                    None => array.batch_update(Store, indices.list().into_owned().into_iter().zip(values)),
+                }
             };
             return self.drain(place).map(|_| array);
         }
@@ -319,19 +387,51 @@ impl<I: Element> Iter<'_, I> {
         // Each PE puts one block of the indices in order.
         let (mut indices, mut values) = (vec![Vec::new(); pes], vec![Vec::new(); pes]);
         let block = share(self.len, 0, pes).len();
-        for (index, &value) in found.iter().flatten().flat_map(|items| items.indices.iter().zip(&items.values)) {
+        for (index, &value) in
+            found.iter().flatten().flat_map(|items| items.indices.list().into_owned().into_iter().zip(&items.values))
+        {
             indices[index / block].push(index);
             values[index / block].push(value);
         }
         drop(found);
         let (indices, values) = (team.all_to_all_varying(indices)?, team.all_to_all_varying(values)?);
-        let mut mine: Vec<_> = indices.into_iter().flatten().zip(values.into_iter().flatten()).collect();
-        mine.sort_by_key(|&(index, _)| index);
-        let mine: Vec<_> = mine.into_iter().map(|(_, value)| value).collect();
+        let values = values.concat();
+        let mine: Vec<_> = ascending(&indices).into_iter().map(|at| values[at]).collect();
         let array = team.array(team.all_reduce(mine.len(), Sum)?, layout)?;
         array.put(team.exclusive_scan(mine.len(), Sum)?.unwrap_or(0), &mine)?;
         team.sync().map(|()| array)
     }
+}
+
+/// The positions of all the `indices`, in their order.
+fn ascending(indices: &[Vec<usize>]) -> Vec<usize> {
+    let mut pairs: Vec<_> = indices.iter().flatten().copied().zip(0..).collect();
+    pairs.sort_by_key(|&(index, _)| index);
+    pairs.into_iter().map(|(_, at)| at).collect()
+}
+
+/// Meets the other PEs, runs `work` on this thread and as many more as pay for so many `batches`, and meets them again.
+#[track_caller]
+fn run_everywhere(
+    team: &Team,
+    call: Call,
+    check: Result<()>,
+    batches: usize,
+    work: &(dyn Fn() -> Result<()> + Sync),
+) -> Result<()> {
+    team.run(call.name, async |coll| coll.settle(call, "the iteration", check).await)?;
+    let helpers = if team.rt.wait_policy() == WaitPolicy::Sleep { 0 } else { team.rt.settings.workers };
+    let outcome = std::thread::scope(|scope| {
+        // If there are no more threads to be had, the others do the work.
+        let start = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (0..helpers.min(batches)).map_while(start).collect();
+        let mine = work();
+        helpers
+            .into_iter()
+            .map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .fold(mine, Result::and)
+    });
+    team.run(call.name, async |coll| coll.settle(call, "the iteration", outcome).await)
 }
 
 impl<I> fmt::Debug for Iter<'_, I> {

@@ -167,6 +167,22 @@ impl Spread {
     }
 }
 
+/// Where one PE's elements lie in a view that starts at the index `start`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Place {
+    pub(super) spread: Spread,
+    pub(super) start: usize,
+    pub(super) pe: usize,
+}
+
+impl Place {
+    /// The index in the view of the element at `offset`.
+    #[inline]
+    pub(super) fn index(&self, offset: usize) -> usize {
+        self.spread.index(self.pe, offset) - self.start
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -40,6 +40,7 @@ mod strategy;
 mod tables;
 mod values;
 
+use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
@@ -53,7 +54,7 @@ pub use layout::Layout;
 pub use mode::{Atomic, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, SafeMode, Unchecked, Writable};
 pub use plan::Plan;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use shard::{Shard, View};
+use shard::{RawView, Shard, View};
 pub use values::Values;
 
 use crate::lifetimes::Handle;
@@ -85,9 +86,13 @@ impl Team {
 }
 
 impl<T: Element, M: Mode> Array<T, M> {
-    fn new(shard: Handle<Shard<T>>, start: usize, len: usize) -> Self {
+    fn new(shard: Handle<Shard>, start: usize, len: usize) -> Self {
         shard.count_handle(1);
-        Self { view: View { shard, start, len, rules: M::rules(Private), lock: None }, mark: None, mode: PhantomData }
+        Self {
+            view: View(RawView { shard, start, len, rules: M::rules(Private), lock: None }, PhantomData),
+            mark: None,
+            mode: PhantomData,
+        }
     }
 
     /// Another handle to the same elements, in the mode `N`.
@@ -98,7 +103,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// Another handle to some of the elements. It keeps the lock that this one does.
     fn derive<N: Mode>(&self, range: Range<usize>) -> Array<T, N> {
         let mut array = Array::new(self.view.shard.clone(), self.view.start + range.start, range.len());
-        (array.view.lock, array.mark) = (self.view.lock.clone(), self.mark.clone());
+        (array.view.0.lock, array.mark) = (self.view.lock.clone(), self.mark.clone());
         array
     }
 
@@ -146,8 +151,8 @@ impl<T: Element, M: Mode> Array<T, M> {
 
     /// The indices of this PE's elements, in ascending order, which is that of its slice.
     pub fn local_indices(&self) -> impl ExactSizeIterator<Item = usize> + DoubleEndedIterator + use<T, M> {
-        let (me, spread, start) = (self.team().my_pe(), self.view.shard.spread, self.view.start);
-        self.view.part(me).map(move |offset| spread.index(me, offset) - start)
+        let place = self.view.place();
+        self.view.part(place.pe).map(move |offset| place.index(offset))
     }
 }
 
@@ -165,7 +170,7 @@ impl<T, M> Drop for Array<T, M> {
 
 impl<T, M> Serialize for Array<T, M> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let View { shard, start, len, lock, .. } = &self.view;
+        let RawView { shard, start, len, lock, .. } = &*self.view;
         let lent = lock.as_ref().map(|lock| TeamLock::lend(lock, &shard.locks.team().rt));
         (shard, start, len, lent).serialize(serializer)
     }
@@ -173,10 +178,13 @@ impl<T, M> Serialize for Array<T, M> {
 
 impl<'de, T: Element, M: Mode> Deserialize<'de> for Array<T, M> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (shard, start, len, lock) =
-            <(Handle<Shard<T>>, usize, usize, Option<Borrowed>)>::deserialize(deserializer)?;
-        if !shard.allows(M::rules(Private)) || start > shard.len || len > shard.len - start {
-            return Err(de::Error::custom("the handle is not to an array of this mode and length"));
+        let (shard, start, len, lock) = <(Handle<Shard>, usize, usize, Option<Borrowed>)>::deserialize(deserializer)?;
+        if shard.element != TypeId::of::<T>()
+            || !shard.allows(M::rules(Private))
+            || start > shard.len
+            || len > shard.len - start
+        {
+            return Err(de::Error::custom("the handle is not to an array of this type, mode and length"));
         }
         let mut array = Self::new(shard, start, len);
         array.view.lock = lock.map(|Borrowed(lock)| lock);

@@ -3,6 +3,8 @@
 //! Such a load does not queue behind writers that wait. So a thread with a read guard can make one: those writers may be
 //! waiting for it, directly or through a peer that does the same.
 
+use std::marker::PhantomData;
+
 use serde::{Deserialize, Serialize};
 
 use super::mode::Rules;
@@ -26,16 +28,17 @@ unsafe fn read<T: Element>(version: &std::sync::atomic::AtomicU64, element: *con
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(bound = "T: Element")]
-struct Peek<T>(Handle<Shard<T>>, usize);
+#[serde(bound = "")]
+struct Peek<T>(Handle<Shard>, usize, PhantomData<T>);
 
 impl<T: Element> Am for Peek<T> {
     type Output = Plain<T>;
 
     async fn run(self, world: &World) -> Plain<T> {
-        let Self(shard, offset) = &self;
+        let Self(shard, offset, _) = &self;
         // SAFETY: `own` checks the offset, and only a handle whose mode has every writer take the lock sends this.
-        let look = || Ok(unsafe { read(shard.version(), shard.own(*offset..offset.saturating_add(1)).cast::<T>()) });
+        let look =
+            || Ok(unsafe { read(shard.version(), shard.own::<T>(*offset..offset.saturating_add(1)).cast::<T>()) });
         // This fails only when the job has ended, and then no reply leaves.
         let found = world.rt.until(Wakeup::Poll, || "for a writer of its part of an array".into(), look).await;
         Plain(found.into_iter().collect())
@@ -52,7 +55,7 @@ impl<T: Element> View<T> {
         let is_unobserved = team.rt.observer.recorder().is_none();
         (pe == team.my_pe() && is_unobserved && (self.rules != Rules::Locked || may_wait())).then_some(())?;
         // SAFETY: it is one of this PE's elements. If the mode lets a writer do without the lock, it rules out this race.
-        unsafe { read(shard.version(), shard.all_own().cast::<T>().add(offset)) }
+        unsafe { read(shard.version(), shard.first_own().cast::<T>().add(offset)) }
     }
 
     /// The element at `index`, unless it has to be loaded under its PE's lock.
@@ -66,7 +69,7 @@ impl<T: Element> View<T> {
         let (pe, offset) = self.locate(index)?;
         if let Some((version, first)) = locks.version(pe)?.zip(self.shard.data.at(pe).mapped()?)
             // SAFETY: it is an element of that PE's, and in this mode every writer takes the lock.
-            && let Some(element) = unsafe { read(version, first.add(offset)) }
+            && let Some(element) = unsafe { read(version, first.cast::<T>().add(offset)) }
         {
             self.count_direct(pe, 1);
             return Ok(Some(element));
@@ -74,6 +77,6 @@ impl<T: Element> View<T> {
         if !is_guarded {
             return Ok(None);
         }
-        Ok(self.team().call(pe, Peek(self.shard.clone(), offset))?.0.pop())
+        Ok(self.team().call(pe, Peek::<T>(self.shard.clone(), offset, PhantomData))?.0.pop())
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use bytemuck::{Pod, pod_read_unaligned};
+use bytemuck::Pod;
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -38,7 +38,13 @@ impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
                 match size_of::<T>() {
                     0 => Ok(vec![T::zeroed()]),
                     size if bytes.len().is_multiple_of(size) => {
-                        Ok(bytes.chunks_exact(size_of::<T>()).map(pod_read_unaligned).collect())
+                        let mut elements = Vec::<T>::with_capacity(bytes.len() / size);
+                        // SAFETY: the vector has room for these bytes, and any bytes are elements.
+                        unsafe {
+                            elements.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                            elements.set_len(bytes.len() / size);
+                        }
+                        Ok(elements)
                     }
                     _ => Err(E::invalid_length(bytes.len(), &self)),
                 }
@@ -51,10 +57,7 @@ impl<'de, T: Pod> Deserialize<'de> for Plain<T> {
 
 /// Offsets of elements, as their lower and upper 32 bits. There are no upper halves if all would be zero.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Offsets {
-    pub(super) low: Plain<u32>,
-    pub(super) high: Plain<u32>,
-}
+pub(super) struct Offsets(pub(super) Vec<u32>, pub(super) Vec<u32>);
 
 /// Some of them.
 #[derive(Clone, Copy)]
@@ -64,16 +67,20 @@ pub(super) struct OffsetSlice<'a> {
 }
 
 impl Offsets {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub(super) fn slice(&self, range: Range<usize>) -> OffsetSlice<'_> {
-        OffsetSlice { high: self.high.0.get(range.clone()).unwrap_or_default(), low: &self.low.0[range] }
+        OffsetSlice { high: self.1.get(range.clone()).unwrap_or_default(), low: &self.0[range] }
     }
 }
 
 impl From<&[usize]> for Offsets {
     fn from(offsets: &[usize]) -> Self {
-        let halves = |shift: u32| Plain(offsets.iter().map(|offset| (offset >> shift) as u32).collect());
+        let halves = |shift: u32| offsets.iter().map(|offset| (offset >> shift) as u32).collect();
         let is_wide = offsets.iter().any(|offset| offset >> 32 > 0);
-        Self { low: halves(0), high: if is_wide { halves(32) } else { Plain::default() } }
+        Self(halves(0), if is_wide { halves(32) } else { Vec::new() })
     }
 }
 
@@ -89,7 +96,7 @@ impl OffsetSlice<'_> {
     }
 
     pub(super) fn to_owned(self) -> Offsets {
-        Offsets { low: Plain(self.low.to_vec()), high: Plain(self.high.to_vec()) }
+        Offsets(self.low.to_vec(), self.high.to_vec())
     }
 }
 

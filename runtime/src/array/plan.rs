@@ -111,7 +111,7 @@ impl Plan {
 
     /// How many different indices there are.
     pub fn distinct_len(&self) -> usize {
-        self.0.offsets.low.0.len()
+        self.0.offsets.len()
     }
 
     /// For each index, in order, where [`gather_distinct`](Array::gather_distinct) puts its element. A sparse matrix can
@@ -267,7 +267,7 @@ impl<T: Element, M: Mode> Array<T, M> {
         if let Some(&index) = all.iter().find(|&&index| index >= view.len) {
             return Err(view.outside(index, 1));
         }
-        Plan::new(view.shard.spread, view.start..view.start + view.len, view.shard.data.len(), self.team().my_pe(), all)
+        Plan::new(view.shard.spread, view.start..view.start + view.len, view.shard.longest, self.team().my_pe(), all)
     }
 
     /// Fills `target` with the element at each of the plan's indices, in order. Each distinct element is read once.

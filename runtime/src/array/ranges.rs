@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::plain::Plain;
-use super::shard::{Reach, Shard, View};
+use super::shard::{RawView, Shard, View};
 use super::{Array, Mode, Writable};
-use crate::base::Progress;
+use crate::base::{Boxed, Progress};
 use crate::batch::{finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
@@ -17,115 +16,142 @@ use crate::{Am, Element, Pending, Result, World, pages};
 const STEP: usize = 2 << 20;
 
 #[derive(Serialize, Deserialize)]
-#[serde(bound = "T: Element")]
-struct Read<T>(Handle<Shard<T>>, Range<usize>);
+struct Read(Handle<Shard>, Range<usize>);
 
-impl<T: Element> Am for Read<T> {
-    type Output = Plain<T>;
+impl Am for Read {
+    type Output = Vec<u8>;
 
-    async fn run(self, _: &World) -> Plain<T> {
+    async fn run(self, _: &World) -> Vec<u8> {
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_permit) = self.0.locks.acquire(Access::Read).await else { return Plain(Vec::new()) };
+        let Ok(_permit) = self.0.locks.acquire(Access::Read).await else { return Vec::new() };
         // SAFETY: the lock is held.
-        Plain(unsafe { &*self.0.own(self.1) }.to_vec())
+        unsafe { &*self.0.own_bytes(self.1) }.to_vec()
     }
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(bound = "T: Element")]
-struct Write<T>(Handle<Shard<T>>, usize, Plain<T>);
+struct Write(Handle<Shard>, Range<usize>, Vec<u8>);
 
-impl<T: Element> Am for Write<T> {
+impl Am for Write {
     type Output = ();
 
     async fn run(self, _: &World) {
-        let Self(shard, start, Plain(values)) = self;
+        let Self(shard, offsets, bytes) = self;
         let Ok(_permit) = shard.locks.acquire(Access::Write).await else { return };
         // SAFETY: the lock is held, and only a handle that may write sends this.
-        unsafe { &mut *shard.own(start..start.saturating_add(values.len())) }.copy_from_slice(&values);
+        unsafe { &mut *shard.own_bytes(offsets) }.copy_from_slice(&bytes);
     }
 }
 
-impl<T> Reach<'_, T> {
-    pub(super) fn at(&self, offsets: &Range<usize>) -> *mut [T] {
-        assert!(offsets.end <= self.elements.len());
-        std::ptr::slice_from_raw_parts_mut(self.elements.cast::<T>().wrapping_add(offsets.start), offsets.len())
-    }
-}
-
-impl<T: Element> View<T> {
-    const PER_STEP: usize = STEP.div_ceil(size_of::<T>());
-
+/// The team's lock is the caller's concern.
+impl RawView {
     /// The first index in the whole array of a range that lies inside this view.
     fn check_range(&self, start: usize, len: usize) -> Result<usize> {
         self.rt().check()?;
         if len <= self.len && start <= self.len - len { Ok(self.start + start) } else { Err(self.outside(start, len)) }
     }
 
-    /// The team's lock is the caller's concern.
-    pub(super) async fn read(&self, start: usize, target: &mut [T]) -> Result<()> {
-        let (spread, one_sided) = (self.shard.spread, self.rules.are_one_sided());
-        let start = self.check_range(start, target.len())?;
-        for (step, target) in target.chunks_mut(Self::PER_STEP).enumerate() {
-            if step > 0 {
-                yield_now(self.rt()).await?;
-            }
-            let (first, mut calls) = (start + step * Self::PER_STEP, Vec::new());
-            let parts = spread.parts(first..first + target.len());
-            let mut weave = |(pe, offsets), part: &[T]| {
-                spread.for_each_run(pe, offsets, |index, at, len| {
-                    target[index - first..][..len].copy_from_slice(&part[at..][..len]);
-                });
+    /// Calls `copy` on each run among the `offsets` of `pe`, with where its bytes are in a range from the index `first`,
+    /// where they are among those at `offsets`, and how many they are.
+    #[inline(always)]
+    fn for_each_run(&self, pe: usize, offsets: Range<usize>, first: usize, mut copy: impl FnMut(usize, usize, usize)) {
+        // With a constant size, the copy of one element is one move.
+        macro_rules! with {
+            ($size:expr) => {
+                self.shard
+                    .spread
+                    .for_each_run(pe, offsets, |index, at, len| copy((index - first) * $size, at * $size, len * $size))
             };
-            for (pe, offsets) in parts {
-                if let Some(reach) = self.reach(pe, Access::Read, one_sided)? {
-                    self.count_direct(pe, offsets.len());
-                    // SAFETY: the reach is leave to do so.
-                    weave((pe, offsets.clone()), unsafe { &*reach.at(&offsets) });
-                } else if one_sided {
-                    calls.push(((pe, offsets.clone()), self.shard.data.at(pe).get_async(offsets.start, offsets.len())));
-                } else {
-                    let call = self.team().call_async(pe, Read(self.shard.clone(), offsets.clone()));
-                    calls.push(((pe, offsets), call.map(self.rt(), |part| part.0)));
-                }
-            }
-            finish_all(calls, |place, part| weave(place, &part)).await?;
         }
-        Ok(())
+        match self.shard.size {
+            4 => with!(4),
+            8 => with!(8),
+            size => with!(size),
+        }
+    }
+
+    fn read_bytes<'a>(&'a self, start: usize, target: &'a mut [u8]) -> Boxed<'a, ()> {
+        let (size, one_sided) = (self.shard.size, self.rules.are_one_sided());
+        Box::pin(async move {
+            let (start, per_step) = (self.check_range(start, target.len() / size)?, STEP.div_ceil(size));
+            for (step, target) in target.chunks_mut(per_step * size).enumerate() {
+                if step > 0 {
+                    yield_now(self.rt()).await?;
+                }
+                let (first, mut calls) = (start + step * per_step, Vec::new());
+                let parts = self.shard.spread.parts(first..first + target.len() / size);
+                let mut weave = |(pe, offsets), part: &[u8]| {
+                    self.for_each_run(pe, offsets, first, |to, at, len| {
+                        target[to..][..len].copy_from_slice(&part[at..][..len])
+                    });
+                };
+                for (pe, offsets) in parts {
+                    let bytes = offsets.start * size..offsets.end * size;
+                    if let Some(reach) = self.reach_bytes(pe, Access::Read, one_sided)? {
+                        self.count_direct(pe, offsets.len());
+                        // SAFETY: the reach is leave to do so.
+                        weave((pe, offsets), unsafe { &*reach.at(&bytes) });
+                        continue;
+                    }
+                    let call = match one_sided {
+                        true => self.shard.data.at(pe).get_async(bytes.start, bytes.len()),
+                        false => self.team().call_async(pe, Read(self.shard.clone(), offsets.clone())),
+                    };
+                    calls.push(((pe, offsets), call));
+                }
+                finish_all(calls, |place, part| weave(place, &part)).await?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Whether the mode allows it is the caller's concern too.
+    fn write_bytes<'a>(&'a self, start: usize, source: &'a [u8]) -> Boxed<'a, ()> {
+        let (size, one_sided) = (self.shard.size, self.rules.are_one_sided());
+        Box::pin(async move {
+            let (start, per_step) = (self.check_range(start, source.len() / size)?, STEP.div_ceil(size));
+            for (step, source) in source.chunks(per_step * size).enumerate() {
+                if step > 0 {
+                    yield_now(self.rt()).await?;
+                }
+                let (first, mut calls) = (start + step * per_step, Vec::new());
+                for (pe, offsets) in self.shard.spread.parts(first..first + source.len() / size) {
+                    let bytes = offsets.start * size..offsets.end * size;
+                    let unweave = |part: &mut [u8]| {
+                        self.for_each_run(pe, offsets.clone(), first, |from, at, len| {
+                            part[at..][..len].copy_from_slice(&source[from..][..len]);
+                        });
+                    };
+                    if let Some(reach) = self.reach_bytes(pe, Access::Write, one_sided)? {
+                        self.count_direct(pe, offsets.len());
+                        // SAFETY: the reach is leave to do so.
+                        unweave(unsafe { &mut *reach.at(&bytes) });
+                        continue;
+                    }
+                    let mut part = vec![0; bytes.len()];
+                    unweave(&mut part);
+                    let call = match one_sided {
+                        true => self.shard.data.at(pe).put_async(bytes.start, part).map(self.rt(), drop),
+                        false => self.team().call_async(pe, Write(self.shard.clone(), offsets, part)),
+                    };
+                    calls.push(((), call));
+                }
+                finish_all(calls, |(), ()| ()).await?;
+            }
+            if one_sided { self.rt().quiet_all_async().await } else { Ok(()) }
+        })
+    }
+}
+
+impl<T: Element> View<T> {
+    /// The team's lock is the caller's concern.
+    pub(super) fn read<'a>(&'a self, start: usize, target: &'a mut [T]) -> Boxed<'a, ()> {
+        self.read_bytes(start, bytemuck::cast_slice_mut(target))
     }
 
     /// The team's lock is the caller's concern, and so is whether the mode allows it.
-    pub(super) async fn write(&self, start: usize, source: &[T]) -> Result<()> {
-        let (spread, one_sided) = (self.shard.spread, self.rules.are_one_sided());
-        let start = self.check_range(start, source.len())?;
-        for (step, source) in source.chunks(Self::PER_STEP).enumerate() {
-            if step > 0 {
-                yield_now(self.rt()).await?;
-            }
-            let (first, mut calls) = (start + step * Self::PER_STEP, Vec::new());
-            for (pe, offsets) in spread.parts(first..first + source.len()) {
-                let unweave = |part: &mut [T]| {
-                    spread.for_each_run(pe, offsets.clone(), |index, at, len| {
-                        part[at..][..len].copy_from_slice(&source[index - first..][..len]);
-                    });
-                };
-                if let Some(reach) = self.reach(pe, Access::Write, one_sided)? {
-                    self.count_direct(pe, offsets.len());
-                    // SAFETY: the reach is leave to do so.
-                    unweave(unsafe { &mut *reach.at(&offsets) });
-                    continue;
-                }
-                let mut part = bytemuck::zeroed_vec(offsets.len());
-                unweave(&mut part);
-                let call = match one_sided {
-                    true => self.shard.data.at(pe).put_async(offsets.start, part).map(self.rt(), drop),
-                    false => self.team().call_async(pe, Write(self.shard.clone(), offsets.start, Plain(part))),
-                };
-                calls.push(((), call));
-            }
-            finish_all(calls, |(), ()| ()).await?;
-        }
-        if one_sided { self.rt().quiet_all_async().await } else { Ok(()) }
+    pub(super) fn write<'a>(&'a self, start: usize, source: &'a [T]) -> Boxed<'a, ()> {
+        self.write_bytes(start, bytemuck::cast_slice(source))
     }
 
     pub(super) async fn get(&self, start: usize, len: usize) -> Result<Vec<T>> {

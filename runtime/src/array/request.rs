@@ -99,27 +99,17 @@ pub(super) unsafe fn apply_all<T: Element, U: Update<T, Operand: Element>, const
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Element, U::Operand: Element")]
-struct Apply<T, U: Update<T>, const FETCH: bool> {
-    shard: Handle<Shard<T>>,
-    offsets: Offsets,
-    operands: Plain<U::Operand>,
-    update: PhantomData<fn() -> U>,
-}
+struct Apply<T, U: Update<T>, const FETCH: bool>(Handle<Shard>, Offsets, Plain<U::Operand>, PhantomData<fn() -> U>);
 
 impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Am for Apply<T, U, FETCH> {
     type Output = Plain<T>;
 
     async fn run(self, _: &World) -> Plain<T> {
+        let Self(shard, offsets, Plain(operands), _) = self;
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_permit) = self.shard.locks.acquire(access::<U>()).await else { return Plain(Vec::new()) };
+        let Ok(_permit) = shard.locks.acquire(access::<U>()).await else { return Plain(Vec::new()) };
         // SAFETY: the lock is held, and only a handle whose mode allows `U` sends this.
-        unsafe {
-            apply_all::<T, U, FETCH>(
-                self.shard.all_own(),
-                self.offsets.slice(0..self.offsets.low.0.len()),
-                &self.operands.0,
-            )
-        }
+        unsafe { apply_all::<T, U, FETCH>(shard.all_own(), offsets.slice(0..offsets.len()), &operands) }
     }
 }
 
@@ -148,10 +138,7 @@ impl<T: Element> View<T> {
                 return Ok(Pending::finished(&team.rt, team.rt.guard(type_name::<U>(), apply).map_err(Error::from)));
             }
             let (offsets, operands) = (offsets.to_owned(), Plain(operands.to_vec()));
-            Ok(team.call_async(
-                pe,
-                Apply::<T, U, FETCH> { shard: self.shard.clone(), offsets, operands, update: PhantomData },
-            ))
+            Ok(team.call_async(pe, Apply::<T, U, FETCH>(self.shard.clone(), offsets, operands, PhantomData)))
         })
     }
 

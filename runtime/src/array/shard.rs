@@ -1,31 +1,38 @@
 //! One PE's state of an array, and a window on the whole that knows nothing of the mode's type.
 
-use std::ops::Range;
+use std::any::{TypeId, type_name};
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicIsize, AtomicU8, AtomicU64};
 
 use super::global::TeamLock;
-use super::layout::Spread;
+use super::layout::{Place, Spread};
 use super::mode::Rules;
 use super::{Array, Layout};
-use crate::base::Progress;
+use crate::base::{Boxed, Progress};
 use crate::lifetimes::Handle;
-use crate::region::Access;
+use crate::region::{self, Access};
 use crate::runtime::Runtime;
 use crate::rwlock::{Mark, Permit, RwLocks, Scope};
 use crate::team::{Call, CollectiveOp};
 use crate::{DistributedLockGuard, Element, Error, Result, SharedRegion, Team};
 
-/// The region is nobody else's, so the rules of the mode are all that governs its elements.
-pub(super) struct Shard<T> {
-    /// As long as PE 0's part, which is the longest.
-    pub(super) data: SharedRegion<T>,
+/// The region is nobody else's, so the rules of the mode are all that governs its elements. It knows their type only at run
+/// time, so that most of an array's code is compiled once.
+pub(super) struct Shard {
+    pub(super) data: SharedRegion<u8>,
+    /// The type of an element, and its size.
+    pub(super) element: TypeId,
+    pub(super) size: usize,
+    /// The length of PE 0's part, which is the longest.
+    pub(super) longest: usize,
     pub(super) locks: RwLocks,
     pub(super) spread: Spread,
     pub(super) len: usize,
-    /// This PE's elements. Unlike the region's calls, it serves after the job has ended too.
-    own: *mut [T],
+    /// This PE's first element, and how many it has. Unlike the region's calls, it serves after the job has ended too.
+    own: (*mut u8, usize),
     /// The version of this PE's lock.
     version: *const AtomicU64,
     /// The [`kind`] of the rules that every handle follows.
@@ -35,9 +42,9 @@ pub(super) struct Shard<T> {
 }
 
 // SAFETY: `own` points into `data`, and is followed only as the mode allows; `version` is an atomic of `locks`.
-unsafe impl<T: Element> Send for Shard<T> {}
+unsafe impl Send for Shard {}
 // SAFETY: as above.
-unsafe impl<T: Element> Sync for Shard<T> {}
+unsafe impl Sync for Shard {}
 
 /// Rules of one kind can be mixed without a data race.
 fn kind(rules: Rules) -> u8 {
@@ -46,29 +53,45 @@ fn kind(rules: Rules) -> u8 {
 
 impl CollectiveOp<'_> {
     pub(super) async fn array<T: Element>(&mut self, len: usize, layout: Layout) -> Result<Array<T>> {
+        let element = (TypeId::of::<T>(), size_of::<T>(), type_name::<Array<T>>());
+        let shard = self.shard(Call::new("array").of_elements::<T>(), element, region::layout::<T>, len, layout);
+        Ok(Array::new(shard.await?, 0, len))
+    }
+
+    /// `room` says what so many elements take, at an alignment.
+    fn shard(
+        &mut self,
+        call: Call,
+        (element, size, name): (TypeId, usize, &'static str),
+        room: fn(usize, usize) -> Result<std::alloc::Layout>,
+        len: usize,
+        layout: Layout,
+    ) -> Boxed<'_, Handle<Shard>> {
         let block = match layout {
             Layout::Block => -1,
             Layout::Cyclic => 1,
             Layout::BlockCyclic(block) => block.min(isize::MAX as usize) as i64,
         };
-        let call = Call::new("array").of_elements::<T>().with(&["length", "block size"], [len as i64, block]);
-        let Some(spread) = Spread::new(layout, len, self.team.num_pes()) else {
-            return self.refuse(call, "a block must hold an element").await;
-        };
-        self.agree(call).await?;
-        let data = self.region::<T>(spread.part(0, 0..len).len(), 1).await?;
-        let locks = RwLocks::new(self, std::any::type_name::<Array<T>>()).await?;
-        let me = self.team.my_pe();
-        let first = data.at(me).mapped()?.expect("a PE maps its own part");
-        let own = std::ptr::slice_from_raw_parts_mut(first, spread.part(me, 0..len).len());
-        let version = std::ptr::from_ref(locks.version(me)?.expect("a PE maps its own part"));
-        let shard =
-            Shard { data, locks, spread, len, own, version, kind: kind(Rules::Locked).into(), handles: 0.into() };
-        Ok(Array::new(self.publish(call, shard).await?, 0, len))
+        let (call, me) = (call.with(&["length", "block size"], [len as i64, block]), self.team.my_pe());
+        Box::pin(async move {
+            let Some(spread) = Spread::new(layout, len, self.team.num_pes()) else {
+                return self.refuse(call, "a block must hold an element").await;
+            };
+            self.agree(call).await?;
+            let longest = spread.part(0, 0..len).len();
+            let room = room(longest, 1)?;
+            let (data, locks) = (self.region::<u8>(room.size(), room.align()).await?, RwLocks::new(self, name).await?);
+            let first = data.at(me).mapped()?.expect("a PE maps its own part");
+            let own = (first, spread.part(me, 0..len).len());
+            let version = std::ptr::from_ref(locks.version(me)?.expect("a PE maps its own part"));
+            let (kind, handles) = (kind(Rules::Locked).into(), 0.into());
+            self.publish(call, Shard { data, element, size, longest, locks, spread, len, own, version, kind, handles })
+                .await
+        })
     }
 }
 
-impl<T> Shard<T> {
+impl Shard {
     pub(super) fn count_handle(&self, change: isize) {
         self.handles.fetch_add(change, SeqCst);
     }
@@ -91,9 +114,23 @@ impl<T> Shard<T> {
     /// # Panics
     /// If there are not that many.
     #[inline]
-    pub(super) fn own(&self, offsets: Range<usize>) -> *mut [T] {
-        assert!(offsets.start <= offsets.end && offsets.end <= self.own.len(), "the request is outside the array");
-        std::ptr::slice_from_raw_parts_mut(self.own.cast::<T>().wrapping_add(offsets.start), offsets.len())
+    pub(super) fn own<T: Element>(&self, offsets: Range<usize>) -> *mut [T] {
+        assert!(self.element == TypeId::of::<T>(), "the request is for another type");
+        std::ptr::slice_from_raw_parts_mut(self.own_bytes(offsets.clone()).cast(), offsets.len())
+    }
+
+    /// Their bytes.
+    pub(super) fn own_bytes(&self, offsets: Range<usize>) -> *mut [u8] {
+        assert!(offsets.start <= offsets.end && offsets.end <= self.own.1, "the request is outside the array");
+        std::ptr::slice_from_raw_parts_mut(
+            self.own.0.wrapping_add(offsets.start * self.size),
+            offsets.len() * self.size,
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn first_own(&self) -> *mut u8 {
+        self.own.0
     }
 
     #[inline(always)]
@@ -103,14 +140,15 @@ impl<T> Shard<T> {
     }
 
     #[inline]
-    pub(super) fn all_own(&self) -> *mut [T] {
-        self.own
+    pub(super) fn all_own<T: Element>(&self) -> *mut [T] {
+        self.own(0..self.own.1)
     }
 }
 
 /// `len` elements from the index `start`, which lie inside the array.
-pub(super) struct View<T> {
-    pub(super) shard: Handle<Shard<T>>,
+#[derive(Clone)]
+pub(super) struct RawView {
+    pub(super) shard: Handle<Shard>,
     pub(super) start: usize,
     pub(super) len: usize,
     pub(super) rules: Rules,
@@ -118,9 +156,38 @@ pub(super) struct View<T> {
     pub(super) lock: Option<Arc<TeamLock>>,
 }
 
+/// One whose elements are of type `T`.
+pub(super) struct View<T>(pub(super) RawView, pub(super) PhantomData<fn() -> T>);
+
 impl<T> Clone for View<T> {
     fn clone(&self) -> Self {
-        Self { shard: self.shard.clone(), lock: self.lock.clone(), ..*self }
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<T> Deref for View<T> {
+    type Target = RawView;
+
+    #[inline(always)]
+    fn deref(&self) -> &RawView {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for View<T> {
+    fn deref_mut(&mut self) -> &mut RawView {
+        &mut self.0
+    }
+}
+
+impl<T: Element> View<T> {
+    /// See [`reach_bytes`](RawView::reach_bytes).
+    #[inline(always)]
+    pub(super) fn reach(&self, pe: usize, access: Access, one_sided: bool) -> Result<Option<Reach<'_, T>>> {
+        Ok(self.reach_bytes(pe, access, one_sided)?.map(|Reach { elements, _permit }| Reach {
+            elements: std::ptr::slice_from_raw_parts_mut(elements.cast(), self.shard.longest),
+            _permit,
+        }))
     }
 }
 
@@ -130,7 +197,14 @@ pub(super) struct Reach<'a, T> {
     _permit: Option<Permit<'a>>,
 }
 
-impl<T: Element> View<T> {
+impl<T> Reach<'_, T> {
+    pub(super) fn at(&self, offsets: &Range<usize>) -> *mut [T] {
+        assert!(offsets.end <= self.elements.len());
+        std::ptr::slice_from_raw_parts_mut(self.elements.cast::<T>().wrapping_add(offsets.start), offsets.len())
+    }
+}
+
+impl RawView {
     #[inline(always)]
     pub(super) fn team(&self) -> &Team {
         self.shard.locks.team()
@@ -151,6 +225,10 @@ impl<T: Element> View<T> {
         Error::OutOfBounds { start, len, size: self.len }
     }
 
+    pub(super) fn place(&self) -> Place {
+        Place { spread: self.shard.spread, start: self.start, pe: self.team().my_pe() }
+    }
+
     /// The offsets of the elements that `pe` has.
     pub(super) fn part(&self, pe: usize) -> Range<usize> {
         self.shard.spread.part(pe, self.start..self.start + self.len)
@@ -158,7 +236,7 @@ impl<T: Element> View<T> {
 
     /// The elements of `pe`, if they are mapped here and, unless the access is `one_sided`, its lock is free.
     #[inline(always)]
-    pub(super) fn reach(&self, pe: usize, access: Access, one_sided: bool) -> Result<Option<Reach<'_, T>>> {
+    pub(super) fn reach_bytes(&self, pe: usize, access: Access, one_sided: bool) -> Result<Option<Reach<'_, u8>>> {
         let Some(first) = self.shard.data.at(pe).mapped()? else { return Ok(None) };
         let permit = if one_sided { None } else { self.shard.locks.try_acquire(pe, access)? };
         let elements = std::ptr::slice_from_raw_parts_mut(first, self.shard.data.len());
@@ -170,11 +248,11 @@ impl<T: Element> View<T> {
     pub(super) fn count_direct(&self, pe: usize, count: usize) {
         self.rt()
             .observer
-            .count(move |tally| tally.direct(self.team().state().hierarchy.all.pes[pe], count * size_of::<T>()));
+            .count(move |tally| tally.direct(self.team().state().hierarchy.all.pes[pe], count * self.shard.size));
     }
 
     /// Fails if this thread may not block on the array.
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_may_wait(&self, call: &'static str) -> Result<()> {
         if self.rules == Rules::GloballyLocked {
             self.shard.locks.check_may_wait(call, Scope::Global)?;
@@ -205,6 +283,10 @@ impl<T: Element> View<T> {
         if self.rules != Rules::GloballyLocked {
             return Ok(None);
         }
-        self.shard.locks.global.request(access)?.await.map(Some)
+        self.lock_globally(access).await.map(Some)
+    }
+
+    fn lock_globally(&self, access: Access) -> Boxed<'_, DistributedLockGuard> {
+        Box::pin(async move { self.shard.locks.global.request(access)?.await })
     }
 }

@@ -6,10 +6,11 @@
 use bytemuck::bytes_of;
 
 use super::buckets::{BLOCK, Buckets};
-use super::intake::{Intake, Taken};
+use super::intake::{Intake, Lent, Source, Taken};
 use super::request::{CACHED, access, prefetch};
 use super::shard::View;
 use super::tables::{Rebase, UnlessNothing};
+use crate::base::Boxed;
 use crate::batch::{Discard, stream, yield_now};
 use crate::update::{Combine, Update};
 use crate::{Element, Result, pages};
@@ -35,6 +36,7 @@ impl<T: Element> View<T> {
         requests: impl Iterator<Item = (usize, U::Operand)>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
+        let results = &mut Lent(results);
         let (_lock, (least, most)) = (self.lock(access::<U>()).await?, requests.size_hint());
         let (requests, has_room) = (&mut Intake::new(requests), |bytes: usize, limit| self.len <= limit / bytes.max(1));
         let is_long = self.len < least / REUSE;
@@ -46,7 +48,7 @@ impl<T: Element> View<T> {
                     && self.rules.are_one_sided()
                     && let Some(parts) = self.mapped_parts()?
                 {
-                    return self.gather::<U, _>(&parts, requests, results).await;
+                    return self.gather::<U>(&parts, requests, results).await;
                 }
                 has_room(size_of::<T>(), COPY_BYTES)
             }
@@ -57,20 +59,29 @@ impl<T: Element> View<T> {
             // One that may be long is taken to be, once it has cost about as much as a table does.
             let may_be_long = has_table && most.is_none_or(|most| self.len < most / REUSE);
             requests.allowed = if may_be_long { (self.len / 2).max(BREATH) } else { usize::MAX };
-            stream(self.team(), Buckets::<T, U, _, FETCH>::new(self, requests), results).await?;
+            stream(self.team(), Buckets::<T, U, FETCH>::new(self, requests), results).await?;
             if std::mem::replace(&mut requests.allowed, usize::MAX) > 0 {
                 return Ok(());
             }
         }
+        self.use_table::<U, _, FETCH>(requests, results).await
+    }
+
+    /// Unlike those of an `async fn`, the branches that its constants rule out are not compiled.
+    fn use_table<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool>(
+        &'a self,
+        requests: &'a mut Intake<I>,
+        results: &'a mut (impl Extend<T> + Send),
+    ) -> Boxed<'a, ()> {
         if const { U::IS_LOAD.0 } {
-            self.load_from_copy::<U, _>(requests, results).await
+            Box::pin(self.load_from_copy::<U, _>(requests, results))
         } else if const { !FETCH && U::ROUNDED.is_some() } {
-            self.update_a_copy::<U, _>(requests).await
+            Box::pin(self.update_a_copy::<U, _>(requests))
         } else if const { !FETCH && U::COMBINE.is_some() } {
             let combine = U::COMBINE.expect("that was checked");
-            match has_room(size_of::<U::Operand>(), TABLE_BYTES) {
-                true => self.total::<U, _>(requests, combine.nothing).await,
-                false => self.count::<U, _>(requests, combine).await,
+            match self.len <= TABLE_BYTES / size_of::<U::Operand>().max(1) {
+                true => Box::pin(self.total::<U, _>(requests, combine.nothing)),
+                false => Box::pin(self.count::<U, _>(requests, combine)),
             }
         } else {
             unreachable!("no other batch has a table")
@@ -79,7 +90,7 @@ impl<T: Element> View<T> {
 
     async fn send<U: Update<T, Operand: Element>>(&self, changes: &[(usize, U::Operand)]) -> Result<()> {
         let changes = &mut Intake::new(changes.iter().copied());
-        stream(self.team(), Buckets::<T, U, _, false>::new(self, changes), &mut Discard).await
+        stream(self.team(), Buckets::<T, U, false>::new(self, changes), &mut Lent(&mut Discard)).await
     }
 
     /// Calls `step`, which takes up to `most` requests, until there are no more. Other PEs are served in between.
@@ -158,7 +169,7 @@ impl<T: Element> View<T> {
         combine: Combine<U::Operand>,
     ) -> Result<()> {
         let (mut first, mut operand) = ([0], [combine.nothing]);
-        if let (0, refused) = requests.fill::<T, U>(self, &mut first, &mut operand) {
+        if let (0, refused) = Source::<T, U>::fill(requests, self, &mut first, &mut operand) {
             return refused.map_or(Ok(()), Err);
         }
         let ([usual], mut counts) = (operand, pages::zeroed::<u8>(self.len));
@@ -194,15 +205,18 @@ impl<T: Element> View<T> {
     }
 
     /// Loads straight from every PE's memory, which the mode must allow.
-    async fn gather<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
-        &self,
-        parts: &[usize],
-        requests: &mut Intake<I>,
-        results: &mut impl Extend<T>,
-    ) -> Result<()> {
+    fn gather<'a, U: Update<T, Operand: Element>>(
+        &'a self,
+        parts: &'a [usize],
+        requests: &'a mut dyn Source<T, U>,
+        results: &'a mut (impl Extend<T> + Send),
+    ) -> Boxed<'a, ()> {
+        if const { !U::IS_LOAD.0 } {
+            unreachable!("only loads are one-sided");
+        }
         let (mut indices, mut places, mut operands) = (vec![0; BLOCK], vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
-        let step = || {
-            let taken = requests.fill::<T, U>(self, &mut indices, &mut operands);
+        let step = move || {
+            let taken = requests.fill(self, &mut indices, &mut operands);
             let indices = &indices[..taken.0];
             if self.rt().observer.recorder().is_some() {
                 self.shard.spread.locate_each(indices, &mut places, |_, pe, _| self.count_direct(pe, 1));
@@ -215,6 +229,6 @@ impl<T: Element> View<T> {
             results.extend(places[..indices.len()].iter().map(|&place| unsafe { (place as *const T).read() }));
             taken
         };
-        self.drain(BLOCK, step).await
+        Box::pin(self.drain(BLOCK, step))
     }
 }

@@ -102,26 +102,21 @@ impl<T: Element, O: Element, U: Update<T, Operand = O>> Reading<T> for Counts<O,
     }
 }
 
-/// The entries for the elements from the offset `first` on.
+/// The entries for the elements from an offset on.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Element")]
-struct Piece<T, R: Reading<T>> {
-    shard: Handle<Shard<T>>,
-    first: usize,
-    entries: Plain<R::Entry>,
-    reading: R,
-}
+struct Piece<T, R: Reading<T>>(Handle<Shard>, usize, Plain<R::Entry>, R);
 
 impl<T: Element, R: Reading<T>> Am for Piece<T, R> {
     type Output = ();
 
     async fn run(self, _: &World) {
+        let Self(shard, first, Plain(entries), reading) = self;
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_permit) = self.shard.locks.acquire(Access::Write).await else { return };
-        let (_inside, Plain(entries)) = (Inside::new(Place::Lock), self.entries);
+        let Ok(_permit) = shard.locks.acquire(Access::Write).await else { return };
+        let _inside = Inside::new(Place::Lock);
         // SAFETY: the lock is held, and only a handle that may write sends this.
-        self.reading
-            .apply(unsafe { &mut *self.shard.own(self.first..self.first.saturating_add(entries.len())) }, &entries);
+        reading.apply(unsafe { &mut *shard.own(first..first.saturating_add(entries.len())) }, &entries);
     }
 }
 
@@ -174,7 +169,7 @@ impl<T: Element> View<T> {
                     continue;
                 }
                 let (shard, entries) = (self.shard.clone(), Plain(std::mem::take(&mut entries)));
-                calls.push_back(team.call_async(pe, Piece { shard, first, entries, reading: reading.clone() }));
+                calls.push_back(team.call_async(pe, Piece(shard, first, entries, reading.clone())));
                 outcome = self.rt().flush().and(yield_now(self.rt()).await);
             }
         }

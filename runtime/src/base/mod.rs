@@ -37,12 +37,12 @@ pub(crate) use place::{
 pub(crate) use registry::{ObjectId, Registered, Registry};
 pub(crate) use send_queue::{CONTROL_HEADER, Channel};
 pub(crate) use service::{Mode, Service, unknown_kind};
-pub(crate) use stall::{Stopwatch, defer_stall, is_in_program, list_pes};
+pub(crate) use stall::{Site, Stopwatch, defer_stall, is_in_program, list_pes};
 pub(crate) use stream::{Direction, Stream};
-pub(crate) use tasks::{PANIC_SITE, TaskKind, catching, catching_task, panic_message, take_message};
+pub(crate) use tasks::{Boxed, PANIC_SITE, TaskKind, catching, catching_task, panic_message, take_message};
 pub(crate) use tickets::Tickets;
 pub(crate) use unread::Unread;
-pub(crate) use wait::{LONG_SLEEP, Progress, TICK, Unwinding};
+pub(crate) use wait::{LONG_SLEEP, Polling, Progress, TICK, Unwinding, pass, wait_loop};
 pub(crate) use wakeup::{Event, WaitQueue, Wakeup};
 
 use crate::error::ThinResult;

@@ -16,7 +16,7 @@ use std::time::Duration;
 use lamellae_core::Pe;
 use parking_lot::Mutex;
 
-use super::{Base, LONG_SLEEP, Tickets};
+use super::{Base, LONG_SLEEP, Polling, Tickets};
 use crate::LogLevel;
 
 /// Where a call was made. Give a public function `#[track_caller]`, and that is in the program.
@@ -111,15 +111,23 @@ impl Stopwatch {
     }
 
     /// Calls `poll`, which polls the future. A thread in the wait loop keeps its own time.
+    #[inline]
     pub(crate) fn poll<T>(
         &mut self,
         rt: &Base,
         cx: &mut Context<'_>,
-        poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
+        let mut output = Poll::Pending;
+        self.poll_once(rt, cx, &mut |cx| poll(cx).map(|ready| output = Poll::Ready(ready)));
+        output
+    }
+
+    fn poll_once(&mut self, rt: &Base, cx: &mut Context<'_>, poll: Polling<'_>) {
         let waker = cx.waker();
         if rt.is_own(waker) {
-            return poll(cx);
+            _ = poll(cx);
+            return;
         }
         let result = match self.check(waker) {
             // The outermost of several futures that are overdue together has the program's call site.
@@ -138,7 +146,6 @@ impl Stopwatch {
                 waker.wake_by_ref();
             }
         }
-        result
     }
 
     fn check(&self, waker: &Waker) -> Option<Duration> {

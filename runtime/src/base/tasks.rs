@@ -27,6 +27,10 @@ pub(crate) enum TaskKind {
     Collective,
 }
 
+/// A future whose code is compiled once, in this crate. That of an `async fn` is compiled wherever it is awaited, which for
+/// a generic caller is in every program.
+pub(crate) type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
+
 pub(crate) struct Tasks {
     engine: Arc<Engine>,
     ready: SegQueue<Runnable>,
@@ -47,7 +51,7 @@ impl Tasks {
     }
 
     /// Runs `future`, which must not panic, to its end.
-    pub(crate) fn spawn(self: &Arc<Self>, kind: TaskKind, future: impl Future<Output = ()> + Unpin + Send + 'static) {
+    pub(crate) fn spawn(self: &Arc<Self>, kind: TaskKind, future: Pin<Box<dyn Future<Output = ()> + Send>>) {
         self.live[kind as usize].fetch_add(1, SeqCst);
         if kind == TaskKind::Work {
             self.engine.begin_work();

@@ -63,11 +63,11 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     fn takes_frames(&self) -> bool;
 
     /// One pass over everything that can make progress. Any error ends the job, because it belongs to no call.
-    #[inline]
-    fn pass(&self, mode: Mode) -> ThinResult<bool> {
-        self.check()?;
-        conclude(self, try_pass(self, mode))
-    }
+    /// It calls [`pass`].
+    fn pass(&self, mode: Mode) -> ThinResult<bool>;
+
+    /// It calls [`wait_loop`]. These two are required, so that they are compiled once and not in every program.
+    fn wait_loop(&self, mode: Mode, call: Option<(&'static str, Site)>, poll: Polling<'_>) -> ThinResult<()>;
 
     /// One pass by a thread that is waiting. When there is nothing else to do, it sends what its handlers have buffered.
     #[inline]
@@ -111,9 +111,14 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     /// The same, for a call that was made at `site`.
     #[inline]
     fn wait_at<T>(&self, call: &'static str, site: Site, future: impl Future<Output = Result<T>>) -> Result<T> {
-        check_may_wait(call)?;
-        self.flush()?;
+        self.begin_wait(call)?;
         block_at(self, Mode::Handlers, Some((call, site)), future)
+    }
+
+    #[inline(never)]
+    fn begin_wait(&self, call: &'static str) -> ThinResult<()> {
+        check_may_wait(call)?;
+        Ok(self.flush()?)
     }
 
     /// Blocks on `future` without flushing first. A wait without a `call` to blame is never reported as a stall.
@@ -169,6 +174,12 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 }
 
 #[inline]
+pub(crate) fn pass(rt: &impl Progress, mode: Mode) -> ThinResult<bool> {
+    rt.check()?;
+    conclude(rt, try_pass(rt, mode))
+}
+
+#[inline]
 fn try_pass(rt: &impl Progress, mode: Mode) -> ThinResult<bool> {
     let mut worked = rt.transport.poll()?;
     if rt.sends.backlog() > 0 {
@@ -204,24 +215,39 @@ fn conclude(base: &Base, outcome: ThinResult<bool>) -> ThinResult<bool> {
     Ok(worked)
 }
 
-/// The wait loop.
+/// Polls a future, and keeps its output.
+pub(crate) type Polling<'a> = &'a mut dyn FnMut(&mut Context<'_>) -> Poll<()>;
+
 #[inline]
-fn block_at<T, P: Progress>(
-    rt: &P,
+fn block_at<T>(
+    rt: &impl Progress,
     mode: Mode,
     call: Option<(&'static str, Site)>,
     future: impl Future<Output = Result<T>>,
 ) -> Result<T> {
+    let (mut future, mut output) = (pin!(future), None);
+    rt.wait_loop(mode, call, &mut |cx| future.as_mut().poll(cx).map(|ready| output = Some(ready)))?;
+    output.expect("the loop ends when the future does").map_err(|error| rt.explain(error))
+}
+
+/// The wait loop.
+#[inline]
+pub(crate) fn wait_loop(
+    rt: &impl Progress,
+    mode: Mode,
+    call: Option<(&'static str, Site)>,
+    poll: Polling<'_>,
+) -> ThinResult<()> {
     let _span = call.and_then(|(call, _)| rt.observer.span(Kind::Wait, call, None, 0));
-    let (mut future, mut cx) = (pin!(future), Context::from_waker(&rt.waker));
+    let cx = &mut Context::from_waker(&rt.waker);
     let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy(), rt.all_mapped()), 0u8);
     let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false };
     loop {
         // This wait may be inside the poll of another.
-        let (outer, polled) = (MUST_POLL.replace(false), future.as_mut().poll(&mut cx));
+        let (outer, polled) = (MUST_POLL.replace(false), poll(cx));
         let must_poll = MUST_POLL.replace(outer);
-        if let Poll::Ready(result) = polled {
-            return result.map_err(|error| rt.explain(error));
+        if polled.is_ready() {
+            return Ok(());
         }
         rt.engine.note(if mode == Mode::Handlers { RAN_HANDLERS } else { DROVE_TRANSPORT });
         let mut worked = rt.progress(mode)?;
@@ -237,10 +263,10 @@ fn block_at<T, P: Progress>(
         rounds = (rounds + 1) % 64;
         let is_idle = !worked && !backoff.stay_awake();
         if is_idle || rounds == 0 {
-            let mut result = None;
-            slow.step(is_idle, &mut || future.as_mut().poll(&mut cx).map(|ready| result = Some(ready)));
-            if let Some(result) = result {
-                return result.map_err(|error| rt.explain(error));
+            let mut is_ready = false;
+            slow.step(is_idle, &mut || poll(cx).map(|()| is_ready = true));
+            if is_ready {
+                return Ok(());
             }
         }
     }

@@ -32,7 +32,10 @@ pub(super) fn as_bytes<S>(sequence: &S) -> Option<(usize, &[u8])> {
                 let numbers: &[N] = unsafe {
                     if ty == TypeId::of::<&[N]>() { *place.cast::<&[N]>() } else { *place.cast::<&Vec<N>>() }
                 };
-                return Some((numbers.len(), bytemuck::cast_slice(numbers)));
+                // SAFETY: every byte of a number is initialised.
+                return Some((numbers.len(), unsafe {
+                    std::slice::from_raw_parts(numbers.as_ptr().cast(), size_of_val(numbers))
+                }));
             },
             N
         );
@@ -91,7 +94,18 @@ unsafe fn read<N: Pod>(len: usize, input: &mut &[u8], place: *mut ()) -> bool {
     true
 }
 
-#[inline]
+#[inline(always)]
+fn is_vector(ty: TypeId) -> bool {
+    each_number!(
+        if ty == TypeId::of::<Vec<N>>() {
+            return true;
+        },
+        N
+    );
+    false
+}
+
+#[inline(never)]
 fn reader(visitor: TypeId, value: TypeId) -> Option<Read> {
     each_number!(
         if value == TypeId::of::<Vec<N>>() {
@@ -110,6 +124,7 @@ pub(super) fn take<'de, V: Visitor<'de>>(len: usize, input: &mut &[u8]) -> Optio
     if const { cfg!(target_endian = "big") || size_of::<V::Value>() != size_of::<Vec<u8>>() } {
         return None;
     }
+    is_vector(typeid::of::<V::Value>()).then_some(())?;
     let (read, mut place) = (reader(typeid::of::<V>(), typeid::of::<V::Value>())?, MaybeUninit::<V::Value>::uninit());
     // SAFETY: the value is a vector of the type that `read` is for, and `read` has written it if it says so.
     Some(unsafe { read(len, input, place.as_mut_ptr().cast()).then(|| place.assume_init()) })

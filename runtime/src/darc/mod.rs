@@ -68,7 +68,7 @@ impl CollectiveOp<'_> {
         match self.agree(call).await {
             Ok(()) => Ok(handle),
             Err(error) => {
-                objects.withdraw(handle);
+                objects.withdraw(handle.id());
                 Err(error)
             }
         }

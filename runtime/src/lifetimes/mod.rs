@@ -116,13 +116,17 @@ impl Lifetimes {
         members: &Arc<Members>,
         value: T,
     ) -> Handle<T> {
-        let object = Object::new(id, Some(members.clone()), Vec::new(), Some(Box::new(value)));
+        Handle::new(self.add_value(id, members, Box::new(value))).expect("the value was just stored")
+    }
+
+    fn add_value(&self, id: ObjectId, members: &Arc<Members>, value: Value) -> Arc<Lease> {
+        let object = Object::new(id, Some(members.clone()), Vec::new(), Some(value));
         let parent = members.rank.checked_sub(1).map(|above| members.pes[above / FAN_OUT]);
         let lease = self.lease(object.clone(), parent);
         let exports = Some((lease.clone(), children(members).count() as u64)).filter(|(_, count)| *count > 0);
         let entry = Entry { resident: Some(object), lease: Arc::downgrade(&lease), exports };
         self.entries.lock().insert(id, entry);
-        Handle::new(lease).expect("the value was just stored")
+        lease
     }
 
     /// Adds an object that this PE has made alone.
@@ -167,9 +171,9 @@ impl Lifetimes {
     }
 
     /// Takes back a team's object whose creation failed on every member.
-    pub(crate) fn withdraw<T>(&self, handle: Handle<T>) {
-        let entry = self.entries.lock().remove(&handle.id());
-        drop((entry, handle));
+    pub(crate) fn withdraw(&self, id: ObjectId) {
+        let entry = self.entries.lock().remove(&id);
+        drop(entry);
     }
 }
 

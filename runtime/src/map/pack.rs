@@ -21,8 +21,8 @@ const REST: u32 = 1 << 20;
 /// One thread's recent writes of one kind to a map.
 pub(super) struct Writer<K, V, C: Change<V>> {
     map: DistributedMap<K, V>,
-    /// Keys whose first write has been pushed, with the combination of the later ones.
-    hot: HashMap<K, Option<C::Operand>, MapHasher>,
+    /// Writes that are held back, to be combined with later ones.
+    hot: HashMap<K, C::Operand, MapHasher>,
     /// How many writes it has combined.
     hits: usize,
     /// How many writes are still to pass it by.
@@ -43,8 +43,11 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
     /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
     /// writes show whether the table will ever pay.
     #[inline(never)]
-    fn remember(&mut self, rows: &mut Rows, key: K) -> ThinResult<()> {
-        self.hot.insert(key, None);
+    fn remember(&mut self, rows: &mut Rows, (key, operand): (K, C::Operand), len: usize) -> ThinResult<()> {
+        // It was pushed only to see that it can be.
+        let hash = key::hash(&key);
+        rows.pop(key::world_owner(hash, self.map.team()), hash, len);
+        self.hot.insert(key, operand);
         let len = self.hot.len();
         if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) { self.release(rows) } else { Ok(()) }
     }
@@ -65,13 +68,13 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         if let Some(Combine { combine, nothing }) = combine
             && let Some(total) = self.hot.get_mut(&write.0)
         {
-            (*total, self.hits) = (Some(combine(total.take().unwrap_or(nothing), write.1)), self.hits + 1);
+            (*total, self.hits) = (combine(std::mem::replace(total, nothing), write.1), self.hits + 1);
             return Ok(None);
         }
         let Some(len) = Self::push(&self.map, rows, &write)? else { return Ok(Some(write)) };
         match self.rest {
             _ if C::COMBINE.is_none() || std::mem::needs_drop::<C::Operand>() => {}
-            0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => self.remember(rows, write.0)?,
+            0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => self.remember(rows, write, len)?,
             0 => {}
             _ => self.rest -= 1,
         }
@@ -83,7 +86,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
             return Ok(());
         }
         (self.hits, self.rest) = (0, REST);
-        for write in std::mem::take(&mut self.hot).into_iter().filter_map(|(key, total)| Some((key, total?))) {
+        for write in std::mem::take(&mut self.hot) {
             Self::push(&self.map, rows, &write)?
                 .ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
         }

@@ -136,13 +136,17 @@ impl Messaging {
         ticket: u64,
         value: &T,
     ) -> ThinResult<()> {
-        let thread = self.thread()?;
         // A reply is never refused, since its call is deferred instead; and a blocking call cannot be part of a flood.
         if tag != REPLY {
             self.ensure_window(rt)?;
         }
+        self.ship_with(pe, tag, &|frame| frame.add(self, Some((ticket, 0)), value))
+    }
+
+    fn ship_with(&self, pe: Pe, tag: u32, add: &dyn Fn(&mut Frame) -> ThinResult<()>) -> ThinResult<()> {
+        let thread = self.thread()?;
         let mut outbox = self.open_run(thread, pe, tag)?;
-        outbox.frames.each[pe].add(self, Some((ticket, 0)), value)?;
+        add(&mut outbox.frames.each[pe])?;
         self.ship(&mut outbox.frames.each[pe], pe)?;
         if outbox.frames.listed == [pe] {
             outbox.frames.listed.clear();
@@ -204,7 +208,6 @@ impl Messaging {
     }
 
     /// Sends a frame of a claimed outbox, unless it is empty. To fail would lose it, so that ends the job.
-    #[inline]
     pub(super) fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
         if frame.tag == NO_RUN {
             return Ok(());

@@ -120,7 +120,7 @@ impl Rows {
         let start = row.bytes.len();
         if let Some((prefix, rest)) = row.bytes.spare_capacity_mut().split_at_mut_checked(4)
             && let (room, mut spare) = (rest.len(), Spare(rest))
-            && start > 0
+            && row.is_listed
             && Step::Compact.take(request, &mut spare)
             && !Exports::discard_any()
         {
@@ -136,6 +136,13 @@ impl Rows {
         }
         let is_long = codec::size(request) > LONGEST;
         self.push_slowly(pe, check, is_long, &|bytes| codec::encode_to_vec(request, bytes))
+    }
+
+    /// Takes back the request of length `len` that has just been pushed.
+    pub(crate) fn pop(&mut self, pe: Pe, check: u64, len: usize) {
+        let row = &mut self.rows[pe];
+        row.bytes.truncate(row.bytes.len() - 4 - len);
+        row.check = row.check.wrapping_sub(check);
     }
 
     /// For a request that is the first of its row, does not fit in its capacity, or needs a trial.
@@ -194,12 +201,17 @@ impl Messaging {
     ) -> ThinResult<Option<P::Request>> {
         let kind = TypeId::of::<P>();
         let is_ready = |packer: &Packer| packer.subject == subject && packer.parts.kind == kind && packer.budget > 0;
-        let found = self.claim_own().and_then(|outbox| Some((outbox.packers.iter().position(is_ready)?, outbox)));
-        let (index, mut outbox) = match found {
-            Some(found) => found,
-            None => self.prepare_packer(rt, (subject, kind), owner(&request), open)?,
+        let mut outbox = self.claim_own();
+        let packer = match outbox.as_mut().and_then(|outbox| outbox.packers.iter_mut().find(|packer| is_ready(packer)))
+        {
+            Some(packer) => packer,
+            None => {
+                outbox = None;
+                let (index, claimed) = self.prepare_packer(rt, (subject, kind), owner(&request), open)?;
+                &mut outbox.insert(claimed).packers[index]
+            }
         };
-        let Packer { parts, rows, unsent, budget, .. } = &mut outbox.packers[index];
+        let Packer { parts, rows, unsent, budget, .. } = packer;
         *budget -= 1;
         // SAFETY: its `kind` says that it is a `P`.
         let packing = unsafe { &mut *(&raw mut *parts.packing).cast::<P>() };
@@ -207,7 +219,7 @@ impl Messaging {
         let left = packing.add(rows, request);
         drop(encoding);
         if rows.full.is_some() {
-            self.ship_full_row(&mut outbox, index)?;
+            self.ship_full_rows(outbox)?;
         }
         left
     }
@@ -272,10 +284,15 @@ impl Messaging {
     }
 
     #[inline(never)]
-    fn ship_full_row(&self, Outbox { frames, packers, .. }: &mut Outbox, index: usize) -> ThinResult<()> {
-        let packer = &mut packers[index];
-        (packer.budget, packer.crowded) = (0, packer.rows.full.take());
-        packer.crowded.map_or(Ok(()), |pe| self.add_row(frames, packer, pe))
+    fn ship_full_rows(&self, mut outbox: Option<Claimed<'_, Outbox>>) -> ThinResult<()> {
+        let Some(Outbox { frames, packers, .. }) = outbox.as_deref_mut() else { return Ok(()) };
+        for packer in packers {
+            if let Some(pe) = packer.rows.full.take() {
+                (packer.budget, packer.crowded) = (0, Some(pe));
+                self.add_row(frames, packer, pe)?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes a call of a row, unless it is empty. To fail would lose requests, so that ends the job.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::block::{Block, Window};
 use super::{OneSidedRegion, SharedRegion};
-use crate::base::Progress;
+use crate::base::{Boxed, Progress};
 use crate::digest::type_digest;
 use crate::memory::{PAUSES, Pool, PoolKey, Shape};
 use crate::team::{Call, CollectiveOp, collective, spawn_collective, zero_sized};
@@ -102,10 +102,12 @@ impl CollectiveOp<'_> {
     }
 
     /// Meets in such a way that a region which every PE has just dropped is usually free afterwards.
-    pub(crate) async fn agree_after_reaping(&mut self, call: Call) -> Result<()> {
-        self.rt.lifetimes.reap(self.rt)?;
-        self.agree(call).await?;
-        self.rt.lifetimes.reap(self.rt)
+    pub(crate) fn agree_after_reaping(&mut self, call: Call) -> Boxed<'_, ()> {
+        Box::pin(async move {
+            self.rt.lifetimes.reap(self.rt)?;
+            self.agree(call).await?;
+            self.rt.lifetimes.reap(self.rt)
+        })
     }
 
     async fn symmetric_heap(&mut self) -> Result<HeapReport> {
@@ -114,56 +116,61 @@ impl CollectiveOp<'_> {
         self.share(call, 0, Some(self.team.state().heap.report())).await
     }
 
-    async fn allocate(&mut self, call: Call, layout: Layout, element: u64) -> Result<Block> {
-        let (heap, shape, is_first) = (&self.team.state().heap, Shape::block(layout), self.team.my_pe() == 0);
-        let (mut has_settled, mut pauses) = (false, 0);
-        loop {
-            let allocation = is_first.then(|| heap.allocate(shape)).flatten();
-            let plan = is_first.then(|| match &allocation {
-                Some(block) => Plan::Place { pool: block.pool_number, start: block.range.start, dirty: block.dirty },
-                None if !has_settled => Plan::Settle,
-                None => Plan::Grow { retire: heap.trim(0), choices: heap.growth(shape) },
-            });
-            match self.share(call, 0, plan).await? {
-                Plan::Place { pool, start, dirty } => {
-                    let inside = |pool: &Pool| dirty <= shape.len && start <= pool.shape.len.saturating_sub(shape.len);
-                    let pool = heap.pool(pool).filter(|pool| shape.len <= pool.shape.len && inside(pool));
-                    let pool =
-                        pool.ok_or_else(|| self.rt.fail(Error::Decode("a block lies outside the heap".into())))?;
-                    zero(&pool, start, dirty);
-                    return Ok(Block::new(
-                        self.rt,
-                        Some(self.team.clone()),
-                        pool,
-                        start..start + layout.size(),
-                        element,
-                        allocation,
-                    ));
-                }
-                // A region inside an object that was just dropped, as an array's is, is free only when news of that has
-                // gone up the team, down, and up again.
-                Plan::Settle => {
-                    has_settled = true;
-                    for _ in 0..3 {
-                        self.agree_after_reaping(call).await?;
+    fn allocate(&mut self, call: Call, layout: Layout, element: u64) -> Boxed<'_, Block> {
+        Box::pin(async move {
+            let (heap, shape, is_first) = (&self.team.state().heap, Shape::block(layout), self.team.my_pe() == 0);
+            let (mut has_settled, mut pauses) = (false, 0);
+            loop {
+                let allocation = is_first.then(|| heap.allocate(shape)).flatten();
+                let plan = is_first.then(|| match &allocation {
+                    Some(block) => {
+                        Plan::Place { pool: block.pool_number, start: block.range.start, dirty: block.dirty }
                     }
-                }
-                Plan::Grow { retire, choices: [roomy, tight] } => {
-                    heap.retire(&retire);
-                    self.agree_after_reaping(call).await?;
-                    let grown = match self.add_pool(call, roomy).await {
-                        Err(Error::OutOfMemory { .. }) if roomy != tight => self.add_pool(call, tight).await,
-                        outcome => outcome,
-                    };
-                    match grown {
-                        Err(Error::OutOfMemory { .. }) if self.pause_for_room(&mut pauses).await? => {
-                            has_settled = false
+                    None if !has_settled => Plan::Settle,
+                    None => Plan::Grow { retire: heap.trim(0), choices: heap.growth(shape) },
+                });
+                match self.share(call, 0, plan).await? {
+                    Plan::Place { pool, start, dirty } => {
+                        let inside =
+                            |pool: &Pool| dirty <= shape.len && start <= pool.shape.len.saturating_sub(shape.len);
+                        let pool = heap.pool(pool).filter(|pool| shape.len <= pool.shape.len && inside(pool));
+                        let pool =
+                            pool.ok_or_else(|| self.rt.fail(Error::Decode("a block lies outside the heap".into())))?;
+                        zero(&pool, start, dirty);
+                        return Ok(Block::new(
+                            self.rt,
+                            Some(self.team.clone()),
+                            pool,
+                            start..start + layout.size(),
+                            element,
+                            allocation,
+                        ));
+                    }
+                    // A region inside an object that was just dropped, as an array's is, is free only when news of that has
+                    // gone up the team, down, and up again.
+                    Plan::Settle => {
+                        has_settled = true;
+                        for _ in 0..3 {
+                            self.agree_after_reaping(call).await?;
                         }
-                        outcome => outcome?,
+                    }
+                    Plan::Grow { retire, choices: [roomy, tight] } => {
+                        heap.retire(&retire);
+                        self.agree_after_reaping(call).await?;
+                        let grown = match self.add_pool(call, roomy).await {
+                            Err(Error::OutOfMemory { .. }) if roomy != tight => self.add_pool(call, tight).await,
+                            outcome => outcome,
+                        };
+                        match grown {
+                            Err(Error::OutOfMemory { .. }) if self.pause_for_room(&mut pauses).await? => {
+                                has_settled = false
+                            }
+                            outcome => outcome?,
+                        }
                     }
                 }
             }
-        }
+        })
     }
 
     /// Adds a pool on every member, or on none.

@@ -8,7 +8,6 @@ mod local;
 mod lock;
 mod part;
 
-#[cfg(feature = "gpu")]
 pub(crate) use allocate::layout;
 pub use atomic::{AtomicElement, AtomicInteger, Signal};
 pub(crate) use block::sub_range;

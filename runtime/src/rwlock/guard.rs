@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::{Permit, RwLocks, Scope};
-use crate::base::{Progress, thread_mark};
+use crate::base::{Boxed, Progress, thread_mark};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::{DistributedLockGuard, Pending, Result};
@@ -54,15 +54,17 @@ impl RawGuard {
         self
     }
 
-    async fn acquire(locks: Handle<RwLocks>, scope: Scope, access: Access) -> Result<Self> {
-        let global = match scope {
-            Scope::Global => Some(Box::pin(locks.global.request(access)?).await?),
-            Scope::Local => {
-                std::mem::forget(locks.acquire(access).await?);
-                None
-            }
-        };
-        Ok(Self::new(locks, access, global))
+    fn acquire(locks: Handle<RwLocks>, scope: Scope, access: Access) -> Boxed<'static, Self> {
+        Box::pin(async move {
+            let global = match scope {
+                Scope::Global => Some(Box::pin(locks.global.request(access)?).await?),
+                Scope::Local => {
+                    std::mem::forget(locks.acquire(access).await?);
+                    None
+                }
+            };
+            Ok(Self::new(locks, access, global))
+        })
     }
 
     /// Blocks until the lock is held.

@@ -13,7 +13,7 @@ pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
-use crate::base::{WaitQueue, Wakeup, check_may_wait, thread_mark};
+use crate::base::{Boxed, WaitQueue, Wakeup, check_may_wait, thread_mark};
 use crate::region::Access;
 use crate::team::CollectiveOp;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
@@ -85,17 +85,19 @@ impl Drop for Permit<'_> {
 
 impl RwLocks {
     /// `name` is the type that it is for.
-    pub(crate) async fn new(coll: &mut CollectiveOp<'_>, name: &'static str) -> Result<Self> {
-        let words = coll.region(GLOBAL + DistributedLock::WORDS, 128).await?;
-        let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
-        Ok(Self {
-            words,
-            global,
-            name,
-            holds: 0.into(),
-            holders: Mutex::default(),
-            marks: 0.into(),
-            waiters: WaitQueue::default(),
+    pub(crate) fn new<'a>(coll: &'a mut CollectiveOp<'_>, name: &'static str) -> Boxed<'a, Self> {
+        Box::pin(async move {
+            let words = coll.region(GLOBAL + DistributedLock::WORDS, 128).await?;
+            let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
+            Ok(Self {
+                words,
+                global,
+                name,
+                holds: 0.into(),
+                holders: Mutex::default(),
+                marks: 0.into(),
+                waiters: WaitQueue::default(),
+            })
         })
     }
 
@@ -142,16 +144,26 @@ impl RwLocks {
 
     /// Waits for this PE's lock. Those behind never get it unless the future, once polled, is run to its end.
     pub(crate) async fn acquire(&self, access: Access) -> Result<Permit<'_>> {
-        let counts @ [requests, over, _] = self.own_counts()?;
-        let ticket = requests.fetch_add(access as u64, Relaxed);
-        let admitted = || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit::new(counts, access)));
-        let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
-        if let Some(permit) = admitted()? {
-            return Ok(permit);
+        match self.try_acquire(self.team().my_pe(), access)? {
+            Some(permit) => Ok(permit),
+            None => self.queue(access).await,
         }
-        let (rt, waiter) = (&self.team().rt, self.waiters.join(ticket));
-        rt.until_first(&waiter, describe).await?;
-        rt.until(Wakeup::Poll, describe, admitted).await
+    }
+
+    fn queue(&self, access: Access) -> Boxed<'_, Permit<'_>> {
+        Box::pin(async move {
+            let counts @ [requests, over, _] = self.own_counts()?;
+            let ticket = requests.fetch_add(access as u64, Relaxed);
+            let admitted =
+                || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit::new(counts, access)));
+            let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
+            if let Some(permit) = admitted()? {
+                return Ok(permit);
+            }
+            let (rt, waiter) = (&self.team().rt, self.waiters.join(ticket));
+            rt.until_first(&waiter, describe).await?;
+            rt.until(Wakeup::Poll, describe, admitted).await
+        })
     }
 
     /// How many guards there are on this PE.

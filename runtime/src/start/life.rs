@@ -105,7 +105,7 @@ impl Life {
     pub(super) fn run<T, E: From<Error>>(
         mut self,
         main: impl FnOnce(&World) -> Result<T, E>,
-        report: impl FnOnce(&Failure<E>),
+        report: &dyn Fn(&Failure<E>),
     ) -> Result<T, Failure<E>> {
         let rt = self.world.rt.clone();
         rt.rma.home_thread.store(thread_mark(), Relaxed);
@@ -143,11 +143,9 @@ impl Drop for Life {
 pub(super) fn live<T, E: From<Error>>(
     transport: Arc<dyn Transport>,
     settings: Settings,
-    on_fault: Option<OnFault>,
     main: impl FnOnce(&World) -> Result<T, E>,
-    report: impl FnOnce(&Failure<E>),
 ) -> Result<T, Failure<E>> {
-    Life::new(transport, settings, on_fault)?.run(main, report)
+    Life::new(transport, settings, None)?.run(main, &|_| ())
 }
 
 /// glibc starts by giving free memory back to the kernel as soon as it has 128 KiB, so each large message would fault its

@@ -69,6 +69,7 @@ impl Builder {
     /// If `main` fails or panics on any PE, the job ends. Where the PEs are processes, one message names the PE and the
     /// cause, and they all exit without returning from here. Otherwise the error is returned, or the panic resumed.
     pub fn run<T, E: From<Error> + Display>(self, main: impl Fn(&World) -> Result<T, E> + Sync) -> Result<T, E> {
+        let main: &(dyn Fn(&World) -> Result<T, E> + Sync) = &main;
         match self.start()? {
             Start::Launched(launched) => Ok(launched.run(&self.0, main)),
             Start::Threads(transports, settings) => run_threads(transports, &settings, main),
@@ -101,7 +102,7 @@ impl Builder {
         main: impl FnOnce(&World) -> Result<T, E>,
     ) -> Result<T, E> {
         let (transport, settings) = backend::open_given(bootstrap, &self.0)?;
-        live(transport, settings, None, main, |_| ()).map_err(Failure::resume)
+        live(transport, settings, main).map_err(Failure::resume)
     }
 
     /// Runs `main` as one PE of a transport that the caller has opened, and shuts that down afterwards. The settings that
@@ -115,7 +116,7 @@ impl Builder {
         main: impl FnOnce(&World) -> Result<T, E>,
     ) -> Result<T, E> {
         let settings = Settings::read(&self.0).inspect_err(|_| transport.force_shutdown())?;
-        live(transport, settings, None, main, |_| ()).map_err(Failure::resume)
+        live(transport, settings, main).map_err(Failure::resume)
     }
 }
 
@@ -132,35 +133,46 @@ impl<E> Failure<E> {
 fn run_threads<T, E: From<Error> + Display>(
     transports: Vec<Arc<dyn Transport>>,
     settings: &Settings,
-    main: impl Fn(&World) -> Result<T, E> + Sync,
+    main: &(dyn Fn(&World) -> Result<T, E> + Sync),
 ) -> Result<T, E> {
-    let (main, first) = (&main, transports[0].clone());
+    let mut own = None;
+    // The error type need not be `Send`, so it leaves a thread as text.
+    let other = |pe, transport| {
+        let Failure { cause, secondary } = live(transport, settings.clone(), main).err()?;
+        let cause = match cause {
+            Cause::Error(error) => Cause::Error(Error::PeerFailed { pe, cause: format!("{error:#}") }),
+            Cause::Panic(panic) => Cause::Panic(panic),
+        };
+        Some(Failure { cause, secondary })
+    };
+    let other = on_threads(transports, &mut |first| own = Some(live(first, settings.clone(), main)), &other)?;
+    match (own.expect("PE 0 has run"), other) {
+        (Ok(value), None) => Ok(value),
+        (Ok(_) | Err(Failure { secondary: true, .. }), Some(other)) => Err(other.resume().into()),
+        (Err(own), _) => Err(own.resume()),
+    }
+}
+
+/// Runs PE 0 here and each `other` on a thread, and returns the failure among those that came first.
+fn on_threads(
+    transports: Vec<Arc<dyn Transport>>,
+    first: &mut dyn FnMut(Arc<dyn Transport>),
+    other: &(dyn Fn(usize, Arc<dyn Transport>) -> Option<Failure<Error>> + Sync),
+) -> Result<Option<Failure<Error>>> {
+    let own = transports[0].clone();
     std::thread::scope(|scope| {
-        let start = |(pe, transport): (usize, Arc<dyn Transport>)| {
+        let start = |(pe, transport)| {
             let builder = std::thread::Builder::new().name(format!("PE {pe}")).stack_size(8 << 20);
-            // The error type need not be `Send`, so it leaves the thread as text.
-            let thread = builder.spawn_scoped(scope, move || {
-                let Failure { cause, secondary } = live(transport, settings.clone(), None, main, |_| ()).err()?;
-                let cause = match cause {
-                    Cause::Error(error) => Cause::Error(Error::PeerFailed { pe, cause: format!("{error:#}") }),
-                    Cause::Panic(panic) => Cause::Panic(panic),
-                };
-                Some(Failure { cause, secondary })
-            });
-            thread.map_err(|error| {
+            builder.spawn_scoped(scope, move || other(pe, transport)).map_err(|error| {
                 Error::Startup(format!("no thread for PE {pe}: {error}; raise `ulimit -u` or `ulimit -v`"))
             })
         };
         let threads = transports.into_iter().enumerate().skip(1).map(start).collect::<Result<Vec<_>>>();
-        let threads = threads.inspect_err(|_| first.force_shutdown())?;
-        let own = live(first, settings.clone(), None, main, |_| ());
-        let others = threads
+        let threads = threads.inspect_err(|_| own.force_shutdown())?;
+        first(own);
+        let failures = threads
             .into_iter()
             .filter_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        match (own, others.min_by_key(|failure| failure.secondary)) {
-            (Ok(value), None) => Ok(value),
-            (Ok(_) | Err(Failure { secondary: true, .. }), Some(other)) => Err(other.resume().into()),
-            (Err(own), _) => Err(own.resume()),
-        }
+        Ok(failures.min_by_key(|failure| failure.secondary))
     })
 }

@@ -102,7 +102,7 @@ impl Launched {
     ) -> T {
         let life = self.join(overrides);
         IN_JOB.set(true);
-        let outcome = life.run(main, |failure| self.report(failure));
+        let outcome = life.run(main, &|failure| self.report(failure));
         IN_JOB.set(false);
         outcome.and_then(|value| Ok(self.leave().map(|()| value)?)).unwrap_or_else(|failure| self.report(&failure))
     }

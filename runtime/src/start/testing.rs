@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use lamellae_core::sim::{self, Atomics};
 use lamellae_core::{Pe, Transport};
 
-use super::life::{self, Cause, live};
+use super::life::{self, Cause, Life};
 use super::{Builder, backend};
 use crate::base::{OnFault, panic_message};
 use crate::settings::{SETTINGS, Settings, pe_count};
@@ -297,7 +297,11 @@ fn be_a_pe<T: Send + 'static>(
     let on_fault: OnFault = Box::new(move |error| report_fault(&error.clone().into()));
     let main = |world: &World| main(world).inspect(|_| tell(Event::LeftClosure(pe)));
     // `live` reports before the peers hear, but not if it fails before the runtime exists.
-    let value = live(transport, settings, Some(on_fault), main, &*report).inspect_err(&*report).ok();
+    let value = Life::new(transport, settings, Some(on_fault))
+        .map_err(Into::into)
+        .and_then(|life| life.run(main, &*report))
+        .inspect_err(&*report)
+        .ok();
     tell(Event::Ended(pe, value));
 }
 

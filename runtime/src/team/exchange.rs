@@ -10,6 +10,7 @@ use super::signature::{SMALL, or};
 use super::typed::{bytes, bytes_mut, in_place, typed};
 use super::vectors::{MEDIUM, Shares, fill};
 use super::{Call, CollectiveOp, Data, DataMut, Element};
+use crate::base::Boxed;
 use crate::{Error, Max, Result, pages};
 
 /// A long block goes in pieces of this many bytes, this many ahead of those received, so that few wait to be matched.
@@ -31,93 +32,112 @@ fn has_length(target: usize, wanted: usize) -> Result<()> {
 /// On bytes, once the PEs have agreed.
 impl CollectiveOp<'_> {
     /// Sends `source` to one PE while it fills `target` from another.
-    async fn send_and_receive(&mut self, to: Pe, source: &[u8], from: Pe, target: &mut [u8]) -> Result<()> {
-        let (mut outgoing, mut incoming) = (source.chunks(PIECE), target.chunks_mut(PIECE));
-        for round in 0..outgoing.len().max(incoming.len()) + AHEAD {
-            if let Some(piece) = outgoing.next() {
-                self.send(to, &[piece]).await?;
+    fn send_and_receive<'a>(&'a mut self, to: Pe, source: &'a [u8], from: Pe, target: &'a mut [u8]) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let (mut outgoing, mut incoming) = (source.chunks(PIECE), target.chunks_mut(PIECE));
+            for round in 0..outgoing.len().max(incoming.len()) + AHEAD {
+                if let Some(piece) = outgoing.next() {
+                    self.send(to, &[piece]).await?;
+                }
+                if round >= AHEAD
+                    && let Some(piece) = incoming.next()
+                {
+                    self.receive(from).await?.read_into(piece)?;
+                }
             }
-            if round >= AHEAD
-                && let Some(piece) = incoming.next()
-            {
-                self.receive(from).await?.read_into(piece)?;
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
-    async fn gather_bytes(&mut self, root: usize, mine: &[u8], target: &mut [u8]) -> Result<()> {
-        let all = &*self.hierarchy.all;
-        if mine.len() <= MEDIUM {
-            return self
-                .gather_on_team(root, mine.to_vec())
-                .await
-                .map(|all| join_into(target, all.unwrap_or_default()));
-        }
-        if all.rank != root {
-            return self.send_and_receive(all.pes[root], mine, all.pes[root], &mut []).await;
-        }
-        for (rank, block) in target.chunks_mut(mine.len()).enumerate() {
-            match rank == root {
-                true => block.copy_from_slice(mine),
-                false => self.send_and_receive(all.pes[rank], &[], all.pes[rank], block).await?,
+    fn gather_bytes<'a>(&'a mut self, root: usize, mine: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let all = &*self.hierarchy.all;
+            if mine.len() <= MEDIUM {
+                return self
+                    .gather_on_team(root, mine.to_vec())
+                    .await
+                    .map(|all| join_into(target, all.unwrap_or_default()));
             }
-        }
-        Ok(())
+            if all.rank != root {
+                return self.send_and_receive(all.pes[root], mine, all.pes[root], &mut []).await;
+            }
+            for (rank, block) in target.chunks_mut(mine.len()).enumerate() {
+                match rank == root {
+                    true => block.copy_from_slice(mine),
+                    false => self.send_and_receive(all.pes[rank], &[], all.pes[rank], block).await?,
+                }
+            }
+            Ok(())
+        })
     }
 
     /// `shares` are those of the root's `source`.
-    async fn scatter_bytes(&mut self, root: usize, source: &[u8], shares: Shares, target: &mut [u8]) -> Result<()> {
-        let all = &*self.hierarchy.all;
-        if shares.of(0).len() <= MEDIUM {
-            let blocks = (0..all.len()).map(|rank| source.get(shares.of(rank)).unwrap_or_default()).collect();
-            return fill(target, &self.scatter_on_team(root, blocks).await?);
-        }
-        if all.rank != root {
-            return self.send_and_receive(all.pes[root], &[], all.pes[root], target).await;
-        }
-        for rank in (0..all.len()).filter(|&rank| rank != root) {
-            self.send_and_receive(all.pes[rank], &source[shares.of(rank)], all.pes[rank], &mut []).await?;
-        }
-        fill(target, &source[shares.of(root)])
+    fn scatter_bytes<'a>(
+        &'a mut self,
+        root: usize,
+        source: &'a [u8],
+        shares: Shares,
+        target: &'a mut [u8],
+    ) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let all = &*self.hierarchy.all;
+            if shares.of(0).len() <= MEDIUM {
+                let blocks = (0..all.len()).map(|rank| source.get(shares.of(rank)).unwrap_or_default()).collect();
+                return fill(target, &self.scatter_on_team(root, blocks).await?);
+            }
+            if all.rank != root {
+                return self.send_and_receive(all.pes[root], &[], all.pes[root], target).await;
+            }
+            for rank in (0..all.len()).filter(|&rank| rank != root) {
+                self.send_and_receive(all.pes[rank], &source[shares.of(rank)], all.pes[rank], &mut []).await?;
+            }
+            fill(target, &source[shares.of(root)])
+        })
     }
 
     /// This one makes the agreement itself.
-    async fn all_gather_bytes(&mut self, call: Call, mine: &[u8], target: &mut [u8]) -> Result<()> {
-        let all = &*self.hierarchy.all;
-        if target.len() <= SMALL {
-            let mut merged = vec![0; target.len()];
-            merged[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
-            return self.exchange_signature(call, &mut merged, 1, &or).await.map(|()| target.copy_from_slice(&merged));
-        }
-        self.agree(call).await?;
-        if self.native_all_gather(mine, target).await? {
-            return Ok(());
-        }
-        if self.hierarchy.has_two() {
-            return self.all_gather_on_team(mine.to_vec()).await.map(|all| join_into(target, all));
-        }
-        target[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
-        self.gather_shares(all, target, mine.len()).await
+    fn all_gather_bytes<'a>(&'a mut self, call: Call, mine: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let all = &*self.hierarchy.all;
+            if target.len() <= SMALL {
+                let mut merged = vec![0; target.len()];
+                merged[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
+                return self
+                    .exchange_signature(call, &mut merged, 1, &or)
+                    .await
+                    .map(|()| target.copy_from_slice(&merged));
+            }
+            self.agree(call).await?;
+            if self.native_all_gather(mine, target).await? {
+                return Ok(());
+            }
+            if self.hierarchy.has_two() {
+                return self.all_gather_on_team(mine.to_vec()).await.map(|all| join_into(target, all));
+            }
+            target[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
+            self.gather_shares(all, target, mine.len()).await
+        })
     }
 
-    async fn all_to_all_bytes(&mut self, source: &[u8], target: &mut [u8]) -> Result<()> {
-        let all = &*self.hierarchy.all;
-        let (len, size) = (source.len() / all.len(), all.len());
-        if self.native_all_to_all(source, target).await? {
-            return Ok(());
-        }
-        let block = |rank: usize| rank % size * len..(rank % size + 1) * len;
-        if len <= SMALL_BLOCK {
-            let blocks = (0..size).map(|rank| &source[block(rank)]).collect();
-            return self.all_to_all_on_team(blocks).await.map(|all| join_into(target, all));
-        }
-        for distance in 1..size {
-            let (sent, received) =
-                (&source[block(all.rank + distance)], &mut target[block(all.rank + size - distance)]);
-            self.send_and_receive(all.above(distance), sent, all.below(distance), received).await?;
-        }
-        fill(&mut target[block(all.rank)], &source[block(all.rank)])
+    fn all_to_all_bytes<'a>(&'a mut self, source: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let all = &*self.hierarchy.all;
+            let (len, size) = (source.len() / all.len(), all.len());
+            if self.native_all_to_all(source, target).await? {
+                return Ok(());
+            }
+            let block = |rank: usize| rank % size * len..(rank % size + 1) * len;
+            if len <= SMALL_BLOCK {
+                let blocks = (0..size).map(|rank| &source[block(rank)]).collect();
+                return self.all_to_all_on_team(blocks).await.map(|all| join_into(target, all));
+            }
+            for distance in 1..size {
+                let (sent, received) =
+                    (&source[block(all.rank + distance)], &mut target[block(all.rank + size - distance)]);
+                self.send_and_receive(all.above(distance), sent, all.below(distance), received).await?;
+            }
+            fill(&mut target[block(all.rank)], &source[block(all.rank)])
+        })
     }
 }
 

@@ -166,7 +166,6 @@ macro_rules! collective {
         fn $name:ident, $name_async:ident [$($generics:tt)*]($($argument:ident: $ty:ty),*) -> $output:ty $(= $quickly:ident)?;
     )*) => {$(
         $(#[$doc])*
-        #[inline]
         #[track_caller]
         pub fn $name<$($generics)*>(&self, $($argument: $ty),*) -> $crate::Result<$output> {
             self.unless_raced($crate::team::collective!(@block self.$name($($argument),*) $($quickly)?))

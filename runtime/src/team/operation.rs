@@ -1,12 +1,11 @@
 //! One collective call in progress: its place in the team's sequence, and its messages.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Acquire;
 
 use lamellae_core::{Lane, Pe};
 
 use super::{Call, Team};
-use crate::base::{CONTROL_HEADER, ObjectId, Wakeup, list_pes};
+use crate::base::{Boxed, CONTROL_HEADER, ObjectId, Wakeup, list_pes};
 use crate::collectives::{EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
 use crate::rendezvous::{Account, Payload};
@@ -29,20 +28,27 @@ pub(crate) struct CollectiveOp<'t> {
     /// What the PEs last agreed on, or are trying to.
     pub(super) call: Call,
     /// Messages sent to each PE, and received from it, so far.
-    messages: BTreeMap<Pe, [u64; 2]>,
+    messages: foldhash::HashMap<Pe, [u64; 2]>,
     /// By the recorder's clock, if there is one.
     began: u64,
 }
 
 impl<'t> CollectiveOp<'t> {
     /// Waits until the collectives before `number` are over.
-    #[inline]
     pub(crate) async fn begin(team: &'t Team, number: u64) -> Result<Self> {
+        if team.state().serving.load(Acquire) != number {
+            Self::until_next(team, number).await?;
+        }
+        Self::new(team, number)
+    }
+
+    fn until_next(team: &Team, number: u64) -> Boxed<'_, ()> {
+        Box::pin(team.state().until_next(&team.rt, number))
+    }
+
+    fn new(team: &'t Team, number: u64) -> Result<Self> {
         let (rt, state) = (&*team.rt, team.state());
         rt.check()?;
-        if state.serving.load(Acquire) != number {
-            Box::pin(state.until_next(rt, number)).await?;
-        }
         Ok(Self {
             rt,
             team,
@@ -51,7 +57,7 @@ impl<'t> CollectiveOp<'t> {
             number,
             objects: 0,
             call: Call::new(""),
-            messages: BTreeMap::new(),
+            messages: foldhash::HashMap::default(),
             began: rt.observer.recorder().map_or(0, Recorder::now),
         })
     }
@@ -85,45 +91,47 @@ impl<'t> CollectiveOp<'t> {
     }
 
     /// Sends the concatenation of `parts`. It waits for room, but never for `pe` to reach this collective.
-    pub(super) async fn send(&mut self, pe: Pe, parts: &[&[u8]]) -> Result<()> {
-        let (rt, ordinal) = (self.rt, self.next_message(pe, 0));
-        let (len, mut offset) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
-        let (mut rest, mut current) = (parts.iter().copied(), &[][..]);
-        rt.count(Flow::Collective, pe, 1, len)?;
-        let room = rt.max_message - CONTROL_HEADER - size_of::<Header>();
-        loop {
-            let header: Header = [self.state.id, self.number, ordinal, len as u64, offset as u64];
-            let is_long = len - offset > 2 * room && rt.is_far(pe);
-            let payload = if is_long { Box::pin(self.payload_for(pe, len - offset)).await? } else { None };
-            let kind = rt.collectives.channel.header(if payload.is_some() { RENDEZVOUS } else { EAGER });
-            let (size, rts) = ((len - offset).min(if payload.is_some() { PAYLOAD } else { room }), &mut Vec::new());
-            let (mut fragment, end) = (Vec::with_capacity(parts.len() + 3), offset + size);
-            fragment.extend([&kind, bytemuck::bytes_of(&header)]);
-            while offset < end {
-                if current.is_empty() {
-                    current = rest.next().expect("the parts add up to the length");
+    pub(super) fn send<'a>(&'a mut self, pe: Pe, parts: &'a [&'a [u8]]) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let (rt, ordinal) = (self.rt, self.next_message(pe, 0));
+            let (len, mut offset) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
+            let (mut rest, mut current) = (parts.iter().copied(), &[][..]);
+            rt.count(Flow::Collective, pe, 1, len)?;
+            let room = rt.max_message - CONTROL_HEADER - size_of::<Header>();
+            loop {
+                let header: Header = [self.state.id, self.number, ordinal, len as u64, offset as u64];
+                let is_long = len - offset > 2 * room && rt.is_far(pe);
+                let payload = if is_long { Box::pin(self.payload_for(pe, len - offset)).await? } else { None };
+                let kind = rt.collectives.channel.header(if payload.is_some() { RENDEZVOUS } else { EAGER });
+                let (size, rts) = ((len - offset).min(if payload.is_some() { PAYLOAD } else { room }), &mut Vec::new());
+                let (mut fragment, end) = (Vec::with_capacity(parts.len() + 3), offset + size);
+                fragment.extend([&kind, bytemuck::bytes_of(&header)]);
+                while offset < end {
+                    if current.is_empty() {
+                        current = rest.next().expect("the parts add up to the length");
+                    }
+                    let piece = current.split_off(..current.len().min(end - offset)).expect("a prefix");
+                    offset += piece.len();
+                    fragment.push(piece);
                 }
-                let piece = current.split_off(..current.len().min(end - offset)).expect("a prefix");
-                offset += piece.len();
-                fragment.push(piece);
-            }
-            if let Some(payload) = payload {
-                // SAFETY: the payload is new and has room for `size` bytes, which the pieces add up to.
-                unsafe {
-                    fragment.drain(2..).fold(payload.base(), |at, piece| {
-                        at.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-                        at.add(piece.len())
-                    });
-                    *rts = rt.rendezvous.stage(payload, size, Account::Collective);
+                if let Some(payload) = payload {
+                    // SAFETY: the payload is new and has room for `size` bytes, which the pieces add up to.
+                    unsafe {
+                        fragment.drain(2..).fold(payload.base(), |at, piece| {
+                            at.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                            at.add(piece.len())
+                        });
+                        *rts = rt.rendezvous.stage(payload, size, Account::Collective);
+                    }
+                    fragment.push(rts);
                 }
-                fragment.push(rts);
+                let sent = || Ok(rt.sends.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
+                rt.until(Wakeup::Poll, || self.waiting_for(&[pe]), sent).await?;
+                if offset == len {
+                    return Ok(());
+                }
             }
-            let sent = || Ok(rt.sends.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
-            rt.until(Wakeup::Poll, || self.waiting_for(&[pe]), sent).await?;
-            if offset == len {
-                return Ok(());
-            }
-        }
+        })
     }
 
     /// Waits for room, and returns a payload for the next fragment of `left` bytes. Without memory, messages have to do.
@@ -134,10 +142,12 @@ impl<'t> CollectiveOp<'t> {
     }
 
     /// Receives the next message that `pe` sent in this collective.
-    pub(super) async fn receive(&mut self, pe: Pe) -> Result<Message> {
-        let address = [self.state.id, self.number, self.next_message(pe, 1)];
-        let arrived = || self.check_leavers().map(|()| self.rt.collectives.take_message(address, pe));
-        self.rt.until(Wakeup::By(&self.state.news), || self.waiting_for(&[pe]), arrived).await
+    pub(super) fn receive(&mut self, pe: Pe) -> Boxed<'_, Message> {
+        Box::pin(async move {
+            let address = [self.state.id, self.number, self.next_message(pe, 1)];
+            let arrived = || self.check_leavers().map(|()| self.rt.collectives.take_message(address, pe));
+            self.rt.until(Wakeup::By(&self.state.news), || self.waiting_for(&[pe]), arrived).await
+        })
     }
 
     /// Sends blocks of any lengths as one message.
@@ -156,7 +166,6 @@ impl<'t> CollectiveOp<'t> {
 }
 
 impl Drop for CollectiveOp<'_> {
-    #[inline]
     fn drop(&mut self) {
         if std::thread::panicking() {
             // The other members are left halfway, so the team can never be used again.

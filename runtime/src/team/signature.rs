@@ -10,7 +10,7 @@ use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::race::race_call;
 use super::{Call, CollectiveOp, Members};
-use crate::base::Wakeup;
+use crate::base::{Boxed, Wakeup};
 use crate::collectives::Native;
 use crate::{Error, Result};
 
@@ -37,27 +37,27 @@ impl Native {
 
 impl CollectiveOp<'_> {
     /// A barrier that checks the signature.
-    #[inline]
-    pub(crate) fn agree(&mut self, call: Call) -> impl Future<Output = Result<()>> {
+    pub(crate) fn agree(&mut self, call: Call) -> Boxed<'_, ()> {
         self.exchange_signature(call, &mut [], 1, &or)
     }
 
     /// All-reduces at most [`SMALL`] bytes. Every PE gets the same bits.
-    #[inline]
-    pub(super) async fn exchange_signature(
-        &mut self,
+    pub(super) fn exchange_signature<'a>(
+        &'a mut self,
         call: Call,
-        data: &mut [u8],
+        data: &'a mut [u8],
         element: usize,
-        combine: Combine<'_>,
-    ) -> Result<()> {
-        self.call = call;
-        self.check_leavers()?;
-        let mut agreed = self.exchange_on_host(call.digest, data, element, combine).await?;
-        if self.hierarchy.spans_hosts() {
-            agreed = Box::pin(self.exchange_across_hosts(agreed, data, combine)).await?;
-        }
-        if agreed { call.check(self.hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
+        combine: Combine<'a>,
+    ) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            self.call = call;
+            self.check_leavers()?;
+            let mut agreed = self.exchange_on_host(call.digest, data, element, combine).await?;
+            if self.hierarchy.spans_hosts() {
+                agreed = Box::pin(self.exchange_across_hosts(agreed, data, combine)).await?;
+            }
+            if agreed { call.check(self.hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
+        })
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use lamellae_core::Pe;
 
 use super::{CollectiveOp, Hierarchy};
 use crate::Result;
+use crate::base::Boxed;
 use crate::codec::{take, take_slice};
 
 /// Each block after its length, so that bundles can be joined.
@@ -50,20 +51,23 @@ impl CollectiveOp<'_> {
         }
     }
 
-    pub(super) async fn gather_on_team(&mut self, root: usize, mine: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
-        let hierarchy = self.hierarchy;
-        if !hierarchy.has_two() {
-            return self.gather_blocks(&hierarchy.all, root, mine).await;
-        }
-        let ((home, leader), mut everything) = (hierarchy.home_of(root), None);
-        if let (Some(blocks), Some(leaders)) = (self.gather_blocks(&hierarchy.host, 0, mine).await?, &hierarchy.leaders)
-        {
-            everything = self.gather_blocks(leaders, home, bundle(blocks)).await?.map(|bundles| bundles.concat());
-        }
-        self.hand_over(leader, hierarchy.all.pes[root], everything)
-            .await?
-            .map(|bytes| hierarchy.by_rank(&bytes))
-            .transpose()
+    pub(super) fn gather_on_team(&mut self, root: usize, mine: Vec<u8>) -> Boxed<'_, Option<Vec<Vec<u8>>>> {
+        Box::pin(async move {
+            let hierarchy = self.hierarchy;
+            if !hierarchy.has_two() {
+                return self.gather_blocks(&hierarchy.all, root, mine).await;
+            }
+            let ((home, leader), mut everything) = (hierarchy.home_of(root), None);
+            if let (Some(blocks), Some(leaders)) =
+                (self.gather_blocks(&hierarchy.host, 0, mine).await?, &hierarchy.leaders)
+            {
+                everything = self.gather_blocks(leaders, home, bundle(blocks)).await?.map(|bundles| bundles.concat());
+            }
+            self.hand_over(leader, hierarchy.all.pes[root], everything)
+                .await?
+                .map(|bytes| hierarchy.by_rank(&bytes))
+                .transpose()
+        })
     }
 
     pub(super) async fn scatter_on_team(&mut self, root: usize, blocks: Vec<&[u8]>) -> Result<Vec<u8>> {
@@ -83,38 +87,46 @@ impl CollectiveOp<'_> {
         self.scatter_blocks(&hierarchy.host, 0, blocks.unwrap_or_default()).await
     }
 
-    pub(super) async fn all_gather_on_team(&mut self, mine: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let hierarchy = self.hierarchy;
-        if !hierarchy.has_two() {
-            return self.all_gather_blocks(&hierarchy.all, mine).await;
-        }
-        let mut everything = Vec::new();
-        if let (Some(blocks), Some(leaders)) = (self.gather_blocks(&hierarchy.host, 0, mine).await?, &hierarchy.leaders)
-        {
-            everything = self.all_gather_blocks(leaders, bundle(blocks)).await?.concat();
-        }
-        hierarchy.by_rank(&self.broadcast_block(&hierarchy.host, 0, everything).await?)
+    pub(super) fn all_gather_on_team(&mut self, mine: Vec<u8>) -> Boxed<'_, Vec<Vec<u8>>> {
+        Box::pin(async move {
+            let hierarchy = self.hierarchy;
+            if !hierarchy.has_two() {
+                return self.all_gather_blocks(&hierarchy.all, mine).await;
+            }
+            let mut everything = Vec::new();
+            if let (Some(blocks), Some(leaders)) =
+                (self.gather_blocks(&hierarchy.host, 0, mine).await?, &hierarchy.leaders)
+            {
+                everything = self.all_gather_blocks(leaders, bundle(blocks)).await?.concat();
+            }
+            hierarchy.by_rank(&self.broadcast_block(&hierarchy.host, 0, everything).await?)
+        })
     }
 
     /// It is for short blocks. A long one has to cross the network once anyway, and a leader would only be a bottleneck.
-    pub(super) async fn all_to_all_on_team(&mut self, blocks: Vec<&[u8]>) -> Result<Vec<Vec<u8>>> {
-        let hierarchy = self.hierarchy;
-        if !hierarchy.has_two() {
-            return self.all_to_all_blocks(&hierarchy.all, blocks).await;
-        }
-        let (here, mut columns) = (hierarchy.host.len(), Vec::new());
-        if let (Some(rows), Some(leaders)) =
-            (self.gather_blocks(&hierarchy.host, 0, bundle(blocks)).await?, &hierarchy.leaders)
-        {
-            let rows = rows.iter().map(|row| unbundle(row, hierarchy.all.len())).collect::<Result<Vec<_>>>()?;
-            // For each host, a bundle for each of its members, of what this host's members have for that one.
-            let for_member = |&to: &usize| bundle(rows.iter().map(|row| row[to]));
-            let outgoing: Vec<_> = hierarchy.by_host.iter().map(|ranks| bundle(ranks.iter().map(for_member))).collect();
-            let incoming = self.all_to_all_blocks(leaders, outgoing.iter().map(Vec::as_slice).collect()).await?;
-            let incoming = incoming.iter().map(|bundles| unbundle(bundles, here)).collect::<Result<Vec<_>>>()?;
-            columns =
-                (0..here).map(|to| incoming.iter().map(|bundles| bundles[to]).collect::<Vec<_>>().concat()).collect();
-        }
-        hierarchy.by_rank(&self.scatter_blocks(&hierarchy.host, 0, columns.iter().map(Vec::as_slice).collect()).await?)
+    pub(super) fn all_to_all_on_team<'a>(&'a mut self, blocks: Vec<&'a [u8]>) -> Boxed<'a, Vec<Vec<u8>>> {
+        Box::pin(async move {
+            let hierarchy = self.hierarchy;
+            if !hierarchy.has_two() {
+                return self.all_to_all_blocks(&hierarchy.all, blocks).await;
+            }
+            let (here, mut columns) = (hierarchy.host.len(), Vec::new());
+            if let (Some(rows), Some(leaders)) =
+                (self.gather_blocks(&hierarchy.host, 0, bundle(blocks)).await?, &hierarchy.leaders)
+            {
+                let rows = rows.iter().map(|row| unbundle(row, hierarchy.all.len())).collect::<Result<Vec<_>>>()?;
+                // For each host, a bundle for each of its members, of what this host's members have for that one.
+                let for_member = |&to: &usize| bundle(rows.iter().map(|row| row[to]));
+                let outgoing: Vec<_> =
+                    hierarchy.by_host.iter().map(|ranks| bundle(ranks.iter().map(for_member))).collect();
+                let incoming = self.all_to_all_blocks(leaders, outgoing.iter().map(Vec::as_slice).collect()).await?;
+                let incoming = incoming.iter().map(|bundles| unbundle(bundles, here)).collect::<Result<Vec<_>>>()?;
+                columns = (0..here)
+                    .map(|to| incoming.iter().map(|bundles| bundles[to]).collect::<Vec<_>>().concat())
+                    .collect();
+            }
+            hierarchy
+                .by_rank(&self.scatter_blocks(&hierarchy.host, 0, columns.iter().map(Vec::as_slice).collect()).await?)
+        })
     }
 }

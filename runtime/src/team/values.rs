@@ -1,7 +1,7 @@
 //! Collectives on serde values, which may hold handles.
 
 use super::{Call, CollectiveOp};
-use crate::base::{Inside, Place};
+use crate::base::{Boxed, Inside, Place};
 use crate::codec::{self, take, take_slice};
 use crate::lifetimes::{Exports, Imports, Recipients};
 use crate::{Error, Min, Result, Wire};
@@ -53,11 +53,19 @@ impl CollectiveOp<'_> {
 
     /// Meets, and fails on every PE if `outcome`, which is that of `what`, is a failure on any.
     pub(crate) async fn settle<R>(&mut self, call: Call, what: &str, outcome: Result<R>) -> Result<R> {
-        let mut first = [if outcome.is_err() { self.team.my_pe() } else { usize::MAX }];
-        self.all_reduce_slice(call, None, &mut first, &Min).await?;
-        let [pe @ ..usize::MAX] = first else { return outcome };
-        let cause: String = self.share(call, pe, outcome.as_ref().err().map(Error::to_string)).await?;
-        outcome.and(Err(Error::InvalidArgument(format!("{what} failed on PE {pe} of the team: {cause}"))))
+        self.settle_failure(call, what, outcome.as_ref().err()).await.and(outcome)
+    }
+
+    fn settle_failure<'a>(&'a mut self, call: Call, what: &'a str, failure: Option<&'a Error>) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let mut first = [if failure.is_some() { self.team.my_pe() } else { usize::MAX }];
+            self.all_reduce_slice(call, None, &mut first, &Min).await?;
+            let [pe @ ..usize::MAX] = first else { return Ok(()) };
+            let cause: String = self.share(call, pe, failure.map(Error::to_string)).await?;
+            Err(failure
+                .cloned()
+                .unwrap_or_else(|| Error::InvalidArgument(format!("{what} failed on PE {pe} of the team: {cause}"))))
+        })
     }
 
     /// All-gathers once the PEs have agreed.

@@ -11,6 +11,7 @@ use super::blocks::doublings;
 use super::signature::{SMALL, or};
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
+use crate::base::Boxed;
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
@@ -46,13 +47,14 @@ impl Shares {
 
 impl CollectiveOp<'_> {
     /// All-reduces `input`, or else `data` in place. Every PE gets the same bits, and gets them again in the next run.
-    #[inline]
-    pub(super) async fn all_reduce_bytes(&mut self, call: Call, mut reduction: AllReduce<'_>) -> Result<()> {
-        if reduction.data.len() > SMALL {
-            return Box::pin(self.all_reduce_large(call, reduction)).await;
-        }
-        take_input(&mut reduction);
-        self.exchange_signature(call, reduction.data, reduction.element, reduction.combine).await
+    pub(super) fn all_reduce_bytes<'a>(&'a mut self, call: Call, mut reduction: AllReduce<'a>) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            if reduction.data.len() > SMALL {
+                return Box::pin(self.all_reduce_large(call, reduction)).await;
+            }
+            take_input(&mut reduction);
+            self.exchange_signature(call, reduction.data, reduction.element, reduction.combine).await
+        })
     }
 
     async fn all_reduce_large(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<()> {
@@ -101,16 +103,22 @@ impl CollectiveOp<'_> {
     }
 
     /// Leaves each PE's share of the reduction in its place in `data`, and returns where that is.
-    pub(super) async fn reduce_scatter_bytes(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<Range<usize>> {
-        let (all, AllReduce { data, element, combine, .. }) = (&*self.hierarchy.all, reduction);
-        // Where PEs share hosts, the all-reduce's cheaper paths outweigh the bytes that it moves in vain.
-        if data.len() <= SMALL || self.hierarchy.has_two() || self.has_native() {
-            self.all_reduce_bytes(call, AllReduce::new(0, data, element, combine)).await?;
-        } else {
-            self.agree(call).await?;
-            self.reduce_shares(all, None, data, element, combine).await?;
-        }
-        Ok(Shares::new(data, element, all).of(all.rank))
+    pub(super) fn reduce_scatter_bytes<'a>(
+        &'a mut self,
+        call: Call,
+        reduction: AllReduce<'a>,
+    ) -> Boxed<'a, Range<usize>> {
+        Box::pin(async move {
+            let (all, AllReduce { data, element, combine, .. }) = (&*self.hierarchy.all, reduction);
+            // Where PEs share hosts, the all-reduce's cheaper paths outweigh the bytes that it moves in vain.
+            if data.len() <= SMALL || self.hierarchy.has_two() || self.has_native() {
+                self.all_reduce_bytes(call, AllReduce::new(0, data, element, combine)).await?;
+            } else {
+                self.agree(call).await?;
+                self.reduce_shares(all, None, data, element, combine).await?;
+            }
+            Ok(Shares::new(data, element, all).of(all.rank))
+        })
     }
 
     /// Bruck's all-gather backwards: each round halves the run of shares that a PE is still responsible for.
@@ -157,25 +165,30 @@ impl CollectiveOp<'_> {
         Ok(())
     }
 
-    pub(super) async fn broadcast_bytes(&mut self, call: Call, root: usize, data: &mut [u8]) -> Result<()> {
-        let hierarchy = self.hierarchy;
-        if data.len() <= SMALL {
-            let mut merged = if hierarchy.all.rank == root { data.to_vec() } else { vec![0; data.len()] };
-            return self.exchange_signature(call, &mut merged, 1, &or).await.map(|()| data.copy_from_slice(&merged));
-        }
-        self.agree(call).await?;
-        if !hierarchy.has_two() {
-            return self.broadcast_in(&hierarchy.all, root, data).await;
-        }
-        // The root's host gets the data first; then the leaders; then the other hosts.
-        let root_here = hierarchy.host.rank_of(hierarchy.all.pes[root]);
-        if let Some(root) = root_here {
-            self.broadcast_in(&hierarchy.host, root, data).await?;
-        }
-        if let Some(leaders) = &hierarchy.leaders {
-            self.broadcast_in(leaders, hierarchy.home_of(root).0, data).await?;
-        }
-        if root_here.is_none() { self.broadcast_in(&hierarchy.host, 0, data).await } else { Ok(()) }
+    pub(super) fn broadcast_bytes<'a>(&'a mut self, call: Call, root: usize, data: &'a mut [u8]) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let hierarchy = self.hierarchy;
+            if data.len() <= SMALL {
+                let mut merged = if hierarchy.all.rank == root { data.to_vec() } else { vec![0; data.len()] };
+                return self
+                    .exchange_signature(call, &mut merged, 1, &or)
+                    .await
+                    .map(|()| data.copy_from_slice(&merged));
+            }
+            self.agree(call).await?;
+            if !hierarchy.has_two() {
+                return self.broadcast_in(&hierarchy.all, root, data).await;
+            }
+            // The root's host gets the data first; then the leaders; then the other hosts.
+            let root_here = hierarchy.host.rank_of(hierarchy.all.pes[root]);
+            if let Some(root) = root_here {
+                self.broadcast_in(&hierarchy.host, root, data).await?;
+            }
+            if let Some(leaders) = &hierarchy.leaders {
+                self.broadcast_in(leaders, hierarchy.home_of(root).0, data).await?;
+            }
+            if root_here.is_none() { self.broadcast_in(&hierarchy.host, 0, data).await } else { Ok(()) }
+        })
     }
 
     async fn broadcast_in(&mut self, group: &Members, root: usize, data: &mut [u8]) -> Result<()> {
@@ -195,44 +208,48 @@ impl CollectiveOp<'_> {
     }
 
     /// Gives every PE the root's bytes, whose length only the root knows.
-    pub(crate) async fn broadcast_unsized(&mut self, call: Call, root: usize, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
-        // The length, and the bytes too if they fit.
-        let mut head = [0; 128];
-        let inline = head.len() - 8;
-        if self.hierarchy.all.rank == root {
-            head[..8].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
-            head[8..].iter_mut().zip(&bytes).for_each(|(head, byte)| *head = *byte);
-        }
-        self.exchange_signature(call, &mut head, 1, &or).await?;
-        let len = bytemuck::pod_read_unaligned::<u64>(&head[..8]) as usize;
-        if len <= inline {
-            return Ok(head[8..][..len].to_vec());
-        }
-        bytes.resize(len, 0);
-        self.broadcast_bytes(call, root, &mut bytes).await.map(|()| bytes)
+    pub(crate) fn broadcast_unsized(&mut self, call: Call, root: usize, mut bytes: Vec<u8>) -> Boxed<'_, Vec<u8>> {
+        Box::pin(async move {
+            // The length, and the bytes too if they fit.
+            let mut head = [0; 128];
+            let inline = head.len() - 8;
+            if self.hierarchy.all.rank == root {
+                head[..8].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
+                head[8..].iter_mut().zip(&bytes).for_each(|(head, byte)| *head = *byte);
+            }
+            self.exchange_signature(call, &mut head, 1, &or).await?;
+            let len = bytemuck::pod_read_unaligned::<u64>(&head[..8]) as usize;
+            if len <= inline {
+                return Ok(head[8..][..len].to_vec());
+            }
+            bytes.resize(len, 0);
+            self.broadcast_bytes(call, root, &mut bytes).await.map(|()| bytes)
+        })
     }
 
     /// Replaces `data` with the reduction over the ranks up to this one, in rank order.
-    pub(super) async fn scan_bytes(&mut self, call: Call, reduction: AllReduce<'_>) -> Result<()> {
-        let (hierarchy, AllReduce { data, element, combine, .. }) = (self.hierarchy, reduction);
-        self.agree(call).await?;
-        // Two levels keep the order only if each host's ranks are consecutive.
-        if !(hierarchy.has_two() && hierarchy.by_host.iter().flatten().is_sorted()) {
-            return self.scan_in(&hierarchy.all, data, element, combine).await;
-        }
-        self.scan_in(&hierarchy.host, data, element, combine).await?;
-        // Each host's last member now has its total, and finds that of the hosts before.
-        let lasts = hierarchy.by_host.iter().filter_map(|ranks| Some(hierarchy.all.pes[*ranks.last()?])).collect();
-        let mut earlier = data.to_vec();
-        if let Some(lasts) = Members::new(lasts, self.rt.me) {
-            self.scan_in(&lasts, &mut earlier, element, combine).await?;
-            self.shift_up(&lasts, &mut earlier).await?;
-        }
-        if hierarchy.all.rank >= hierarchy.by_host[0].len() {
-            self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
-            absorb(data, earlier, combine);
-        }
-        Ok(())
+    pub(super) fn scan_bytes<'a>(&'a mut self, call: Call, reduction: AllReduce<'a>) -> Boxed<'a, ()> {
+        Box::pin(async move {
+            let (hierarchy, AllReduce { data, element, combine, .. }) = (self.hierarchy, reduction);
+            self.agree(call).await?;
+            // Two levels keep the order only if each host's ranks are consecutive.
+            if !(hierarchy.has_two() && hierarchy.by_host.iter().flatten().is_sorted()) {
+                return self.scan_in(&hierarchy.all, data, element, combine).await;
+            }
+            self.scan_in(&hierarchy.host, data, element, combine).await?;
+            // Each host's last member now has its total, and finds that of the hosts before.
+            let lasts = hierarchy.by_host.iter().filter_map(|ranks| Some(hierarchy.all.pes[*ranks.last()?])).collect();
+            let mut earlier = data.to_vec();
+            if let Some(lasts) = Members::new(lasts, self.rt.me) {
+                self.scan_in(&lasts, &mut earlier, element, combine).await?;
+                self.shift_up(&lasts, &mut earlier).await?;
+            }
+            if hierarchy.all.rank >= hierarchy.by_host[0].len() {
+                self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
+                absorb(data, earlier, combine);
+            }
+            Ok(())
+        })
     }
 
     async fn scan_in(&mut self, all: &Members, data: &mut [u8], element: usize, combine: Combine<'_>) -> Result<()> {
@@ -261,14 +278,16 @@ impl CollectiveOp<'_> {
     }
 
     /// Passes `data` one rank up. Returns whether this PE got any, which the first does not.
-    pub(super) async fn shift_up(&mut self, all: &Members, data: &mut [u8]) -> Result<bool> {
-        if all.rank + 1 < all.len() {
-            self.send(all.above(1), &[data]).await?;
-        }
-        if all.rank > 0 {
-            self.receive(all.below(1)).await?.read_into(data)?;
-        }
-        Ok(all.rank > 0)
+    pub(super) fn shift_up<'a>(&'a mut self, all: &'a Members, data: &'a mut [u8]) -> Boxed<'a, bool> {
+        Box::pin(async move {
+            if all.rank + 1 < all.len() {
+                self.send(all.above(1), &[data]).await?;
+            }
+            if all.rank > 0 {
+                self.receive(all.below(1)).await?.read_into(data)?;
+            }
+            Ok(all.rank > 0)
+        })
     }
 }
 
