@@ -9,16 +9,20 @@ use lamellae_core::backend::discard_shared_pages;
 use lamellae_core::{Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode};
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 use shared_memory::{ShmemConf, ShmemError};
+
+/// The size of a huge page, and the shortest range that is worth making of them.
+pub(crate) const HUGE: usize = 2 << 20;
+pub(crate) const LARGE: usize = 3 * HUGE;
+
+const MAPPING: &str = "mapping shared memory";
 
 /// A PE's arena, mapped into this process.
 pub(crate) struct Arena {
     pub(crate) base: NonNull<u8>,
     pub(crate) len: usize,
-    /// Unmaps a named arena when dropped. An anonymous one has none.
-    named: Option<shared_memory::Shmem>,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread, and this type never reads or writes through it.
@@ -41,36 +45,44 @@ impl Arena {
         let file =
             rustix::fs::memfd_create("lamellae", MemfdFlags::CLOEXEC).map_err(|e| Error::os("memfd_create", e))?;
         rustix::fs::ftruncate(&file, len as u64).map_err(|errno| Error::os("ftruncate", errno))?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
-        let base = unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, &file, 0) };
-        let base = NonNull::new(base.map_err(|errno| Error::os("mmap", errno))?.cast()).expect("mmap gave an address");
-        Ok(Backing { arena: Arc::new(Self { base, len, named: None }), file, in_dev_shm: false })
+        Ok(Backing { arena: Arc::new(Self::map(&file)?), file, in_dev_shm: false })
     }
 
     /// Creates the file `name` in `/dev/shm`, with mode 0600. The caller unlinks it.
     pub(crate) fn create(name: &str, len: usize) -> Result<Backing> {
-        let arena = Self::named(ShmemConf::new().os_id(name).size(len).create())?;
-        Ok(Backing { arena: Arc::new(arena), file: reopen(name)?, in_dev_shm: true })
+        let mut created = ShmemConf::new().os_id(name).size(len).create().map_err(|error| match error {
+            ShmemError::MapCreateFailed(errno)
+            | ShmemError::MapOpenFailed(errno)
+            | ShmemError::UnknownOsError(errno) => Error::Os { call: MAPPING, errno: errno as i32 },
+            other => Error::Backend { backend: "shmem", message: other.to_string() },
+        })?;
+        created.set_owner(false);
+        // Its mapping is not aligned for huge pages.
+        drop(created);
+        let file = reopen(name)?;
+        Ok(Backing { arena: Arc::new(Self::map(&file)?), file, in_dev_shm: true })
     }
 
     /// Maps a peer's file.
     pub(crate) fn open(name: &str) -> Result<Self> {
-        Self::named(ShmemConf::new().os_id(name).open())
+        Self::map(&reopen(name)?)
     }
 
-    fn named(mapping: Result<shared_memory::Shmem, ShmemError>) -> Result<Self> {
-        let mut mapping = mapping.map_err(|error| match error {
-            ShmemError::MapCreateFailed(errno)
-            | ShmemError::MapOpenFailed(errno)
-            | ShmemError::UnknownOsError(errno) => {
-                Error::Os { call: "mapping a file in /dev/shm", errno: errno as i32 }
-            }
-            other => Error::Backend { backend: "shmem", message: other.to_string() },
-        })?;
-        mapping.set_owner(false);
-        let base = NonNull::new(mapping.as_ptr()).expect("a mapping has an address");
-        Ok(Self { base, len: mapping.len(), named: Some(mapping) })
+    /// Maps the whole of `file`, at a multiple of [`HUGE`].
+    fn map(file: &OwnedFd) -> Result<Self> {
+        let len = rustix::fs::fstat(file).map_err(|errno| Error::os("fstat", errno))?.st_size as usize;
+        let (access, fixed) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the first mapping is new, and the other calls replace or remove only parts of it.
+        unsafe {
+            let room = mmap_anonymous(std::ptr::null_mut(), len + HUGE, ProtFlags::empty(), MapFlags::PRIVATE);
+            let room = room.map_err(|errno| Error::os(MAPPING, errno))?;
+            let skip = room.addr().wrapping_neg() % HUGE;
+            let base = mmap(room.byte_add(skip), len, access, fixed, file, 0);
+            let kept = if base.is_ok() { len } else { 0 };
+            let _ = (munmap(room, skip), munmap(room.byte_add(skip + kept), len + HUGE - skip - kept));
+            let base = base.map_err(|errno| Error::os(MAPPING, errno))?;
+            Ok(Self { base: NonNull::new(base.cast()).expect("mmap gave an address"), len })
+        }
     }
 
     /// The address of `len` bytes at `offset`, if they lie inside the arena.
@@ -82,11 +94,9 @@ impl Arena {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        if self.named.is_none() {
-            // SAFETY: this is the mapping that `anonymous` made, and whoever points into it holds the arena. The call
-            // is the C library's, so that registration caches hear of it.
-            unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
-        }
+        // SAFETY: this is the mapping that `map` made, and whoever points into it holds the arena. The call is the C
+        // library's, so that registration caches hear of it.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }
 
@@ -102,7 +112,7 @@ pub(crate) struct Backing {
 }
 
 impl Backing {
-    /// Gives a range real pages, so that touching it cannot raise SIGBUS.
+    /// Gives an unused range real pages, so that touching it cannot raise SIGBUS.
     pub(crate) fn reserve(&self, offset: usize, len: usize) -> Result<()> {
         // In steps, because a signal can undo the whole of one call.
         const STEP: usize = 16 << 20;
@@ -119,6 +129,10 @@ impl Backing {
         };
         // Asking first spares the host from filling its memory only to find that out.
         let fits = self.room().is_none_or(|(free, _)| len as u64 <= free);
+        if fits && len >= LARGE && offset.is_multiple_of(HUGE) {
+            // The kernel may have no such pages, or no such call. Small ones then fill the gaps.
+            let _ = (offset..offset + len - len % HUGE).step_by(HUGE).try_for_each(|at| self.make_huge(at));
+        }
         let result = if fits { (0..len).step_by(STEP).try_for_each(reserve) } else { Err(Errno::NOSPC) };
         result.map_err(|errno| {
             self.discard(offset, len);
@@ -127,6 +141,16 @@ impl Backing {
                 errno => Error::os("fallocate", errno),
             }
         })
+    }
+
+    /// Turns an empty range into a huge page, which is several times quicker to get, touch and free than small ones.
+    /// `/dev/shm` is seldom mounted to give them, but any range that has a page can be collapsed into one.
+    fn make_huge(&self, offset: usize) -> Result<(), ()> {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        let first = self.arena.range(offset, HUGE).ok_or(())?;
+        rustix::io::pwrite(&self.file, &[0], offset as u64).map_err(drop)?;
+        // SAFETY: the range is inside the arena, and this advice changes no contents.
+        if unsafe { libc::madvise(first.as_ptr().cast(), HUGE, MADV_COLLAPSE) } == 0 { Ok(()) } else { Err(()) }
     }
 
     /// Gives back the pages of a range that starts on a page and that nobody uses; it reads as zeroes when next reserved.

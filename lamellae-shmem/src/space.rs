@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use lamellae_core::Result;
 use parking_lot::Mutex;
 
-use crate::arena::Backing;
+use crate::arena::{Backing, HUGE, LARGE};
 
 /// Ranges start and end on this boundary, which is a whole number of pages on every supported kernel.
 const GRAIN: usize = 64 << 10;
@@ -26,8 +26,12 @@ impl Space {
     pub(crate) fn take(&self, len: usize, reserved: usize) -> Result<usize> {
         let padded = len.max(1).checked_next_multiple_of(GRAIN).unwrap_or(usize::MAX);
         let mut taken = self.taken.lock();
-        let gaps = [0].iter().chain(taken.values()).zip(taken.keys().chain([&self.len]));
-        let first = gaps.filter(|&(start, end)| end - start >= padded).map(|(&start, _)| start).min();
+        let gaps = || [0].iter().chain(taken.values()).zip(taken.keys().chain([&self.len]));
+        let fit = |align: usize| {
+            let starts = gaps().map(|(start, &end)| (start.next_multiple_of(align), end));
+            starts.filter(|&(start, end)| end.saturating_sub(start) >= padded).map(|(start, _)| start).min()
+        };
+        let first = fit(if reserved >= LARGE { HUGE } else { GRAIN }).or_else(|| fit(GRAIN));
         let start = first.ok_or_else(|| self.backing.exhausted(len, false))?;
         self.backing.reserve(start, reserved)?;
         taken.insert(start, start + padded);

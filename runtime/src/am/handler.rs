@@ -108,7 +108,7 @@ impl Rest<'_> {
             let _depth = AtDepth::of(ticket);
             *caller = Some(Caller { pe: run.from, ticket, is_last: run.is_last && self.count == 0 });
             match A::decode_call(message, Private) {
-                Ok(message) => execute::<A, F>(rt, run, needs_worker, &mut place, start(message), *caller)?,
+                Ok(message) => execute::<A, F>(rt, run, needs_worker, &mut place, start(message), caller.as_ref())?,
                 Err(error) => answer_fault(rt, *caller, error.into(), type_name::<A>())?,
             }
         }
@@ -124,7 +124,7 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     needs_worker: bool,
     place: &mut Place<A, F>,
     future: F,
-    caller: Option<Caller>,
+    caller: Option<&Caller>,
 ) -> ThinResult<()> {
     place.as_mut().future().set(Some(future));
     let may_start = rt.messaging.may_start(caller.map(|caller| caller.ticket));
@@ -143,11 +143,11 @@ fn suspend(
     rt: &Runtime,
     run: &Run<'_>,
     started: Pin<Box<dyn Resume>>,
-    caller: Option<Caller>,
+    caller: Option<&Caller>,
     may_start: bool,
 ) -> ThinResult<()> {
     // Replies from tasks gather until the PE is idle.
-    let caller = caller.map(|caller| Caller { is_last: false, ..caller });
+    let caller = caller.map(|caller| Caller { is_last: false, ..*caller });
     let (bytes, is_serial) = (size_of_val(&*started) + run.records.len() / run.count as usize, started.is_serial());
     let needs_worker = rt.settings.workers > 0 && !is_serial;
     let mut handler = Suspended { started, rt: rt.share(), thread: None, bytes };
@@ -169,8 +169,12 @@ trait Resume: Send {
     fn is_serial(&self) -> bool;
 
     /// Polls it. When it finishes, this drops it and answers its caller.
-    fn resume(self: Pin<&mut Self>, cx: &mut Context<'_>, rt: &Runtime, caller: Option<Caller>)
-    -> Poll<ThinResult<()>>;
+    fn resume(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        rt: &Runtime,
+        caller: Option<&Caller>,
+    ) -> Poll<ThinResult<()>>;
 }
 
 impl<A: Am, F: Future<Output = A::Output> + Send> Resume for Started<A, F> {
@@ -187,7 +191,7 @@ impl<A: Am, F: Future<Output = A::Output> + Send> Resume for Started<A, F> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         rt: &Runtime,
-        caller: Option<Caller>,
+        caller: Option<&Caller>,
     ) -> Poll<ThinResult<()>> {
         let mut future = self.future();
         let output = ready!(future.as_mut().as_pin_mut().expect("a handler that runs has a future").poll(cx));
@@ -215,7 +219,7 @@ impl Suspended {
         let step = poll_fn(|cx| {
             let (_span, _depth) = (rt.observer.span(Kind::Handler, name, None, 0), ticket.map(AtDepth::of));
             rt.messaging.follow_task(&mut self.thread);
-            self.started.as_mut().resume(cx, rt, caller)
+            self.started.as_mut().resume(cx, rt, caller.as_ref())
         });
         let answered =
             catching(step).await.unwrap_or_else(|panic| answer_fault(rt, caller, Fault::Panicked(panic), name));

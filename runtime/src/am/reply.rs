@@ -23,16 +23,16 @@ pub(super) struct Caller {
 
 /// Passes on the output of a handler of `A`.
 #[inline(always)]
-pub(super) fn answer<A: Am>(rt: &Runtime, caller: Option<Caller>, mut output: A::Output) -> ThinResult<()> {
+pub(super) fn answer<A: Am>(rt: &Runtime, caller: Option<&Caller>, mut output: A::Output) -> ThinResult<()> {
     let fault = match (A::take_decode_error(&mut output, Private), caller) {
         (Some(cause), _) => Fault::Decode(cause),
         (None, None) => return Ok(()),
-        (None, Some(caller)) => match reply(rt, caller, &output) {
+        (None, Some(&caller)) => match reply(rt, caller, &output) {
             Ok(()) => return rt.guard("a destructor", || drop(output)),
             Err(error) => Error::from(error).into(),
         },
     };
-    answer_fault(rt, caller, fault, type_name::<A>())
+    answer_fault(rt, caller.copied(), fault, type_name::<A>())
 }
 
 #[inline]

@@ -2,8 +2,8 @@
 
 use bytemuck::bytes_of;
 
-use super::intake::Source;
-use super::layout::Spread;
+use super::intake::{Intake, Source, Taken};
+use super::layout::{Simple, Spread};
 use super::plain::{Offsets, Plain};
 use super::request::{FEW, access};
 use super::shard::View;
@@ -16,51 +16,80 @@ use crate::{Element, Pending, Result};
 /// operands of over 16 bytes it holds fewer.
 const ROUND: usize = 1 << 18;
 
-/// Requests are checked, and then sorted, this many at a time.
+/// Requests are taken this many at a time.
 pub(super) const BLOCK: usize = 256;
 
-/// A row of *slots* for each PE, which hold the offsets of its requests.
-struct Rows {
+/// A row of *slots* for each PE, which hold the offsets and operands of its requests.
+pub(super) struct Rows<O> {
     offsets: Offsets,
-    /// How many slots of each row are taken.
-    counts: Vec<usize>,
-    /// A row has 2 to this power slots, and at most 2^15.
+    operands: Vec<O>,
+    /// The next free slot of each row.
+    ends: Vec<u32>,
+    /// A row has 2 to this power slots.
     shift: u32,
+    /// The slots of the requests that were taken last.
+    slots: [u32; BLOCK],
+    /// Often the operands of a round are all the same, and then only this one is kept and sent.
+    same: Option<O>,
 }
 
-impl Rows {
-    /// Gives each index, which must be inside the array, a slot in its owner's row, which must have room for all of them.
-    /// Returns the length of the longest row that grew.
-    #[inline(never)]
-    fn add(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) -> usize {
-        let (offsets, counts, shift) = (&mut self.offsets.0[..], &mut self.counts[..], self.shift);
-        let mut place = |slot: &mut u32, pe: usize, count: usize, offset: usize| {
-            offsets[pe << shift | count] = offset as u32;
-            *slot = (pe << shift | count) as u32;
-        };
-        if counts.len() > 4 {
-            let mut longest = 0;
-            spread.locate_each(indices, slots, |slot, pe, offset| {
-                place(slot, pe, counts[pe], offset);
-                counts[pe] += 1;
-                longest = longest.max(counts[pe]);
-            });
-            return longest;
-        }
-        // With few rows, each count would wait for the store of the one before it; so they share a register instead.
-        let mut packed = counts.iter().rev().fold(0, |packed, &count| packed << 16 | count as u64);
-        spread.locate_each(indices, slots, |slot, pe, offset| {
-            place(slot, pe, usize::from(packed.wrapping_shr(16 * pe as u32) as u16), offset);
-            packed += 1u64.wrapping_shl(16 * pe as u32);
-        });
-        counts.iter_mut().enumerate().for_each(|(pe, count)| *count = usize::from((packed >> (16 * pe)) as u16));
-        counts.iter().fold(0, |longest, &count| count.max(longest))
+impl<O: Element> Rows<O> {
+    fn len(&self, pe: usize) -> usize {
+        self.ends[pe] as usize - (pe << self.shift)
     }
 
-    /// Adds the upper halves of the offsets that have just been given `slots`, if the array is so large.
-    fn add_high(&mut self, spread: &Spread, indices: &[usize], slots: &mut [u32]) {
-        if let high @ [_, ..] = &mut self.offsets.1[..] {
-            spread.locate_each(indices, slots, |slot, _, offset| high[*slot as usize] = (offset >> 32) as u32);
+    /// Takes requests until `operands` is full of theirs.
+    ///
+    /// # Safety
+    /// `operands` must be no more than [`BLOCK`], every row must have room for so many, and `view` must be the one that they
+    /// are for. Its offsets must fit in 32 bits, and `simple` must be its layout.
+    #[inline(always)]
+    pub(super) unsafe fn take<T: Element, U: Update<T, Operand = O>, I: Iterator<Item = (usize, O)>>(
+        &mut self,
+        requests: &mut Intake<I>,
+        (view, simple): (&View<T>, Simple),
+        operands: &mut [O],
+    ) -> Taken {
+        let (start, low, ends, slots) =
+            (view.start, self.offsets.0.as_mut_ptr(), self.ends.as_mut_ptr(), &mut self.slots);
+        let (most, operands) = (operands.len(), operands.as_mut_ptr());
+        // SAFETY: an index in the view has an owner, whose row has room, and there are no more positions than operands.
+        requests.visit::<T, U>(view, most, move |at, index, operand| unsafe {
+            let (pe, offset) = simple.locate(start + index);
+            let slot = *ends.add(pe);
+            (*ends.add(pe), *low.add(slot as usize)) = (slot + 1, offset as u32);
+            (*slots.get_unchecked_mut(at), *operands.add(at)) = (slot, operand);
+        })
+    }
+
+    /// Gives slots to requests that have been taken, for any array.
+    fn add(&mut self, spread: &Spread, indices: &[usize]) {
+        let Offsets(low, high) = &mut self.offsets;
+        spread.locate_each(indices, &mut self.slots, |slot, pe, offset| {
+            (*slot, low[self.ends[pe] as usize]) = (self.ends[pe], offset as u32);
+            if !high.is_empty() {
+                high[*slot as usize] = (offset >> 32) as u32;
+            }
+            self.ends[pe] += 1;
+        });
+    }
+
+    /// Puts the operands of the requests that were taken last in their slots, unless all so far are the same.
+    fn place(&mut self, operands: &[O], is_first: bool) {
+        if is_first {
+            self.same = operands.first().copied();
+        }
+        // They are all the same if the first is, and each equals the next.
+        let (bytes, size) = (crate::team::bytes(operands), size_of::<O>());
+        let differ = |same: &mut _| {
+            !operands.is_empty() && (bytes[..size] != *bytes_of(same) || bytes[size..] != bytes[..bytes.len() - size])
+        };
+        if let Some(same) = self.same.take_if(differ) {
+            self.operands.resize(self.offsets.len(), same);
+            (0..).zip(&self.ends).for_each(|(pe, &end)| self.operands[pe << self.shift..end as usize].fill(same));
+        }
+        if self.same.is_none() {
+            self.slots.iter().zip(operands).for_each(|(&slot, &operand)| self.operands[slot as usize] = operand);
         }
     }
 }
@@ -69,13 +98,9 @@ impl Rows {
 pub(super) struct Buckets<'a, T, U: Update<T>, const FETCH: bool> {
     view: &'a View<T>,
     requests: &'a mut dyn Source<T, U>,
-    rows: Rows,
+    rows: Box<Rows<U::Operand>>,
     /// The most that a row may hold, if it needs an operand for each request and if it does not.
     limits: [usize; 2],
-    /// Often the operands of a round are all the same, and then only this one is kept and sent.
-    same: Option<U::Operand>,
-    /// Otherwise, the operand for each slot.
-    operands: Vec<U::Operand>,
 }
 
 impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<'a, T, U, FETCH> {
@@ -91,8 +116,9 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
         });
         let shift = limits[1].next_power_of_two().ilog2();
         let [low, high] = [true, is_wide].map(|is_used| vec![0; if is_used { pes << shift } else { 0 }]);
-        let rows = Rows { offsets: Offsets(low, high), counts: vec![0; pes], shift };
-        Self { view, requests, rows, limits, same: None, operands: Vec::new() }
+        let (offsets, ends) = (Offsets(low, high), (0..pes as u32).map(|pe| pe << shift).collect());
+        let rows = Box::new(Rows { offsets, operands: Vec::new(), ends, shift, slots: [0; BLOCK], same: None });
+        Self { view, requests, rows, limits }
     }
 }
 
@@ -105,32 +131,30 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     }
 
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool> {
-        let (view, block, mut longest) = (self.view, BLOCK.min(self.limits[0].div_ceil(2)), 0);
-        let (mut indices, mut slots, mut operands) = ([0; BLOCK], [0; BLOCK], bytemuck::zeroed_vec(block));
-        self.same = None;
-        while longest + block <= self.limits[usize::from(self.same.is_some())] {
-            let (count, refused) = self.requests.fill(view, &mut indices[..block], &mut operands);
-            let (slots, operands) = (&mut slots[..count], &operands[..count]);
-            if longest == 0 {
-                self.same = operands.first().copied();
-            }
-            // They are all the same if the first is, and each equals the next.
-            let (bytes, size) = (crate::team::bytes(operands), size_of::<U::Operand>());
-            let differ = |same: &mut _| {
-                count > 0 && (bytes[..size] != *bytes_of(same) || bytes[size..] != bytes[..bytes.len() - size])
+        let (block, rows, mut longest) = (BLOCK.min(self.limits[0].div_ceil(2)), &mut *self.rows, 0);
+        let (spread, mut operands) = (&self.view.shard.spread, bytemuck::zeroed_vec(block));
+        rows.same = None;
+        while longest + block <= self.limits[usize::from(rows.same.is_some())] {
+            let (count, refused) = match spread.simple().filter(|_| rows.offsets.1.is_empty()) {
+                // SAFETY: no row is longer than `longest`, and each has as many slots as the greater limit.
+                Some(simple) => unsafe { self.requests.sort((self.view, simple), rows, &mut operands) },
+                None => {
+                    let mut indices = [0; BLOCK];
+                    let taken = self.requests.fill(self.view, &mut indices[..block], &mut operands);
+                    rows.add(spread, &indices[..taken.0]);
+                    taken
+                }
             };
-            if let Some(same) = self.same.take_if(differ) {
-                self.operands.resize(self.rows.offsets.len(), same);
-                let rows = self.operands.chunks_mut(1 << self.rows.shift).zip(&self.rows.counts);
-                rows.for_each(|(row, &count)| row[..count].fill(same));
-            }
-            longest = longest.max(self.rows.add(&view.shard.spread, &indices[..count], slots));
-            self.rows.add_high(&view.shard.spread, &indices[..count], slots);
-            if self.same.is_none() {
-                slots.iter().zip(operands).for_each(|(&slot, &operand)| self.operands[slot as usize] = operand);
-            }
+            rows.place(&operands[..count], longest == 0);
+            longest = match rows.ends.len() <= count {
+                true => (0..rows.ends.len()).map(|pe| rows.len(pe)).fold(0, usize::max),
+                false => rows.slots[..count]
+                    .iter()
+                    .map(|&slot| 1 + (slot as usize & !(!0 << rows.shift)))
+                    .fold(longest, usize::max),
+            };
             if FETCH {
-                order.extend_from_slice(slots);
+                order.extend_from_slice(&rows.slots[..count]);
             }
             if count < block {
                 return refused.map_or(Ok(false), Err);
@@ -140,12 +164,13 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     }
 
     fn send(&mut self, pe: usize) -> Option<Pending<Plain<T>>> {
-        let (first, count @ 1..) = (pe << self.rows.shift, std::mem::take(&mut self.rows.counts[pe])) else {
-            return None;
-        };
-        let operands = self.same.as_ref().map_or_else(|| &self.operands[first..][..count], std::slice::from_ref);
+        let rows = &mut *self.rows;
+        let first = pe << rows.shift;
+        let count = Some(rows.len(pe)).filter(|&count| count > 0)?;
+        rows.ends[pe] = first as u32;
+        let operands = rows.same.as_ref().map_or_else(|| &rows.operands[first..][..count], std::slice::from_ref);
         self.view.rt().observer.count(move |tally| tally.batch(count));
-        Some(self.view.submit::<U, FETCH>(pe, self.rows.offsets.slice(first..first + count), operands))
+        Some(self.view.submit::<U, FETCH>(pe, rows.offsets.slice(first..first + count), operands))
     }
 
     fn merge(&self, order: &[u32], answers: Vec<Plain<T>>, results: &mut impl Extend<T>) {

@@ -1,5 +1,7 @@
 //! Taking a batch's requests from the program's iterator, and checking them.
 
+use super::buckets::Rows;
+use super::layout::Simple;
 use super::shard::View;
 use crate::update::Update;
 use crate::{Element, Error};
@@ -83,15 +85,37 @@ pub(super) trait Source<T, U: Update<T>>: Send {
 
     /// Fills `indices` with those in the whole array, and `operands`.
     fn fill(&mut self, view: &View<T>, indices: &mut [usize], operands: &mut [U::Operand]) -> Taken;
+
+    /// # Safety
+    /// As for [`Rows::take`].
+    unsafe fn sort(
+        &mut self,
+        view: (&View<T>, Simple),
+        rows: &mut Rows<U::Operand>,
+        operands: &mut [U::Operand],
+    ) -> Taken;
 }
 
-impl<T: Element, U: Update<T>, I: Iterator<Item = (usize, U::Operand)>> Source<T, U> for Intake<I> {
+impl<T: Element, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>> Source<T, U> for Intake<I> {
+    unsafe fn sort(
+        &mut self,
+        view: (&View<T>, Simple),
+        rows: &mut Rows<U::Operand>,
+        operands: &mut [U::Operand],
+    ) -> Taken {
+        // SAFETY: the caller's promise.
+        unsafe { rows.take::<T, U, I>(self, view, operands) }
+    }
+
     fn most(&self) -> usize {
         self.iterator.as_ref().and_then(|iterator| iterator.size_hint().1).unwrap_or(usize::MAX).min(self.allowed)
     }
 
     fn fill(&mut self, view: &View<T>, indices: &mut [usize], operands: &mut [U::Operand]) -> Taken {
         let (start, most, operands) = (view.start, indices.len(), &mut operands[..indices.len()]);
-        self.visit::<T, U>(view, most, move |at, index, operand| (indices[at], operands[at]) = (start + index, operand))
+        // SAFETY: `visit` gives positions below `most`, which is the length of both.
+        self.visit::<T, U>(view, most, move |at, index, operand| unsafe {
+            (*indices.get_unchecked_mut(at), *operands.get_unchecked_mut(at)) = (start + index, operand);
+        })
     }
 }

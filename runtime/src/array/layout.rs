@@ -94,6 +94,14 @@ impl Spread {
         (pe, round * block.value + within)
     }
 
+    pub(super) fn simple(&self) -> Option<Simple> {
+        match self.rule {
+            Rule::OneBlockEach => Some(Simple(self.block, false)),
+            Rule::OneElementEach => Some(Simple(self.pes, true)),
+            _ => None,
+        }
+    }
+
     /// Calls `visit` with each of `outputs`, and the owner and offset of the index beside it.
     #[inline(always)]
     pub(super) fn locate_each<O>(
@@ -167,6 +175,19 @@ impl Spread {
     }
 }
 
+/// A layout that takes one division, and whether its remainder is the owner.
+#[derive(Clone, Copy)]
+pub(super) struct Simple(Divisor, bool);
+
+impl Simple {
+    /// See [`Spread::locate`].
+    #[inline(always)]
+    pub(super) fn locate(self, index: usize) -> (usize, usize) {
+        let (quotient, remainder) = self.0.divide(index);
+        if self.1 { (remainder, quotient) } else { (quotient, remainder) }
+    }
+}
+
 /// Where one PE's elements lie in a view that starts at the index `start`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Place {
@@ -201,6 +222,7 @@ mod tests {
                 for index in [0, len - 1, block - 1, block.min(len - 1), random.usize(..len)] {
                     let (pe, offset) = (index / block % pes, index / block / pes * block + index % block);
                     assert_eq!(spread.locate(index), (pe, offset), "{layout:?} of {len} on {pes}: {index}");
+                    assert!(spread.simple().is_none_or(|simple| simple.locate(index) == (pe, offset)));
                     assert_eq!(spread.index(pe, offset), index);
                     assert_eq!(spread.part(pe, index..index + 1), offset..offset + 1);
                 }

@@ -115,7 +115,10 @@ impl<T: Element> View<T> {
         self.read(0, &mut copy).await?;
         let step = || {
             let (copy, places) = (&copy[..], &mut block[..BLOCK]);
-            let taken = requests.visit::<T, U>(self, BLOCK, move |at, index, _| places[at] = copy[index]);
+            // SAFETY: `visit` gives positions below `BLOCK`, and indices in the view, which is as long as the copy.
+            let load =
+                move |at: usize, index: usize, _| unsafe { *places.get_unchecked_mut(at) = *copy.get_unchecked(index) };
+            let taken = requests.visit::<T, U>(self, BLOCK, load);
             results.extend(block[..taken.0].iter().copied());
             taken
         };
@@ -134,7 +137,9 @@ impl<T: Element> View<T> {
         after.copy_from_slice(before);
         let step = || {
             let after = &mut *after;
-            requests.visit::<T, U>(self, BREATH, move |_, index, operand| U::apply(&mut after[index], operand))
+            // SAFETY: `visit` gives indices in the view, which is as long as the copy.
+            let apply = move |_, index: usize, operand| U::apply(unsafe { after.get_unchecked_mut(index) }, operand);
+            requests.visit::<T, U>(self, BREATH, apply)
         };
         let taken = self.drain(BREATH, step).await;
         self.update_all::<Rebase<U>>(|index| [before[index], after[index]]).await.and(taken)
@@ -153,7 +158,9 @@ impl<T: Element> View<T> {
             requests.visit::<T, U>(self, BREATH, move |_, index, operand| {
                 // Naming the constant, instead of capturing it, lets the function be inlined.
                 if let Some(Combine { combine, .. }) = U::COMBINE {
-                    totals[index] = combine(totals[index], operand);
+                    // SAFETY: `visit` gives indices in the view, which is as long as the table.
+                    let total: &mut U::Operand = unsafe { totals.get_unchecked_mut(index) };
+                    *total = combine(*total, operand);
                 }
             })
         };

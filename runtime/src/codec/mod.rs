@@ -23,6 +23,7 @@ mod zoo;
 use std::any::type_name;
 
 pub(crate) use compact::Sink;
+pub(crate) use numbers::Number;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sites::Site;

@@ -5,6 +5,7 @@
 
 use std::any::TypeId;
 use std::fmt;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
@@ -41,6 +42,41 @@ pub(super) fn as_bytes<S>(sequence: &S) -> Option<(usize, &[u8])> {
         );
     }
     None
+}
+
+/// Proof that `T` is a number or `()`, whose bytes are its encoding, and which hashes alike everywhere.
+pub(crate) struct Number<T>(PhantomData<T>);
+
+impl<T: 'static> Number<T> {
+    #[inline(always)]
+    pub(crate) fn new() -> Option<Self> {
+        (is_number(TypeId::of::<T>()) || TypeId::of::<T>() == TypeId::of::<()>()).then_some(Self(PhantomData))
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes<'a>(&self, number: &'a T) -> &'a [u8] {
+        // SAFETY: every byte of a number is initialised.
+        unsafe { std::slice::from_raw_parts(std::ptr::from_ref(number).cast(), size_of::<T>()) }
+    }
+
+    /// # Panics
+    /// If there are too few bytes.
+    #[inline(always)]
+    pub(crate) fn read(&self, bytes: &[u8]) -> T {
+        // SAFETY: there are enough bytes, and any are a number.
+        unsafe { bytes[..size_of::<T>()].as_ptr().cast::<T>().read_unaligned() }
+    }
+}
+
+#[inline(always)]
+fn is_number(ty: TypeId) -> bool {
+    each_number!(
+        if ty == TypeId::of::<N>() {
+            return true;
+        },
+        N
+    );
+    false
 }
 
 /// Answers a request for a sequence with the type of the visitor that made it.

@@ -1,6 +1,6 @@
 //! A counted reference to this PE's value of an object.
 
-use std::any::{Any, type_name};
+use std::any::{Any, TypeId, type_name};
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use lamellae_core::Pe;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-use super::table::{export_index, with_import};
+use super::table::{Counted, export_index, find_import, with_import};
 use super::{Lease, Lifetimes, Value};
 use crate::Result;
 use crate::base::{Base, Engine, ObjectId};
 
 pub(crate) struct Handle<T> {
-    lease: Arc<Lease>,
+    lease: Counted,
     /// Into the box that the lease's object holds, and never replaces.
     value: NonNull<T>,
 }
@@ -30,7 +30,7 @@ impl<T: Any> Handle<T> {
     #[inline]
     pub(super) fn new(lease: Arc<Lease>) -> Option<Self> {
         let value = NonNull::from(lease.object.value.get()?.downcast_ref::<T>()?);
-        Some(Self { lease, value })
+        Some(Self { lease: Counted::new(lease), value })
     }
 
     /// A new handle to the object `id`, if this PE still has a lease on it.
@@ -42,12 +42,22 @@ impl<T: Any> Handle<T> {
     }
 
     /// Decodes a handle. If the object is new to this PE, `make` builds its value from its descriptor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode<'de, D: Deserializer<'de>>(
         deserializer: D,
         make: impl FnOnce(&Base, &[u8]) -> Result<Option<Value>>,
     ) -> Result<Self, D::Error> {
-        let found = with_import(u32::deserialize(deserializer)?, |base, lease| {
+        let index = u32::deserialize(deserializer)?;
+        match find_import(index, &TypeId::of::<T>()) {
+            Some((lease, value)) => Ok(Self { lease, value: value.cast() }),
+            None => Self::decode_first(index, make).map_err(de::Error::custom),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn decode_first(index: u32, make: impl FnOnce(&Base, &[u8]) -> Result<Option<Value>>) -> Result<Self, String> {
+        with_import(index, |base, lease| {
             let object = &lease.object;
             if object.value.get().is_none()
                 && let Some(value) = make(base, &object.descriptor.lock()).map_err(|error| error.to_string())?
@@ -56,8 +66,7 @@ impl<T: Any> Handle<T> {
                 let _ = object.value.set(value);
             }
             Self::new(lease.clone()).ok_or_else(|| format!("the handle is not to a `{}`", type_name::<T>()))
-        });
-        found.map_err(de::Error::custom)
+        })
     }
 }
 
@@ -99,7 +108,7 @@ impl<T> Handle<T> {
     pub(crate) fn census(&self, objects: &Lifetimes) -> Census {
         let entries = objects.entries.lock();
         let exports = entries.get(&self.id()).and_then(|entry| entry.exports.as_ref()).map_or(0, |exports| exports.1);
-        let handles = Arc::strong_count(&self.lease) as u64 - u64::from(exports > 0);
+        let handles = Arc::strong_count(&*self.lease) as u64 - u64::from(exports > 0);
         Census { handles, exports, imports: self.lease.object.imports.load(SeqCst) }
     }
 
@@ -140,7 +149,7 @@ impl<T> Serialize for Handle<T> {
 }
 
 impl<'de, T: Any> Deserialize<'de> for Handle<T> {
-    #[inline]
+    #[inline(always)]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::decode(deserializer, |_, _| Ok(None))
     }

@@ -4,8 +4,12 @@
 //! table. Exports are counted per table, when the frame leaves, and imports when it arrives. So a handle in a hot loop
 //! costs only a clone, and no failed, skipped or repeated encoding or decoding can upset a count.
 
+use std::any::{Any, TypeId};
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use lamellae_core::Pe;
@@ -129,10 +133,13 @@ pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
     Ok(index as u32)
 }
 
+type Spare = Cell<Option<Arc<Lease>>>;
+
 /// The table of a frame that has arrived. It holds each object until the frame has been dealt with.
 pub(crate) struct Imports<'a> {
     base: &'a Base,
-    leases: Vec<Arc<Lease>>,
+    /// Each with a reference that a handler has dropped, for the next to take.
+    leases: Vec<(Arc<Lease>, Spare)>,
     /// It stands for the table that this thread is writing, instead of holding any objects.
     is_own: bool,
 }
@@ -148,7 +155,7 @@ impl<'a> Imports<'a> {
         let mut leases = Vec::new();
         while !table.is_empty() {
             let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
-            leases.push(lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?);
+            leases.push((lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?, Cell::new(None)));
         }
         Ok(Self { base: &lifetimes.base, leases, is_own: false })
     }
@@ -183,6 +190,53 @@ fn with_table<R>(visit: impl FnOnce(&Imports<'_>) -> Result<R, String>) -> Resul
     }
 }
 
+/// A handle's reference to its lease. Within one frame, each message takes over the reference that the last has dropped,
+/// which saves both an atomic operation.
+#[derive(Clone)]
+pub(super) struct Counted(ManuallyDrop<Arc<Lease>>);
+
+impl Counted {
+    #[inline]
+    pub(super) fn new(lease: Arc<Lease>) -> Self {
+        Self(ManuallyDrop::new(lease))
+    }
+}
+
+impl Deref for Counted {
+    type Target = Arc<Lease>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Lease> {
+        &self.0
+    }
+}
+
+impl Drop for Counted {
+    #[inline]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn give_back(lease: Arc<Lease>) {
+            // SAFETY: as in `with_table`.
+            let leases = unsafe { DECODING.get().as_ref() }.map_or(&[][..], |imports| &imports.leases);
+            if let Some((_, spare)) = leases.iter().take(4).find(|(held, _)| Arc::ptr_eq(held, &lease)) {
+                spare.set(Some(lease));
+            }
+        }
+        // SAFETY: the field is not used again.
+        give_back(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
+/// A reference to the object at `index` in the frame that this thread is reading, and its value, if that is of type `ty`.
+#[inline(never)]
+pub(super) fn find_import(index: u32, ty: &TypeId) -> Option<(Counted, NonNull<()>)> {
+    // SAFETY: as in `with_table`.
+    let (lease, spare) = unsafe { DECODING.get().as_ref() }?.leases.get(index as usize)?;
+    let value: &dyn Any = &**lease.object.value.get()?;
+    (value.type_id() == *ty)
+        .then(|| (Counted::new(spare.take().unwrap_or_else(|| lease.clone())), NonNull::from(value).cast()))
+}
+
 #[inline]
 pub(super) fn with_import<R>(
     index: u32,
@@ -198,7 +252,7 @@ pub(super) fn with_import<R>(
     with_table(|imports| {
         let own;
         let lease = match imports.leases.get(index as usize) {
-            Some(lease) => lease,
+            Some((lease, _)) => lease,
             None => {
                 own = own_export(imports, index).ok_or("the handle is not in the frame")?;
                 &own

@@ -14,10 +14,15 @@ pub(super) fn hash(key: &impl Hash) -> u64 {
 
 #[inline]
 pub(super) fn owner(hash: u64, team: &Team) -> usize {
-    ((u128::from(hash) * team.num_pes() as u128) >> 64) as usize
+    rank(hash, team.num_pes())
 }
 
-/// The same, by its number in the world.
+#[inline]
+pub(super) fn rank(hash: u64, pes: usize) -> usize {
+    ((u128::from(hash) * pes as u128) >> 64) as usize
+}
+
+/// The owner, by its number in the world.
 #[inline]
 pub(super) fn world_owner(hash: u64, team: &Team) -> usize {
     team.to_world(owner(hash, team)).unwrap_or_else(|_| unreachable!("an owner is a member"))

@@ -8,7 +8,7 @@ use super::DistributedMap;
 use super::key::Key;
 use crate::batch::{Sorter, stream};
 use crate::lifetimes::Exports;
-use crate::{Am, Pending, Result, Wire, World};
+use crate::{Am, Pending, Result, Wire, World, pages};
 
 /// The most keys that one look-up sends to one PE, and to all of them.
 const KEYS_PER_PE: usize = 512;
@@ -31,8 +31,9 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
         let (Self(map, keys), rt) = (self, world.rt.clone());
         let look_up = move |entries: &mut std::collections::HashMap<K, V, _>| {
             let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
-            for key in &keys {
-                let value = values.push_mut(entries.get(&key.value).cloned());
+            // Finding them all first lets their cache misses overlap.
+            for found in Vec::from_iter(keys.iter().map(|key| entries.get(&key.value))) {
+                let value = values.push_mut(found.cloned());
                 bytes += if keys.len() > 1 { Exports::measure(&rt.lifetimes, value) } else { 0 };
                 if bytes > BYTES {
                     break;
@@ -77,7 +78,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
                 let answer = request.0.team().call_borrowed(pe, &request);
                 let answer = answer.await?;
                 request.1.drain(..answer.len().min(request.1.len()));
-                values.extend(answer);
+                if values.is_empty() { values = answer } else { values.extend(answer) }
             }
             Ok(values)
         }))
@@ -92,7 +93,10 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
 impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     pub(super) async fn look_up(&self, keys: impl Iterator<Item = K>) -> Result<Vec<Option<V>>> {
         self.0.quiet().await?;
-        let (buckets, mut values) = ((0..self.team().num_pes()).map(|_| Vec::new()).collect(), Vec::new());
+        let (buckets, mut values) = (
+            (0..self.team().num_pes()).map(|_| Vec::new()).collect(),
+            pages::with_capacity(keys.size_hint().0.min(1 << 24)),
+        );
         stream(self.team(), LookUps { map: self, keys, buckets }, &mut values).await.map(|()| values)
     }
 }

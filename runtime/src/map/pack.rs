@@ -3,10 +3,14 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
-use super::write::{Change, Writes};
+use lamellae_core::Pe;
+
+use super::write::{Change, Writes, numbers};
 use super::{DistributedMap, MapHasher, key};
 use crate::error::ThinResult;
+use crate::members::Members;
 use crate::messaging::{Packing, Rows};
 use crate::update::Combine;
 use crate::{Error, Wire};
@@ -18,9 +22,16 @@ const HOT_BYTES: usize = 96;
 /// After keys have failed to come up again, this many writes go by before any is remembered.
 const REST: u32 = 1 << 20;
 
+/// How many members the map's team has, and which PEs of the world they are, unless it is the world.
+struct Owners {
+    count: usize,
+    others: Option<Arc<Members>>,
+}
+
 /// One thread's recent writes of one kind to a map.
 pub(super) struct Writer<K, V, C: Change<V>> {
     map: DistributedMap<K, V>,
+    owners: Owners,
     /// Writes that are held back, to be combined with later ones.
     hot: HashMap<K, C::Operand, MapHasher>,
     /// How many writes it has combined.
@@ -31,22 +42,27 @@ pub(super) struct Writer<K, V, C: Change<V>> {
 
 impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
     pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
-        Self { map: map.clone(), hot: HashMap::default(), hits: 0, rest: 0 }
+        let members = map.team().state().hierarchy.all.clone();
+        let owners = Owners { count: members.len(), others: (!map.team().is_world()).then_some(members) };
+        Self { map: map.clone(), owners, hot: HashMap::default(), hits: 0, rest: 0 }
     }
 
+    /// Returns what [`Rows::pop`] needs.
     #[inline(always)]
-    fn push(map: &DistributedMap<K, V>, rows: &mut Rows, write: &(K, C::Operand)) -> ThinResult<Option<usize>> {
+    fn push(&self, rows: &mut Rows, write: &(K, C::Operand)) -> ThinResult<Option<(Pe, u64, usize)>> {
         let hash = key::hash(&write.0);
-        rows.push(key::world_owner(hash, map.team()), hash, write)
+        let rank = key::rank(hash, self.owners.count);
+        let pe = self.owners.others.as_ref().map_or(rank, |members| members.pes[rank]);
+        Ok(match numbers() {
+            Some((key, operand)) => Some((pe, 0, rows.push_bytes(pe, [key.bytes(&write.0), operand.bytes(&write.1)]))),
+            None => rows.push(pe, hash, write)?.map(|len| (pe, hash, len)),
+        })
     }
 
     /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
     /// writes show whether the table will ever pay.
     #[inline(never)]
-    fn remember(&mut self, rows: &mut Rows, (key, operand): (K, C::Operand), len: usize) -> ThinResult<()> {
-        // It was pushed only to see that it can be.
-        let hash = key::hash(&key);
-        rows.pop(key::world_owner(hash, self.map.team()), hash, len);
+    fn remember(&mut self, rows: &mut Rows, (key, operand): (K, C::Operand)) -> ThinResult<()> {
         self.hot.insert(key, operand);
         let len = self.hot.len();
         if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) { self.release(rows) } else { Ok(()) }
@@ -71,10 +87,14 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
             (*total, self.hits) = (combine(std::mem::replace(total, nothing), write.1), self.hits + 1);
             return Ok(None);
         }
-        let Some(len) = Self::push(&self.map, rows, &write)? else { return Ok(Some(write)) };
+        let Some((pe, check, len)) = self.push(rows, &write)? else { return Ok(Some(write)) };
         match self.rest {
             _ if C::COMBINE.is_none() || std::mem::needs_drop::<C::Operand>() => {}
-            0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => self.remember(rows, write, len)?,
+            0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => {
+                // It was pushed only to see that it can be.
+                rows.pop(pe, check, len);
+                self.remember(rows, write)?;
+            }
             0 => {}
             _ => self.rest -= 1,
         }
@@ -87,8 +107,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         }
         (self.hits, self.rest) = (0, REST);
         for write in std::mem::take(&mut self.hot) {
-            Self::push(&self.map, rows, &write)?
-                .ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
+            self.push(rows, &write)?.ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
         }
         Ok(())
     }

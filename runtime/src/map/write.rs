@@ -12,6 +12,7 @@ use super::DistributedMap;
 use super::key::{self, Key};
 use super::pack::Writer;
 use super::table::Entries;
+use crate::codec::Number;
 use crate::team::Private;
 use crate::update::{Combine, Update};
 use crate::{Am, Error, Result, Wire, World, codec};
@@ -54,6 +55,12 @@ impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
     }
 }
 
+/// Whether writes are packed as their bytes, with no length and no check of their hashes.
+#[inline(always)]
+pub(super) fn numbers<K: 'static, O: 'static>() -> Option<(Number<K>, Number<O>)> {
+    Number::new().zip(Number::new()).filter(|_| size_of::<K>() > 0)
+}
+
 /// Writes that one thread made to one owner, and the wrapping sum of their keys' hashes. Packed ones are appended to it after
 /// it has been encoded. The next field says why the first of them that could not be decoded was not.
 #[derive(Serialize, Deserialize)]
@@ -73,6 +80,11 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
 
     fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
         let Self(map, check, mut writes, mut undecoded, _) = codec::decode(&mut record)?;
+        if let Some((key, operand)) = numbers() {
+            let records = record.chunks_exact(size_of::<K>() + size_of::<C::Operand>());
+            writes.extend(records.map(|bytes| (key.read(bytes), operand.read(&bytes[size_of::<K>()..]))));
+            return Ok(Self(map, check, writes, undecoded, PhantomData));
+        }
         writes.reserve((record.len() / size_of::<(K, C::Operand)>().max(5)).min(4096));
         while !record.is_empty() {
             let len = codec::take::<u32>(&mut record)?;

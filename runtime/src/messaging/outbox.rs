@@ -153,6 +153,8 @@ impl Messaging {
             outbox.frames.each[pe].listed = false;
             thread.unsent.store(!outbox.is_empty(), Relaxed);
         }
+        drop(outbox);
+        self.bias_own();
         Ok(())
     }
 

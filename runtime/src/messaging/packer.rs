@@ -34,7 +34,7 @@ const LIFE: u64 = 8;
 
 /// The part of a packer that knows the type of its requests.
 pub(crate) trait Packing: Send + 'static {
-    /// What a call starts with. Its requests follow, each after its length.
+    /// What a call starts with. Its requests follow.
     type Head: Wire;
     type Request;
 
@@ -91,6 +91,13 @@ struct Row {
     is_listed: bool,
 }
 
+impl Row {
+    #[cold]
+    fn list(&mut self, pe: Pe, listed: &mut Vec<Pe>) {
+        listed.extend((!std::mem::replace(&mut self.is_listed, true)).then_some(pe));
+    }
+}
+
 /// A row for each PE of the world.
 pub(crate) struct Rows {
     rows: Box<[Row]>,
@@ -113,7 +120,27 @@ impl Sink for Spare<'_> {
 }
 
 impl Rows {
-    /// Adds `request` to the row of `pe`, and returns its length. It takes none that is long or holds a handle.
+    /// Adds a request whose length the receiver knows, in two parts, and returns that length.
+    #[inline(always)]
+    pub(crate) fn push_bytes(&mut self, pe: Pe, [first, second]: [&[u8]; 2]) -> usize {
+        let (row, len) = (&mut self.rows[pe], first.len() + second.len());
+        let start = row.bytes.len();
+        if !row.is_listed {
+            row.list(pe, &mut self.listed);
+        }
+        row.bytes.reserve(len);
+        let (head, tail) = row.bytes.spare_capacity_mut()[..len].split_at_mut(first.len());
+        head.write_copy_of_slice(first);
+        tail.write_copy_of_slice(second);
+        // SAFETY: those bytes were just written.
+        unsafe { row.bytes.set_len(start + len) };
+        if start >= self.batch {
+            self.full = Some(pe);
+        }
+        len
+    }
+
+    /// Adds `request` to the row of `pe` after its length, and returns how many bytes that is. It takes none that is long or holds a handle.
     #[inline(always)]
     pub(crate) fn push<T: Wire>(&mut self, pe: Pe, check: u64, request: &T) -> ThinResult<Option<usize>> {
         let row = &mut self.rows[pe];
@@ -132,7 +159,7 @@ impl Rows {
             if start + len >= self.batch {
                 self.full = Some(pe);
             }
-            return Ok(Some(len));
+            return Ok(Some(4 + len));
         }
         let is_long = codec::size(request) > LONGEST;
         self.push_slowly(pe, check, is_long, &|bytes| codec::encode_to_vec(request, bytes))
@@ -141,7 +168,7 @@ impl Rows {
     /// Takes back the request of length `len` that has just been pushed.
     pub(crate) fn pop(&mut self, pe: Pe, check: u64, len: usize) {
         let row = &mut self.rows[pe];
-        row.bytes.truncate(row.bytes.len() - 4 - len);
+        row.bytes.truncate(row.bytes.len() - len);
         row.check = row.check.wrapping_sub(check);
     }
 
@@ -164,12 +191,12 @@ impl Rows {
             return Ok(None);
         }
         encoded?;
-        self.listed.extend((!std::mem::replace(&mut row.is_listed, true)).then_some(pe));
+        row.list(pe, &mut self.listed);
         row.bytes.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
         row.bytes.extend_from_slice(&bytes);
         row.check = row.check.wrapping_add(check);
         self.full = self.full.or((row.bytes.len() >= self.batch).then_some(pe));
-        Ok(Some(bytes.len()))
+        Ok(Some(4 + bytes.len()))
     }
 }
 

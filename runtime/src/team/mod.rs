@@ -91,6 +91,10 @@ impl Team {
         other.state().hierarchy.all.rank_of(self.to_world(pe).ok()?)
     }
 
+    pub(crate) fn is_world(&self) -> bool {
+        self.part.is_none()
+    }
+
     #[inline(always)]
     pub(crate) fn to_world(&self, pe: usize) -> Result<usize> {
         let found = match &self.part {

@@ -1,6 +1,7 @@
 //! The histogram and index-gather kernels. Each is one call on a cyclic array, given a list of random indices.
 //!
-//! With `STREAM`, the list's length is hidden, so the call cannot use a private table, as it cannot on a large array.
+//! With `STREAM`, each call gets only as many indices as the array has elements. It then uses no private table, as on a
+//! large array, and does the same work as the C program.
 
 use std::time::Instant;
 
@@ -43,10 +44,11 @@ pub fn histo<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Resul
     let table = bench.world.array::<u64>(SLOTS * bench.world.num_pes(), Layout::Cyclic)?;
     let indices = bench.indices(table.len(), 1);
     table.for_each_mut(|_, count| *count = 0)?;
-    let requests = indices.iter().map(|&index| (index, 1));
     let rate = bench.rate(indices.len(), || match STREAM {
-        true => table.batch_update(Add, requests.filter(|_| true)),
-        false => table.batch_update(Add, requests),
+        true => indices
+            .chunks(table.len())
+            .try_for_each(|some| table.batch_update(Add, some.iter().map(|index| (index, 1)))),
+        false => table.batch_update(Add, indices.iter().map(|index| (index, 1))),
     })?;
     // Weighing each count by its index shows an increment in the wrong slot too.
     let found = table.iter().enumerate().map(|(index, count)| (index + 1) * count as usize).reduce(Sum)?;
@@ -63,7 +65,7 @@ pub fn ig<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Result<f
     let mut found = vec![usize::MAX; indices.len()];
     std::hint::black_box(&mut found).clear();
     let rate = bench.rate(indices.len(), || match STREAM {
-        true => table.batch_load_into(indices.iter().filter(|_| true), &mut found),
+        true => indices.chunks(table.len()).try_for_each(|some| table.batch_load_into(some, &mut found)),
         false => table.batch_load_into(&indices, &mut found),
     })?;
     ensure!(found == indices, "wrong result");
