@@ -43,6 +43,16 @@ mod launched {
     use super::*;
 
     #[test]
+    fn every_form_of_the_whole_programs_gives_one_answer() {
+        let pes = pe_counts().into_iter().take(3).max().unwrap();
+        let job = run(env!("CARGO_BIN_EXE_programs"), pes, &["--scale", "1000", "all"], b"");
+        assert!(
+            job.status.success() && job.stdout.lines().filter(|line| line.contains(" serial ")).count() == 12,
+            "{job:?}"
+        );
+    }
+
+    #[test]
     fn wordcount_is_the_same_for_any_pe_count() {
         let mut random = fastrand::Rng::with_seed(1);
         let prose: Vec<_> = (0..60_000).map(|_| b"aabbc\xff\x0b  \t\r\n\x0c"[random.usize(..13)]).collect();
@@ -123,7 +133,7 @@ mod launched {
     fn every_kernel_gets_its_answer_right() {
         let job = run(env!("CARGO_BIN_EXE_bench"), pe_counts()[0].max(2), &["--scale", "1000", "all"], b"");
         let values = job.stdout.lines().filter_map(|line| line.split(' ').nth(1)?.parse::<f64>().ok());
-        assert!(job.status.success() && values.count() == 19, "{job:?}");
+        assert!(job.status.success() && values.count() == 20, "{job:?}");
     }
 }
 

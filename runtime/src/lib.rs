@@ -40,7 +40,7 @@
 //!
 //! | Calls | Instead |
 //! |---|---|
-//! | Those that borrow the caller's closures or output: the consumers of an [`Iter`](array::Iter), `for_each_mut`, and the batches that end in `_into` | Make them outside handlers. [`for_each_concurrent`](array::Iter::for_each_concurrent) takes an async closure |
+//! | Those that borrow the caller's closures or output: the consumers of an [`Iter`](array::Iter), `for_each_mut`, `zip_mut`, and the batches that end in `_into` | Make them outside handlers. [`for_each_concurrent`](array::Iter::for_each_concurrent) takes an async closure |
 //! | Shorthands: `to_vec`, `values`, `get_value`, `barrier_all` and `sync_all` | `get_async`, `barrier_async`, `sync_async` |
 //! | Strided transfers, `fence`, `try_lock`, `unlock` and the cast of a one-sided region, which wait only for the transport | A handler may make them as they are |
 //! | [`into_unchecked`](Array::into_unchecked), and `trim_gpu` | Make them outside handlers |

@@ -3,7 +3,6 @@
 //! A pipeline is a function from a range of this PE's positions to the items that they give. It works on a thousand
 //! positions at a time, so a stage costs one indirect call for all of them, and no lock is held while the program's code runs.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::future::poll_fn;
 use std::ops::Range;
@@ -13,63 +12,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::collective::share;
-use super::layout::Place;
-use super::shard::View;
+use super::items::{Indices, Item, Items};
 use super::{Array, Layout, Mode};
 use crate::base::WaitPolicy;
 use crate::region::Access;
-use crate::team::{Call, Private, Unpacking, pairwise};
+use crate::team::{Call, Private, pairwise};
 use crate::update::Store;
-use crate::{Element, Error, Op, Result, Scalar, Sum, Team};
+use crate::{Element, Error, Op, Result, Sum, Team};
 
 /// How many elements go through the stages together, and how many futures run at once.
 const BATCH: usize = 1024;
-
-/// Items, and the index that each came from, in ascending order.
-struct Items<I> {
-    indices: Indices,
-    values: Vec<I>,
-}
-
-enum Indices {
-    /// They are consecutive, so another array's elements at them are one range.
-    Run(Range<usize>),
-    /// Those of a run of this PE's elements, so an array that is laid out alike has its elements at the same offsets.
-    Own(Place, Range<usize>),
-    Listed(Vec<usize>),
-}
-
-impl Indices {
-    fn first(&self) -> Option<usize> {
-        match self {
-            Self::Run(run) => run.clone().next(),
-            Self::Own(place, offsets) => Some(place.index(offsets.start)),
-            Self::Listed(listed) => listed.first().copied(),
-        }
-    }
-
-    fn as_run(&self) -> Option<Range<usize>> {
-        match self {
-            Self::Run(run) => Some(run.clone()),
-            Self::Own(place, offsets) => Some(place.index(offsets.start)..place.index(offsets.end - 1) + 1)
-                .filter(|run| run.len() == offsets.len()),
-            Self::Listed(_) => None,
-        }
-    }
-
-    fn list(&self) -> Cow<'_, [usize]> {
-        match (self, self.as_run()) {
-            (Self::Listed(listed), _) => listed.into(),
-            (Self::Own(place, offsets), None) => offsets.clone().map(|offset| place.index(offset)).collect(),
-            (_, run) => run.unwrap_or_default().collect(),
-        }
-    }
-
-    /// The offsets of the elements of `view` at these indices, if they are a run of this PE's.
-    fn offsets_in<T: Element>(&self, view: &View<T>) -> Option<Range<usize>> {
-        if let Self::Own(place, offsets) = self { (*place == view.place()).then(|| offsets.clone()) } else { None }
-    }
-}
 
 type Pipeline<'a, I> = Box<dyn Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a>;
 
@@ -93,8 +45,8 @@ type Lender<'a, I> = Box<dyn Fn(Range<usize>, &mut dyn FnMut(Indices, &[I])) + S
 /// ```
 #[must_use = "iterators are lazy"]
 pub struct Iter<'a, I> {
-    team: &'a Team,
-    call: Call,
+    pub(super) team: &'a Team,
+    pub(super) call: Call,
     /// How many indices there are in all, how many positions on this PE, and how many of those make a batch.
     len: usize,
     positions: usize,
@@ -232,9 +184,8 @@ impl<'a, I: 'a> Iter<'a, I> {
             let mut items = None;
             lend(positions.clone(), &mut |indices, own| {
                 // SAFETY: only an `Element` is lent, and one is `Copy`.
-                let pairs = |others: &[U]| {
-                    own.iter().map(|own| unsafe { std::ptr::read(own) }).zip(others.iter().copied()).collect()
-                };
+                let copy = |own: &I| unsafe { std::ptr::read(own) };
+                let pairs = |others: &[U]| own.iter().map(copy).zip(others.iter().copied()).collect();
                 let values =
                     indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, pairs));
                 items = values.map(|values| Items { indices, values });
@@ -303,40 +254,6 @@ impl<I> Iter<'_, I> {
         self.team.all_reduce(counts.into_iter().sum::<usize>(), Sum)
     }
 }
-
-/// An item that [`Iter::reduce`] takes: any [`Element`], or a `bool` or tuple that is a [`Scalar`]. The compiler infers
-/// `Kind`. This trait is sealed.
-pub trait Item<Kind>: Copy + Send {
-    #[doc(hidden)]
-    fn reduce_present<O: Op<Self>>(
-        mine: Option<Self>,
-        op: O,
-        iter: &Iter<'_, Self>,
-        _: Private,
-    ) -> Result<Option<Self>>;
-}
-
-impl<T: Element> Item<()> for T {
-    #[track_caller]
-    fn reduce_present<O: Op<T>>(mine: Option<T>, op: O, iter: &Iter<'_, T>, _: Private) -> Result<Option<T>> {
-        iter.team.run("reduce", async |coll| coll.reduce_present(iter.call.by::<O>(), mine, op).await)
-    }
-}
-
-macro_rules! items {
-    ($([$($field:ident)*] $ty:ty),*) => {$(
-        impl<$($field: Scalar),*> Item<bool> for $ty {
-            #[track_caller]
-            fn reduce_present<O: Op<Self>>(mine: Option<Self>, op: O, iter: &Iter<'_, Self>, _: Private) -> Result<Option<Self>> {
-                let (call, mine, op) = (iter.call.by::<O>(), mine.map(|mine| mine.pack(Private)), Unpacking::<Self, O>::new(op));
-                let all = iter.team.run("reduce", async |coll| coll.reduce_present(call, mine, op).await)?;
-                Ok(all.map(|all| Self::unpack(all, Private)))
-            }
-        }
-    )*};
-}
-
-items!([] bool, [A B] (A, B), [A B C] (A, B, C), [A B C D] (A, B, C, D));
 
 impl<I> Iter<'_, I> {
     /// Combines all the items, and gives every PE the result; `None` if there are no items. They are combined pairwise, in

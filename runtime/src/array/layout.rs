@@ -71,10 +71,6 @@ impl Spread {
         Some(Self { block, pes, rule })
     }
 
-    pub(super) fn pes(&self) -> usize {
-        self.pes.value
-    }
-
     /// The owner and offset of an element.
     #[inline(always)]
     pub(super) fn locate(&self, index: usize) -> (usize, usize) {

@@ -25,6 +25,7 @@ mod elements;
 mod global;
 mod index;
 mod intake;
+mod items;
 mod iter;
 mod layout;
 mod locks;
@@ -34,6 +35,7 @@ mod plain;
 mod plan;
 mod ranges;
 mod request;
+mod routes;
 mod shard;
 mod sort;
 mod strategy;
@@ -49,7 +51,8 @@ use std::sync::Arc;
 pub use global::GlobalGuard;
 use global::{Borrowed, TeamLock};
 pub use index::{Index, Request};
-pub use iter::{Item, Iter};
+pub use items::Item;
+pub use iter::Iter;
 pub use layout::Layout;
 pub use mode::{Atomic, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, SafeMode, Unchecked, Writable};
 pub use plan::Plan;
@@ -146,7 +149,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[inline]
     pub fn locate(&self, index: usize) -> Option<(usize, usize)> {
         let (pe, offset) = self.view.locate(index).ok()?;
-        Some((pe, offset - self.view.part(pe).start))
+        Some((pe, if self.view.start == 0 { offset } else { offset - self.view.part(pe).start }))
     }
 
     /// The indices of this PE's elements, in ascending order, which is that of its slice.

@@ -6,19 +6,19 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::Spread;
-use super::plain::{OffsetSlice, Offsets, Plain};
+use super::buckets::BLOCK;
+use super::plain::{OffsetSlice, Plain};
 use super::request::{Load, access, apply_all};
+use super::routes::{Builder, Routes};
 use super::shard::View;
 use super::{Array, Index, Mode, Writable};
 use crate::base::Progress;
 use crate::batch::{Discard, finish_all};
 use crate::team::Private;
 use crate::update::{Combine, Update};
-use crate::{Element, Error, Pending, Result, pages};
+use crate::{Element, Error, Pending, Result};
 
-/// The most elements in one message, and the most messages that are under way.
-const PIECE: usize = 2048;
+/// The most messages that are under way.
 const WINDOW: usize = 32;
 
 /// A list of indices that has been checked, rid of duplicates and sorted by owner. Make one with [`Array::plan`].
@@ -45,60 +45,7 @@ const WINDOW: usize = 32;
 #[doc(alias = "VecScatter", alias = "inspector")]
 pub struct Plan(Arc<Routes>);
 
-struct Routes {
-    /// The layout, and the indices of the whole array that the plan's stand for.
-    shape: (Spread, Range<usize>),
-    /// The offsets of the distinct elements, ascending for each owner.
-    offsets: Offsets,
-    /// Runs of them that have one owner. This PE's come last, so that it does its own share while the others' travel.
-    pieces: Vec<(usize, Range<usize>)>,
-    positions: Vec<u32>,
-}
-
-/// Sorts `keys`, which are below `bound`, and drops duplicates. Returns also where each key has gone.
-fn number(keys: Vec<usize>, bound: usize) -> (Vec<usize>, Vec<u32>) {
-    let mut positions = pages::with_capacity(keys.len());
-    if bound / 64 > keys.len() {
-        let mut distinct = keys.clone();
-        distinct.sort_unstable();
-        distinct.dedup();
-        positions.extend(keys.iter().map(|key| distinct.partition_point(|other| other < key) as u32));
-        return (distinct, positions);
-    }
-    // A bit for each key, beside the number of bits in the words before.
-    let (mut words, mut distinct) = (vec![(0u64, 0u32); bound.div_ceil(64)], Vec::new());
-    keys.iter().for_each(|key| words[key / 64].0 |= 1 << (key % 64));
-    for (at, (bits, before)) in words.iter_mut().enumerate() {
-        *before = distinct.len() as u32;
-        let rest = std::iter::successors(Some(*bits), |bits| Some(bits & bits.wrapping_sub(1)));
-        distinct.extend(rest.take_while(|&bits| bits != 0).map(|bits| 64 * at + bits.trailing_zeros() as usize));
-    }
-    positions.extend(keys.iter().map(|key| words[key / 64].1 + (words[key / 64].0 & !(!0 << (key % 64))).count_ones()));
-    (distinct, positions)
-}
-
 impl Plan {
-    /// `indices` are those of `range`, which they must lie in; `part` is the length of the longest part.
-    fn new(spread: Spread, range: Range<usize>, part: usize, me: usize, mut indices: Vec<usize>) -> Result<Self> {
-        for index in &mut indices {
-            let (pe, offset) = spread.locate(range.start + *index);
-            *index = pe * part + offset;
-        }
-        let (mut offsets, positions) = number(indices, spread.pes() * part);
-        if u32::try_from(offsets.len()).is_err() {
-            return Err(Error::InvalidArgument("a plan holds under 2³² distinct indices; make several".into()));
-        }
-        let (mut pieces, mut start) = (Vec::new(), 0);
-        while let Some(pe) = offsets.get(start).map(|key| key / part) {
-            let len = offsets[start..].partition_point(|&key| key < (pe + 1) * part).min(PIECE);
-            offsets[start..][..len].iter_mut().for_each(|key| *key -= pe * part);
-            pieces.push((pe, start..start + len));
-            start += len;
-        }
-        pieces.sort_by_key(|&(pe, _)| (pe + spread.pes() - me - 1) % spread.pes());
-        Ok(Self(Arc::new(Routes { shape: (spread, range), offsets: offsets[..].into(), pieces, positions })))
-    }
-
     /// How many indices it was made of.
     pub fn len(&self) -> usize {
         self.0.positions.len()
@@ -129,7 +76,7 @@ impl Plan {
         // Naming the constant, instead of capturing it, lets its function be inlined.
         let merger = || U::COMBINE.or(U::ROUNDED.map(|rounded| rounded.combine));
         let Some(Combine { nothing, .. }) = merger() else {
-            let each = Vec::from_iter(operands);
+            let each = Vec::from_iter(operands.take(self.len() + 1));
             return fits("operands", each.len(), self.len()).map(|()| Operands::Each(each));
         };
         let (mut totals, mut count, mut refusal) = (vec![nothing; self.distinct_len()], 0, None);
@@ -143,8 +90,7 @@ impl Plan {
         if let Some(reason) = refusal {
             return Err(Error::InvalidArgument(format!("cannot scatter one of the operands: {reason}")));
         }
-        // An endless iterator is not counted to its end.
-        fits("operands", count + operands.take(self.len() + 1).count(), self.len()).map(|()| Operands::Merged(totals))
+        fits("operands", count + operands.take(1).count(), self.len()).map(|()| Operands::Merged(totals))
     }
 }
 
@@ -261,13 +207,13 @@ unsafe fn copy_out<T: Element>(elements: *mut [T], offsets: OffsetSlice<'_>, tar
 impl<T: Element, M: Mode> Array<T, M> {
     /// Makes a [`Plan`] of `indices`. It sends nothing, and keeps 4 bytes for each index and 4 for each distinct one.
     pub fn plan(&self, indices: impl IntoIterator<Item: Index>) -> Result<Plan> {
-        let (view, indices) = (&self.view, indices.into_iter());
-        let mut all = pages::with_capacity(indices.size_hint().0);
-        all.extend(indices.map(|index| index.widen(Private)));
-        if let Some(&index) = all.iter().find(|&&index| index >= view.len) {
-            return Err(view.outside(index, 1));
-        }
-        Plan::new(view.shard.spread, view.start..view.start + view.len, view.shard.longest, self.team().my_pe(), all)
+        let indices = indices.into_iter();
+        let (mut builder, mut block) = (Builder::new(&self.view, indices.size_hint().0), [0; BLOCK]);
+        let left = { indices }.try_fold(0, |at, index| {
+            block[at] = index.widen(Private);
+            if at + 1 < BLOCK { Ok(at + 1) } else { builder.add(&mut block).map(|()| 0) }
+        })?;
+        builder.add(&mut block[..left]).map(|()| Plan(Arc::new(builder.finish())))
     }
 
     /// Fills `target` with the element at each of the plan's indices, in order. Each distinct element is read once.

@@ -118,7 +118,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     }
 
     /// Updates the value of `key`, which starts as the default if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn update<U: Update<V, Operand: Wire>>(&self, _update: U, key: K, operand: U::Operand) -> Result<()>
     where
         V: Default,

@@ -1,8 +1,8 @@
 //! Aggregation: each thread fills a frame per PE, and ships it when it is full, when the thread waits, or when the
 //! progress thread finds it lying there.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use lamellae_core::Pe;
 
@@ -23,6 +23,8 @@ pub(super) struct ThreadOutbox {
     outbox: BiasedClaim<Outbox>,
     /// Whether the outbox may hold something. Written under its claim.
     pub(super) unsent: AtomicBool,
+    /// Nothing in it is old before this tick. It saves the progress thread a claim, which would cost the owner its bias.
+    due: AtomicU64,
 }
 per_thread!(ThreadOutbox);
 
@@ -82,7 +84,9 @@ impl Frames {
 impl Messaging {
     #[inline(always)]
     pub(super) fn thread(&self) -> Result<&ThreadOutbox> {
-        let new = |index| Ok(ThreadOutbox { index, outbox: BiasedClaim::new(Outbox::new(self)), unsent: false.into() });
+        let new = |index| {
+            Ok(ThreadOutbox { index, outbox: BiasedClaim::new(Outbox::new(self)), unsent: false.into(), due: 0.into() })
+        };
         self.outboxes.get(&self.base, new)
     }
 
@@ -194,6 +198,7 @@ impl Messaging {
         }
         outbox.frames.open_run(self, pe, tag, || self.admit())?;
         thread.unsent.store(true, Relaxed);
+        thread.due.store(0, Relaxed);
         Ok(outbox)
     }
 
@@ -259,6 +264,8 @@ impl Messaging {
             frame.listed
         });
         thread.unsent.store(!outbox.is_empty(), Relaxed);
+        let oldest = outbox.packers.first().filter(|_| outbox.frames.listed.is_empty());
+        thread.due.store(oldest.map_or(0, |packer| packer.due(age)), Relaxed);
         result.map(|()| outbox.is_empty())
     }
 
@@ -309,12 +316,12 @@ impl Messaging {
 
     /// One tick of the progress thread: ships frames that have lain for a while, and returns whether none is left.
     pub(crate) fn flush_stale(&self) -> ThinResult<bool> {
-        self.ticks.fetch_add(1, SeqCst);
+        let now = self.ticks.fetch_add(1, SeqCst) + 1;
         // With many PEs, each frame takes longer to fill.
         let (age, mut all_sent) = (1 + self.base.pes as u64 / 256, true);
         for thread in self.outboxes.all().iter().filter(|thread| thread.unsent.load(SeqCst)) {
-            all_sent &=
-                thread.outbox.try_claim().map_or(Ok(false), |mut outbox| self.ship_older(thread, &mut outbox, age))?;
+            let outbox = (now >= thread.due.load(Relaxed)).then(|| thread.outbox.try_claim()).flatten();
+            all_sent &= outbox.map_or(Ok(false), |mut outbox| self.ship_older(thread, &mut outbox, age))?;
         }
         Ok(all_sent)
     }

@@ -215,6 +215,13 @@ pub(super) struct Packer {
     opened: u64,
 }
 
+impl Packer {
+    /// The tick at which it is closed, if frames are shipped at `age` ticks.
+    pub(super) fn due(&self, age: u64) -> u64 {
+        self.opened + LIFE * age
+    }
+}
+
 impl Messaging {
     /// Packs a request to the object at `subject`, or returns it to be sent in a call of its own. `owner` says where it goes.
     #[inline(always)]
@@ -376,7 +383,7 @@ impl Messaging {
     /// Closes the packers that are old enough, when frames of `age` ticks are.
     pub(super) fn close_packers(&self, outbox: &mut Outbox, age: u64) -> ThinResult<()> {
         let now = self.ticks.load(Relaxed);
-        while outbox.packers.first().is_some_and(|oldest| now.saturating_sub(oldest.opened) >= LIFE * age) {
+        while outbox.packers.first().is_some_and(|oldest| age == 0 || now >= oldest.due(age)) {
             self.close_packer(outbox, 0)?;
         }
         Ok(())

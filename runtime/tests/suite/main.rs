@@ -19,6 +19,7 @@ mod portable {
     mod mismatches;
     mod misuse;
     pub mod ordering;
+    mod plans;
     mod regions;
     mod sequence;
     mod teams;

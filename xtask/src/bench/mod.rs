@@ -75,7 +75,7 @@ pub fn run(parts: &[&str], runs: Option<usize>) -> Result<()> {
         match LINKS.iter().find(|link| link.name == part) {
             Some(link) => peers::compare(link, runs.unwrap_or(11))?,
             None if part == "sweep" => sweep::plot(runs.unwrap_or(3))?,
-            None if part == "programs" => programs::compare(runs.unwrap_or(3))?,
+            None if part == "programs" => programs::compare(runs.unwrap_or(5))?,
             None => costs::measure(runs.unwrap_or(3))?,
         }
     }

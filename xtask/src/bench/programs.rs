@@ -41,7 +41,34 @@ fn write_text() -> Result<()> {
     Ok(std::fs::rename(format!("{TEXT}.part"), TEXT)?)
 }
 
+/// The forms of each program in `programs`, at two PEs or threads.
+fn compare_phases(runs: usize) -> Result<()> {
+    let mut samples = Samples::default();
+    for run in 1..=runs {
+        eprintln!("programs: run {run} of {runs}");
+        for line in output("LAMELLAE_PES=2 target/release/programs all")?.lines() {
+            let [program, form, time] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+            samples.add(form, &format!("{program} {time} ms"))?;
+        }
+    }
+    println!(
+        "\n## Phases\n\n| Program | Serial, ms | Form | 2 PEs, ms | Times better | Rayon, times better |\n{}|",
+        "|---".repeat(6)
+    );
+    for kernel in &samples.0 {
+        let serial = &kernel.programs["serial"];
+        let rayon =
+            kernel.programs.get("rayon").map_or(String::new(), |rayon| format!("{:.2}", kernel.lead(rayon, serial)));
+        for (form, ours) in kernel.programs.iter().filter(|(form, _)| !["serial", "rayon"].contains(&form.as_str())) {
+            let (name, lead) = (&kernel.name, kernel.lead(ours, serial));
+            println!("| `{name}` | {} | `{form}` | {} | {lead:.2} | {rayon} |", short(serial.median()), ours.spread());
+        }
+    }
+    Ok(())
+}
+
 pub fn compare(runs: usize) -> Result<()> {
+    compare_phases(runs)?;
     if !Path::new(TEXT).exists() {
         write_text()?;
     }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use lamellae::{Sum, World};
 
 use crate::irregular::{histo, ig};
-use crate::messages::{am_bw, am_mixed, am_rate, am_rtt, am_threads};
+use crate::messages::{am_bw, am_mixed, am_rate, am_rtt, am_threads, am_vec};
 
 pub const MIB: usize = 1 << 20;
 pub const ROUNDS: u64 = 200_000;
@@ -28,6 +28,7 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("am_threads", "Mop/s", am_threads),
     ("am_mixed", "Mop/s", am_mixed),
     ("am_bw", "GB/s", am_bw),
+    ("am_vec", "GB/s", am_vec),
     ("barrier", "ns", barrier),
     ("allreduce8", "ns", allreduce8),
     ("allreduce1m", "ns", allreduce1m),

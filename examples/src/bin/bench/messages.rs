@@ -114,6 +114,28 @@ pub fn am_bw(bench: &Bench<'_>) -> Result<f64> {
     stream(bench, MIB, COPIES)
 }
 
+#[derive(Serialize, Deserialize)]
+struct Numbers(Vec<u64>);
+
+impl Am for Numbers {
+    type Output = ();
+
+    async fn run(self, _: &World) {
+        let owned = black_box(self.0);
+        let is_whole = owned.first() == Some(&1) && owned.last() == Some(&1);
+        TOTAL.fetch_add(if is_whole { size_of_val(&owned[..]) as u64 } else { 0 }, Relaxed);
+    }
+}
+
+/// `am_bw` with a vector of numbers. `send` takes its message, so the time includes making each.
+pub fn am_vec(bench: &Bench<'_>) -> Result<f64> {
+    let (world, source) = (bench.world, vec![1; MIB / 8]);
+    let (each, rounds) =
+        bench.time_until(1, COPIES, |_| Ok(world.send(1, Numbers(source.clone()))?), || Ok(world.quiesce()?))?;
+    ensure!(take_total(world)? == rounds * MIB as u64, "wrong result");
+    Ok(MIB as f64 / each)
+}
+
 /// The bandwidth of messages of `len` bytes.
 pub fn stream(bench: &Bench<'_>, len: usize, rounds: u64) -> Result<f64> {
     let (world, source) = (bench.world, Bytes::from(vec![1; len]));

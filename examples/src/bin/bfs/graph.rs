@@ -1,8 +1,11 @@
-//! Turning edges with sparse ids, wherever they were read, into lists of neighbours on each vertex's PE.
+//! Turning edges with any ids, wherever they were read, into lists of neighbours on each vertex's PE.
+
+use std::hash::BuildHasher;
 
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use lamellae::{Max, World};
+use foldhash::quality::FixedState;
+use lamellae::{Max, Or, World};
 
 use crate::progress::Progress;
 
@@ -14,28 +17,99 @@ const TOO_MANY: &str = "the graph has more vertices than 32 bits can number";
 /// How many edges a PE sends in one exchange.
 const ROUND: usize = 1 << 18;
 
-/// The edges that one PE has read. Each id is kept once, and an edge holds two positions in that list.
+/// The edges that one PE has read. They hold ids as they are until one needs over 32 bits. From then on each id is kept
+/// once, and an edge holds two positions in that list.
 #[derive(Default)]
 pub struct EdgeList {
+    edges: Vec<[u32; 2]>,
+    /// The vertices of self-loops, which add nothing else.
+    loners: Vec<u32>,
+    largest: u64,
+    list: Option<IdList>,
+}
+
+#[derive(Default)]
+struct IdList {
     ids: Vec<u64>,
     positions: HashMap<u64, u32>,
-    edges: Vec<[u32; 2]>,
+}
+
+impl IdList {
+    #[inline]
+    fn position(&mut self, id: u64) -> u32 {
+        *self.positions.entry(id).or_insert_with(|| {
+            self.ids.push(id);
+            self.ids.len() as u32 - 1
+        })
+    }
 }
 
 impl EdgeList {
-    /// A self-loop adds only its vertex.
     #[inline]
     pub fn add(&mut self, from: u64, to: u64) -> Result<()> {
-        ensure!(self.ids.len() < u32::MAX as usize - 1, TOO_MANY);
-        let ends = [from, to].map(|id| {
-            *self.positions.entry(id).or_insert_with(|| {
-                self.ids.push(id);
-                self.ids.len() as u32 - 1
-            })
-        });
-        self.edges.extend((from != to).then_some(ends));
+        self.largest = self.largest.max(from).max(to);
+        let mut ends = [from as u32, to as u32];
+        if self.largest > u32::MAX.into() {
+            let list = self.list_ids();
+            ensure!(list.ids.len() < u32::MAX as usize - 1, TOO_MANY);
+            ends = [from, to].map(|id| list.position(id));
+        }
+        if from == to {
+            self.loners.push(ends[0])
+        } else {
+            self.edges.push(ends)
+        }
         Ok(())
     }
+
+    #[inline]
+    fn list_ids(&mut self) -> &mut IdList {
+        self.list.get_or_insert_with(|| {
+            let mut list = IdList::default();
+            self.edges
+                .as_flattened_mut()
+                .iter_mut()
+                .chain(&mut self.loners)
+                .for_each(|end| *end = list.position((*end).into()));
+            list
+        })
+    }
+}
+
+/// How many numbers there are, that of the root if it is a vertex, and that of each id or position in an [`EdgeList`].
+type Numbering = (usize, Option<Vertex>, Vec<Vertex>);
+
+/// For ids with few gaps, which can stay in their order. Those of one position go round the PEs from a random start,
+/// because graphs often favour some remainders.
+fn number_dense(world: &World, list: &EdgeList, largest: u64, root: u64) -> Result<Numbering> {
+    let pes = world.num_pes();
+    let mut numbers = Vec::with_capacity(largest as usize + pes);
+    for position in 0..=largest as usize / pes {
+        let start = FixedState::default().hash_one(position) as usize % pes;
+        numbers.extend((start..pes).chain(0..start).map(|pe| (position * pes + pe) as Vertex));
+    }
+    let is_here = list.loners.iter().chain(list.edges.as_flattened()).any(|&id| u64::from(id) == root);
+    Ok((numbers.len(), world.all_reduce(is_here, Or)?.then(|| numbers[root as usize]), numbers))
+}
+
+/// Each id goes to one PE, which gives it a number that lives there.
+fn number_sparse(world: &World, list: &mut EdgeList, root: u64, progress: &Progress) -> Result<Numbering> {
+    let (me, pes, IdList { ids, .. }) = (world.my_pe(), world.num_pes(), std::mem::take(list.list_ids()));
+    let numbers = world.distributed_map::<u64, Vertex>()?;
+    for (done, some) in (0..).step_by(4096).zip(ids.chunks(4096)) {
+        progress.show("numbering vertices", done, Some(ids.len() as u64));
+        numbers.batch_insert(some.iter().map(|&id| (id, 0)))?;
+    }
+    numbers.count()?;
+    let mine = numbers.local().len();
+    numbers.local().values_mut().enumerate().for_each(|(at, number)| *number = (at * pes + me) as Vertex);
+    let size = world.all_reduce(mine, Max)? * pes;
+    ensure!(size < Vertex::MAX as usize, TOO_MANY);
+    Ok((
+        size,
+        numbers.get(root)?,
+        numbers.batch_get(ids)?.into_iter().collect::<Option<_>>().context("an id was lost")?,
+    ))
 }
 
 /// This PE's part of a graph.
@@ -49,32 +123,22 @@ pub struct Graph {
 
 impl Graph {
     /// Returns the graph, and the number of the vertex whose id is `root`, if there is one. Collective.
-    pub fn build(world: &World, list: EdgeList, root: u64, progress: &Progress) -> Result<(Self, Option<Vertex>)> {
-        let (me, pes, EdgeList { ids, positions, edges }) = (world.my_pe(), world.num_pes(), list);
-        drop(positions);
-
-        // Each id goes to one PE, which gives it a number that lives there.
-        let numbers = world.distributed_map::<u64, Vertex>()?;
-        for (done, &id) in ids.iter().enumerate() {
-            if done % 4096 == 0 {
-                progress.show("numbering vertices", done as u64, Some(ids.len() as u64));
-            }
-            numbers.insert(id, 0)?;
-        }
-        numbers.count()?;
-        let mine = numbers.local().len();
-        numbers.local().values_mut().enumerate().for_each(|(at, number)| *number = (at * pes + me) as Vertex);
-        let size = world.all_reduce(mine, Max)? * pes;
-        ensure!(size < Vertex::MAX as usize, TOO_MANY);
-        let root = numbers.get(root)?;
-        let numbers: Vec<_> = numbers.batch_get(ids)?.into_iter().collect::<Option<_>>().context("an id was lost")?;
+    pub fn build(world: &World, mut list: EdgeList, root: u64, progress: &Progress) -> Result<(Self, Option<Vertex>)> {
+        let (pes, largest) = (world.num_pes(), world.all_reduce(list.largest, Max)?);
+        // Every PE keeps a number for every dense id, which should cost no more than its edges do.
+        let is_dense = largest < (world.all_reduce(list.edges.len(), Max)? as u64).min(1 << 31);
+        let (size, root, numbers) = match is_dense {
+            true => number_dense(world, &list, largest, root)?,
+            false => number_sparse(world, &mut list, root, progress)?,
+        };
+        let edges = list.edges;
 
         // Each edge goes to the PEs of both of its ends.
         let (rounds, mut arcs) = (world.all_reduce(edges.len().div_ceil(ROUND), Max)?, Vec::new());
         let mut chunks = edges.chunks(ROUND);
         for round in 0..rounds {
             progress.show("sharing edges", round as u64, Some(rounds as u64));
-            let mut outgoing = vec![Vec::new(); pes];
+            let mut outgoing = Vec::from_iter((0..pes).map(|_| Vec::with_capacity(2 * ROUND / pes * 9 / 8)));
             for ends in chunks.next().unwrap_or_default() {
                 let ([a, b], pes) = (ends.map(|end| numbers[end as usize]), pes as Vertex);
                 outgoing[(a % pes) as usize].push([a / pes, b]);

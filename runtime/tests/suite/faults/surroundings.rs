@@ -87,7 +87,7 @@ fn too_few_open_files_is_explained() {
         return println!("not run: another launcher's client needs files of its own");
     }
     if is_job() && rank() == 1 {
-        limit(Resource::Nofile, 9);
+        limit(Resource::Nofile, 6);
     }
     let job = observe(Builder::new(), 8, |_| Ok(()));
     assert!(!job.status.success() && job.stderr.contains("ulimit -n"), "{job:?}");

@@ -299,3 +299,45 @@ fn bad_arguments_fail_on_every_pe() {
         Ok(())
     });
 }
+
+#[test]
+fn flags_and_tuples_reduce() {
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        assert_eq!((world.all_reduce(me == 0, Or)?, world.all_reduce_async(me == 0, And).wait()?), (true, pes == 1));
+        assert_eq!(world.all_reduce((me as f64 % 2.0, me), Min)?, (0.0, 0));
+        assert_eq!(world.all_reduce_async((1u8, me, me == 0), Max).wait()?, (1, pes - 1, pes == 1));
+        assert_eq!(world.all_reduce((1u16, (0.5, 2usize)), Sum)?, (pes as u16, (0.5 * pes as f64, 2 * pes)));
+        let widest = |a: (usize, usize), b: (usize, usize)| (a.0.min(b.0), a.1.max(b.1));
+        assert_eq!(world.all_reduce((me, me), widest)?, (0, pes - 1));
+        Ok(())
+    });
+}
+
+#[test]
+fn blocks_go_into_the_callers_buffers() {
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        for (round, len) in lengths(world).into_iter().chain([100_000 / pes.isqrt()]).enumerate() {
+            let (root, all) = (round % pes, Vec::from_iter((0..pes).flat_map(|pe| pattern(pe, len))));
+            assert!(world.all_gather_into(pattern(me, len), &mut vec![1; pes * len])? == &all);
+            let gathered =
+                world.gather_into(root, pattern(me, len), vec![1; if me == root { pes * len } else { 1 }])?;
+            assert!(gathered == if me == root { &all[..] } else { &[1] });
+            assert!(world.scatter_into_async(root, gathered, vec![1; len]).wait()? == pattern(me, len));
+            assert!(world.all_to_all_into(&all, vec![1; pes * len])? == pattern(me, len).repeat(pes));
+            let blocks =
+                world.all_to_all_varying(Vec::from_iter((0..pes).map(|pe| pattern(me, len * ((me + pe) % 3)))))?;
+            assert!(blocks.into_iter().eq((0..pes).map(|pe| pattern(pe, len * ((me + pe) % 3)))));
+        }
+        assert_error!(world.all_gather_into([1u8], vec![0; pes + 1]), Error::InvalidArgument(_), "target");
+        assert_error!(world.all_to_all_into(vec![1u8; pes], [0; 0]), Error::InvalidArgument(_), "equally long");
+        assert_error!(world.gather_into(0, [1u8], [0; 0]), Error::InvalidArgument(_), "0 elements");
+        assert_error!(
+            world.scatter_into(0, vec![1u8; pes], vec![0; 1 + usize::from(me == 0)]),
+            Error::InvalidArgument(_),
+            "2 elements"
+        );
+        Ok(())
+    });
+}

@@ -106,3 +106,37 @@ fn float_sums_are_accurate_and_do_not_depend_on_the_threads() {
         Ok(())
     });
 }
+
+#[test]
+fn zip_mut_sees_the_other_array_as_it_was() {
+    job(|world| {
+        for (layout, other_layout) in
+            LAYOUTS.into_iter().flat_map(|layout| [(layout, layout), (layout, Layout::Cyclic)])
+        {
+            let (array, other) = (world.array::<usize>(2500, layout)?, world.array::<u16>(2500, other_layout)?);
+            other.for_each_mut(|index, element| *element = index as u16)?;
+            array.zip_mut(&other, |element, other| *element += 2 * usize::from(other))?;
+            array.sub_array(1..)?.zip_mut(&array, |element, before| *element -= before)?;
+            assert_eq!(array.to_vec()?, [&[0][..], &[2; 2499]].concat());
+            let products = array.iter().zip(&other).map(|(two, index)| two * usize::from(index)).collect(layout)?;
+            assert!(products.to_vec()?.into_iter().eq((0..2500).map(|index| 2 * index)));
+            assert_error!(array.zip_mut(&other.sub_array(1..)?, |_, _| ()), lamellae::Error::OutOfBounds { .. }, "");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn tuples_and_flags_reduce() {
+    job(|world| {
+        let array = world.array::<f32>(3000, Layout::Cyclic)?;
+        array.for_each_mut(|index, element| *element = if index == 0 { f32::NAN } else { (index % 1234) as f32 })?;
+        let located = || array.iter().enumerate().map(|(index, value)| (value, index));
+        assert_eq!(
+            (located().reduce(lamellae::Min)?, located().reduce(lamellae::Max)?),
+            (Some((0.0, 1234)), Some((1233.0, 2467)))
+        );
+        assert_eq!(array.iter().map(f32::is_nan).reduce(lamellae::Or)?, Some(true));
+        Ok(())
+    });
+}

@@ -15,7 +15,7 @@ fn a_local_guard_holds_up_writers_and_only_them() {
         let (me, next, _) = ring(world);
         let array = world.array::<u64>(world.num_pes(), Layout::Cyclic)?.into_mode::<LocalLock>()?;
         let guard = array.read_local()?;
-        assert_error!(array.load(next), Error::WouldDeadlock { .. }, "guard");
+        assert_error!(array.store(next, 1), Error::WouldDeadlock { .. }, "guard");
         assert_error!(array.write_local(), Error::WouldDeadlock { .. }, "guard");
         assert_eq!(array.load_async(next).wait()?, 0);
         world.sync()?;

@@ -137,3 +137,59 @@ fn a_write_that_cannot_be_decoded_takes_no_other_with_it() {
         Ok(())
     });
 }
+
+message!(Peek(map: DistributedMap<u32, u64>, key: u32) -> Option<u64> = |_| map.local().get(&key).copied());
+
+#[test]
+fn combined_writes_keep_their_place_among_other_writes_and_messages() {
+    job(|world| {
+        let (key, map) = (world.my_pe() as u32, world.distributed_map::<u32, u64>()?);
+        let add = |times| (0..times).try_for_each(|_| map.update(Add, key, 1));
+        add(100).and_then(|()| map.insert(key, 7)).and_then(|()| add(5000))?;
+        assert_eq!(world.call(map.owner(&key), Peek(map.clone(), key))?, Some(5007));
+        add(10).and_then(|()| map.update(Min, key, 3)).and_then(|()| add(10))?;
+        assert_eq!((map.remove(key)?, map.get(key)?), (Some(13), None));
+        Ok(())
+    });
+}
+
+#[test]
+fn hot_and_cold_keys_are_counted_in_maps_that_are_written_in_turn() {
+    job(|world| {
+        let team = world.split(Some(0), -(world.my_pe() as i64))?.unwrap();
+        let numbers = Vec::from_iter((0..18).map(|_| team.distributed_map::<u16, u32>().unwrap()));
+        let (words, mut random, mut model) = (team.distributed_map::<String, u32>()?, Rng::with_seed(1), vec![0; 3000]);
+        for step in 0..6000 {
+            let key = random.u16(..if step % 3000 < 1500 { 20 } else { 3000 });
+            model[usize::from(key)] += world.num_pes() as u32;
+            words.update(Add, key.to_string(), 1)?;
+            // Now and then there are more maps than a thread packs for at once.
+            numbers[..if step % 500 == 0 { 18 } else { 2 }].iter().try_for_each(|map| map.update(Add, key, 1))?;
+        }
+        world.quiesce()?;
+        let expected = Vec::from_iter(model.iter().map(|&count| Some(count).filter(|&count| count > 0)));
+        assert!(
+            words.batch_get((0..3000).map(|key| key.to_string()))? == expected
+                && numbers[1].batch_get(0..3000)? == expected
+        );
+        let mine: u32 = numbers[17].local().values().sum();
+        assert_eq!(team.all_reduce(mine, lamellae::Sum)?, 12 * team.num_pes() as u32);
+        Ok(())
+    });
+}
+
+#[test]
+fn values_that_are_long_or_hold_handles_keep_their_place() {
+    job(|world| {
+        let (me, map, darc) = (world.my_pe(), world.distributed_map()?, world.darc(7)?);
+        for (text, handle) in [(1, None), (1, Some(darc.clone())), (9000, None), (2, None), (3, Some(darc))] {
+            map.insert(me, (String::new(), None))?;
+            map.insert(me, ("x".repeat(text), handle.clone()))?;
+            assert!(
+                map.get(me)?
+                    .is_some_and(|found| (found.0.len(), found.1.map(|it| *it)) == (text, handle.map(|it| *it)))
+            );
+        }
+        Ok(())
+    });
+}

@@ -9,7 +9,7 @@ use lamellae::World;
 use crate::graph::EdgeList;
 use crate::progress::Progress;
 
-/// Edges are added this many at a time, so that the cache misses of their ids overlap.
+/// The PEs take turns at this many edges.
 const BLOCK: u64 = 4096;
 
 /// Adds this PE's share of the edges to `edges`, and returns a vertex that has an edge.
@@ -17,8 +17,9 @@ pub fn generate(world: &World, scale: u32, edges: &mut EdgeList, progress: &Prog
     let count = EDGES_PER_VERTEX << scale;
     for first in (BLOCK * world.my_pe() as u64..count).step_by(BLOCK as usize * world.num_pes()) {
         progress.show("generating edges", first, Some(count));
-        let block = Vec::from_iter((first..count.min(first + BLOCK)).map(|number| edge(scale, number)));
-        block.into_iter().try_for_each(|[from, to]| edges.add(from, to))?;
+        (first..count.min(first + BLOCK))
+            .map(|number| edge(scale, number))
+            .try_for_each(|[from, to]| edges.add(from, to))?;
     }
     Ok((0..count).map(|number| edge(scale, number)).find(|[from, to]| from != to).map_or(0, |[from, _]| from))
 }

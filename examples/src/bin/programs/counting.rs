@@ -1,0 +1,93 @@
+//! Counting in a hash map.
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use lamellae::update::Add;
+use lamellae::{DistributedMap, Sum};
+use rayon::prelude::*;
+
+use crate::{Stage, draw};
+
+const K: usize = 21;
+const READ: usize = 200;
+
+type Counts = HashMap<u64, u32>;
+
+fn count(keys: impl Iterator<Item = u64>) -> Counts {
+    let mut counts = Counts::default();
+    keys.for_each(|key| *counts.entry(key).or_default() += 1);
+    counts
+}
+
+/// Each of rayon's threads counts the keys of one part, and their tables are merged.
+fn count_parts<I: Iterator<Item = u64>>(len: usize, keys: impl Fn(std::ops::Range<usize>) -> I + Sync) -> Counts {
+    let step = len.div_ceil(rayon::current_num_threads()).max(1);
+    let merge = |mut all: Counts, more: Counts| {
+        more.into_iter().for_each(|(key, count)| *all.entry(key).or_default() += count);
+        all
+    };
+    let parts = (0..len).into_par_iter().step_by(step).map(|start| count(keys(start..len.min(start + step))));
+    parts.reduce_with(merge).unwrap_or_default()
+}
+
+fn check(stage: &Stage<'_>, map: &DistributedMap<u64, u32>, expected: &Option<Counts>) -> Result<()> {
+    let digest = |(&key, &count): (&u64, &u32)| draw(key as usize).wrapping_mul(count.into());
+    let (len, mine) = (map.count()?, map.local().iter().map(digest).fold(0, u64::wrapping_add));
+    let found = (len, stage.world.all_reduce(mine, Sum)?);
+    ensure!(
+        expected.iter().all(|all| found == (all.len(), all.iter().map(digest).fold(0, u64::wrapping_add))),
+        "wrong counts"
+    );
+    Ok(())
+}
+
+/// Times every form of counting the keys that `keys` gives for `0..len`.
+fn compare<I: Iterator<Item = u64>>(
+    stage: &Stage<'_>,
+    len: usize,
+    keys: impl Fn(std::ops::Range<usize>) -> I + Sync,
+) -> Result<()> {
+    let expected = stage.references(|| count(keys(0..len)), || count_parts(len, &keys), PartialEq::eq)?;
+    let map = stage.world.distributed_map()?;
+    stage.together("update", || {
+        keys(stage.share(len)).try_for_each(|key| map.update(Add, key, 1)).and_then(|()| map.count())
+    })?;
+    check(stage, &map, &expected)
+}
+
+/// The 21-mers of 50,000 reads, which cover a genome ten times.
+pub(crate) fn kmers(stage: &Stage<'_>) -> Result<()> {
+    let reads = 50_000usize.div_ceil(stage.scale);
+    let genome = Vec::from_iter((0..20 * reads + READ).map(|at| draw(at) as u8 % 4));
+    let kmers = |read: usize| {
+        let bases = &genome[draw(!read) as usize % (20 * reads)..][..READ];
+        let roll = |code: &mut u64, &base: &u8| {
+            *code = (*code << 2 | u64::from(base)) % (1 << (2 * K));
+            Some(*code)
+        };
+        bases.iter().scan(0, roll).skip(K - 1)
+    };
+    compare(stage, reads, |reads| reads.flat_map(kmers))
+}
+
+fn hot_key(number: usize) -> u64 {
+    draw(number) % 4096
+}
+
+/// 20 million updates of 4,096 keys.
+pub(crate) fn hot_keys(stage: &Stage<'_>) -> Result<()> {
+    compare(stage, 20_000_000 / stage.scale, |numbers| numbers.map(hot_key))
+}
+
+/// The same from rayon's threads on one PE. Here `serial` is one thread's `update`.
+pub(crate) fn threads(stage: &Stage<'_>) -> Result<()> {
+    let (len, maps) = (20_000_000 / stage.scale, [stage.world.distributed_map()?, stage.world.distributed_map()?]);
+    let update = |map: &DistributedMap<_, _>, number| map.update(Add, hot_key(number), 1);
+    let one = || (0..len).try_for_each(|number| update(&maps[0], number)).and_then(|()| maps[0].quiet());
+    let all =
+        || (0..len).into_par_iter().try_for_each(|number| update(&maps[1], number)).and_then(|()| maps[1].quiet());
+    stage.alone("serial", one)?.transpose()?;
+    stage.alone("update", all)?.transpose()?;
+    let expected = (stage.world.my_pe() == 0).then(|| count((0..len).map(hot_key)));
+    maps.iter().try_for_each(|map| check(stage, map, &expected))
+}
