@@ -52,7 +52,10 @@ impl<T: Element> View<T> {
                 }
                 has_room(size_of::<T>(), COPY_BYTES)
             }
-            () if const { U::ROUNDED.is_some() } => has_room(size_of::<T>(), TABLE_BYTES),
+            // Its table reads and writes every element, which is harmless only if all others take the locks.
+            () if const { U::ROUNDED.is_some() } => {
+                !self.rules.are_one_sided() && has_room(size_of::<T>(), TABLE_BYTES)
+            }
             () => U::COMBINE.is_some() && has_room(1, TABLE_BYTES),
         };
         if !(has_table && is_long) {
@@ -142,7 +145,9 @@ impl<T: Element> View<T> {
             requests.visit::<T, U>(self, BREATH, apply)
         };
         let taken = self.drain(BREATH, step).await;
-        self.update_all::<Rebase<U>>(|index| [before[index], after[index]]).await.and(taken)
+        self.update_all::<Rebase<U>>(|index| [before[index], after[index]], |[old, new]| bytes_of(old) == bytes_of(new))
+            .await
+            .and(taken)
     }
 
     /// Combines the operands for each element, and sends the totals.
@@ -165,7 +170,9 @@ impl<T: Element> View<T> {
             })
         };
         let taken = self.drain(BREATH, step).await;
-        self.update_all::<UnlessNothing<U>>(|index| totals[index]).await.and(taken)
+        self.update_all::<UnlessNothing<U>>(|index| totals[index], |total| bytes_of(total) == bytes_of(&nothing))
+            .await
+            .and(taken)
     }
 
     /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's

@@ -126,8 +126,9 @@ impl<T: Element> View<T> {
     pub(super) async fn update_all<U: Update<T, Operand: Element>>(
         &self,
         operand: impl Fn(usize) -> U::Operand,
+        is_idle: impl Fn(&U::Operand) -> bool,
     ) -> Result<()> {
-        self.hand_over(Operands::<U>(PhantomData), operand).await
+        self.hand_over(Operands::<U>(PhantomData), operand, is_idle).await
     }
 
     /// Applies `operand` to each element as often as `counts` says.
@@ -136,10 +137,17 @@ impl<T: Element> View<T> {
         operand: U::Operand,
         counts: &[u8],
     ) -> Result<()> {
-        self.hand_over(Counts::<_, U>(Plain(vec![operand]), PhantomData), |index| counts[index]).await
+        self.hand_over(Counts::<_, U>(Plain(vec![operand]), PhantomData), |index| counts[index], |&count| count == 0)
+            .await
     }
 
-    async fn hand_over<R: Reading<T>>(&self, reading: R, entry: impl Fn(usize) -> R::Entry) -> Result<()> {
+    /// A piece whose entries are all idle is left out, so it waits for no guard.
+    async fn hand_over<R: Reading<T>>(
+        &self,
+        reading: R,
+        entry: impl Fn(usize) -> R::Entry,
+        is_idle: impl Fn(&R::Entry) -> bool,
+    ) -> Result<()> {
         let (team, step) = (self.team(), (self.rt().max_message * 15 / 16).div_ceil(size_of::<R::Entry>().max(1)));
         let (mut calls, mut outcome, mut entries) = (VecDeque::<Pending<()>>::new(), Ok(()), Vec::new());
         // Each PE starts with its neighbour, and does its own share while the others' travel.
@@ -151,6 +159,9 @@ impl<T: Element> View<T> {
                 self.shard.spread.for_each_run(pe, offsets.clone(), |index, _, len| {
                     entries.extend((index - self.start..index - self.start + len).map(&entry));
                 });
+                if entries.iter().all(&is_idle) {
+                    continue;
+                }
                 if calls.len() == WINDOW
                     && let Some(oldest) = calls.pop_front()
                 {

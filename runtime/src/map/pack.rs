@@ -34,8 +34,9 @@ pub(super) struct Writer<K, V, C: Change<V>> {
     owners: Owners,
     /// Writes that are held back, to be combined with later ones.
     hot: HashMap<K, C::Operand, MapHasher>,
-    /// How many writes it has combined.
+    /// How many writes it has combined, and has begun to. They differ if that has panicked, which loses a total.
     hits: usize,
+    tries: usize,
     /// How many writes are still to pass it by.
     rest: u32,
 }
@@ -44,7 +45,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
     pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
         let members = map.team().state().hierarchy.all.clone();
         let owners = Owners { count: members.len(), others: (!map.team().is_world()).then_some(members) };
-        Self { map: map.clone(), owners, hot: HashMap::default(), hits: 0, rest: 0 }
+        Self { map: map.clone(), owners, hot: HashMap::default(), hits: 0, tries: 0, rest: 0 }
     }
 
     /// Returns what [`Rows::pop`] needs.
@@ -60,12 +61,14 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
     }
 
     /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
-    /// writes show whether the table will ever pay.
+    /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
     #[inline(never)]
-    fn remember(&mut self, rows: &mut Rows, (key, operand): (K, C::Operand)) -> ThinResult<()> {
+    fn remember(&mut self, (key, operand): (K, C::Operand)) {
         self.hot.insert(key, operand);
         let len = self.hot.len();
-        if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) { self.release(rows) } else { Ok(()) }
+        if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) {
+            self.rest = REST;
+        }
     }
 }
 
@@ -84,6 +87,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         if let Some(Combine { combine, nothing }) = combine
             && let Some(total) = self.hot.get_mut(&write.0)
         {
+            self.tries += 1;
             (*total, self.hits) = (combine(std::mem::replace(total, nothing), write.1), self.hits + 1);
             return Ok(None);
         }
@@ -93,7 +97,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
             0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => {
                 // It was pushed only to see that it can be.
                 rows.pop(pe, check, len);
-                self.remember(rows, write)?;
+                self.remember(write);
             }
             0 => {}
             _ => self.rest -= 1,
@@ -105,7 +109,10 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         if C::COMBINE.is_none() || self.hot.is_empty() {
             return Ok(());
         }
-        (self.hits, self.rest) = (0, REST);
+        if self.hits != self.tries {
+            return Err(Error::Encode("combining a map's updates panicked, which lost earlier ones".into()).into());
+        }
+        (self.hits, self.tries, self.rest) = (0, 0, REST);
         for write in std::mem::take(&mut self.hot) {
             self.push(rows, &write)?.ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
         }

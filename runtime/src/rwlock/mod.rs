@@ -6,7 +6,7 @@
 
 mod guard;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
 pub(crate) use guard::{Guarded, Mark, RawGuard};
@@ -53,7 +53,9 @@ impl<'a> Permit<'a> {
     #[inline(always)]
     fn new(counts: &'a Counts, access: Access) -> Self {
         if access == Access::Write {
-            counts[2].store(counts[2].load(Relaxed) + 1, Relaxed);
+            // A plain store could wait in the CPU's buffer while this thread goes on to load another element. Two PEs that
+            // each store one element and load the other's could then both see old values.
+            counts[2].fetch_add(1, SeqCst);
             fence(Release);
         }
         Self(counts, access)
@@ -63,7 +65,7 @@ impl<'a> Permit<'a> {
 /// Runs `read`, which may race with a writer, and returns its result if it has not.
 #[inline(always)]
 pub(crate) fn unless_written<R>(version: &AtomicU64, read: impl FnOnce() -> R) -> Option<R> {
-    let before = version.load(Acquire);
+    let before = version.load(SeqCst);
     let result = read();
     fence(Acquire);
     (version.load(Relaxed) == before & !1).then_some(result)

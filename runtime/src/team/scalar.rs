@@ -121,7 +121,8 @@ reducible!([] bool);
 /// The one that `prefers` picks. One that holds a NaN loses.
 #[inline]
 fn best<S: Scalar>(left: S, right: S, prefers: fn(&S, &S) -> bool) -> S {
-    if prefers(&right, &left) || left.partial_cmp(&left).is_none() { right } else { left }
+    let has_nan = |scalar: &S| scalar.partial_cmp(scalar).is_none();
+    if has_nan(&left) || prefers(&right, &left) && !has_nan(&right) { right } else { left }
 }
 
 macro_rules! tuple {

@@ -270,3 +270,39 @@ fn a_child_process_does_not_disturb_traffic() {
         Ok(())
     });
 }
+
+/// Each of two PEs stores a flag and loads the other's, at nearly the same moment. One must see the other's.
+#[test]
+fn a_store_to_an_array_is_visible_before_the_next_load() {
+    job(|world| {
+        let (me, pes, rounds) = (world.my_pe(), world.num_pes(), 2000);
+        let flags = world.array::<[u64; 2]>(rounds * pes, lamellae::array::Layout::Cyclic)?;
+        let mut missed = Vec::new();
+        for round in 0..rounds {
+            world.sync()?;
+            flags.store(round * pes + me, [1; 2])?;
+            missed.push(usize::from(flags.load(round * pes + (me + 1) % pes)? == [0; 2]));
+        }
+        assert!(world.all_reduce(missed, Sum)?.iter().all(|&count| count < pes));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_long_batch_of_floats_leaves_an_unchecked_arrays_other_elements_alone() {
+    job(|world| {
+        // SAFETY: PE 0 updates only element 0, and each other PE writes only its own.
+        let array =
+            unsafe { world.array::<f64>(64 * world.num_pes(), lamellae::array::Layout::Block)?.into_unchecked()? };
+        for round in 1..=300 {
+            match world.my_pe() {
+                0 => array.batch_update(lamellae::update::Add, std::iter::repeat_n((0usize, 1.0), 5 * array.len()))?,
+                me => {
+                    array.put(64 * me, &[round.into(); 64])?;
+                    assert_eq!(array.load(64 * me + 9)?, round.into());
+                }
+            }
+        }
+        world.barrier()
+    });
+}

@@ -318,3 +318,24 @@ fn leaks_and_growth_are_logged_and_exit_does_not_hang() {
         "{job:?}"
     );
 }
+
+#[test]
+fn a_caught_panic_in_combining_updates_loses_none_in_silence() {
+    struct Checked;
+    impl lamellae::update::Update<u8> for Checked {
+        type Operand = u8;
+        const COMBINE: Option<lamellae::update::Combine<u8>> =
+            Some(lamellae::update::Combine::new(0, |a, b| a.checked_add(b).unwrap()));
+
+        fn apply(value: &mut u8, operand: u8) {
+            *value = value.wrapping_add(operand);
+        }
+    }
+    let job = observe(Builder::new(), 1, |world| {
+        let map = world.distributed_map::<u32, u8>()?;
+        let flood = || (0..100_000).try_for_each(|_| map.update(Checked, 1, 200));
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(flood)).is_err());
+        Ok(map.quiet()?)
+    });
+    assert!(!job.status.success() && job.stderr.contains("lost earlier ones"), "{job:?}");
+}

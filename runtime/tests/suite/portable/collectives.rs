@@ -341,3 +341,14 @@ fn blocks_go_into_the_callers_buffers() {
         Ok(())
     });
 }
+
+#[test]
+fn a_tuple_that_holds_a_nan_loses_wherever_it_is() {
+    job(|world| {
+        for bad in (0..world.num_pes()).filter(|_| world.num_pes() > 1) {
+            let mine = if world.my_pe() == bad { (1.0, f64::NAN) } else { (2.0, 0.0) };
+            assert_eq!(world.all_reduce(mine, lamellae::Min)?, (2.0, 0.0));
+        }
+        world.barrier()
+    });
+}

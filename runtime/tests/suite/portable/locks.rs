@@ -269,3 +269,19 @@ fn a_task_group_waits_for_what_its_tasks_add_but_not_for_a_stream_of_others() {
         Ok(world.barrier()?)
     });
 }
+
+#[test]
+fn a_long_batch_waits_for_no_guard_on_a_pe_that_it_does_not_change() {
+    job(|world| {
+        let array = world.array::<u64>(world.num_pes(), Layout::Cyclic)?.into_mode::<LocalLock>()?;
+        let guard = (world.my_pe() > 0).then(|| array.read_local()).transpose()?;
+        world.sync()?;
+        if guard.is_none() {
+            array.batch_update(Add, [(0usize, 1); 1000])?;
+        }
+        world.sync()?;
+        drop(guard);
+        assert_eq!(array.load(0)?, 1000);
+        world.barrier()
+    });
+}
