@@ -138,6 +138,17 @@ pub enum Error {
     /// Bytes from a peer could not be deserialized, so nothing was run for them.
     #[error("refused a message: {0}")]
     Decode(String),
+    /// A file cannot be read or written, is damaged, or has a bad line.
+    #[error("{}{}: {cause}", path.display(), line.map_or(String::new(), |line| format!(":{line}")))]
+    #[non_exhaustive]
+    File {
+        /// The file, as the program named it.
+        path: Box<std::path::Path>,
+        /// The number of the line, from 1, if one is to blame.
+        line: Option<u64>,
+        /// What is wrong.
+        cause: String,
+    },
     /// A setting has a bad value.
     #[error("{name} is {value:?}, but must be {expected}")]
     #[non_exhaustive]

@@ -27,6 +27,10 @@
 //! | Wait for some messages apart from the rest | [`TaskGroup`] |
 //! | Keep state for handlers | [`Darc`], [`Mutex`], [`RwDarc`], [`WeakDarc`] |
 //! | Spread data over the PEs | [`Array`], [`DistributedMap`] |
+//! | Count, group, join and sort | [`Counter`], [`DistributedSet`], [`Team::group_by`], [`DistributedMap::join`], [`Team::sort_by_key`] |
+//! | Balance tasks that make tasks | [`Team::work_pool`] |
+//! | Compute on a grid with halos | the `grid` module, with the feature of that name |
+//! | Read and write files together | the `file` module, with the `files` feature |
 //! | Combine data, and group PEs | [`Team`] |
 //! | Test a program on several PEs | [`testing`] |
 //! | Do the same with GPU memory | the `gpu` module, with the feature of that name |
@@ -43,6 +47,7 @@
 //! | Those that borrow the caller's closures or output: the consumers of an [`Iter`](array::Iter), `for_each_mut`, `zip_mut`, and the batches that end in `_into` | Make them outside handlers. [`for_each_concurrent`](array::Iter::for_each_concurrent) takes an async closure |
 //! | Shorthands: `to_vec`, `values`, `get_value`, `barrier_all` and `sync_all` | `get_async`, `barrier_async`, `sync_async` |
 //! | Strided transfers, `fence`, `try_lock`, `unlock` and the cast of a one-sided region, which wait only for the transport | A handler may make them as they are |
+//! | Those of files, grids, counters, sets, joins, `array_from_local`, `sort_by_key` and `work_pool`, which are made of several waits | Make them outside handlers. A set's `map` has `_async` forms |
 //! | [`into_unchecked`](Array::into_unchecked), and `trim_gpu` | Make them outside handlers |
 //!
 //! A call that waits for other PEs runs handlers meanwhile, so do not hold a lock across it that a handler may take;
@@ -62,6 +67,7 @@
 //! | [`WouldDeadlock`](Error::WouldDeadlock) | A blocking call that runs handlers, made in a handler or under a [`Mutex`] |
 //! | [`OutOfMemory`](Error::OutOfMemory) | A call that makes a region, an array or a lock |
 //! | [`Encode`](Error::Encode), [`Decode`](Error::Decode) | A call that sends a serde value |
+//! | [`File`](Error::File) | A call that reads or writes a file |
 //! | [`Panicked`](Error::Panicked) | A call that waits for a handler or a task |
 //!
 //! # Stability
@@ -77,14 +83,19 @@ mod batch;
 mod bytes;
 mod codec;
 mod collectives;
+mod containers;
 mod context;
 mod darc;
 #[cfg_attr(not(feature = "gpu"), path = "device/absent.rs")]
 mod device;
 mod digest;
 mod error;
+#[cfg(feature = "files")]
+pub mod file;
 #[cfg(feature = "gpu")]
 pub mod gpu;
+#[cfg(feature = "grid")]
+pub mod grid;
 mod launch;
 mod lifetimes;
 mod map;
@@ -109,6 +120,7 @@ pub use am::{Am, TaskGroup};
 pub use array::Array;
 pub use bytes::Bytes;
 pub use codec::Wire;
+pub use containers::{Counter, DistributedSet, Tasks};
 pub use context::Context;
 pub use darc::{Darc, RwDarc, WeakDarc};
 pub use error::{CastError, Error, Result};

@@ -24,3 +24,10 @@ pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Vec<T> {
     prefer_huge(vector.as_mut_ptr().cast(), len * size_of::<T>());
     vector
 }
+
+#[cfg(feature = "grid")]
+pub(crate) fn try_zeroed<T: Zeroable>(len: usize) -> Option<Vec<T>> {
+    let mut vector = bytemuck::allocation::try_zeroed_vec::<T>(len).ok()?;
+    prefer_huge(vector.as_mut_ptr().cast(), len * size_of::<T>());
+    Some(vector)
+}

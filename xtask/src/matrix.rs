@@ -2,8 +2,8 @@
 
 use crate::api;
 use crate::needs::{
-    AARCH64, API_TOOLCHAIN, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, Need, ROFI, UCX,
-    VALGRIND,
+    AARCH64, API_TOOLCHAIN, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, NUMPY, Need, ROFI,
+    UCX, VALGRIND,
 };
 use crate::row::Row;
 use crate::{rdma_rows, startup};
@@ -11,7 +11,7 @@ use crate::{rdma_rows, startup};
 /// The features that take a system library.
 const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("rofi", ROFI)];
 /// The other features of `lamellae`.
-const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio"];
+const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio", "files", "grid"];
 /// The tests that hold on every backend and under every launcher of processes.
 pub const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
@@ -71,7 +71,7 @@ fn lints() -> Vec<Row> {
 
 fn one_host(full: &Build) -> Vec<Row> {
     let plain = Build { features: String::new() };
-    let fuzzed = "cargo test -q --lib --bin bfs --test suite -- damaged only_what_was_encoded";
+    let fuzzed = "cargo test -q --lib --test suite -- damaged only_what_was_encoded";
     // The sparse arenas have to fit in valgrind's address space, and a leak check would read every page of them.
     let valgrind = "ulimit -v 33554432; \
         TEST_WRAPPER=valgrind VALGRIND_OPTS='-q --error-exitcode=9 --fair-sched=yes --leak-check=no'";
@@ -89,6 +89,10 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 5 8", RUN),
         Row::new("programs that must not compile", "cargo test -q -p lamellae --test forbidden")
             .needs(&[API_TOOLCHAIN]),
+        Row::new("files, with NumPy", plain.suite("--ignored numpy")).on("1 3 4", RUN).needs(&[NUMPY]),
+        Row::new("files, a full disk", format!("unshare --mount {}", plain.suite("--ignored files::a_full_disk")))
+            .on("3", RUN)
+            .needs(&[NAMESPACES]),
         embedded("shmem"),
         Row::new("shmem, a sample", plain.suite(SAMPLE)).on("2", "self"),
         Row::new("shmem", plain.suite(EVERYTHING)).on("2 8", "self").long(),

@@ -32,6 +32,7 @@ pub const AARCH64: Need = Need {
     besides: "install qemu-user, gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and micromamba",
 };
 pub const NFTABLES: Need = Need { probe: "command -v nft", packages: "nftables", besides: "" };
+pub const NUMPY: Need = Need { probe: "/usr/bin/python3 -c 'import numpy'", packages: "python3-numpy", besides: "" };
 pub const VALGRIND: Need = Need { probe: "command -v valgrind", packages: "valgrind", besides: "" };
 pub const ROFI: Need = Need {
     probe: "pkg-config --exists libfabric && /sbin/ldconfig -p | grep -q libclang \
@@ -76,7 +77,7 @@ pub const GPU: Need = Need {
     besides: "no GPU here; take `cargo xtask gpu-bundle` to a host that has one",
 };
 
-const ALL: &[Need] = &[LIBFABRIC, UCX, VALGRIND, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS];
+const ALL: &[Need] = &[LIBFABRIC, UCX, VALGRIND, NUMPY, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS];
 
 impl Need {
     pub fn is_met(&self) -> bool {

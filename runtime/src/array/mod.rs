@@ -55,6 +55,8 @@ pub use items::Item;
 pub use iter::Iter;
 pub use layout::Layout;
 pub use mode::{Atomic, GlobalLock, LocalLock, Mode, ReadLocked, ReadOnly, SafeMode, Unchecked, Writable};
+#[cfg(feature = "grid")]
+pub(crate) use plain::Plain;
 pub use plan::Plan;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use shard::{RawView, Shard, View};
@@ -150,6 +152,15 @@ impl<T: Element, M: Mode> Array<T, M> {
     pub fn locate(&self, index: usize) -> Option<(usize, usize)> {
         let (pe, offset) = self.view.locate(index).ok()?;
         Some((pe, if self.view.start == 0 { offset } else { offset - self.view.part(pe).start }))
+    }
+
+    /// The indices of this PE's elements, if they are consecutive, as they are in the [`Block`](Layout::Block) layout.
+    pub fn local_range(&self) -> Option<Range<usize>> {
+        let mut indices = self.local_indices();
+        let (len, start) = (indices.len(), indices.next());
+        let before = || (0..self.team().my_pe()).map(|pe| self.view.part(pe).len()).sum();
+        let start = start.unwrap_or_else(before);
+        indices.next_back().is_none_or(|last| last - start == len - 1).then_some(start..start + len)
     }
 
     /// The indices of this PE's elements, in ascending order, which is that of its slice.

@@ -9,7 +9,7 @@ use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Elements that need no serde of their own. If they have no bytes, exactly one arrives.
-pub(super) struct Plain<T>(pub(super) Vec<T>);
+pub(crate) struct Plain<T>(pub(crate) Vec<T>);
 
 impl<T> Default for Plain<T> {
     fn default() -> Self {

@@ -81,6 +81,10 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         &self.0.team
     }
 
+    pub(crate) fn id(&self) -> crate::base::ObjectId {
+        self.0.id()
+    }
+
     /// The PE that `key` lives on. It is the same on every PE, and for every map of this team with this key type, so such
     /// maps can be joined through [`local`](Self::local). It may differ in another build.
     #[inline]

@@ -299,10 +299,10 @@ fn a_long_batch_of_floats_leaves_an_unchecked_arrays_other_elements_alone() {
                 0 => array.batch_update(lamellae::update::Add, std::iter::repeat_n((0usize, 1.0), 5 * array.len()))?,
                 me => {
                     array.put(64 * me, &[round.into(); 64])?;
-                    assert_eq!(array.load(64 * me + 9)?, round.into());
+                    assert_eq!(array.load(64 * me + 9)?, f64::from(round));
                 }
             }
         }
-        world.barrier()
+        Ok(world.barrier()?)
     });
 }

@@ -211,7 +211,7 @@ fn a_job_fits_itself_into_a_small_address_space() {
     assert!(job.status.success(), "{job:?}");
 }
 
-fn resident_kib() -> usize {
+pub fn resident_kib() -> usize {
     let mut status = String::new();
     std::fs::File::open("/proc/self/status").unwrap().read_to_string(&mut status).unwrap();
     status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()

@@ -11,6 +11,11 @@ mod portable {
     mod arrays;
     mod atomics;
     mod collectives;
+    mod containers;
+    #[cfg(feature = "files")]
+    pub mod files;
+    #[cfg(feature = "grid")]
+    mod grids;
     mod iterators;
     mod lifetimes;
     mod locks;
@@ -21,6 +26,8 @@ mod portable {
     pub mod ordering;
     mod plans;
     mod regions;
+    #[cfg(all(feature = "files", feature = "grid"))]
+    mod saving;
     mod sequence;
     mod teams;
     mod values;
@@ -34,6 +41,9 @@ mod embedded;
 mod fabric;
 /// These watch real processes fail.
 mod faults;
+/// These need NumPy, a small disk, a pipe or a PE's death.
+#[cfg(all(feature = "files", feature = "grid"))]
+mod files;
 /// These feed damaged messages to a simulated PE.
 mod frames;
 /// These start and end jobs with `init`, and run one after another.

@@ -349,6 +349,6 @@ fn a_tuple_that_holds_a_nan_loses_wherever_it_is() {
             let mine = if world.my_pe() == bad { (1.0, f64::NAN) } else { (2.0, 0.0) };
             assert_eq!(world.all_reduce(mine, lamellae::Min)?, (2.0, 0.0));
         }
-        world.barrier()
+        Ok(world.barrier()?)
     });
 }

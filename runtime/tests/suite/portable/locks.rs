@@ -282,6 +282,6 @@ fn a_long_batch_waits_for_no_guard_on_a_pe_that_it_does_not_change() {
         world.sync()?;
         drop(guard);
         assert_eq!(array.load(0)?, 1000);
-        world.barrier()
+        Ok(world.barrier()?)
     });
 }

@@ -1,0 +1,144 @@
+//! Counting keys.
+
+use std::borrow::Borrow;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::fmt;
+use std::hash::Hash;
+
+use super::agree;
+use crate::update::Add;
+use crate::{DistributedMap, MapHasher, Result, Sum, Team, Wire};
+
+/// The most keys that a PE holds back.
+const HELD: usize = 7 << 17;
+
+/// Counts how often each key occurs on all the PEs of a team. Make one with [`Team::counter`].
+///
+/// Each PE adds up its own keys first, some 900,000 different ones at a time, so a key that comes often costs what it does
+/// in a `HashMap`. Every call that reads the counts is collective, and covers all that any PE has added before it. To count
+/// from threads or handlers, [`update`](DistributedMap::update) its [`map`](Self::map).
+///
+/// ```
+/// # lamellae::run(|world| {
+/// let mut words = world.counter::<String>()?;
+/// for word in "to be or not to be to".split(' ') {
+///     words.add_ref(word)?;
+/// }
+/// let pes = world.num_pes() as u64;
+/// assert_eq!(words.top_k(2)?, [("to".into(), 3 * pes), ("be".into(), 2 * pes)]);
+/// assert_eq!((words.distinct()?, words.total()?), (4, 7 * pes));
+/// # Ok::<(), lamellae::Error>(()) }).unwrap();
+/// ```
+pub struct Counter<K> {
+    map: DistributedMap<K, u64>,
+    held: HashMap<K, u64, MapHasher>,
+}
+
+impl Team {
+    /// Makes an empty [`Counter`]. Collective.
+    #[track_caller]
+    pub fn counter<K: Wire + Hash + Eq>(&self) -> Result<Counter<K>> {
+        Ok(Counter { map: self.distributed_map()?, held: HashMap::default() })
+    }
+}
+
+impl<K: Wire + Hash + Eq> Counter<K> {
+    /// Counts `key` once.
+    #[inline]
+    pub fn add(&mut self, key: K) -> Result<()> {
+        self.add_times(key, 1)
+    }
+
+    /// Counts `key` so many `times`. Counts wrap.
+    #[inline]
+    pub fn add_times(&mut self, key: K, times: u64) -> Result<()> {
+        match self.held.get_mut(&key) {
+            Some(count) => *count = count.wrapping_add(times),
+            None => self.hold(key, times)?,
+        }
+        Ok(())
+    }
+
+    /// Counts `key` once, and copies it only if it is new, as suits a `&str`.
+    #[inline]
+    pub fn add_ref<'q, Q: Hash + Eq + ?Sized>(&mut self, key: &'q Q) -> Result<()>
+    where
+        K: Borrow<Q> + From<&'q Q>,
+    {
+        match self.held.get_mut(key) {
+            Some(count) => *count = count.wrapping_add(1),
+            None => self.hold(key.into(), 1)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn hold(&mut self, key: K, times: u64) -> Result<()> {
+        if self.held.len() == HELD {
+            self.send_held()?;
+        }
+        self.held.insert(key, times);
+        Ok(())
+    }
+
+    /// A key that cannot be sent keeps no other back.
+    fn send_held(&mut self) -> Result<()> {
+        self.held.drain().map(|(key, times)| self.map.update(Add, key, times)).fold(Ok(()), Result::and)
+    }
+
+    /// How many different keys there are. Collective.
+    #[track_caller]
+    pub fn distinct(&mut self) -> Result<usize> {
+        let sent = self.send_held();
+        agree(self.map.team(), "sending a counter's keys", sent).and_then(|()| self.map.count())
+    }
+
+    /// The counts, to look keys up in, to walk, to join or to save. Collective.
+    #[track_caller]
+    pub fn map(&mut self) -> Result<&DistributedMap<K, u64>> {
+        self.distinct().map(|_| &self.map)
+    }
+
+    /// The sum of all the counts. Collective.
+    #[track_caller]
+    pub fn total(&mut self) -> Result<u64> {
+        let mine = self.map()?.local().values().copied().fold(0, u64::wrapping_add);
+        self.map.team().all_reduce(mine, Sum)
+    }
+
+    /// Gives every PE the `k` keys with the highest counts, the highest first. Of equal counts, the least key comes first.
+    /// Collective.
+    #[doc(alias = "most_common")]
+    #[track_caller]
+    pub fn top_k(&mut self, k: usize) -> Result<Vec<(K, u64)>>
+    where
+        K: Ord + Clone,
+    {
+        let entries = self.map()?.local();
+        let mine = best(entries.iter().map(|(key, &count)| (key, count)), k);
+        let mine = Vec::from_iter(mine.into_iter().map(|(key, count)| (key.clone(), count)));
+        drop(entries);
+        let all = self.map.team().gather_value(0, mine).map(|all| all.map(|all| best(all.into_iter().flatten(), k)));
+        self.map.team().broadcast_value(0, agree(self.map.team(), "top_k", all)?)
+    }
+}
+
+fn best<K: Ord>(counts: impl Iterator<Item = (K, u64)>, k: usize) -> Vec<(K, u64)> {
+    // The worst of those so far is on top.
+    let mut kept = BinaryHeap::new();
+    for entry in counts.map(|(key, count)| (Reverse(count), key)) {
+        if kept.len() < k {
+            kept.push(entry);
+        } else if let Some(mut worst) = kept.peek_mut().filter(|worst| entry < **worst) {
+            *worst = entry;
+        }
+    }
+    kept.into_sorted_vec().into_iter().map(|(Reverse(count), key)| (key, count)).collect()
+}
+
+impl<K> fmt::Debug for Counter<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Counter").field("held", &self.held.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,175 @@
+//! A pool of tasks that make more, which the PEs balance by stealing.
+//!
+//! A PE works from the top of a private stack, and keeps the older half of its tasks on *offer*. A count on PE 0 says how many
+//! PEs have tasks. One that gives some away counts their thief first, so the count is zero only when no task is left anywhere.
+
+use std::fmt::Display;
+use std::hash::BuildHasher;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::agree;
+use crate::base::Progress;
+use crate::lifetimes::Exports;
+use crate::{Am, Darc, Error, Mutex, Result, SharedRegion, Team, Wire, World};
+
+/// A thief takes no more tasks once it has this many bytes.
+const LOOT: usize = 1 << 20;
+
+/// Where a task of a [work pool](Team::work_pool) puts the tasks that it makes.
+#[derive(Debug)]
+pub struct Tasks<T>(Vec<T>);
+
+impl<T> Tasks<T> {
+    /// Adds a task. This PE runs the latest first, unless another PE has taken it.
+    #[inline]
+    pub fn push(&mut self, task: T) {
+        self.0.push(task);
+    }
+}
+
+impl<T> Extend<T> for Tasks<T> {
+    #[inline]
+    fn extend<I: IntoIterator<Item = T>>(&mut self, tasks: I) {
+        self.0.extend(tasks);
+    }
+}
+
+struct Shared<T> {
+    offer: Mutex<Vec<T>>,
+    /// Whether the owner should leave its loop: because the offer is empty, or the pool has stopped.
+    needs_attention: AtomicBool,
+    has_stopped: AtomicBool,
+    busy: SharedRegion<i64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "T: Wire")]
+struct Steal<T>(Darc<Shared<T>>);
+
+impl<T: Wire> Am for Steal<T> {
+    type Output = Vec<T>;
+
+    async fn run(self, world: &World) -> Vec<T> {
+        // Under the lock, the owner cannot find the offer empty and count itself out before the thief is counted in.
+        let (mut offer, mut bytes) = (self.0.offer.lock(), 0);
+        let fits = |task: &&T| (bytes < LOOT, bytes += Exports::measure(&world.rt.lifetimes, *task)).0;
+        let count = offer.iter().take_while(fits).count();
+        // This fails only when the job has ended.
+        if count == 0 || self.0.busy.at(0).fetch_add(0, 1).is_err() {
+            return Vec::new();
+        }
+        self.0.needs_attention.fetch_or(count == offer.len(), Relaxed);
+        offer.drain(..count).collect()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "T: Wire")]
+struct Stop<T>(Darc<Shared<T>>);
+
+impl<T: Wire> Am for Stop<T> {
+    type Output = ();
+
+    async fn run(self, _: &World) {
+        let _offer = self.0.offer.lock();
+        self.0.has_stopped.store(true, Relaxed);
+        self.0.needs_attention.store(true, Relaxed);
+    }
+}
+
+impl<T: Wire> Shared<T> {
+    /// Puts the older half of `stack` on offer, if nothing is. Returns whether to go on.
+    #[inline(never)]
+    fn attend(&self, stack: &mut Vec<T>) -> bool {
+        let mut offer = self.offer.lock();
+        if offer.is_empty() {
+            offer.extend(stack.drain(..stack.len().div_ceil(2)));
+        }
+        self.needs_attention.store(offer.is_empty(), Relaxed);
+        !self.has_stopped.load(Relaxed)
+    }
+
+    /// Takes back half of the offer, or else steals. Returns no task only when the pool is done or has stopped.
+    #[track_caller]
+    fn find_work(this: &Darc<Self>, team: &Team, attempts: &mut u64) -> Result<Vec<T>> {
+        let mut offer = this.offer.lock();
+        let kept = offer.len() / 2;
+        let (mut tasks, mut pause) = (offer.split_off(kept), Duration::from_micros(10));
+        this.needs_attention.fetch_or(kept == 0, Relaxed);
+        drop(offer);
+        let mut is_done = tasks.is_empty() && this.busy.at(0).fetch_sub(0, 1)? == 1;
+        while tasks.is_empty() && !is_done && !this.has_stopped.load(Relaxed) {
+            *attempts += 1;
+            let draw = foldhash::quality::FixedState::default().hash_one((team.my_pe(), *attempts)) as usize;
+            tasks =
+                team.call((team.my_pe() + 1 + draw % (team.num_pes() - 1)) % team.num_pes(), Steal(this.clone()))?;
+            if tasks.is_empty() {
+                team.rt.wait("work_pool", team.rt.pause(pause, || "for the other PEs' tasks".into()))?;
+                pause = (2 * pause).min(Duration::from_millis(1 + team.num_pes() as u64 / 100));
+                is_done = this.busy.at(0).load(0)? == 0;
+            }
+        }
+        Ok(if this.has_stopped.load(Relaxed) { Vec::new() } else { tasks })
+    }
+}
+
+impl Team {
+    /// Calls `run` on each of `tasks`, and on each task that those make, on whichever PE has time. It returns when none is left
+    /// anywhere. Collective.
+    ///
+    /// `run` keeps its results where it likes, and may send messages but make no collective call. If it fails, the other PEs
+    /// stop after their current tasks, and get an error that quotes it.
+    ///
+    /// ```
+    /// # lamellae::run(|world| {
+    /// let mut leaves = 0;
+    /// world.work_pool((world.my_pe() == 0).then_some(10), |depth: u32, tasks| {
+    ///     if depth == 0 { leaves += 1 } else { tasks.extend([depth - 1; 2]) }
+    ///     Ok::<(), lamellae::Error>(())
+    /// })?;
+    /// assert_eq!(world.all_reduce(leaves, lamellae::Sum)?, 1024);
+    /// # Ok::<(), lamellae::Error>(()) }).unwrap();
+    /// ```
+    #[doc(alias = "work_stealing")]
+    #[track_caller]
+    pub fn work_pool<T: Wire, E: From<Error> + Display>(
+        &self,
+        tasks: impl IntoIterator<Item = T>,
+        mut run: impl FnMut(T, &mut Tasks<T>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let busy = self.region(1)?;
+        if self.my_pe() == 0 {
+            busy.at(0).fetch_add(0, self.num_pes() as i64)?;
+        }
+        let needs_attention = AtomicBool::new(self.num_pes() > 1);
+        let shared =
+            self.darc(Shared { offer: Mutex::new(Vec::new()), needs_attention, has_stopped: false.into(), busy })?;
+        let (mut stack, mut attempts, is_alone) = (Tasks(Vec::from_iter(tasks)), 0, self.num_pes() == 1);
+        let mut work = || loop {
+            while let Some(task) = stack.0.pop() {
+                if shared.needs_attention.load(Relaxed)
+                    && (!stack.0.is_empty() || shared.has_stopped.load(Relaxed))
+                    && !shared.attend(&mut stack.0)
+                {
+                    return Ok(());
+                }
+                run(task, &mut stack)?;
+            }
+            stack.0 = if is_alone { Vec::new() } else { Shared::find_work(&shared, self, &mut attempts)? };
+            if stack.0.is_empty() {
+                return Ok::<(), E>(());
+            }
+        };
+        let outcome = work();
+        if outcome.is_err() {
+            self.send_all(Stop(shared))?;
+        }
+        let told = outcome.as_ref().map_err(|error| Error::InvalidArgument(format!("{error:#}")));
+        let agreed = agree(self, "a task", told.map(drop));
+        outcome.and(agreed.map_err(E::from))
+    }
+}

@@ -1,0 +1,94 @@
+//! Sorting serde values, by sampling their keys for splitters.
+
+use std::hash::BuildHasher;
+
+use serde::{Deserialize, Serialize};
+
+use super::agree;
+use crate::lifetimes::Exports;
+use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World};
+
+/// About how many samples stand for each PE's share.
+const SAMPLES: usize = 128;
+
+/// A message ends before the value that would take it past this many bytes.
+const BYTES: usize = 256 << 10;
+
+/// Sorted runs, each with its sender and its place among that one's values.
+type Inbox<T> = Darc<Mutex<Vec<([usize; 2], Vec<T>)>>>;
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "T: Wire")]
+struct Deliver<T>(Inbox<T>, [usize; 2], Vec<T>);
+
+impl<T: Wire> Am for Deliver<T> {
+    type Output = ();
+
+    async fn run(self, _: &World) {
+        self.0.lock().push((self.1, self.2));
+    }
+}
+
+impl Team {
+    /// Sorts the `values` of all PEs by their keys, and gives each PE its run of the result: PE 0 the least. The runs are
+    /// about equally long, however many keys are equal. Equal keys keep their order, by PE and then by position. Collective.
+    ///
+    /// ```
+    /// # lamellae::run(|world| {
+    /// let words = vec!["three".to_owned(), "a".to_owned(), "to".to_owned()];
+    /// let sorted = world.all_gather_value(world.sort_by_key(words, |word| word.len())?)?.concat();
+    /// assert!(sorted.is_sorted_by_key(|word| word.len()) && sorted.len() == 3 * world.num_pes());
+    /// # Ok::<(), lamellae::Error>(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn sort_by_key<T: Wire, K: Wire + Ord>(&self, mut values: Vec<T>, key: impl Fn(&T) -> K) -> Result<Vec<T>> {
+        let (me, pes) = (self.my_pe(), self.num_pes());
+        values.sort_by_cached_key(&key);
+        let (before, all) = (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), self.all_reduce(values.len(), Sum)?);
+        // A value's number among those of all PEs tells it from others with its key.
+        let (stride, ranked) = (all.div_ceil(SAMPLES * pes).max(1), |at: usize| (key(&values[at]), before + at));
+        let start = |at: usize| at + foldhash::quality::FixedState::default().hash_one((me, at)) as usize % stride;
+        let samples =
+            Vec::from_iter((0..values.len()).step_by(stride).map(start).filter(|&at| at < values.len()).map(ranked));
+        let choose = |samples: Vec<Vec<(K, usize)>>| {
+            let mut samples = Vec::from_iter(samples.into_iter().flatten());
+            samples.sort();
+            let (len, mut samples) = (samples.len(), samples.into_iter().enumerate());
+            Vec::from_iter((1..pes).map(|pe| samples.find(|&(at, _)| at >= len * pe / pes).map(|(_, sample)| sample)))
+        };
+        let splitters = agree(self, "sort_by_key", self.gather_value(0, samples))?.map(choose);
+        let cut = |splitter: &Option<(K, usize)>| {
+            let (mut low, mut high) = (0, values.len());
+            while low < high {
+                let middle = low.midpoint(high);
+                if splitter.as_ref().is_none_or(|splitter| ranked(middle) < *splitter) {
+                    low = middle + 1
+                } else {
+                    high = middle
+                }
+            }
+            low
+        };
+        let cuts = Vec::from_iter(self.broadcast_value(0, splitters)?.iter().map(cut).chain([values.len()]));
+
+        let (inbox, group) = (self.darc(Mutex::new(Vec::new()))?, self.task_group());
+        let (mut values, mut sent) = (values.into_iter().enumerate().peekable(), Ok(()));
+        for (pe, &end) in cuts.iter().enumerate() {
+            while let Some(&(first, _)) = values.peek().filter(|(at, _)| *at < end && sent.is_ok()) {
+                let mut bytes = 0;
+                let mut fits = |(at, value): &(usize, T)| {
+                    bytes += Exports::measure(&self.rt.lifetimes, value).max(1);
+                    *at < end && (*at == first || bytes <= BYTES)
+                };
+                let run = Vec::from_iter(std::iter::from_fn(|| values.next_if(&mut fits)).map(|(_, value)| value));
+                sent = group.send(pe, Deliver(inbox.clone(), [me, first], run));
+            }
+        }
+        agree(self, "sort_by_key", sent.and(group.wait()))?;
+        let mut runs = std::mem::take(&mut *inbox.lock());
+        runs.sort_by_key(|(place, _)| *place);
+        let mut mine = Vec::from_iter(runs.into_iter().flat_map(|(_, run)| run));
+        mine.sort_by_cached_key(key);
+        Ok(mine)
+    }
+}

@@ -1,0 +1,96 @@
+//! Files that all the PEs of a team read or write together. It needs the `files` feature.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Read lines, records or CSV | [`Team::open_files`] |
+//! | Write every PE's bytes in order | [`Team::write_file`] |
+//! | Save and load an array for NumPy | [`Array::save_npy`](crate::Array::save_npy), [`Team::load_npy`] |
+//! | Save and load a map | [`DistributedMap::save`](crate::DistributedMap::save), [`Team::load_map`] |
+//!
+//! Every call is collective, and every PE must see the files at the same paths. If it fails on one PE, all get the same
+//! [`Error::File`]. A save writes a new file beside its target and renames it at the end, so it is all or nothing.
+
+mod csv;
+mod cut;
+mod decode;
+#[cfg(feature = "grid")]
+mod grid;
+mod header;
+mod input;
+mod map;
+mod npy;
+mod progress;
+mod save;
+mod share;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+pub use header::Number;
+pub use input::{Input, Verdict};
+pub use progress::Progress;
+
+use crate::{Error, Min, Result, Team};
+
+/// Makes an error about the file at `path` of a cause.
+fn blame<C: Display>(path: &Path) -> impl Fn(C) -> Error {
+    move |cause| Error::File { path: path.into(), line: None, cause: cause.to_string() }
+}
+
+/// An error as it travels.
+type Report = (Vec<u8>, Option<u64>, String);
+
+fn to_report(error: &Error, path: &Path) -> Report {
+    match error {
+        Error::File { path, line, cause } => (path.as_os_str().as_encoded_bytes().to_vec(), *line, cause.clone()),
+        other => to_report(&blame(path)(other), path),
+    }
+}
+
+fn from_report((path, line, cause): Report) -> Error {
+    Error::File {
+        path: PathBuf::from(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(path)).into(),
+        line,
+        cause,
+    }
+}
+
+/// Meets the other PEs, and gives all of them the first PE's failure, if any has one. One that names no file is put down
+/// to `path`.
+#[track_caller]
+fn agree<T>(team: &Team, path: &Path, outcome: Result<T>) -> Result<T> {
+    first_failure(team, outcome.as_ref().err().map(|error| to_report(error, path))).and(outcome)
+}
+
+#[track_caller]
+fn first_failure(team: &Team, mine: Option<Report>) -> Result<()> {
+    match team.all_reduce(if mine.is_some() { team.my_pe() } else { usize::MAX }, Min)? {
+        usize::MAX => Ok(()),
+        first => Err(from_report(team.broadcast_value(first, mine)?)),
+    }
+}
+
+/// Runs `work` on PE 0, and gives every PE its outcome.
+#[track_caller]
+fn ask_first<T: crate::Wire>(team: &Team, path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let answer = (team.my_pe() == 0).then(|| work().map_err(|error| to_report(&error, path)));
+    team.broadcast_value(0, answer)?.map_err(from_report)
+}
+
+/// Fails unless every PE has named the same files.
+#[track_caller]
+fn check_same(team: &Team, call: &str, paths: &[&Path]) -> Result<()> {
+    crate::containers::check_same(team, call, &format!("{paths:?}"))
+}
+
+/// Opens a file that PE 0 has opened already.
+fn open_again(team: &Team, path: &Path, options: &std::fs::OpenOptions) -> Result<std::fs::File> {
+    let explain = |error| format!("PE {} cannot open it: {error}; put it where every host sees it", team.my_pe());
+    options.open(path).map_err(explain).map_err(blame(path))
+}
+
+/// The `pe`th of `pes` nearly equal parts of `0..len`.
+fn part(len: u64, pe: usize, pes: usize) -> std::ops::Range<u64> {
+    let [start, end] = [pe, pe + 1].map(|pe| (u128::from(len) * pe as u128 / pes as u128) as u64);
+    start..end
+}

@@ -1,0 +1,96 @@
+//! One PE's cells.
+
+use std::fmt;
+
+use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Dim, Dimension, Slice};
+
+use super::layout::{Geometry, Patch};
+use crate::{Element, Error, Result, Team, pages};
+
+/// The cells of a [`Grid`](super::Grid) that one PE has, and the ghost cells around them, in C order.
+///
+/// The views are for up to six dimensions, as `ndarray`'s are. Their indices count from 0 on each PE;
+/// [`local_ranges`](super::Grid::local_ranges) has those in the whole grid.
+pub struct Block<T, const N: usize> {
+    pub(super) padded: ArrayD<T>,
+    ghosts: usize,
+}
+
+pub(crate) fn cut<'a, T>(mut cells: ArrayViewD<'a, T>, patch: &Patch) -> ArrayViewD<'a, T> {
+    cells.slice_each_axis_inplace(|axis| Slice::from(patch[axis.axis.index()].clone()));
+    cells
+}
+
+pub(crate) fn cut_mut<'a, T>(mut cells: ArrayViewMutD<'a, T>, patch: &Patch) -> ArrayViewMutD<'a, T> {
+    cells.slice_each_axis_inplace(|axis| Slice::from(patch[axis.axis.index()].clone()));
+    cells
+}
+
+/// Copies `source` to a `target` of its shape, a row at a time where rows lie together.
+pub(super) fn copy<T: Element>(mut target: ArrayViewMutD<'_, T>, source: ArrayViewD<'_, T>) {
+    if target.shape().last().is_some_and(|&len| len < 16) || target.strides().last() != source.strides().last() {
+        return target.assign(&source);
+    }
+    for (mut to, from) in target.rows_mut().into_iter().zip(source.rows()) {
+        to.assign(&from);
+    }
+}
+
+impl<T: Element, const N: usize> Block<T, N> {
+    pub(super) fn new(geometry: &Geometry, team: &Team) -> Result<Self> {
+        let shape = Vec::from_iter(geometry.block(team.my_pe()).iter().map(|range| range.len() + 2 * geometry.ghosts));
+        let len = shape.iter().product();
+        let cells = pages::try_zeroed(len).ok_or_else(|| Error::OutOfMemory {
+            pe: team.world().my_pe(),
+            requested: len * size_of::<T>(),
+            detail: "its block of a grid does not fit; use more hosts".into(),
+        })?;
+        Ok(Self { padded: ArrayD::from_shape_vec(shape, cells).expect("it has so many"), ghosts: geometry.ghosts })
+    }
+
+    fn inside(&self) -> Patch {
+        self.padded.shape().iter().map(|len| self.ghosts..len - self.ghosts).collect()
+    }
+
+    pub(crate) fn cells(&self) -> ArrayViewD<'_, T> {
+        cut(self.padded.view(), &self.inside())
+    }
+
+    pub(crate) fn cells_mut(&mut self) -> ArrayViewMutD<'_, T> {
+        let inside = self.inside();
+        cut_mut(self.padded.view_mut(), &inside)
+    }
+}
+
+const RANK: &str = "a block has its grid's dimensions";
+
+impl<T: Element, const N: usize> Block<T, N>
+where
+    Dim<[usize; N]>: Dimension,
+{
+    /// The PE's own cells.
+    pub fn view(&self) -> ArrayView<'_, T, Dim<[usize; N]>> {
+        self.cells().into_dimensionality().expect(RANK)
+    }
+
+    /// The PE's own cells, to change.
+    pub fn view_mut(&mut self) -> ArrayViewMut<'_, T, Dim<[usize; N]>> {
+        self.cells_mut().into_dimensionality().expect(RANK)
+    }
+
+    /// Those cells and their ghosts. It is contiguous, so `as_slice` gives a plain slice.
+    pub fn padded(&self) -> ArrayView<'_, T, Dim<[usize; N]>> {
+        self.padded.view().into_dimensionality().expect(RANK)
+    }
+
+    /// Those cells and their ghosts, to change; for example to set a boundary.
+    pub fn padded_mut(&mut self) -> ArrayViewMut<'_, T, Dim<[usize; N]>> {
+        self.padded.view_mut().into_dimensionality().expect(RANK)
+    }
+}
+
+impl<T, const N: usize> fmt::Debug for Block<T, N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Block").field("padded", &self.padded.shape()).field("ghosts", &self.ghosts).finish()
+    }
+}

@@ -1,0 +1,184 @@
+//! Filling ghost cells from the PEs that own them.
+//!
+//! Each PE puts all that a neighbour needs into that one's inbox, with one signal. Whoever sends to a PE also receives from
+//! it, so none gets more than one update ahead of a neighbour, and two inboxes in turn are enough.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ndarray::{ArrayD, ArrayViewD, ArrayViewMutD};
+use parking_lot::Mutex;
+
+use super::Grid;
+use super::block::{copy, cut, cut_mut};
+use super::layout::{Axis, Geometry, Patch, volume};
+use crate::{Element, Error, Max, Result, SharedRegion, Signal, Team};
+
+/// What one PE gets from another in each update.
+struct Transfer {
+    pe: usize,
+    /// Where it goes among the receiver's signals, and in its inbox.
+    signal: usize,
+    start: usize,
+    /// Its cells in this PE's padded block.
+    patches: Vec<Patch>,
+}
+
+impl Transfer {
+    fn len(&self) -> usize {
+        self.patches.iter().map(volume).sum()
+    }
+}
+
+pub(super) struct Exchange<T> {
+    sends: Vec<Transfer>,
+    receives: Vec<Transfer>,
+    /// Each has a half for even updates and one for odd ones.
+    inboxes: SharedRegion<T>,
+    signals: SharedRegion<u64>,
+    state: Mutex<State<T>>,
+}
+
+struct State<T> {
+    /// How many updates have started, and whether the last has yet to finish.
+    started: u64,
+    is_open: bool,
+    buffer: Vec<T>,
+}
+
+/// A run of a padded block along one axis: where it is there and in the padded block of its owner, and whether it is ghosts.
+type Run = (Range<usize>, Range<usize>, bool);
+
+/// The runs of the padded block `own`, each with the number of the block that has its cells.
+fn runs(axis: Axis, own: &Range<usize>, ghosts: usize) -> Vec<(usize, Run)> {
+    let (mut runs, mut at, end) = (Vec::new(), 0, own.len() + 2 * ghosts);
+    while at < end && !own.is_empty() {
+        let index = (own.start + at) as i128 - ghosts as i128;
+        if !axis.is_periodic && !(0..axis.len as i128).contains(&index) {
+            at = if index < 0 { at + index.unsigned_abs() as usize } else { end };
+            continue;
+        }
+        let index = index.rem_euclid(axis.len as i128) as usize;
+        let (owner, block) = (axis.owner(index), axis.block(axis.owner(index)));
+        let (len, there) = ((block.end - index).min(end - at), ghosts + index - block.start);
+        runs.push((owner, (at..at + len, there..there + len, at != ghosts)));
+        at += len;
+    }
+    runs
+}
+
+impl<T: Element> Exchange<T> {
+    #[track_caller]
+    pub(super) fn new(team: &Team, geometry: &Geometry) -> Result<Self> {
+        let (sends, receives) = route(team, geometry)?;
+        let [cells, signals] = team.all_reduce([receives.iter().map(Transfer::len).sum(), receives.len()], Max)?;
+        let state = Mutex::new(State { started: 0, is_open: false, buffer: Vec::new() });
+        Ok(Self { sends, receives, inboxes: team.region(2 * cells)?, signals: team.region(2 * signals)?, state })
+    }
+
+    /// Where the signal and the cells of `transfer` go in an update.
+    fn place(&self, transfer: &Transfer, update: u64) -> [usize; 2] {
+        let half = update as usize % 2;
+        [half * self.signals.len() / 2 + transfer.signal, half * self.inboxes.len() / 2 + transfer.start]
+    }
+
+    fn send(&self, padded: &ArrayD<T>, State { started, buffer, .. }: &mut State<T>) -> Result<()> {
+        for transfer in &self.sends {
+            buffer.resize(transfer.len(), T::zeroed());
+            let mut rest = &mut buffer[..];
+            for cells in transfer.patches.iter().map(|patch| cut(padded.view(), patch)) {
+                let room = rest.split_off_mut(..cells.len()).expect("the buffer has room for all");
+                copy(ArrayViewMutD::from_shape(cells.shape(), room).expect("it has so many"), cells);
+            }
+            let ([signal, start], pe) = (self.place(transfer, *started), transfer.pe);
+            self.inboxes.at(pe).put_signal(start, buffer, self.signals.at(pe), signal, Signal::Store(*started))?;
+        }
+        Ok(())
+    }
+
+    fn unpack(&self, padded: &mut ArrayD<T>, State { started, buffer, .. }: &mut State<T>) -> Result<()> {
+        for transfer in &self.receives {
+            buffer.resize(transfer.len(), T::zeroed());
+            self.inboxes.local().get(self.place(transfer, *started)[1], buffer)?;
+            let mut rest = &buffer[..];
+            for patch in &transfer.patches {
+                let ghosts = cut_mut(padded.view_mut(), patch);
+                let cells = rest.split_off(..ghosts.len()).expect("the buffer has all");
+                let cells = ArrayViewD::from_shape(ghosts.shape(), cells).expect("it has so many");
+                copy(ghosts, cells);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Works out what this PE receives, and tells the senders. Returns what it sends, and what it receives.
+#[track_caller]
+fn route(team: &Team, geometry: &Geometry) -> Result<(Vec<Transfer>, Vec<Transfer>)> {
+    let (own, mut by_owner) = (geometry.block(team.my_pe()), BTreeMap::<usize, Vec<Vec<Run>>>::new());
+    for (pe, runs) in geometry.combine(|number, axis| runs(axis, &own[number], geometry.ghosts)) {
+        let outside = runs.iter().filter(|run| run.2).count();
+        if outside == 1 || outside > 1 && geometry.has_corners {
+            by_owner.entry(pe).or_default().push(runs);
+        }
+    }
+    let (mut receives, mut requests, mut start) = (Vec::new(), vec![Vec::new(); team.num_pes()], 0);
+    for (signal, (pe, boxes)) in by_owner.into_iter().enumerate() {
+        requests[pe].push([signal, start]);
+        requests[pe].extend(boxes.iter().flatten().map(|(_, there, _)| [there.start, there.end]));
+        let patches = boxes.iter().map(|runs| runs.iter().map(|run| run.0.clone()).collect()).collect();
+        start += receives.push_mut(Transfer { pe, signal, start, patches }).len();
+    }
+    let transfer = |(pe, request): (usize, Vec<[usize; 2]>)| {
+        let (&[signal, start], ranges) = request.split_first()?;
+        let patches =
+            ranges.chunks(own.len()).map(|patch| patch.iter().map(|&[start, end]| start..end).collect()).collect();
+        Some(Transfer { pe, signal, start, patches })
+    };
+    Ok((team.all_to_all_varying(requests)?.into_iter().enumerate().filter_map(transfer).collect(), receives))
+}
+
+/// A halo update that is under way. See [`Grid::start_halo`].
+#[derive(Debug)]
+#[must_use = "the ghosts change only in `finish`"]
+pub struct Halo<'a, T, const N: usize>(&'a Grid<T, N>);
+
+impl<T: Element, const N: usize> Halo<'_, T, N> {
+    /// Waits for the neighbours' cells, and puts them in the ghosts.
+    #[track_caller]
+    pub fn finish(self) -> Result<()> {
+        let Grid { exchange, .. } = self.0;
+        let update = exchange.state.lock().started;
+        drop(self.0.read()?);
+        for transfer in &exchange.receives {
+            exchange.signals.local().wait_until(exchange.place(transfer, update)[0], |last| last == update)?;
+        }
+        let (mut block, mut state) = (self.0.write()?, exchange.state.lock());
+        exchange.unpack(&mut block.padded, &mut state).map(|()| state.is_open = false)
+    }
+}
+
+/// Halo updates. Every PE must make as many of them as the others, but each waits only for its neighbours. So they do not
+/// order other PEs' [`put`](Self::put)s; a barrier does.
+impl<T: Element, const N: usize> Grid<T, N> {
+    /// Fills this PE's ghosts with the cells that they stand for.
+    #[doc(alias = "exchange")]
+    #[track_caller]
+    pub fn update_halo(&self) -> Result<()> {
+        self.start_halo()?.finish()
+    }
+
+    /// Sends this PE's cells, as they are now, to its neighbours. The program can compute while they travel, and may read
+    /// and change the block meanwhile.
+    #[track_caller]
+    pub fn start_halo(&self) -> Result<Halo<'_, T, N>> {
+        let (block, mut state) = (self.read()?, self.exchange.state.lock());
+        if std::mem::replace(&mut state.is_open, true) {
+            return Err(Error::InvalidArgument(
+                "the grid's last halo update is not finished; call `finish` on it first".into(),
+            ));
+        }
+        state.started += 1;
+        self.exchange.send(&block.padded, &mut state).map(|()| Halo(self))
+    }
+}
