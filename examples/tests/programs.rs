@@ -1,5 +1,7 @@
 //! The example programs, run as users run them.
 
+#[path = "programs/data.rs"]
+mod data;
 #[path = "programs/graphs.rs"]
 mod graphs;
 #[path = "../../runtime/tests/suite/launcher.rs"]
@@ -47,7 +49,7 @@ mod launched {
         let pes = pe_counts().into_iter().take(3).max().unwrap();
         let job = run(env!("CARGO_BIN_EXE_programs"), pes, &["--scale", "1000", "all"], b"");
         assert!(
-            job.status.success() && job.stdout.lines().filter(|line| line.contains(" serial ")).count() == 12,
+            job.status.success() && job.stdout.lines().filter(|line| line.contains(" serial ")).count() == 18,
             "{job:?}"
         );
     }
@@ -114,7 +116,9 @@ mod launched {
     fn stencil_matches_its_serial_run() {
         for pes in pe_counts() {
             let job = run(env!("CARGO_BIN_EXE_stencil"), pes, &["37", "30"], b"");
-            assert!(job.status.success() && job.stdout.ends_with("matches the serial run\n"), "{job:?}");
+            assert!(job.stdout.ends_with("hottest 14.285713\nmatches the serial run\n"), "{job:?}");
+            let job = run(env!("CARGO_BIN_EXE_stencil"), pes, &["7", "5", "3"], b"");
+            assert!(job.stdout.ends_with("hottest 14.154816\nmatches the serial run\n"), "{job:?}");
         }
     }
 
@@ -147,7 +151,7 @@ fn wordcount_gives_known_counts_from_a_pipe() {
 fn wordcount_gives_one_error_for_a_bad_file() {
     for pes in [1, 4] {
         for (arguments, words) in
-            [(&["missing.txt"][..], "cannot read missing.txt"), (&["/"], "cannot read /"), (&[], "FILE...")]
+            [(&["missing.txt"][..], "missing.txt: No such file"), (&["/"], "/: Is a directory"), (&[], "FILE...")]
         {
             let job = run(WORDCOUNT, pes, arguments, b"");
             assert!(

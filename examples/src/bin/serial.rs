@@ -37,12 +37,13 @@ fn wordcount(path: &str) -> Result<Vec<u8>> {
     loop {
         let is_last = (&file).take(1 << 16).read_to_end(&mut text)? == 0;
         let whole = if is_last { text.len() } else { text.iter().rposition(u8::is_ascii_whitespace).unwrap_or(0) };
-        for word in text[..whole].split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()) {
+        let Ok(()) = lamellae_examples::for_each_word::<std::convert::Infallible>(&text[..whole], |word| {
             match counts.get_mut(word) {
                 Some(count) => *count += 1,
                 None => drop(counts.insert(word.into(), 1)),
             }
-        }
+            Ok(())
+        });
         text.drain(..whole);
         if is_last {
             break;

@@ -1,6 +1,8 @@
-//! What the lines of a graph file mean.
+//! What the lines of a graph file mean, if each is one edge.
 
 use serde::{Deserialize, Serialize};
+
+use super::{RIGHT, foreign, metis};
 
 /// At most this many lines of titles and column names come before the first edge.
 const HEADINGS: usize = 5;
@@ -10,18 +12,25 @@ const ENDS: [&[&str]; 2] = [&["source", "src", "from", "u"], &["target", "dst", 
 
 /// How to read the lines of edges.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Format {
+pub(super) struct Format {
     /// The separator and the two columns, if a header says that they are not the first two.
     columns: Option<(u8, [usize; 2])>,
-    /// The number of vertices and of entries that a Matrix Market file declares.
-    pub matrix: Option<(u64, u64)>,
+    /// The number of vertices and of entries that a Matrix Market or DIMACS file declares.
+    pub(super) matrix: Option<(u64, u64)>,
+    pub(super) metis: Option<metis::Header>,
+    /// The first edge, if that is the first line but for comments and has just two fields, as a METIS header does.
+    pub(super) first: Option<[u64; 2]>,
+    pub(super) is_dimacs: bool,
+    pub(super) is_symmetric: bool,
+    pub(super) is_two_sided: bool,
 }
 
 /// Works out the format from the lines before the first edge.
 #[derive(Default)]
-pub struct Preamble {
+pub(super) struct Preamble {
     format: Format,
     is_matrix: bool,
+    is_metis: bool,
     /// The number of each heading's line.
     headings: Vec<u64>,
     /// How many fields the last heading has, and which of them are the ends.
@@ -29,7 +38,8 @@ pub struct Preamble {
 }
 
 /// What a line of the preamble turned out to be.
-pub enum Step {
+#[derive(PartialEq)]
+pub(super) enum Step {
     More,
     /// The edges start with this line.
     Edge,
@@ -38,21 +48,49 @@ pub enum Step {
 }
 
 /// A line's number, and what is wrong with it.
-pub type Complaint = (u64, String);
+pub(super) type Complaint = (u64, String);
 
 impl Preamble {
-    pub fn feed(&mut self, number: u64, line: &[u8]) -> Result<Step, Complaint> {
+    pub(super) fn new(is_metis: bool) -> Self {
+        Self { is_metis, ..Self::default() }
+    }
+
+    pub(super) fn feed(&mut self, number: u64, line: &[u8]) -> Result<Step, Complaint> {
         let text = String::from_utf8_lossy(line).to_lowercase();
         let words: Vec<_> = text.split_whitespace().collect();
         if let [banner, kind @ ..] = &words[..]
             && matches!(*banner, "%%matrixmarket" | "%matrixmarket")
         {
             self.is_matrix = kind.starts_with(&["matrix", "coordinate"]);
+            self.format.is_symmetric =
+                kind.last().is_some_and(|word| word.ends_with("symmetric") || *word == "hermitian");
             let advice = "only a `matrix coordinate` file is a graph; save it as a sparse matrix";
             return if self.is_matrix { Ok(Step::More) } else { Err((number, advice.into())) };
         }
+        if let (1, ["%", kind @ ("bip" | "sym"), ..] | [kind @ ("%bip" | "%sym"), ..]) = (number, &words[..]) {
+            (self.format.is_symmetric, self.format.is_two_sided) = (true, kind.ends_with("bip"));
+        }
         if is_empty(line) {
             return Ok(Step::More);
+        }
+        if let Some(format) = foreign::by_words(&words) {
+            return Err((number, foreign::refusal(format)));
+        }
+        match words[..] {
+            ["c", ..] if !self.is_matrix => return Ok(Step::More),
+            ["p", kind, vertices, edges]
+                if !self.is_matrix
+                    && let (Ok(vertices @ ..RIGHT), Ok(edges)) = (vertices.parse(), edges.parse()) =>
+            {
+                (self.format.is_dimacs, self.format.matrix) = (true, Some((vertices, edges)));
+                self.format.is_symmetric = !["sp", "max", "min", "asn"].contains(&kind);
+                return Ok(Step::Last);
+            }
+            _ if self.is_metis && !self.is_matrix => {
+                self.format.metis = Some(metis::Header::parse(&words).map_err(|reason| (number, reason))?);
+                return Ok(Step::Last);
+            }
+            _ => {}
         }
         if self.is_matrix {
             return match words.iter().map(|word| word.parse::<u64>()).collect::<Result<Vec<_>, _>>().as_deref() {
@@ -83,6 +121,8 @@ impl Preamble {
         let first = line.trim_ascii_start();
         if is_numeric(first) || columns.iter().filter_map(|&column| fields.get(column)).any(|field| is_numeric(field)) {
             self.format.columns = (columns[0].max(columns[1]) > 1).then_some((separator, columns));
+            let may_be_metis = self.headings.is_empty() && words.len() == 2 && !self.format.is_symmetric;
+            self.format.first = self.format.edge(line).ok().flatten().filter(|_| may_be_metis);
             return Ok(Step::Edge);
         }
         self.headings.push(number);
@@ -99,7 +139,7 @@ impl Preamble {
     }
 
     /// The format, once the first edge has been `found`, or the file has ended without one.
-    pub fn finish(&self, found: bool) -> Result<Format, Complaint> {
+    pub(super) fn finish(&self, found: bool) -> Result<Format, Complaint> {
         match self.headings.get(1) {
             _ if self.is_matrix && !found => Err((1, "the matrix has no line with its size".into())),
             Some(&number) if !found => {
@@ -113,7 +153,13 @@ impl Preamble {
 impl Format {
     /// The edge on a line, or `None` if it is blank or a comment.
     #[inline]
-    pub fn edge(&self, line: &[u8]) -> Result<Option<[u64; 2]>, String> {
+    pub(super) fn edge(&self, line: &[u8]) -> Result<Option<[u64; 2]>, String> {
+        // In DIMACS, `a` and `e` start an arc and an edge; `c`, `n` and `v` a comment or a vertex's data.
+        let line = match if self.is_dimacs { line.trim_ascii_start() } else { &[] } {
+            [b'a' | b'e', rest @ ..] => rest,
+            [b'c' | b'n' | b'v', ..] => &[],
+            _ => line,
+        };
         if is_empty(line) {
             return Ok(None);
         }
@@ -133,7 +179,11 @@ impl Format {
             return Err(format!("expected two vertex ids, but found {}", quote(line)));
         };
         let uncommented = to.split(|byte| b"#%".contains(byte)).next().unwrap_or(to).trim_ascii_end();
-        Ok(Some([self.vertex(from)?, self.vertex(uncommented)?]))
+        match [self.vertex(from)?, self.vertex(uncommented)?] {
+            ends if !self.is_two_sided => Ok(Some(ends)),
+            [left @ ..RIGHT, right @ ..RIGHT] => Ok(Some([left, RIGHT + right])),
+            _ => Err("the ids of a two-sided graph must be below 2^63".into()),
+        }
     }
 
     #[inline]
@@ -143,11 +193,18 @@ impl Format {
             id.ok_or_else(|| format!("{} is not a vertex id, which is a whole number from 0 to 2^64-1", quote(field)))?;
         match self.matrix {
             Some((size, _)) if id == 0 || id > size => {
-                Err(format!("{id} is outside the matrix, whose indices run from 1 to {size}"))
+                Err(format!("{id} is outside the graph, whose vertices run from 1 to {size}"))
             }
             _ => Ok(id),
         }
     }
+}
+
+/// How many more than two fields a line of an edge has between spaces.
+#[inline]
+pub(super) fn extra_fields(line: &[u8]) -> u64 {
+    let starts = line.iter().zip(line.iter().skip(1)).filter(|(before, byte)| **before <= b' ' && **byte > b' ');
+    (starts.count() as u64 + u64::from(line[0] > b' ')).saturating_sub(2)
 }
 
 /// Whether a line is a comment, or has nothing but separators, as a spreadsheet saves an empty row.
@@ -158,7 +215,7 @@ fn is_empty(line: &[u8]) -> bool {
 }
 
 #[inline]
-fn digits(field: &[u8]) -> Option<u64> {
+pub(super) fn digits(field: &[u8]) -> Option<u64> {
     let add = |id: u64, byte: &u8| id.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?.into());
     field.iter().try_fold(0, add).filter(|_| !field.is_empty())
 }
@@ -173,7 +230,7 @@ fn whole_float(field: &[u8]) -> Option<u64> {
 }
 
 #[cold]
-fn quote(text: &[u8]) -> String {
+pub(super) fn quote(text: &[u8]) -> String {
     let start = String::from_utf8_lossy(&text[..text.len().min(60)]);
     format!("{:?}{}", start.trim(), if text.len() > 60 { "..." } else { "" })
 }

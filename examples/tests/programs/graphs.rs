@@ -31,7 +31,7 @@ pub fn expected(edges: &[[u64; 2]], root: u64) -> String {
     format!("reached {}\ndepth {}\n{}", seen.len(), levels.len() - 1, levels.concat())
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -115,7 +115,7 @@ fn bfs_names_the_first_malformed_line_once() {
     let cases = [
         (damaged.clone().into_bytes(), &line[..]),
         (gzip(damaged.as_bytes()), &line),
-        (gzip(good.as_bytes())[..500].to_vec(), "cannot read"),
+        (gzip(good.as_bytes())[..500].to_vec(), "bad: "),
         (b"1 x\n1 2\n".to_vec(), "bad:1: \"x\""),
         (b"ann bo\nbo cy\n".to_vec(), "bad:2: expected two vertex ids"),
         (b"2 3\n".to_vec(), "no vertex 1"),
@@ -131,5 +131,47 @@ fn bfs_names_the_first_malformed_line_once() {
             job.status.code() == Some(1) && job.stdout.is_empty() && job.stderr.matches(words).count() == 1,
             "{job:?}"
         );
+    }
+}
+
+#[test]
+fn bfs_reads_metis_konect_and_dimacs() {
+    let (clique, path) =
+        ("reached 4\ndepth 1\nlevel 0 1\nlevel 1 3\n", "reached 3\ndepth 2\nlevel 0 1\nlevel 1 1\nlevel 2 1\n");
+    for (name, text, answer) in [
+        ("k4.graph", "4 6\n2 3 4\n1 3 4\n1 2 4\n1 2 3\n", clique),
+        ("weights.graph", "% a\r\n5 2 011 2\r\n9 9 3 7\r\n% b\r\n9 9\r\n9 9 1 7 5 8\r\n%\r\n9 9\r\n9 9 3 8\r\n", path),
+        ("blank.metis", "5 2\n3\n\n1 5\n\n3\n\n\n", path),
+        ("out.two", "% bip unweighted\n1 1\n2 1\n", path),
+        ("out.one", "% sym unweighted\n% 2 3 3\n1 2\n2 3\n", path),
+        ("road.gr", "c 9 9\nc\np sp 5 2\nc 1 4\na 1 2 4\na 2 3 5\n", path),
+        ("colours.col", "p edge 4 2\nn 1 4\ne 1 2\ne 2 3\n", path),
+        ("width.gr", "p tw 4 2\n1 2\n2 3\n", path),
+    ] {
+        for pes in [1, 5] {
+            let job = search(name, text.as_bytes(), pes, 1);
+            assert_eq!(job.stdout, answer, "{name} on {pes} PEs: {}", job.stderr);
+        }
+        assert_eq!(search(&format!("{name}.gz"), &gzip(text.as_bytes()), 2, 1).stdout, answer, "{name}");
+    }
+}
+
+#[test]
+fn bfs_refuses_other_formats_by_name() {
+    for (name, text, words) in [
+        ("k4", "4 6\n2 3 4\n1 3 4\n1 2 4\n1 2 3\n", "METIS"),
+        ("list.graph", "1 2\n2 3\n", "edge list"),
+        ("short.graph", "4 6\n2 3 4\n1 3 4\n", "is it whole?"),
+        ("short.gr", "p sp 3 2\na 1 2 1\n", "declares 2"),
+        ("net", "*Vertices 2\n1 \"a\"\n2 \"b\"\n*Edges\n1 2\n", "Pajek"),
+        ("net", "graph [\n node [ id 1 ]\n]\n", "GML"),
+        ("net", "digraph {\n1 -> 2\n}\n", "DOT"),
+        ("net", "<?xml version=\"1.0\"?>\n", "GraphML"),
+        ("net", "AdjacencyGraph\n2\n1\n", "Ligra"),
+        ("net", "c x\np cnf 2 1\n1 2 0\n", "formulas"),
+        ("net.adjlist", "1 2 3\n2 4\n", "adjacency list"),
+    ] {
+        let job = search(name, text.as_bytes(), 2, 1);
+        assert!(job.status.code() == Some(1) && job.stderr.matches(words).count() == 1, "{text}: {job:?}");
     }
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use foldhash::quality::FixedState;
 use lamellae::{Max, Or, World};
 
-use crate::progress::Progress;
+use lamellae::file::Progress;
 
 /// The graph's own number for a vertex. Number `v` lives on PE `v % P`, at position `v / P`, as in a cyclic array.
 pub type Vertex = u32;

@@ -1,25 +1,24 @@
 //! Breadth-first search of an undirected graph: `bfs FILE --root V`, or `bfs --rmat SCALE`.
 //!
-//! `FILE` is a Matrix Market coordinate file or an edge list, plain or gzipped. PE 0 prints how many vertices were
+//! `FILE` is an edge list or a file of Matrix Market, KONECT, DIMACS or METIS. PE 0 prints how many vertices were
 //! reached, the greatest distance, and how many vertices lie at each distance.
 
-mod format;
 mod graph;
-mod progress;
-mod read;
 mod rmat;
 mod search;
 
 use std::fmt::Write as _;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use graph::{EdgeList, Graph};
 use lamellae::World;
+use lamellae::file::Progress;
+use lamellae_examples::{graphs, print};
 
-const USAGE: &str = "usage: bfs FILE --root V         search a Matrix Market file or an edge list, which may be gzipped
+const USAGE: &str =
+    "usage: bfs FILE --root V         search an edge list or a Matrix Market, KONECT, DIMACS or METIS file
        bfs --rmat SCALE [--root V]   generate 2^SCALE vertices and 16 times as many edges, search, validate and time";
 
 enum Source {
@@ -54,18 +53,17 @@ fn main() -> Result<()> {
             Some((source, root)) => run(world, &source, root)?,
             None => format!("{USAGE}\n"),
         };
-        match io::stdout().write_all(if world.my_pe() == 0 { report.as_bytes() } else { b"" }) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => written.context("cannot write the result"),
-        }
+        print(world, report)
     })
 }
 
 fn run(world: &World, source: &Source, root: Option<u64>) -> Result<String> {
-    let (mut edges, progress) = (EdgeList::default(), progress::Progress::new(world));
+    let (mut edges, progress) = (EdgeList::default(), Progress::new(world));
     // A matrix or a generator declares its vertices, so the root need not have an edge.
     let (declared, root) = match *source {
-        Source::File(ref path) => (read::read(world, path, &mut edges, &progress)?, root.context(USAGE)?),
+        Source::File(ref path) => {
+            (graphs::read(world, path, |from, to| edges.add(from, to))?.vertices, root.context(USAGE)?)
+        }
         Source::Rmat(scale) => {
             let first = rmat::generate(world, scale, &mut edges, &progress)?;
             (0..1 << scale, root.unwrap_or(first))

@@ -30,8 +30,14 @@ fn count_parts<I: Iterator<Item = u64>>(len: usize, keys: impl Fn(std::ops::Rang
     parts.reduce_with(merge).unwrap_or_default()
 }
 
-fn check(stage: &Stage<'_>, map: &DistributedMap<u64, u32>, expected: &Option<Counts>) -> Result<()> {
-    let digest = |(&key, &count): (&u64, &u32)| draw(key as usize).wrapping_mul(count.into());
+fn check<C: Copy + Into<u64> + lamellae::Wire>(
+    stage: &Stage<'_>,
+    map: &DistributedMap<u64, C>,
+    expected: &Option<Counts>,
+) -> Result<()> {
+    fn digest<C: Copy + Into<u64>>((&key, &count): (&u64, &C)) -> u64 {
+        draw(key as usize).wrapping_mul(count.into())
+    }
     let (len, mine) = (map.count()?, map.local().iter().map(digest).fold(0, u64::wrapping_add));
     let found = (len, stage.world.all_reduce(mine, Sum)?);
     ensure!(
@@ -48,11 +54,16 @@ fn compare<I: Iterator<Item = u64>>(
     keys: impl Fn(std::ops::Range<usize>) -> I + Sync,
 ) -> Result<()> {
     let expected = stage.references(|| count(keys(0..len)), || count_parts(len, &keys), PartialEq::eq)?;
-    let map = stage.world.distributed_map()?;
+    let map = stage.world.distributed_map::<u64, u32>()?;
     stage.together("update", || {
         keys(stage.share(len)).try_for_each(|key| map.update(Add, key, 1)).and_then(|()| map.count())
     })?;
-    check(stage, &map, &expected)
+    check(stage, &map, &expected)?;
+    let mut counter = stage.world.counter()?;
+    stage.together("counter", || {
+        keys(stage.share(len)).try_for_each(|key| counter.add(key)).and_then(|()| counter.distinct())
+    })?;
+    check(stage, counter.map()?, &expected)
 }
 
 /// The 21-mers of 50,000 reads, which cover a genome ten times.
@@ -82,7 +93,7 @@ pub(crate) fn hot_keys(stage: &Stage<'_>) -> Result<()> {
 /// The same from rayon's threads on one PE. Here `serial` is one thread's `update`.
 pub(crate) fn threads(stage: &Stage<'_>) -> Result<()> {
     let (len, maps) = (20_000_000 / stage.scale, [stage.world.distributed_map()?, stage.world.distributed_map()?]);
-    let update = |map: &DistributedMap<_, _>, number| map.update(Add, hot_key(number), 1);
+    let update = |map: &DistributedMap<u64, u32>, number| map.update(Add, hot_key(number), 1);
     let one = || (0..len).try_for_each(|number| update(&maps[0], number)).and_then(|()| maps[0].quiet());
     let all =
         || (0..len).into_par_iter().try_for_each(|number| update(&maps[1], number)).and_then(|()| maps[1].quiet());

@@ -5,9 +5,12 @@
 
 mod counting;
 mod dense;
+mod files;
 mod graph;
+mod heat;
 mod records;
 mod solver;
+mod tree;
 
 use std::ops::Range;
 use std::time::Instant;
@@ -17,7 +20,7 @@ use lamellae::{Max, World};
 
 type Program = fn(&Stage<'_>) -> Result<()>;
 
-const PROGRAMS: [(&str, Program); 11] = [
+const PROGRAMS: [(&str, Program); 16] = [
     ("kmers", counting::kmers),
     ("hot_keys", counting::hot_keys),
     ("threads", counting::threads),
@@ -29,6 +32,11 @@ const PROGRAMS: [(&str, Program); 11] = [
     ("transpose", dense::transpose),
     ("dot", dense::dot),
     ("axpy", dense::axpy),
+    ("heat2d", heat::plate),
+    ("heat3d", heat::cube),
+    ("uts", tree::search),
+    ("lines", files::lines),
+    ("npy", files::npy),
 ];
 
 /// Where a program runs, and how its forms are timed.

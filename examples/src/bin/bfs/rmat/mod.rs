@@ -7,7 +7,7 @@ use edge::{EDGES_PER_VERTEX, edge};
 use lamellae::World;
 
 use crate::graph::EdgeList;
-use crate::progress::Progress;
+use lamellae::file::Progress;
 
 /// The PEs take turns at this many edges.
 const BLOCK: u64 = 4096;
