@@ -6,7 +6,7 @@ use std::fmt;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The job can go on after any of these except [`PeerFailed`](Self::PeerFailed),
-/// [`Transport`](Self::Transport) and [`Closed`](Self::Closed).
+/// [`Deadlock`](Self::Deadlock), [`Transport`](Self::Transport) and [`Closed`](Self::Closed).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -20,7 +20,10 @@ pub enum Error {
         size: usize,
     },
     /// An index or range reaches outside a region or array.
-    #[error("{len} element(s) from index {start} do not fit in a region or array of {size}")]
+    #[error(
+        "{len} element(s) from index {start} do not fit in a region or array of {size}{}",
+        call.map_or(String::new(), |(name, site)| format!(", in `{name}` (at {site})"))
+    )]
     #[non_exhaustive]
     OutOfBounds {
         /// The first index.
@@ -29,6 +32,8 @@ pub enum Error {
         len: usize,
         /// The length of the region or array.
         size: usize,
+        /// The name of the call, and where the program made it.
+        call: Option<(&'static str, &'static std::panic::Location<'static>)>,
     },
     /// An argument makes no sense, such as a size that overflows or a cast that does not fit.
     #[error("{0}")]
@@ -41,8 +46,15 @@ pub enum Error {
         owner: usize,
     },
     /// A cast or a change of mode found another handle to the same memory.
-    #[error("another handle to the memory is alive or in flight; drop it, call `quiesce`, and try again")]
-    HandleShared,
+    #[error(
+        "{}; drop it, call `quiesce`, and try again",
+        pe.map_or("a handle to the memory has been sent, and is not back".into(), |pe| format!("PE {pe} has another handle to the memory"))
+    )]
+    #[non_exhaustive]
+    HandleShared {
+        /// The number in the world of a PE that has one; `None` if it is in a message, or on a PE that it was sent to.
+        pe: Option<usize>,
+    },
     /// The heap could not grow.
     #[error("PE {pe} cannot get {requested} bytes of memory: {detail}")]
     #[non_exhaustive]
@@ -91,6 +103,13 @@ pub enum Error {
         call: &'static str,
         /// Where it was made, and the fix.
         place: &'static str,
+    },
+    /// Waits form a cycle, or nobody is left who could end one. The job has ended.
+    #[error("deadlock; {report}")]
+    #[non_exhaustive]
+    Deadlock {
+        /// Who waits for what, and who holds which lock, a line each.
+        report: String,
     },
     /// Several threads of a PE made collective calls on one team at once. Until the team's next
     /// [`barrier`](crate::Team::barrier), all of its collectives fail with this.

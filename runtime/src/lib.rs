@@ -86,6 +86,7 @@ mod collectives;
 mod containers;
 mod context;
 mod darc;
+mod deadlock;
 #[cfg_attr(not(feature = "gpu"), path = "device/absent.rs")]
 mod device;
 mod digest;

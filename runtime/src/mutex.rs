@@ -59,6 +59,17 @@ impl<T: ?Sized> Mutex<T> {
         self.guard(self.inner.lock())
     }
 
+    /// [`lock`](Self::lock) for a map's `local`, so that a mistake is not blamed on a mutex that the program never made.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn lock_for_map(&self) -> MutexGuard<'_, T> {
+        let is_own = self.holder.load(Relaxed) == thread_mark();
+        assert!(!is_own, "this thread already has the guard from the map's `local()`; drop that first");
+        let mut guard = self.lock();
+        guard._inside = Inside::new(Place::Map);
+        guard
+    }
+
     /// Takes the lock if it is free.
     #[inline]
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
@@ -74,7 +85,7 @@ impl<T: ?Sized> Mutex<T> {
     #[inline]
     fn guard<'a>(&'a self, inner: parking_lot::MutexGuard<'a, T>) -> MutexGuard<'a, T> {
         self.holder.store(thread_mark(), Relaxed);
-        MutexGuard { holder: &self.holder, inner, _inside: Inside::new(Place::Lock) }
+        MutexGuard { holder: &self.holder, inner, _inside: Inside::new(Place::Mutex) }
     }
 }
 

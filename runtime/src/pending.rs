@@ -12,8 +12,8 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::Mutex;
 
 use crate::base::{
-    Base, Boxed, Inside, Place, Progress, Stopwatch, TaskKind, Unread, catching_task, check_may_wait, defer_stall,
-    is_in_program, may_wait,
+    Base, Boxed, Inside, Place, Progress, Stopwatch, TaskKind, Unread, catching, catching_task, check_may_wait,
+    defer_stall, is_in_program, may_wait,
 };
 use crate::runtime::Runtime;
 use crate::{Error, Result};
@@ -34,7 +34,10 @@ impl Filler {
     #[inline]
     pub(crate) fn describe_stall(self, rt: &Base) {
         match self {
-            Self::Reply(pe, name) => rt.describe_stall(&|| format!("for PE {pe} to answer `{}`", name())),
+            Self::Reply(pe, name) => rt.describe_stall(&|| match name() {
+                name if name.starts_with("lamellae::") => format!("for PE {pe} to answer"),
+                name => format!("for PE {pe} to answer `{name}`"),
+            }),
             Self::Operation => defer_stall(),
             Self::Task => rt.describe_stall(&|| "for a task".into()),
         }
@@ -148,7 +151,14 @@ impl<T> Pending<T> {
     where
         T: Send + 'static,
     {
-        Self::spawn_as(rt, kind, Filler::Operation, catching_task(rt.me, Box::pin(future) as Boxed<'_, T>))
+        let (base, mut future) = (rt.base.clone(), catching(Box::pin(future) as Boxed<'_, T>));
+        let panicked = move |message| match kind {
+            TaskKind::Work => Error::Panicked { pe: base.me, what: "a task".into(), message },
+            TaskKind::Collective => base.fail(Error::Panicked { pe: base.me, what: "a collective".into(), message }),
+        };
+        let caught =
+            poll_fn(move |cx| Pin::new(&mut future).poll(cx).map(|outcome| outcome.map_err(&panicked).flatten()));
+        Self::spawn_as(rt, kind, Filler::Operation, caught)
     }
 
     /// `future` must catch its own panics.

@@ -9,6 +9,7 @@ use lamellae_core::{Completion, Pe, Transport};
 
 use crate::base::{self, Base, Channel, Mode, OnFault, Polling, Progress, Service, Site, Stream, may_wait};
 use crate::collectives::Collectives;
+use crate::deadlock::Deadlock;
 use crate::device::Gpu;
 use crate::error::ThinResult;
 use crate::lifetimes::Lifetimes;
@@ -42,8 +43,12 @@ macro_rules! compose {
 
         impl Service for Runtime {
             fn receive(&self, from: Pe, channel: u8, mut body: &[u8]) -> Result<()> {
-                $(if channel == Channels::$name as u8 {
-                    return self.$name.receive(from, codec::take(&mut body)?, body);
+                $(if channel & !Channel::UNCOUNTED == Channels::$name as u8 {
+                    self.$name.receive(from, codec::take(&mut body)?, body)?;
+                    if channel & Channel::UNCOUNTED == 0 {
+                        self.engine.count_control(-1);
+                    }
+                    return Ok(());
                 })*
                 Err(Error::Decode(format!("{channel} is no service's channel")))
             }
@@ -55,6 +60,10 @@ macro_rules! compose {
 
             fn longest_sleep(&self, mode: Mode) -> Duration {
                 Duration::MAX$(.min(self.$name.longest_sleep(mode)))*
+            }
+
+            fn is_at_rest(&self) -> bool {
+                $(self.$name.is_at_rest())&*
             }
 
             #[inline]
@@ -78,13 +87,14 @@ macro_rules! compose {
 }
 
 compose! { |base, channel|
-    rma: Arc<Rma> = Rma::new(&base, channel);
+    rma: Arc<Rma> = Rma::new(&base, channel.uncounted());
     gpu: Arc<Gpu> = Gpu::new(&base, channel);
     memory: Arc<Memory> = Memory::new(&base, channel);
     rendezvous: Arc<Rendezvous> = Rendezvous::new(&base, channel, &memory)?;
     lifetimes: Arc<Lifetimes> = Lifetimes::new(&base, channel, &rma, &gpu);
     collectives: Collectives = Collectives::new(&base, channel, &memory, &rendezvous, &lifetimes)?;
     messaging: Messaging = Messaging::new(&base, channel, &rendezvous, &lifetimes);
+    deadlock: Deadlock = Deadlock::new(&base, channel.uncounted());
 }
 
 impl Runtime {
@@ -155,5 +165,11 @@ impl Progress for Runtime {
 
     fn takes_frames(&self) -> bool {
         self.messaging.takes_frames()
+    }
+
+    fn watch_for_deadlock(&self, now: Duration) {
+        if let Err(error) = self.deadlock.advance(self, now, &|| self.collectives.next_of_each_team()) {
+            self.fail(error);
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::{Error, Result};
@@ -21,15 +23,18 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_BACKLOG_LIMIT", "256M", "messages that handlers may queue while a peer has no room"),
     ("LAMELLAE_CONTEXT_LIMIT", "64", "explicit contexts that may be open at once"),
     ("LAMELLAE_GPU", "", "the GPU driver, cuda or hip; unset: the first that has a device"),
-    ("LAMELLAE_GPU_DEVICE", "", "the GPU's number; unset: the PEs of a host take its devices in coll"),
+    ("LAMELLAE_GPU_DEVICE", "", "the GPU's number; unset: the PEs of a host take its devices in turn"),
     ("LAMELLAE_GPU_EVENTS", "400", "GPU copies that may be in flight"),
     ("LAMELLAE_GPU_STAGING", "8M", "pinned memory for GPU copies; as much again if they cross the network"),
     ("LAMELLAE_GPU_HDP_FLUSH", "on", "off skips the flush of an AMD device's host data path"),
     ("LAMELLAE_STALL_SECONDS", "60", "a wait this long is reported; 0: never"),
+    ("LAMELLAE_DEADLOCK_SECONDS", "2", "a job that cannot go on is ended after this long; 0: never"),
     ("LAMELLAE_STATS", "off", "1 or on prints what the job did to standard error at its end"),
     ("LAMELLAE_TRACE", "", "a file for the job's timeline, which Perfetto opens"),
     ("LAMELLAE_LOG", "warn", "what is printed to standard error: off, warn or info"),
 ];
+
+const YEAR: Duration = Duration::from_secs(31_536_000);
 
 /// A transport that the runtime can open by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +144,9 @@ pub(crate) struct Settings {
     #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub(crate) gpu: GpuSettings,
     pub(crate) stall: Option<Duration>,
+    pub(crate) deadlock: Option<Duration>,
+    /// No other reading of the settings in this process has this number, so only PEs that are threads of one job share it.
+    pub(crate) job: u64,
     pub(crate) stats: bool,
     pub(crate) trace: Option<String>,
     pub(crate) log: LogLevel,
@@ -164,7 +172,8 @@ impl Settings {
         fn get<T>(all: &Overrides, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
             Ok(optional(all, name, parse)?.expect("the setting has a default"))
         }
-        let hierarchy = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
+        static READINGS: AtomicU64 = AtomicU64::new(0);
+        let levels = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
         Ok(Self {
             pes: optional(overrides, "LAMELLAE_PES", pe_count)?,
             backend: optional(overrides, "LAMELLAE_BACKEND", Backend::parse)?,
@@ -176,7 +185,7 @@ impl Settings {
                 domain: text(overrides, "LAMELLAE_OFI_DOMAIN"),
             },
             link_timeout: Duration::from_secs(get(overrides, "LAMELLAE_LINK_SECONDS", |text| {
-                number(text, 1, 31_536_000)
+                number(text, 1, YEAR.as_secs() as usize)
             })? as u64),
             rofi_arena: optional(overrides, "LAMELLAE_ROFI_ARENA", |text| size(text, "1M", "64T"))?,
             heap_size: get(overrides, "LAMELLAE_HEAP_SIZE", |text| size(text, "4K", "1T"))?,
@@ -194,11 +203,14 @@ impl Settings {
                 })?,
             },
             stall: Some(get(overrides, "LAMELLAE_STALL_SECONDS", seconds)?).filter(|time| !time.is_zero()),
+            deadlock: Some(get(overrides, "LAMELLAE_DEADLOCK_SECONDS", seconds)?.min(YEAR))
+                .filter(|time| !time.is_zero()),
+            job: READINGS.fetch_add(1, Relaxed),
             stats: get(overrides, "LAMELLAE_STATS", |text| {
                 choice(text, &[("1", true), ("on", true), ("0", false), ("off", false)])
             })?,
             trace: optional(overrides, "LAMELLAE_TRACE", path)?,
-            log: get(overrides, "LAMELLAE_LOG", |text| choice(text, &hierarchy))?,
+            log: get(overrides, "LAMELLAE_LOG", |text| choice(text, &levels))?,
         })
     }
 

@@ -18,8 +18,8 @@ pub(super) struct Format {
     /// The number of vertices and of entries that a Matrix Market or DIMACS file declares.
     pub(super) matrix: Option<(u64, u64)>,
     pub(super) metis: Option<metis::Header>,
-    /// The first edge, if that is the first line but for comments and has just two fields, as a METIS header does.
-    pub(super) first: Option<[u64; 2]>,
+    /// The first line but for comments, with its number of fields, if that could be a METIS header as well as an edge.
+    pub(super) first: Option<(metis::Header, u64)>,
     pub(super) is_dimacs: bool,
     pub(super) is_symmetric: bool,
     pub(super) is_two_sided: bool,
@@ -35,6 +35,9 @@ pub(super) struct Preamble {
     headings: Vec<u64>,
     /// How many fields the last heading has, and which of them are the ends.
     header: Option<(usize, [usize; 2])>,
+    /// The same for the last comment that names the ends.
+    commented: Option<(usize, [usize; 2])>,
+    is_header_indented: bool,
 }
 
 /// What a line of the preamble turned out to be.
@@ -71,6 +74,9 @@ impl Preamble {
             (self.format.is_symmetric, self.format.is_two_sided) = (true, kind.ends_with("bip"));
         }
         if is_empty(line) {
+            // NumPy saves a header as a comment.
+            let (_, fields) = split(line.trim_ascii_start().get(1..).unwrap_or_default());
+            self.commented = find_ends(&fields).map(|ends| (fields.len(), ends)).or(self.commented);
             return Ok(Step::More);
         }
         if let Some(format) = foreign::by_words(&words) {
@@ -107,34 +113,36 @@ impl Preamble {
         // A line is a heading only if nothing about it suggests a damaged edge.
         let is_numeric =
             |field: &[u8]| field.first().is_some_and(|byte| byte.is_ascii_digit() || b"+-.".contains(byte));
-        let separator = [b'\t', b';', b','].into_iter().find(|separator| line.contains(separator)).unwrap_or(b' ');
-        let fields: Vec<_> = Fields { rest: Some(line), separator }.collect();
-        let (names, mut columns) = self.header.unwrap_or((0, [0, 1]));
-        // R quotes each row's name, and gives that column no heading.
-        if let [b'"', name @ ..] = line
-            && names > 1
-            && fields.len() == names + 1
-            && !name.get(fields[0].len() + 2..).is_some_and(|rest| rest.starts_with(b"\""))
-        {
+        let (separator, fields) = split(line);
+        let commented = self.commented.filter(|(names, _)| *names == fields.len());
+        let (names, mut columns) = self.header.or(commented).unwrap_or((0, [0, 1]));
+        // R quotes each row's name, and pandas prints its number. Neither gives that column a heading.
+        let has_row_name = || match line {
+            [b'"', name @ ..] => !name.get(fields[0].len() + 2..).is_some_and(|rest| rest.starts_with(b"\"")),
+            _ => self.is_header_indented && fields[0] == b"0",
+        };
+        if names > 1 && fields.len() == names + 1 && has_row_name() {
             columns = columns.map(|column| column + 1);
         }
-        let first = line.trim_ascii_start();
-        if is_numeric(first) || columns.iter().filter_map(|&column| fields.get(column)).any(|field| is_numeric(field)) {
+        // pandas numbers the columns that have no names.
+        let is_numbered = self.header.is_none() && fields.starts_with(&[b"", b"0", b"1"]);
+        let has_number = columns.iter().filter_map(|&column| fields.get(column)).any(|field| is_numeric(field));
+        if !is_numbered && (is_numeric(line.trim_ascii_start()) || has_number) {
             self.format.columns = (columns[0].max(columns[1]) > 1).then_some((separator, columns));
-            let may_be_metis = self.headings.is_empty() && words.len() == 2 && !self.format.is_symmetric;
-            self.format.first = self.format.edge(line).ok().flatten().filter(|_| may_be_metis);
+            let may_be_metis = self.headings.is_empty() && !self.format.is_symmetric;
+            self.format.first =
+                metis::Header::parse(&words).ok().filter(|_| may_be_metis).zip(Some(words.len() as u64));
             return Ok(Step::Edge);
         }
         self.headings.push(number);
         if self.headings.len() > HEADINGS {
             return self.finish(false).map(|_| Step::More);
         }
-        let find = |names: &[&str]| {
-            fields.iter().position(|field| names.iter().any(|name| field.eq_ignore_ascii_case(name.as_bytes())))
-        };
-        // pandas gives its row index an empty heading.
-        let unnamed = if fields.len() > 2 && fields[0].is_empty() && !fields[2].is_empty() { [1, 2] } else { [0, 1] };
-        self.header = Some((fields.len(), find(ENDS[0]).zip(find(ENDS[1])).map_or(unnamed, Into::into)));
+        // pandas gives its row index an empty heading, and reads that back as `Unnamed: 0`.
+        let indices = fields.iter().take_while(|name| name.is_empty() || name.starts_with(b"Unnamed: 0")).count();
+        let first = if fields.get(indices + 1).is_some_and(|name| !name.is_empty()) { indices } else { 0 };
+        self.header = Some((fields.len(), find_ends(&fields).unwrap_or([first, first + 1])));
+        self.is_header_indented = separator == b' ' && line.starts_with(b"  ");
         Ok(Step::More)
     }
 
@@ -148,6 +156,22 @@ impl Preamble {
             _ => Ok(self.format),
         }
     }
+}
+
+/// The separator of a line of the preamble, and its fields.
+fn split(line: &[u8]) -> (u8, Vec<&[u8]>) {
+    let separator = [b'\t', b';', b','].into_iter().find(|separator| line.contains(separator)).unwrap_or(b' ');
+    (separator, Fields { rest: Some(line), separator }.collect())
+}
+
+/// The columns whose names are those of the two ends, perhaps followed by `id` or `node`.
+fn find_ends(fields: &[&[u8]]) -> Option<[usize; 2]> {
+    let stem = |field: &[u8]| {
+        let name = String::from_utf8_lossy(field).to_lowercase().replace(['_', ' ', '.'], "");
+        name.trim_end_matches("id").trim_end_matches("node").to_owned()
+    };
+    let [from, to] = ENDS.map(|names| fields.iter().position(|field| names.contains(&stem(field).as_str())));
+    Some([from?, to?])
 }
 
 impl Format {
@@ -200,11 +224,11 @@ impl Format {
     }
 }
 
-/// How many more than two fields a line of an edge has between spaces.
+/// How many fields a line of an edge has between spaces.
 #[inline]
-pub(super) fn extra_fields(line: &[u8]) -> u64 {
+pub(super) fn count_fields(line: &[u8]) -> u64 {
     let starts = line.iter().zip(line.iter().skip(1)).filter(|(before, byte)| **before <= b' ' && **byte > b' ');
-    (starts.count() as u64 + u64::from(line[0] > b' ')).saturating_sub(2)
+    starts.count() as u64 + u64::from(line[0] > b' ')
 }
 
 /// Whether a line is a comment, or has nothing but separators, as a spreadsheet saves an empty row.

@@ -40,6 +40,12 @@ impl Header {
             stride: 1 + flags as usize % 10,
         })
     }
+
+    /// Whether so many lines that are not blank, with so many fields, could follow this header.
+    pub(super) fn fits(&self, lines: u64, fields: u64) -> bool {
+        let neighbours = self.edges.wrapping_mul(2 * self.stride as u64);
+        lines <= self.vertices && fields == neighbours.wrapping_add(lines * self.leading as u64)
+    }
 }
 
 pub(super) fn read(

@@ -37,20 +37,20 @@ pub fn read(world: &World, path: &Path, mut add: impl FnMut(u64, u64) -> Result<
         metis::read(world, path, input, header, skipped, &mut add)?;
         return Ok(Declared { vertices: 1..header.vertices + 1, is_symmetric: true, is_two_sided: false });
     }
-    let (mut found, mut extra) = (0, 0);
+    let (mut found, mut fields, mut odd) = (0, 0, 0);
     input.byte_lines(|line| {
         if let Some([from, to]) = format.edge(line)? {
-            (found, extra) = (found + 1, extra + format.first.map_or(0, |_| list::extra_fields(line)));
+            found += 1;
+            if let Some((_, width)) = format.first {
+                let here = list::count_fields(line);
+                (fields, odd) = (fields + here, odd + u64::from(here != width));
+            }
             add(from, to)?;
         }
         Ok(())
     })?;
-    let [found, extra] = world.all_reduce([found, extra], Sum)?;
-    // A METIS file starts with its numbers of vertices and edges, and then lists each edge twice.
-    let is_metis = extra > 0
-        && format
-            .first
-            .is_some_and(|[vertices, edges]| found - 1 <= vertices && 2 * (found - 1) + extra == edges.wrapping_mul(2));
+    let [found, fields, odd] = world.all_reduce([found, fields, odd], Sum)?;
+    let is_metis = odd > 0 && format.first.is_some_and(|(header, width)| header.fits(found - 1, fields - width));
     ensure!(
         !is_metis,
         "{name}: it looks like a METIS file; if it is one, end its name in `.graph`, and if not, give it a header line"

@@ -146,6 +146,11 @@ fn bfs_reads_metis_konect_and_dimacs() {
         ("out.one", "% sym unweighted\n% 2 3 3\n1 2\n2 3\n", path),
         ("road.gr", "c 9 9\nc\np sp 5 2\nc 1 4\na 1 2 4\na 2 3 5\n", path),
         ("colours.col", "p edge 4 2\nn 1 4\ne 1 2\ne 2 3\n", path),
+        ("numpy.csv", "# weight,source,target\n9,1,2\n8,2,3\n", path),
+        ("printed.txt", "   src  dst\n0    1    2\n1    2    3\n", path),
+        ("twice.csv", ",Unnamed: 0,a,b\n0,0,1,2\n1,1,2,3\n", path),
+        ("numbered.csv", ",0,1\n0,1,2\n1,2,3\n", path),
+        ("table.csv", "id,source_id,target_id\n100,1,2\n101,2,3\n", path),
         ("width.gr", "p tw 4 2\n1 2\n2 3\n", path),
     ] {
         for pes in [1, 5] {
@@ -160,6 +165,7 @@ fn bfs_reads_metis_konect_and_dimacs() {
 fn bfs_refuses_other_formats_by_name() {
     for (name, text, words) in [
         ("k4", "4 6\n2 3 4\n1 3 4\n1 2 4\n1 2 3\n", "METIS"),
+        ("weighted", "3 3 1\n2 7 3 9\n1 7 3 8\n1 9 2 8\n", "METIS"),
         ("list.graph", "1 2\n2 3\n", "edge list"),
         ("short.graph", "4 6\n2 3 4\n1 3 4\n", "is it whole?"),
         ("short.gr", "p sp 3 2\na 1 2 1\n", "declares 2"),

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::mode::Rules;
 use super::shard::{RawView, View};
 use super::{Array, Mode, Writable};
-use crate::base::{Boxed, Inside, Place};
+use crate::base::{Boxed, CallSite, Inside, Place};
 use crate::region::Access;
 use crate::rwlock::{RawGuard, Scope};
 use crate::team::{Call, CollectiveOp, pairwise, spawn_collective};
@@ -73,7 +73,7 @@ impl<T: Element> View<T> {
     pub(super) async fn with_own<R>(&self, offsets: Range<usize>, visit: impl FnOnce(&[T]) -> R) -> Result<R> {
         let _permit =
             if self.rules.are_one_sided() { None } else { Some(self.shard.locks.acquire(Access::Read).await?) };
-        let _inside = Inside::new(Place::Lock);
+        let _inside = Inside::new(Place::Array);
         // SAFETY: the lock is held, or the mode says that nobody is writing.
         Ok(visit(unsafe { &*self.shard.own(offsets) }))
     }
@@ -219,7 +219,11 @@ impl<T: Element, M: Writable> Array<T, M> {
         let is_beside = view.place() == theirs.place()
             && theirs.rules != Rules::GloballyLocked
             && theirs.shard.id() != view.shard.id();
-        let fits = if other.len() < self.len() { Err(theirs.outside(0, self.len())) } else { Ok(()) };
+        let fits = if other.len() < self.len() {
+            Err(CallSite::new("zip_mut").blame(theirs.outside(0, self.len())))
+        } else {
+            Ok(())
+        };
         let settle = |outcome| view.run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await);
         settle(fits.and_then(|()| theirs.check_may_wait("zip_mut")).map(|()| Vec::new()))?;
         let copy = settle(if is_beside { Ok(Vec::new()) } else { other.batch_load(self.local_indices()) })?;

@@ -7,7 +7,7 @@ use super::plain::Offsets;
 use super::request::{Load, access, apply};
 use super::shard::View;
 use super::{Array, Index, Mode, Request, Writable};
-use crate::base::{Inside, Place, Progress};
+use crate::base::{CallSite, Inside, Place, Progress};
 use crate::batch::Discard;
 use crate::team::Private;
 use crate::update::{CompareExchange, Store, Update};
@@ -22,7 +22,7 @@ impl<T: Element> View<T> {
         }
         let Some(reach) = self.reach(pe, access::<U>(), self.is_one_sided::<U>())? else { return Ok(None) };
         self.count_direct(pe, 1);
-        let _inside = Inside::new(Place::Lock);
+        let _inside = Inside::new(Place::Array);
         // SAFETY: the reach is leave to do so.
         Ok(Some(self.rt().guard(type_name::<U>(), || unsafe { apply::<T, U>(reach.elements, offset, operand) })?))
     }
@@ -38,7 +38,7 @@ impl<T: Element> View<T> {
         if !self.is_one_sided::<U>() {
             self.check_may_wait(call)?;
         }
-        let (pe, offset) = self.admit::<U>(index, &operand)?;
+        let (pe, offset) = CallSite::new(call).check(self.admit::<U>(index, &operand))?;
         match self.try_update::<U>(pe, offset, operand)? {
             Some(old) => Ok(old),
             None if self.is_one_sided::<U>() => {
@@ -56,7 +56,7 @@ impl<T: Element> View<T> {
     #[inline(never)]
     #[track_caller]
     fn load(&self, index: usize) -> Result<T> {
-        match self.peek(index)? {
+        match CallSite::new("load").check(self.peek(index))? {
             Some(element) => Ok(element),
             None => self.update::<Load>("load", index, ()),
         }
@@ -64,9 +64,15 @@ impl<T: Element> View<T> {
 
     #[inline]
     #[track_caller]
-    fn update_async<U: Update<T, Operand: Element>>(&self, index: usize, operand: U::Operand) -> Pending<T> {
+    fn update_async<U: Update<T, Operand: Element>>(
+        &self,
+        call: &'static str,
+        index: usize,
+        operand: U::Operand,
+    ) -> Pending<T> {
+        let call = CallSite::new(call);
         Pending::start(self.rt(), || {
-            let (pe, offset) = self.admit::<U>(index, &operand)?;
+            let (pe, offset) = call.check(self.admit::<U>(index, &operand))?;
             let old = self.try_update::<U>(pe, offset, operand).transpose();
             Ok(old.map_or_else(|| self.ask::<U>(pe, offset, operand), |old| Pending::finished(self.rt(), old)))
         })
@@ -93,10 +99,13 @@ impl<T: Element> View<T> {
     #[track_caller]
     fn batch_async<U: Update<T, Operand: Element>, const FETCH: bool>(
         &self,
+        call: &'static str,
         requests: impl Iterator<Item = (usize, U::Operand)> + Send + 'static,
     ) -> Pending<Vec<T>> {
-        let (view, mut results) = (self.clone(), Vec::new());
-        Pending::begin(self.rt(), async move { view.batch::<U, FETCH>(requests, &mut results).await.map(|()| results) })
+        let (view, call, mut results) = (self.clone(), CallSite::new(call), Vec::new());
+        Pending::begin(self.rt(), async move {
+            call.check(view.batch::<U, FETCH>(requests, &mut results).await).map(|()| results)
+        })
     }
 }
 
@@ -130,7 +139,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// Starts a [`load`](Self::load).
     #[track_caller]
     pub fn load_async(&self, index: usize) -> Pending<T> {
-        self.view.update_async::<Load>(index, ())
+        self.view.update_async::<Load>("load_async", index, ())
     }
 
     /// The element at each of `indices`, in order.
@@ -153,7 +162,7 @@ impl<T: Element, M: Mode> Array<T, M> {
         &self,
         indices: impl IntoIterator<Item: Index + 'static, IntoIter: Send + 'static>,
     ) -> Pending<Vec<T>> {
-        self.view.batch_async::<Load, true>(loads(indices.into_iter()))
+        self.view.batch_async::<Load, true>("batch_load_async", loads(indices.into_iter()))
     }
 }
 
@@ -168,39 +177,39 @@ impl<T: Element, M: Writable> Array<T, M> {
     #[inline]
     #[track_caller]
     pub fn store(&self, index: usize, value: T) -> Result<()> {
-        self.update(Store, index, value)
+        self.view.update::<Store>("store", index, value).map(drop)
     }
 
     /// Starts a [`store`](Self::store).
     #[track_caller]
     pub fn store_async(&self, index: usize, value: T) -> Pending<()> {
-        self.update_async(Store, index, value)
+        self.view.update_async::<Store>("store_async", index, value).map(self.view.rt(), drop)
     }
 
     /// Replaces the element at `index`, and returns it as it was.
     #[inline]
     #[track_caller]
     pub fn swap(&self, index: usize, value: T) -> Result<T> {
-        self.fetch_update(Store, index, value)
+        self.view.update::<Store>("swap", index, value)
     }
 
     /// Starts a [`swap`](Self::swap).
     #[track_caller]
     pub fn swap_async(&self, index: usize, value: T) -> Pending<T> {
-        self.fetch_update_async(Store, index, value)
+        self.view.update_async::<Store>("swap_async", index, value)
     }
 
     /// Replaces the element at `index` with `new` if its bytes are those of `expected`. Returns it as it was either way.
     #[inline]
     #[track_caller]
     pub fn compare_exchange(&self, index: usize, expected: T, new: T) -> Result<T> {
-        self.fetch_update(CompareExchange, index, [expected, new])
+        self.view.update::<CompareExchange>("compare_exchange", index, [expected, new])
     }
 
     /// Starts a [`compare_exchange`](Self::compare_exchange).
     #[track_caller]
     pub fn compare_exchange_async(&self, index: usize, expected: T, new: T) -> Pending<T> {
-        self.fetch_update_async(CompareExchange, index, [expected, new])
+        self.view.update_async::<CompareExchange>("compare_exchange_async", index, [expected, new])
     }
 
     /// Updates the element at `index`, as in `array.update(Add, 7, 1)`.
@@ -219,7 +228,7 @@ impl<T: Element, M: Writable> Array<T, M> {
         index: usize,
         operand: U::Operand,
     ) -> Pending<()> {
-        self.view.update_async::<U>(index, operand).map(self.view.rt(), drop)
+        self.view.update_async::<U>("update_async", index, operand).map(self.view.rt(), drop)
     }
 
     /// Updates the element at `index`, and returns it as it was.
@@ -243,7 +252,7 @@ impl<T: Element, M: Writable> Array<T, M> {
         index: usize,
         operand: U::Operand,
     ) -> Pending<T> {
-        self.view.update_async::<U>(index, operand)
+        self.view.update_async::<U>("fetch_update_async", index, operand)
     }
 
     /// Updates many elements.
@@ -264,7 +273,7 @@ impl<T: Element, M: Writable> Array<T, M> {
         _update: U,
         requests: impl IntoIterator<Item: Request<U::Operand> + 'static, IntoIter: Send + 'static>,
     ) -> Pending<()> {
-        self.view.batch_async::<U, false>(pairs(requests.into_iter())).map(self.view.rt(), drop)
+        self.view.batch_async::<U, false>("batch_update_async", pairs(requests.into_iter())).map(self.view.rt(), drop)
     }
 
     /// Updates many elements, and returns what each request found, in order.
@@ -296,6 +305,6 @@ impl<T: Element, M: Writable> Array<T, M> {
         _update: U,
         requests: impl IntoIterator<Item: Request<U::Operand> + 'static, IntoIter: Send + 'static>,
     ) -> Pending<Vec<T>> {
-        self.view.batch_async::<U, true>(pairs(requests.into_iter()))
+        self.view.batch_async::<U, true>("batch_fetch_update_async", pairs(requests.into_iter()))
     }
 }

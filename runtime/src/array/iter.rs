@@ -14,7 +14,7 @@ use std::task::Poll;
 use super::collective::share;
 use super::items::{Indices, Item, Items};
 use super::{Array, Layout, Mode};
-use crate::base::WaitPolicy;
+use crate::base::{CallSite, WaitPolicy};
 use crate::region::Access;
 use crate::team::{Call, Private, pairwise};
 use crate::update::Store;
@@ -163,8 +163,13 @@ impl<'a, I: 'a> Iter<'a, I> {
 
     /// Pairs each item with the element of `other` at the index that it came from. `other` must have an element for every
     /// index. It may have any layout, and with the same one nothing travels.
+    #[track_caller]
     pub fn zip<U: Element, N: Mode>(mut self, other: &'a Array<U, N>) -> Iter<'a, (I, U)> {
-        let fits = if other.len() < self.len { Err(other.view.outside(0, self.len)) } else { Ok(()) };
+        let fits = if other.len() < self.len {
+            Err(CallSite::new("zip").blame(other.view.outside(0, self.len)))
+        } else {
+            Ok(())
+        };
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         let lender = self.lender.take();

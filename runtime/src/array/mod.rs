@@ -62,6 +62,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use shard::{RawView, Shard, View};
 pub use values::Values;
 
+use crate::base::CallSite;
 use crate::lifetimes::Handle;
 use crate::region::sub_range;
 use crate::rwlock::Mark;
@@ -143,8 +144,9 @@ impl<T: Element, M: Mode> Array<T, M> {
     }
 
     /// A handle to some of the elements, which it numbers from 0. They stay where they are.
+    #[track_caller]
     pub fn sub_array(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        Ok(self.derive(sub_range(range, self.view.len)?))
+        Ok(self.derive(CallSite::new("sub_array").check(sub_range(range, self.view.len))?))
     }
 
     /// The PE that has the element at `index`, and its position in that PE's slice; `None` if there is no such element.

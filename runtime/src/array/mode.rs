@@ -2,7 +2,7 @@
 
 use super::Array;
 use crate::team::{Call, CollectiveOp, Private, spawn_collective};
-use crate::{CastError, Element, Error, Pending, Result, Sum};
+use crate::{CastError, Element, Error, Pending, Result};
 
 /// What the operations of a mode have to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,10 +140,8 @@ impl CollectiveOp<'_> {
         loop {
             rt.messaging.flush_all()?;
             rt.lifetimes.reap(rt)?;
-            let mut extra = [shard.users() - 1];
-            self.all_reduce_slice(call, None, &mut extra, &Sum).await?;
-            if extra != [0] {
-                return Err(Error::HandleShared);
+            if let pe @ Some(_) = self.last_pe_that(call, shard.users() > 1).await? {
+                return Err(Error::HandleShared { pe });
             }
             if self.has_sole_handles(call, shard).await? {
                 break;

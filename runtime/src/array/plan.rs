@@ -12,7 +12,7 @@ use super::request::{Load, access, apply_all};
 use super::routes::{Builder, Routes};
 use super::shard::View;
 use super::{Array, Index, Mode, Writable};
-use crate::base::Progress;
+use crate::base::{CallSite, Progress};
 use crate::batch::{Discard, finish_all};
 use crate::team::Private;
 use crate::update::{Combine, Update};
@@ -206,14 +206,15 @@ unsafe fn copy_out<T: Element>(elements: *mut [T], offsets: OffsetSlice<'_>, tar
 /// Plans, for programs that use the same indices at every step. None of these calls is collective.
 impl<T: Element, M: Mode> Array<T, M> {
     /// Makes a [`Plan`] of `indices`. It sends nothing, and keeps 4 bytes for each index and 4 for each distinct one.
+    #[track_caller]
     pub fn plan(&self, indices: impl IntoIterator<Item: Index>) -> Result<Plan> {
-        let indices = indices.into_iter();
+        let (indices, call) = (indices.into_iter(), CallSite::new("plan"));
         let (mut builder, mut block) = (Builder::new(&self.view, indices.size_hint().0), [0; BLOCK]);
         let left = { indices }.try_fold(0, |at, index| {
             block[at] = index.widen(Private);
-            if at + 1 < BLOCK { Ok(at + 1) } else { builder.add(&mut block).map(|()| 0) }
+            if at + 1 < BLOCK { Ok(at + 1) } else { call.check(builder.add(&mut block)).map(|()| 0) }
         })?;
-        builder.add(&mut block[..left]).map(|()| Plan(Arc::new(builder.finish())))
+        call.check(builder.add(&mut block[..left])).map(|()| Plan(Arc::new(builder.finish())))
     }
 
     /// Fills `target` with the element at each of the plan's indices, in order. Each distinct element is read once.

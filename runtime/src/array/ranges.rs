@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::shard::{RawView, Shard, View};
 use super::{Array, Mode, Writable};
-use crate::base::{Boxed, Progress};
+use crate::base::{Boxed, CallSite, Progress};
 use crate::batch::{finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
@@ -162,8 +162,8 @@ impl<T: Element> View<T> {
 
     #[track_caller]
     pub(super) fn get_async(&self, start: usize, len: usize) -> Pending<Vec<T>> {
-        let view = self.clone();
-        Pending::begin(self.rt(), async move { view.get(start, len).await })
+        let (view, call) = (self.clone(), CallSite::new("get_async"));
+        Pending::begin(self.rt(), async move { call.check(view.get(start, len).await) })
     }
 
     async fn put(&self, start: usize, source: &[T]) -> Result<()> {
@@ -207,7 +207,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Starts a [`put`](Self::put), and gives `source` back.
     #[track_caller]
     pub fn put_async(&self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
-        let view = self.view.clone();
-        Pending::begin(self.view.rt(), async move { view.put(index, &source).await.map(|()| source) })
+        let (view, call) = (self.view.clone(), CallSite::new("put_async"));
+        Pending::begin(self.view.rt(), async move { call.check(view.put(index, &source).await).map(|()| source) })
     }
 }

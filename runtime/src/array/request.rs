@@ -76,7 +76,7 @@ pub(super) unsafe fn apply_all<T: Element, U: Update<T, Operand: Element>, const
     offsets: OffsetSlice<'_>,
     operands: &[U::Operand],
 ) -> Plain<T> {
-    let _inside = Inside::new(Place::Lock);
+    let _inside = Inside::new(Place::Array);
     let (mut found, is_far) =
         (Vec::with_capacity(if FETCH { offsets.len() } else { 0 }), elements.len() > CACHED / size_of::<T>());
     // With one operand, every position is masked to the first.

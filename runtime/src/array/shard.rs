@@ -222,7 +222,7 @@ impl RawView {
 
     #[cold]
     pub(super) fn outside(&self, start: usize, len: usize) -> Error {
-        Error::OutOfBounds { start, len, size: self.len }
+        Error::OutOfBounds { start, len, size: self.len, call: None }
     }
 
     pub(super) fn place(&self) -> Place {
@@ -287,6 +287,6 @@ impl RawView {
     }
 
     fn lock_globally(&self, access: Access) -> Boxed<'_, DistributedLockGuard> {
-        Box::pin(async move { self.shard.locks.global.request(access)?.await })
+        Box::pin(async move { self.shard.locks.global.request(access, std::panic::Location::caller())?.await })
     }
 }

@@ -114,7 +114,7 @@ impl<T: Element, R: Reading<T>> Am for Piece<T, R> {
         let Self(shard, first, Plain(entries), reading) = self;
         // This fails only when the job has ended, and then no reply leaves.
         let Ok(_permit) = shard.locks.acquire(Access::Write).await else { return };
-        let _inside = Inside::new(Place::Lock);
+        let _inside = Inside::new(Place::Array);
         // SAFETY: the lock is held, and only a handle that may write sends this.
         reading.apply(unsafe { &mut *shard.own(first..first.saturating_add(entries.len())) }, &entries);
     }
@@ -172,7 +172,7 @@ impl<T: Element> View<T> {
                 }
                 self.rt().observer.count(|tally| tally.batch(entries.len()));
                 if let Ok(Some(reach)) = self.reach(pe, Access::Write, false) {
-                    let _inside = Inside::new(Place::Lock);
+                    let _inside = Inside::new(Place::Array);
                     self.count_direct(pe, entries.len());
                     // SAFETY: the reach is leave to do so.
                     let apply = || reading.apply(unsafe { &mut *reach.at(&offsets) }, &entries);

@@ -29,13 +29,19 @@ pub(crate) struct Engine {
     /// as created before whatever caused it is counted as finished.
     pub(crate) created: AtomicU64,
     pub(crate) finished: AtomicU64,
+    /// The counted control messages that this PE has sent, less those that it has received.
+    pub(crate) control_balance: AtomicU64,
+    is_stirred: AtomicBool,
 }
 
 impl Engine {
     pub(super) fn new(transport: Arc<dyn Transport>) -> Self {
         let (sleepers, handler_sleepers, blocked_calls, activity, is_parked, progress_thread, created, finished) =
             Default::default();
+        let (control_balance, is_stirred) = Default::default();
         Self {
+            control_balance,
+            is_stirred,
             transport,
             sleepers,
             handler_sleepers,
@@ -72,6 +78,26 @@ impl Engine {
         }
     }
 
+    /// Notes that something has happened, or will by itself, so that the PE is in no deadlock now.
+    #[inline(always)]
+    pub(crate) fn stir(&self) {
+        if !self.is_stirred.load(Relaxed) {
+            self.is_stirred.store(true, Relaxed);
+        }
+    }
+
+    /// Whether the PE has stirred since the last call.
+    pub(crate) fn take_stir(&self) -> bool {
+        self.is_stirred.swap(false, SeqCst)
+    }
+
+    /// Counts a control message that has been sent, with 1, or handled, with -1.
+    #[inline]
+    pub(crate) fn count_control(&self, change: i64) {
+        self.stir();
+        self.control_balance.fetch_add(change as u64, SeqCst);
+    }
+
     #[inline]
     pub(crate) fn begin_work(&self) {
         self.created.fetch_add(1, SeqCst);
@@ -85,10 +111,11 @@ impl Engine {
 
 impl Wake for Engine {
     fn wake(self: Arc<Self>) {
-        self.notify();
+        self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
+        self.stir();
         self.notify();
     }
 }

@@ -2,8 +2,11 @@
 //! service.
 
 mod backoff;
+mod call_site;
 mod claim;
 mod engine;
+mod holds;
+pub(crate) mod panics;
 mod per_thread;
 mod place;
 pub(crate) mod progress_thread;
@@ -14,10 +17,12 @@ mod service;
 mod stall;
 mod stream;
 mod tasks;
+mod threads;
 mod tickets;
 mod unread;
 mod wait;
 mod wakeup;
+mod witness;
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,9 +32,12 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 pub(crate) use backoff::WaitPolicy;
+pub(crate) use call_site::{CallSite, Site, is_in_program};
 pub(crate) use claim::{BiasedClaim, Claim, Claimed};
 pub(crate) use engine::{Engine, RAN_HANDLERS};
+pub(crate) use holds::Hold;
 use lamellae_core::{Pe, Transport};
+pub(crate) use panics::{catching, catching_task, panic_message, take_message};
 pub(crate) use per_thread::{Cache, Cached, PerThread, forget_thread_caches, per_thread};
 pub(crate) use place::{
     ENCODING, IN_ENCODER, Inside, Place, check_may_wait, in_handler, is_encoding, is_only_locked, may_wait, thread_mark,
@@ -37,13 +45,17 @@ pub(crate) use place::{
 pub(crate) use registry::{ObjectId, Registered, Registry};
 pub(crate) use send_queue::{CONTROL_HEADER, Channel};
 pub(crate) use service::{Mode, Service, unknown_kind};
-pub(crate) use stall::{Site, Stopwatch, defer_stall, is_in_program, list_pes};
+pub(crate) use stall::{Stopwatch, defer_stall, is_stall_report, list_pes, note_want};
 pub(crate) use stream::{Direction, Stream};
-pub(crate) use tasks::{Boxed, PANIC_SITE, TaskKind, catching, catching_task, panic_message, take_message};
+pub(crate) use tasks::{Boxed, TaskKind};
+#[cfg(any(feature = "libfabric", feature = "pmix", feature = "rofi", feature = "ucx"))]
+pub(crate) use threads::loading_library;
+pub(crate) use threads::{Enrolled, Others};
 pub(crate) use tickets::Tickets;
 pub(crate) use unread::Unread;
 pub(crate) use wait::{LONG_SLEEP, Polling, Progress, TICK, Unwinding, pass, wait_loop};
 pub(crate) use wakeup::{Event, WaitQueue, Wakeup};
+pub(crate) use witness::{LOOKS, Resource, Testimony};
 
 use crate::error::ThinResult;
 use crate::observe::{Flow, Flows, Observer};
@@ -77,6 +89,8 @@ pub(crate) struct Base {
     pub(crate) sends: send_queue::SendQueue,
     pub(crate) tasks: Arc<tasks::Tasks>,
     pub(crate) stalls: Arc<stall::Stalls>,
+    pub(crate) witnesses: witness::Witnesses,
+    pub(crate) holds: holds::Holds,
     unread: unread::UnreadErrors,
     /// What handlers and decoders are given. Only the layer that sets it knows its type.
     pub(crate) handler_context: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -111,6 +125,8 @@ impl Base {
             sends: send_queue::SendQueue::new(transport.open_context()?),
             tasks: tasks::Tasks::new(engine.clone()),
             stalls: Arc::default(),
+            witnesses: witness::Witnesses::default(),
+            holds: holds::Holds::default(),
             unread: unread::UnreadErrors::default(),
             handler_context: OnceLock::new(),
             ended: AtomicBool::new(false),

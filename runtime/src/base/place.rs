@@ -9,14 +9,18 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Handler,
-    Lock,
+    Mutex,
+    /// Under the guard of a map's entries.
+    Map,
+    /// The program's code that an array calls under its lock.
+    Array,
     /// The program's code that a collective calls while it runs.
     Collective,
 }
 
 thread_local! {
     /// How deep the thread is in each kind of place.
-    static DEPTH: [Cell<u32>; 3] = const { [const { Cell::new(0) }; 3] };
+    static DEPTH: [Cell<u32>; 5] = const { [const { Cell::new(0) }; 5] };
     /// The table of handles of the message that the thread is encoding, if it is. Only `objects` writes or follows it.
     pub(crate) static ENCODING: Cell<*mut ()> = const { Cell::new(std::ptr::null_mut()) };
 }
@@ -55,14 +59,31 @@ impl Drop for Inside {
 /// Where the thread is, with the fix, if it must not run handlers there.
 #[inline]
 fn forbidden() -> Option<&'static str> {
-    match DEPTH.with(|depth| (depth[0].get(), depth[1].get(), depth[2].get())) {
-        _ if is_encoding() => Some(IN_ENCODER),
-        (0, 0, 0) => None,
-        (_, _, 1..) => Some("inside a collective's operator or `Deserialize`; do it before or after the collective"),
-        (0, ..) => {
-            Some("under a `lamellae::Mutex` that a handler may need, or in an array's update; drop the guard first")
+    let depths = depths();
+    (is_encoding() || depths.iter().fold(0, |any, depth| any | depth) != 0).then(name_place)
+}
+
+/// In the order of [`Place`].
+#[inline(always)]
+fn depths() -> [u32; 5] {
+    DEPTH.with(|depth| depth.each_ref().map(Cell::get))
+}
+
+#[cold]
+fn name_place() -> &'static str {
+    let is_in = |place| depths()[place as usize] > 0;
+    match () {
+        () if is_encoding() => IN_ENCODER,
+        () if is_in(Place::Collective) => {
+            "inside a collective's operator or `Deserialize`; do it before or after the collective"
         }
-        _ => Some("inside a handler or task; await the `_async` form instead"),
+        () if is_in(Place::Handler) => "inside a handler or task; await the `_async` form instead",
+        () if is_in(Place::Array) => "inside an array's update or reduction; do it before or after that",
+        () if is_in(Place::Map) => {
+            "while this thread has the guard from a map's `local()`, which lasts to the end of its statement; collect what you \
+             need from it first"
+        }
+        () => "under a `lamellae::Mutex` that a handler may need; drop the guard first",
     }
 }
 
@@ -74,7 +95,7 @@ pub(crate) fn in_handler() -> bool {
 
 /// Whether a lock is all that keeps this thread from running handlers.
 pub(crate) fn is_only_locked() -> bool {
-    !is_encoding() && matches!(DEPTH.with(|depth| depth.each_ref().map(Cell::get).into()), (0, 1.., 0))
+    !is_encoding() && matches!(depths(), [0, mutex, map, array, 0] if mutex | map | array != 0)
 }
 
 #[inline]

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::backoff::Backoff;
 use super::wait::sleep;
-use super::{LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy};
+use super::witness::Witness;
+use super::{LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, panics};
 use crate::{Error, Result};
 
 /// After this many ticks in a row with nothing to flush or take over, the progress thread is [`Pace::Idle`].
@@ -69,6 +70,7 @@ pub(crate) fn start<P: Progress + Send + Sync + 'static>(rt: &Arc<P>) -> Result<
 /// Each tick ships what has lain in an outbox, and takes over if no other thread is running handlers.
 fn tick_for_ever(rt: &impl Progress) -> Result<()> {
     let (engine, mut idle_ticks, mut unneeded_ticks) = (&*rt.engine, 0, 0u64);
+    let mut witness = Witness::new(rt);
     loop {
         rt.check()?;
         let pace = match () {
@@ -84,7 +86,13 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
             rt.tasks.run_pollers();
         }
         rt.scan_for_stalls(rt.transport.now());
-        let is_calm = rt.flush_stale()? && !has_pollers;
+        panics::print_older(panics::UNWINDING);
+        let has_sent_all = rt.flush_stale()?;
+        if has_sent_all {
+            witness.attend(rt, || None);
+        }
+        rt.watch_for_deadlock(rt.transport.now());
+        let is_calm = has_sent_all && !has_pollers;
         let program = match engine.activity.swap(0, Relaxed) {
             _ if engine.handler_sleepers.load(SeqCst) > 0 => Program::Waiting,
             0 => Program::Computing,

@@ -26,22 +26,34 @@ mod absent {
     pub(crate) fn holds_back_wakers() -> bool {
         false
     }
+
+    pub(crate) fn parked_thread() -> i32 {
+        0
+    }
 }
 
 #[cfg(feature = "tokio")]
 mod present {
     use std::pin::pin;
-    use std::sync::atomic::AtomicBool;
     use std::sync::atomic::Ordering::Relaxed;
+    use std::sync::atomic::{AtomicBool, AtomicI32};
     use std::sync::{Arc, OnceLock};
     use std::task::{Context, Poll, Wake, Waker};
 
     use parking_lot::Mutex;
     use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
 
+    use crate::base::threads::own_tid;
     use crate::{Error, Result};
 
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+
+    static PARKED: AtomicI32 = AtomicI32::new(0);
+
+    /// The id of the runtime's thread while it has no task to run, or else zero.
+    pub(crate) fn parked_thread() -> i32 {
+        PARKED.load(Relaxed)
+    }
 
     /// Starts the process's runtime, unless an earlier PE has.
     pub(crate) fn start() -> Result<()> {
@@ -51,6 +63,7 @@ mod present {
             let mut builder = Builder::new_multi_thread();
             // A task that sends may run handlers, so it gets the stack that they get elsewhere.
             let built = builder.worker_threads(1).thread_name("lamellae-tokio").thread_stack_size(8 << 20).enable_all();
+            built.on_thread_park(|| PARKED.store(own_tid(), Relaxed)).on_thread_unpark(|| PARKED.store(0, Relaxed));
             let refused = |error| Error::Startup(format!("no tokio runtime for handlers: {error}; raise `ulimit -n`"));
             let runtime = built.build().map_err(refused)?;
             RUNTIME.get_or_init(|| runtime);

@@ -22,6 +22,13 @@ pub(crate) const CONTROL_HEADER: usize = 2;
 pub(crate) struct Channel(pub(crate) u8);
 
 impl Channel {
+    /// Set in the number of a channel whose messages deadlock detection does not count as in flight.
+    pub(crate) const UNCOUNTED: u8 = 0x80;
+
+    pub(crate) fn uncounted(self) -> Self {
+        Self(self.0 | Self::UNCOUNTED)
+    }
+
     #[inline]
     pub(crate) fn header(self, kind: u8) -> [u8; CONTROL_HEADER] {
         [self.0, kind]
@@ -29,6 +36,9 @@ impl Channel {
 
     /// Sends a message to the same service on `pe`, or queues it.
     pub(crate) fn send(self, base: &Base, pe: Pe, kind: u8, body: &[u8]) -> Result<()> {
+        if self.0 & Self::UNCOUNTED == 0 {
+            base.engine.count_control(1);
+        }
         Ok(base.sends.send(pe, Lane::Control, &[&self.header(kind), body])?)
     }
 }

@@ -35,6 +35,11 @@ pub(crate) trait Service {
         Duration::MAX
     }
 
+    /// Whether the service will do nothing until a message or a call comes, that a quiet would not wait for.
+    fn is_at_rest(&self) -> bool {
+        self.longest_sleep(Mode::Handlers) == Duration::MAX
+    }
+
     /// Whether it is certain that [`start_quiet`](Self::start_quiet) would find nothing to wait for.
     #[inline(always)]
     fn is_quiet(&self) -> bool {

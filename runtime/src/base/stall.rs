@@ -5,40 +5,54 @@
 //! blocking call times itself as it sleeps. A future on an executor has a [`Stopwatch`], which a periodic scan wakes.
 
 use std::any::type_name;
-use std::cell::Cell;
-use std::panic::Location;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use lamellae_core::Pe;
 use parking_lot::Mutex;
 
-use super::{Base, LONG_SLEEP, Polling, Tickets};
+use super::{Base, LONG_SLEEP, Polling, Resource, Site, Testimony, Tickets, in_handler, is_in_program};
 use crate::LogLevel;
-
-/// Where a call was made. Give a public function `#[track_caller]`, and that is in the program.
-pub(crate) type Site = &'static Location<'static>;
-
-/// Whether `site` would mean something to the program's author.
-pub(crate) fn is_in_program(site: Site) -> bool {
-    !site.file().starts_with(file!().trim_end_matches("base/stall.rs"))
-}
 
 /// The most reports that a PE makes within one stall time.
 const REPORTS: usize = 16;
 
-/// A wait that is to be reported.
+/// The most tasks that a deadlock's picture shows for one PE, and the most that are woken for it.
+const PICTURED: [usize; 2] = [8, 1024];
+
+/// A wait that is to describe itself.
 #[derive(Clone, Copy)]
 pub(super) struct Overdue {
-    pub(super) waited: Duration,
+    /// For how long, if this is for a stall report; else it is for deadlock detection.
+    pub(super) waited: Option<Duration>,
     pub(super) site: Site,
+    /// The blocking call. It is empty for a future on an executor.
+    pub(super) call: &'static str,
 }
 
 thread_local! {
-    static OVERDUE: Cell<Option<Overdue>> = const { Cell::new(None) };
+    pub(super) static OVERDUE: Cell<Option<Overdue>> = const { Cell::new(None) };
+    static IS_STALL_REPORT: Cell<bool> = const { Cell::new(false) };
+    static TESTIMONY: RefCell<Testimony> = const { RefCell::new(Testimony { text: String::new(), wants: None }) };
+}
+
+/// For a wait that is describing itself: whether that is for a stall report.
+pub(crate) fn is_stall_report() -> bool {
+    IS_STALL_REPORT.get()
+}
+
+/// For a wait that is describing itself: says that only `resource` can end it.
+pub(crate) fn note_want(resource: Resource) {
+    let _ = TESTIMONY.try_with(|testimony| testimony.borrow_mut().wants = Some(resource));
+}
+
+/// What this thread's blocking call has just said of itself.
+pub(super) fn take_testimony() -> Testimony {
+    TESTIMONY.try_with(RefCell::take).unwrap_or_default()
 }
 
 type Name = fn() -> &'static str;
@@ -49,6 +63,8 @@ pub(crate) struct Stalls {
     next_scan: AtomicU64,
     /// The type of the message whose handlers are running, or null. A scan sets the lowest bit, and the next run clears it.
     handler: AtomicPtr<Name>,
+    /// Whether every pending task is to add itself to the picture of a deadlock.
+    is_picturing: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -58,12 +74,22 @@ struct State {
     handler: Timer,
     /// The latest reports, so that a thousand tasks that wait for one thing make one.
     reported: Vec<(Duration, String)>,
+    picture: Vec<String>,
 }
 
 struct Awaiter {
     waker: Waker,
     timer: Timer,
-    overdue: Option<Duration>,
+    /// Set if it is to describe itself, to what [`Overdue::waited`] is.
+    overdue: Option<Option<Duration>>,
+}
+
+impl Awaiter {
+    /// Has it describe itself once the result is woken. The next poll puts a waker back.
+    fn ask(&mut self, waited: Option<Duration>) -> Waker {
+        self.overdue = Some(waited);
+        std::mem::replace(&mut self.waker, Waker::noop().clone())
+    }
 }
 
 /// Goes off once, a limit after it is first read.
@@ -74,9 +100,13 @@ pub(super) struct Timer {
 }
 
 impl Timer {
+    pub(super) fn elapsed(&mut self, now: Duration) -> Duration {
+        now.saturating_sub(*self.began.get_or_insert(now))
+    }
+
     /// How long it has been, if it goes off now.
     pub(super) fn read(&mut self, now: Duration, limit: Option<Duration>) -> Option<Duration> {
-        let waited = now.saturating_sub(*self.began.get_or_insert(now));
+        let waited = self.elapsed(now);
         (waited >= limit? && !std::mem::replace(&mut self.rung, true)).then_some(waited)
     }
 }
@@ -89,6 +119,33 @@ impl Stalls {
         let result = handlers();
         self.handler.store(std::ptr::null_mut(), Relaxed);
         result
+    }
+
+    /// Whether any future on an executor is waiting.
+    pub(crate) fn has_awaiters(&self) -> bool {
+        self.state.lock().awaiters.values_mut().next().is_some()
+    }
+
+    /// Has the futures on executors describe themselves, until [`end_picture`](Self::end_picture).
+    pub(crate) fn begin_picture(&self) {
+        self.is_picturing.store(true, Relaxed);
+        let ask = |awaiter: &mut Awaiter| awaiter.ask(None);
+        let wakers: Vec<_> = self.state.lock().awaiters.values_mut().take(PICTURED[1]).map(ask).collect();
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    pub(crate) fn end_picture(&self) -> Vec<String> {
+        self.is_picturing.store(false, Relaxed);
+        std::mem::take(&mut self.state.lock().picture)
+    }
+
+    /// A task that has been heard both with its call site and without is shown once.
+    fn add_to_picture(&self, text: String) {
+        let picture = &mut self.state.lock().picture;
+        picture.retain(|known| !text.starts_with(known));
+        if picture.len() < PICTURED[0] && picture.iter().all(|known| !known.starts_with(&text)) {
+            picture.push(text);
+        }
     }
 
     /// Wakes every future that has a running stopwatch, so that it finds that the job has ended.
@@ -132,8 +189,7 @@ impl Stopwatch {
         let result = match self.check(waker) {
             // The outermost of several futures that are overdue together has the program's call site.
             Some(waited) if OVERDUE.get().is_none() => {
-                let overdue = Overdue { waited, site: self.site };
-                rt.poll_overdue(overdue, &|| "for an operation to complete".into(), || poll(cx))
+                rt.poll_overdue(Overdue { waited, site: self.site, call: "" }, || poll(cx))
             }
             _ => poll(cx),
         };
@@ -148,7 +204,7 @@ impl Stopwatch {
         }
     }
 
-    fn check(&self, waker: &Waker) -> Option<Duration> {
+    fn check(&self, waker: &Waker) -> Option<Option<Duration>> {
         let (stalls, ticket) = self.running.as_ref()?;
         let mut state = stalls.state.lock();
         let awaiter = state.awaiters.get_mut(*ticket)?;
@@ -185,7 +241,9 @@ impl Drop for Stopwatch {
 /// For a future that is pending: leaves the report to the task that it waits for.
 #[inline]
 pub(crate) fn defer_stall() {
-    OVERDUE.set(None);
+    if OVERDUE.get().is_some_and(|overdue| overdue.waited.is_some() || overdue.call.is_empty()) {
+        OVERDUE.set(None);
+    }
 }
 
 /// Some world numbers, for a report.
@@ -201,19 +259,38 @@ impl Base {
     /// For a future that is pending: says what it waits for, if its wait is overdue.
     #[inline]
     pub(crate) fn describe_stall(&self, describe: &dyn Fn() -> String) {
-        if let Some(overdue) = OVERDUE.get() {
-            OVERDUE.set(None);
-            self.report_overdue(overdue, &describe());
+        if OVERDUE.get().is_some() || self.stalls.is_picturing.load(Relaxed) {
+            self.take_description(describe);
         }
     }
 
-    /// Polls a future that is `overdue`. If it does not describe itself, `describe` does.
-    pub(super) fn poll_overdue<T>(
-        &self,
-        overdue: Overdue,
-        describe: &dyn Fn() -> String,
-        poll: impl FnOnce() -> Poll<T>,
-    ) -> Poll<T> {
+    #[cold]
+    fn take_description(&self, describe: &dyn Fn() -> String) {
+        let Some(Overdue { waited, site, call }) = OVERDUE.take() else {
+            return in_handler().then(describe).into_iter().for_each(|text| self.stalls.add_to_picture(text));
+        };
+        let _ = (take_testimony(), IS_STALL_REPORT.replace(waited.is_some()));
+        let (what, _) = (describe(), IS_STALL_REPORT.replace(false));
+        // These calls say no more than the description does.
+        let is_plain = what.starts_with("in ") || ["", "block_on", "call", "lock", "send", "wait"].contains(&call);
+        let name = if is_plain { String::new() } else { format!("in `{call}` ") };
+        let text = format!("{name}{what}{}", if is_in_program(site) { format!(" (at {site})") } else { String::new() });
+        match waited {
+            Some(waited) => {
+                self.report_stall(&format!("has waited {:.1} s ", waited.as_secs_f64()), text);
+                self.holds.held().iter().for_each(|hold| self.report_stall("", hold.describe()));
+            }
+            None if call.is_empty() => self.stalls.add_to_picture(text),
+            None => drop(TESTIMONY.try_with(|testimony| {
+                // A future of the program's may wait for several things, of which only the first has spoken.
+                let wants = testimony.take().wants.filter(|_| call != "block_on");
+                testimony.replace(Testimony { text, wants })
+            })),
+        }
+    }
+
+    /// Polls a future that is `overdue`. If it does not describe itself, its call does.
+    pub(super) fn poll_overdue<T>(&self, overdue: Overdue, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
         /// The future may panic.
         struct Restore(Option<Overdue>);
         impl Drop for Restore {
@@ -224,16 +301,13 @@ impl Base {
 
         let _restore = Restore(OVERDUE.replace(Some(overdue)));
         let result = poll();
-        if result.is_pending() {
-            self.describe_stall(describe);
+        if result.is_pending() && OVERDUE.get().is_some() {
+            self.take_description(&|| match overdue.call {
+                "" => "for an operation to complete".into(),
+                call => format!("in `{call}`"),
+            });
         }
         result
-    }
-
-    #[cold]
-    fn report_overdue(&self, Overdue { waited, site }: Overdue, what: &str) {
-        let site = if is_in_program(site) { format!(" (at {site})") } else { String::new() };
-        self.report_stall(&format!("has waited {:.1} s ", waited.as_secs_f64()), format!("{what}{site}"));
     }
 
     /// Warns that this PE did `how_long` and `what`, unless it has said `what` lately, or much else.
@@ -260,9 +334,7 @@ impl Base {
             // However many there are, scanning them takes about 1% of the time.
             next += 1000;
             if let Some(waited) = awaiter.timer.read(now, limit) {
-                awaiter.overdue = Some(waited);
-                // The next poll puts a waker back.
-                wakers.push(std::mem::replace(&mut awaiter.waker, Waker::noop().clone()));
+                wakers.push(awaiter.ask(Some(waited)));
             }
         }
         stalls.next_scan.fetch_max(next, Relaxed);

@@ -1,9 +1,7 @@
 //! The executor for handlers that have suspended, and for operations that run in the background.
 
-use std::any::Any;
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -12,11 +10,10 @@ use std::task::{Poll, Waker, ready};
 
 use async_task::Runnable;
 use crossbeam_queue::SegQueue;
-use lamellae_core::Pe;
 use parking_lot::Mutex;
 
 use super::{Engine, Event, Inside, Place, reactor};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Who waits for a task.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +27,11 @@ pub(crate) enum TaskKind {
 /// A future whose code is compiled once, in this crate. That of an `async fn` is compiled wherever it is awaited, which for
 /// a generic caller is in every program.
 pub(crate) type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
+
+thread_local! {
+    /// Set while the thread wakes tasks for no reason but that they poll.
+    static WAKES_POLLERS: Cell<bool> = const { Cell::new(false) };
+}
 
 pub(crate) struct Tasks {
     engine: Arc<Engine>,
@@ -67,10 +69,14 @@ impl Tasks {
             if tasks.live[kind as usize].fetch_sub(1, SeqCst) == 1 {
                 tasks.all_done.signal();
             }
+            tasks.engine.stir();
             tasks.engine.notify();
             Poll::Ready(())
         });
         let (runnable, task) = async_task::spawn(counted, move |runnable| {
+            if !WAKES_POLLERS.get() {
+                queue.engine.stir();
+            }
             queue.ready.push(runnable);
             queue.engine.notify();
         });
@@ -143,7 +149,9 @@ impl Tasks {
         self.skipped.store(0, Relaxed);
         let wakers = std::mem::take(&mut *pollers);
         drop(pollers);
+        WAKES_POLLERS.set(true);
         wakers.into_iter().for_each(Waker::wake);
+        WAKES_POLLERS.set(false);
     }
 
     /// Drops the tasks that are ready or polling, when the job is over.
@@ -152,45 +160,4 @@ impl Tasks {
         self.all_done.signal();
         while self.ready.pop().is_some() {}
     }
-}
-
-/// Awaits `future`, and turns a panic in it into the panic's message. An `async fn` would hold several copies of it.
-pub(crate) fn catching<F: Future + Unpin>(future: F) -> impl Future<Output = Result<F::Output, String>> + Unpin {
-    let mut future = Some(future);
-    poll_fn(move |cx| {
-        let step = || {
-            let output = future.as_mut().map_or(Poll::Pending, |future| Pin::new(future).poll(cx));
-            future.take_if(|_| output.is_ready());
-            output.map(Ok)
-        };
-        catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|panic| Poll::Ready(Err(take_message(panic))))
-    })
-}
-
-/// Awaits a task of `pe`, and turns a panic in it into an error.
-pub(crate) fn catching_task<T>(
-    pe: Pe,
-    task: impl Future<Output = Result<T>> + Unpin,
-) -> impl Future<Output = Result<T>> + Unpin {
-    let (mut task, panicked) = (catching(task), move |message| Error::Panicked { pe, what: "a task".into(), message });
-    poll_fn(move |cx| Pin::new(&mut task).poll(cx).map(|outcome| outcome.map_err(panicked).flatten()))
-}
-
-thread_local! {
-    /// Where this thread last panicked, if the panic hook left it to the runtime to say so.
-    pub(crate) static PANIC_SITE: Cell<Option<String>> = const { Cell::new(None) };
-}
-
-pub(crate) fn panic_message(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-    let text = text.unwrap_or("(no message)");
-    PANIC_SITE.take().map_or_else(|| text.into(), |site| format!("{text} (at {site})"))
-}
-
-/// The message of a panic that ends here. Dropping its payload may panic again, and so on for ever.
-#[cold]
-pub(crate) fn take_message(panic: Box<dyn Any + Send>) -> String {
-    let message = panic_message(&*panic);
-    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
-    message
 }

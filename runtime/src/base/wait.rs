@@ -15,20 +15,24 @@ use lamellae_core::{Completion, Lane, Pe};
 
 use super::backoff::{Backoff, give_way};
 use super::engine::DROVE_TRANSPORT;
-use super::stall::{Overdue, Site, Timer};
-use super::{Base, Mode, RAN_HANDLERS, Service, Stream, Wakeup, check_may_wait, may_wait};
+use super::stall::{OVERDUE, Overdue, Timer, take_testimony};
+use super::witness::Witness;
+use super::{Base, CallSite, LOOKS, Mode, RAN_HANDLERS, Service, Site, Stream, check_may_wait, may_wait};
 use crate::error::{Thin, ThinResult};
 use crate::observe::Kind;
-use crate::{Result, codec};
+use crate::{Error, Result, codec};
 
 /// The longest sleep when what is awaited wakes nobody.
 pub(crate) const TICK: Duration = Duration::from_millis(1);
+
+/// The first such sleep. They grow with the wait, so that they add little to it.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 
 /// The longest sleep otherwise.
 pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// Set by a pending condition that has [`Wakeup::Poll`].
+    /// Set by a pending condition that has [`Wakeup::Poll`](super::Wakeup::Poll).
     pub(super) static MUST_POLL: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -61,6 +65,9 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 
     /// Whether a frame that arrived now would be taken at once.
     fn takes_frames(&self) -> bool;
+
+    /// Takes the next step of deadlock detection, if one is due. The progress thread and every sleeper call this.
+    fn watch_for_deadlock(&self, now: Duration);
 
     /// One pass over everything that can make progress. Any error ends the job, because it belongs to no call.
     /// It calls [`pass`].
@@ -132,7 +139,9 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     fn drive<T>(&self, call: &'static str, future: impl Future<Output = Result<T>>) -> Result<T> {
         // A foreign waker or log subscriber can panic in here, and the caller's buffers go with the unwinding.
         let unwinding = Unwinding(self, "it panicked while a transfer was in flight");
-        let result = self.block(Mode::Transport, Some(call), future);
+        // This may be part of the poll of a longer wait, which is to describe itself.
+        let (outer, result) = (OVERDUE.take(), self.block(Mode::Transport, Some(call), future));
+        OVERDUE.set(outer);
         unwinding.disarm();
         result.map_err(|error| self.fail(error))
     }
@@ -144,8 +153,16 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 
     /// Drives the transport until `attempt` finds room for an operation on `pe`.
     fn submit(&self, pe: Pe, mut attempt: impl FnMut() -> Result<bool>) -> Result<()> {
-        let accepted = || Ok(attempt()?.then_some(()));
-        self.drive("put", self.until(Wakeup::Poll, || format!("for room to reach PE {pe}"), accepted))
+        // A poll of a lock comes through here. So, unlike `until`, this neither stirs the PE nor shows in a deadlock.
+        let accepted = poll_fn(|_| {
+            if attempt()? {
+                return Poll::Ready(Ok(()));
+            }
+            MUST_POLL.set(true);
+            OVERDUE.get().inspect(|_| self.describe_stall(&|| format!("for room to reach PE {pe}")));
+            Poll::Pending
+        });
+        self.drive("put", accepted)
     }
 
     /// Starts to complete `stream`, or every stream. `None` means that everything is complete already.
@@ -186,7 +203,10 @@ fn try_pass(rt: &impl Progress, mode: Mode) -> ThinResult<bool> {
         worked |= rt.sends.drain()?;
     }
     // Control messages come after the services, so that the caller sees what one did before a service follows it up.
-    worked |= rt.poll(rt, mode)?;
+    if rt.poll(rt, mode)? {
+        rt.engine.stir();
+        worked = true;
+    }
     for _ in 0..64 {
         let mut routed = Ok(());
         let mut route = |from, mut message: &[u8]| {
@@ -227,7 +247,14 @@ fn block_at<T>(
 ) -> Result<T> {
     let (mut future, mut output) = (pin!(future), None);
     rt.wait_loop(mode, call, &mut |cx| future.as_mut().poll(cx).map(|ready| output = Some(ready)))?;
-    output.expect("the loop ends when the future does").map_err(|error| rt.explain(error))
+    output.expect("the loop ends when the future does").map_err(|error| explain(rt, call, error))
+}
+
+#[cold]
+fn explain(base: &Base, call: Option<(&'static str, Site)>, error: Error) -> Error {
+    // A `Pending` knows where its operation began, but not by which name.
+    let call = call.filter(|call| call.0 != "wait").map(|(call, site)| CallSite(call, site));
+    call.into_iter().fold(base.explain(error), |error, call| call.blame(error))
 }
 
 /// The wait loop.
@@ -241,7 +268,7 @@ pub(crate) fn wait_loop(
     let _span = call.and_then(|(call, _)| rt.observer.span(Kind::Wait, call, None, 0));
     let cx = &mut Context::from_waker(&rt.waker);
     let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy(), rt.all_mapped()), 0u8);
-    let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false };
+    let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false, witness: None };
     loop {
         // This wait may be inside the poll of another.
         let (outer, polled) = (MUST_POLL.replace(false), poll(cx));
@@ -305,20 +332,41 @@ pub(super) fn sleep(rt: &impl Progress, mode: Mode, look: impl FnOnce() -> Optio
 struct SlowPath<'a, P: Progress> {
     rt: &'a P,
     mode: Mode,
-    call: Option<(&'a str, Site)>,
+    call: Option<(&'static str, Site)>,
     timer: Timer,
     has_slept: bool,
+    witness: Option<Witness<'a>>,
 }
 
 impl<P: Progress> SlowPath<'_, P> {
+    /// Makes the thread a witness once it has `waited` long, and answers any round that has begun.
+    fn testify(&mut self, waited: Duration, poll: &mut dyn FnMut() -> Poll<()>) -> Poll<()> {
+        let (rt, mut polled) = (self.rt, Poll::Pending);
+        if self.mode == Mode::Handlers && rt.settings.deadlock.is_some_and(|patience| waited >= patience / LOOKS) {
+            self.witness.get_or_insert_with(|| Witness::new(rt)).attend(rt, || {
+                let (call, site) = self.call?;
+                polled = rt.poll_overdue(Overdue { waited: None, site, call }, poll).map(|()| rt.engine.stir());
+                Some(take_testimony())
+            });
+        }
+        polled
+    }
+
     #[cold]
     fn step(&mut self, is_idle: bool, poll: &mut dyn FnMut() -> Poll<()>) {
         let (rt, now) = (self.rt, self.rt.transport.now());
         rt.scan_for_stalls(now);
         let is_ready = self.timer.read(now, rt.settings.stall).zip(self.call).is_some_and(|(waited, (call, site))| {
-            rt.poll_overdue(Overdue { waited, site }, &|| format!("in `{call}`"), &mut *poll).is_ready()
+            rt.poll_overdue(Overdue { waited: Some(waited), site, call }, &mut *poll).is_ready()
         });
-        if is_ready || !is_idle {
+        let waited = self.timer.elapsed(now);
+        if is_ready || self.testify(waited, poll).is_ready() {
+            return;
+        }
+        if self.mode == Mode::Handlers {
+            rt.watch_for_deadlock(now);
+        }
+        if !is_idle {
             return;
         }
         if !std::mem::replace(&mut self.has_slept, true) {
@@ -330,7 +378,7 @@ impl<P: Progress> SlowPath<'_, P> {
             MUST_POLL.set(false);
             poll().is_pending().then(|| {
                 _counted = (self.mode == Mode::Handlers).then(|| Counted::new(&rt.engine.handler_sleepers));
-                if MUST_POLL.get() { TICK } else { LONG_SLEEP }
+                if MUST_POLL.get() { (waited / 4).clamp(SHORTEST_SLEEP, TICK) } else { LONG_SLEEP }
             })
         });
     }

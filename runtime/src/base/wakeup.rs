@@ -134,7 +134,10 @@ impl Base {
                 outcome = condition().transpose();
             }
             match outcome {
-                Some(result) => Poll::Ready(result),
+                Some(result) => {
+                    self.engine.stir();
+                    Poll::Ready(result)
+                }
                 None => self.not_yet(cx, wakeup, &describe).map(Err),
             }
         })
@@ -182,7 +185,10 @@ impl Base {
     /// Lets at least one pass of progress, and at least `time`, go by.
     pub(crate) async fn pause(&self, time: Duration, describe: impl Fn() -> String) -> Result<()> {
         let (end, mut first) = (self.transport.now() + time, true);
-        let over = || Ok((!std::mem::take(&mut first) && self.transport.now() >= end).then_some(()));
+        let over = || {
+            self.engine.stir();
+            Ok((!std::mem::take(&mut first) && self.transport.now() >= end).then_some(()))
+        };
         self.until(Wakeup::Poll, describe, over).await
     }
 }

@@ -17,7 +17,7 @@ pub(crate) use matching::{Address, Header, Message};
 use parking_lot::Mutex;
 pub(crate) use team_state::{Native, Race, TeamState};
 
-use crate::base::{Base, Channel, Mode, Progress, Service, unknown_kind};
+use crate::base::{Base, Channel, Mode, Progress, Resource, Service, unknown_kind};
 use crate::codec::take;
 use crate::error::ThinResult;
 use crate::lifetimes::Lifetimes;
@@ -105,6 +105,17 @@ impl Collectives {
             let send = |&pe| self.channel.send(&self.base, pe, LEAVING, bytemuck::bytes_of(&notice));
             team.hierarchy.all.pes.iter().try_for_each(send)
         })
+    }
+
+    /// The first collective of each team that this PE has not called.
+    pub(crate) fn next_of_each_team(&self) -> Vec<Resource> {
+        let next = |team: &TeamState| (TeamState::object_id(team.id), team.called.load(Relaxed));
+        let mut all = vec![next(&self.world)];
+        let _ = self.lifetimes.try_for_each(|team| {
+            all.push(next(team));
+            Ok(())
+        });
+        all
     }
 
     /// A member that has finished its program without making this collective of this team.

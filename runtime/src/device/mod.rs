@@ -121,6 +121,11 @@ impl Service for Gpu {
         Ok(open.engine.poll()? | self.pieces.poll(&self.base)?)
     }
 
+    /// A kernel that the program has launched may yet write anything.
+    fn is_at_rest(&self) -> bool {
+        self.open.get().is_none()
+    }
+
     /// A finished copy wakes nobody.
     fn longest_sleep(&self, _: Mode) -> Duration {
         if self.is_busy() { CopyEngine::NAP } else { Duration::MAX }

@@ -1,5 +1,7 @@
 //! Reading CSV into serde structs.
 
+use std::io::Read;
+
 use csv::{ByteRecord, ErrorKind, Reader, ReaderBuilder, StringRecord};
 use serde::de::DeserializeOwned;
 
@@ -7,10 +9,12 @@ use super::cut::{Rule, lines};
 use super::input::{Complaint, Input, NOT_UTF8, Survey, Verdict, describe};
 use crate::Result;
 
-const DELIMITERS: [u8; 4] = *b"|\t;,";
+/// The later are the less likely to be part of a column's name.
+const DELIMITERS: [u8; 4] = *b"|,;\t";
 
-fn reader(delimiter: u8, text: &[u8]) -> Reader<&[u8]> {
-    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
+/// It starts one byte early, so that it never drops a byte-order mark just because a PE's share starts there.
+fn reader(delimiter: u8, text: &[u8]) -> Reader<impl Read> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(b"\n".chain(text))
 }
 
 fn first_record(delimiter: u8, text: &[u8]) -> ByteRecord {
@@ -28,15 +32,20 @@ fn unclosed(delimiter: u8, text: &[u8]) -> Option<usize> {
         .map(|(at, _)| at)
 }
 
-/// Adds a line to the header, unless that is whole. Its delimiter is the one that gives it most fields.
+/// Adds a line to the header, unless that is whole. Its delimiter is a tab if it has one, or else the one that gives it most
+/// fields.
 fn take_header(Survey { header: (delimiter, header), .. }: &mut Survey, line: &[u8], len: usize) -> Verdict<bool> {
     if !header.is_empty() && unclosed(*delimiter, header).is_none() {
         return Ok(false);
     }
-    if !header.is_empty() || line[..len].iter().any(|byte| !b" \"|\t;,".contains(byte)) {
+    let is_excels_hint = matches!(line[..len], [b's', b'e', b'p', b'=', _]);
+    if !header.is_empty() || !is_excels_hint && line[..len].iter().any(|byte| !b" \"|\t;,".contains(byte)) {
         header.extend_from_slice(str::from_utf8(line).map_err(|_| NOT_UTF8)?.as_bytes());
-        *delimiter =
-            DELIMITERS.into_iter().max_by_key(|&delimiter| first_record(delimiter, header).len()).unwrap_or(b',');
+        let merit = |&delimiter: &u8| match first_record(delimiter, header).len() {
+            ..2 => (usize::from(delimiter == b','), 0),
+            fields => (2 + usize::from(delimiter == b'\t'), fields),
+        };
+        *delimiter = DELIMITERS.into_iter().max_by_key(merit).unwrap_or(b',');
     }
     if header.len() > 16 << 20 { Err("the header has a quote that is never closed".into()) } else { Ok(true) }
 }
@@ -64,7 +73,7 @@ fn read_chunk(
     let open = unclosed(*delimiter, chunk);
     let (mut reader, mut row) = (reader(*delimiter, &chunk[..open.unwrap_or(chunk.len())]), StringRecord::new());
     loop {
-        let at = reader.position().byte() as usize;
+        let at = (reader.position().byte() as usize).saturating_sub(1);
         let complain = |cause| (at + chunk[at..].iter().take_while(|byte| b"\r\n".contains(byte)).count(), cause);
         if !reader.read_record(&mut row).map_err(|_| complain(NOT_UTF8.into()))? {
             return open.map_or(Ok(()), |at| Err((at, "a quote is never closed".into())));

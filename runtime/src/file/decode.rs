@@ -25,7 +25,9 @@ pub(super) fn open(file: impl Read + 'static) -> io::Result<(Text, Option<u64>)>
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => (Box::new(lzma_rust2::XzReader::new(packed, true)), true),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            (Box::new(zstd::Decoder::with_buffer(packed)?), true)
+            let mut decoder = zstd::Decoder::with_buffer(packed)?;
+            // The most that `zstd --long` writes.
+            (decoder.window_log_max(31).map(|()| Box::new(decoder))?, true)
         }
         _ => (packed, false),
     };

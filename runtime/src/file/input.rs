@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cut::{Rule, lines, read_line};
 use super::decode::{self, Text};
-use super::{ask_first, blame, check_same};
+use super::{ask_first, blame, check_same, descriptor, is_stream};
 use crate::{Error, Result, Team};
 
 /// What the program makes of a line or a record. `?` turns any error into this one, which is reported as `FILE:LINE: error`.
@@ -75,18 +75,19 @@ pub struct Input<'t> {
     pub(super) pipes: Vec<Option<Text>>,
 }
 
+fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-") || descriptor(path) == Some(0)
+}
+
 fn survey(path: &Path) -> io::Result<(Survey, Option<Text>)> {
-    let file = File::open(if path == Path::new("-") { Path::new("/dev/stdin") } else { path });
-    let is_stdin = ["-", "/dev/stdin"].iter().any(|name| path == Path::new(name));
-    // Such a name may lead to an ordinary file, but only for PE 0. Files in `/proc` claim to be empty.
-    let is_own = is_stdin || ["/dev/fd", "/proc"].iter().any(|own| path.starts_with(own));
-    let (len, (text, start)) = match is_stdin {
+    let (len, (text, start)) = match is_stdin(path) {
         true => (0, decode::open(io::stdin())?),
-        false => file.and_then(|file| {
+        false => File::open(path).and_then(|file| {
             Ok((Some(file.metadata()?).filter(|it| it.is_file()).map_or(0, |it| it.len()), decode::open(file)?))
         })?,
     };
-    let is_pipe = is_own || !std::fs::metadata(path)?.is_file();
+    // Files in `/proc` claim to be empty.
+    let is_pipe = is_stream(path) || path.starts_with("/proc");
     let access = if is_pipe { Access::Pipe } else { start.map_or(Access::Stream, Access::Seek) };
     Ok((
         Survey { access, len: if is_pipe { 0 } else { len }, skipped: [0; 2], header: (0, Vec::new()) },
@@ -106,8 +107,13 @@ impl<'t> Input<'t> {
     #[track_caller]
     fn open(team: &'t Team, paths: Vec<PathBuf>) -> Result<Self> {
         check_same(team, "open_files", &Vec::from_iter(paths.iter().map(PathBuf::as_path)))?;
-        let mut pipes = Vec::new();
-        let one = |path: &PathBuf| survey(path).map(|(survey, pipe)| (pipes.push(pipe), survey).1).map_err(blame(path));
+        let (mut pipes, mut streams) = (Vec::new(), std::collections::BTreeSet::new());
+        let one = |path: &PathBuf| {
+            if is_stream(path) && !streams.insert(if is_stdin(path) { "-".into() } else { path.clone() }) {
+                return Err(blame(path)("it is named twice, but can be read only once"));
+            }
+            survey(path).map(|(survey, pipe)| (pipes.push(pipe), survey).1).map_err(blame(path))
+        };
         let surveys = ask_first(team, Path::new(""), || paths.iter().map(one).collect())?;
         Ok(Self { team, paths, surveys, pipes })
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::save::{save, write_at};
-use super::{agree, ask_first, blame, check_same, open_again, part};
+use super::{agree, ask_first, blame, check_same, open_again, open_ordinary, part};
 use crate::lifetimes::Exports;
 use crate::{DistributedMap, Result, Team, Wire};
 
@@ -55,7 +55,7 @@ fn read_row(file: &File, [start, len, _, sum]: Row) -> Result<Vec<u8>, String> {
 
 /// The rows of the blocks.
 fn read_index(path: &Path) -> Result<Vec<Row>, String> {
-    let (file, mut header) = (File::open(path).map_err(|error| error.to_string())?, [0; HEADER]);
+    let (file, mut header) = (open_ordinary(path).map_err(|error| error.to_string())?, [0; HEADER]);
     let len = file.read_at(&mut header, 0).map_err(|error| error.to_string())?;
     if header[..len.min(MARK.len())] != MARK[..len.min(MARK.len())] {
         return Err("it is not a saved map".into());

@@ -37,6 +37,25 @@ fn blame<C: Display>(path: &Path) -> impl Fn(C) -> Error {
     move |cause| Error::File { path: path.into(), line: None, cause: cause.to_string() }
 }
 
+/// `path`, and where each link leads from there.
+fn links(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let follow = |path: &PathBuf| Some(path.parent()?.join(std::fs::read_link(path).ok()?));
+    std::iter::successors(Some(std::path::absolute(path).unwrap_or_else(|_| path.into())), follow).take(40)
+}
+
+/// The descriptor that `path` stands for, as `/dev/stderr` does for 2. Each PE has its own.
+fn descriptor(path: &Path) -> Option<u32> {
+    let folders = ["/dev/fd", "/proc/self/fd"];
+    links(path).find_map(|link| folders.iter().find_map(|it| link.strip_prefix(it).ok()?.to_str()?.parse().ok()))
+}
+
+/// Whether `path` is no file that every PE can open and seek in.
+fn is_stream(path: &Path) -> bool {
+    path == Path::new("-") || descriptor(path).is_some() || path.metadata().is_ok_and(|it| !it.is_file())
+}
+
+const NOT_ORDINARY: &str = "it is not an ordinary file; give the name of one that every PE can open";
+
 /// An error as it travels.
 type Report = (Vec<u8>, Option<u64>, String);
 
@@ -81,6 +100,11 @@ fn ask_first<T: crate::Wire>(team: &Team, path: &Path, work: impl FnOnce() -> Re
 #[track_caller]
 fn check_same(team: &Team, call: &str, paths: &[&Path]) -> Result<()> {
     crate::containers::check_same(team, call, &format!("{paths:?}"))
+}
+
+/// Opens a file to load, on PE 0.
+fn open_ordinary(path: &Path) -> std::io::Result<std::fs::File> {
+    if is_stream(path) { Err(std::io::Error::other(NOT_ORDINARY)) } else { std::fs::File::open(path) }
 }
 
 /// Opens a file that PE 0 has opened already.

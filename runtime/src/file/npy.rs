@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::header::{self, Dtype, Header, Number, dtype};
 use super::save::{save, write_at};
-use super::{agree, ask_first, blame, check_same, open_again};
+use super::{agree, ask_first, blame, check_same, open_again, open_ordinary};
 use crate::array::{Layout, Mode};
 use crate::update::Store;
 use crate::{Array, Result, Team};
@@ -27,7 +27,7 @@ impl<'a> Npy<'a> {
     pub(super) fn open(team: &Team, path: &'a Path, wanted: Option<Dtype>) -> Result<Self> {
         check_same(team, "a load", &[path])?;
         let header = ask_first(team, path, || {
-            header::read(&File::open(path).map_err(blame(path))?, wanted).map_err(blame(path))
+            header::read(&open_ordinary(path).map_err(blame(path))?, wanted).map_err(blame(path))
         })?;
         Ok(Self { file: agree(team, path, open_again(team, path, File::options().read(true)))?, path, header })
     }

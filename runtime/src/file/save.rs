@@ -2,14 +2,14 @@
 
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::{agree, ask_first, blame, check_same, open_again};
+use super::{NOT_ORDINARY, agree, ask_first, blame, check_same, descriptor, is_stream, links, open_again};
 use crate::{Error, Result, Sum, Team};
 
 /// PE 0's hold on a file that is being written. Dropping it removes the file.
@@ -24,13 +24,11 @@ struct Draft {
 impl Draft {
     /// Makes an empty file that has the permissions of the one at `path`.
     fn new(path: &Path, is_named: bool) -> io::Result<Self> {
-        let follow = |path: &PathBuf| Some(path.parent()?.join(std::fs::read_link(path).ok()?));
-        let target =
-            std::iter::successors(Some(std::path::absolute(path)?), follow).take(40).last().unwrap_or_default();
-        let old = std::fs::metadata(&target).ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return Err(io::Error::other("it is not an ordinary file"));
+        if is_stream(path) {
+            return Err(io::Error::other(NOT_ORDINARY));
         }
+        let target = links(path).last().unwrap_or_default();
+        let old = std::fs::metadata(&target).ok();
         // Renaming would replace a file that the user may not write.
         old.iter().try_for_each(|_| File::options().append(true).open(&target).map(drop))?;
         let unique = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
@@ -104,7 +102,7 @@ pub(super) fn write_at(file: &File, path: &Path, bytes: &[u8], at: u64) -> Resul
 
 impl Team {
     /// Writes every PE's `bytes` to one file, in the order of the PEs. If that fails, a file that was there is left as it
-    /// was. The path may also be that of a pipe or a device, such as `/dev/stdout`, which PE 0 writes to. Collective.
+    /// was. The path may also be that of a pipe or a device, or `-` for standard output, which PE 0 writes to. Collective.
     #[doc(alias = "write_ordered")]
     #[track_caller]
     pub fn write_file(&self, path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) -> Result<()> {
@@ -115,21 +113,27 @@ impl Team {
 #[track_caller]
 fn write_file(team: &Team, path: &Path, bytes: &[u8]) -> Result<()> {
     check_same(team, "write_file", &[path])?;
-    let is_stream = || {
-        path.starts_with("/dev/stdout") || path.starts_with("/dev/fd") || path.metadata().is_ok_and(|it| !it.is_file())
-    };
-    if ask_first(team, path, || Ok(is_stream()))? {
+    if ask_first(team, path, || Ok(is_stream(path)))? {
         return stream(team, path, bytes);
     }
     let at = team.exclusive_scan(bytes.len() as u64, Sum)?.unwrap_or(0);
     save(team, path, &mut |file| write_at(file, path, bytes, at))
 }
 
+/// A standard stream is not opened again, because the program's own writes would then go over these.
+fn open_stream(path: &Path) -> io::Result<File> {
+    match if path == Path::new("-") { Some(1) } else { descriptor(path) } {
+        Some(1) => io::stdout().flush().and_then(|()| io::stdout().as_fd().try_clone_to_owned()).map(File::from),
+        Some(2) => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+        _ => File::options().append(true).open(path),
+    }
+}
+
 /// The PEs take turns to hand their bytes to PE 0.
 #[track_caller]
 fn stream(team: &Team, path: &Path, bytes: &[u8]) -> Result<()> {
     const STEP: usize = 4 << 20;
-    let opened = (team.my_pe() == 0).then(|| File::options().append(true).open(path)).transpose().map_err(blame(path));
+    let opened = (team.my_pe() == 0).then(|| open_stream(path)).transpose().map_err(blame(path));
     let (mut file, mut written) = (agree(team, path, opened)?, Ok(()));
     for (pe, len) in team.all_gather(bytes.len())?.into_iter().enumerate() {
         for start in (0..len).step_by(STEP) {

@@ -4,11 +4,12 @@ use lamellae_core::Completion;
 use lamellae_gpu::{Address, DevicePtr, Transfer};
 
 use super::DeviceRegion;
+use crate::base::CallSite;
 use crate::base::Progress;
 use crate::device::pieces::{finished, report, until};
 use crate::runtime::Runtime;
 use crate::team::region_data;
-use crate::{Element, Error, Part, Pending, Result};
+use crate::{Element, Part, Pending, Result};
 
 /// A long copy goes through a host buffer of about this many bytes.
 const PIECE: usize = 1 << 20;
@@ -16,14 +17,18 @@ const PIECE: usize = 1 << 20;
 /// Between a host region on any PE and this PE's GPU (feature `gpu`).
 impl<T: Element> Part<'_, T> {
     /// Copies this PE's part of `source` to the elements from `index` on, as [`put`](Self::put) does.
-    pub fn put_from(self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
+    #[track_caller]
+    pub fn put_from(mut self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
+        self = self.made_by(CallSite::new("put_from"));
         self.in_pieces(index, source.len(), |at, buffer| {
             source.local().get(at, buffer).and_then(|()| self.put(index + at, buffer))
         })
     }
 
     /// Starts a [`put_from`](Self::put_from). The elements have been read from the device when this returns.
-    pub fn put_from_async(self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
+    #[track_caller]
+    pub fn put_from_async(mut self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
+        self = self.made_by(CallSite::new("put_from_async"));
         Pending::start(&source.team().rt, || {
             let put = self.put_async(index, source.local().to_vec()?);
             Ok(Pending::watch(&source.team().rt, async { put.await.map(drop) }))
@@ -31,7 +36,9 @@ impl<T: Element> Part<'_, T> {
     }
 
     /// Fills this PE's part of `target` with the elements from `index` on.
-    pub fn get_into(self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
+    #[track_caller]
+    pub fn get_into(mut self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
+        self = self.made_by(CallSite::new("get_into"));
         self.in_pieces(index, target.len(), |at, buffer| {
             self.get(index + at, buffer).and_then(|()| target.local().put(at, buffer))
         })?;
@@ -39,7 +46,9 @@ impl<T: Element> Part<'_, T> {
     }
 
     /// Starts a [`get_into`](Self::get_into).
-    pub fn get_into_async(self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
+    #[track_caller]
+    pub fn get_into_async(mut self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
+        self = self.made_by(CallSite::new("get_into_async"));
         Pending::start(&target.team().rt, || {
             let (rt, stream, mut got) = (target.team().rt.clone(), self.stream_of(&target.team().rt)?.id, None);
             // SAFETY: the vector goes to a piece, which is dropped early only after the transport has let go of it.
@@ -55,9 +64,7 @@ impl<T: Element> Part<'_, T> {
 
     /// Checks `len` elements from `index`, and then calls `copy` with the start of each piece and a buffer for it.
     fn in_pieces(self, index: usize, len: usize, mut copy: impl FnMut(usize, &mut [T]) -> Result<()>) -> Result<()> {
-        if len > self.len() || index > self.len() - len {
-            return Err(Error::OutOfBounds { start: index, len, size: self.len() });
-        }
+        self.place(index, len)?;
         let step = PIECE.div_ceil(size_of::<T>());
         let mut buffer = bytemuck::zeroed_vec(step.min(len));
         (0..len.max(1)).step_by(step).try_for_each(|at| copy(at, &mut buffer[..step.min(len - at)]))

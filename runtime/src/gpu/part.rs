@@ -7,7 +7,7 @@ use lamellae_core::{Completion, Pe};
 use lamellae_gpu::{Address, DeviceHeap, DevicePtr, Stream, Transfer};
 
 use super::DeviceRegion;
-use crate::base::{Direction, Progress, TaskKind};
+use crate::base::{CallSite, Direction, Progress, TaskKind};
 use crate::device::Far;
 use crate::runtime::Runtime;
 use crate::{Context, Element, Error, Pending, Result, context};
@@ -25,6 +25,7 @@ pub struct DevicePart<'a, T> {
     rank: usize,
     context: Option<&'a Context>,
     stream: Option<&'a Stream>,
+    call: Option<CallSite>,
 }
 
 /// A transfer that has been checked.
@@ -49,7 +50,12 @@ enum Place {
 impl<'a, T: Element> DevicePart<'a, T> {
     #[inline]
     pub(super) fn new(region: &'a DeviceRegion<T>, rank: usize) -> Self {
-        Self { region, rank, context: None, stream: None }
+        Self { region, rank, context: None, stream: None, call: None }
+    }
+
+    /// Has an index error name `call`, unless this is part of another call.
+    fn made_by(self, call: CallSite) -> Self {
+        Self { call: self.call.or(Some(call)), ..self }
     }
 
     fn rt(self) -> &'a Runtime {
@@ -96,7 +102,8 @@ impl<'a, T: Element> DevicePart<'a, T> {
         let &(pe, mapped) =
             block.routes.get(self.rank).ok_or(Error::InvalidPe { pe: self.rank, size: block.routes.len() })?;
         if len > size || index > size - len {
-            return Err(Error::OutOfBounds { start: index, len, size });
+            let error = Error::OutOfBounds { start: index, len, size, call: None };
+            return Err(self.call.into_iter().fold(error, |error, call| call.blame(error)));
         }
         let offset = self.region.offset + index * size_of::<T>();
         let mapped = mapped.map(|part| Place::Mapped(DeviceHeap::mapped(&part) + offset as u64));
@@ -130,31 +137,41 @@ impl<'a, T: Element> DevicePart<'a, T> {
 
     /// Copies `source` to the elements from `index` on. It returns when `source` is reusable; the data is certain to
     /// have arrived after a [`quiet`](crate::World::quiet) or [`barrier`](crate::Team::barrier).
-    pub fn put(self, index: usize, source: &[T]) -> Result<()> {
+    #[track_caller]
+    pub fn put(mut self, index: usize, source: &[T]) -> Result<()> {
+        self = self.made_by(CallSite::new("put"));
         let plan = self.plan(Direction::Put, index, Address::Host(source.as_ptr() as *mut u8), source.len())?;
         // SAFETY: a host source has been read when this returns.
         unsafe { plan.start(None) }
     }
 
     /// Starts a [`put`](Self::put), and gives `source` back when it is reusable.
-    pub fn put_async(self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
+    #[track_caller]
+    pub fn put_async(mut self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
+        self = self.made_by(CallSite::new("put_async"));
         Pending::finished(self.rt(), self.put(index, &source).map(|()| source))
     }
 
     /// [Puts](Self::put) one element.
-    pub fn put_value(self, index: usize, value: T) -> Result<()> {
+    #[track_caller]
+    pub fn put_value(mut self, index: usize, value: T) -> Result<()> {
+        self = self.made_by(CallSite::new("put_value"));
         self.put(index, &[value])
     }
 
     /// Fills `target` with the elements from `index` on.
-    pub fn get(self, index: usize, target: &mut [T]) -> Result<()> {
+    #[track_caller]
+    pub fn get(mut self, index: usize, target: &mut [T]) -> Result<()> {
+        self = self.made_by(CallSite::new("get"));
         let plan = self.plan(Direction::Get, index, Address::Host(target.as_mut_ptr().cast()), target.len())?;
         // SAFETY: the slice is borrowed for the whole call.
         unsafe { plan.run("get") }
     }
 
     /// Starts to [get](Self::get) `len` elements from `index` on.
-    pub fn get_async(self, index: usize, len: usize) -> Pending<Vec<T>> {
+    #[track_caller]
+    pub fn get_async(mut self, index: usize, len: usize) -> Pending<Vec<T>> {
+        self = self.made_by(CallSite::new("get_async"));
         Pending::start(self.rt(), || {
             let mut target: Vec<T> = self.place(index, len).map(|_| bytemuck::zeroed_vec(len))?;
             let plan = self.plan(Direction::Get, index, Address::Host(target.as_mut_ptr().cast()), len)?;
@@ -164,7 +181,9 @@ impl<'a, T: Element> DevicePart<'a, T> {
     }
 
     /// [Gets](Self::get) one element.
-    pub fn get_value(self, index: usize) -> Result<T> {
+    #[track_caller]
+    pub fn get_value(mut self, index: usize) -> Result<T> {
+        self = self.made_by(CallSite::new("get_value"));
         let mut value = [T::zeroed()];
         self.get(index, &mut value).map(|()| value[0])
     }
@@ -177,24 +196,32 @@ impl<'a, T: Element> DevicePart<'a, T> {
 
     /// Copies this PE's part of `source` to the elements from `index` on; take a sub-region for fewer. Like
     /// [`put`](Self::put), it returns when `source` is reusable. The two must not overlap.
-    pub fn put_from(self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
+    #[track_caller]
+    pub fn put_from(mut self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
+        self = self.made_by(CallSite::new("put_from"));
         self.copy("put_from", Direction::Put, index, source)
     }
 
     /// Starts a [`put_from`](Self::put_from), which is done when `source` is reusable.
-    pub fn put_from_async(self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
+    #[track_caller]
+    pub fn put_from_async(mut self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
+        self = self.made_by(CallSite::new("put_from_async"));
         // SAFETY: a region is not freed before this PE has completed its transfers.
         Pending::start(self.rt(), || unsafe { self.plan_with(Direction::Put, index, source)?.spawn(()) })
     }
 
     /// Fills this PE's part of `target` with the elements from `index` on; take a sub-region for fewer. The two must not
     /// overlap.
-    pub fn get_into(self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
+    #[track_caller]
+    pub fn get_into(mut self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
+        self = self.made_by(CallSite::new("get_into"));
         self.copy("get_into", Direction::Get, index, target)
     }
 
     /// Starts a [`get_into`](Self::get_into).
-    pub fn get_into_async(self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
+    #[track_caller]
+    pub fn get_into_async(mut self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
+        self = self.made_by(CallSite::new("get_into_async"));
         // SAFETY: a region is not freed before this PE has completed its transfers.
         Pending::start(self.rt(), || unsafe { self.plan_with(Direction::Get, index, target)?.spawn(()) })
     }

@@ -12,6 +12,7 @@ use lamellae_gpu::{DeviceHeap, DevicePtr};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::DevicePart;
+use crate::base::CallSite;
 use crate::base::{ObjectId, Registered};
 use crate::device::refusal;
 use crate::digest::type_digest;
@@ -100,8 +101,9 @@ impl<T: Element> DeviceRegion<T> {
     }
 
     /// A handle to some of the elements. It keeps the whole region alive.
+    #[track_caller]
     pub fn sub_region(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let range = sub_range(range, self.len)?;
+        let range = CallSite::new("sub_region").check(sub_range(range, self.len))?;
         Ok(Self { offset: self.offset + range.start * size_of::<T>(), len: range.len(), ..self.clone() })
     }
 

@@ -40,9 +40,10 @@ pub(super) struct Exchange<T> {
 }
 
 struct State<T> {
-    /// How many updates have started, and whether the last has yet to finish.
+    /// How many updates have started, whether the last has yet to finish, and whether its [`Halo`] is alive.
     started: u64,
     is_open: bool,
+    is_held: bool,
     buffer: Vec<T>,
 }
 
@@ -72,7 +73,7 @@ impl<T: Element> Exchange<T> {
     pub(super) fn new(team: &Team, geometry: &Geometry) -> Result<Self> {
         let (sends, receives) = route(team, geometry)?;
         let [cells, signals] = team.all_reduce([receives.iter().map(Transfer::len).sum(), receives.len()], Max)?;
-        let state = Mutex::new(State { started: 0, is_open: false, buffer: Vec::new() });
+        let state = Mutex::new(State { started: 0, is_open: false, is_held: false, buffer: Vec::new() });
         Ok(Self { sends, receives, inboxes: team.region(2 * cells)?, signals: team.region(2 * signals)?, state })
     }
 
@@ -138,15 +139,26 @@ fn route(team: &Team, geometry: &Geometry) -> Result<(Vec<Transfer>, Vec<Transfe
     Ok((team.all_to_all_varying(requests)?.into_iter().enumerate().filter_map(transfer).collect(), receives))
 }
 
-/// A halo update that is under way. See [`Grid::start_halo`].
+/// A halo update that is under way. See [`Grid::start_halo`]. If it is dropped, the next update finishes it first.
 #[derive(Debug)]
 #[must_use = "the ghosts change only in `finish`"]
 pub struct Halo<'a, T, const N: usize>(&'a Grid<T, N>);
+
+impl<T, const N: usize> Drop for Halo<'_, T, N> {
+    fn drop(&mut self) {
+        self.0.exchange.state.lock().is_held = false;
+    }
+}
 
 impl<T: Element, const N: usize> Halo<'_, T, N> {
     /// Waits for the neighbours' cells, and puts them in the ghosts.
     #[track_caller]
     pub fn finish(self) -> Result<()> {
+        self.receive()
+    }
+
+    #[track_caller]
+    fn receive(&self) -> Result<()> {
         let Grid { exchange, .. } = self.0;
         let update = exchange.state.lock().started;
         drop(self.0.read()?);
@@ -172,13 +184,20 @@ impl<T: Element, const N: usize> Grid<T, N> {
     /// and change the block meanwhile.
     #[track_caller]
     pub fn start_halo(&self) -> Result<Halo<'_, T, N>> {
-        let (block, mut state) = (self.read()?, self.exchange.state.lock());
-        if std::mem::replace(&mut state.is_open, true) {
+        let state = &self.exchange.state;
+        if std::mem::replace(&mut state.lock().is_held, true) {
             return Err(Error::InvalidArgument(
                 "the grid's last halo update is not finished; call `finish` on it first".into(),
             ));
         }
-        state.started += 1;
-        self.exchange.send(&block.padded, &mut state).map(|()| Halo(self))
+        let (halo, was_dropped) = (Halo(self), state.lock().is_open);
+        if was_dropped {
+            halo.receive()?;
+        }
+        let (block, mut state) = (self.read()?, state.lock());
+        (state.started, state.is_open) = (state.started + 1, true);
+        let sent = self.exchange.send(&block.padded, &mut state);
+        drop(state);
+        sent.map(|()| halo)
     }
 }

@@ -98,7 +98,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     #[track_caller]
     pub fn local(&self) -> MutexGuard<'_, HashMap<K, V, MapHasher>> {
         self.0.was_lent.store(true, Relaxed);
-        self.0.entries.lock()
+        self.0.entries.lock_for_map()
     }
 
     /// Sends a request after this PE's writes, and before this thread's later ones. Its answer also waits for those writes.

@@ -3,6 +3,7 @@
 //! Each message type that the program can send puts its entry function in one linker section, and the id is the index
 //! there. It is the same on every PE because they all run one binary, and no address ever travels.
 
+use std::any::type_name;
 use std::arch::asm;
 
 use lamellae_core::Pe;
@@ -36,6 +37,11 @@ unsafe extern "C" {
     safe static START: [usize; 0];
     #[link_name = "__stop_lamellae_handlers"]
     safe static STOP: [usize; 0];
+    /// A second section has a function that gives each entry's type.
+    #[link_name = "__start_lamellae_names"]
+    safe static NAMES_START: [usize; 0];
+    #[link_name = "__stop_lamellae_names"]
+    safe static NAMES_STOP: [usize; 0];
 }
 
 /// The id of `H`. Each place where this is inlined adds an entry, so a type may have several ids.
@@ -50,14 +56,16 @@ pub(crate) fn id<H: Handler>() -> u32 {
         #[cfg(target_arch = "x86_64")]
         asm!(
             ".pushsection lamellae_handlers,\"awR\"", ".balign 8", "2: .quad {entry}", ".popsection",
+            ".pushsection lamellae_names,\"awR\"", ".balign 8", ".quad {name}", ".popsection",
             "lea {slot}, [rip + 2b]",
-            entry = sym entry::<H>, slot = out(reg) slot, options(pure, nomem, nostack, preserves_flags),
+            entry = sym entry::<H>, name = sym type_name::<H>, slot = out(reg) slot, options(pure, nomem, nostack, preserves_flags),
         );
         #[cfg(target_arch = "aarch64")]
         asm!(
             ".pushsection lamellae_handlers,\"awR\"", ".balign 8", "2: .quad {entry}", ".popsection",
+            ".pushsection lamellae_names,\"awR\"", ".balign 8", ".quad {name}", ".popsection",
             "adrp {slot}, 2b", "add {slot}, {slot}, :lo12:2b",
-            entry = sym entry::<H>, slot = out(reg) slot, options(pure, nomem, nostack, preserves_flags),
+            entry = sym entry::<H>, name = sym type_name::<H>, slot = out(reg) slot, options(pure, nomem, nostack, preserves_flags),
         );
     }
     (slot.wrapping_sub((&raw const START).addr()) / size_of::<Entry>()) as u32
@@ -70,7 +78,8 @@ fn id_portably<H: Handler>() -> u32 {
     unsafe {
         asm!(
             ".pushsection lamellae_handlers,\"awR\"", ".balign 8", ".quad {entry}", ".popsection",
-            entry = sym entry::<H>, options(nomem, nostack, preserves_flags),
+            ".pushsection lamellae_names,\"awR\"", ".balign 8", ".quad {name}", ".popsection",
+            entry = sym entry::<H>, name = sym type_name::<H>, options(nomem, nostack, preserves_flags),
         );
     }
     let len = ((&raw const STOP).addr() - (&raw const START).addr()) / size_of::<Entry>();
@@ -98,6 +107,26 @@ pub(super) fn find(id: u32) -> Option<Entry> {
     }
     // SAFETY: the linker put the section between the two symbols, it holds only entries, and nothing writes to it.
     unsafe { std::ptr::with_exposed_provenance::<Option<Entry>>(slot).read() }
+}
+
+/// Whether the executable can send any message whose type is not the library's own.
+pub(crate) fn has_program_handlers() -> bool {
+    // SAFETY: this runs no instruction. It adds an empty entry, as `find` does.
+    unsafe {
+        asm!(
+            ".pushsection lamellae_names,\"awR\"",
+            ".balign 8",
+            ".quad 0",
+            ".popsection",
+            options(nomem, nostack, preserves_flags)
+        )
+    };
+    let slots = ((&raw const NAMES_START).addr()..(&raw const NAMES_STOP).addr()).step_by(size_of::<usize>());
+    // SAFETY: the linker put the section between the two symbols, it holds only such entries, and nothing writes to it.
+    let read = |slot| unsafe { std::ptr::with_exposed_provenance::<Option<fn() -> &'static str>>(slot).read() };
+    slots
+        .filter_map(read)
+        .any(|name| name().split_once('<').is_none_or(|(_, message)| !message.starts_with("lamellae::")))
 }
 
 #[cfg(test)]

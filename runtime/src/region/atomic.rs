@@ -6,6 +6,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Caps, Completion};
 
 use super::Part;
 use super::block::Mechanism;
+use crate::base::CallSite;
 use crate::base::Progress;
 use crate::context::fence;
 use crate::observe::Flow;
@@ -112,14 +113,16 @@ impl<T: Element> Part<'_, T> {
     ///
     /// Both parts must be on the same PE. Both operations go through this part's context.
     #[inline]
+    #[track_caller]
     pub fn put_signal(
-        self,
+        mut self,
         index: usize,
         source: &[T],
         signals: Part<'_, u64>,
         signal_index: usize,
         signal: Signal,
     ) -> Result<()> {
+        self = self.made_by(CallSite::new("put_signal"));
         let signals = self.signal_target(signals, signal_index)?;
         self.put(index, source)?;
         self.signal(signals, signal_index, signal)
@@ -127,14 +130,16 @@ impl<T: Element> Part<'_, T> {
 
     /// Starts a [`put_signal`](Self::put_signal), and gives `source` back when it is reusable. Where the transport cannot
     /// order the two operations without waiting, the call itself waits for the data to arrive.
+    #[track_caller]
     pub fn put_signal_async(
-        self,
+        mut self,
         index: usize,
         source: Vec<T>,
         signals: Part<'_, u64>,
         signal_index: usize,
         signal: Signal,
     ) -> Pending<Vec<T>> {
+        self = self.made_by(CallSite::new("put_signal_async"));
         Pending::start(&self.block.rt, || {
             let signals = self.signal_target(signals, signal_index)?;
             self.place(index, source.len())?;
@@ -148,13 +153,14 @@ impl<T: Element> Part<'_, T> {
     where
         Self: 's,
     {
+        let signals = signals.in_context_of(self);
         let (data, signal) = (self.place(0, 0)?.route.segment.pe, signals.place(index, 1)?.route.segment.pe);
         if data != signal {
             return Err(Error::InvalidArgument(format!(
                 "the data goes to PE {data}, so the signal must, not to PE {signal}"
             )));
         }
-        Ok(signals.in_context_of(self))
+        Ok(signals)
     }
 
     #[inline]
@@ -241,18 +247,24 @@ macro_rules! updates {
     ($($op:ident $what:literal: $name:ident, $fetch:ident, $fetch_async:ident;)*) => {$(
         #[doc = concat!($what, " It does not wait: like a put, it is complete after a [`quiet`](World::quiet).")]
         #[inline(always)]
-        pub fn $name(self, index: usize, value: T) -> Result<()> {
+        #[track_caller]
+        pub fn $name(mut self, index: usize, value: T) -> Result<()> {
+            self = self.made_by(CallSite::new(stringify!($name)));
             self.update(index, || request(AtomicOp::$op, value))
         }
 
         #[doc = concat!($what, " Returns the element's previous value.")]
         #[inline(always)]
-        pub fn $fetch(self, index: usize, value: T) -> Result<T> {
+        #[track_caller]
+        pub fn $fetch(mut self, index: usize, value: T) -> Result<T> {
+            self = self.made_by(CallSite::new(stringify!($fetch)));
             self.fetch(index, || request(AtomicOp::$op, value))
         }
 
         #[doc = concat!("Starts a [`", stringify!($fetch), "`](Self::", stringify!($fetch), ").")]
-        pub fn $fetch_async(self, index: usize, value: T) -> Pending<T> {
+        #[track_caller]
+        pub fn $fetch_async(mut self, index: usize, value: T) -> Pending<T> {
+            self = self.made_by(CallSite::new(stringify!($fetch_async)));
             self.fetch_async(index, request(AtomicOp::$op, value))
         }
     )*};
@@ -262,23 +274,31 @@ macro_rules! updates {
 impl<T: AtomicElement> Part<'_, T> {
     /// Reads the element.
     #[inline(always)]
-    pub fn load(self, index: usize) -> Result<T> {
+    #[track_caller]
+    pub fn load(mut self, index: usize) -> Result<T> {
+        self = self.made_by(CallSite::new("load"));
         self.fetch(index, || request(AtomicOp::Load, T::zeroed()))
     }
 
     /// Starts a [`load`](Self::load).
-    pub fn load_async(self, index: usize) -> Pending<T> {
+    #[track_caller]
+    pub fn load_async(mut self, index: usize) -> Pending<T> {
+        self = self.made_by(CallSite::new("load_async"));
         self.fetch_async(index, request(AtomicOp::Load, T::zeroed()))
     }
 
     /// Replaces the element with `new` if its bits are those of `expected`. Returns its previous value either way.
     #[inline(always)]
-    pub fn compare_exchange(self, index: usize, expected: T, new: T) -> Result<T> {
+    #[track_caller]
+    pub fn compare_exchange(mut self, index: usize, expected: T, new: T) -> Result<T> {
+        self = self.made_by(CallSite::new("compare_exchange"));
         self.fetch(index, || exchange(expected, new))
     }
 
     /// Starts a [`compare_exchange`](Self::compare_exchange).
-    pub fn compare_exchange_async(self, index: usize, expected: T, new: T) -> Pending<T> {
+    #[track_caller]
+    pub fn compare_exchange_async(mut self, index: usize, expected: T, new: T) -> Pending<T> {
+        self = self.made_by(CallSite::new("compare_exchange_async"));
         self.fetch_async(index, exchange(expected, new))
     }
 

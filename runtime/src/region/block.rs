@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use lamellae_core::Pe;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::base::{Base, WaitQueue};
+use crate::base::{Base, Hold, WaitQueue};
 use crate::digest::type_digest;
 use crate::lifetimes::{Handle, Value};
 use crate::memory::{Allocation, Pool, PoolKey};
@@ -43,6 +43,7 @@ pub(super) struct Block {
     pub(super) element: AtomicU64,
     /// Those on this PE that wait for the lock whose words it holds, if it is one.
     pub(super) lock_waiters: WaitQueue,
+    pub(super) lock_hold: OnceLock<Arc<Hold>>,
     /// Set if this PE has a part, which requests reach until the range is freed.
     exposed: OnceLock<Exposed>,
     /// Held by the one PE that picked the range.
@@ -73,7 +74,7 @@ impl Block {
             false => Mechanism::Owner,
         };
         rt.memory.region_bytes.fetch_add(pool.local().map_or(0, |_| range.len()), Relaxed);
-        let (lock_waiters, exposed) = Default::default();
+        let (lock_waiters, lock_hold, exposed) = Default::default();
         Self {
             rt: rt.share(),
             team,
@@ -82,6 +83,7 @@ impl Block {
             mechanism,
             element: element.into(),
             lock_waiters,
+            lock_hold,
             exposed,
             _allocation: allocation,
         }
@@ -132,7 +134,7 @@ pub(crate) fn sub_range(range: impl RangeBounds<usize>, size: usize) -> Result<R
         .checked_sub(start)
         .ok_or_else(|| Error::InvalidArgument(format!("the range {start}..{end} runs backwards")))?;
     if end > size {
-        return Err(Error::OutOfBounds { start, len, size });
+        return Err(Error::OutOfBounds { start, len, size, call: None });
     }
     Ok(start..end)
 }

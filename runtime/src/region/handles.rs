@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::block::Window;
 use super::{Local, Part};
+use crate::base::CallSite;
 use crate::base::Progress;
 use crate::lifetimes::Handle;
 use crate::team::{Call, CollectiveOp, region_data, spawn_collective};
@@ -64,8 +65,9 @@ macro_rules! region {
             }
 
             /// A handle to some of the elements. It keeps the whole region alive.
+            #[track_caller]
             pub fn sub_region(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-                self.0.sub(range).map(Self)
+                CallSite::new("sub_region").check(self.0.sub(range).map(Self))
             }
         }
 
@@ -105,13 +107,16 @@ impl<T: Element> SharedRegion<T> {
     }
 
     /// [Puts](Part::put) `source` at `index` on every PE of the team, this one included. It is not collective.
+    #[track_caller]
     pub fn put_all(&self, index: usize, source: &[T]) -> Result<()> {
-        Part::put_each(self.parts(), index, source)
+        CallSite::new("put_all").check(Part::put_each(self.parts(), index, source))
     }
 
     /// Starts a [`put_all`](Self::put_all), and gives `source` back when it is reusable.
+    #[track_caller]
     pub fn put_all_async(&self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
-        Part::put_each_async(self.at(0), self.parts(), index, source)
+        let call = CallSite::new("put_all_async");
+        Part::put_each_async(self.at(0), self.parts().map(|part| part.made_by(call)), index, source)
     }
 
     /// Every part, starting after this PE's, so that PEs do not all begin with the same target.
@@ -162,6 +167,12 @@ impl CollectiveOp<'_> {
         Ok((extra, moved) == ([0, others], [0]))
     }
 
+    /// The highest number in the world of a member that passes `true`.
+    pub(crate) async fn last_pe_that(&mut self, call: Call, is_so: bool) -> Result<Option<usize>> {
+        let mut after = [if is_so { self.rt.me + 1 } else { 0 }];
+        self.all_reduce_slice(call, None, &mut after, &crate::Max).await.map(|()| after[0].checked_sub(1))
+    }
+
     /// Checks that every PE can cast `region`, and returns its new length.
     async fn cast<T: Element, U: Element>(&mut self, region: &SharedRegion<T>) -> Result<usize> {
         let window = &region.0;
@@ -170,7 +181,8 @@ impl CollectiveOp<'_> {
         self.agree_after_reaping(call).await?;
         let len = window.len_as::<U>()?;
         if !self.has_sole_handles(call, &window.block).await? {
-            return Err(Error::HandleShared);
+            let has_another = window.block.census(&self.rt.lifetimes).handles > 1;
+            return Err(Error::HandleShared { pe: self.last_pe_that(call, has_another).await? });
         }
         // No other handle is left to start an operation of the old width.
         self.rt.quiet_all_async().await?;
@@ -211,7 +223,7 @@ impl<T: Element> OneSidedRegion<T> {
             if (census.handles, census.exports) == (1, 0) {
                 rt.quiet(None).map(|()| len)
             } else {
-                Err(Error::HandleShared)
+                Err(Error::HandleShared { pe: (census.handles > 1).then_some(rt.me) })
             }
         });
         let window = match checked {

@@ -7,7 +7,7 @@ use lamellae_core::AtomicOp;
 use super::Part;
 use super::atomic::request;
 use super::block::Block;
-use crate::base::{Progress, Wakeup, check_may_wait};
+use crate::base::{CallSite, Progress, Wakeup, check_may_wait};
 use crate::lifetimes::Handle;
 use crate::runtime::Runtime;
 use crate::team::Private;
@@ -129,7 +129,8 @@ macro_rules! waits {
         $(#[$doc])*
         #[inline]
         #[track_caller]
-        pub fn $name(self, $($index: usize,)? mut condition: impl FnMut($($argument),*) -> bool) -> Result<$output> {
+        pub fn $name(mut self, $($index: usize,)? mut condition: impl FnMut($($argument),*) -> bool) -> Result<$output> {
+            self.0 = self.0.made_by(CallSite::new(stringify!($name)));
             let words = self.words($span)?;
             wait(&words.1.rt, stringify!($name), || words.$look(&mut condition), words.0.len())
         }
@@ -137,10 +138,11 @@ macro_rules! waits {
         #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), "), which dropping cancels.")]
         #[track_caller]
         pub fn $name_async(
-            self,
+            mut self,
             $($index: usize,)?
             mut condition: impl FnMut($($argument),*) -> bool + Send + 'static,
         ) -> Pending<$output> {
+            self.0 = self.0.made_by(CallSite::new(stringify!($name_async)));
             Pending::start(&self.block.rt, || {
                 let words = Words(self.words($span)?.0, Handle::clone(self.block));
                 Ok(Pending::watch(&self.block.rt, async move { watch(&words.1.rt, || words.$look(&mut condition)).await }))
@@ -181,7 +183,9 @@ impl<'a, T: AtomicElement> Local<'a, T> {
     }
 
     /// Whether the element at `index` meets `condition`.
-    pub fn test(self, index: usize, mut condition: impl FnMut(T) -> bool) -> Result<bool> {
+    #[track_caller]
+    pub fn test(mut self, index: usize, mut condition: impl FnMut(T) -> bool) -> Result<bool> {
+        self.0 = self.0.made_by(CallSite::new("test"));
         Ok(self.after_polling(Some(index))?.one(&mut condition).is_some())
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SharedRegion;
 use super::block::Mechanism;
-use crate::base::{Progress, TaskKind, check_may_wait};
+use crate::base::{Hold, Progress, Site, TaskKind, Wakeup, check_may_wait, note_want};
 use crate::{Pending, Result, Team};
 
 /// The sums of the requests that have been made and of those that are over. They are a cache line apart, on the first PE.
@@ -16,10 +16,6 @@ const SERVING: usize = 8;
 
 /// The number in the world of the PE that last took the lock.
 const HOLDER: usize = 9;
-
-/// Where each PE has, as text, the end of what a stall report calls the lock.
-const NAME: usize = 16;
-type Name = [u8; 128];
 
 /// What a request for a fair reader-writer lock adds to a count. Its *ticket* is the sum of the requests before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,66 +58,86 @@ pub struct DistributedLock(SharedRegion<u64>);
 /// sees them.
 #[derive(Debug)]
 #[must_use = "the lock is released when this is dropped"]
-pub struct DistributedLockGuard(Option<(DistributedLock, Access)>);
+pub struct DistributedLockGuard(Option<(DistributedLock, Access, bool)>);
 
 impl Team {
     /// Makes a lock. Collective.
     #[track_caller]
     pub fn distributed_lock(&self) -> Result<DistributedLock> {
-        DistributedLock::new(self.region(DistributedLock::WORDS)?, &format!("made at {}", Location::caller()))
+        Ok(DistributedLock::new(
+            self.region(DistributedLock::WORDS)?,
+            format!("the lock made at {}", Location::caller()),
+        ))
     }
 
     /// Starts a [`distributed_lock`](Self::distributed_lock).
     #[track_caller]
     pub fn distributed_lock_async(&self) -> Pending<DistributedLock> {
         let (words, site) = (self.region_async(DistributedLock::WORDS), Location::caller());
-        Pending::watch(&self.rt, async move { DistributedLock::new(words.await?, &format!("made at {site}")) })
+        Pending::watch(
+            &self.rt,
+            async move { Ok(DistributedLock::new(words.await?, format!("the lock made at {site}"))) },
+        )
     }
 }
 
 impl DistributedLock {
-    pub(crate) const WORDS: usize = NAME + size_of::<Name>() / 8;
+    pub(crate) const WORDS: usize = 16;
 
-    /// A stall report has `text` after "the lock".
-    pub(crate) fn new(words: SharedRegion<u64>, text: &str) -> Result<Self> {
-        let mut name = [b' '; size_of::<Name>()];
-        name.iter_mut().rev().zip(text.bytes().rev()).for_each(|(place, byte)| *place = byte);
-        words.local().put(NAME, &bytemuck::pod_collect_to_vec(&name)).map(|()| Self(words))
+    /// `name` is what a report calls it.
+    pub(crate) fn new(words: SharedRegion<u64>, name: String) -> Self {
+        let _ = words.0.block.lock_hold.set(words.team().rt.holds.add(name, Some(words.0.block.id())));
+        Self(words)
+    }
+
+    /// `None` only if a peer has sent the lock before this PE has finished making it.
+    fn record(&self) -> Option<&Hold> {
+        self.0.0.block.lock_hold.get().map(|hold| &**hold)
     }
 
     /// Waits for the lock, running handlers meanwhile.
     #[track_caller]
     pub fn lock(&self) -> Result<DistributedLockGuard> {
         check_may_wait("lock")?;
-        self.0.team().rt.wait("lock", self.request(Access::Write)?)
+        self.0.team().rt.wait("lock", self.request(Access::Write, Location::caller())?)
     }
 
     /// Joins the queue for the lock now, and gives the guard when its turn comes.
     #[track_caller]
     pub fn lock_async(&self) -> Pending<DistributedLockGuard> {
-        match self.request(Access::Write) {
+        match self.request(Access::Write, Location::caller()) {
             Ok(granted) => Pending::spawn(&self.0.team().rt, TaskKind::Work, granted),
             Err(error) => Pending::finished(&self.0.team().rt, Err(error)),
         }
     }
 
     /// Takes the lock if nobody holds it or waits for it.
+    #[track_caller]
     pub fn try_lock(&self) -> Result<Option<DistributedLockGuard>> {
         let over = self.0.at(0).load(SERVING)?;
         let is_mine = self.0.at(0).compare_exchange(NEXT, over, over.wrapping_add(Access::Write as u64))? == over;
-        is_mine.then(|| self.clone().hold(Access::Write)).transpose()
+        let site = Location::caller();
+        is_mine.then(|| self.clone().hold(Access::Write, site)).transpose()
     }
 
     /// Joins the queue. Those behind never get the lock unless the future is run to its end.
-    pub(crate) fn request(&self, access: Access) -> Result<impl Future<Output = Result<DistributedLockGuard>> + use<>> {
-        Ok(self.clone().wait_for(access, self.0.at(0).fetch_add(NEXT, access as u64)?))
+    pub(crate) fn request(
+        &self,
+        access: Access,
+        site: Site,
+    ) -> Result<impl Future<Output = Result<DistributedLockGuard>> + use<>> {
+        Ok(self.clone().wait_for(access, self.0.at(0).fetch_add(NEXT, access as u64)?, site))
     }
 
-    fn hold(self, access: Access) -> Result<DistributedLockGuard> {
-        self.0.at(0).store(HOLDER, self.0.team().rt.me as u64).map(|()| DistributedLockGuard(Some((self, access))))
+    fn hold(self, access: Access, site: Site) -> Result<DistributedLockGuard> {
+        let is_recorded = self.record().inspect(|hold| hold.begin(site)).is_some();
+        self.0
+            .at(0)
+            .store(HOLDER, self.0.team().rt.me as u64)
+            .map(|()| DistributedLockGuard(Some((self, access, is_recorded))))
     }
 
-    async fn wait_for(self, access: Access, ticket: u64) -> Result<DistributedLockGuard> {
+    async fn wait_for(self, access: Access, ticket: u64, site: Site) -> Result<DistributedLockGuard> {
         // Over a network, those further back ask less often, so the first PE's load hardly grows with the queue.
         let step = if self.0.0.block.mechanism == Mechanism::Cpu { 0 } else { 10 };
         let ahead = |over: u64| (ticket.wrapping_sub(over) >> 32) + (ticket.wrapping_sub(over) & u64::from(u32::MAX));
@@ -130,18 +146,27 @@ impl DistributedLock {
         // Of this PE's waiters, only the first polls.
         let waiter = self.0.0.block.lock_waiters.join(ticket);
         rt.until_first(&waiter, describe).await?;
-        while let Some(over) = Some(serving()?).filter(|&over| !access.admits(ticket, over)) {
-            rt.pause(Duration::from_micros(step * ahead(over).min(1000)), describe).await?;
-        }
+        let (mut due, mut round) = (Duration::ZERO, 0);
+        let admitted = || {
+            let (now, latest) = (if step > 0 { rt.transport.now() } else { due }, rt.witnesses.round());
+            if std::mem::replace(&mut round, latest) == latest && now < due {
+                return Ok(None);
+            }
+            let over = serving()?;
+            due = now + Duration::from_micros(step * ahead(over).min(1000));
+            Ok(access.admits(ticket, over).then_some(()))
+        };
+        rt.until(Wakeup::Poll, describe, admitted).await?;
         drop(waiter);
-        self.hold(access)
+        self.hold(access, site)
     }
 
     fn describe(&self, ahead: u64) -> String {
-        let words = self.0.local().to_vec().unwrap_or_default();
-        let name = String::from_utf8_lossy(bytemuck::cast_slice(words.get(NAME..).unwrap_or_default()));
+        note_want((self.0.0.block.id(), 0));
+        let name = self.record().map_or("a lock", |hold| &hold.name);
         let holder = self.0.at(0).load(HOLDER).map_or("another PE".into(), |pe| format!("PE {pe}"));
-        format!("for the lock {}, which {holder} holds, with {} more ahead", name.trim_start(), ahead.saturating_sub(1))
+        let queue = if ahead > 1 { format!(", with {} more ahead", ahead - 1) } else { String::new() };
+        format!("for {name}, which {holder} holds{queue}")
     }
 }
 
@@ -152,7 +177,8 @@ impl DistributedLockGuard {
     }
 
     fn release(&mut self) -> Result<()> {
-        let Some((lock, access)) = self.0.take() else { return Ok(()) };
+        let Some((lock, access, is_recorded)) = self.0.take() else { return Ok(()) };
+        lock.record().filter(|_| is_recorded).inspect(|hold| hold.end());
         lock.0.team().rt.quiet(None)?;
         lock.0.at(0).fetch_add(SERVING, access as u64).map(drop)
     }

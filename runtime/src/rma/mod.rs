@@ -121,6 +121,11 @@ impl Service for Rma {
         if self.owes_acks.load(Relaxed) { Duration::ZERO } else { Duration::MAX }
     }
 
+    /// A peer that polls a lock keeps it busy, to no effect.
+    fn is_at_rest(&self) -> bool {
+        true
+    }
+
     #[inline]
     fn is_quiet(&self) -> bool {
         self.base.all_mapped()

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::{Permit, RwLocks, Scope};
-use crate::base::{Boxed, Progress, thread_mark};
+use crate::base::{Boxed, Progress, Site, thread_mark};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::{DistributedLockGuard, Pending, Result};
@@ -44,7 +45,10 @@ impl Drop for Mark {
 
 impl RawGuard {
     /// The lock must have been taken.
-    fn new(locks: Handle<RwLocks>, access: Access, global: Option<DistributedLockGuard>) -> Self {
+    fn new(locks: Handle<RwLocks>, access: Access, global: Option<DistributedLockGuard>, site: Site) -> Self {
+        if global.is_none() {
+            locks.local.begin(site);
+        }
         locks.holds.fetch_add(1, Relaxed);
         Self { locks, access, global, mark: None, _outer: None }
     }
@@ -54,16 +58,16 @@ impl RawGuard {
         self
     }
 
-    fn acquire(locks: Handle<RwLocks>, scope: Scope, access: Access) -> Boxed<'static, Self> {
+    fn acquire(locks: Handle<RwLocks>, scope: Scope, access: Access, site: Site) -> Boxed<'static, Self> {
         Box::pin(async move {
             let global = match scope {
-                Scope::Global => Some(Box::pin(locks.global.request(access)?).await?),
+                Scope::Global => Some(Box::pin(locks.global.request(access, site)?).await?),
                 Scope::Local => {
                     std::mem::forget(locks.acquire(access).await?);
                     None
                 }
             };
-            Ok(Self::new(locks, access, global))
+            Ok(Self::new(locks, access, global, site))
         })
     }
 
@@ -71,7 +75,7 @@ impl RawGuard {
     #[track_caller]
     pub(crate) fn take(locks: &Handle<RwLocks>, call: &'static str, scope: Scope, access: Access) -> Result<Self> {
         locks.check_may_wait(call, scope)?;
-        let mut hold = locks.team().rt.wait(call, Self::acquire(locks.clone(), scope, access))?;
+        let mut hold = locks.team().rt.wait(call, Self::acquire(locks.clone(), scope, access, Location::caller()))?;
         hold.mark = Some(Mark::new(locks.clone(), scope));
         Ok(hold)
     }
@@ -84,12 +88,16 @@ impl RawGuard {
         access: Access,
         guard: impl FnOnce(Self) -> G + Send + 'static,
     ) -> Pending<G> {
+        let site = Location::caller();
         let is_free =
             |locks: &RwLocks| locks.try_acquire(locks.team().my_pe(), access).ok().flatten().map(std::mem::forget);
         if scope == Scope::Local && is_free(&locks).is_some() {
-            return Pending::ready(guard(Self::new(locks, access, None)));
+            return Pending::ready(guard(Self::new(locks, access, None, site)));
         }
-        Pending::begin(&locks.team().rt.clone(), async move { Self::acquire(locks, scope, access).await.map(guard) })
+        Pending::begin(
+            &locks.team().rt.clone(),
+            async move { Self::acquire(locks, scope, access, site).await.map(guard) },
+        )
     }
 }
 
@@ -97,9 +105,11 @@ impl Drop for RawGuard {
     fn drop(&mut self) {
         let locks = &*self.locks;
         // Once the job has ended there are no counts, and nobody gets the lock again.
-        if self.global.take().is_none()
-            && let Ok(counts) = locks.own_counts()
-        {
+        let is_local = self.global.take().is_none();
+        if is_local {
+            locks.local.end();
+        }
+        if is_local && let Ok(counts) = locks.own_counts() {
             drop(Permit(counts, self.access));
             if counts[0].load(Relaxed) != counts[1].load(Relaxed) {
                 locks.team().rt.engine.notify();

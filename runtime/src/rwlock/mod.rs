@@ -6,6 +6,7 @@
 
 mod guard;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 
@@ -13,7 +14,7 @@ pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
-use crate::base::{Boxed, WaitQueue, Wakeup, check_may_wait, thread_mark};
+use crate::base::{Boxed, Hold, WaitQueue, Wakeup, check_may_wait, thread_mark};
 use crate::region::Access;
 use crate::team::CollectiveOp;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
@@ -31,7 +32,7 @@ pub(crate) enum Scope {
 pub(crate) struct RwLocks {
     words: SharedRegion<u64>,
     pub(crate) global: DistributedLock,
-    name: &'static str,
+    local: Arc<Hold>,
     /// How many [`RawGuard`]s there are on this PE.
     holds: AtomicUsize,
     /// The threads that have a lock because of a blocking call, and how many entries that is.
@@ -90,11 +91,12 @@ impl RwLocks {
     pub(crate) fn new<'a>(coll: &'a mut CollectiveOp<'_>, name: &'static str) -> Boxed<'a, Self> {
         Box::pin(async move {
             let words = coll.region(GLOBAL + DistributedLock::WORDS, 128).await?;
-            let global = DistributedLock::new(words.sub_region(GLOBAL..)?, &format!("of a `{name}`"))?;
+            let global = DistributedLock::new(words.sub_region(GLOBAL..)?, format!("the lock of a `{name}`"));
+            let local = coll.rt.holds.add(format!("its own lock of a `{name}`"), None);
             Ok(Self {
                 words,
                 global,
-                name,
+                local,
                 holds: 0.into(),
                 holders: Mutex::default(),
                 marks: 0.into(),
@@ -158,7 +160,7 @@ impl RwLocks {
             let ticket = requests.fetch_add(access as u64, Relaxed);
             let admitted =
                 || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit::new(counts, access)));
-            let describe = || format!("for its own lock of a `{}`, which one of its guards holds", self.name);
+            let describe = || format!("for {}, which one of its guards holds", self.local.name);
             if let Some(permit) = admitted()? {
                 return Ok(permit);
             }

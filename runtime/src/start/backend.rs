@@ -7,6 +7,8 @@ use lamellae_core::{Bootstrap, Hosts, Transport};
 use parking_lot::Mutex;
 
 use super::identity::build_identity;
+#[cfg(any(feature = "libfabric", feature = "rofi", feature = "ucx"))]
+use crate::base::loading_library;
 use crate::launch::raise_descriptor_limit;
 use crate::settings::{Overrides, Settings};
 use crate::{Backend, Error, Result};
@@ -149,7 +151,7 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
             let mut options = lamellae_libfabric::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
             options.link_timeout = Some(settings.link_timeout);
-            let network = lamellae_libfabric::Libfabric::open(bootstrap, &options)?;
+            let network = loading_library(|| lamellae_libfabric::Libfabric::open(bootstrap, &options))?;
             *PROVIDER.lock() = format!("libfabric, {}", network.provider());
             with_shortcut(Arc::new(network), bootstrap, settings)
         }
@@ -157,7 +159,7 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         Backend::Ucx => {
             let mut options = lamellae_ucx::Options::default();
             options.link_timeout = Some(settings.link_timeout);
-            let network = lamellae_ucx::Ucx::open(bootstrap, &options)?;
+            let network = loading_library(|| lamellae_ucx::Ucx::open(bootstrap, &options))?;
             *PROVIDER.lock() = format!("UCX {}, which picks its own cards", lamellae_ucx::version()?);
             with_shortcut(Arc::new(network), bootstrap, settings)
         }
@@ -166,7 +168,7 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
             let mut options = lamellae_rofi::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
             (options.link_timeout, options.arena) = (Some(settings.link_timeout), settings.rofi_arena);
-            let network = lamellae_rofi::Rofi::open(bootstrap, &options)?;
+            let network = loading_library(|| lamellae_rofi::Rofi::open(bootstrap, &options))?;
             *PROVIDER.lock() = network.provider().map_or("ROFI".into(), |provider| format!("ROFI, {provider}"));
             with_shortcut(Arc::new(network), bootstrap, settings)
         }
@@ -189,7 +191,7 @@ fn with_shortcut(
     #[cfg(feature = "shmem")]
     if settings.node_shortcut && network.hosts().num_hosts() < bootstrap.size() {
         let near = lamellae_shmem::Shmem::open(bootstrap, &shmem_options(settings))?;
-        return Ok(Arc::new(super::hybrid::Hybrid::new(near, network)?));
+        return Ok(Arc::new(loading_library(|| super::hybrid::Hybrid::new(near, network))?));
     }
     Ok(network)
 }

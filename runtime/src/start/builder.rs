@@ -106,6 +106,12 @@ impl Builder {
         self.set("LAMELLAE_STALL_SECONDS", time.as_secs_f64())
     }
 
+    /// `LAMELLAE_DEADLOCK_SECONDS`: how long a job that cannot go on stands still before it is ended, 2 s by default. Zero
+    /// means never, which leaves it for a debugger.
+    pub fn deadlock_time(self, time: Duration) -> Self {
+        self.set("LAMELLAE_DEADLOCK_SECONDS", time.as_secs_f64())
+    }
+
     /// `LAMELLAE_STATS`: whether PE 0 prints the job's operations, batches, heaps and traffic to standard error at its
     /// end. Off by default. It must be the same on every PE.
     pub fn stats(self, on: bool) -> Self {

@@ -188,9 +188,10 @@ fn wait_for_the_end(world: &World) -> Result<()> {
     });
     let finish = poll_fn(|cx| {
         // Peers that are slow to come may be waiting for this PE in a collective of another team. Tell them not to.
-        if !announced && rt.tasks.live(TaskKind::Work) == 0 && rt.transport.now() - began > Duration::from_millis(100) {
-            announced = true;
-            rt.collectives.announce_leaving()?;
+        if !announced && rt.tasks.live(TaskKind::Work) == 0 {
+            rt.engine.stir();
+            announced = rt.transport.now() - began > Duration::from_millis(100);
+            announced.then(|| rt.collectives.announce_leaving()).transpose()?;
         }
         finish.as_mut().poll(cx)
     });

@@ -15,7 +15,7 @@ use rustix::process::{Signal, getppid, parent_process_death_signal, set_parent_p
 
 use super::backend;
 use super::life::{Cause, Failure, Life};
-use crate::base::{OnFault, PANIC_SITE, in_handler, panic_message};
+use crate::base::{OnFault, in_handler, panic_message, panics};
 use crate::settings::{Overrides, Settings};
 use crate::{Error, Result, World};
 
@@ -37,7 +37,7 @@ pub(super) struct Launched {
 /// The launcher, unless it speaks PMI-1.
 fn find_other_launcher() -> Result<Option<Arc<dyn Launcher>>> {
     #[cfg(feature = "pmix")]
-    if let Some(pmix) = lamellae_core::bootstrap::Pmix::from_env()? {
+    if let Some(pmix) = crate::base::loading_library(lamellae_core::bootstrap::Pmix::from_env)? {
         return Ok(Some(Arc::new(pmix)));
     }
     let is_set = |name| std::env::var_os(name).is_some();
@@ -70,7 +70,7 @@ impl Launched {
     pub(super) fn join(&self, overrides: &Overrides) -> Life {
         static HOOK: Once = Once::new();
         let life = open(&*self.launcher, overrides).and_then(|(transport, settings)| {
-            HOOK.call_once(quieten_panics);
+            HOOK.call_once(|| quieten_panics(self.launcher.rank()));
             if self.ours.is_none() {
                 refuse_clean_exit(self.launcher.rank());
             }
@@ -84,6 +84,7 @@ impl Launched {
     /// Tells the launcher that the job has ended in good order.
     pub(super) fn leave(&self) -> Result<()> {
         NEEDED.store(0, Relaxed);
+        panics::print_older(Duration::ZERO);
         self.launcher.finalize()?;
         *BETWEEN_JOBS.lock() = self.ours.clone().map(|pmi| (std::process::id(), pmi));
         Ok(())
@@ -176,6 +177,7 @@ fn abort(launcher: &dyn Bootstrap, secondary: bool, status: u8, message: &str) -
         // The PE that failed first, or the launcher that saw it die, has more to say.
         std::thread::sleep(Duration::from_millis(500));
     }
+    panics::print_older(Duration::ZERO);
     // Another thread may hold the lock on standard output for good, so this does not wait for it.
     let flusher = std::thread::Builder::new().spawn(|| std::io::stdout().flush());
     for _ in 0..50 {
@@ -191,16 +193,18 @@ fn abort(launcher: &dyn Bootstrap, secondary: bool, status: u8, message: &str) -
 
 /// Leaves it to the runtime to report the panics of this thread and of handlers, once and with the PE's number. They are
 /// printed as usual too if a backtrace is asked for.
-fn quieten_panics() {
+fn quieten_panics(pe: usize) {
     if std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0") {
         return;
     }
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |info| {
-        // A program that aborts on a panic gives the runtime no chance.
-        if cfg!(panic = "unwind") && (in_handler() || IN_JOB.get()) {
-            PANIC_SITE.set(info.location().map(ToString::to_string));
+        // A panic that aborts gives the runtime no chance. Only its `Debug` form says whether it will.
+        let unwinds = || cfg!(panic = "unwind") && !format!("{info:?}").contains("can_unwind: false");
+        if (in_handler() || IN_JOB.get()) && unwinds() {
+            panics::defer(pe, info);
         } else {
+            panics::print_own();
             usual(info);
         }
     }));

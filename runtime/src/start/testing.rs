@@ -22,7 +22,7 @@ use lamellae_core::{Pe, Transport};
 
 use super::life::{self, Cause, Life};
 use super::{Builder, backend};
-use crate::base::{OnFault, panic_message};
+use crate::base::{Enrolled, OnFault, panic_message};
 use crate::settings::{SETTINGS, Settings, pe_count};
 use crate::{Error, World};
 
@@ -143,7 +143,7 @@ impl Job {
         let (simulation, (sender, events)) = (self.seed.map(|seed| self.simulation(seed)), mpsc::channel());
         let turn = simulation.as_ref().map(|options| options.running_pe.clone());
         let outcome = match self.start(simulation, sender, main) {
-            Ok(()) => self.watch(&events, || turn.as_ref().map(|turn| turn.load(Relaxed))),
+            Ok(_enrolled) => self.watch(&events, || turn.as_ref().map(|turn| turn.load(Relaxed))),
             Err(error) => Err((None, format!("the job could not start: {error}"))),
         };
         let seed = self.seed.map(|seed| format!(" (simulated, seed {seed})")).unwrap_or_default();
@@ -158,13 +158,13 @@ impl Job {
         options
     }
 
-    /// Starts the PEs on threads that nobody joins.
+    /// Starts the PEs on threads that nobody joins. This thread only watches them, so it cannot end a deadlock.
     fn start<T: Send + 'static>(
         &self,
         simulation: Option<sim::Options>,
         events: Sender<Event<T>>,
         main: impl Fn(&World) -> Result<T, AnyError> + Send + Sync + 'static,
-    ) -> crate::Result<()> {
+    ) -> crate::Result<Enrolled> {
         pe_count(&self.pes.to_string())
             .map_err(|range| Error::Startup(format!("the number of PEs must be {range}")))?;
         let mut chosen = self.settings.0.clone();
@@ -191,6 +191,7 @@ impl Job {
             }
             None => Err(Error::Startup("threads as PEs need the `shmem` feature; `Job::simulated` does not".into())),
         }
+        .map(|()| Enrolled::new(settings.job))
     }
 
     /// Waits for the values, or else ends the job and says who is to blame. `turn` gives the PE that a simulation runs.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use lamellae_core::{Lane, Pe};
 
 use super::{Call, Team};
-use crate::base::{Boxed, CONTROL_HEADER, ObjectId, Wakeup, list_pes};
+use crate::base::{Boxed, CONTROL_HEADER, ObjectId, Wakeup, in_handler, is_stall_report, list_pes, note_want};
 use crate::collectives::{EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
 use crate::rendezvous::{Account, Payload};
@@ -77,12 +77,19 @@ impl<'t> CollectiveOp<'t> {
         Err(Error::Mismatch { first, second: format!("PE {pe} of that team reached the end of its program") })
     }
 
-    /// For a stall report. `pes` are all that are missing only if the transport runs the collective for the whole team.
+    /// For a report. `pes` are all that are missing only if the transport runs the collective for the whole team.
     pub(super) fn waiting_for(&self, pes: &[Pe]) -> String {
-        if self.hierarchy.spans_hosts() || !self.has_native() {
-            self.rt.collectives.plan_query(self.state, self.number, self.call.to_string());
+        let (all, knows_all) = (&self.hierarchy.all.pes, !self.hierarchy.spans_hosts() && self.has_native());
+        if is_stall_report() {
+            if !knows_all {
+                self.rt.collectives.plan_query(self.state, self.number, self.call.to_string());
+            }
+            return format!("in {} for {}", self.call, list_pes(pes));
         }
-        format!("in {} for {}", self.call, list_pes(pes))
+        note_want((TeamState::object_id(self.state.id), self.number));
+        let team = if self.state.id == 0 { String::new() } else { format!(" of the team of {}", list_pes(all)) };
+        let missing = if knows_all || all.len() == 2 { format!(" for {}", list_pes(pes)) } else { String::new() };
+        format!("in {}{team}{missing}", self.call)
     }
 
     fn next_message(&mut self, pe: Pe, direction: usize) -> u64 {
@@ -126,6 +133,7 @@ impl<'t> CollectiveOp<'t> {
                     fragment.push(rts);
                 }
                 let sent = || Ok(rt.sends.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
+                rt.engine.count_control(1);
                 rt.until(Wakeup::Poll, || self.waiting_for(&[pe]), sent).await?;
                 if offset == len {
                     return Ok(());
@@ -168,8 +176,12 @@ impl<'t> CollectiveOp<'t> {
 impl Drop for CollectiveOp<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            // The other members are left halfway, so the team can never be used again.
-            self.rt.abandon(format!("it panicked inside {}", self.call));
+            // The other members are left halfway, so the team can never be used again. A task ends the job itself, when it
+            // has the panic's message.
+            if !in_handler() {
+                self.rt.abandon(format!("it panicked inside {}", self.call));
+            }
+            return;
         }
         if let Some(recorder) = self.rt.observer.recorder() {
             recorder.collective(self.state.id, self.hierarchy.all.len(), self.call.name, self.began);

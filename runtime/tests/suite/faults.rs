@@ -1,5 +1,6 @@
 //! Whatever happens to one PE, the job ends promptly, says why, and leaves nothing behind.
 
+mod deadlocks;
 mod peers;
 mod stalls;
 mod surroundings;
@@ -246,6 +247,26 @@ fn the_destructor_of_a_darcs_value_panics() {
         introduce(world)?;
         drop(world.darc((world.my_pe() == 1).then(|| Brittle))?);
         Ok(world.quiesce()?)
+    });
+}
+
+#[test]
+fn a_destructor_panics_during_another_panic() {
+    let job = observe(Builder::new(), 2, |world| {
+        let _brittle = (world.my_pe() == 1).then(|| Brittle);
+        assert!(world.my_pe() != 1, "the sky fell");
+        Ok(())
+    });
+    let is_shown = |text| job.stderr.contains(&format!("PE 1 panicked: {text} (at {}", file!()));
+    assert!(!job.status.success() && (is_shown("the sky fell") && is_shown("it shattered") || !is_ours()), "{job:?}");
+}
+
+#[test]
+fn the_operator_of_a_reduction_in_the_background_panics() {
+    ends(1, &["a collective panicked", "cannot add", "faults.rs"], |world| {
+        introduce(world)?;
+        doom();
+        Ok(world.all_reduce_async(1u64, |_: u64, _: u64| -> u64 { panic!("cannot add") }).wait().map(drop)?)
     });
 }
 

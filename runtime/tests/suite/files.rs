@@ -127,3 +127,25 @@ fn a_pipe_is_read_in_bounded_memory_and_standard_output_written_in_order() {
     let job = finish(command(&program, 3).spawn().unwrap(), input.as_bytes());
     assert!(job.status.success() && job.stdout.contains("<0 100000><1 100000><2 100000>"), "{job:?}");
 }
+
+#[test]
+fn standard_streams_that_are_files_keep_what_they_have() {
+    if is_job() {
+        let program = |world: &World| {
+            println!("before");
+            ["-", "/dev/stdout", "/dev/stderr", "/proc/self/fd/2"]
+                .iter()
+                .try_for_each(|path| world.write_file(path, "x\n"))?;
+            assert_error!(world.array::<u8>(1, Layout::Block)?.save_npy("/dev/stdout"), Error::File { .. }, "ordinary");
+            println!("after");
+            anyhow::Ok(())
+        };
+        return lamellae::run(program).unwrap();
+    }
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("streams-{}", std::process::id()));
+    let (log, mut job) = (std::fs::File::create(&path).unwrap(), Command::new(std::env::current_exe().unwrap()));
+    job.args(["standard_streams_that_are_files", "--nocapture"]).env("TEST_IS_JOB", "1").env_remove("LAMELLAE_BACKEND");
+    assert!(job.stdout(log.try_clone().unwrap()).stderr(log).status().unwrap().success());
+    assert!(std::fs::read_to_string(&path).unwrap().contains("before\nx\nx\nx\nx\nafter\n"));
+    std::fs::remove_file(path).unwrap();
+}

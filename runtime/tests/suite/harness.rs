@@ -36,6 +36,8 @@ pub fn command<F>(_: &F, pes: usize) -> Command {
     let binaries = Path::new(env!("CARGO_BIN_EXE_lamellae-run")).parent().unwrap();
     let mut command = launcher::command(&launcher(), binaries, pes, &std::env::current_exe().unwrap());
     command.args(["--exact", name, "--include-ignored", "--nocapture", "--quiet"]).env("TEST_IS_JOB", "1");
+    // With more, the harness has a thread that wakes by itself, and so no deadlock is certain.
+    command.arg("--test-threads=1");
     command
 }
 

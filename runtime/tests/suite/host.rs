@@ -231,7 +231,8 @@ fn floods_use_flat_memory() {
                 .take_while(|_| world.my_pe() == 0)
                 .try_for_each(|_| world.send(1, Forward(bytes.clone(), 1)))?;
             world.quiesce()?;
-            assert!(resident_kib() < 64 << 10, "{} KiB after 300 MB of {len}-byte messages", resident_kib());
+            // A slow receiver lets handlers queue 32 MiB, for which the staging heap doubles up to 64 MiB.
+            assert!(resident_kib() < 80 << 10, "{} KiB after 300 MB of {len}-byte messages", resident_kib());
         }
         Ok(())
     });
@@ -340,8 +341,8 @@ fn an_embedded_job_fails_futures_on_another_executor() {
     });
     let fail = |_: &World| {
         std::thread::sleep(Duration::from_millis(100));
-        Err::<(), _>(Error::HandleShared)
+        Err::<(), _>(Error::Forked)
     };
-    assert_error!(Builder::new().run_on(Arc::new(second), fail), Error::HandleShared);
+    assert_error!(Builder::new().run_on(Arc::new(second), fail), Error::Forked);
     assert_error!(outcome.recv_timeout(Duration::from_secs(60)).unwrap(), Error::PeerFailed { pe: 1, .. });
 }

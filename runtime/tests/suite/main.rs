@@ -35,6 +35,8 @@ mod portable {
 
 /// These need real threads and real time.
 mod concurrent;
+/// These check deadlock detection against a model, on the simulated fabric.
+mod deadlocks;
 mod embedded;
 /// These test a network transport under a launcher, on the RDMA hosts above all.
 #[cfg(any(feature = "libfabric", feature = "ucx"))]

@@ -62,8 +62,7 @@ fn the_statistics_count_what_a_known_program_does() {
     let job = launch("LAMELLAE_STATS", "1", |world| known_program(world));
     let report = &job.stderr;
     assert!(job.status.success() && report.matches("lamellae: statistics of 3 PE(s)").count() == 1, "{job:?}");
-    // Making the array puts the 128-byte name of its lock.
-    assert_eq!(cells(report, "Operations", "puts"), ["36", &(3 * (80 + (1 << 20) + 128)).to_string()]);
+    assert_eq!(cells(report, "Operations", "puts"), ["33", &(3 * (80 + (1 << 20))).to_string()]);
     assert_eq!(cells(report, "Operations", "gets"), ["3", "120"]);
     assert_eq!(cells(report, "Operations", "atomics"), ["21", "168"]);
     // Each PE's sends, and its three calls with their replies.

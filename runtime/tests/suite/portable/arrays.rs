@@ -296,14 +296,20 @@ fn a_bad_request_is_named_and_ends_its_batch() {
         assert_error!(world.array::<u64>(usize::MAX, Layout::Cyclic), Error::InvalidArgument(_), "overflow");
         let whole = world.array::<u32>(12 * world.num_pes(), Layout::Cyclic)?;
         let mine = whole.sub_array(12 * world.my_pe()..)?.sub_array(..10)?;
-        assert_error!(mine.load(10), Error::OutOfBounds { start: 10, size: 10, .. }, "index 10");
-        assert_error!(mine.store(usize::MAX, 1), Error::OutOfBounds { .. });
-        assert_error!(mine.put(9, &[1, 1]), Error::OutOfBounds { .. });
-        assert_error!(mine.get_async(1, usize::MAX).wait(), Error::OutOfBounds { .. });
+        assert_error!(mine.load(10), Error::OutOfBounds { start: 10, size: 10, .. }, "index 10", "in `load`", file!());
+        assert_error!(mine.store(usize::MAX, 1), Error::OutOfBounds { .. }, "`store`", file!());
+        assert_error!(mine.put(9, &[1, 1]), Error::OutOfBounds { .. }, "`put`", file!());
+        assert_error!(mine.get_async(1, usize::MAX).wait(), Error::OutOfBounds { .. }, "`get_async`", file!());
         assert_error!(mine.sub_array(4..11), Error::OutOfBounds { .. });
         // Only a batch of known length is combined before it is sent.
         let requests = || (0..50).map(|at| (at % 2, 1)).chain([(11, 1), (2, 1)]);
-        assert_error!(mine.batch_update(Add, requests()), Error::OutOfBounds { start: 11, .. }, "index 11");
+        assert_error!(
+            mine.batch_update(Add, requests()),
+            Error::OutOfBounds { start: 11, .. },
+            "index 11",
+            "`batch_update`",
+            file!()
+        );
         assert_error!(mine.batch_update(Add, requests().filter(|_| true)), Error::OutOfBounds { start: 11, .. });
         assert_error!(mine.batch_update(Div, [(0, 5), (3, 0), (1, 5)]), Error::InvalidArgument(_), "index 3", "zero");
         assert_error!(mine.update(Shl, 0, 32), Error::InvalidArgument(_), "width");
@@ -329,7 +335,7 @@ fn a_mode_changes_only_with_the_sole_handle_and_copies_nothing() {
         world.quiesce()?;
         let other = (world.my_pe() == world.num_pes() - 1).then(|| array.sub_array(1..2));
         let failure = array.into_mode::<LocalLock>().unwrap_err();
-        assert_eq!(failure.error(), &Error::HandleShared);
+        assert!(failure.to_string().contains(&format!("PE {} has another handle", world.num_pes() - 1)), "{failure}");
         drop(other);
         let array = failure.into_handle().into_mode::<LocalLock>()?;
         let guard = array.read_local_async().wait()?;

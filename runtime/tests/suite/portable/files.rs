@@ -190,6 +190,17 @@ fn csv_rows_may_span_lines_and_pes() {
                 sales
             );
         }
+        let marked = Vec::from_iter((0..9).map(|amount| Sale { note: "\u{feff}".into(), amount }));
+        assert_eq!(
+            read(&String::from_iter(
+                ["note,amount\n".into()].into_iter().chain((0..9).map(|at| format!("\u{feff},{at}\n")))
+            ))?,
+            marked
+        );
+        for text in ["note\tamount\ta, b, c, d\nx\t1\t\n", "sep=;\nnote;amount;a, b, c\nx;1;\n"] {
+            assert_eq!(read(text)?, [Sale { note: "x".into(), amount: 1 }]);
+        }
+        assert_error!(world.open_files(["/dev/null"; 2]).map(drop), Error::File { .. }, "twice");
         for (text, words) in [
             ("note,amount\n\"a\nb\",1\n\nc,x\n", "input:5: column `amount` has \"x\""),
             ("note,amount\na,1\nb\n", "input:3: it has 1 fields"),

@@ -123,7 +123,8 @@ fn a_grid_refuses_what_does_not_fit() {
         assert_error!(grid.get([0..1, 0..1]), Error::WouldDeadlock { .. });
         drop(block);
         assert_error!(grid.update_halo(), Error::InvalidArgument(_), "finish");
-        halo.finish()?;
+        drop(halo);
+        grid.update_halo()?;
         assert_eq!((grid.owner([4, 0]), grid.get([0..4, 0..4])?.sum()), (None, 0));
         Ok(())
     });

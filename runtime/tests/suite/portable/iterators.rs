@@ -64,7 +64,7 @@ fn long_arrays_are_walked_by_threads_futures_and_one_pe() {
 fn a_failure_on_one_pe_fails_the_iteration_on_all() {
     job(|world| {
         let (array, short) = (world.array::<u8>(9, Layout::Block)?, world.array::<u8>(8, Layout::Block)?);
-        assert_error!(array.iter().zip(&short).count(), Error::OutOfBounds { .. });
+        assert_error!(array.iter().zip(&short).count(), Error::OutOfBounds { .. }, "`zip`", file!());
         assert_error!(array.chunks(0).count(), Error::InvalidArgument(_), "chunk");
         let walk = array.iter().enumerate().for_each_concurrent(async |(at, _)| short.store_async(at, 1).await);
         assert!(walk.unwrap_err().to_string().contains("index 8"));

@@ -79,6 +79,15 @@ fn a_batch_of_large_keys_and_values_comes_in_several_answers() {
 }
 
 #[test]
+fn a_wait_under_the_guard_of_a_map_blames_that_guard() {
+    job(|world| {
+        let [a, b] = [world.distributed_map::<u32, u32>()?, world.distributed_map()?];
+        assert_error!(b.batch_get(a.local().keys().copied()), Error::WouldDeadlock { .. }, "map's `local()`");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_key_that_is_added_on_the_wrong_pe_fails_the_count() {
     job(|world| {
         let map = world.distributed_map::<usize, ()>()?;

@@ -170,7 +170,11 @@ fn every_promise_holds() {
 fn a_signal_must_go_where_the_data_goes() {
     job(|world| {
         let ((me, next, _), words) = (ring(world), world.region::<u64>(2)?);
-        assert_error!(words.at(next).put_signal(0, &[1], words.at(next), 2, Signal::Add(1)), Error::OutOfBounds { .. });
+        assert_error!(
+            words.at(next).put_signal(0, &[1], words.at(next), 2, Signal::Add(1)),
+            Error::OutOfBounds { .. },
+            "`put_signal`"
+        );
         assert_error!(
             words.at(next).put_signal_async(1, vec![1; 2], words.at(next), 0, Signal::Add(1)).wait(),
             Error::OutOfBounds { .. }

@@ -53,7 +53,7 @@ fn a_plan_serves_arrays_of_its_shape_and_refuses_all_else() {
         assert_error!(other.scatter(Div, &plan, [0; 10_000]), Error::InvalidArgument(_), "zero");
         assert_error!(sums.gather(&plan, &mut [0.0]), Error::InvalidArgument(_), "10000");
         assert_error!(sums.sub_array(1..)?.gather(&plan, &mut [0.0; 10_000]), Error::InvalidArgument(_), "another");
-        assert_error!(sums.plan([1, 5000]), Error::OutOfBounds { start: 5000, .. }, "");
+        assert_error!(sums.plan([1, 5000]), Error::OutOfBounds { start: 5000, .. }, "`plan`", file!());
         let (sums, mut found) = (sums.into_mode::<ReadOnly>()?, vec![0.0; 5000]);
         sums.gather_distinct(&plan, &mut found)?;
         assert!(found.iter().all(|&sum| sum == 0.5 * world.num_pes() as f32));

@@ -97,14 +97,24 @@ fn bad_arguments_touch_nothing() {
     job(|world| {
         let (next, pes, region) = (ring(world).1, world.num_pes(), world.region::<u32>(4)?);
         assert_error!(region.at(pes).put(0, &[1]), Error::InvalidPe { .. }, &format!("no PE {pes}"));
-        assert_error!(region.at(next).put(2, &[1; 3]), Error::OutOfBounds { start: 2, len: 3, size: 4, .. });
-        assert_error!(region.at(next).put_value(usize::MAX, 1), Error::OutOfBounds { .. });
-        assert_error!(region.at(next).get_async(1, usize::MAX).wait(), Error::OutOfBounds { .. });
-        assert_error!(region.at(next).fetch_add(4, 1), Error::OutOfBounds { .. });
-        assert_error!(region.put_all_async(4, vec![1]).wait(), Error::OutOfBounds { .. });
-        assert_error!(region.local().wait_until(4, |_| true), Error::OutOfBounds { .. });
+        assert_error!(
+            region.at(next).put(2, &[1; 3]),
+            Error::OutOfBounds { start: 2, len: 3, size: 4, .. },
+            "in `put`",
+            file!()
+        );
+        assert_error!(region.at(next).put_value(usize::MAX, 1), Error::OutOfBounds { .. }, "`put_value`", file!());
+        assert_error!(
+            region.at(next).get_async(1, usize::MAX).wait(),
+            Error::OutOfBounds { .. },
+            "`get_async`",
+            file!()
+        );
+        assert_error!(region.at(next).fetch_add(4, 1), Error::OutOfBounds { .. }, "`fetch_add`", file!());
+        assert_error!(region.put_all_async(4, vec![1]).wait(), Error::OutOfBounds { .. }, "`put_all_async`", file!());
+        assert_error!(region.local().wait_until(4, |_| true), Error::OutOfBounds { .. }, "`wait_until`", file!());
         assert_error!(region.sub_region(2..=usize::MAX), Error::OutOfBounds { .. });
-        assert_error!(region.sub_region(5..), Error::OutOfBounds { .. });
+        assert_error!(region.sub_region(5..), Error::OutOfBounds { .. }, "`sub_region`", file!());
         assert_error!(region.sub_region(1..3)?.at(next).put(1, &[1, 1]), Error::OutOfBounds { size: 2, .. });
         assert_error!(world.region::<u64>(usize::MAX / 4), Error::InvalidArgument(_), "overflow");
         assert_error!(world.region::<()>(1), Error::InvalidArgument(_), "no bytes");
@@ -147,7 +157,10 @@ fn casts_check_size_alignment_and_other_handles() {
         words.local().put(0, &[1, 0, 2, 0])?;
         let other = (me == world.num_pes() - 1).then(|| words.sub_region(..1));
         let refused = words.cast::<u64>().unwrap_err();
-        assert_eq!(refused.error(), &Error::HandleShared);
+        assert!(
+            matches!(refused.error(), Error::HandleShared { pe: Some(pe), .. } if pe + 1 == world.num_pes()),
+            "{refused}"
+        );
         drop(other);
         let refused = refused.into_handle().cast::<[u8; 3]>().unwrap_err();
         assert!(refused.to_string().contains("not a multiple of 3"));
@@ -163,7 +176,7 @@ fn casts_check_size_alignment_and_other_handles() {
         assert!(refused.to_string().contains("not aligned to 4"));
         let even = { refused.into_handle() }.sub_region(2..6)?.clone();
         let refused = even.clone().cast::<u32>().unwrap_err();
-        assert_eq!(Error::from(refused), Error::HandleShared);
+        assert!(matches!(Error::from(refused), Error::HandleShared { .. }));
         let word = even.cast::<u32>()?;
         world.call(next, Fill(word.clone(), 5))?;
         world.quiesce()?;

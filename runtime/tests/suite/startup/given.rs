@@ -19,12 +19,12 @@ fn on_each<T: Send + 'static>(pe: fn(Threads) -> T) -> Vec<T> {
 #[test]
 fn one_bootstrap_serves_a_job_that_fails_and_then_one_that_works() {
     let outcomes = on_each(|bootstrap| {
-        let fail = |world: &World| if world.my_pe() == 2 { Err(Error::HandleShared) } else { world.barrier() };
+        let fail = |world: &World| if world.my_pe() == 2 { Err(Error::Forked) } else { world.barrier() };
         let failed = Builder::new().run_with(&bootstrap, fail);
         (failed, Builder::new().run_with(&bootstrap, |world| Ok((world.my_pe(), world.all_reduce(1, Sum)?))))
     });
     for (pe, (failed, worked)) in outcomes.into_iter().enumerate() {
-        assert!(matches!((pe, &failed), (2, Err(Error::HandleShared)) | (0 | 1, Err(Error::PeerFailed { pe: 2, .. }))));
+        assert!(matches!((pe, &failed), (2, Err(Error::Forked)) | (0 | 1, Err(Error::PeerFailed { pe: 2, .. }))));
         assert_eq!(worked, Ok::<_, Error>((pe, 3)));
     }
 }

@@ -1,0 +1,39 @@
+//! Where the program made a call, for the errors and reports that name it.
+
+use std::panic::Location;
+
+use crate::{Error, Result};
+
+/// Where a call was made. Give a public function `#[track_caller]`, and that is in the program.
+pub(crate) type Site = &'static Location<'static>;
+
+/// Whether `site` would mean something to the program's author.
+pub(crate) fn is_in_program(site: Site) -> bool {
+    !site.file().starts_with(file!().trim_end_matches("base/call_site.rs"))
+}
+
+/// A public function's name, and where it was called.
+#[derive(Clone, Copy)]
+pub(crate) struct CallSite(pub(crate) &'static str, pub(crate) Site);
+
+impl CallSite {
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn new(call: &'static str) -> Self {
+        Self(call, Location::caller())
+    }
+
+    /// Names this call in an index error that names none of the program's yet.
+    #[cold]
+    pub(crate) fn blame(self, mut error: Error) -> Error {
+        if let Error::OutOfBounds { call: call @ None, .. } = &mut error {
+            *call = is_in_program(self.1).then_some((self.0, self.1));
+        }
+        error
+    }
+
+    #[inline(always)]
+    pub(crate) fn check<T>(self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| self.blame(error))
+    }
+}
