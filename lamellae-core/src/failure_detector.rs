@@ -15,6 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::backend::random_u64;
 use crate::bootstrap::all_gather_outcome;
+use crate::cut_links::CutLinks;
 use crate::socket::{CONNECTING, LEAST_TIMEOUT, accept_peer, is_ready, keep_alive};
 use crate::{Bootstrap, Error, Hosts, Pe, Result};
 
@@ -32,6 +33,7 @@ pub struct Lifeline {
     pes: usize,
     timeout: Duration,
     next_check: Duration,
+    cut_links: CutLinks,
     status: Result<()>,
 }
 
@@ -45,8 +47,9 @@ impl Lifeline {
         let (me, pes) = (bootstrap.rank(), bootstrap.size());
         let (previous, next) = ((me + pes - 1) % pes, (me + 1) % pes);
         let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll", errno));
-        let (timeout, (neighbours, next_check)) = (timeout.max(LEAST_TIMEOUT), Default::default());
-        let mut detector = set.map(|set| Self { neighbours, set, me, pes, timeout, next_check, status: Ok(()) });
+        let (timeout, (neighbours, next_check, cut_links)) = (timeout.max(LEAST_TIMEOUT), Default::default());
+        let mut detector =
+            set.map(|set| Self { neighbours, set, me, pes, timeout, next_check, cut_links, status: Ok(()) });
         if pes == 1 {
             return detector;
         }
@@ -66,7 +69,10 @@ impl Lifeline {
         add(next, connect(next, &contacts[next]))?;
         let accepted = accept_peer(&[listener], &[secret]).map(|(_, stream)| stream.into());
         add(previous, accepted.map_err(|error| Error::os("accepting a neighbour's TCP connection", error)))?;
-        detector
+        let far = (0..pes).filter(|&pe| is_far(pe)).filter_map(|pe| Some((parse(&contacts[pe])?.0.ip(), pe)));
+        let mut detector = detector?;
+        detector.cut_links.hosts = far.filter(|(address, _)| !address.is_loopback()).collect();
+        Ok(detector)
     }
 
     fn add(&mut self, pe: Pe, stream: TcpStream, is_far: bool) -> Result<()> {
@@ -91,6 +97,11 @@ impl Lifeline {
             return Ok(());
         }
         self.next_check = now + PERIOD;
+        if let Some(pe) = self.cut_links.find(now, self.timeout).filter(|_| self.status.is_ok()) {
+            let cause =
+                format!("its host has not answered for {:?}: the link from PE {} is down", self.timeout, self.me);
+            self.status = Err(Error::PeerFailed { pe, cause });
+        }
         self.check_now()
     }
 
@@ -144,12 +155,15 @@ impl AsFd for Lifeline {
     }
 }
 
+/// A PE's address and secret.
+fn parse(contact: &[u8]) -> Option<(SocketAddr, u64)> {
+    let (address, secret) = str::from_utf8(contact).ok()?.split_once(' ')?;
+    Some((address.parse().ok()?, secret.parse().ok()?))
+}
+
 fn connect(pe: Pe, contact: &[u8]) -> Result<TcpStream> {
-    let parse = || {
-        let (address, secret) = str::from_utf8(contact).ok()?.split_once(' ')?;
-        Some((address.parse::<SocketAddr>().ok()?, secret.parse::<u64>().ok()?))
-    };
-    let (address, secret) = parse().ok_or_else(|| Error::Corrupt("a PE's address was damaged at start-up".into()))?;
+    let (address, secret) =
+        parse(contact).ok_or_else(|| Error::Corrupt("a PE's address was damaged at start-up".into()))?;
     TcpStream::connect_timeout(&address, CONNECTING)
         .and_then(|mut stream| stream.write_all(&secret.to_le_bytes()).map(|()| stream))
         .map_err(|error| {

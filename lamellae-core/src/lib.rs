@@ -38,6 +38,7 @@ mod completion;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod context;
+mod cut_links;
 mod error;
 mod failure_detector;
 #[cfg(feature = "sim")]

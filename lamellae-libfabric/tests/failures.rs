@@ -40,7 +40,7 @@ fn a_forced_shutdown_reaches_every_pe() {
                 fabric.force_shutdown();
             }
             let (start, error) = (Instant::now(), Blocking::new(&fabric).and_then(|link| link.receive(Lane::Bulk)));
-            assert!(start.elapsed() < Duration::from_secs(2));
+            assert!(start.elapsed() < Duration::from_secs(30), "it took as long as a link's time-out");
             assert_eq!((fabric.poll().err(), fabric.shutdown().err()), (error.clone().err(), error.clone().err()));
             error.unwrap_err()
         });

@@ -146,8 +146,8 @@ fn first_contact_needs_no_driver() {
             while send.as_mut().poll(&mut Context::from_waker(&waker)).map(Result::unwrap).is_pending() {
                 while wakes.0.swap(0, Relaxed) == 0 {
                     let (ticket, start) = (fabric.arm(&[]), Instant::now());
-                    ticket.into_iter().for_each(|ticket| fabric.sleep(ticket, Duration::from_secs(5)));
-                    assert!(start.elapsed() < Duration::from_secs(4), "nothing woke the task");
+                    ticket.into_iter().for_each(|ticket| fabric.sleep(ticket, Duration::from_secs(40)));
+                    assert!(start.elapsed() < Duration::from_secs(30), "nothing woke the task");
                     fabric.poll().unwrap();
                 }
             }

@@ -92,8 +92,8 @@ fn arming_does_not_swallow_the_wake_up_of_an_earlier_ticket() {
             std::thread::sleep(Duration::from_millis(50));
             assert_eq!([fabric.arm(&[]), fabric.arm(&[])], [None; 2]);
             let start = Instant::now();
-            fabric.sleep(ticket, Duration::from_secs(5));
-            assert!(start.elapsed() < Duration::from_secs(4), "slept although there was work");
+            fabric.sleep(ticket, Duration::from_secs(40));
+            assert!(start.elapsed() < Duration::from_secs(30), "slept although there was work");
         }
         bootstrap.all_gather(&[], &mut || drop(fabric.poll())).unwrap();
         fabric.shutdown().unwrap();

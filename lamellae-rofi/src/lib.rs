@@ -23,6 +23,7 @@ mod choose;
 mod context;
 mod engine;
 mod open;
+mod retries;
 mod rings;
 mod sockets;
 mod transport;

@@ -1,6 +1,6 @@
 //! Watching the TCP connections under ROFI.
 //!
-//! ROFI has nothing to sleep on, and does not report a lost peer: the next operation spins for ever. The kernel knows both,
+//! ROFI has nothing to sleep on, and does not report a lost peer: the next operation would spin for ever. The kernel knows both,
 //! so the PEs compare their open connections to find the one between each pair. These are never read or written here.
 
 use std::collections::BTreeMap;

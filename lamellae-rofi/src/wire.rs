@@ -12,6 +12,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Error, Pe, Result,
 
 use crate::arena::Arena;
 use crate::calls::{Calls, Words};
+use crate::retries::while_connected;
 use crate::sockets::Sockets;
 
 /// The offset of the word that probes read.
@@ -100,11 +101,10 @@ impl Wire {
         Self { me, calls, arena, sockets, peers, in_flight: 0, made_progress: false, finished: Vec::new() }
     }
 
-    /// ROFI, if it is safe to start an operation on `pe`.
-    fn calls(&mut self, pe: Pe) -> Result<&Calls> {
-        self.sockets.check(pe)?;
+    /// Has ROFI `start` an operation on `pe`.
+    fn call(&mut self, pe: Pe, start: impl FnOnce(&Calls) -> Result<()>) -> Result<()> {
         self.made_progress = true;
-        self.calls.as_ref().ok_or(Error::Unreachable(pe))
+        while_connected(&self.sockets, pe, || start(self.calls.as_ref().ok_or(Error::Unreachable(pe))?))
     }
 
     /// Whether another operation on `pe` may start. If not, room is on its way.
@@ -137,7 +137,7 @@ impl Wire {
         // SAFETY: the caller's promise; a copy is long enough, and is kept until the put is confirmed.
         unsafe {
             buffer.iter().for_each(|copy| racy::copy(local, copy.as_ptr(), len));
-            self.calls(pe)?.put(pe, remote, buffer.as_ref().map_or(local, |copy| copy.as_ptr()), len)?;
+            self.call(pe, |rofi| rofi.put(pe, remote, buffer.as_ref().map_or(local, |copy| copy.as_ptr()), len))?;
         }
         let waiters = if let Source::Borrowed(done) = source { vec![done.begin()] } else { Vec::new() };
         let counts = matches!(source, Source::Copied | Source::Borrowed(_));
@@ -170,7 +170,7 @@ impl Wire {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.calls(pe)?.get(pe, remote, local, len) }?;
+        self.call(pe, |rofi| unsafe { rofi.get(pe, remote, local, len) })?;
         self.started(pe, Operation { waiters: vec![done.begin()], counts: true, ..Operation::default() })
     }
 
@@ -192,7 +192,7 @@ impl Wire {
         }
         let words = StableBuffer::new(size_of::<Words>());
         // SAFETY: the caller's promise, and the words are kept until the operation is confirmed.
-        unsafe { self.calls(pe)?.atomic(pe, remote, atomic, words.as_ptr(), fetch.is_some()) }?;
+        self.call(pe, |rofi| unsafe { rofi.atomic(pe, remote, atomic, words.as_ptr(), fetch.is_some()) })?;
         self.started(
             pe,
             Operation { buffer: Some(words), fetch: fetch.map(Completion::begin), waiters: Vec::new(), counts: true },
@@ -222,7 +222,7 @@ impl Wire {
         let (words, load) = (StableBuffer::new(size_of::<Words>()), Atomic::new(AtomicType::U64, AtomicOp::Load, 0));
         let probe_word = self.arena.at(PROBE_WORD);
         // SAFETY: the probe word is an aligned word of the arena, and the words are kept until the answer is in them.
-        unsafe { self.calls(pe)?.atomic(pe, probe_word, load, words.as_ptr(), true) }?;
+        self.call(pe, |rofi| unsafe { rofi.atomic(pe, probe_word, load, words.as_ptr(), true) })?;
         self.peers[pe].probe = Some((words, self.peers[pe].unconfirmed.len()));
         self.in_flight += 1;
         Ok(())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use lamellae_core::backend::discard_shared_pages;
 use lamellae_core::{Error, Result};
-use rustix::fs::{FallocateFlags, MemfdFlags, Mode};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
@@ -48,6 +48,15 @@ impl Arena {
         Ok(Backing { arena: Arc::new(Self::map(&file)?), file, in_dev_shm: false })
     }
 
+    /// Makes a file in `/dev/shm` that never has a name, so that nothing can leave it behind.
+    pub(crate) fn unnamed(len: usize) -> Result<Backing> {
+        let file =
+            rustix::fs::open("/dev/shm", OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+        let file = file.map_err(|errno| Error::os("opening /dev/shm", errno))?;
+        rustix::fs::ftruncate(&file, len as u64).map_err(|errno| Error::os("ftruncate", errno))?;
+        Ok(Backing { arena: Arc::new(Self::map(&file)?), file, in_dev_shm: true })
+    }
+
     /// Creates the file `name` in `/dev/shm`, with mode 0600. The caller unlinks it.
     pub(crate) fn create(name: &str, len: usize) -> Result<Backing> {
         let mut created = ShmemConf::new().os_id(name).size(len).create().map_err(|error| match error {
@@ -59,13 +68,13 @@ impl Arena {
         created.set_owner(false);
         // Its mapping is not aligned for huge pages.
         drop(created);
-        let file = reopen(name)?;
+        let file = reopen(&format!("/dev/shm{name}"))?;
         Ok(Backing { arena: Arc::new(Self::map(&file)?), file, in_dev_shm: true })
     }
 
     /// Maps a peer's file.
-    pub(crate) fn open(name: &str) -> Result<Self> {
-        Self::map(&reopen(name)?)
+    pub(crate) fn open(path: &str) -> Result<Self> {
+        Self::map(&reopen(path)?)
     }
 
     /// Maps the whole of `file`, at a multiple of [`HUGE`].
@@ -100,8 +109,21 @@ impl Drop for Arena {
     }
 }
 
-fn reopen(name: &str) -> Result<OwnedFd> {
-    rustix::shm::open(name, rustix::shm::OFlags::RDWR, Mode::empty()).map_err(|errno| Error::os("shm_open", errno))
+fn reopen(path: &str) -> Result<OwnedFd> {
+    let file = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+    file.map_err(|errno| Error::os("opening a file in /dev/shm", errno))
+}
+
+/// The path in an [address](Backing::address), if it leads to that file here too. It does not from another namespace of
+/// process ids, or without the right to look at the owner.
+pub(crate) fn follow(address: &[u8]) -> Result<String> {
+    let is_right = |(path, file): &(&str, &str)| rustix::fs::stat(*path).is_ok_and(|it| identity(&it) == *file);
+    let found = str::from_utf8(address).ok().and_then(|address| address.split_once(' ')).filter(is_right);
+    found.map(|(path, _)| path.into()).ok_or_else(|| Error::Unsupported("reaching a peer's file through /proc".into()))
+}
+
+fn identity(file: &rustix::fs::Stat) -> String {
+    format!("{}:{}", file.st_dev, file.st_ino)
 }
 
 /// This PE's own arena, and the file behind it.
@@ -112,6 +134,12 @@ pub(crate) struct Backing {
 }
 
 impl Backing {
+    /// How another process can [find](follow) the file while this one lives.
+    pub(crate) fn address(&self) -> Vec<u8> {
+        let file = rustix::fs::fstat(&self.file).map(|it| identity(&it)).unwrap_or_default();
+        format!("/proc/{}/fd/{} {file}", std::process::id(), self.file.as_raw_fd()).into()
+    }
+
     /// Gives an unused range real pages, so that touching it cannot raise SIGBUS.
     pub(crate) fn reserve(&self, offset: usize, len: usize) -> Result<()> {
         // In steps, because a signal can undo the whole of one call.
@@ -192,9 +220,9 @@ impl Backing {
 pub(crate) struct Liveness(File);
 
 impl Liveness {
-    /// Takes the lock of `pe` in the file `name`.
-    pub(crate) fn join(name: &str, pe: usize) -> Result<Self> {
-        let liveness = Self(reopen(name)?.into());
+    /// Takes the lock of `pe` in the file at `path`.
+    pub(crate) fn join(path: &str, pe: usize) -> Result<Self> {
+        let liveness = Self(reopen(path)?.into());
         liveness.lock(libc::F_OFD_SETLK, pe).map_err(|error| Error::os("locking a file in /dev/shm", error))?;
         Ok(liveness)
     }

@@ -44,7 +44,7 @@ fn arenas_are_private_and_unlinked_once_open() {
         let _transport = Shmem::open(&bootstrap, &Options::default()).unwrap();
         let modes = std::fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(|fd| {
             let target = std::fs::read_link(fd.path()).ok()?.to_string_lossy().into_owned();
-            let ours = target.starts_with("/dev/shm/lamellae-") && target.ends_with("(deleted)");
+            let ours = target.starts_with("/dev/shm/") && target.ends_with("(deleted)");
             std::fs::metadata(fd.path()).ok().filter(|_| ours).map(|file| std::os::unix::fs::MetadataExt::mode(&file))
         });
         let modes: Vec<_> = modes.collect();

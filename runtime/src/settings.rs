@@ -29,6 +29,7 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_GPU_HDP_FLUSH", "on", "off skips the flush of an AMD device's host data path"),
     ("LAMELLAE_STALL_SECONDS", "60", "a wait this long is reported; 0: never"),
     ("LAMELLAE_DEADLOCK_SECONDS", "2", "a job that cannot go on is ended after this long; 0: never"),
+    ("LAMELLAE_GRACE_SECONDS", "1", "our launcher kills the PEs this long after it has passed on SIGTERM or Ctrl-C"),
     ("LAMELLAE_STATS", "off", "1 or on prints what the job did to standard error at its end"),
     ("LAMELLAE_TRACE", "", "a file for the job's timeline, which Perfetto opens"),
     ("LAMELLAE_LOG", "warn", "what is printed to standard error: off, warn or info"),
@@ -147,6 +148,7 @@ pub(crate) struct Settings {
     pub(crate) deadlock: Option<Duration>,
     /// No other reading of the settings in this process has this number, so only PEs that are threads of one job share it.
     pub(crate) job: u64,
+    pub(crate) grace: Duration,
     pub(crate) stats: bool,
     pub(crate) trace: Option<String>,
     pub(crate) log: LogLevel,
@@ -159,19 +161,22 @@ pub(crate) fn text(overrides: &Overrides, name: &str) -> Option<String> {
     [given, default].into_iter().flatten().map(|text| text.trim().to_owned()).find(|text| !text.is_empty())
 }
 
+fn optional<T>(all: &Overrides, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>> {
+    let read = |value: String| parse(&value).map_err(|expected| Error::Setting { name, value, expected });
+    text(all, name).map(read).transpose()
+}
+
+fn get<T>(all: &Overrides, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
+    Ok(optional(all, name, parse)?.expect("the setting has a default"))
+}
+
+/// The one setting that `lamellae-run` reads. The PEs may have backends that it lacks.
+pub(crate) fn grace(overrides: &Overrides) -> Result<Duration> {
+    Ok(get(overrides, "LAMELLAE_GRACE_SECONDS", seconds)?.min(YEAR))
+}
+
 impl Settings {
     pub(crate) fn read(overrides: &Overrides) -> Result<Self> {
-        fn optional<T>(
-            all: &Overrides,
-            name: &'static str,
-            parse: impl Fn(&str) -> Result<T, String>,
-        ) -> Result<Option<T>> {
-            let read = |value: String| parse(&value).map_err(|expected| Error::Setting { name, value, expected });
-            text(all, name).map(read).transpose()
-        }
-        fn get<T>(all: &Overrides, name: &'static str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T> {
-            Ok(optional(all, name, parse)?.expect("the setting has a default"))
-        }
         static READINGS: AtomicU64 = AtomicU64::new(0);
         let levels = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
         Ok(Self {
@@ -206,6 +211,7 @@ impl Settings {
             deadlock: Some(get(overrides, "LAMELLAE_DEADLOCK_SECONDS", seconds)?.min(YEAR))
                 .filter(|time| !time.is_zero()),
             job: READINGS.fetch_add(1, Relaxed),
+            grace: grace(overrides)?,
             stats: get(overrides, "LAMELLAE_STATS", |text| {
                 choice(text, &[("1", true), ("on", true), ("0", false), ("off", false)])
             })?,

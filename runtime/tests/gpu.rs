@@ -8,7 +8,7 @@ mod drivers;
 #[path = "suite/patterns.rs"]
 mod patterns;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use lamellae::gpu::DeviceRegion;
@@ -220,13 +220,16 @@ fn threads_put_while_another_calls_quiet() {
 #[test]
 fn a_target_that_computes_still_serves() {
     job(2, |world| {
-        let region = world.device_region::<u64>(100_000)?;
+        let (region, done) = (world.device_region::<u64>(100_000)?, world.region::<u32>(1)?);
         if world.my_pe() == 1 {
-            std::thread::sleep(Duration::from_millis(1500));
+            // A plain get of its own memory makes no progress.
+            while done.local().get_value(0)? == 0 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
         } else {
-            let start = Instant::now();
             region.at(1).put(0, &pattern(0, 100_000)).and_then(|()| world.quiet())?;
-            assert!(region.at(1).to_vec()? == pattern(0, 100_000) && start.elapsed() < Duration::from_millis(1400));
+            assert!(region.at(1).to_vec()? == pattern(0, 100_000));
+            done.at(1).put_value(0, 1)?;
         }
         Ok(world.barrier()?)
     });

@@ -100,7 +100,11 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem", plain.suite(EVERYTHING)).on("1", "hydra").long(),
         Row::new("shmem, a sample", full.suite(SAMPLE)).on("3", "openmpi"),
         Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi").long(),
-        Row::new("tokio", format!("{} && {}", full.suite("with_tokio::"), full.test("--doc -- Tokio"))).on("1 3", RUN),
+        Row::new(
+            "tokio",
+            format!("{} && {}", full.suite("with_tokio:: faults::deadlocks"), full.test("--doc -- Tokio")),
+        )
+        .on("1 3", RUN),
         Row::new("one binary with every backend", full.suite("networks:: embedded:: fabric::ucx_")).on("2", RUN),
         Row::new(
             "shmem, 64 MiB of /dev/shm",
@@ -119,6 +123,11 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("sim", plain.suite("portable::")).on("1 2 3", "sim"),
         Row::new("sim", plain.suite("portable::")).on("5 8", "sim").long(),
         Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
+        Row::new(
+            "sim, 6,600 programs that may deadlock",
+            plain.test("--test suite --test cycles -- --ignored thousands_of"),
+        )
+        .long(),
         Row::new("parsers, 20 times the fuzzing", format!("TEST_FUZZ=20 {fuzzed}")).long(),
         Row::new(
             "shmem, no CPU's own instructions",

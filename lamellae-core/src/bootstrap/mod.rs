@@ -4,6 +4,7 @@ mod launcher;
 mod pmi;
 #[cfg(feature = "pmix")]
 mod pmix;
+mod siblings;
 mod threads;
 mod tree;
 

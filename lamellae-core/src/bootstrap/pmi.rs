@@ -5,11 +5,13 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::PollFlags;
 
 use super::launcher::{self, Launcher, wait};
+use super::siblings::has_one_ended;
 use crate::socket::is_ready;
 use crate::{Bootstrap, Error, Pe, Result};
 
@@ -78,7 +80,7 @@ impl Pmi {
         // SAFETY: the descriptor is not -1, and is only asked what it is, which is harmless if it is closed.
         if fd < 0 || rustix::net::sockopt::socket_type(unsafe { BorrowedFd::borrow_raw(fd) }).is_err() {
             return Err(Error::Bootstrap(format!(
-                "PMI_FD={fd} is not an open socket; if a PE started this program, remove PMI_FD from its environment"
+                "PMI_FD={fd} is not an open socket; a wrapper must pass it on, and a program that is no PE needs PMI_FD and PMI_SIZE unset"
             )));
         }
         // SAFETY: the launcher gave this open socket to the process for PMI, and `TAKEN` makes this its only owner.
@@ -115,11 +117,28 @@ impl Pmi {
         (&self.socket).write_all(format!("{request}\n").as_bytes()).map_err(|error| Error::Bootstrap(error.to_string()))
     }
 
+    /// Fails if the answer needs a process that has ended. One look could be too early: that may have had its own answer.
+    fn wait_for_answer(&self, idle: Option<&mut dyn FnMut()>) -> Result<()> {
+        const LOOK: Duration = Duration::from_millis(500);
+        let (mut due, mut was_missing) = (Instant::now() + LOOK, false);
+        wait(idle, |pause| {
+            if is_ready(self.socket.as_fd(), PollFlags::IN, if self.shows_aborts { pause } else { pause.min(LOOK) }) {
+                return Some(Ok(()));
+            }
+            (!self.shows_aborts && Instant::now() >= due).then_some(())?;
+            let is_missing = has_one_ended(&self.socket) == Some(true);
+            due = Instant::now() + LOOK;
+            let cause =
+                "a process that it started on this host ended before it joined; every one must call `lamellae::run`";
+            (std::mem::replace(&mut was_missing, is_missing) && is_missing).then(|| Err(Error::Bootstrap(cause.into())))
+        })
+    }
+
     fn ask(&self, request: &str, expected: &str, idle: Option<&mut dyn FnMut()>) -> Result<String> {
         let answers = &mut self.session.lock().0;
         self.tell(request)?;
         if answers.buffer().is_empty() {
-            wait(idle, |pause| is_ready(self.socket.as_fd(), PollFlags::IN, pause).then_some(()));
+            self.wait_for_answer(idle)?;
         }
         let mut answer = String::new();
         match answers.take(PmiLine::MAX_LEN as u64).read_line(&mut answer) {
@@ -197,7 +216,7 @@ impl Bootstrap for Pmi {
         } else {
             let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
             // Hydra drops the output that it has not yet passed on when the request arrives.
-            std::thread::sleep(std::time::Duration::from_millis(100));
+            std::thread::sleep(Duration::from_millis(100));
         }
         // If the launcher is gone there is nobody left to tell.
         let _ = self.tell(&request);

@@ -17,6 +17,14 @@ pub use lamellae_libfabric_sys as libfabric;
 )]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+
+    impl Library {
+        /// The address of the structure that holds all of ROFI's state, which its header does not describe.
+        pub fn state(&self) -> Option<*mut std::ffi::c_void> {
+            // SAFETY: the symbol's address is only returned.
+            unsafe { self.__library.get::<*mut std::ffi::c_void>(b"rofi\0") }.ok().map(|address| *address)
+        }
+    }
 }
 pub use generated::*;
 

@@ -21,8 +21,8 @@ pub(crate) fn own_tid() -> Tid {
 /// A new thread inherits its maker's name. This is that of one which is loading a network library.
 const LOADING: &CStr = c"lamellae-net";
 
-/// The threads that were started meanwhile, and a mask of the signals that began to be caught.
-static LIBRARIES: Mutex<(BTreeSet<Tid>, u64)> = Mutex::new((BTreeSet::new(), 0));
+/// The threads that were started meanwhile.
+static LIBRARIES: Mutex<BTreeSet<Tid>> = Mutex::new(BTreeSet::new());
 
 /// The threads that a job accounts for, each with the job's number.
 static ENROLLED: Mutex<Vec<(Tid, u64)>> = Mutex::new(Vec::new());
@@ -49,16 +49,13 @@ impl Drop for Enrolled {
     }
 }
 
-/// Runs `open`, and takes the threads and signal handlers that it starts for a library's, which run none of the program.
-#[cfg_attr(not(any(feature = "libfabric", feature = "pmix", feature = "rofi", feature = "ucx")), expect(dead_code))]
+/// Runs `open`, and takes the threads that it starts for a library's, which run none of the program.
 pub(crate) fn loading_library<T>(open: impl FnOnce() -> T) -> T {
-    let (name, threads, signals) = (rustix::thread::name(), all(), caught_signals());
+    let (name, threads) = (rustix::thread::name(), all());
     let _ = rustix::thread::set_name(LOADING);
     let opened = open();
     let _ = name.and_then(|name| rustix::thread::set_name(&name));
-    let mut libraries = LIBRARIES.lock();
-    libraries.0.extend(all().zip(threads).into_iter().flat_map(|(after, before)| &after - &before));
-    libraries.1 |= caught_signals() & !signals;
+    LIBRARIES.lock().extend(all().zip(threads).into_iter().flat_map(|(after, before)| &after - &before));
     opened
 }
 
@@ -97,14 +94,14 @@ impl Others {
             // The program may have started a thread of its own while a library was loading. UCX calls its one `async`.
             let has_library_name =
                 || read("comm").is_some_and(|name| name == "async\n" || name.starts_with("lamellae-"));
-            if LIBRARIES.lock().0.contains(&tid) && has_library_name() {
+            if LIBRARIES.lock().contains(&tid) && has_library_name() {
                 continue;
             }
             let status = is_blocked(tid, &read("syscall")?, &threads)?.then(|| read("status"))??;
             let sleeps = field(&status, "voluntary_ctxt_switches:")?.parse().ok()?;
             others.blocked.push((tid, field(&status, "Name:")?.into(), sleeps));
         }
-        let may_be_signalled = || caught_signals() & !HARMLESS_SIGNALS & !LIBRARIES.lock().1 != 0;
+        let may_be_signalled = || caught_signals() & !HARMLESS_SIGNALS != 0;
         (others.blocked.is_empty() || !may_be_signalled()).then_some(others)
     }
 }

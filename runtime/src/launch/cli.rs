@@ -66,14 +66,14 @@ fn check(job: Check, pes: Option<&str>, seconds: &[&str]) -> Result<u8, (u8, Str
 }
 
 fn launch(pes: &str, words: &[OsString]) -> Result<u8, (u8, String)> {
-    let pes = pe_count(pes)?;
+    let (pes, grace) = (pe_count(pes)?, settings::grace(&Overrides::new()).map_err(|error| (2, error.to_string()))?);
     let command = || {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command
     };
     super::raise_descriptor_limit(pes);
-    super::run(pes, command).map_err(|error| (127, error.to_string()))
+    super::run(pes, grace, command).map_err(|error| (127, error.to_string()))
 }
 
 fn info() -> String {
@@ -125,7 +125,7 @@ fn info() -> String {
     text.push_str("Settings:\n");
     for (name, _, meaning) in SETTINGS {
         let value = settings::text(&Overrides::new(), name).unwrap_or_else(|| "unset".into());
-        let _ = writeln!(text, "  {name:<24} {value:<6} {meaning}");
+        let _ = writeln!(text, "  {name:<25} {value:<6} {meaning}");
     }
     if let Err(error) = Settings::read(&Overrides::new()) {
         let _ = writeln!(text, "A job would not start: {error}");

@@ -5,11 +5,15 @@ mod descriptors;
 mod input;
 mod lines;
 mod output;
+mod processes;
 mod relay;
 mod server;
+mod signals;
 mod spawn;
 
+use std::ffi::{OsStr, OsString};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -21,9 +25,11 @@ pub use cli::launcher_main;
 pub(crate) use descriptors::raise_descriptor_limit;
 use input::FirstPe;
 use output::Output;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use processes::Descendants;
+pub(crate) use processes::parent_of;
+use rustix::process::{Pid, Signal, kill_process};
 use server::Server;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signals::{Caught, Signals};
 use spawn::Seat;
 
 use crate::{Error, Result};
@@ -31,18 +37,15 @@ use crate::{Error, Result};
 /// How the names of this launcher's jobs begin.
 pub(crate) const JOB_PREFIX: &str = "lamrun";
 
-/// How long the PEs have to handle an interruption before they are killed.
-const GRACE: Duration = Duration::from_secs(1);
-
 enum Event {
-    /// A PE has begun to use PMI, so it will wait for the others.
-    Joined(usize),
+    /// A PE has begun to use PMI, so it will wait for the others. It is this process, if that is known.
+    Joined(usize, Option<Pid>),
     /// A PE has left the job in good order, and nobody waits for it any more.
     Finished(usize),
-    Exited(usize),
+    Exited(Pid, ExitStatus),
     /// The job must end with this status and message.
     Failed(u8, String),
-    Signalled(i32),
+    Signalled(Caught),
     /// All of the standard error, or of the standard output, has been passed on.
     Relayed {
         is_errors: bool,
@@ -51,18 +54,13 @@ enum Event {
 
 struct Member {
     pid: Pid,
+    /// The process that has joined the job, which may be below a wrapper.
+    joiner: Option<Pid>,
     /// How many jobs it has joined, and how many of them it has left in good order.
     joined: u32,
     finished: u32,
     /// Once it has been reaped.
     exit: Option<ExitStatus>,
-}
-
-impl Member {
-    fn reap(&mut self) -> ExitStatus {
-        let status = rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()));
-        *self.exit.insert(ExitStatus::from_raw(status.ok().flatten().map_or(1 << 8, |(_, status)| status.as_raw())))
-    }
 }
 
 /// How a job ended.
@@ -79,36 +77,46 @@ impl Ending {
     }
 
     fn signalled(signal: i32) -> Self {
-        let cause = format!("lamellae: the job was ended by {}", signal_name(signal));
+        let cause = format!("lamellae: the job was ended by {}", signals::name(signal));
         Self { is_signalled: true, ..Self::failed(128 + signal as u8, cause) }
     }
 }
 
 /// Runs this program as `pes` PEs, and exits with the job's status. It returns `Ok` only in a fork that is to be PE 0.
-pub(crate) fn run_self(pes: usize) -> Result<()> {
+pub(crate) fn run_self(pes: usize, grace: Duration) -> Result<()> {
     // The link stays good when the file has been replaced, but would give the processes the name "exe".
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
+    let words = command_line();
     let command = || {
-        let (mut command, mut arguments) = (Command::new(&program), std::env::args_os());
+        let (mut command, mut arguments) = (Command::new(&program), words.iter().cloned());
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
         command
     };
-    launch(pes, command, input::prepare()?)?.map_or(Ok(()), |status| std::process::exit(status.into()))
+    launch(pes, grace, command, input::prepare()?)?.map_or(Ok(()), |status| std::process::exit(status.into()))
+}
+
+/// The words that started this process. Under `ld.so ./program`, the executable is the loader, which hides its own words.
+fn command_line() -> Vec<OsString> {
+    let (own, whole) = (Vec::from_iter(std::env::args_os()), std::fs::read("/proc/self/cmdline").unwrap_or_default());
+    let words = whole.strip_suffix(&[0]).unwrap_or_default().split(|&byte| byte == 0);
+    let all = Vec::from_iter(words.map(|word| OsStr::from_bytes(word).to_owned()));
+    if all.len() > own.len() && all.ends_with(own.get(1..).unwrap_or_default()) { all } else { own }
 }
 
 /// Runs `pes` copies of `command`, and returns the job's exit status.
-fn run(pes: usize, command: impl Fn() -> Command) -> Result<u8> {
-    Ok(launch(pes, command, FirstPe::Restarts)?.expect("no PE is a fork"))
+fn run(pes: usize, grace: Duration, command: impl Fn() -> Command) -> Result<u8> {
+    Ok(launch(pes, grace, command, FirstPe::Restarts)?.expect("no PE is a fork"))
 }
 
 /// Returns the job's exit status, or `None` in a PE that is a fork.
-fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
+fn launch(pes: usize, grace: Duration, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
     let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::backend::random_u64()?), pes));
-    let (mut members, (events, inbox)) = (Vec::new(), channel());
+    let (mut members, (events, inbox), descendants) = (Vec::new(), channel(), Descendants::adopt());
     let mut start = || -> io::Result<_> {
         let (mut output, mut sockets, mut signals) = (Output::new()?, Vec::new(), None);
         for pe in 0..pes {
             let (ours, socket) = UnixStream::pair()?;
+            rustix::net::sockopt::set_socket_passcred(&ours, true)?;
             let seat = Seat { pe, pes, socket, pipes: output.add_pipes()? };
             let pid = match (pe, first) {
                 // SAFETY: `input::prepare` found no other thread, and the launcher has yet to start any.
@@ -116,29 +124,28 @@ fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<O
                 _ => Some(seat.spawn(command())?),
             };
             let Some(pid) = pid else { return Ok(None) };
-            members.push(Member { pid, joined: 0, finished: 0, exit: None });
+            members.push(Member { pid, joiner: None, joined: 0, finished: 0, exit: None });
             sockets.push(ours);
             if pe == 0 {
                 // Not sooner, because a fork would keep the handlers.
-                signals = Some(signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?);
+                signals = Some(Signals::catch()?);
             }
         }
         // The threads come last, because each makes every later fork slower.
-        if let Some((mut signals, events)) = signals.map(|signals| (signals, events.clone())) {
-            spawn::thread(move || signals.forever().try_for_each(|signal| events.send(Event::Signalled(signal))))?;
-        }
-        for (pe, (member, socket)) in members.iter().zip(sockets).enumerate() {
-            spawn::watch(pe, member.pid, socket, &server, &events)?;
+        signals.map(|signals| signals.report(events.clone())).transpose()?;
+        processes::reap(events.clone())?;
+        for (pe, socket) in sockets.into_iter().enumerate() {
+            let (server, events) = (server.clone(), events.clone());
+            spawn::thread(move || server.serve(pe, &socket, &events))?;
         }
         output.start(&events).map(Some)
     };
     let Some(started) = start().transpose() else { return Ok(None) };
-    let outcome = started.map(|relays| (relays, supervise(&mut members, &inbox)));
-    let mut running: Vec<_> = members.iter_mut().filter(|member| member.exit.is_none()).collect();
-    running.iter().for_each(|member| _ = kill_process(member.pid, Signal::KILL));
-    running.iter_mut().for_each(|member| _ = member.reap());
-    #[cfg(feature = "shmem")]
+    let outcome = started.map(|relays| (relays, supervise(&mut members, &descendants, grace, &inbox)));
     if !matches!(outcome, Ok((_, Ending { status: 0, .. }))) {
+        members.iter().filter(|it| it.exit.is_none()).for_each(|member| _ = kill_process(member.pid, Signal::KILL));
+        descendants.kill();
+        #[cfg(feature = "shmem")]
         lamellae_shmem::remove_job_files(&server.name);
     }
     let (relays, ending) = outcome.map_err(|error| {
@@ -153,25 +160,29 @@ fn launch(pes: usize, command: impl Fn() -> Command, first: FirstPe) -> Result<O
 }
 
 /// Follows the job until every PE has exited or it has to end.
-fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
+fn supervise(members: &mut [Member], descendants: &Descendants, grace: Duration, events: &Receiver<Event>) -> Ending {
     let mut status = 0;
     while members.iter().any(|member| member.exit.is_none()) {
         match events.recv().expect("the launcher holds a sender") {
             // ROFI greets the launcher too, within the same job.
-            Event::Joined(pe) => members[pe].joined = members[pe].finished + 1,
+            Event::Joined(pe, joiner) => (members[pe].joined, members[pe].joiner) = (members[pe].finished + 1, joiner),
             Event::Finished(pe) => members[pe].finished = members[pe].joined,
             Event::Failed(status, cause) => return Ending::failed(status, cause),
             Event::Signalled(signal) => {
-                interrupt(members, events, signal);
-                return Ending::signalled(signal);
+                pass_on(members, descendants, signal);
+                if signal.ends_job() {
+                    wind_down(members, descendants, events, Instant::now() + grace);
+                    return Ending::signalled(signal.number);
+                }
             }
             Event::Relayed { .. } => unreachable!("a relay ends only after a failure, or when it is closed"),
-            Event::Exited(pe) => {
-                let (exit, Member { joined, finished, .. }) = (members[pe].reap(), &members[pe]);
+            Event::Exited(pid, exit) => {
+                let Some(pe) = note_exit(members, pid, exit) else { continue };
+                let Member { joined, finished, .. } = &members[pe];
                 let has_finished = *joined > 0 && finished >= joined;
                 match (exit.signal(), exit.code().unwrap_or(1) as u8) {
                     (Some(signal), _) => {
-                        let cause = format!("lamellae: PE {pe} was killed by {}", signal_name(signal));
+                        let cause = format!("lamellae: PE {pe} was killed by {}", signals::name(signal));
                         return Ending::failed(128 + signal as u8, cause);
                     }
                     (None, code) if has_finished && status == 0 => status = code,
@@ -197,17 +208,29 @@ fn supervise(members: &mut [Member], events: &Receiver<Event>) -> Ending {
     Ending { status, cause: None, is_signalled: false }
 }
 
-/// Passes `signal` on, and gives the PEs a moment to act on it.
-fn interrupt(members: &[Member], events: &Receiver<Event>, signal: i32) {
-    let running: Vec<_> = members.iter().filter(|member| member.exit.is_none()).collect();
-    for member in &running {
-        let _ = kill_process(member.pid, if signal == SIGINT { Signal::INT } else { Signal::TERM });
+/// Sends `signal` to each PE. That is the process that joined the job, and not a wrapper above it, which the signal might end.
+fn pass_on(members: &[Member], descendants: &Descendants, signal: Caught) {
+    let alive = descendants.all();
+    for member in members.iter().filter(|member| member.exit.is_none()) {
+        signal.pass_to(member.joiner.filter(|pid| alive.contains(pid)).unwrap_or(member.pid));
     }
-    let deadline = Instant::now() + GRACE;
-    let events = std::iter::from_fn(|| events.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok());
-    events.filter(|event| matches!(event, Event::Exited(_))).take(running.len()).for_each(drop);
 }
 
-fn signal_name(signal: i32) -> String {
-    signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned)
+/// Gives the PEs until `deadline` to act on a signal that ends the job. A second Ctrl-C cuts that short.
+fn wind_down(members: &mut [Member], descendants: &Descendants, events: &Receiver<Event>, deadline: Instant) {
+    while members.iter().any(|member| member.exit.is_none()) {
+        match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Event::Exited(pid, exit)) => drop(note_exit(members, pid, exit)),
+            Ok(Event::Signalled(signal)) if !signal.ends_job() => pass_on(members, descendants, signal),
+            Ok(Event::Signalled(Caught { is_typed: true, .. })) | Err(_) => return,
+            Ok(_) => {}
+        }
+    }
+}
+
+/// Returns the PE, unless the process is an orphan that the launcher has adopted.
+fn note_exit(members: &mut [Member], pid: Pid, exit: ExitStatus) -> Option<usize> {
+    let pe = members.iter().position(|member| member.pid == pid && member.exit.is_none())?;
+    members[pe].exit = Some(exit);
+    Some(pe)
 }

@@ -85,7 +85,7 @@ impl Relays {
             Event::Relayed { is_errors: true } => self.err = None,
             Event::Relayed { is_errors: false } => self.out = None,
             Event::Failed(status, cause) if ending.cause.is_none() => *ending = Ending::failed(status, cause),
-            Event::Signalled(signal) => *ending = Ending::signalled(signal),
+            Event::Signalled(signal) if signal.ends_job() => *ending = Ending::signalled(signal.number),
             _ => {}
         }
     }

@@ -1,14 +1,37 @@
 //! The launcher's side of PMI-1.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::Sender;
 
 use lamellae_core::bootstrap::PmiLine;
 use parking_lot::{Condvar, Mutex};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::process::Pid;
 
 use super::Event;
+
+/// A socket that passes credentials, and the process that last wrote to it.
+struct Requests<'a> {
+    socket: &'a UnixStream,
+    sender: Option<Pid>,
+}
+
+impl Read for Requests<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+        let mut extras = RecvAncillaryBuffer::new(&mut room);
+        let len = recvmsg(self.socket, &mut [IoSliceMut::new(buffer)], &mut extras, RecvFlags::empty())?.bytes;
+        if len > 0
+            && let Some(RecvAncillaryMessage::ScmCredentials(sender)) = extras.drain().next()
+        {
+            self.sender = Some(sender.pid);
+        }
+        Ok(len)
+    }
+}
 
 /// The key-value store and the barrier of one job.
 pub(super) struct Server {
@@ -27,9 +50,9 @@ impl Server {
 
     /// Answers `pe` until it hangs up. An event is sent before its answer, so it comes before the PE's exit.
     pub(super) fn serve(&self, pe: usize, socket: &UnixStream, events: &Sender<Event>) {
-        let (mut requests, mut line) = (BufReader::new(socket), String::new());
+        let (mut requests, mut line) = (BufReader::new(Requests { socket, sender: None }), String::new());
         while (&mut requests).take(PmiLine::MAX_LEN as u64).read_line(&mut line).is_ok() && line.ends_with('\n') {
-            let answer = self.answer(pe, PmiLine(&line), |event| drop(events.send(event)));
+            let answer = self.answer(pe, requests.get_ref().sender, PmiLine(&line), |event| drop(events.send(event)));
             if answer.is_some_and(|answer| { socket }.write_all(format!("cmd={answer}\n").as_bytes()).is_err()) {
                 break;
             }
@@ -38,10 +61,10 @@ impl Server {
         let _ = socket.shutdown(std::net::Shutdown::Both);
     }
 
-    fn answer(&self, pe: usize, request: PmiLine<'_>, tell: impl Fn(Event)) -> Option<String> {
+    fn answer(&self, pe: usize, sender: Option<Pid>, request: PmiLine<'_>, tell: impl Fn(Event)) -> Option<String> {
         Some(match (request.get("cmd"), request.get("key"), request.get("value")) {
             (Some("init"), ..) => {
-                tell(Event::Joined(pe));
+                tell(Event::Joined(pe, sender));
                 "response_to_init pmi_version=1 pmi_subversion=1 rc=0 server=lamellae".into()
             }
             (Some("get_maxes"), ..) => "maxes kvsname_max=256 keylen_max=64 vallen_max=1024 rc=0".into(),

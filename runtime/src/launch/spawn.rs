@@ -1,18 +1,13 @@
-//! Starting one PE, and the threads that watch it.
+//! Starting one PE.
 
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
-use std::sync::mpsc::Sender;
 use std::thread::JoinHandle;
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid};
-
-use super::Event;
-use super::server::Server;
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
 
 pub(super) fn thread<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
     std::thread::Builder::new().stack_size(256 << 10).spawn(body)
@@ -74,22 +69,4 @@ fn join(socket: &UnixStream, launcher: Pid) -> io::Result<()> {
     rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty())?;
     set_parent_process_death_signal(Some(Signal::KILL))?;
     if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
-}
-
-/// Serves a PE, and reports its exit.
-pub(super) fn watch(
-    pe: usize,
-    pid: Pid,
-    socket: UnixStream,
-    server: &Arc<Server>,
-    events: &Sender<Event>,
-) -> io::Result<()> {
-    let (server, requests, exits) = (server.clone(), events.clone(), events.clone());
-    thread(move || server.serve(pe, &socket, &requests))?;
-    thread(move || {
-        // The process is left unreaped, so that its id cannot pass to another while the launcher may still signal it.
-        let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-        exits.send(Event::Exited(pe))
-    })
-    .map(drop)
 }

@@ -112,6 +112,12 @@ impl Builder {
         self.set("LAMELLAE_DEADLOCK_SECONDS", time.as_secs_f64())
     }
 
+    /// `LAMELLAE_GRACE_SECONDS`: how long the [PEs that this program starts](Self::pes) have after SIGTERM or Ctrl-C, before
+    /// they are killed; 1 s by default. `lamellae-run` reads the variable.
+    pub fn grace_time(self, time: Duration) -> Self {
+        self.set("LAMELLAE_GRACE_SECONDS", time.as_secs_f64())
+    }
+
     /// `LAMELLAE_STATS`: whether PE 0 prints the job's operations, batches, heaps and traffic to standard error at its
     /// end. Off by default. It must be the same on every PE.
     pub fn stats(self, on: bool) -> Self {

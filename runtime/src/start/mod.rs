@@ -11,6 +11,7 @@ mod identity;
 mod life;
 mod process;
 mod record;
+mod seat;
 pub mod testing;
 
 use std::fmt::Display;
@@ -50,7 +51,7 @@ impl Builder {
         let transports = match (settings.pes.unwrap_or(1), settings.backend) {
             (pes @ 1, None) | (pes, Some(Backend::Local)) => backend::open_local(pes, &settings)?,
             (1, _) => vec![backend::open(&Threads::group(1)[0], &settings)?],
-            (pes, _) => return crate::launch::run_self(pes).and_then(|()| self.start()),
+            (pes, _) => return crate::launch::run_self(pes, settings.grace).and_then(|()| self.start()),
         };
         settings.warn_of_unknown_variables();
         Ok(Start::Threads(transports, settings.into()))

@@ -13,8 +13,8 @@ use lamellae_core::bootstrap::{Launcher, Pmi};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getppid, parent_process_death_signal, set_parent_process_death_signal};
 
-use super::backend;
 use super::life::{Cause, Failure, Life};
+use super::{backend, seat};
 use crate::base::{OnFault, in_handler, panic_message, panics};
 use crate::settings::{Overrides, Settings};
 use crate::{Error, Result, World};
@@ -60,6 +60,9 @@ fn find_other_launcher() -> Result<Option<Arc<dyn Launcher>>> {
 impl Launched {
     pub(super) fn find() -> Result<Option<Self>> {
         let earlier = BETWEEN_JOBS.lock().take().filter(|(process, _)| *process == std::process::id());
+        if earlier.is_none() && seat::is_taken() {
+            return Ok(None);
+        }
         let Some(pmi) = earlier.map_or_else(Pmi::from_env, |(_, pmi)| pmi.rejoin().map(Some))?.map(Arc::new) else {
             return Ok(find_other_launcher()?.map(|launcher| Self { launcher, ours: None }));
         };
@@ -69,6 +72,7 @@ impl Launched {
     /// Opens the transport, or ends the job.
     pub(super) fn join(&self, overrides: &Overrides) -> Life {
         static HOOK: Once = Once::new();
+        seat::take();
         let life = open(&*self.launcher, overrides).and_then(|(transport, settings)| {
             HOOK.call_once(|| quieten_panics(self.launcher.rank()));
             if self.ours.is_none() {
@@ -127,6 +131,9 @@ fn open(launcher: &dyn Launcher, overrides: &Overrides) -> Result<(Arc<dyn lamel
     let (parent, bound) = (getppid(), parent_process_death_signal().ok().flatten().is_some());
     let _ = set_parent_process_death_signal(None);
     let transport = backend::open_launched(launcher, &settings);
+    if is_ours(launcher) {
+        seat::follow_launcher();
+    }
     if bound || is_ours(launcher) {
         let _ = set_parent_process_death_signal(Some(Signal::KILL));
         if getppid() != parent {

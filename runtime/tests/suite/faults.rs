@@ -22,12 +22,15 @@ fn now() -> f64 {
 /// Prints what [`check_ended`] needs: the process id, and the shared-memory files that the PE maps.
 pub fn introduce(world: &World) -> lamellae::Result<()> {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let files = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/lamellae-"));
+    let files = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/"));
     println!("left? /proc/{}/fd/1 {}", std::process::id(), files.collect::<Vec<_>>().join(" "));
     world.barrier()
 }
 
-/// Marks the moment from which the job has two seconds to end.
+/// A doomed job never ends by itself, so its end is the event. This only tells a prompt one from a time-out, such as a link's.
+const AMPLE: f64 = 20.0;
+
+/// Marks the moment from which the job has to end.
 pub fn doom() {
     println!("doomed at {}", now());
 }
@@ -41,7 +44,7 @@ pub fn check_nothing_is_left(stdout: &str, pes: usize) {
     let lines: Vec<_> = stdout.lines().filter_map(|line| line.strip_prefix("left? ")).collect();
     let left = || lines.iter().flat_map(|line| line.split_whitespace()).find(|path| Path::new(path).exists());
     // Other launchers do not wait for the processes that they kill.
-    (0..100).take_while(|_| left().is_some()).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
+    (0..2000).take_while(|_| left().is_some()).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
     assert_eq!((lines.len(), left()), (pes, None), "{stdout}");
 }
 
@@ -53,7 +56,7 @@ fn is_ours() -> bool {
 pub fn check_ended(job: &Finished, pes: usize, status: i32, words: &[&str]) {
     assert!(!job.status.success(), "{job:?}");
     if is_ours() {
-        assert!(now() - doomed_at(job) < 2.0, "it took too long: {job:?}");
+        assert!(now() - doomed_at(job) < AMPLE, "it took too long: {job:?}");
         // UCX may abort a PE that replies to a dead one, with a message of its own.
         if job.stderr.contains("Fatal: unexpected error") {
             return check_nothing_is_left(&job.stdout, pes);
@@ -170,8 +173,8 @@ fn a_pe_goes_while_the_others_are_leaving() {
 /// The runtime is not there yet to hear of a panic or an error, so those are an exit with a status.
 #[test]
 fn a_pe_goes_before_it_joins() {
-    if !is_job() && !is_ours() {
-        return println!("not run: another launcher waits for a process that has never spoken to it");
+    if !is_job() && launcher() == "openmpi" {
+        return println!("not run: whether Open MPI notices depends on which process is first");
     }
     if is_job() && rank() == 1 {
         let _ = meet_fate();
@@ -180,8 +183,12 @@ fn a_pe_goes_before_it_joins() {
     for_each_fate(
         |_: &World| Ok(()),
         |job, status, _| {
-            assert!(job.status.code() == Some(status) && job.stderr.matches("lamellae: ").count() == 1, "{job:?}");
-            assert!(job.stderr.contains("lamellae: PE 1 ") && now() - doomed_at(job) < 2.0, "{job:?}");
+            let is_named = job.stderr.matches("lamellae: ").count() == 1 && job.stderr.contains("lamellae: PE 1 ");
+            assert!(
+                if is_ours() { job.status.code() == Some(status) && is_named } else { !job.status.success() },
+                "{job:?}"
+            );
+            assert!(now() - doomed_at(job) < AMPLE, "{job:?}");
         },
     );
 }

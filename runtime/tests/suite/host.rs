@@ -13,7 +13,6 @@ use lamellae_shmem::{Options, Shmem};
 use rustix::process::{Resource, Rlimit, Signal, kill_process, setrlimit};
 
 use crate::concurrent::foreign_block_on;
-use crate::faults::check_nothing_is_left;
 use crate::harness::{be_a_pe, command, is_job, observe};
 use crate::launcher::{Finished, finish, pe_counts};
 use crate::patterns::drop_late;
@@ -96,7 +95,7 @@ fn lines_of_different_pes_do_not_mix() {
     assert!(job.stderr.lines().all(|line| line == line[..1].repeat(90_000)));
 }
 
-/// Dies just after the arenas have been created, when nobody has unlinked them.
+/// Dies just after the arenas have been created, when files with names would still have them.
 struct Doomed(Pmi, std::sync::atomic::AtomicUsize);
 
 impl Bootstrap for Doomed {
@@ -110,9 +109,8 @@ impl Bootstrap for Doomed {
 
     fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> lamellae_core::Result<Vec<Vec<u8>>> {
         if self.1.fetch_add(1, std::sync::atomic::Ordering::SeqCst) == 3 && self.rank() == 1 {
-            let ours = |name: &String| name.contains(self.job_name().unwrap());
-            let files = std::fs::read_dir("/dev/shm").unwrap().map(|file| file.unwrap().path().display().to_string());
-            println!("left? {}", files.filter(ours).collect::<Vec<_>>().join(" "));
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            maps.lines().filter(|line| line.contains("/dev/shm/")).for_each(|line| println!("{line}"));
             kill_process(rustix::process::getpid(), Signal::KILL).unwrap();
         }
         self.0.all_gather(mine, idle)
@@ -134,8 +132,9 @@ fn a_pe_killed_during_start_up_leaves_no_file() {
         return drop(Shmem::open(&Doomed(Pmi::from_env().unwrap().unwrap(), 0.into()), &Options::default()));
     }
     let job = finish(command(&test, 3).spawn().unwrap(), b"");
-    assert!(job.status.code() == Some(137) && job.stdout.matches("/dev/shm/lamellae-").count() == 3, "{job:?}");
-    check_nothing_is_left(&job.stdout, 1);
+    let files = Vec::from_iter(job.stdout.lines().filter(|line| line.contains("/dev/shm/")));
+    assert!(job.status.code() == Some(137) && files.len() == 3, "{job:?}");
+    assert!(files.iter().all(|file| file.ends_with("(deleted)")), "{job:?}");
 }
 
 /// With no launcher to end the job, the transport itself has to notice, even if it is only ever polled.

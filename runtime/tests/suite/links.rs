@@ -3,9 +3,9 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use lamellae::{Builder, Bytes, Sum};
+use lamellae::{Builder, Bytes, Sum, World};
 
-use crate::harness::{check_finished, observe};
+use crate::harness::{Program, check_finished, observe};
 
 const LINK_TIME: Duration = Duration::from_secs(4);
 
@@ -24,24 +24,35 @@ fn firewall(commands: &str) {
 
 message!(Ballast(_bytes: Bytes) -> () = |_| {});
 
+/// In the middle of traffic, the packets that match vanish, and neither kernel is told.
+fn cut_amid_traffic(world: &World, packets: &str) -> anyhow::Result<()> {
+    let region = world.region::<u8>(100_000)?;
+    for round in 0.. {
+        if round == 20 && world.my_pe() == 1 {
+            let chain = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }";
+            firewall(&format!("{chain}; add rule inet cut input {packets} drop"));
+        }
+        region.put_all(0, &[1; 100_000])?;
+        world.barrier()?;
+    }
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_cut_link_ends_the_job_after_the_link_timeout() {
-    let start = Instant::now();
-    let job = observe(builder(), 2, |world| {
-        let region = world.region::<u8>(100_000)?;
-        for round in 0.. {
-            if round == 20 && world.my_pe() == 1 {
-                // Packets vanish, and neither kernel is told.
-                firewall(
-                    "add table inet cut; add chain inet cut input { type filter hook input priority 0; policy drop; }",
-                );
-            }
-            region.put_all(0, &[1; 100_000])?;
-            world.barrier()?;
-        }
-        Ok(())
-    });
+    check_cut(|world| cut_amid_traffic(world, ""));
+}
+
+/// The ring's probes are short, so it stays whole, as it does when the link is between two hosts that are not neighbours.
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_cut_that_spares_the_ring_ends_the_job_too() {
+    check_cut(|world| cut_amid_traffic(world, "meta length > 200"));
+}
+
+fn check_cut(program: impl Program) {
+    let (start, job) = (Instant::now(), observe(builder(), 2, program));
     let took = start.elapsed();
     firewall("delete table inet cut");
     assert!(!job.status.success() && job.stderr.contains("has not answered for 4s"), "{job:?}");

@@ -75,6 +75,8 @@ mod startup;
 /// These use threads and processes that the runtime did not start.
 mod strangers;
 mod testing;
+/// These put our launcher among wrappers, children, signals and terminals.
+mod unix;
 /// These await the runtime in tokio's tasks, and tokio in handlers.
 #[cfg(feature = "tokio")]
 mod with_tokio;

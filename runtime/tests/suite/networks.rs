@@ -56,7 +56,9 @@ fn ucx_notices_a_dead_process() {
     if is_job() {
         let pmi = Pmi::from_env().unwrap().unwrap();
         let ucx = lamellae_ucx::Ucx::open(&pmi, &Default::default()).unwrap();
-        pmi.finalize().unwrap();
+        // UCX 1.13 aborts if it answers the first contact of a PE that has died, so those are over first.
+        ucx.barrier().and_then(|()| ucx.barrier()).unwrap();
+        pmi.all_gather(&[], &mut || drop(ucx.poll())).and_then(|_| pmi.finalize()).unwrap();
         match pmi.rank() {
             0 => std::process::exit(0),
             1 => return println!("{:?}", std::iter::repeat_with(|| ucx.poll()).find(Result::is_err)),

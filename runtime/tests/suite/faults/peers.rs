@@ -7,7 +7,7 @@ use lamellae::{Builder, Error};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::stalls::reports;
-use super::{doom, doomed_at, is_ours, kill_self, now, size};
+use super::{AMPLE, doom, doomed_at, is_ours, kill_self, now, size};
 use crate::harness::{is_job, observe, rank};
 
 /// PE 1 runs below a process that outlives it and keeps its connection to the launcher, which therefore sees nothing.
@@ -29,7 +29,7 @@ fn a_death_that_the_launcher_misses_fails_waiting_calls() {
         println!("it knows: {}", matches!(outcome, Err(Error::PeerFailed { .. })));
         Ok(outcome?)
     });
-    assert!(!job.status.success() && now() - doomed_at(&job) < 20.0, "{job:?}");
+    assert!(!job.status.success() && now() - doomed_at(&job) < AMPLE, "{job:?}");
     assert!(job.stdout.contains("it knows: true") && (job.stderr.contains("PE 1 failed") || !is_ours()), "{job:?}");
 }
 
@@ -38,7 +38,10 @@ fn a_pe_that_is_stopped_is_reported_and_not_declared_dead() {
     reports(size(), &[&["`barrier`", "PEs [1]"]], |world| {
         let word = world.region::<u64>(1)?;
         if world.my_pe() == 1 {
-            let script = format!("sleep 3; kill -CONT {}", std::process::id());
+            let script = format!(
+                "until [ -e \"$TEST_REPORTED\" ]; do sleep 0.1; kill -0 $PPID || exit; done; kill -CONT {}",
+                std::process::id()
+            );
             let mut alarm = Command::new("sh").args(["-c", &script]).spawn()?;
             word.local().wait_until(0, |present| present == world.num_pes() as u64 - 1)?;
             kill_process(getpid(), Signal::STOP)?;

@@ -1,24 +1,46 @@
 //! A wait that lasts too long says what it waits for, and the job goes on.
 
-use std::time::{Duration, Instant};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::time::Duration;
 
 use lamellae::{Builder, Darc, Sum, World};
 
 use crate::concurrent::foreign_block_on;
-use crate::harness::{Program, observe};
+use crate::harness::{Program, be_a_pe, command, is_job};
+use crate::launcher::finish;
 
-/// Long enough for a report and for the arrival query after it, on a busy machine.
-const LATE: Duration = Duration::from_millis(2500);
-
-/// Runs a job that must succeed, and checks that for each entry of `expected` one report holds all of its words.
+/// Runs a job that must succeed, and checks that for each entry of `expected` one report holds all of its words. Until then,
+/// [`is_reported`] is false in the job.
 pub fn reports(pes: usize, expected: &[&[&str]], program: impl Program) -> String {
-    let job = observe(Builder::new().stall_time(Duration::from_millis(500)), pes, program);
-    assert!(job.status.success(), "{job:?}");
-    for words in expected {
-        let found = job.stderr.lines().any(|line| words.iter().all(|word| line.contains(word)));
-        assert!(found, "no report has {words:?}:\n{}", job.stderr);
+    if is_job() {
+        be_a_pe(Builder::new().stall_time(Duration::from_millis(500)), program);
     }
-    job.stderr
+    let name = format!("reported-{}-{:?}", std::process::id(), std::thread::current().id());
+    let flag = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let mut job = command(&program, pes).env("TEST_REPORTED", &flag).spawn().unwrap();
+    let (lines, mut missing) = (BufReader::new(job.stderr.take().unwrap()).lines(), expected.to_vec());
+    let hear = |line: std::io::Result<String>| {
+        let line = line.unwrap();
+        missing.retain(|words| !words.iter().all(|word| line.contains(word)));
+        missing.is_empty().then(|| std::fs::write(&flag, "").unwrap());
+        line + "\n"
+    };
+    let (job, stderr) = std::thread::scope(|scope| {
+        let listener = scope.spawn(|| String::from_iter(lines.map(hear)));
+        (finish(job, b""), listener.join().unwrap())
+    });
+    assert!(job.status.success() && missing.is_empty(), "no report has {missing:?}:\n{stderr}\n{job:?}");
+    std::fs::remove_file(flag).map(|()| stderr).unwrap()
+}
+
+fn is_reported() -> bool {
+    Path::new(&std::env::var_os("TEST_REPORTED").unwrap()).exists()
+}
+
+/// Sleeps until the reports are in, or it is clear that they will not come.
+fn await_reports() {
+    (0..6000).take_while(|_| !is_reported()).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
 }
 
 /// How a report ends if its call is `below` lines under the caller's.
@@ -28,7 +50,7 @@ fn site(below: u32) -> String {
 }
 
 fn dawdle(world: &World, pes: &[usize]) {
-    std::thread::sleep(if pes.contains(&world.my_pe()) { LATE } else { Duration::ZERO });
+    pes.contains(&world.my_pe()).then(await_reports);
 }
 
 #[test]
@@ -83,10 +105,7 @@ fn calls_locks_and_futures_on_any_executor_say_what_they_wait_for() {
 
 // A real deadlock would last for ever; this one gives up.
 message!(Grab(lock: Darc<std::sync::Mutex<()>>) -> () = |_| {
-    let start = Instant::now();
-    while lock.try_lock().is_err() && start.elapsed() < LATE {
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    lock.try_lock().is_err().then(await_reports);
 });
 
 #[test]

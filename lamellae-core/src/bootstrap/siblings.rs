@@ -1,0 +1,34 @@
+//! Noticing that a launcher's process has ended before it joined, which Hydra and Slurm let pass.
+
+use std::fs::read_to_string;
+use std::os::unix::net::UnixStream;
+
+use rustix::net::sockopt::socket_peercred;
+
+/// How many processes the launcher has started on this host.
+fn expected() -> Option<usize> {
+    let hydra = std::env::var("MPI_LOCALNRANKS").ok().map(|count| count.parse().ok());
+    hydra.unwrap_or_else(|| Some(std::env::var("SLURM_GTIDS").ok()?.split(',').count()))
+}
+
+/// The state and the parent of a process.
+fn status(pid: i32) -> Option<(String, i32)> {
+    let stat = read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit(')').next()?.split_whitespace();
+    Some((fields.next()?.into(), fields.next()?.parse().ok()?))
+}
+
+/// Whether the daemon that made `socket` has fewer live children than it started. `None` if that cannot be known.
+pub(super) fn has_one_ended(socket: &UnixStream) -> Option<bool> {
+    let (expected, daemon) = (expected()?, socket_peercred(socket).ok()?.pid.as_raw_pid());
+    let children = read_to_string(format!("/proc/{daemon}/task/{daemon}/children")).ok()?;
+    let children: Vec<i32> = children.split_whitespace().filter_map(|pid| pid.parse().ok()).collect();
+    let mut lineage = std::iter::successors(Some(std::process::id() as i32), |&pid| Some(status(pid)?.1));
+    let has_ended = |pid: i32| {
+        let is_gone = || !std::path::Path::new(&format!("/proc/{pid}")).exists();
+        status(pid).map_or_else(is_gone, |(state, _)| state == "Z")
+    };
+    lineage
+        .any(|pid| children.contains(&pid))
+        .then(|| children.iter().filter(|&&pid| !has_ended(pid)).count() < expected)
+}
