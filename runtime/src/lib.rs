@@ -64,6 +64,7 @@
 //! | [`Mismatch`](Error::Mismatch) | A collective call that differs between PEs |
 //! | [`ConcurrentCollectives`](Error::ConcurrentCollectives) | Collective calls on one team from several threads at once |
 //! | [`Forked`](Error::Forked) | Any call in a forked child |
+//! | [`Deadlock`](Error::Deadlock) | No PE can ever go on. It shows who waits for what |
 //! | [`WouldDeadlock`](Error::WouldDeadlock) | A blocking call that runs handlers, made in a handler or under a [`Mutex`] |
 //! | [`OutOfMemory`](Error::OutOfMemory) | A call that makes a region, an array or a lock |
 //! | [`Encode`](Error::Encode), [`Decode`](Error::Decode) | A call that sends a serde value |

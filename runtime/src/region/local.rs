@@ -154,6 +154,9 @@ macro_rules! waits {
 /// Waiting for peers. Each element is read atomically, and what its writer put before a [`fence`](crate::World::fence)
 /// is then visible too. A wait runs handlers meanwhile; a test makes a little progress, and never waits.
 ///
+/// A wait's condition must depend only on its arguments, because a job in which nobody can change those ends with
+/// [`Error::Deadlock`](crate::Error::Deadlock). For a deadline, loop over a test.
+///
 /// The forms for many elements look at the whole part, so take a sub-region for fewer. Their condition gets the index
 /// too, so it can skip elements or compare each with its own value.
 impl<'a, T: AtomicElement> Local<'a, T> {
