@@ -111,6 +111,12 @@ pub trait Collectives: Send {
     fn missing(&self) -> Vec<Pe> {
         Vec::new()
     }
+
+    /// A number that changes in every poll that does anything. If there is one, a collective in which it stands still on
+    /// every member can go on only when another arrives. Without it, no wait in these collectives is taken for a deadlock.
+    fn steps(&self) -> Option<u64> {
+        None
+    }
 }
 
 impl std::fmt::Debug for AllReduce<'_> {

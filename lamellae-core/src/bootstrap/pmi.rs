@@ -117,15 +117,16 @@ impl Pmi {
         (&self.socket).write_all(format!("{request}\n").as_bytes()).map_err(|error| Error::Bootstrap(error.to_string()))
     }
 
-    /// Fails if the answer needs a process that has ended. One look could be too early: that may have had its own answer.
-    fn wait_for_answer(&self, idle: Option<&mut dyn FnMut()>) -> Result<()> {
+    /// If it `watches`, this fails once another process of the host has ended. One look could be too early, because that
+    /// may have had its own answer.
+    fn wait_for_answer(&self, idle: Option<&mut dyn FnMut()>, watches: bool) -> Result<()> {
         const LOOK: Duration = Duration::from_millis(500);
         let (mut due, mut was_missing) = (Instant::now() + LOOK, false);
         wait(idle, |pause| {
-            if is_ready(self.socket.as_fd(), PollFlags::IN, if self.shows_aborts { pause } else { pause.min(LOOK) }) {
+            if is_ready(self.socket.as_fd(), PollFlags::IN, if watches { pause.min(LOOK) } else { pause }) {
                 return Some(Ok(()));
             }
-            (!self.shows_aborts && Instant::now() >= due).then_some(())?;
+            (watches && Instant::now() >= due).then_some(())?;
             let is_missing = has_one_ended(&self.socket) == Some(true);
             due = Instant::now() + LOOK;
             let cause =
@@ -138,7 +139,7 @@ impl Pmi {
         let answers = &mut self.session.lock().0;
         self.tell(request)?;
         if answers.buffer().is_empty() {
-            self.wait_for_answer(idle)?;
+            self.wait_for_answer(idle, expected == "barrier_out" && !self.shows_aborts)?;
         }
         let mut answer = String::new();
         match answers.take(PmiLine::MAX_LEN as u64).read_line(&mut answer) {

@@ -205,6 +205,10 @@ impl Collectives for Group {
         self.all_to_all(input, output)
     }
 
+    fn steps(&self) -> Option<u64> {
+        Some(self.step.into())
+    }
+
     fn missing(&self) -> Vec<Pe> {
         self.others().filter(|&rank| !self.has_posted(rank)).map(|rank| self.members[rank]).collect()
     }

@@ -97,10 +97,12 @@ impl CollectiveOp<'_> {
         access: Access,
     ) -> Boxed<'a, Option<DistributedLockGuard>> {
         Box::pin(async move {
-            self.agree(call).await?;
             if view.rules != Rules::GloballyLocked {
-                return Ok(None);
+                return self.agree(call).await.map(|()| None);
             }
+            // A PE that calls through a guard takes no lock, and would get out of step.
+            self.agree(Call::new("a collective on a GlobalLock array with no guard")).await?;
+            self.agree(call).await?;
             let lock = if self.team.my_pe() == 0 { view.lock(access).await? } else { None };
             self.agree(call).await.map(|()| lock)
         })

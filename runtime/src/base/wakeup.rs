@@ -173,7 +173,7 @@ impl Base {
     /// Awaits `done`. After an error the transport holds no buffer.
     pub(crate) async fn completed(&self, done: &Completion) -> Result<u64> {
         let status = poll_fn(|cx| if self.is_own(cx.waker()) { done.status() } else { done.poll(cx.waker()) });
-        status.await.map_err(|error| self.fail(error.into()))
+        status.await.inspect(|_| self.engine.stir()).map_err(|error| self.fail(error.into()))
     }
 
     /// Pauses between the rounds of a wait that `began` then. Asking less often as time goes by keeps a long wait cheap,

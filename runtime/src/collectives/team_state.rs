@@ -40,6 +40,18 @@ pub(crate) struct Native {
     pub(crate) collectives: Option<Box<dyn Collectives>>,
     /// A verdict that the fast path has left for the collective's future to act on.
     pub(crate) unread: Option<Verdict>,
+    steps: Option<u64>,
+}
+
+impl Native {
+    /// For a collective that is pending: stirs the PE if it has moved on since the last call.
+    #[inline]
+    pub(crate) fn note_steps(&mut self, base: &Base) {
+        let steps = self.collectives.as_ref().and_then(|native| native.steps());
+        if std::mem::replace(&mut self.steps, steps) != steps || steps.is_none() {
+            base.engine.stir();
+        }
+    }
 }
 
 /// What shows that several threads are making collectives at once.

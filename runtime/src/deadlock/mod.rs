@@ -24,6 +24,9 @@ use crate::error::ThinResult;
 use crate::messaging::table::has_program_handlers;
 use crate::{Error, Result, codec};
 
+/// What a report says of a thread that no error can reach.
+pub(crate) const BLOCKED_ELSEWHERE: &str = "blocked outside the runtime";
+
 const FAN_OUT: usize = 16;
 
 /// The most resources that a PE says it withholds.
@@ -176,7 +179,9 @@ impl Deadlock {
                 (*answered, own.has_restless, own.balance) =
                     (Some((watch.version, is_steady)), !is_steady, rest.balance);
                 own.has_waits = !rest.waits.is_empty() || base.stalls.has_awaiters();
-                own.blocked.extend(is_steady.then(|| self.as_blocked(rest, teams)).flatten());
+                own.blocked.extend(
+                    (is_steady && !watch.others.has_neighbours).then(|| self.as_blocked(rest, teams)).flatten(),
+                );
             }
             _ => return,
         }
@@ -188,7 +193,7 @@ impl Deadlock {
     fn as_blocked(&self, rest: &Rest, teams: &dyn Fn() -> Vec<Resource>) -> Option<Blocked> {
         let base = &*self.base;
         let has_tasks = base.tasks.live(TaskKind::Work) + base.tasks.live(TaskKind::Collective) > 0;
-        if has_tasks || base.stalls.has_awaiters() || rest.others.has_neighbours || has_program_handlers() {
+        if has_tasks || base.stalls.has_awaiters() || has_program_handlers() {
             return None;
         }
         let wants: Vec<_> = rest.waits.iter().map(|wait| wait.wants).collect::<Option<_>>()?;
@@ -207,7 +212,7 @@ impl Deadlock {
         tasks.retain(|task| waits.iter().all(|wait| wait.text != *task));
         lines.extend(tasks.iter().map(|task| format!("has a handler or task that waits {task}")));
         lines.extend(base.holds.held().iter().take(WITHHELD).map(|hold| hold.describe()));
-        lines.extend(rest::blocked_threads(base).map(|name| format!("has {name} blocked outside the runtime")));
+        lines.extend(rest::blocked_threads(base).map(|name| format!("has {name} {BLOCKED_ELSEWHERE}")));
         Some(lines)
     }
 

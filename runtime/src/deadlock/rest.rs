@@ -21,13 +21,14 @@ pub(super) struct Watch {
     pub(super) version: u64,
     /// While a round is open, the quiet that began with it.
     round: Option<Option<Completion>>,
+    /// The threads that are no witnesses, at the latest look.
+    pub(super) others: Others,
     /// What the latest round found, if the PE has been at rest since.
     pub(super) rest: Option<Rest>,
 }
 
 pub(super) struct Rest {
     pub(super) waits: Vec<Testimony>,
-    pub(super) others: Others,
     /// The frames and control messages that the PE has sent, less those that it has received.
     pub(super) balance: u64,
 }
@@ -61,23 +62,29 @@ impl Watch {
         if rt.engine.take_stir() || now.saturating_sub(self.since) < patience || !rt.is_at_rest() {
             return Ok(self.reset());
         }
-        Ok(match (waits, &self.round) {
+        Ok(match (waits, self.round.is_some()) {
             (Some(waits), _) => {
-                let Some(others) = others(rt) else { return Ok(self.reset()) };
-                self.version += u64::from(self.rest.as_ref().is_none_or(|rest| rest.others != others));
+                if !self.are_others_still(rt) {
+                    return Ok(self.reset());
+                }
                 let balance = balance.wrapping_add(created).wrapping_sub(finished);
-                (self.round, self.rest) = (None, Some(Rest { waits, others, balance }));
+                (self.round, self.rest) = (None, Some(Rest { waits, balance }));
                 Step::Confirmed
             }
-            (None, Some(_)) => Step::Asking,
-            (None, None) if self.rest.is_some() && !needs_another => Step::Unchanged,
-            (None, None) if others(rt).is_none() => self.reset(),
-            (None, None) => {
+            (None, true) => Step::Asking,
+            (None, false) if self.rest.is_some() && !needs_another => Step::Unchanged,
+            (None, false) if !self.are_others_still(rt) => self.reset(),
+            (None, false) => {
                 self.round = Some(rt.begin_quiet(None)?);
                 rt.begin_round();
                 Step::Asking
             }
         })
+    }
+
+    /// Whether they are blocked for good, and have not run since the last look.
+    fn are_others_still(&mut self, rt: &Base) -> bool {
+        others(rt).is_some_and(|others| std::mem::replace(&mut self.others, others) == self.others)
     }
 
     fn reset(&mut self) -> Step {
@@ -96,7 +103,9 @@ fn others(rt: &Base) -> Option<Others> {
 
 /// What a report calls each of the program's threads that is blocked elsewhere.
 pub(super) fn blocked_threads(base: &Base) -> impl Iterator<Item = String> {
-    let blocked = others(base).unwrap_or_default().blocked.into_iter();
+    // PEs that are threads of one process all see the same ones.
+    let others = others(base).filter(|others| !others.has_neighbours || base.me == 0);
+    let blocked = others.unwrap_or_default().blocked.into_iter();
     blocked.filter(|(_, name, _)| !name.starts_with("lamellae-")).map(|(tid, name, _)| {
         match tid as u32 == std::process::id() {
             true => "its main thread".into(),

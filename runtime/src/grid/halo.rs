@@ -163,7 +163,9 @@ impl<T: Element, const N: usize> Halo<'_, T, N> {
         let update = exchange.state.lock().started;
         drop(self.0.read()?);
         for transfer in &exchange.receives {
-            exchange.signals.local().wait_until(exchange.place(transfer, update)[0], |last| last == update)?;
+            let (signals, signal) = (exchange.signals.local(), exchange.place(transfer, update)[0]);
+            signals
+                .wait_for_value("update_halo", signal, update, &|| format!("for the cells of PE {}", transfer.pe))?;
         }
         let (mut block, mut state) = (self.0.write()?, exchange.state.lock());
         exchange.unpack(&mut block.padded, &mut state).map(|()| state.is_open = false)

@@ -27,7 +27,7 @@ use input::FirstPe;
 use output::Output;
 use processes::Descendants;
 pub(crate) use processes::parent_of;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use server::Server;
 use signals::{Caught, Signals};
 use spawn::Seat;
@@ -168,13 +168,10 @@ fn supervise(members: &mut [Member], descendants: &Descendants, grace: Duration,
             Event::Joined(pe, joiner) => (members[pe].joined, members[pe].joiner) = (members[pe].finished + 1, joiner),
             Event::Finished(pe) => members[pe].finished = members[pe].joined,
             Event::Failed(status, cause) => return Ending::failed(status, cause),
-            Event::Signalled(signal) => {
-                pass_on(members, descendants, signal);
-                if signal.ends_job() {
-                    wind_down(members, descendants, events, Instant::now() + grace);
-                    return Ending::signalled(signal.number);
-                }
+            Event::Signalled(signal) if signal.ends_job() => {
+                return wind_down(members, descendants, events, signal, grace);
             }
+            Event::Signalled(signal) => pass_on(members, descendants, signal),
             Event::Relayed { .. } => unreachable!("a relay ends only after a failure, or when it is closed"),
             Event::Exited(pid, exit) => {
                 let Some(pe) = note_exit(members, pid, exit) else { continue };
@@ -182,6 +179,11 @@ fn supervise(members: &mut [Member], descendants: &Descendants, grace: Duration,
                 let has_finished = *joined > 0 && finished >= joined;
                 match (exit.signal(), exit.code().unwrap_or(1) as u8) {
                     (Some(signal), _) => {
+                        if let Some(own) =
+                            signals::ENDING.contains(&signal).then(|| own_signal(members, events)).flatten()
+                        {
+                            return wind_down(members, descendants, events, own, grace);
+                        }
                         let cause = format!("lamellae: PE {pe} was killed by {}", signals::name(signal));
                         return Ending::failed(128 + signal as u8, cause);
                     }
@@ -211,21 +213,45 @@ fn supervise(members: &mut [Member], descendants: &Descendants, grace: Duration,
 /// Sends `signal` to each PE. That is the process that joined the job, and not a wrapper above it, which the signal might end.
 fn pass_on(members: &[Member], descendants: &Descendants, signal: Caught) {
     let alive = descendants.all();
-    for member in members.iter().filter(|member| member.exit.is_none()) {
-        signal.pass_to(member.joiner.filter(|pid| alive.contains(pid)).unwrap_or(member.pid));
+    let target = |member: &Member| {
+        member.joiner.filter(|pid| alive.contains(pid)).or(member.exit.is_none().then_some(member.pid))
+    };
+    members.iter().filter_map(target).for_each(|pid| signal.pass_to(pid));
+}
+
+/// For a PE that has died of a signal that ends jobs: the launcher's own, if the whole group has had it.
+fn own_signal(members: &mut [Member], events: &Receiver<Event>) -> Option<Caught> {
+    loop {
+        match events.recv_timeout(Duration::from_millis(100)).ok()? {
+            Event::Signalled(signal) if signal.ends_job() => return Some(signal),
+            Event::Exited(pid, exit) => drop(note_exit(members, pid, exit)),
+            _ => {}
+        }
     }
 }
 
-/// Gives the PEs until `deadline` to act on a signal that ends the job. A second Ctrl-C cuts that short.
-fn wind_down(members: &mut [Member], descendants: &Descendants, events: &Receiver<Event>, deadline: Instant) {
-    while members.iter().any(|member| member.exit.is_none()) {
-        match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+/// Passes on a `signal` that ends the job, and gives the PEs `grace` to act on it. A second Ctrl-C cuts that short.
+fn wind_down(
+    members: &mut [Member],
+    descendants: &Descendants,
+    events: &Receiver<Event>,
+    signal: Caught,
+    grace: Duration,
+) -> Ending {
+    pass_on(members, descendants, signal);
+    // A PE may outlive its wrapper, and need not be the launcher's child.
+    let is_running =
+        |member: &Member| member.exit.is_none() || member.joiner.is_some_and(|pid| test_kill_process(pid).is_ok());
+    let deadline = Instant::now() + grace;
+    while members.iter().any(is_running) && Instant::now() < deadline {
+        match events.recv_timeout(Duration::from_millis(10)) {
             Ok(Event::Exited(pid, exit)) => drop(note_exit(members, pid, exit)),
             Ok(Event::Signalled(signal)) if !signal.ends_job() => pass_on(members, descendants, signal),
-            Ok(Event::Signalled(Caught { is_typed: true, .. })) | Err(_) => return,
-            Ok(_) => {}
+            Ok(Event::Signalled(Caught { is_typed: true, .. })) => break,
+            _ => {}
         }
     }
+    Ending::signalled(signal.number)
 }
 
 /// Returns the PE, unless the process is an orphan that the launcher has adopted.

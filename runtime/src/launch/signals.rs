@@ -10,6 +10,9 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::{Event, spawn};
 
+/// Those that end the job.
+pub(super) const ENDING: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+
 /// A signal that the launcher has had.
 #[derive(Clone, Copy)]
 pub(super) struct Caught {
@@ -20,7 +23,7 @@ pub(super) struct Caught {
 
 impl Caught {
     pub(super) fn ends_job(self) -> bool {
-        ![SIGUSR1, SIGUSR2].contains(&self.number)
+        ENDING.contains(&self.number)
     }
 
     /// Sends it to `pid`, unless that has had it too.

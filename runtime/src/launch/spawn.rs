@@ -24,14 +24,20 @@ pub(super) struct Seat {
 }
 
 impl Seat {
-    fn variables(&self) -> [(&'static str, String); 3] {
+    /// The job's id is that of the `launcher`'s process.
+    fn variables(&self, launcher: Pid) -> [(&'static str, String); 4] {
         let socket = self.socket.as_raw_fd().to_string();
-        [("PMI_FD", socket), ("PMI_RANK", self.pe.to_string()), ("PMI_SIZE", self.pes.to_string())]
+        [
+            ("PMI_FD", socket),
+            ("PMI_JOBID", launcher.to_string()),
+            ("PMI_RANK", self.pe.to_string()),
+            ("PMI_SIZE", self.pes.to_string()),
+        ]
     }
 
     /// Starts `command` as the PE.
     pub(super) fn spawn(self, mut command: Command) -> io::Result<Pid> {
-        command.env_remove("LAMELLAE_PES").envs(self.variables());
+        command.env_remove("LAMELLAE_PES").envs(self.variables(getpid()));
         let (Self { pe, socket, pipes: [out, err], .. }, launcher) = (self, getpid());
         command.stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() }).stdout(out).stderr(err);
         // SAFETY: the closure only makes system calls, which is safe between fork and exec.
@@ -57,7 +63,7 @@ impl Seat {
         // SAFETY: the child has no other thread.
         unsafe {
             std::env::remove_var("LAMELLAE_PES");
-            self.variables().into_iter().for_each(|(name, value)| std::env::set_var(name, value));
+            self.variables(launcher).into_iter().for_each(|(name, value)| std::env::set_var(name, value));
         }
         let _ = self.socket.into_raw_fd();
         Ok(None)

@@ -103,21 +103,35 @@ impl<T: AtomicElement, H: Deref<Target = Block>> Words<T, H> {
 
 /// A put wakes nobody, so a PE that has waited long enough to sleep looks once a millisecond.
 #[inline(always)]
-fn watch<R>(rt: &Runtime, mut look: impl FnMut() -> Option<R>) -> impl Future<Output = Result<R>> {
-    rt.until(Wakeup::Poll, || "in `wait_until` for a peer to write its memory".into(), move || Ok(look()))
+fn watch<R>(
+    rt: &Runtime,
+    describe: impl Fn() -> String,
+    mut look: impl FnMut() -> Option<R>,
+) -> impl Future<Output = Result<R>> {
+    rt.until(Wakeup::Poll, describe, move || Ok(look()))
+}
+
+fn for_a_peer() -> String {
+    "in `wait_until` for a peer to write its memory".into()
 }
 
 /// Waits until `look`, which reads `len` words, gives a result.
 #[inline(always)]
 #[track_caller]
-fn wait<R>(rt: &Runtime, call: &'static str, mut look: impl FnMut() -> Option<R>, len: usize) -> Result<R> {
+fn wait<R>(
+    rt: &Runtime,
+    call: &'static str,
+    describe: impl Fn() -> String,
+    mut look: impl FnMut() -> Option<R>,
+    len: usize,
+) -> Result<R> {
     check_may_wait(call)?;
     rt.flush()?;
     // A look at one word takes a tenth as long as a glance at a collective.
     let glances = if rt.all_mapped() { 10 * rt.wait_policy().first_spins() as usize / len.max(1) } else { 0 };
     match (0..glances).find_map(|_| look()) {
         Some(result) => Ok(result),
-        None => rt.wait(call, watch(rt, look)),
+        None => rt.wait(call, watch(rt, describe, look)),
     }
 }
 
@@ -132,7 +146,7 @@ macro_rules! waits {
         pub fn $name(mut self, $($index: usize,)? mut condition: impl FnMut($($argument),*) -> bool) -> Result<$output> {
             self.0 = self.0.made_by(CallSite::new(stringify!($name)));
             let words = self.words($span)?;
-            wait(&words.1.rt, stringify!($name), || words.$look(&mut condition), words.0.len())
+            wait(&words.1.rt, stringify!($name), for_a_peer, || words.$look(&mut condition), words.0.len())
         }
 
         #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), "), which dropping cancels.")]
@@ -145,7 +159,7 @@ macro_rules! waits {
             self.0 = self.0.made_by(CallSite::new(stringify!($name_async)));
             Pending::start(&self.block.rt, || {
                 let words = Words(self.words($span)?.0, Handle::clone(self.block));
-                Ok(Pending::watch(&self.block.rt, async move { watch(&words.1.rt, || words.$look(&mut condition)).await }))
+                Ok(Pending::watch(&self.block.rt, async move { watch(&words.1.rt, for_a_peer, || words.$look(&mut condition)).await }))
             })
         }
     )*};
@@ -179,6 +193,23 @@ impl<'a, T: AtomicElement> Local<'a, T> {
 
         /// Waits until an element meets `condition`, and returns every such index; none if there are no elements.
         wait_until_some, wait_until_some_async(; usize, T) = some(None) -> Vec<usize>;
+    }
+
+    /// A [`wait_until`](Self::wait_until) that is part of another `call`, which `describe`s it in a report.
+    #[cfg(feature = "grid")]
+    #[track_caller]
+    pub(crate) fn wait_for_value(
+        self,
+        call: &'static str,
+        index: usize,
+        value: T,
+        describe: &dyn Fn() -> String,
+    ) -> Result<()>
+    where
+        T: PartialEq,
+    {
+        let words = self.words(Some(index))?;
+        wait(&words.1.rt, call, describe, || words.one(&mut |found| found == value), 1).map(drop)
     }
 
     fn after_polling(self, index: Option<usize>) -> Result<Words<T, &'a Block>> {

@@ -14,7 +14,7 @@ pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
-use crate::base::{Boxed, Hold, WaitQueue, Wakeup, check_may_wait, thread_mark};
+use crate::base::{Boxed, Hold, WaitQueue, Wakeup, check_may_wait, is_in_program, thread_mark};
 use crate::region::Access;
 use crate::team::CollectiveOp;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
@@ -91,8 +91,10 @@ impl RwLocks {
     pub(crate) fn new<'a>(coll: &'a mut CollectiveOp<'_>, name: &'static str) -> Boxed<'a, Self> {
         Box::pin(async move {
             let words = coll.region(GLOBAL + DistributedLock::WORDS, 128).await?;
-            let global = DistributedLock::new(words.sub_region(GLOBAL..)?, format!("the lock of a `{name}`"));
-            let local = coll.rt.holds.add(format!("its own lock of a `{name}`"), None);
+            let made = coll.site.filter(|site| is_in_program(site)).map(|site| format!(" made at {site}"));
+            let owner = format!("the `{name}`{}", made.unwrap_or_default());
+            let global = DistributedLock::new(words.sub_region(GLOBAL..)?, format!("the lock of {owner}"));
+            let local = coll.rt.holds.add(format!("its own lock of {owner}"), None);
             Ok(Self {
                 words,
                 global,

@@ -143,9 +143,10 @@ impl Drop for Life {
 pub(super) fn live<T, E: From<Error>>(
     transport: Arc<dyn Transport>,
     settings: Settings,
+    on_fault: Option<OnFault>,
     main: impl FnOnce(&World) -> Result<T, E>,
 ) -> Result<T, Failure<E>> {
-    Life::new(transport, settings, None)?.run(main, &|_| ())
+    Life::new(transport, settings, on_fault)?.run(main, &|_| ())
 }
 
 /// glibc starts by giving free memory back to the kernel as soon as it has 128 KiB, so each large message would fault its

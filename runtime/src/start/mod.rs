@@ -15,7 +15,9 @@ mod seat;
 pub mod testing;
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::io::Write;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 pub use backend::provider_in_use;
 pub use builder::Builder;
@@ -25,6 +27,8 @@ use lamellae_core::{Bootstrap, Transport};
 use life::{Cause, Failure, live};
 use process::Launched;
 
+use crate::base::OnFault;
+use crate::deadlock::BLOCKED_ELSEWHERE;
 use crate::settings::Settings;
 use crate::{Backend, Error, Result, World};
 
@@ -68,7 +72,8 @@ impl Builder {
     ///
     /// # Errors
     /// If `main` fails or panics on any PE, the job ends. Where the PEs are processes, one message names the PE and the
-    /// cause, and they all exit without returning from here. Otherwise the error is returned, or the panic resumed.
+    /// cause, and they all exit without returning from here. Otherwise the error is returned, or the panic resumed;
+    /// but a deadlock that keeps a PE's thread blocked outside the runtime ends the process.
     pub fn run<T, E: From<Error> + Display>(self, main: impl Fn(&World) -> Result<T, E> + Sync) -> Result<T, E> {
         let main: &(dyn Fn(&World) -> Result<T, E> + Sync) = &main;
         match self.start()? {
@@ -103,7 +108,7 @@ impl Builder {
         main: impl FnOnce(&World) -> Result<T, E>,
     ) -> Result<T, E> {
         let (transport, settings) = backend::open_given(bootstrap, &self.0)?;
-        live(transport, settings, main).map_err(Failure::resume)
+        live(transport, settings, None, main).map_err(Failure::resume)
     }
 
     /// Runs `main` as one PE of a transport that the caller has opened, and shuts that down afterwards. The settings that
@@ -117,7 +122,7 @@ impl Builder {
         main: impl FnOnce(&World) -> Result<T, E>,
     ) -> Result<T, E> {
         let settings = Settings::read(&self.0).inspect_err(|_| transport.force_shutdown())?;
-        live(transport, settings, main).map_err(Failure::resume)
+        live(transport, settings, None, main).map_err(Failure::resume)
     }
 }
 
@@ -139,19 +144,39 @@ fn run_threads<T, E: From<Error> + Display>(
     let mut own = None;
     // The error type need not be `Send`, so it leaves a thread as text.
     let other = |pe, transport| {
-        let Failure { cause, secondary } = live(transport, settings.clone(), main).err()?;
+        let Failure { cause, secondary } = live(transport, settings.clone(), None, main).err()?;
         let cause = match cause {
             Cause::Error(error) => Cause::Error(Error::PeerFailed { pe, cause: format!("{error:#}") }),
             Cause::Panic(panic) => Cause::Panic(panic),
         };
         Some(Failure { cause, secondary })
     };
-    let other = on_threads(transports, &mut |first| own = Some(live(first, settings.clone(), main)), &other)?;
+    let running = Arc::new(());
+    let on_fault = || Some(exit_if_held_up(Arc::downgrade(&running)));
+    let other =
+        on_threads(transports, &mut |first| own = Some(live(first, settings.clone(), on_fault(), main)), &other)?;
     match (own.expect("PE 0 has run"), other) {
         (Ok(value), None) => Ok(value),
         (Ok(_) | Err(Failure { secondary: true, .. }), Some(other)) => Err(other.resume().into()),
         (Err(own), _) => Err(own.resume()),
     }
+}
+
+/// A deadlock may have a PE's thread blocked outside the runtime, and then `run` can never return it. So this ends the process
+/// if the job is still `running` a while later.
+fn exit_if_held_up(running: Weak<()>) -> OnFault {
+    Box::new(move |error| {
+        let Error::Deadlock { report } = error else { return };
+        let (running, message) = (running.clone(), format!("lamellae: PE 0 failed: {error}\n"));
+        let exit = move || {
+            std::thread::sleep(Duration::from_secs(1));
+            if running.strong_count() > 0 {
+                let _ = std::io::stderr().write_all(message.as_bytes());
+                std::process::exit(1);
+            }
+        };
+        let _ = report.contains(BLOCKED_ELSEWHERE).then(|| std::thread::Builder::new().spawn(exit));
+    })
 }
 
 /// Runs PE 0 here and each `other` on a thread, and returns the failure among those that came first.

@@ -131,10 +131,9 @@ fn open(launcher: &dyn Launcher, overrides: &Overrides) -> Result<(Arc<dyn lamel
     let (parent, bound) = (getppid(), parent_process_death_signal().ok().flatten().is_some());
     let _ = set_parent_process_death_signal(None);
     let transport = backend::open_launched(launcher, &settings);
-    if is_ours(launcher) {
-        seat::follow_launcher();
-    }
-    if bound || is_ours(launcher) {
+    // A wrapper may die of a signal that the PE is still handling.
+    let is_wrapped = is_ours(launcher) && seat::follow_launcher();
+    if (bound || is_ours(launcher)) && !is_wrapped {
         let _ = set_parent_process_death_signal(Some(Signal::KILL));
         if getppid() != parent {
             return Err(Error::Startup("the launcher has gone".into()));

@@ -5,19 +5,19 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::Once;
+use std::sync::{Once, OnceLock};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{fcntl_dupfd_cloexec, fcntl_getfd, retry_on_intr};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
-use rustix::net::sockopt::{socket_peercred, socket_type};
+use rustix::net::sockopt::socket_type;
 use rustix::process::{Signal, getpid, getppid, kill_process};
 
 use crate::base::loading_library;
 use crate::launch::parent_of;
 
-const VARIABLES: [&str; 5] = ["PMI_FD", "PMI_RANK", "PMI_SIZE", "PMIX_NAMESPACE", "PMIX_RANK"];
+const VARIABLES: [&str; 6] = ["PMI_FD", "PMI_JOBID", "PMI_RANK", "PMI_SIZE", "PMIX_NAMESPACE", "PMIX_RANK"];
 
 fn mark() -> String {
     let mut hasher = DefaultHasher::new();
@@ -54,17 +54,21 @@ pub(super) fn is_taken() -> bool {
 }
 
 /// Has this process killed when our launcher ends, if a wrapper stands between them. The kernel does that for a child.
-pub(super) fn follow_launcher() {
-    static ONCE: Once = Once::new();
-    let is_parent = |&socket: &BorrowedFd<'_>| socket_peercred(socket).is_ok_and(|it| Some(it.pid) == getppid());
-    let Some(Ok(socket)) = pmi_socket().filter(|socket| !is_parent(socket)).map(|it| fcntl_dupfd_cloexec(it, 0)) else {
-        return;
-    };
-    let watch = move || {
-        if retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None)).is_ok() {
-            let _ = kill_process(getpid(), Signal::KILL);
-        }
-    };
-    let thread = std::thread::Builder::new().name("lamellae-watch".into()).stack_size(64 << 10);
-    ONCE.call_once(|| drop(loading_library(|| thread.spawn(watch))));
+/// Returns whether it has.
+pub(super) fn follow_launcher() -> bool {
+    // In a later job, the descriptor's number may be another socket's.
+    static FOLLOWS: OnceLock<bool> = OnceLock::new();
+    *FOLLOWS.get_or_init(|| {
+        let is_child = std::env::var("PMI_JOBID").ok() == getppid().map(|parent| parent.to_string());
+        let Some(Ok(socket)) = pmi_socket().filter(|_| !is_child).map(|it| fcntl_dupfd_cloexec(it, 0)) else {
+            return false;
+        };
+        let watch = move || {
+            if retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None)).is_ok() {
+                let _ = kill_process(getpid(), Signal::KILL);
+            }
+        };
+        let thread = std::thread::Builder::new().name("lamellae-watch".into()).stack_size(64 << 10);
+        loading_library(|| thread.spawn(watch)).is_ok()
+    })
 }

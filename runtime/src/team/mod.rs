@@ -133,7 +133,13 @@ impl Team {
         number: u64,
         body: impl AsyncFnOnce(&mut CollectiveOp<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.rt.wait(call, std::pin::pin!(async { body(&mut CollectiveOp::begin(self, number).await?).await }))
+        let site = Some(std::panic::Location::caller());
+        let operation = std::pin::pin!(async {
+            let mut coll = CollectiveOp::begin(self, number).await?;
+            coll.site = site;
+            body(&mut coll).await
+        });
+        self.rt.wait(call, operation)
     }
 }
 

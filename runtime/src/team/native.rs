@@ -36,9 +36,14 @@ impl CollectiveOp<'_> {
     async fn run_native(&self, mut poll: impl FnMut(&mut dyn Collectives) -> Poll<Verdict>) -> Result<bool> {
         let native = &self.state.native;
         let missing = move || native.claim().collectives.as_ref().map_or(Vec::new(), |native| native.missing());
-        let step = move || match native.claim().collectives.as_mut().map(|native| poll(&mut **native)) {
-            Some(Poll::Pending) => self.check_leavers().map(|()| None),
-            verdict => Ok(Some(verdict == Some(Poll::Ready(Verdict::Done)))),
+        let step = move || {
+            let mut native = native.claim();
+            let verdict = native.collectives.as_mut().map(|native| poll(&mut **native));
+            if verdict != Some(Poll::Pending) {
+                return Ok(Some(verdict == Some(Poll::Ready(Verdict::Done))));
+            }
+            native.note_steps(self.rt);
+            self.check_leavers().map(|()| None)
         };
         self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step).await
     }

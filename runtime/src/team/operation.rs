@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use lamellae_core::{Lane, Pe};
 
 use super::{Call, Team};
-use crate::base::{Boxed, CONTROL_HEADER, ObjectId, Wakeup, in_handler, is_stall_report, list_pes, note_want};
+use crate::base::{Boxed, CONTROL_HEADER, ObjectId, Site, Wakeup, in_handler, is_stall_report, list_pes, note_want};
 use crate::collectives::{EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
 use crate::rendezvous::{Account, Payload};
@@ -29,6 +29,8 @@ pub(crate) struct CollectiveOp<'t> {
     pub(super) call: Call,
     /// Messages sent to each PE, and received from it, so far.
     messages: foldhash::HashMap<Pe, [u64; 2]>,
+    /// Where the program made it, if that was a blocking call.
+    pub(crate) site: Option<Site>,
     /// By the recorder's clock, if there is one.
     began: u64,
 }
@@ -56,6 +58,7 @@ impl<'t> CollectiveOp<'t> {
             hierarchy: &state.hierarchy,
             number,
             objects: 0,
+            site: None,
             call: Call::new(""),
             messages: foldhash::HashMap::default(),
             began: rt.observer.recorder().map_or(0, Recorder::now),

@@ -103,9 +103,13 @@ impl CollectiveOp<'_> {
     pub(super) fn native(&self, mut call: AllReduce<'_>) -> impl Future<Output = Result<Verdict>> {
         let native = &self.state.native;
         let missing = move || native.claim().collectives.as_ref().map_or(Vec::new(), |native| native.missing());
-        let step = move || match native.claim().poll(&mut call) {
-            Poll::Ready(verdict) => Ok(Some(verdict)),
-            Poll::Pending => self.check_leavers().map(|()| None),
+        let step = move || {
+            let mut native = native.claim();
+            if let Poll::Ready(verdict) = native.poll(&mut call) {
+                return Ok(Some(verdict));
+            }
+            native.note_steps(self.rt);
+            self.check_leavers().map(|()| None)
         };
         self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step)
     }

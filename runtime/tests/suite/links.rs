@@ -24,13 +24,18 @@ fn firewall(commands: &str) {
 
 message!(Ballast(_bytes: Bytes) -> () = |_| {});
 
-/// In the middle of traffic, the packets that match vanish, and neither kernel is told.
-fn cut_amid_traffic(world: &World, packets: &str) -> anyhow::Result<()> {
+/// In the middle of traffic, packets vanish by these `rules`, and neither kernel is told.
+fn cut_amid_traffic(world: &World, rules: &[&str]) -> anyhow::Result<()> {
     let region = world.region::<u8>(100_000)?;
     for round in 0.. {
         if round == 20 && world.my_pe() == 1 {
             let chain = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }";
-            firewall(&format!("{chain}; add rule inet cut input {packets} drop"));
+            let set = "add set inet cut flows { type inet_service . inet_service; flags dynamic; }";
+            firewall(
+                &rules
+                    .iter()
+                    .fold(format!("{chain}; {set}"), |all, rule| format!("{all}; add rule inet cut input {rule}")),
+            );
         }
         region.put_all(0, &[1; 100_000])?;
         world.barrier()?;
@@ -41,14 +46,18 @@ fn cut_amid_traffic(world: &World, packets: &str) -> anyhow::Result<()> {
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_cut_link_ends_the_job_after_the_link_timeout() {
-    check_cut(|world| cut_amid_traffic(world, ""));
+    check_cut(|world| cut_amid_traffic(world, &["drop"]));
 }
 
-/// The ring's probes are short, so it stays whole, as it does when the link is between two hosts that are not neighbours.
+/// Only connections that carry data are cut. So the ring stays whole, as it does when the link joins hosts that are not neighbours.
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_cut_that_spares_the_ring_ends_the_job_too() {
-    check_cut(|world| cut_amid_traffic(world, "meta length > 200"));
+    let rules = [
+        "meta length > 200 add @flows { tcp sport . tcp dport } add @flows { tcp dport . tcp sport }",
+        "tcp sport . tcp dport @flows drop",
+    ];
+    check_cut(|world| cut_amid_traffic(world, &rules));
 }
 
 fn check_cut(program: impl Program) {

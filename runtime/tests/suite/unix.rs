@@ -134,6 +134,38 @@ fn each_signal_reaches_each_pe_once() {
 }
 
 #[test]
+fn pes_keep_their_grace_when_their_wrappers_die_of_the_signal() {
+    let program = |world: &World| count_signals(world);
+    if is_job() {
+        be_a_pe(Builder::new(), program);
+    }
+    let mut job = wrapped(&program, 3, &SHELLS).env("LAMELLAE_GRACE_SECONDS", "100").process_group(0).spawn().unwrap();
+    let launcher = Pid::from_child(&job);
+    await_lines(&mut job, "ready", 3);
+    [Signal::USR1, Signal::USR2].into_iter().for_each(|signal| kill_process(launcher, signal).unwrap());
+    await_lines(&mut job, "ready", 3);
+    rustix::process::kill_process_group(launcher, Signal::TERM).unwrap();
+    let job = finish(job, b"");
+    assert!(job.stdout.matches("seen").count() == 3 && job.stderr.contains("the job was ended by SIGTERM"), "{job:?}");
+}
+
+#[test]
+fn a_deadlock_of_threads_that_cannot_return_ends_the_process() {
+    let program = |world: &World| {
+        let (_sender, receiver) = std::sync::mpsc::channel::<()>();
+        (world.my_pe() == 2).then(|| receiver.recv());
+        Ok(world.barrier()?)
+    };
+    if is_job() {
+        be_a_pe(Builder::new().backend(lamellae::Backend::Local).pes(3), program);
+    }
+    let mut job = Command::new(std::env::current_exe().unwrap());
+    job.args(wrapped(&program, 1, &[]).get_args().skip(3)).env("TEST_IS_JOB", "1").stderr(Stdio::piped());
+    let job = finish(job.stdout(Stdio::piped()).spawn().unwrap(), b"");
+    assert!(job.status.code() == Some(1) && job.stderr.contains("`PE 2` blocked outside the runtime"), "{job:?}");
+}
+
+#[test]
 fn a_job_starts_with_sigchld_ignored_and_through_the_loader() {
     let program = |world: &World| Ok(world.barrier()?);
     if is_job() {

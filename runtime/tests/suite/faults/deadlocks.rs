@@ -194,6 +194,18 @@ fn whatever_can_still_act_keeps_the_job_alive() {
         world.block_on(Pin::as_mut(&mut turns))??;
         assert!(me == 2 || start.elapsed() > LONG / 2);
 
+        // A collective that moves through shared memory in steps, and puts that send no message.
+        let slowly = |a: u64, b: u64| (a.is_multiple_of(1 << 10).then(|| std::thread::sleep(LONG / 150)), a.max(b)).1;
+        world.all_reduce(Vec::from_iter(0..1u64 << 18), slowly)?;
+        let (start, far) = (Instant::now(), word.at((me + 1) % 3));
+        world.block_on(async {
+            while me == 0 && start.elapsed() < LONG {
+                far.add(0, 1)?;
+                world.quiet_async().await?;
+            }
+            anyhow::Ok(())
+        })??;
+
         // A cycle of PEs 0 and 1, which a handler breaks.
         *KEPT.lock().unwrap() = (me == 0).then(|| lock.lock()).transpose()?;
         world.barrier()?;

@@ -61,3 +61,20 @@ fn a_pe_that_skips_a_team_barrier_and_finishes_is_named() {
         Ok(())
     });
 }
+
+#[test]
+fn a_collective_through_a_guard_does_not_match_one_without() {
+    job(|world| {
+        let array =
+            world.array::<u64>(30, lamellae::array::Layout::Block)?.into_mode::<lamellae::array::GlobalLock>()?;
+        array.for_each_mut(|_, element| *element = 1)?;
+        let guard = (world.my_pe() == 0).then(|| array.read()).transpose()?;
+        let sum = guard.as_ref().map_or_else(|| array.reduce(Sum), |guard| guard.reduce(Sum));
+        drop(guard);
+        if world.num_pes() > 1 {
+            assert_error!(sum, Error::Mismatch { .. }, "no guard");
+        }
+        assert_eq!(array.reduce(Sum)?, Some(30));
+        Ok(())
+    });
+}
