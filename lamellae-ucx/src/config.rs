@@ -35,9 +35,6 @@ impl Options {
     pub(crate) fn defaults(&self, interface: &Interface, port: Option<&str>) -> Vec<(String, String)> {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let devices = port.into_iter().chain([&*interface.name]).collect::<Vec<_>>().join(",");
-        // The kernel takes no longer time than this.
-        let keep_idle =
-            i16::try_from(self.link_timeout().as_secs()).map_or("inf".into(), |it| format!("{}s", it.max(1)));
         // UCX refuses to send longer pieces than it receives.
         let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or("256K".into());
         let defaults = [
@@ -46,7 +43,8 @@ impl Options {
             ("ALLOC_PRIO", "md:sysv,md:posix,huge,md:*,mmap"),
             // Or else first contact across a cut link blocks.
             ("TCP_CONN_NB", "y"),
-            ("TCP_KEEPIDLE", &keep_idle),
+            // UCX may close a connection whose probes fail and tell nobody, which hides it from the failure detector.
+            ("TCP_KEEPIDLE", "inf"),
             // A put or get over TCP takes a system call for each piece of this size.
             ("TCP_TX_SEG_SIZE", &segment),
             ("TCP_RX_SEG_SIZE", &segment),

@@ -165,8 +165,12 @@ fn embedded(backend: &str) -> Row {
 }
 
 fn links(full: &Build, backend: &str) -> Row {
-    let command =
-        format!("{} xtask/two-hosts with {}", only(backend), full.suite("--ignored --test-threads 1 links::"));
+    // UCX would find shared memory between the two hosts.
+    let command = format!(
+        "{} UCX_TLS=tcp,self xtask/two-hosts with {}",
+        only(backend),
+        full.suite("--ignored --test-threads 1 links::")
+    );
     Row::new(format!("{backend}, a cut link and a stopped PE"), command).on("2 4", RUN).needs(&[NAMESPACES, NFTABLES])
 }
 
