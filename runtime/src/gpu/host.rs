@@ -18,18 +18,19 @@ const PIECE: usize = 1 << 20;
 impl<T: Element> Part<'_, T> {
     /// Copies this PE's part of `source` to the elements from `index` on, as [`put`](Self::put) does.
     #[track_caller]
-    pub fn put_from(mut self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
-        self = self.made_by(CallSite::new("put_from"));
-        self.in_pieces(index, source.len(), |at, buffer| {
+    pub fn put_from(self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
+        let call = CallSite::new("put_from");
+        self.in_pieces(call, index, source.len(), |at, buffer| {
             source.local().get(at, buffer).and_then(|()| self.put(index + at, buffer))
         })
     }
 
     /// Starts a [`put_from`](Self::put_from). The elements have been read from the device when this returns.
     #[track_caller]
-    pub fn put_from_async(mut self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
-        self = self.made_by(CallSite::new("put_from_async"));
+    pub fn put_from_async(self, index: usize, source: &DeviceRegion<T>) -> Pending<()> {
+        let call = CallSite::new("put_from_async");
         Pending::start(&source.team().rt, || {
+            call.check(self.place(index, source.len()))?;
             let put = self.put_async(index, source.local().to_vec()?);
             Ok(Pending::watch(&source.team().rt, async { put.await.map(drop) }))
         })
@@ -37,9 +38,9 @@ impl<T: Element> Part<'_, T> {
 
     /// Fills this PE's part of `target` with the elements from `index` on.
     #[track_caller]
-    pub fn get_into(mut self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
-        self = self.made_by(CallSite::new("get_into"));
-        self.in_pieces(index, target.len(), |at, buffer| {
+    pub fn get_into(self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
+        let call = CallSite::new("get_into");
+        self.in_pieces(call, index, target.len(), |at, buffer| {
             self.get(index + at, buffer).and_then(|()| target.local().put(at, buffer))
         })?;
         complete_uploads(&target.team().rt)
@@ -47,12 +48,12 @@ impl<T: Element> Part<'_, T> {
 
     /// Starts a [`get_into`](Self::get_into).
     #[track_caller]
-    pub fn get_into_async(mut self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
-        self = self.made_by(CallSite::new("get_into_async"));
+    pub fn get_into_async(self, index: usize, target: &DeviceRegion<T>) -> Pending<()> {
+        let call = CallSite::new("get_into_async");
         Pending::start(&target.team().rt, || {
             let (rt, stream, mut got) = (target.team().rt.clone(), self.stream_of(&target.team().rt)?.id, None);
             // SAFETY: the vector goes to a piece, which is dropped early only after the transport has let go of it.
-            let buffer = unsafe { self.start_get(index, target.len(), &mut got) }?;
+            let buffer = call.check(unsafe { self.start_get(index, target.len(), &mut got) })?;
             let (adding, done) = (rt.gpu.pieces.adding(&rt).map_err(|error| rt.fail(error))?, Completion::new());
             let (shared, to, token) = (rt.clone(), target.device_ptr(), done.begin());
             adding.add(Some(stream), async move { report(Some(token), upload(&shared, got, buffer, to).await) });
@@ -63,8 +64,14 @@ impl<T: Element> Part<'_, T> {
     }
 
     /// Checks `len` elements from `index`, and then calls `copy` with the start of each piece and a buffer for it.
-    fn in_pieces(self, index: usize, len: usize, mut copy: impl FnMut(usize, &mut [T]) -> Result<()>) -> Result<()> {
-        self.place(index, len)?;
+    fn in_pieces(
+        self,
+        call: CallSite,
+        index: usize,
+        len: usize,
+        mut copy: impl FnMut(usize, &mut [T]) -> Result<()>,
+    ) -> Result<()> {
+        call.check(self.place(index, len))?;
         let step = PIECE.div_ceil(size_of::<T>());
         let mut buffer = bytemuck::zeroed_vec(step.min(len));
         (0..len.max(1)).step_by(step).try_for_each(|at| copy(at, &mut buffer[..step.min(len - at)]))

@@ -115,16 +115,16 @@ impl<T: Element> Part<'_, T> {
     #[inline]
     #[track_caller]
     pub fn put_signal(
-        mut self,
+        self,
         index: usize,
         source: &[T],
         signals: Part<'_, u64>,
         signal_index: usize,
         signal: Signal,
     ) -> Result<()> {
-        self = self.made_by(CallSite::new("put_signal"));
-        let signals = self.signal_target(signals, signal_index)?;
-        self.put(index, source)?;
+        let call = CallSite::new("put_signal");
+        let signals = call.check(self.signal_target(signals, signal_index))?;
+        call.check(self.put(index, source))?;
         self.signal(signals, signal_index, signal)
     }
 
@@ -132,17 +132,17 @@ impl<T: Element> Part<'_, T> {
     /// order the two operations without waiting, the call itself waits for the data to arrive.
     #[track_caller]
     pub fn put_signal_async(
-        mut self,
+        self,
         index: usize,
         source: Vec<T>,
         signals: Part<'_, u64>,
         signal_index: usize,
         signal: Signal,
     ) -> Pending<Vec<T>> {
-        self = self.made_by(CallSite::new("put_signal_async"));
+        let call = CallSite::new("put_signal_async");
         Pending::start(&self.block.rt, || {
-            let signals = self.signal_target(signals, signal_index)?;
-            self.place(index, source.len())?;
+            let signals = call.check(self.signal_target(signals, signal_index))?;
+            call.check(self.place(index, source.len()))?;
             let put = self.put_async(index, source);
             self.signal(signals, signal_index, signal).map(|()| put)
         })
@@ -153,14 +153,13 @@ impl<T: Element> Part<'_, T> {
     where
         Self: 's,
     {
-        let signals = signals.in_context_of(self);
         let (data, signal) = (self.place(0, 0)?.route.segment.pe, signals.place(index, 1)?.route.segment.pe);
         if data != signal {
             return Err(Error::InvalidArgument(format!(
                 "the data goes to PE {data}, so the signal must, not to PE {signal}"
             )));
         }
-        Ok(signals)
+        Ok(signals.in_context_of(self))
     }
 
     #[inline]
@@ -176,8 +175,8 @@ impl<T: Element> Part<'_, T> {
 impl<T: AtomicElement> Part<'_, T> {
     /// Each path builds the request for itself, so that on the CPU's it is a constant and becomes one instruction.
     #[inline(always)]
-    fn fetch(self, index: usize, atomic: impl Fn() -> Atomic) -> Result<T> {
-        let place = self.access(Flow::Atomic, index, 1, 1)?;
+    fn fetch(self, call: CallSite, index: usize, atomic: impl Fn() -> Atomic) -> Result<T> {
+        let place = call.check(self.access(Flow::Atomic, index, 1, 1))?;
         let bits = match self.on_cpu(place, atomic()) {
             Some(bits) => bits,
             None => self.fetch_remote(place, atomic())?,
@@ -185,9 +184,9 @@ impl<T: AtomicElement> Part<'_, T> {
         Ok(T::from_word(bits, Private))
     }
 
-    fn fetch_async(self, index: usize, atomic: Atomic) -> Pending<T> {
+    fn fetch_async(self, call: CallSite, index: usize, atomic: Atomic) -> Pending<T> {
         Pending::start(&self.block.rt, || {
-            let (place, done) = (self.access(Flow::Atomic, index, 1, 1)?, Completion::new());
+            let (place, done) = (call.check(self.access(Flow::Atomic, index, 1, 1))?, Completion::new());
             match self.on_cpu(place, atomic) {
                 Some(bits) => done.begin().finish_with(bits),
                 None => self.start_remote(place, atomic, Some(&done))?,
@@ -197,8 +196,8 @@ impl<T: AtomicElement> Part<'_, T> {
     }
 
     #[inline(always)]
-    fn update(self, index: usize, atomic: impl Fn() -> Atomic) -> Result<()> {
-        let place = self.access(Flow::Atomic, index, 1, 1)?;
+    fn update(self, call: CallSite, index: usize, atomic: impl Fn() -> Atomic) -> Result<()> {
+        let place = call.check(self.access(Flow::Atomic, index, 1, 1))?;
         if self.on_cpu(place, atomic()).is_some() { Ok(()) } else { self.start_remote(place, atomic(), None) }
     }
 
@@ -248,24 +247,24 @@ macro_rules! updates {
         #[doc = concat!($what, " It does not wait: like a put, it is complete after a [`quiet`](World::quiet).")]
         #[inline(always)]
         #[track_caller]
-        pub fn $name(mut self, index: usize, value: T) -> Result<()> {
-            self = self.made_by(CallSite::new(stringify!($name)));
-            self.update(index, || request(AtomicOp::$op, value))
+        pub fn $name(self, index: usize, value: T) -> Result<()> {
+            let call = CallSite::new(stringify!($name));
+            self.update(call, index, || request(AtomicOp::$op, value))
         }
 
         #[doc = concat!($what, " Returns the element's previous value.")]
         #[inline(always)]
         #[track_caller]
-        pub fn $fetch(mut self, index: usize, value: T) -> Result<T> {
-            self = self.made_by(CallSite::new(stringify!($fetch)));
-            self.fetch(index, || request(AtomicOp::$op, value))
+        pub fn $fetch(self, index: usize, value: T) -> Result<T> {
+            let call = CallSite::new(stringify!($fetch));
+            self.fetch(call, index, || request(AtomicOp::$op, value))
         }
 
         #[doc = concat!("Starts a [`", stringify!($fetch), "`](Self::", stringify!($fetch), ").")]
         #[track_caller]
-        pub fn $fetch_async(mut self, index: usize, value: T) -> Pending<T> {
-            self = self.made_by(CallSite::new(stringify!($fetch_async)));
-            self.fetch_async(index, request(AtomicOp::$op, value))
+        pub fn $fetch_async(self, index: usize, value: T) -> Pending<T> {
+            let call = CallSite::new(stringify!($fetch_async));
+            self.fetch_async(call, index, request(AtomicOp::$op, value))
         }
     )*};
 }
@@ -275,31 +274,31 @@ impl<T: AtomicElement> Part<'_, T> {
     /// Reads the element.
     #[inline(always)]
     #[track_caller]
-    pub fn load(mut self, index: usize) -> Result<T> {
-        self = self.made_by(CallSite::new("load"));
-        self.fetch(index, || request(AtomicOp::Load, T::zeroed()))
+    pub fn load(self, index: usize) -> Result<T> {
+        let call = CallSite::new("load");
+        self.fetch(call, index, || request(AtomicOp::Load, T::zeroed()))
     }
 
     /// Starts a [`load`](Self::load).
     #[track_caller]
-    pub fn load_async(mut self, index: usize) -> Pending<T> {
-        self = self.made_by(CallSite::new("load_async"));
-        self.fetch_async(index, request(AtomicOp::Load, T::zeroed()))
+    pub fn load_async(self, index: usize) -> Pending<T> {
+        let call = CallSite::new("load_async");
+        self.fetch_async(call, index, request(AtomicOp::Load, T::zeroed()))
     }
 
     /// Replaces the element with `new` if its bits are those of `expected`. Returns its previous value either way.
     #[inline(always)]
     #[track_caller]
-    pub fn compare_exchange(mut self, index: usize, expected: T, new: T) -> Result<T> {
-        self = self.made_by(CallSite::new("compare_exchange"));
-        self.fetch(index, || exchange(expected, new))
+    pub fn compare_exchange(self, index: usize, expected: T, new: T) -> Result<T> {
+        let call = CallSite::new("compare_exchange");
+        self.fetch(call, index, || exchange(expected, new))
     }
 
     /// Starts a [`compare_exchange`](Self::compare_exchange).
     #[track_caller]
-    pub fn compare_exchange_async(mut self, index: usize, expected: T, new: T) -> Pending<T> {
-        self = self.made_by(CallSite::new("compare_exchange_async"));
-        self.fetch_async(index, exchange(expected, new))
+    pub fn compare_exchange_async(self, index: usize, expected: T, new: T) -> Pending<T> {
+        let call = CallSite::new("compare_exchange_async");
+        self.fetch_async(call, index, exchange(expected, new))
     }
 
     updates! {

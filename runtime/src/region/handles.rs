@@ -115,8 +115,7 @@ impl<T: Element> SharedRegion<T> {
     /// Starts a [`put_all`](Self::put_all), and gives `source` back when it is reusable.
     #[track_caller]
     pub fn put_all_async(&self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
-        let call = CallSite::new("put_all_async");
-        Part::put_each_async(self.at(0), self.parts().map(|part| part.made_by(call)), index, source)
+        Part::put_each_async(self.at(0), CallSite::new("put_all_async"), self.parts(), index, source)
     }
 
     /// Every part, starting after this PE's, so that PEs do not all begin with the same target.

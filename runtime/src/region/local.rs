@@ -143,22 +143,22 @@ macro_rules! waits {
         $(#[$doc])*
         #[inline]
         #[track_caller]
-        pub fn $name(mut self, $($index: usize,)? mut condition: impl FnMut($($argument),*) -> bool) -> Result<$output> {
-            self.0 = self.0.made_by(CallSite::new(stringify!($name)));
-            let words = self.words($span)?;
+        pub fn $name(self, $($index: usize,)? mut condition: impl FnMut($($argument),*) -> bool) -> Result<$output> {
+            let call = CallSite::new(stringify!($name));
+            let words = call.check(self.words($span))?;
             wait(&words.1.rt, stringify!($name), for_a_peer, || words.$look(&mut condition), words.0.len())
         }
 
         #[doc = concat!("Starts a [`", stringify!($name), "`](Self::", stringify!($name), "), which dropping cancels.")]
         #[track_caller]
         pub fn $name_async(
-            mut self,
+            self,
             $($index: usize,)?
             mut condition: impl FnMut($($argument),*) -> bool + Send + 'static,
         ) -> Pending<$output> {
-            self.0 = self.0.made_by(CallSite::new(stringify!($name_async)));
+            let call = CallSite::new(stringify!($name_async));
             Pending::start(&self.block.rt, || {
-                let words = Words(self.words($span)?.0, Handle::clone(self.block));
+                let words = Words(call.check(self.words($span))?.0, Handle::clone(self.block));
                 Ok(Pending::watch(&self.block.rt, async move { watch(&words.1.rt, for_a_peer, || words.$look(&mut condition)).await }))
             })
         }
@@ -218,9 +218,9 @@ impl<'a, T: AtomicElement> Local<'a, T> {
 
     /// Whether the element at `index` meets `condition`.
     #[track_caller]
-    pub fn test(mut self, index: usize, mut condition: impl FnMut(T) -> bool) -> Result<bool> {
-        self.0 = self.0.made_by(CallSite::new("test"));
-        Ok(self.after_polling(Some(index))?.one(&mut condition).is_some())
+    pub fn test(self, index: usize, mut condition: impl FnMut(T) -> bool) -> Result<bool> {
+        let call = CallSite::new("test");
+        Ok(call.check(self.after_polling(Some(index)))?.one(&mut condition).is_some())
     }
 
     /// Whether every element meets `condition`.

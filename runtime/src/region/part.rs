@@ -30,22 +30,13 @@ pub struct Part<'a, T> {
     offset: usize,
     len: usize,
     context: Option<&'a Context>,
-    call: Option<CallSite>,
     element: PhantomData<fn() -> T>,
 }
 
 impl<'a, T: Element> Part<'a, T> {
     #[inline(always)]
     pub(super) fn new(window: &'a Window<T>, rank: usize) -> Self {
-        Self {
-            block: &window.block,
-            rank,
-            offset: window.offset,
-            len: window.len,
-            context: None,
-            call: None,
-            element: PhantomData,
-        }
+        Self { block: &window.block, rank, offset: window.offset, len: window.len, context: None, element: PhantomData }
     }
 
     /// How many elements there are.
@@ -63,28 +54,20 @@ impl<'a, T: Element> Part<'a, T> {
         Self { context: Some(context), ..self }
     }
 
-    /// Has an index error name `call`, unless this is part of another call.
-    #[inline(always)]
-    pub(crate) fn made_by(self, call: CallSite) -> Self {
-        Self { call: self.call.or(Some(call)), ..self }
-    }
-
     #[inline]
     pub(super) fn in_context_of<U>(self, other: Part<'a, U>) -> Self {
-        Self { context: other.context, call: other.call, ..self }
+        Self { context: other.context, ..self }
     }
 
     /// Checks `len` elements from `index`.
     #[inline(always)]
     pub(crate) fn place(self, index: usize, len: usize) -> Result<Target<'a>> {
         #[cold]
-        fn refuse(block: &Block, call: Option<CallSite>, pe: usize, start: usize, len: usize, size: usize) -> Error {
+        fn refuse(block: &Block, pe: usize, start: usize, len: usize, size: usize) -> Error {
             match block.pool.routes.len() {
                 _ if block.rt.has_ended() => block.rt.ending(),
                 pes if pe >= pes => Error::InvalidPe { pe, size: pes },
-                _ => call
-                    .into_iter()
-                    .fold(Error::OutOfBounds { start, len, size, call: None }, |error, call| call.blame(error)),
+                _ => Error::OutOfBounds { start, len, size, call: None },
             }
         }
 
@@ -93,7 +76,7 @@ impl<'a, T: Element> Part<'a, T> {
             Some(route) if len <= self.len && index <= self.len - len && !block.rt.has_ended() => {
                 Ok(Target { route, offset: self.offset + index * size_of::<T>() })
             }
-            _ => Err(refuse(block, self.call, self.rank, index, len, self.len)),
+            _ => Err(refuse(block, self.rank, index, len, self.len)),
         }
     }
 
@@ -206,9 +189,9 @@ impl<'a, T: Element> Part<'a, T> {
     /// have arrived after a [`quiet`](crate::World::quiet) or [`barrier`](crate::Team::barrier).
     #[inline]
     #[track_caller]
-    pub fn put(mut self, index: usize, source: &[T]) -> Result<()> {
-        self = self.made_by(CallSite::new("put"));
-        Self::put_each([self], index, source)
+    pub fn put(self, index: usize, source: &[T]) -> Result<()> {
+        let call = CallSite::new("put");
+        call.check(Self::put_each([self], index, source))
     }
 
     /// Puts to several parts of one region.
@@ -231,13 +214,14 @@ impl<'a, T: Element> Part<'a, T> {
 
     /// Starts a [`put`](Self::put), and gives `source` back when it is reusable.
     #[track_caller]
-    pub fn put_async(mut self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
-        self = self.made_by(CallSite::new("put_async"));
-        self.put_each_async([self], index, source)
+    pub fn put_async(self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
+        let call = CallSite::new("put_async");
+        self.put_each_async(call, [self], index, source)
     }
 
     pub(super) fn put_each_async(
         self,
+        call: CallSite,
         parts: impl IntoIterator<Item = Self>,
         index: usize,
         source: Vec<T>,
@@ -245,15 +229,15 @@ impl<'a, T: Element> Part<'a, T> {
         let mut done = None;
         // SAFETY: `pending` keeps the vector, whose elements do not move with it.
         let started = parts.into_iter().try_for_each(|part| unsafe { part.start_put(index, &source, &mut done) });
-        self.pending(started, done, source, |source, _| source)
+        self.pending(call.check(started), done, source, |source, _| source)
     }
 
     /// [Puts](Self::put) one element.
     #[inline(always)]
     #[track_caller]
-    pub fn put_value(mut self, index: usize, value: T) -> Result<()> {
-        self = self.made_by(CallSite::new("put_value"));
-        let place = self.access(Flow::Put, index, 1, 1)?;
+    pub fn put_value(self, index: usize, value: T) -> Result<()> {
+        let call = CallSite::new("put_value");
+        let place = call.check(self.access(Flow::Put, index, 1, 1))?;
         match place.direct() {
             // SAFETY: a checked element of a region, which is aligned for `T`.
             Some(target) => unsafe { racy::copy_one(&raw const value, target.cast()) },
@@ -265,9 +249,9 @@ impl<'a, T: Element> Part<'a, T> {
     /// [Gets](Self::get) one element.
     #[inline(always)]
     #[track_caller]
-    pub fn get_value(mut self, index: usize) -> Result<T> {
-        self = self.made_by(CallSite::new("get_value"));
-        let (place, mut value) = (self.access(Flow::Get, index, 1, 1)?, T::zeroed());
+    pub fn get_value(self, index: usize) -> Result<T> {
+        let call = CallSite::new("get_value");
+        let (place, mut value) = (call.check(self.access(Flow::Get, index, 1, 1))?, T::zeroed());
         let Some(source) = place.direct() else { return self.transfer_one(Direction::Get, place, value) };
         // SAFETY: a checked element of a region, which is aligned for `T`.
         unsafe { racy::copy_one(source.cast(), &raw mut value) };
@@ -286,21 +270,22 @@ impl<'a, T: Element> Part<'a, T> {
     /// Fills `target` with the elements from `index` on.
     #[inline]
     #[track_caller]
-    pub fn get(mut self, index: usize, target: &mut [T]) -> Result<()> {
-        self = self.made_by(CallSite::new("get"));
-        let (place, len) = (self.access(Flow::Get, index, target.len(), target.len())?, size_of_val(target));
+    pub fn get(self, index: usize, target: &mut [T]) -> Result<()> {
+        let call = CallSite::new("get");
+        let (place, len) =
+            (call.check(self.access(Flow::Get, index, target.len(), target.len()))?, size_of_val(target));
         // SAFETY: the place was just checked, and `blocking` outlasts the transfer.
         self.blocking("get", |done| unsafe { self.start(Direction::Get, place, target.as_mut_ptr(), len, done) })
     }
 
     /// Starts to [get](Self::get) `len` elements from `index` on.
     #[track_caller]
-    pub fn get_async(mut self, index: usize, len: usize) -> Pending<Vec<T>> {
-        self = self.made_by(CallSite::new("get_async"));
+    pub fn get_async(self, index: usize, len: usize) -> Pending<Vec<T>> {
+        let call = CallSite::new("get_async");
         Pending::start(&self.block.rt, || {
             let mut done = None;
             // SAFETY: `pending` keeps the vector, whose elements do not move with it.
-            let target = unsafe { self.start_get(index, len, &mut done) }?;
+            let target = call.check(unsafe { self.start_get(index, len, &mut done) })?;
             Ok(self.pending(Ok(()), done, target, |target, _| target))
         })
     }
@@ -333,19 +318,21 @@ impl<'a, T: Element> Part<'a, T> {
     /// [Puts](Self::put) every `source_stride`th element of `source`, from the first on, to every `stride`th element from
     /// `index` on.
     #[track_caller]
-    pub fn put_strided(mut self, index: usize, stride: usize, source: &[T], source_stride: usize) -> Result<()> {
-        self = self.made_by(CallSite::new("put_strided"));
+    pub fn put_strided(self, index: usize, stride: usize, source: &[T], source_stride: usize) -> Result<()> {
+        let call = CallSite::new("put_strided");
         // SAFETY: a put only reads the slice.
-        unsafe { self.strided(Direction::Put, index, stride, std::ptr::from_ref(source).cast_mut(), source_stride) }
+        call.check(unsafe {
+            self.strided(Direction::Put, index, stride, std::ptr::from_ref(source).cast_mut(), source_stride)
+        })
     }
 
     /// Fills every `target_stride`th element of `target`, from the first on, with every `stride`th element from `index`
     /// on.
     #[track_caller]
-    pub fn get_strided(mut self, index: usize, stride: usize, target: &mut [T], target_stride: usize) -> Result<()> {
-        self = self.made_by(CallSite::new("get_strided"));
+    pub fn get_strided(self, index: usize, stride: usize, target: &mut [T], target_stride: usize) -> Result<()> {
+        let call = CallSite::new("get_strided");
         // SAFETY: the slice is borrowed mutably.
-        unsafe { self.strided(Direction::Get, index, stride, target, target_stride) }
+        call.check(unsafe { self.strided(Direction::Get, index, stride, target, target_stride) })
     }
 
     /// # Safety
