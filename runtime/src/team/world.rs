@@ -9,7 +9,7 @@ use std::task::Poll;
 use lamellae_core::Collective;
 
 use super::spawn_collective;
-use crate::base::{Base, Progress, TaskKind, catching_task, check_may_wait};
+use crate::base::{Base, Progress, Service, TaskKind, catching_task, check_may_wait};
 use crate::context::{fence, quiet_async};
 use crate::pending::Filler;
 use crate::runtime::Runtime;
@@ -80,6 +80,12 @@ impl World {
     /// Waits until this thread's or task's puts and atomics are visible at their targets, and its gets have arrived.
     #[inline]
     pub fn quiet(&self) -> Result<()> {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        if !self.rt.has_ended() && self.rt.is_quiet() { Ok(()) } else { self.quiet_transfers() }
+    }
+
+    #[inline(never)]
+    fn quiet_transfers(&self) -> Result<()> {
         self.quiet_other_threads()?;
         self.rt.quiet(Some(self.rt.rma.stream()?))
     }
