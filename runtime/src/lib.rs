@@ -34,6 +34,7 @@
 //! | Combine data, and group PEs | [`Team`] |
 //! | Test a program on several PEs | [`testing`] |
 //! | Do the same with GPU memory | the `gpu` module, with the feature of that name |
+//! | Bind the runtime to another language | the `raw` module, with the feature of that name |
 //! | See what a job does | [`Builder::stats`], [`Builder::trace`] |
 //!
 //! # Blocking and async forms
@@ -108,6 +109,8 @@ mod mutex;
 mod observe;
 mod pages;
 mod pending;
+#[cfg(feature = "raw")]
+pub mod raw;
 mod region;
 mod rendezvous;
 mod rma;

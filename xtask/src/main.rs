@@ -7,6 +7,7 @@ mod install;
 mod layers;
 mod matrix;
 mod needs;
+mod openshmem;
 mod rdma_rows;
 mod row;
 mod setup;
@@ -25,10 +26,12 @@ usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows w
        cargo xtask check-install [FEATURE...]      use the crates from outside: by git URL, packaged, and installed
        cargo xtask bench [PART...] [RUNS]          shm, tcp: time the kernels beside MPI and OpenSHMEM; sweep: plot
                                                    sizes; programs: beside serial ones; costs. All five by default
+       cargo xtask install-openshmem [--debug] DIR build the OpenSHMEM library, with oshcc and oshrun, and put it in DIR
        cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
 
 fn main() -> Result<()> {
+    let started_in = std::env::current_dir()?;
     std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -55,6 +58,8 @@ fn main() -> Result<()> {
             ensure!(parts.iter().all(|part| bench::PARTS.contains(part)), USAGE);
             bench::run(if parts.is_empty() { &bench::PARTS } else { parts }, runs)
         }
+        ["install-openshmem", "--debug", folder] => openshmem::install(&started_in.join(folder), false),
+        ["install-openshmem", folder] if !folder.starts_with('-') => openshmem::install(&started_in.join(folder), true),
         ["setup", "rofi"] => setup::rofi(),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),
         ["gpu-bundle", folder] => gpu_bundle::run(folder),

@@ -9,9 +9,9 @@ use crate::row::Row;
 use crate::{rdma_rows, startup};
 
 /// The features that take a system library.
-const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("rofi", ROFI)];
+pub const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("rofi", ROFI)];
 /// The other features of `lamellae`.
-const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio", "files", "grid"];
+const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio", "files", "grid", "raw"];
 /// The tests that hold on every backend and under every launcher of processes.
 pub const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.

@@ -30,7 +30,8 @@ pub trait Bootstrap: Send + Sync {
     /// `idle`, so that a transport can keep serving them: every millisecond or so at first, and then at least every 50.
     fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>>;
 
-    /// Asks for the whole job to be ended with `status`, and for `message` to be shown. It may return before that.
+    /// Asks for the whole job to be ended with `status`, and for `message` to be shown unless it is empty. It may return
+    /// before that.
     fn abort(&self, status: u8, message: &str);
 
     /// Which PEs share a host, if that is known already. It saves [`Hosts::discover`] an exchange, so every PE must give
@@ -67,4 +68,11 @@ pub fn all_gather_outcome(
         _ => Err(Error::PeerFailed { pe, cause: String::from_utf8_lossy(&bytes).into() }),
     };
     all?.into_iter().enumerate().map(check).collect()
+}
+
+/// Prints the message of an abort, for a launcher that does not.
+fn show(message: &str) {
+    if !message.is_empty() {
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{message}\n").as_bytes());
+    }
 }

@@ -215,7 +215,7 @@ impl Bootstrap for Pmi {
             let shown = &message.as_bytes()[..message.len().min(PmiLine::MAX_LEN / 4)];
             let _ = write!(request, " message={}", PmiLine::encode(shown));
         } else {
-            let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+            super::show(message);
             // Hydra drops the output that it has not yet passed on when the request arrives.
             std::thread::sleep(Duration::from_millis(100));
         }

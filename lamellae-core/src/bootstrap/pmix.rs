@@ -1,7 +1,6 @@
 //! A PMIx client, for Open MPI's `mpirun` and Slurm's `srun --mpi=pmix`. It loads the system's `libpmix` when it is used.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::io::Write;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -199,7 +198,7 @@ impl Bootstrap for Pmix {
 
     fn abort(&self, status: u8, message: &str) {
         // Launchers do not reliably show the message.
-        let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+        super::show(message);
         // SAFETY: the message is a C string, and no processes means the whole job.
         unsafe { (self.api.abort)(status.into(), c"a PE failed".as_ptr(), null(), 0) };
     }

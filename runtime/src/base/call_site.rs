@@ -1,5 +1,6 @@
 //! Where the program made a call, for the errors and reports that name it.
 
+use std::cell::Cell;
 use std::panic::Location;
 
 use crate::{Error, Result};
@@ -7,9 +8,36 @@ use crate::{Error, Result};
 /// Where a call was made. Give a public function `#[track_caller]`, and that is in the program.
 pub(crate) type Site = &'static Location<'static>;
 
+thread_local! {
+    static FOREIGN_CALL: Cell<Option<&'static str>> = const { Cell::new(None) };
+}
+
+/// The call of a binding for another language that this thread is in.
+pub(crate) fn foreign_call() -> Option<&'static str> {
+    FOREIGN_CALL.get()
+}
+
+/// Runs `body` as the binding's `call`. Reports of mismatches, stalls and deadlocks then show that name, and no line of Rust.
+#[cfg(feature = "raw")]
+#[inline]
+pub fn named<R>(call: &'static str, body: impl FnOnce() -> R) -> R {
+    struct Restore<'a>(&'a Cell<Option<&'static str>>, Option<&'static str>);
+    impl Drop for Restore<'_> {
+        #[inline]
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+
+    FOREIGN_CALL.with(|current| {
+        let _restore = Restore(current, current.replace(Some(call)));
+        body()
+    })
+}
+
 /// Whether `site` would mean something to the program's author.
 pub(crate) fn is_in_program(site: Site) -> bool {
-    !site.file().starts_with(file!().trim_end_matches("base/call_site.rs"))
+    foreign_call().is_none() && !site.file().starts_with(file!().trim_end_matches("base/call_site.rs"))
 }
 
 /// A public function's name, and where it was called.

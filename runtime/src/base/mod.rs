@@ -32,7 +32,9 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 pub(crate) use backoff::WaitPolicy;
-pub(crate) use call_site::{CallSite, Site, is_in_program};
+#[cfg(feature = "raw")]
+pub use call_site::named;
+pub(crate) use call_site::{CallSite, Site, foreign_call, is_in_program};
 pub(crate) use claim::{BiasedClaim, Claim, Claimed};
 pub(crate) use engine::{Engine, RAN_HANDLERS};
 pub(crate) use holds::Hold;

@@ -15,7 +15,7 @@ use std::time::Duration;
 use lamellae_core::Pe;
 use parking_lot::Mutex;
 
-use super::{Base, LONG_SLEEP, Polling, Resource, Site, Testimony, Tickets, in_handler, is_in_program};
+use super::{Base, LONG_SLEEP, Polling, Resource, Site, Testimony, Tickets, foreign_call, in_handler, is_in_program};
 use crate::LogLevel;
 
 /// The most reports that a PE makes within one stall time.
@@ -272,8 +272,9 @@ impl Base {
         let _ = (take_testimony(), IS_STALL_REPORT.replace(waited.is_some()));
         let (what, _) = (describe(), IS_STALL_REPORT.replace(false));
         // These calls say no more than the description does.
-        let is_plain = what.starts_with("in ") || ["", "block_on", "call", "lock", "send", "wait"].contains(&call);
-        let name = if is_plain { String::new() } else { format!("in `{call}` ") };
+        let shown = foreign_call().unwrap_or(call);
+        let is_plain = what.starts_with("in ") || ["", "block_on", "call", "lock", "send", "wait"].contains(&shown);
+        let name = if is_plain { String::new() } else { format!("in `{shown}` ") };
         let text = format!("{name}{what}{}", if is_in_program(site) { format!(" (at {site})") } else { String::new() });
         match waited {
             Some(waited) => {
@@ -304,7 +305,7 @@ impl Base {
         if result.is_pending() && OVERDUE.get().is_some() {
             self.take_description(&|| match overdue.call {
                 "" => "for an operation to complete".into(),
-                call => format!("in `{call}`"),
+                call => format!("in `{}`", foreign_call().unwrap_or(call)),
             });
         }
         result

@@ -45,6 +45,8 @@ enum Event {
     Exited(Pid, ExitStatus),
     /// The job must end with this status and message.
     Failed(u8, String),
+    /// A PE has asked for the job to end here, as a success.
+    Stopped,
     Signalled(Caught),
     /// All of the standard error, or of the standard output, has been passed on.
     Relayed {
@@ -142,7 +144,7 @@ fn launch(pes: usize, grace: Duration, command: impl Fn() -> Command, first: Fir
     };
     let Some(started) = start().transpose() else { return Ok(None) };
     let outcome = started.map(|relays| (relays, supervise(&mut members, &descendants, grace, &inbox)));
-    if !matches!(outcome, Ok((_, Ending { status: 0, .. }))) {
+    if !matches!(outcome, Ok((_, Ending { status: 0, .. }))) || members.iter().any(|member| member.exit.is_none()) {
         members.iter().filter(|it| it.exit.is_none()).for_each(|member| _ = kill_process(member.pid, Signal::KILL));
         descendants.kill();
         #[cfg(feature = "shmem")]
@@ -168,6 +170,7 @@ fn supervise(members: &mut [Member], descendants: &Descendants, grace: Duration,
             Event::Joined(pe, joiner) => (members[pe].joined, members[pe].joiner) = (members[pe].finished + 1, joiner),
             Event::Finished(pe) => members[pe].finished = members[pe].joined,
             Event::Failed(status, cause) => return Ending::failed(status, cause),
+            Event::Stopped => break,
             Event::Signalled(signal) if signal.ends_job() => {
                 return wind_down(members, descendants, events, signal, grace);
             }

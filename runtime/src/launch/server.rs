@@ -93,6 +93,10 @@ impl Server {
                 tell(Event::Finished(pe));
                 "finalize_ack rc=0".into()
             }
+            (Some("abort"), ..) if [request.get("exitcode"), request.get("message")] == [Some("0"), Some("")] => {
+                tell(Event::Stopped);
+                return None;
+            }
             (Some("abort"), ..) => {
                 let status = request.get("exitcode").and_then(|code| code.parse().ok()).unwrap_or(1).max(1);
                 let message = request.get("message").and_then(PmiLine::decode);

@@ -2,6 +2,8 @@
 //!
 //! Only a team's first member knows which pools of its symmetric heap are idle, so it tells the others to retire them.
 
+#[cfg(feature = "raw")]
+mod adopt;
 mod heap;
 mod pool;
 mod report;

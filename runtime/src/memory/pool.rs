@@ -6,6 +6,8 @@ use std::sync::Arc;
 use lamellae_core::{Pe, RemoteSegment, Segment, Transport};
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "raw")]
+use super::adopt::{Adopted, Pages};
 use crate::{Error, Result};
 
 /// What every segment is aligned to.
@@ -49,6 +51,9 @@ pub(crate) struct Pool {
     own: Option<(Segment, PoolKey)>,
     /// In the order that they were connected.
     pub(crate) routes: Vec<Route>,
+    /// Memory of the program's that is a second mapping of this PE's part; and that part, if the transport did not make it.
+    #[cfg(feature = "raw")]
+    adopted: (Option<Adopted>, Option<Pages>),
 }
 
 // SAFETY: the pointers are into shared mappings that `transport` keeps, and belong to no thread.
@@ -57,6 +62,17 @@ unsafe impl Send for Pool {}
 unsafe impl Sync for Pool {}
 
 impl Pool {
+    fn new(transport: &Arc<dyn Transport>, shape: Shape, own: Option<(Segment, PoolKey)>) -> Self {
+        Self {
+            transport: transport.clone(),
+            shape,
+            own,
+            routes: Vec::new(),
+            #[cfg(feature = "raw")]
+            adopted: (None, None),
+        }
+    }
+
     /// Creates this PE's part of a pool, with no routes yet: a symmetric pool on `members`, or else a one-sided one.
     pub(crate) fn create(transport: &Arc<dyn Transport>, shape: Shape, members: Option<&[Pe]>) -> Result<Self> {
         let len = shape.len.saturating_add(shape.align - PAGE);
@@ -64,6 +80,31 @@ impl Pool {
             Some(members) => transport.create_symmetric(len, members),
             None => transport.create_segment(len),
         };
+        Self::around(transport, shape, segment)
+    }
+
+    /// Makes `memory` this PE's part of a symmetric pool on `members`, with no routes yet.
+    ///
+    /// # Safety
+    /// As for [`Team::region_over`](crate::Team::region_over), and it must be whole pages.
+    #[cfg(feature = "raw")]
+    pub(crate) unsafe fn adopt(transport: &Arc<dyn Transport>, memory: NonNull<[u8]>, members: &[Pe]) -> Result<Self> {
+        let shape = Shape { len: memory.len(), align: PAGE };
+        let mut pool = if transport.caps().shared_memory {
+            Self::create(transport, shape, Some(members))?
+        } else {
+            let pages = Pages::shared(shape.len)?;
+            // SAFETY: the pool keeps the pages until it has destroyed the segment.
+            let mut pool = Self::around(transport, shape, unsafe { transport.register(pages.base(), shape.len) })?;
+            pool.adopted.1 = Some(pages);
+            pool
+        };
+        // SAFETY: the caller's promise; the part is new, and is kept until the memory has been released.
+        pool.adopted.0 = Some(unsafe { Adopted::new(memory, pool.local().expect("it has a part")) }?);
+        Ok(pool)
+    }
+
+    fn around(transport: &Arc<dyn Transport>, shape: Shape, segment: lamellae_core::Result<Segment>) -> Result<Self> {
         let segment = segment.map_err(|error| match error {
             lamellae_core::Error::OutOfMemory { requested, detail } => {
                 Error::OutOfMemory { pe: transport.my_pe(), requested, detail }
@@ -72,13 +113,12 @@ impl Pool {
         })?;
         let base = segment.base.ok_or_else(|| Error::Startup("the transport's memory is not host memory".into()))?;
         let key = PoolKey { segment: segment.key.clone(), skew: base.addr().get().wrapping_neg() % shape.align };
-        Ok(Self { transport: transport.clone(), shape, own: Some((segment, key)), routes: Vec::new() })
+        Ok(Self::new(transport, shape, Some((segment, key))))
     }
 
     /// Reaches the first `len` bytes of the one-sided pool of `owner`, which keeps it alive meanwhile.
     pub(crate) fn attach(transport: &Arc<dyn Transport>, owner: Pe, key: &PoolKey, len: usize) -> Result<Self> {
-        let mut pool =
-            Self { transport: transport.clone(), shape: Shape { len, align: PAGE }, own: None, routes: Vec::new() };
+        let mut pool = Self::new(transport, Shape { len, align: PAGE }, None);
         pool.connect(owner, key)?;
         Ok(pool)
     }
@@ -109,6 +149,10 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        #[cfg(feature = "raw")]
+        if self.adopted.0.take().is_some_and(|memory| !memory.release()) {
+            return std::mem::forget(self.adopted.1.take());
+        }
         // SAFETY: each route was attached once. Every block holds its pool, and a block is dropped only when no PE has
         // a handle to it or an operation on it in flight, or else after the transport has closed.
         unsafe {

@@ -200,9 +200,12 @@ impl<T: AtomicElement> Part<'_, T> {
         let place = call.check(self.access(Flow::Atomic, index, 1, 1))?;
         if self.on_cpu(place, atomic()).is_some() { Ok(()) } else { self.start_remote(place, atomic(), None) }
     }
+}
 
+/// The ways that an atomic takes, to a word that has been checked.
+impl<T: Element> Part<'_, T> {
     #[inline(always)]
-    fn on_cpu(self, place: Target<'_>, atomic: Atomic) -> Option<u64> {
+    pub(super) fn on_cpu(self, place: Target<'_>, atomic: Atomic) -> Option<u64> {
         let word = place.direct().filter(|_| self.block.mechanism == Mechanism::Cpu)?;
         // SAFETY: a checked, aligned element; every handle to the region has elements of this width.
         Some(unsafe { atomic.apply(word) })
@@ -216,7 +219,7 @@ impl<T: AtomicElement> Part<'_, T> {
     }
 
     #[inline(never)]
-    fn start_remote(self, place: Target<'_>, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
+    pub(super) fn start_remote(self, place: Target<'_>, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
         let (rt, stream) = (&*self.block.rt, self.stream()?);
         if self.block.mechanism == Mechanism::Owner {
             return rt.rma.send_atomic(rt, stream, self.block.id(), place, atomic, fetch);

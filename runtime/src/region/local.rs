@@ -118,7 +118,7 @@ fn for_a_peer() -> String {
 /// Waits until `look`, which reads `len` words, gives a result.
 #[inline(always)]
 #[track_caller]
-fn wait<R>(
+pub(super) fn wait<R>(
     rt: &Runtime,
     call: &'static str,
     describe: impl Fn() -> String,

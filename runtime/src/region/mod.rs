@@ -7,6 +7,8 @@ mod handles;
 mod local;
 mod lock;
 mod part;
+#[cfg(feature = "raw")]
+mod raw;
 
 pub(crate) use allocate::layout;
 pub use atomic::{AtomicElement, AtomicInteger, Signal};

@@ -104,7 +104,7 @@ impl<'a, T: Element> Part<'a, T> {
     /// `place` must have been checked for `len` bytes, and `local` must stay valid until `done` is finished or the job
     /// has failed.
     #[inline(always)]
-    unsafe fn start(
+    pub(super) unsafe fn start(
         self,
         direction: Direction,
         place: Target<'_>,

@@ -82,6 +82,21 @@ impl WorldGuard {
     }
 }
 
+/// For bindings (feature `raw`). Neither call runs the process's exit handlers.
+#[cfg(feature = "raw")]
+impl WorldGuard {
+    /// Ends the job with status 1 and one message, which names this PE and `cause`, unless another PE failed first.
+    pub fn fail(&self, cause: &dyn std::fmt::Display) -> ! {
+        let failure = self.life.judge(Cause::Error(cause));
+        process::report(self.launched.as_ref().filter(|_| !self.rt.is_forked()).map(Launched::bootstrap), &failure)
+    }
+
+    /// Ends every PE at once, wherever it is, and the job with `status`, which may be 0. `message` is shown unless it is empty.
+    pub fn abort(&self, status: u8, message: &str) -> ! {
+        process::abort(self.launched.as_ref().map(Launched::bootstrap), false, status, message)
+    }
+}
+
 impl Drop for WorldGuard {
     fn drop(&mut self) {
         if self.is_finished || self.rt.is_forked() {

@@ -79,7 +79,8 @@ impl Launched {
                 refuse_clean_exit(self.launcher.rank());
             }
             let launcher = self.launcher.clone();
-            let on_fault: OnFault = Box::new(move |error| report(&*launcher, &Failure::<Error>::from(error.clone())));
+            let on_fault: OnFault =
+                Box::new(move |error| report(Some(&*launcher), &Failure::<Error>::from(error.clone())));
             Life::new(transport, settings, Some(on_fault))
         });
         life.unwrap_or_else(|error| self.report(&Failure::<Error>::from(error)))
@@ -96,7 +97,11 @@ impl Launched {
 
     /// Ends the job.
     pub(super) fn report<E: Display>(&self, failure: &Failure<E>) -> ! {
-        report(&*self.launcher, failure)
+        report(Some(self.bootstrap()), failure)
+    }
+
+    pub(super) fn bootstrap(&self) -> &dyn Bootstrap {
+        &*self.launcher
     }
 
     /// Runs `main` as this PE. It returns only if the whole job succeeds.
@@ -113,8 +118,8 @@ impl Launched {
     }
 }
 
-fn report<E: Display>(launcher: &dyn Bootstrap, Failure { cause, secondary }: &Failure<E>) -> ! {
-    let pe = launcher.rank();
+pub(super) fn report<E: Display>(launcher: Option<&dyn Bootstrap>, Failure { cause, secondary }: &Failure<E>) -> ! {
+    let pe = launcher.map_or(0, Bootstrap::rank);
     match cause {
         Cause::Error(error) => abort(launcher, *secondary, 1, &format!("PE {pe} failed: {error:#}")),
         Cause::Panic(panic) => {
@@ -177,8 +182,8 @@ pub(super) fn fail_at_exit(pe: usize, error: &Error) {
     let _ = std::io::stderr().write_all(format!("lamellae: PE {pe} left the job early: {error}\n").as_bytes());
 }
 
-/// Asks the launcher to end the job, and waits to be ended with it.
-fn abort(launcher: &dyn Bootstrap, secondary: bool, status: u8, message: &str) -> ! {
+/// Asks the launcher to end the job, and waits to be ended with it. With none, the job is this process.
+pub(super) fn abort(launcher: Option<&dyn Bootstrap>, secondary: bool, status: u8, message: &str) -> ! {
     if secondary {
         // The PE that failed first, or the launcher that saw it die, has more to say.
         std::thread::sleep(Duration::from_millis(500));
@@ -191,8 +196,13 @@ fn abort(launcher: &dyn Bootstrap, secondary: bool, status: u8, message: &str) -
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-    launcher.abort(status, &format!("lamellae: {message}"));
-    std::thread::sleep(Duration::from_millis(500));
+    let message = if message.is_empty() { String::new() } else { format!("lamellae: {message}") };
+    if let Some(launcher) = launcher {
+        launcher.abort(status, &message);
+        std::thread::sleep(Duration::from_millis(500));
+    } else if !message.is_empty() {
+        let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+    }
     // SAFETY: ending the process without running exit handlers, which other threads' locks could block, is always sound.
     unsafe { libc::_exit(status.into()) }
 }

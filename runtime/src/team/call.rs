@@ -3,6 +3,7 @@
 use std::any::{TypeId, type_name};
 use std::fmt;
 
+use crate::base::foreign_call;
 use crate::digest::{mix, type_digest};
 use crate::{Error, Result};
 
@@ -109,10 +110,7 @@ impl fmt::Display for Call {
         let mut parts: Vec<_> = types.filter_map(|(label, name)| Some(format!("{label} {}", name?()))).collect();
         parts.extend(self.labels.iter().zip(self.numbers).map(|(label, number)| format!("{label} {number}")));
         parts.extend(self.root.map(|root| format!("root {root}")));
-        if parts.is_empty() {
-            write!(f, "`{}`", self.name)
-        } else {
-            write!(f, "`{}` ({})", self.name, parts.join(", "))
-        }
+        let name = foreign_call().unwrap_or(self.name);
+        if parts.is_empty() { write!(f, "`{name}`") } else { write!(f, "`{name}` ({})", parts.join(", ")) }
     }
 }

@@ -21,7 +21,7 @@ impl Team {
     /// Takes a place in the team's order and tries `call`. Returns the place, unless the collective is done.
     #[inline(always)]
     #[track_caller]
-    fn try_quickly(&self, name: &'static str, call: Option<AllReduce<'_>>) -> Result<Option<u64>> {
+    pub(super) fn try_quickly(&self, name: &'static str, call: Option<AllReduce<'_>>) -> Result<Option<u64>> {
         let (rt, state) = (&*self.rt, self.state());
         let number = self.enqueue_blocking(name)?;
         rt.flush()?;

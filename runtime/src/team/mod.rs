@@ -11,6 +11,8 @@ mod operation;
 mod ops;
 pub(crate) mod pairwise;
 mod race;
+#[cfg(feature = "raw")]
+mod raw;
 mod scalar;
 mod signature;
 mod split;
@@ -29,6 +31,8 @@ pub use data::{Data, DataMut, Element};
 pub(crate) use data::{Private, region_data};
 pub(crate) use operation::CollectiveOp;
 pub use ops::{And, Max, Min, Op, Or, Product, Sum, Xor};
+#[cfg(feature = "raw")]
+pub use raw::Signature;
 pub(crate) use scalar::Unpacking;
 pub use scalar::{Reducible, Scalar};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};

@@ -1,0 +1,2 @@
+/* Extensions to OpenSHMEM, of which there are none. */
+#include <shmem.h>

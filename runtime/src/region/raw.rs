@@ -1,0 +1,124 @@
+//! Regions as a binding for another language uses them. See [`crate::raw`].
+
+use std::ptr::NonNull;
+
+use lamellae_core::{Atomic, Completion};
+
+use super::block::{Block, Window};
+use super::local::wait;
+use super::{Part, SharedRegion};
+use crate::base::{Direction, Progress, WaitPolicy};
+use crate::digest::type_digest;
+use crate::memory::Pool;
+use crate::observe::Flow;
+use crate::team::Call;
+use crate::{Error, Result, Team, World};
+
+/// For bindings (feature `raw`).
+impl Team {
+    /// Makes a region of `pages`, which keep their address and contents. Collective, with equal lengths.
+    ///
+    /// Peers reach it as quickly as any other region. Other threads may go on using the pages meanwhile, and a forked child
+    /// gets its own copy. When the region is freed, they are private again.
+    ///
+    /// # Safety
+    /// `pages` must be private, writable memory that outlives the job, is no thread's stack and is in no other region. It
+    /// must tolerate whatever peers write to it. While it is being moved, here and when the region is freed, a system call
+    /// that writes to it fails with `EFAULT`, and a thread that writes to it must not have blocked `SIGSEGV`.
+    #[track_caller]
+    pub unsafe fn region_over(&self, pages: NonNull<[u8]>) -> Result<SharedRegion<u8>> {
+        let (len, page) = (pages.len(), rustix::param::page_size());
+        if len == 0 || !(len | pages.addr().get()).is_multiple_of(page) {
+            return Err(Error::InvalidArgument(format!("a region over memory needs whole pages of {page} bytes")));
+        }
+        self.run("region_over", async |coll| {
+            let (call, members) =
+                (Call::new("region_over").with(&["bytes"], [len as i64]), &self.state().hierarchy.all);
+            coll.agree(call).await?;
+            // SAFETY: the caller's promise.
+            let pool = unsafe { Pool::adopt(&coll.rt.transport, pages, &members.pes) };
+            let pool = coll.connect_pool(call, len, pool).await?;
+            let block = Block::new(coll.rt, Some(self.clone()), pool.into(), 0..len, type_digest::<u8>(), None);
+            let region = SharedRegion(Window::whole(coll.rt.lifetimes.add_for_team(coll.object_id(), members, block)));
+            coll.agree(call).await.map(|()| region)
+        })
+    }
+}
+
+/// For bindings (feature `raw`).
+impl Part<'_, u8> {
+    /// The first byte, if the part is mapped here. It is valid while the region is.
+    pub fn as_ptr(self) -> Result<Option<NonNull<u8>>> {
+        Ok(self.mapped()?.and_then(NonNull::new))
+    }
+
+    /// Starts a [`put`](Self::put), which the next quiet of its context completes.
+    ///
+    /// # Safety
+    /// `source` must stay readable and unchanged until then, or until the job has ended.
+    pub unsafe fn start_put_from(self, index: usize, source: *const [u8]) -> Result<()> {
+        let place = self.access(Flow::Put, index, source.len(), source.len())?;
+        // SAFETY: the place was just checked, and a put that is visible has let go of its source.
+        unsafe { self.start(Direction::Put, place, source.cast(), source.len(), &mut None) }
+    }
+
+    /// Starts a [`get`](Self::get), which the next quiet of its context completes.
+    ///
+    /// # Safety
+    /// `target` must stay writable and unused until then, or until the job has ended.
+    pub unsafe fn start_get_into(self, index: usize, target: *mut [u8]) -> Result<()> {
+        let place = self.access(Flow::Get, index, target.len(), target.len())?;
+        // SAFETY: the place was just checked, and the caller keeps the target.
+        unsafe { self.start(Direction::Get, place, target.cast(), target.len(), &mut None) }
+    }
+
+    /// Starts an atomic on the word at byte `index`. With `fetch`, [`World::fetched`] then gives the word's previous bits; a
+    /// load and a compare-exchange need it. Without, a quiet completes the atomic.
+    ///
+    /// # Safety
+    /// Atomics that may run at the same time on the same bytes must have the same width.
+    pub unsafe fn atomic(self, index: usize, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
+        let size = atomic.ty.size();
+        let place = self.access(Flow::Atomic, index, size, size)?;
+        if !place.offset.is_multiple_of(size) {
+            return Err(Error::InvalidArgument(format!("an atomic's word must be aligned to its {size} bytes")));
+        }
+        match self.on_cpu(place, atomic) {
+            Some(bits) => fetch.into_iter().for_each(|fetch| fetch.begin().finish_with(bits)),
+            None => self.start_remote(place, atomic, fetch)?,
+        }
+        Ok(())
+    }
+}
+
+/// For bindings (feature `raw`).
+impl World {
+    /// Whether the CPU's own loads, stores, atomics and fences on [`Part::as_ptr`] can stand in for every one-sided call.
+    /// They can if all PEs map each other's memory, and no statistics or timeline are being kept.
+    pub fn is_direct(&self) -> bool {
+        self.rt.all_mapped() && !self.rt.settings.stats && self.rt.settings.trace.is_none()
+    }
+
+    /// Waits for an [atomic](Part::atomic), and returns what it fetched.
+    pub fn fetched(&self, fetch: &Completion) -> Result<u64> {
+        self.rt.settle("an atomic", fetch)
+    }
+
+    /// Waits as [`Local::wait_until`](crate::Local::wait_until) does, until `look` has a result. That must depend only on
+    /// about `words` words of this PE's regions. A report of the wait says `what` it is for, as in "for a lock".
+    #[inline]
+    #[track_caller]
+    pub fn wait_for<R>(&self, what: &str, words: usize, look: impl FnMut() -> Option<R>) -> Result<R> {
+        wait(&self.rt, "wait_for", || what.into(), look, words)
+    }
+
+    /// For a program that has tested such words in vain, and may do so in a loop: serves the network, if there is one, and
+    /// lets another PE run, if they have to share cores.
+    pub fn relax(&self) -> Result<()> {
+        let has_worked = !self.rt.all_mapped() && self.poll()?;
+        if !has_worked && self.rt.wait_policy() == WaitPolicy::Yield {
+            std::thread::yield_now();
+        }
+        self.rt.check()
+    }
+}
