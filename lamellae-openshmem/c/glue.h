@@ -38,8 +38,8 @@ typedef shmem_team_t Team;
 
 int lamellae_init(int requested, bool counts, Call);
 void lamellae_finalize(Call);
-_Noreturn void lamellae_global_exit(int status, Call);
-void lamellae_unload(void);
+_Noreturn void lamellae_global_exit(int status);
+void lamellae_load(void), lamellae_unload(void);
 int lamellae_is_initialized(void), lamellae_thread_level(Call), lamellae_my_pe(Call), lamellae_n_pes(Call);
 
 void *lamellae_allocate(size_t count, size_t size, size_t align, bool is_zeroed, Call);
@@ -108,7 +108,11 @@ void lamellae_scan(Team, void *dest, const void *source, size_t count, bool is_e
     }                                                                                    \
   }
 
-/* A launcher's pipe would hold a PE's output back, and lose it if the job failed. A program may still choose otherwise. */
-__attribute__((constructor)) static void load(void) { setvbuf(stdout, NULL, _IOLBF, 0); }
+/* Even in a static library, these run before the program's own constructors and after its destructors. */
+__attribute__((constructor(101))) static void load(void) {
+  lamellae_load();
+  /* A launcher's pipe would hold a PE's output back, and lose it if the job failed. A program may still choose otherwise. */
+  setvbuf(stdout, NULL, _IOLBF, 0);
+}
 
 __attribute__((destructor(101))) static void unload(void) { lamellae_unload(); }

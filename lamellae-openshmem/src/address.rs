@@ -130,12 +130,13 @@ impl<'a> Place<'a> {
 
 #[cold]
 fn refuse<T>(job: &Job, what: &str, address: *const u8, len: usize) -> Result<T> {
+    let variables = match &job.statics.obstacle {
+        None => ", or a global or static variable of the executable that is not `const`".into(),
+        Some(cause) => format!(". Global and static variables are not symmetric in this job: {cause}"),
+    };
     invalid(match Place::find(job, address, 0) {
         Some(_) => format!("the {len} bytes at `{what}`, {address:p}, run past the end of its symmetric memory"),
-        None => format!(
-            "`{what}` is {address:p}, which is not symmetric; use memory from `shmem_malloc` that has not been freed, or a \
-             global or static variable of the executable that is not `const`"
-        ),
+        None => format!("`{what}` is {address:p}, which is not symmetric; use memory from `shmem_malloc`{variables}"),
     })
 }
 
@@ -159,5 +160,5 @@ extern "C" fn lamellae_ptr(team: TeamHandle, address: *mut u8, pe: c_int, call: 
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_is_symmetric(address: *const u8, call: &Call) -> bool {
-    call.run(|job| Ok(Place::find(job, address, 0).is_some()))
+    call.run(|job| Ok(Place::find(job, address, 0).is_some() || job.statics.is_constant(address, 0)))
 }

@@ -36,9 +36,12 @@ pub(crate) fn barrier(job: &Job, signature: Signature) -> Result<()> {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn lamellae_barrier(team: TeamHandle, call: &Call) {
+    // The specification lets one PE call these two where another calls this. On shared memory, a sync orders stores itself.
     call.run(|job| {
-        job.teams.get(team)?.team.barrier()?;
-        if is_direct() { Ok(()) } else { job.contexts.default.store_fetches(&job.world) }
+        if !is_direct() {
+            job.contexts.default.quiet(&job.world)?;
+        }
+        job.teams.get(team)?.team.sync()
     });
 }
 

@@ -77,7 +77,7 @@ impl Context {
     }
 
     /// The lock is held throughout, so that another thread's quiet does not return before the results are in place.
-    pub(crate) fn store_fetches(&self, world: &World) -> Result<()> {
+    fn store_fetches(&self, world: &World) -> Result<()> {
         self.fetches.lock().drain(..).try_for_each(|Fetch(fetch, target, size)| {
             let bits = world.fetched(&fetch)?.to_le_bytes();
             // SAFETY: the promise of `defer`.

@@ -11,10 +11,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use lamellae::{Am, World};
+use lamellae::{Am, World, WorldGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
 use crate::job::Job;
 
 /// How long `shmem_global_exit` waits for the other PEs to flush their output.
@@ -25,6 +24,9 @@ static OWN_EXIT: OnceLock<(c_int, libc::pthread_t)> = OnceLock::new();
 
 /// Some PE has called `shmem_global_exit`, so a failure here only follows from that.
 static IS_DOOMED: AtomicBool = AtomicBool::new(false);
+
+/// The process is exiting, with status 0.
+static IS_CLEAN_EXIT: AtomicBool = AtomicBool::new(false);
 
 /// The process that is the PE. A forked child has another id, and exits as it likes.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
@@ -44,10 +46,15 @@ pub(crate) fn is_under_way() -> bool {
     OWN_EXIT.get().is_some()
 }
 
-/// Standard output comes first, because another thread may hold some other stream for good.
+/// A thread that is waiting for input holds its stream for good, so this gives up in time, and standard output comes first.
 fn flush_streams() {
-    // SAFETY: the C library's own stream, and then all of them.
-    unsafe { (libc::fflush(stdout), libc::fflush(null_mut())) };
+    let (flushing, flushed) = std::sync::mpsc::channel::<()>();
+    let flush = move || {
+        // SAFETY: the C library's own stream, and then all of them.
+        unsafe { (libc::fflush(stdout), libc::fflush(null_mut())) };
+        drop(flushing);
+    };
+    let _ = std::thread::Builder::new().spawn(flush).map(|_| flushed.recv_timeout(PATIENCE / 2));
 }
 
 fn wait_to_be_ended() -> ! {
@@ -76,15 +83,15 @@ pub(crate) fn fail(name: &str, cause: &dyn Display) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-/// Has a program that exits with status 0 finalize first, as `start_pes` requires and many other programs expect.
-pub(crate) fn finalize_at_exit() {
+/// Has a program that exits with status 0 finalize, as `start_pes` requires and many other programs expect. That is left to
+/// the library's destructor, so that the program's own exit handlers can still use it.
+pub(crate) fn finalize_at_exit(world: &WorldGuard) {
     extern "C" fn exiting(status: c_int, _: *mut c_void) {
-        if status == 0 && PROCESS.load(Relaxed) == std::process::id() {
-            Job::finish("exit");
-        }
+        IS_CLEAN_EXIT.store(status == 0, Relaxed);
     }
     PROCESS.store(std::process::id(), Relaxed);
     on_exit(exiting, null_mut());
+    world.allow_exit();
 }
 
 /// Tells a PE that the job is about to be ended.
@@ -101,17 +108,13 @@ impl Am for Flush {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn lamellae_global_exit(status: c_int, call: &Call) -> ! {
+extern "C" fn lamellae_global_exit(status: c_int) -> ! {
     match OWN_EXIT.set((status, this_thread())) {
         Err((_, thread)) if OWN_EXIT.get().is_some_and(|first| first.1 != thread) => wait_to_be_ended(),
         Err(_) => lamellae_unload(),
         Ok(()) => IS_DOOMED.store(true, Relaxed),
     }
-    if Job::get().is_none() {
-        // SAFETY: an ordinary exit. A launcher ends the other PEs, if they still need this one.
-        unsafe { libc::exit(status) }
-    }
-    call.run(|Job { world, .. }| {
+    if let Some(Job { world, .. }) = Job::get() {
         let others = (0..world.num_pes()).filter(|&pe| pe != world.my_pe());
         let (mut answers, deadline) =
             (Vec::from_iter(others.map(|pe| world.call_async(pe, Flush))), Instant::now() + PATIENCE);
@@ -120,18 +123,21 @@ extern "C" fn lamellae_global_exit(status: c_int, call: &Call) -> ! {
             std::thread::sleep(Duration::from_micros(100));
         }
         std::mem::forget(answers);
-        Ok(())
-    });
-    // SAFETY: this runs the program's exit handlers and destructors, and then `lamellae_unload`, which gives the true status.
-    // To the handlers it must not look like the success of a PE that has finished.
-    unsafe { libc::exit(if status as u8 == 0 { 1 } else { status }) }
+    }
+    // SAFETY: an ordinary exit. It runs the program's handlers and destructors, and then `lamellae_unload`.
+    unsafe { libc::exit(status) }
 }
 
-/// The library's destructor. It completes a `shmem_global_exit`, if one is under way.
+/// The library's destructor. It completes a `shmem_global_exit`, or finalizes for a program that has not.
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_unload() {
-    let (Some(&(status, _)), Some(Job { world, .. })) = (OWN_EXIT.get(), Job::get()) else { return };
-    flush_streams();
-    let message = format!("PE {} called `shmem_global_exit` with status {status}", world.my_pe());
-    world.abort(status as u8, if status == 0 { "" } else { &message });
+    let Some(Job { world, .. }) = Job::get().filter(|_| PROCESS.load(Relaxed) == std::process::id()) else { return };
+    if let Some(&(status, _)) = OWN_EXIT.get() {
+        flush_streams();
+        let message = format!("PE {} called `shmem_global_exit` with status {status}", world.my_pe());
+        world.abort(status as u8, if status == 0 { "" } else { &message });
+    }
+    if IS_CLEAN_EXIT.load(Relaxed) {
+        Job::finish("exit");
+    }
 }

@@ -124,7 +124,7 @@ extern "C" fn lamellae_allocate(count: usize, size: usize, align: usize, is_zero
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_free(address: *mut u8, call: &Call) {
-    // A destructor or an exit handler may run when the heap has gone, or the other PEs are about to.
+    // A destructor may run when the heap has gone, or the other PEs are about to.
     if address.is_null() || Job::get().is_none() || exit::is_under_way() {
         return;
     }

@@ -27,6 +27,7 @@ pub(crate) struct Job {
     pub(crate) statics: Statics,
     pub(crate) locks: Locks,
     thread_level: AtomicI32,
+    is_threaded: AtomicBool,
     pub(crate) world: WorldGuard,
 }
 
@@ -53,9 +54,9 @@ impl Job {
         unsafe { JOB.load(Acquire).as_ref() }
     }
 
-    /// Whether the program has said that several threads may be in the library at once.
+    /// Whether any PE has said that several of its threads may be in the library at once.
     pub(crate) fn is_threaded(&self) -> bool {
-        self.thread_level.load(Relaxed) == THREAD_MULTIPLE
+        self.is_threaded.load(Relaxed)
     }
 
     fn start(call: &Call) {
@@ -67,12 +68,12 @@ impl Job {
         PLACE[1].store(world.num_pes() as c_int, Relaxed);
         IS_DIRECT.store(world.is_direct(), Relaxed);
         variables::announce(&world);
-        let (contexts, heap, locks, thread_level) = Default::default();
+        exit::finalize_at_exit(&world);
+        let (contexts, heap, locks, thread_level, is_threaded) = Default::default();
         JOB.store(
-            Box::into_raw(Box::new(Self { contexts, teams, heap, statics, locks, thread_level, world })),
+            Box::into_raw(Box::new(Self { contexts, teams, heap, statics, locks, thread_level, is_threaded, world })),
             Release,
         );
-        exit::finalize_at_exit();
     }
 
     /// Ends the job, if there is one, on behalf of the routine `name`.
@@ -105,17 +106,23 @@ extern "C" fn lamellae_init(requested: c_int, counts: bool, call: &Call) -> c_in
     if *depth == 0 {
         named(call.name(), || Job::start(call));
     }
-    *depth += usize::from(counts || *depth == 0);
-    call.run(|job| match requested {
-        0..=THREAD_MULTIPLE => Ok(job.thread_level.fetch_max(requested, Relaxed).max(requested)),
-        _ => invalid(format!("{requested} is no thread level; pass a `SHMEM_THREAD_` constant")),
+    call.run(|job| {
+        if !(0..=THREAD_MULTIPLE).contains(&requested) {
+            return invalid(format!("{requested} is no thread level; pass a `SHMEM_THREAD_` constant"));
+        }
+        let level = job.thread_level.fetch_max(requested, Relaxed).max(requested);
+        if counts || *depth == 0 {
+            *depth += 1;
+            job.is_threaded.store(job.world.all_reduce(level == THREAD_MULTIPLE, lamellae::Or)?, Relaxed);
+        }
+        Ok(level)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_finalize(call: &Call) {
     let mut depth = DEPTH.lock();
-    // An exit handler may call this after the library's own has finalized.
+    // Programs call this from exit handlers too.
     if exit::is_under_way() || Job::get().is_none() {
         return;
     }

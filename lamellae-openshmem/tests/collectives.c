@@ -89,6 +89,7 @@ static void operators(void) {
   static unsigned char bits[3];
   static signed char least;
   for (int i = 0; i < 100; i++) precise[i] = me ? 1 : 0x1p60L;
+  shmem_barrier(0, 0, pes, sync_array);
   turn = I, bits[0] = 1 << me, bits[1] = ~bits[0], bits[2] = 1, least = -me;
   shmem_sum_reduce(SHMEM_TEAM_WORLD, precise, precise, 100), shmem_prod_reduce(SHMEM_TEAM_WORLD, &turn, &turn, 1);
   shmem_or_reduce(SHMEM_TEAM_WORLD, bits, bits, 1), shmem_and_reduce(SHMEM_TEAM_WORLD, bits + 1, bits + 1, 1);
@@ -111,6 +112,7 @@ static void *reduce_beside_another(void *which) {
 
 int main(int argc, char **argv) {
   CASE(threads) shmem_init_thread(SHMEM_THREAD_MULTIPLE, &argc);
+  else CASE(operators) shmem_init_thread(getenv("PMI_RANK") && atoi(getenv("PMI_RANK")) ? SHMEM_THREAD_MULTIPLE : SHMEM_THREAD_SINGLE, &argc);
   else shmem_init();
   find_place();
   CASE(teams) teams();

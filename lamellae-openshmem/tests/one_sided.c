@@ -39,7 +39,9 @@ static void transfers(shmem_ctx_t ctx) {
     TRANSFERS(long double, heap);
   }
   static const long constants[] = {7, 8};
-  CHECK(shmem_long_g(constants + 1, next) == 8);
+  static const struct { int *address, number; } mixed = {&me, 9};
+  CHECK(shmem_long_g(constants + 1, next) == 8 && shmem_g(&mixed.number, next) == 9);
+  CHECK(shmem_addr_accessible(constants, next));
   shmem_putmem(NULL, NULL, 0, next), shmem_iget128(NULL, NULL, 1, 1, 0, next);
 
   size_t len = (3 << 20) + 1;
@@ -75,6 +77,14 @@ static void atomics(shmem_ctx_t ctx) {
   ATOMICS(int32_t);
   ATOMICS(unsigned long);
   static double real;
+  static long counter, fetched;
+  for (long round = 0; round < 20; round++) {
+    shmem_atomic_fetch_inc_nbi(&fetched, &counter, next);
+    if (me % 2) shmem_barrier_all();
+    else shmem_quiet(), shmem_sync_all();
+    CHECK(shmem_g(&fetched, next) == round);
+    shmem_sync_all();
+  }
   static int old_style;
   shmem_atomic_set(&real, -0.5, next), shmem_fence();
   CHECK(shmem_swap(&real, 2.0, next) == -0.5 && shmem_double_fetch(&real, next) == 2.0);

@@ -1,12 +1,14 @@
 /* The heap, the executable's globals, and the ways in which a program starts and ends. */
 #include <mpp/shmem.h>
 #include <pthread.h>
+#include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "check.h"
 
-static long initialised = 7, sparse[1 << 20];
+static long initialised = 7, sparse[1 << 24];
 
 static void heap(void) {
   enum { BLOCKS = 200 };
@@ -37,17 +39,20 @@ static volatile long ticks;
 static volatile int stops;
 
 static void *tick(void *count) {
+  sigset_t all;
+  sigfillset(&all), pthread_sigmask(SIG_SETMASK, &all, NULL);
   while (!stops) ticks++, ++*(long *)count;
   return NULL;
 }
 
 static void in_child(void) { initialised = -1; }
 
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, in_child); }
+
 /* Globals keep their values, and every write of another thread, as they become symmetric and cease to be. */
 static int globals(void) {
   long count = 0;
   pthread_t thread;
-  pthread_atfork(NULL, NULL, in_child);
   pthread_create(&thread, NULL, tick, &count);
   sparse[12345] = 5;
   shmem_init(), find_place();
@@ -59,6 +64,9 @@ static int globals(void) {
   if (child == 0) exit(sparse[999999]++ == previous + 1 && initialised == -1 ? 0 : 1);
   CHECK(waitpid(child, &status, 0) == child && status == 0);
   CHECK(initialised == 7 && shmem_long_g(sparse + 999999, next) == me + 1);
+  /* A network card may need all of their pages. */
+  struct rusage usage;
+  CHECK(getenv("TEST_NETWORK") || (!getrusage(RUSAGE_SELF, &usage) && (size_t)usage.ru_maxrss < sizeof sparse / 2048));
   shmem_finalize();
   stops = 1, pthread_join(thread, NULL);
   CHECK(ticks == count && initialised == 7 && sparse[999999] == previous + 1);
@@ -80,6 +88,18 @@ static int again(void) {
 
 static void goodbye(void) { puts("an exit handler ran"), shmem_finalize(); }
 
+static void last_words(void) {
+  shmem_long_p(sparse, 1, next), shmem_barrier_all();
+  CHECK(sparse[0] == 1);
+  done();
+}
+
+static void *hold_a_stream(void *unused) {
+  int ends[2];
+  if (pipe(ends) == 0) fgetc(fdopen(ends[0], "r"));
+  return unused;
+}
+
 int main(int argc, char **argv) {
   CASE(globals) return globals();
   CASE(again) return again();
@@ -88,7 +108,10 @@ int main(int argc, char **argv) {
     if (_my_pe() == _num_pes() - 1 && shmalloc(0) == NULL) puts("done");
     return 0;
   }
+  CASE(at_exit) return atexit(last_words), shmem_init(), find_place(), 0;
   CASE(global_exit) {
+    pthread_t reader;
+    pthread_create(&reader, NULL, hold_a_stream, NULL);
     atexit(goodbye), shmem_init(), find_place();
     printf("unfinished line of PE %d;", me), shmem_barrier_all();
     if (me == pes - 1) shmem_global_exit(atoi(argv[argc - 1]));

@@ -90,6 +90,7 @@ cases! {
     threads_use_one_active_set_at_once: collectives threads;
     the_heap_grows_and_keeps_its_blocks_apart: process heap;
     globals_survive_threads_forks_and_the_end: process globals;
+    exit_handlers_can_use_the_library: process at_exit;
     start_pes_needs_no_finalize: process start_pes;
 }
 

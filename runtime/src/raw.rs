@@ -2,7 +2,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Make memory that exists, such as a program's globals, symmetric | [`Team::region_over`](crate::Team::region_over) |
+//! | Make memory that exists, such as a program's globals, symmetric | [`Shareable`], [`World::region_over`](crate::World::region_over) |
 //! | Start transfers on borrowed buffers | [`Part::start_put_from`](crate::Part::start_put_from), [`Part::start_get_into`](crate::Part::start_get_into) |
 //! | Make atomics of any type on bytes | [`Part::atomic`](crate::Part::atomic), [`World::fetched`](crate::World::fetched) |
 //! | Load and store a peer's memory | [`Part::as_ptr`](crate::Part::as_ptr), [`World::is_direct`](crate::World::is_direct) |
@@ -10,11 +10,12 @@
 //! | Make a team among its members alone | [`World::team_of`](crate::World::team_of) |
 //! | Reduce bytes with a foreign operator | [`Team::all_reduce_raw`](crate::Team::all_reduce_raw), [`Team::scan_raw`](crate::Team::scan_raw) |
 //! | Have messages name the binding's call | [`named`] |
-//! | End the job | [`WorldGuard::fail`](crate::WorldGuard::fail), [`WorldGuard::abort`](crate::WorldGuard::abort) |
+//! | End the job | [`WorldGuard::allow_exit`](crate::WorldGuard::allow_exit), [`WorldGuard::fail`](crate::WorldGuard::fail), [`WorldGuard::abort`](crate::WorldGuard::abort) |
 //!
 //! The OpenSHMEM library is written on these and the rest of the public API.
 
 pub use lamellae_core::{AllReduce, Atomic, AtomicType, Completion};
 
 pub use crate::base::named;
+pub use crate::memory::Shareable;
 pub use crate::team::Signature;

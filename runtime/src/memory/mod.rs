@@ -2,11 +2,11 @@
 //!
 //! Only a team's first member knows which pools of its symmetric heap are idle, so it tells the others to retire them.
 
-#[cfg(feature = "raw")]
-mod adopt;
 mod heap;
 mod pool;
 mod report;
+#[cfg(feature = "raw")]
+mod shareable;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,6 +17,10 @@ pub(crate) use heap::{Allocation, Heap};
 use lamellae_core::Pe;
 pub(crate) use pool::{PAGE, Pool, PoolKey, Route, Shape};
 pub use report::{HeapReport, PoolReport};
+#[cfg(feature = "raw")]
+pub use shareable::Shareable;
+#[cfg(feature = "raw")]
+pub(crate) use shareable::{FileAddress, FileMapping};
 
 use crate::base::{Base, Channel, Registered, Registry, Service, unknown_kind};
 use crate::codec::take;

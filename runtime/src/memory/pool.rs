@@ -7,7 +7,7 @@ use lamellae_core::{Pe, RemoteSegment, Segment, Transport};
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "raw")]
-use super::adopt::{Adopted, Pages};
+use super::FileMapping;
 use crate::{Error, Result};
 
 /// What every segment is aligned to.
@@ -51,9 +51,11 @@ pub(crate) struct Pool {
     own: Option<(Segment, PoolKey)>,
     /// In the order that they were connected.
     pub(crate) routes: Vec<Route>,
-    /// Memory of the program's that is a second mapping of this PE's part; and that part, if the transport did not make it.
+    /// Whether the transport has no part in it, so that the segments of `own` and `routes` are not the transport's.
+    is_apart: bool,
+    /// What this process has mapped for it without the transport.
     #[cfg(feature = "raw")]
-    adopted: (Option<Adopted>, Option<Pages>),
+    mappings: Vec<FileMapping>,
 }
 
 // SAFETY: the pointers are into shared mappings that `transport` keeps, and belong to no thread.
@@ -68,8 +70,9 @@ impl Pool {
             shape,
             own,
             routes: Vec::new(),
+            is_apart: false,
             #[cfg(feature = "raw")]
-            adopted: (None, None),
+            mappings: Vec::new(),
         }
     }
 
@@ -80,31 +83,6 @@ impl Pool {
             Some(members) => transport.create_symmetric(len, members),
             None => transport.create_segment(len),
         };
-        Self::around(transport, shape, segment)
-    }
-
-    /// Makes `memory` this PE's part of a symmetric pool on `members`, with no routes yet.
-    ///
-    /// # Safety
-    /// As for [`Team::region_over`](crate::Team::region_over), and it must be whole pages.
-    #[cfg(feature = "raw")]
-    pub(crate) unsafe fn adopt(transport: &Arc<dyn Transport>, memory: NonNull<[u8]>, members: &[Pe]) -> Result<Self> {
-        let shape = Shape { len: memory.len(), align: PAGE };
-        let mut pool = if transport.caps().shared_memory {
-            Self::create(transport, shape, Some(members))?
-        } else {
-            let pages = Pages::shared(shape.len)?;
-            // SAFETY: the pool keeps the pages until it has destroyed the segment.
-            let mut pool = Self::around(transport, shape, unsafe { transport.register(pages.base(), shape.len) })?;
-            pool.adopted.1 = Some(pages);
-            pool
-        };
-        // SAFETY: the caller's promise; the part is new, and is kept until the memory has been released.
-        pool.adopted.0 = Some(unsafe { Adopted::new(memory, pool.local().expect("it has a part")) }?);
-        Ok(pool)
-    }
-
-    fn around(transport: &Arc<dyn Transport>, shape: Shape, segment: lamellae_core::Result<Segment>) -> Result<Self> {
         let segment = segment.map_err(|error| match error {
             lamellae_core::Error::OutOfMemory { requested, detail } => {
                 Error::OutOfMemory { pe: transport.my_pe(), requested, detail }
@@ -147,11 +125,40 @@ impl Pool {
     }
 }
 
+/// Pools whose parts are [`Shareable`](super::Shareable) pages.
+#[cfg(feature = "raw")]
+impl Pool {
+    /// This PE's part, with no routes yet. It `is_apart` from the transport if every PE will map every other's.
+    pub(crate) fn over(transport: &Arc<dyn Transport>, own: FileMapping, len: usize, is_apart: bool) -> Result<Self> {
+        let segment = match is_apart {
+            true => Segment::new(lamellae_core::SegmentId(0), Some(own.base()), len, Vec::new()),
+            // SAFETY: the pool keeps the mapping until it has destroyed the segment.
+            false => unsafe { transport.register(own.base(), len) }?,
+        };
+        let key = PoolKey::of(&segment);
+        let mut pool = Self::new(transport, Shape { len, align: PAGE }, Some((segment, key)));
+        (pool.is_apart, pool.mappings) = (is_apart, vec![own]);
+        Ok(pool)
+    }
+
+    /// Adds the route to the part of `pe`. It is direct if there is a `mapping`, without which only the network can serve.
+    pub(crate) fn connect_over(&mut self, pe: Pe, key: &PoolKey, mapping: Option<Result<FileMapping>>) -> Result<()> {
+        let mapping = if self.is_apart { mapping.transpose()? } else { mapping.and_then(Result::ok) };
+        let direct = if pe == self.transport.my_pe() { self.local() } else { mapping.as_ref().map(FileMapping::base) };
+        self.mappings.extend(mapping);
+        let segment = match self.is_apart {
+            true => RemoteSegment::new(pe, self.shape.len, direct, [0; 2]),
+            false => self.transport.attach(pe, &key.segment)?,
+        };
+        self.routes.push(Route { direct, segment, skew: 0 });
+        Ok(())
+    }
+}
+
 impl Drop for Pool {
     fn drop(&mut self) {
-        #[cfg(feature = "raw")]
-        if self.adopted.0.take().is_some_and(|memory| !memory.release()) {
-            return std::mem::forget(self.adopted.1.take());
+        if self.is_apart {
+            return;
         }
         // SAFETY: each route was attached once. Every block holds its pool, and a block is dropped only when no PE has
         // a handle to it or an operation on it in flight, or else after the transport has closed.

@@ -176,21 +176,8 @@ impl CollectiveOp<'_> {
     /// Adds a pool on every member, or on none.
     pub(crate) async fn add_pool(&mut self, call: Call, shape: Shape) -> Result<()> {
         let (rt, state) = (self.rt, self.team.state());
-        let pool = Pool::create(&rt.transport, shape, Some(&state.hierarchy.all.pes));
-        let pool = self.connect_pool(call, shape.len, pool).await?;
-        let mut mapped = [u8::from(pool.routes.iter().all(|route| route.direct.is_some()))];
-        self.all_reduce_slice(call, None, &mut mapped, &crate::And).await?;
-        state.mapped.store(mapped == [1], Relaxed);
-        if self.team.part.is_none() {
-            rt.is_all_mapped.store(mapped == [1], Relaxed);
-        }
-        state.heap.add(pool);
-        Ok(())
-    }
-
-    /// Gives each member's new part of a pool of `len` bytes its routes, or fails on all of them.
-    pub(super) async fn connect_pool(&mut self, call: Call, len: usize, pool: Result<Pool>) -> Result<Pool> {
-        let (rt, members) = (self.rt, &self.team.state().hierarchy.all.pes);
+        let members = &state.hierarchy.all.pes;
+        let pool = Pool::create(&rt.transport, shape, Some(members));
         let offer: Result<Option<PoolKey>, String> = match &pool {
             Ok(pool) => Ok(pool.key().cloned()),
             Err(Error::OutOfMemory { detail, .. }) => Err(detail.clone()),
@@ -201,14 +188,21 @@ impl CollectiveOp<'_> {
             // The memory that some PEs did get must be back before anybody tries for less.
             drop(pool);
             self.agree(call).await?;
-            return Err(Error::OutOfMemory { pe, requested: len, detail: detail.clone() });
+            return Err(Error::OutOfMemory { pe, requested: shape.len, detail: detail.clone() });
         }
         let mut pool = pool?;
         for (&pe, key) in members.iter().zip(offers.iter().flatten()) {
             let key = key.as_ref().ok_or_else(|| Error::Decode("a pool has no key".into()));
             key.and_then(|key| pool.connect(pe, key)).map_err(|error| rt.fail(error))?;
         }
-        Ok(pool)
+        let mut mapped = [u8::from(pool.routes.iter().all(|route| route.direct.is_some()))];
+        self.all_reduce_slice(call, None, &mut mapped, &crate::And).await?;
+        state.mapped.store(mapped == [1], Relaxed);
+        if self.team.part.is_none() {
+            rt.is_all_mapped.store(mapped == [1], Relaxed);
+        }
+        state.heap.add(pool);
+        Ok(())
     }
 }
 

@@ -9,39 +9,29 @@ use super::local::wait;
 use super::{Part, SharedRegion};
 use crate::base::{Direction, Progress, WaitPolicy};
 use crate::digest::type_digest;
-use crate::memory::Pool;
+use crate::memory::{FileAddress, FileMapping, Pool, Shareable};
 use crate::observe::Flow;
-use crate::team::Call;
-use crate::{Error, Result, Team, World};
+use crate::team::{Call, CollectiveOp};
+use crate::{Error, Result, Wire, World};
 
-/// For bindings (feature `raw`).
-impl Team {
-    /// Makes a region of `pages`, which keep their address and contents. Collective, with equal lengths.
-    ///
-    /// Peers reach it as quickly as any other region. Other threads may go on using the pages meanwhile, and a forked child
-    /// gets its own copy. When the region is freed, they are private again.
-    ///
-    /// # Safety
-    /// `pages` must be private, writable memory that outlives the job, is no thread's stack and is in no other region. It
-    /// must tolerate whatever peers write to it. While it is being moved, here and when the region is freed, a system call
-    /// that writes to it fails with `EFAULT`, and a thread that writes to it must not have blocked `SIGSEGV`.
-    #[track_caller]
-    pub unsafe fn region_over(&self, pages: NonNull<[u8]>) -> Result<SharedRegion<u8>> {
-        let (len, page) = (pages.len(), rustix::param::page_size());
-        if len == 0 || !(len | pages.addr().get()).is_multiple_of(page) {
-            return Err(Error::InvalidArgument(format!("a region over memory needs whole pages of {page} bytes")));
-        }
-        self.run("region_over", async |coll| {
-            let (call, members) =
-                (Call::new("region_over").with(&["bytes"], [len as i64]), &self.state().hierarchy.all);
-            coll.agree(call).await?;
-            // SAFETY: the caller's promise.
-            let pool = unsafe { Pool::adopt(&coll.rt.transport, pages, &members.pes) };
-            let pool = coll.connect_pool(call, len, pool).await?;
-            let block = Block::new(coll.rt, Some(self.clone()), pool.into(), 0..len, type_digest::<u8>(), None);
-            let region = SharedRegion(Window::whole(coll.rt.lifetimes.add_for_team(coll.object_id(), members, block)));
-            coll.agree(call).await.map(|()| region)
-        })
+impl CollectiveOp<'_> {
+    /// Every PE's value, or on all of them the first one's error.
+    async fn exchange_outcome<T: Wire>(&mut self, outcome: Result<T>) -> Result<Vec<T>> {
+        let all = self.exchange(outcome.map_err(|error| error.to_string())).await?.into_iter().enumerate();
+        all.map(|(pe, outcome)| outcome.map_err(|cause| Error::InvalidArgument(format!("on PE {pe}, {cause}"))))
+            .collect()
+    }
+
+    async fn pool_over(&mut self, own: FileAddress) -> Result<Pool> {
+        let rt = self.rt;
+        let pool =
+            FileMapping::new(own).and_then(|mapping| Pool::over(&rt.transport, mapping, own.len, rt.all_mapped()));
+        let offer = pool.as_ref().map(|pool| (own, pool.key().cloned().expect("it has a part"))).map_err(Error::clone);
+        let (offers, mut pool) = (self.exchange_outcome(offer).await?, pool?);
+        let connected = offers.iter().enumerate().try_for_each(|(pe, (address, key))| {
+            pool.connect_over(pe, key, (pe != rt.me && !rt.is_far(pe)).then(|| FileMapping::new(*address)))
+        });
+        self.exchange_outcome(connected).await.map(|_| pool)
     }
 }
 
@@ -93,6 +83,26 @@ impl Part<'_, u8> {
 
 /// For bindings (feature `raw`).
 impl World {
+    /// Makes a region of `pages`, which peers then reach as quickly as any other. Collective, with equal lengths.
+    ///
+    /// # Errors
+    /// [`Error::InvalidArgument`] on every PE if one cannot register or map the pages. The job can go on.
+    ///
+    /// # Safety
+    /// Whatever else uses the pages must tolerate what peers write to them.
+    #[track_caller]
+    pub unsafe fn region_over(&self, pages: Shareable) -> Result<SharedRegion<u8>> {
+        self.run("region_over", async |coll| {
+            let (own, members) = (pages.address(), &self.state().hierarchy.all);
+            let call = Call::new("region_over").with(&["bytes"], [own.len as i64]);
+            coll.agree(call).await?;
+            let pool = coll.pool_over(own).await?;
+            let block = Block::new(coll.rt, Some(self.0.clone()), pool.into(), 0..own.len, type_digest::<u8>(), None);
+            let region = SharedRegion(Window::whole(coll.rt.lifetimes.add_for_team(coll.object_id(), members, block)));
+            coll.agree(call).await.map(|()| region)
+        })
+    }
+
     /// Whether the CPU's own loads, stores, atomics and fences on [`Part::as_ptr`] can stand in for every one-sided call.
     /// They can if all PEs map each other's memory, and no statistics or timeline are being kept.
     pub fn is_direct(&self) -> bool {

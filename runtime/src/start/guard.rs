@@ -82,9 +82,14 @@ impl WorldGuard {
     }
 }
 
-/// For bindings (feature `raw`). Neither call runs the process's exit handlers.
+/// For bindings (feature `raw`).
 #[cfg(feature = "raw")]
 impl WorldGuard {
+    /// Says that the binding ends the job itself as the process exits. Otherwise an `exit(0)` during the job is a failure.
+    pub fn allow_exit(&self) {
+        process::allow_exit();
+    }
+
     /// Ends the job with status 1 and one message, which names this PE and `cause`, unless another PE failed first.
     pub fn fail(&self, cause: &dyn std::fmt::Display) -> ! {
         let failure = self.life.judge(Cause::Error(cause));

@@ -88,7 +88,7 @@ impl Launched {
 
     /// Tells the launcher that the job has ended in good order.
     pub(super) fn leave(&self) -> Result<()> {
-        NEEDED.store(0, Relaxed);
+        allow_exit();
         panics::print_older(Duration::ZERO);
         self.launcher.finalize()?;
         *BETWEEN_JOBS.lock() = self.ours.clone().map(|pmi| (std::process::id(), pmi));
@@ -153,6 +153,10 @@ fn is_ours(launcher: &dyn Bootstrap) -> bool {
 
 /// The id of this process while the job needs it. A forked child has another, and may exit as it likes.
 static NEEDED: AtomicU32 = AtomicU32::new(0);
+
+pub(super) fn allow_exit() {
+    NEEDED.store(0, Relaxed);
+}
 
 /// Turns an `exit(0)` in the middle of the job into a failure. Other launchers kill the remaining PEs after one, and may
 /// then report success. Only glibc tells an exit handler the status.

@@ -80,11 +80,17 @@ pub fn install(prefix: &Path, optimise: bool) -> Result<()> {
     let (archive, shared) = (prefix.join("lib/liblamellae-openshmem.a"), "liblamellae-openshmem.so");
     let _ = fs::remove_file(&archive);
     run(Command::new("ar").arg("crs").args([&archive, &object]))?;
-    // Its threads and exit handlers outlast a `dlclose`, and the bounds of the handlers' section are its own.
-    let flags = "-Wl,--gc-sections,--build-id,--no-undefined,-z,now,-z,nodelete,-z,start-stop-visibility=hidden";
+    // Its threads and exit handlers outlast a `dlclose`, and the bounds of the handlers' sections are its own.
+    let (flags, script) =
+        ("-Wl,--gc-sections,--build-id,--no-undefined,-z,now,-z,nodelete", names.with_extension("map"));
+    write(&script, "{ local: __start_*; __stop_*; };\n")?;
     let mut link = Command::new("cc");
-    link.args(["-shared", flags, &format!("-Wl,-soname,{shared}")]).arg(&object).args(SYSTEM_LIBRARIES.split(' '));
-    run(link.arg("-o").arg(prefix.join("lib").join(shared)))?;
+    link.args(["-shared", flags, &format!("-Wl,-soname,{shared}"), "-Xlinker", "--version-script", "-Xlinker"]);
+    run(link
+        .args([&script, &object])
+        .args(SYSTEM_LIBRARIES.split(' '))
+        .arg("-o")
+        .arg(prefix.join("lib").join(shared)))?;
 
     let copy = |from: &Path, to: &str| replace(&prefix.join(to), |file| fs::copy(from, file).map(drop));
     copy(&built.join("lamellae-run"), "bin/lamellae-run")?;

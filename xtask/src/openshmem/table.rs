@@ -64,7 +64,7 @@ fn library(table: &mut Table) {
         "int level = lamellae_init(requested, true, &call); if (provided) *provided = level; return 0",
     );
     table.plain("void shmem_finalize(void)", "lamellae_finalize(&call)");
-    table.plain("LAMELLAE_NORETURN void shmem_global_exit(int status)", "lamellae_global_exit(status, &call)");
+    table.plain("LAMELLAE_NORETURN void shmem_global_exit(int status)", "lamellae_global_exit(status)");
     table.plain("void shmem_query_thread(int *provided)", "*provided = lamellae_thread_level(&call)");
     table.plain("void shmem_query_initialized(int *initialized)", "*initialized = lamellae_is_initialized()");
     for (name, old, function) in [("shmem_my_pe", "_my_pe", "my_pe"), ("shmem_n_pes", "_num_pes", "n_pes")] {
@@ -217,42 +217,36 @@ fn transfers(table: &mut Table) {
 }
 
 fn atomics(table: &mut Table) {
-    let (value, bitwise) = ("$T *dest, $T value", &[BITWISE_AMO][..]);
-    // The names that fetch and that do not, today's and the old; the parameters; the operation; its word and operands.
-    for (types, old_types, [fetching, old_fetching, plain, old_plain], parameters, op, word, operand, expected) in [
-        (EXTENDED_AMO, OLD_EXTENDED_AMO, ["fetch", "fetch", "", ""], "const $T *source", "load", "source", "0", "0"),
-        (EXTENDED_AMO, OLD_EXTENDED_AMO, ["swap", "swap", "set", "set"], value, "store", "dest", "BITS(value)", "0"),
-        (
-            AMO,
-            OLD_AMO,
-            ["compare_swap", "cswap", "", ""],
-            "$T *dest, $T cond, $T value",
-            "exchange",
-            "dest",
-            "BITS(value)",
-            "BITS(cond)",
-        ),
-        (AMO, OLD_AMO, ["fetch_inc", "finc", "inc", "inc"], "$T *dest", "add", "dest", "1", "0"),
-        (AMO, OLD_AMO, ["fetch_add", "fadd", "add", "add"], value, "add", "dest", "BITS(value)", "0"),
-        (bitwise, &[], ["fetch_and", "", "and", ""], value, "and", "dest", "BITS(value)", "0"),
-        (bitwise, &[], ["fetch_or", "", "or", ""], value, "or", "dest", "BITS(value)", "0"),
-        (bitwise, &[], ["fetch_xor", "", "xor", ""], value, "xor", "dest", "BITS(value)", "0"),
+    let (bitwise, value) = (&[BITWISE_AMO][..], ["$T *dest, $T value", "dest", "BITS(value)", "0"]);
+    let exchange = ["$T *dest, $T cond, $T value", "dest", "BITS(value)", "BITS(cond)"];
+    // The names are the one that fetches and the one that does not: today's, and the deprecated. Programs use the latter on
+    // more types than the specification has them for.
+    for (types, names, op, [parameters, word, operand, expected]) in [
+        (EXTENDED_AMO, [["fetch", ""]; 2], "load", ["const $T *source", "source", "0", "0"]),
+        (EXTENDED_AMO, [["swap", "set"]; 2], "store", value),
+        (AMO, [["compare_swap", ""], ["cswap", ""]], "exchange", exchange),
+        (AMO, [["fetch_inc", "inc"], ["finc", "inc"]], "add", ["$T *dest", "dest", "1", "0"]),
+        (AMO, [["fetch_add", "add"], ["fadd", "add"]], "add", value),
+        (bitwise, [["fetch_and", "and"], [""; 2]], "and", value),
+        (bitwise, [["fetch_or", "or"], [""; 2]], "or", value),
+        (bitwise, [["fetch_xor", "xor"], [""; 2]], "xor", value),
     ] {
         table.typed(
             types,
-            format!("void shmem_#_atomic_{fetching}_nbi($T *fetch, {parameters}, int pe)"),
+            format!("void shmem_#_atomic_{}_nbi($T *fetch, {parameters}, int pe)", names[0][0]),
             format!("lamellae_nbi_{op}$N(ctx, {word}, {operand}, {expected}, pe, &call, fetch)"),
         );
-        for (types, prefix, context, fetching, plain) in
-            [(types, "atomic_", "ctx", fetching, plain), (old_types, "", "SHMEM_CTX_DEFAULT", old_fetching, old_plain)]
+        let types_of = |name: &str| if name.is_empty() { &[] } else { types };
+        for ([fetching, plain], (prefix, context)) in
+            names.into_iter().zip([("atomic_", "ctx"), ("", "SHMEM_CTX_DEFAULT")])
         {
             table.typed(
-                types,
+                types_of(fetching),
                 format!("$T shmem_#_{prefix}{fetching}({parameters}, int pe)"),
                 format!("return VALUE($T, lamellae_fetch_{op}$N({context}, {word}, {operand}, {expected}, pe, &call))"),
             );
             table.typed(
-                if plain.is_empty() { &[] } else { types },
+                types_of(plain),
                 format!("void shmem_#_{prefix}{plain}({parameters}, int pe)"),
                 format!("lamellae_{op}$N({context}, {word}, {operand}, pe, &call)"),
             );

@@ -69,8 +69,6 @@ pub fn named(lists: &[&str]) -> Vec<Type> {
 pub const BITWISE_AMO: &str = "uint ulong ulonglong int32 int64 uint32 uint64";
 pub const AMO: &[&str] = &["int long longlong size ptrdiff", BITWISE_AMO];
 pub const EXTENDED_AMO: &[&str] = &["float double", AMO[0], AMO[1]];
-pub const OLD_AMO: &[&str] = &["int long longlong"];
-pub const OLD_EXTENDED_AMO: &[&str] = &["float double", OLD_AMO[0]];
 pub const WAIT: &[&str] = &["short ushort", AMO[0], AMO[1]];
 
 pub const BITWISE_REDUCE: &str =
