@@ -22,6 +22,9 @@ use crate::{Bootstrap, Error, Hosts, Pe, Result};
 /// How often [`Lifeline::check`] makes a system call.
 const PERIOD: Duration = Duration::from_millis(10);
 
+/// Added to the number of a PE whose host did not answer, so that whichever PE ends the job can say so.
+const SILENT: u32 = 1 << 31;
+
 /// A failure detector: idle TCP connections to a PE's two neighbours in a ring of all PEs.
 ///
 /// Its descriptor is readable once a neighbour has failed, or has reported that another PE has.
@@ -35,6 +38,8 @@ pub struct Lifeline {
     next_check: Duration,
     cut_links: CutLinks,
     status: Result<()>,
+    /// Whether that is an error because a host did not answer.
+    is_silence: bool,
 }
 
 impl Lifeline {
@@ -47,9 +52,19 @@ impl Lifeline {
         let (me, pes) = (bootstrap.rank(), bootstrap.size());
         let (previous, next) = ((me + pes - 1) % pes, (me + 1) % pes);
         let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll", errno));
-        let (timeout, (neighbours, next_check, cut_links)) = (timeout.max(LEAST_TIMEOUT), Default::default());
-        let mut detector =
-            set.map(|set| Self { neighbours, set, me, pes, timeout, next_check, cut_links, status: Ok(()) });
+        let (timeout, (neighbours, next_check, cut_links, is_silence)) =
+            (timeout.max(LEAST_TIMEOUT), Default::default());
+        let mut detector = set.map(|set| Self {
+            neighbours,
+            set,
+            me,
+            pes,
+            timeout,
+            next_check,
+            cut_links,
+            status: Ok(()),
+            is_silence,
+        });
         if pes == 1 {
             return detector;
         }
@@ -100,7 +115,7 @@ impl Lifeline {
         if let Some(pe) = self.cut_links.find(now, self.timeout).filter(|_| self.status.is_ok()) {
             let cause =
                 format!("its host has not answered for {:?}: the link from PE {} is down", self.timeout, self.me);
-            self.status = Err(Error::PeerFailed { pe, cause });
+            (self.status, self.is_silence) = (Err(Error::PeerFailed { pe, cause }), true);
         }
         self.check_now()
     }
@@ -120,14 +135,27 @@ impl Lifeline {
     fn read(&mut self) -> Result<()> {
         for &mut (pe, ref mut stream) in &mut self.neighbours {
             let mut word = [0; 4];
-            let (pe, cause) = match (stream.read(&mut word), u32::from_le_bytes(word) as Pe) {
+            let (pe, cause) = match (stream.read(&mut word), (u32::from_le_bytes(word) & !SILENT) as Pe) {
                 (Err(error), _) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
+                (Ok(4), failed) if failed < self.pes && u32::from_le_bytes(word) & SILENT != 0 => {
+                    self.is_silence = true;
+                    (
+                        failed,
+                        format!(
+                            "its host has not answered for {:?}, PE {pe} reports: it is down, or a link is",
+                            self.timeout
+                        ),
+                    )
+                }
                 (Ok(4), failed) if failed == pe => (pe, "it closed its transport without an orderly shutdown".into()),
                 (Ok(4), failed) if failed < self.pes => (failed, format!("PE {pe} reports that it is gone")),
-                (Err(error), _) if error.kind() != ErrorKind::ConnectionReset => (
-                    pe,
-                    format!("its host has not answered for {:?} ({error}): it is down, or a link is", self.timeout),
-                ),
+                (Err(error), _) if error.kind() != ErrorKind::ConnectionReset => {
+                    self.is_silence = true;
+                    (
+                        pe,
+                        format!("its host has not answered for {:?} ({error}): it is down, or a link is", self.timeout),
+                    )
+                }
                 _ => (pe, "its process ended".into()),
             };
             return Err(Error::PeerFailed { pe, cause });
@@ -142,8 +170,9 @@ impl Lifeline {
             error = self.wait(Duration::from_millis(100)).err().unwrap_or(error);
         }
         let failed = if let Error::PeerFailed { pe, .. } = error { pe } else { self.me };
+        let word = failed as u32 | if self.is_silence { SILENT } else { 0 };
         for (_, stream) in self.neighbours.drain(..) {
-            let _ = net::send(&stream, &(failed as u32).to_le_bytes(), net::SendFlags::NOSIGNAL);
+            let _ = net::send(&stream, &word.to_le_bytes(), net::SendFlags::NOSIGNAL);
         }
         error
     }

@@ -25,7 +25,8 @@ usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows w
        cargo xtask layers                          check the runtime's imports against docs/architecture.md
        cargo xtask check-install [FEATURE...]      use the crates from outside: by git URL, packaged, and installed
        cargo xtask bench [PART...] [RUNS]          shm, tcp: time the kernels beside MPI and OpenSHMEM; sweep: plot
-                                                   sizes; programs: beside serial ones; costs. All five by default
+                                                   sizes; programs: beside serial ones; costs; openshmem: the C
+                                                   library beside Open MPI's. All by default
        cargo xtask install-openshmem [--debug] DIR build the OpenSHMEM library, with oshcc and oshrun, and put it in DIR
        cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";

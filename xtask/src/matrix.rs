@@ -6,7 +6,7 @@ use crate::needs::{
     UCX, VALGRIND,
 };
 use crate::row::Row;
-use crate::{rdma_rows, startup};
+use crate::{openshmem, rdma_rows, startup};
 
 /// The features that take a system library.
 pub const NETWORKS: &[(&str, Need)] = &[("libfabric", LIBFABRIC), ("ucx", UCX), ("rofi", ROFI)];
@@ -34,12 +34,16 @@ impl Build {
     }
 }
 
+/// The network features whose libraries are installed.
+pub fn networks() -> Vec<&'static str> {
+    NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| *feature).collect()
+}
+
 pub fn rows() -> Vec<Row> {
     // Every row that takes a feature shares this build, which has each network whose library is installed.
-    let networks = NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| feature);
-    let full = Build { features: networks.chain(OTHER_FEATURES).copied().collect::<Vec<_>>().join(" ") };
+    let full = Build { features: [&networks(), OTHER_FEATURES].concat().join(" ") };
     let groups = [one_host, startup::rows, libfabric, ucx, rofi, gpu, rdma_rows::rows];
-    lints().into_iter().chain(groups.iter().flat_map(|group| group(&full))).collect()
+    lints().into_iter().chain(groups.iter().flat_map(|group| group(&full))).chain(openshmem::rows()).collect()
 }
 
 fn lints() -> Vec<Row> {

@@ -25,6 +25,11 @@ pub const UCX: Need = Need {
     packages: "libucx-dev libclang-dev pkg-config",
     besides: "",
 };
+pub const C_COMPILERS: Need = Need {
+    probe: "cc --version && c++ --version && objcopy --version && pkg-config --version",
+    packages: "gcc g++ binutils pkg-config",
+    besides: "",
+};
 pub const MICROMAMBA: Need = Need { probe: "command -v micromamba", packages: "", besides: "install micromamba" };
 pub const AARCH64: Need = Need {
     probe: "command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc && command -v micromamba",
@@ -77,7 +82,8 @@ pub const GPU: Need = Need {
     besides: "no GPU here; take `cargo xtask gpu-bundle` to a host that has one",
 };
 
-const ALL: &[Need] = &[LIBFABRIC, UCX, VALGRIND, NUMPY, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS];
+const ALL: &[Need] =
+    &[C_COMPILERS, LIBFABRIC, UCX, VALGRIND, NUMPY, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS];
 
 impl Need {
     pub fn is_met(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Benchmarks, which print Markdown tables. Only ratios from one run mean anything.
 
 mod costs;
+mod openshmem;
 mod peers;
 mod programs;
 mod samples;
@@ -12,7 +13,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 
 /// What `cargo xtask bench` can be asked for, in the order that it runs them all.
-pub const PARTS: [&str; 5] = ["shm", "tcp", "sweep", "programs", "costs"];
+pub const PARTS: [&str; 6] = ["shm", "tcp", "sweep", "programs", "costs", "openshmem"];
 
 const ISOLATED: &str = "PEERS_ISOLATED";
 const BENCH: &str = "target/release/bench";
@@ -76,6 +77,7 @@ pub fn run(parts: &[&str], runs: Option<usize>) -> Result<()> {
             Some(link) => peers::compare(link, runs.unwrap_or(11))?,
             None if part == "sweep" => sweep::plot(runs.unwrap_or(3))?,
             None if part == "programs" => programs::compare(runs.unwrap_or(5))?,
+            None if part == "openshmem" => openshmem::compare(runs.unwrap_or(7))?,
             None => costs::measure(runs.unwrap_or(3))?,
         }
     }

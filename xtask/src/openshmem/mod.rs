@@ -1,6 +1,7 @@
 //! Building and installing the OpenSHMEM library.
 
 mod generate;
+mod rows;
 mod table;
 mod types;
 
@@ -9,8 +10,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+pub use rows::rows;
 
-use crate::matrix::NETWORKS;
+use crate::matrix::networks;
 
 const SOURCES: &str = "lamellae-openshmem";
 
@@ -34,7 +36,7 @@ fn replace(file: &Path, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Resu
 
 /// Installs in `prefix`, with every network whose library is here. Without `optimise`, it builds in less time.
 pub fn install(prefix: &Path, optimise: bool) -> Result<()> {
-    let networks = Vec::from_iter(NETWORKS.iter().filter(|(_, need)| need.is_met()).map(|(feature, _)| *feature));
+    let networks = networks();
     let features = Vec::from_iter(networks.iter().map(|network| format!("lamellae-openshmem/{network}")));
     let (profile, folder) = if optimise { ("release", "release") } else { ("dev", "debug") };
     let targets = ["build", "-q", "-p", "lamellae-openshmem", "-p", "lamellae", "--lib", "--bin", "lamellae-run"];

@@ -1,0 +1,50 @@
+//! The library's rows in the test matrix.
+
+use crate::matrix::{NETWORKS, RUN, networks, only};
+use crate::needs::{C_COMPILERS, LIBFABRIC, NAMESPACES, SOFT_ROCE, UCX};
+use crate::row::Row;
+
+const FOLDER: &str = "target/openshmem";
+
+/// The tests that have nothing to do with the launcher or the backend.
+const ELSEWHERE: &str = "--skip installed_";
+
+/// A row that installs the library, unless no source has changed since, and runs the tests that `filters` name under `wrapper`.
+fn row(subject: &str, wrapper: &str, filters: &str) -> Row {
+    let sources = "runtime/src lamellae-* xtask/src Cargo.lock";
+    let install = format!(
+        "{{ [ -z \"$(find {sources} -newer {FOLDER}/bin/oshrun 2>&1)\" ] || cargo xtask install-openshmem --debug {FOLDER}; }}"
+    );
+    let test =
+        format!("cargo test -q -p lamellae-openshmem --features '{}' --lib --test programs", networks().join(" "));
+    let script = format!("{install} && TEST_OPENSHMEM=$PWD/{FOLDER} {wrapper} {test} -- {filters}");
+    Row::new(format!("openshmem, {subject}"), script).needs(&[C_COMPILERS])
+}
+
+pub fn rows() -> Vec<Row> {
+    let sample = format!("{ELSEWHERE} --skip a_mistake --skip the_heap");
+    let mut rows = vec![
+        row("shmem", "", "").on("1 2 3 4", RUN),
+        row("shmem", "", ELSEWHERE).on("3", "hydra"),
+        row("shmem", "", "globals exit start_pes").on("2", "openmpi"),
+    ];
+    for &(backend, need) in NETWORKS {
+        let filters = if backend == "libfabric" { ELSEWHERE } else { &sample };
+        rows.push(row(backend, &format!("{} UCX_TLS=tcp,self", only(backend)), filters).on("2", RUN).needs(&[need]));
+    }
+    let mixed = |backend: &str| {
+        let wrapper =
+            format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} UCX_TLS=tcp,self xtask/two-hosts with");
+        row(&format!("{backend} and shmem mixed, two hosts"), &wrapper, &sample).on("4", RUN).needs(&[NAMESPACES])
+    };
+    // The emulated hosts would take minutes to compile the programs, so the first row's build is used.
+    let verbs =
+        row("libfabric verbs", "TEST_NETWORK=libfabric xtask/rdma/cluster with", &format!("{sample} --test-threads 1"));
+    let verbs = Row { script: format!("(unset TEST_LAUNCHER; {}) && {}", rows[0].script, verbs.script), ..verbs };
+    rows.extend([
+        mixed("libfabric").needs(&[LIBFABRIC]),
+        mixed("ucx").needs(&[UCX]).long(),
+        verbs.on("2", "hydra").needs(&[LIBFABRIC, SOFT_ROCE]).long(),
+    ]);
+    rows
+}
