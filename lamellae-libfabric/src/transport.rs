@@ -37,6 +37,8 @@ impl Libfabric {
         let (mut caps, segments, barrier) =
             (Caps::new(shared.max_message), Mutex::default(), MessageBarrier::default());
         caps.software_rma = crate::choose::uses_sockets(&provider);
+        // Such providers share libfabric's own implementation, which is the compiler's atomic built-ins.
+        caps.atomics_match_cpu = caps.software_rma;
         Self { shared: Arc::new(shared), caps, warning: None, provider, hosts, segments, barrier }
     }
 

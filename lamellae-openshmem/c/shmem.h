@@ -1,4 +1,4 @@
-/* OpenSHMEM 1.6, with all that it deprecates, on the Lamellae runtime. */
+/* OpenSHMEM 1.5, with all that it deprecates and the routines of 1.6, on the Lamellae runtime. */
 #ifndef LAMELLAE_SHMEM_H
 #define LAMELLAE_SHMEM_H
 
@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define SHMEM_MAJOR_VERSION 1
-#define SHMEM_MINOR_VERSION 6
+#define SHMEM_MINOR_VERSION 5
 #define SHMEM_MAX_NAME_LEN 256
 #define SHMEM_VENDOR_STRING "Lamellae"
 

@@ -37,7 +37,7 @@ pub(crate) fn check() -> Result<()> {
 pub(crate) fn announce(world: &World) {
     let (me, is_set) = (world.my_pe(), |suffix| variable(suffix).is_some());
     if me == 0 && (is_set("VERSION") || is_set("INFO")) {
-        eprintln!("Lamellae {}, OpenSHMEM 1.6", env!("CARGO_PKG_VERSION"));
+        eprintln!("Lamellae {}, OpenSHMEM 1.5", env!("CARGO_PKG_VERSION"));
     }
     if me == 0 && is_set("INFO") {
         eprintln!("{HELP}");

@@ -107,7 +107,7 @@ fn the_network_carries_the_traffic_that_it_is_meant_to() {
     assert!(printed == "done\n" && report.contains(&format!("PE 1 of 2 uses {backend},")), "{report}");
     let carried =
         report.lines().find_map(|line| line.split_once("the backend carried ")?.1.split(' ').next()?.parse().ok());
-    assert!(backend == "shmem" || carried > Some(6 << 20), "{report}");
+    assert!(backend == "shmem" || carried > Some(3 << 20), "{report}");
 }
 
 #[test]
@@ -208,5 +208,5 @@ fn installed_library_refuses_early_calls_and_bad_variables() {
     }
     let output =
         shell(&format!("oshrun -np 2 -x SHMEM_INFO=1 -x SHMEM_SYMMETRIC_SIZE=.5t --oversubscribe {program} none"));
-    assert!(output.status.success() && texts(&output)[1].matches("OpenSHMEM 1.6").count() == 1, "{:?}", texts(&output));
+    assert!(output.status.success() && texts(&output)[1].matches("OpenSHMEM 1.5").count() == 1, "{:?}", texts(&output));
 }

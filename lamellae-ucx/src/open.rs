@@ -82,6 +82,8 @@ impl Ucx {
         let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&infos, me, &ports)).flatten();
         let (mut caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());
         caps.software_rma = infos.iter().all(|info| info.flush_word.is_empty());
+        // Without a card, UCX makes each with one of the CPU's own.
+        caps.atomics_match_cpu = caps.software_rma;
         let main = MainWorker { engine: Engine::new(worker, me, infos.clone()), segments, detector, leaving: false };
         let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }).map(|shared| Self {
             shared: Arc::new(shared),

@@ -155,6 +155,7 @@ impl Progress for Runtime {
     }
 
     fn flush_stale(&self) -> ThinResult<bool> {
+        self.rma.flush()?;
         self.messaging.flush_stale()
     }
 

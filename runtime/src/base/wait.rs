@@ -98,6 +98,12 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
         Ok(())
     }
 
+    /// One pass by a thread that is busy with one-sided operations.
+    fn poll_transport(&self) -> Result<()> {
+        self.engine.note(DROVE_TRANSPORT);
+        Ok(self.pass(Mode::Transport).map(drop)?)
+    }
+
     /// One pass, with handlers if they may run here.
     fn poll_once(&self) -> Result<bool> {
         if !may_wait() {

@@ -7,7 +7,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Caps, Completion};
 use super::Part;
 use super::block::Mechanism;
 use crate::base::CallSite;
-use crate::base::Progress;
+use crate::base::{Progress, WaitPolicy};
 use crate::context::fence;
 use crate::observe::Flow;
 use crate::rma::Target;
@@ -222,7 +222,18 @@ impl<T: Element> Part<'_, T> {
     pub(super) fn start_remote(self, place: Target<'_>, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
         let (rt, stream) = (&*self.block.rt, self.stream()?);
         if self.block.mechanism == Mechanism::Owner {
-            return rt.rma.send_atomic(rt, stream, self.block.id(), place, atomic, fetch);
+            // Where the transport schedules the PEs, a loop that reads a mapped word would never let its writer run.
+            if let Some(word) = place.direct().filter(|_| rt.wait_policy() != WaitPolicy::Sleep) {
+                // SAFETY: a checked, aligned element, on which all atomics are a CPU's and have this width.
+                let bits = unsafe { atomic.apply(word) };
+                // Such a loop may be waiting for a request to be served.
+                return fetch.map_or(Ok(()), |fetch| rt.poll_transport().map(|()| fetch.begin().finish_with(bits)));
+            }
+            // The library's own round trip is shorter, and requests pay only when there are several.
+            let is_lone_fetch = fetch.is_some() && rt.rma.are_atomics_software && !rt.rma.has_requests();
+            if !is_lone_fetch || native(rt.transport.caps(), atomic).is_none() {
+                return rt.rma.send_atomic(rt, stream, self.block.id(), place, atomic, fetch);
+            }
         }
         if place.route.direct.is_some() {
             stream.mixed.store(true, Relaxed);

@@ -26,7 +26,7 @@ pub(super) enum Mechanism {
     Cpu,
     /// The network, even from the owner.
     Network,
-    /// The owner's CPU, at the caller's request.
+    /// The caller's CPU if it maps the owner, and else the owner's, at the caller's request.
     Owner,
 }
 
@@ -70,7 +70,7 @@ impl Block {
     ) -> Self {
         let mechanism = match team.as_ref().map_or(&rt.collectives.world, Team::state).is_mapped() {
             true => Mechanism::Cpu,
-            false if rt.rma.has_network_atomics => Mechanism::Network,
+            false if rt.rma.has_network_atomics && !rt.rma.are_atomics_software => Mechanism::Network,
             false => Mechanism::Owner,
         };
         rt.memory.region_bytes.fetch_add(pool.local().map_or(0, |_| range.len()), Relaxed);

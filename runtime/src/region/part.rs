@@ -134,10 +134,9 @@ impl<'a, T: Element> Part<'a, T> {
     /// Sends a put as a message, where that is quicker, and returns whether it did.
     #[inline(never)]
     fn send_short(self, place: Target<'_>, bytes: &[u8]) -> Result<bool> {
-        let rt = &self.block.rt;
-        // A context of the program's must not wait for the puts of others, as the quiet of such a put does.
-        let fits = rt.software_rma && self.context.is_none() && (1..=SHORT_PUT).contains(&bytes.len());
-        Ok(fits && rt.rma.try_send_put(self.block.id(), place, bytes)?)
+        let rt = &*self.block.rt;
+        let fits = rt.software_rma && (1..=SHORT_PUT).contains(&bytes.len());
+        Ok(fits && rt.rma.try_send_put(rt, self.stream()?, self.block.id(), place, bytes)?)
     }
 
     /// Runs `start`, and returns only when the transfers that it started have let go of their local buffers.

@@ -28,18 +28,21 @@ pub(crate) struct Rma {
     pub(crate) home_thread: AtomicUsize,
     /// Whether the transport can serve every atomic, if need be through a compare-exchange loop.
     pub(crate) has_network_atomics: bool,
+    /// Whether those are atomics of the target's CPU, so that requests, and any CPU that maps the word, may join in.
+    pub(crate) are_atomics_software: bool,
     software: Mutex<software::State>,
     windows: software::Windows,
-    /// Whether a peer's request is waiting for its acknowledgement.
-    owes_acks: AtomicBool,
+    /// Whether the next pass has batches or acks to send, or a stream of requests to end.
+    has_messages: AtomicBool,
 }
 
 impl Rma {
     pub(crate) fn new(base: &Arc<Base>, channel: Channel) -> Arc<Self> {
-        let (streams, contexts, home_thread, software, windows, owes_acks) = Default::default();
+        let (streams, contexts, home_thread, software, windows, has_messages) = Default::default();
         let (base, has_network_atomics) =
             (base.clone(), AtomicType::ALL.iter().all(|&ty| base.transport.atomic_avail(ty)));
         Arc::new(Self {
+            are_atomics_software: base.software_rma && base.transport.caps().atomics_match_cpu,
             base,
             channel,
             streams,
@@ -48,7 +51,7 @@ impl Rma {
             has_network_atomics,
             software,
             windows,
-            owes_acks,
+            has_messages,
         })
     }
 
@@ -111,14 +114,12 @@ impl Service for Rma {
 
     #[inline]
     fn poll(&self, _: &impl Progress, _: Mode) -> ThinResult<bool> {
-        if self.owes_acks.load(Relaxed) {
-            self.send_acks()?;
-        }
+        self.flush()?;
         Ok(false)
     }
 
     fn longest_sleep(&self, _: Mode) -> Duration {
-        if self.owes_acks.load(Relaxed) { Duration::ZERO } else { Duration::MAX }
+        if self.has_messages.load(Relaxed) { Duration::ZERO } else { Duration::MAX }
     }
 
     /// A peer that polls a lock keeps it busy, to no effect.
@@ -137,7 +138,8 @@ impl Service for Rma {
         }
         stream.map_or_else(|| self.base.transport.quiet_all(done), |stream| stream.context.quiet(done))?;
         if stream.is_none_or(|stream| stream.uses_messages.load(Relaxed)) {
-            self.software.lock().watch(done);
+            self.software.lock().watch(stream, done);
+            self.flush()?;
         }
         // A failure on another thread empties the ledger.
         self.base.check()

@@ -51,6 +51,19 @@ fn a_message_sent_just_before_an_endless_computation_arrives() {
 }
 
 #[test]
+fn puts_and_atomics_just_before_an_endless_computation_arrive() {
+    job(|world| {
+        let (words, next) = (world.region::<u64>(2)?, (world.my_pe() + 1) % world.num_pes());
+        // Long enough for the progress thread to slow down.
+        std::thread::sleep(Duration::from_millis(100));
+        (0..3).try_for_each(|_| words.at(next).add(0, 1))?;
+        words.at(next).put_value(1, 7)?;
+        compute_until(|| words.local().to_vec().is_ok_and(|words| words == [3, 7]));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_computing_target_answers() {
     job(|world| {
         let (pes, count, words) = (world.num_pes(), world.darc(AtomicUsize::new(0))?, world.region::<u64>(20_000)?);

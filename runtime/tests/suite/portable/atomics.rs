@@ -60,6 +60,30 @@ fn signs_and_wrapping() {
     });
 }
 
+/// On a software network these take three ways to the word: aggregated, one by one, and the owner's own CPU.
+#[test]
+fn long_streams_of_updates_mix_with_fetches_and_short_puts() {
+    job(|world| {
+        let (me, pes, context) = (world.my_pe(), world.num_pes(), world.context()?);
+        let (counts, marks) = (world.region::<u64>(3)?, world.region::<u32>(1500 * pes)?);
+        for round in 0..1500 {
+            let pe = round % pes;
+            counts.at(pe).add(round % 3, 1)?;
+            marks.at(pe).via(&context).put_value(1500 * me + round, round as u32)?;
+            if round % 500 == me {
+                world.quiet()?;
+                (0..20).try_for_each(|_| counts.at(0).fetch_add(0, 1).map(drop))?;
+            }
+        }
+        world.barrier()?;
+        assert_eq!(world.all_reduce(counts.local().to_vec()?.iter().sum::<u64>(), Sum)?, 1560 * pes as u64);
+        let expected =
+            (0..1500 * pes).map(|index| index % 1500).map(|round| if round % pes == me { round as u32 } else { 0 });
+        assert!(marks.local().to_vec()?.into_iter().eq(expected));
+        Ok(())
+    });
+}
+
 /// The owner takes part, so a backend that mixed its CPU's atomics with the network's would lose updates.
 #[test]
 fn no_update_is_lost_under_contention() {
