@@ -67,7 +67,10 @@ impl<R: Request> Report<R> {
     /// Completes the operations, and then wakes `sleeper` if that was asked for.
     #[inline]
     pub fn deliver(self, sleeper: &FdSleeper) {
-        self.earlier.into_iter().chain(self.last).for_each(|(request, fetched)| request.complete(Ok(fetched)));
+        if let Some((last, fetched)) = self.last {
+            self.earlier.into_iter().for_each(|(request, fetched)| request.complete(Ok(fetched)));
+            last.complete(Ok(fetched));
+        }
         if self.wake {
             sleeper.wake();
         }

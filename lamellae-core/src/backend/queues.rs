@@ -114,11 +114,13 @@ impl MessageQueues {
     }
 
     /// A mask with the bit `1 << lane as u8` set for each lane on which a message waits.
+    #[inline]
     pub fn waiting_lanes(&self) -> u8 {
         self.queues.iter().enumerate().map(|(lane, queue)| u8::from(!queue.is_empty()) << lane).sum()
     }
 
     /// Whether [`take_credit`](Self::take_credit) may have something.
+    #[inline]
     pub fn has_credit(&self) -> bool {
         !self.due.is_empty()
     }
