@@ -19,8 +19,14 @@ use crate::job::Job;
 /// How long `shmem_global_exit` waits for the other PEs to flush their output.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The status that this PE has passed to `shmem_global_exit`, and the thread that did.
-static OWN_EXIT: OnceLock<(c_int, libc::pthread_t)> = OnceLock::new();
+/// This PE's call of `shmem_global_exit`.
+struct Exit {
+    status: c_int,
+    thread: libc::pthread_t,
+    job: Option<&'static Job>,
+}
+
+static OWN_EXIT: OnceLock<Exit> = OnceLock::new();
 
 /// Some PE has called `shmem_global_exit`, so a failure here only follows from that.
 static IS_DOOMED: AtomicBool = AtomicBool::new(false);
@@ -33,6 +39,7 @@ static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 unsafe extern "C" {
     safe fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    fn fcloseall() -> c_int;
     static stdout: *mut libc::FILE;
 }
 
@@ -41,34 +48,33 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
-/// Whether this PE is running its exit handlers for `shmem_global_exit`.
-pub(crate) fn is_under_way() -> bool {
-    OWN_EXIT.get().is_some()
-}
-
-/// A thread that is waiting for input holds its stream for good, so this gives up in time, and standard output comes first.
+/// Flushes as `exit` does. A thread that is waiting for input holds its stream for good, which some versions of the C library
+/// wait for. So this gives up in time, and standard output comes first.
 fn flush_streams() {
     let (flushing, flushed) = std::sync::mpsc::channel::<()>();
     let flush = move || {
-        // SAFETY: the C library's own stream, and then all of them.
-        unsafe { (libc::fflush(stdout), libc::fflush(null_mut())) };
+        // SAFETY: the C library's own stream, and then all of them, which glibc leaves open and unbuffered.
+        unsafe { (libc::fflush(stdout), fcloseall()) };
         drop(flushing);
     };
     let _ = std::thread::Builder::new().spawn(flush).map(|_| flushed.recv_timeout(PATIENCE / 2));
 }
 
-fn wait_to_be_ended() -> ! {
-    loop {
-        std::thread::sleep(PATIENCE);
+/// For a call during this PE's `shmem_global_exit`, whose exit handlers could only wait for PEs that will not come.
+fn join_own_exit() {
+    match OWN_EXIT.get() {
+        Some(exit) if exit.thread == this_thread() => lamellae_unload(),
+        Some(_) => loop {
+            std::thread::sleep(PATIENCE);
+        },
+        None => {}
     }
 }
 
 /// Ends the job because the routine `name` has failed.
 #[cold]
 pub(crate) fn fail(name: &str, cause: &dyn Display) -> ! {
-    if OWN_EXIT.get().is_some_and(|&(_, thread)| thread == this_thread()) {
-        lamellae_unload();
-    }
+    join_own_exit();
     if IS_DOOMED.load(Relaxed) {
         std::thread::sleep(2 * PATIENCE);
     }
@@ -109,12 +115,12 @@ impl Am for Flush {
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_global_exit(status: c_int) -> ! {
-    match OWN_EXIT.set((status, this_thread())) {
-        Err((_, thread)) if OWN_EXIT.get().is_some_and(|first| first.1 != thread) => wait_to_be_ended(),
-        Err(_) => lamellae_unload(),
-        Ok(()) => IS_DOOMED.store(true, Relaxed),
+    join_own_exit();
+    let exit = OWN_EXIT.get_or_init(|| Exit { status, thread: this_thread(), job: Job::withdraw() });
+    if exit.thread != this_thread() {
+        join_own_exit();
     }
-    if let Some(Job { world, .. }) = Job::get() {
+    if let Some(Job { world, .. }) = exit.job {
         let others = (0..world.num_pes()).filter(|&pe| pe != world.my_pe());
         let (mut answers, deadline) =
             (Vec::from_iter(others.map(|pe| world.call_async(pe, Flush))), Instant::now() + PATIENCE);
@@ -131,8 +137,10 @@ extern "C" fn lamellae_global_exit(status: c_int) -> ! {
 /// The library's destructor. It completes a `shmem_global_exit`, or finalizes for a program that has not.
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_unload() {
-    let Some(Job { world, .. }) = Job::get().filter(|_| PROCESS.load(Relaxed) == std::process::id()) else { return };
-    if let Some(&(status, _)) = OWN_EXIT.get() {
+    if PROCESS.load(Relaxed) != std::process::id() {
+        return;
+    }
+    if let Some(&Exit { status, job: Some(Job { world, .. }), .. }) = OWN_EXIT.get() {
         flush_streams();
         let message = format!("PE {} called `shmem_global_exit` with status {status}", world.my_pe());
         world.abort(status as u8, if status == 0 { "" } else { &message });

@@ -54,6 +54,12 @@ impl Job {
         unsafe { JOB.load(Acquire).as_ref() }
     }
 
+    /// Takes the job away from the routines for good, because the process is exiting.
+    pub(crate) fn withdraw() -> Option<&'static Self> {
+        // SAFETY: nothing frees it from now on.
+        unsafe { JOB.swap(null_mut(), Acquire).as_ref() }
+    }
+
     /// Whether any PE has said that several of its threads may be in the library at once.
     pub(crate) fn is_threaded(&self) -> bool {
         self.is_threaded.load(Relaxed)
@@ -123,7 +129,7 @@ extern "C" fn lamellae_init(requested: c_int, counts: bool, call: &Call) -> c_in
 extern "C" fn lamellae_finalize(call: &Call) {
     let mut depth = DEPTH.lock();
     // Programs call this from exit handlers too.
-    if exit::is_under_way() || Job::get().is_none() {
+    if Job::get().is_none() {
         return;
     }
     *depth -= 1;

@@ -86,7 +86,7 @@ static int again(void) {
   return done();
 }
 
-static void goodbye(void) { puts("an exit handler ran"), shmem_finalize(); }
+static void goodbye(void) { puts("an exit handler ran"), shmem_barrier_all(), shmem_finalize(); }
 
 static void last_words(void) {
   shmem_long_p(sparse, 1, next), shmem_barrier_all();
@@ -110,16 +110,22 @@ int main(int argc, char **argv) {
   }
   CASE(at_exit) return atexit(last_words), shmem_init(), find_place(), 0;
   CASE(global_exit) {
+    atexit(goodbye), shmem_init(), find_place();
+    FILE *log = fdopen(dup(1), "w");
     pthread_t reader;
     pthread_create(&reader, NULL, hold_a_stream, NULL);
-    atexit(goodbye), shmem_init(), find_place();
-    printf("unfinished line of PE %d;", me), shmem_barrier_all();
+    fprintf(me % 2 ? stdout : log, "unfinished line of PE %d;", me), shmem_barrier_all();
     if (me == pes - 1) shmem_global_exit(atoi(argv[argc - 1]));
     if (me == 0) shmem_barrier_all();
     for (;;) {}
   }
   shmem_init(), find_place();
   CASE(heap) heap();
-  else return 2;
+  else CASE(signals) {
+    sigset_t wanted;
+    sigemptyset(&wanted), sigaddset(&wanted, SIGUSR1), sigprocmask(SIG_BLOCK, &wanted, NULL);
+    kill(getpid(), SIGUSR1), shmem_barrier_all();
+    CHECK(sigwaitinfo(&wanted, NULL) == SIGUSR1);
+  } else return 2;
   return done();
 }

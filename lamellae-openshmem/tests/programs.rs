@@ -91,6 +91,7 @@ cases! {
     the_heap_grows_and_keeps_its_blocks_apart: process heap;
     globals_survive_threads_forks_and_the_end: process globals;
     exit_handlers_can_use_the_library: process at_exit;
+    the_librarys_threads_take_no_signal: process signals;
     start_pes_needs_no_finalize: process start_pes;
 }
 

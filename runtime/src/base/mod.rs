@@ -50,7 +50,7 @@ pub(crate) use service::{Mode, Service, unknown_kind};
 pub(crate) use stall::{Stopwatch, defer_stall, is_stall_report, list_pes, note_want};
 pub(crate) use stream::{Direction, Stream};
 pub(crate) use tasks::{Boxed, TaskKind};
-pub(crate) use threads::{Enrolled, Others, loading_library};
+pub(crate) use threads::{Enrolled, Others, loading_library, without_signals};
 pub(crate) use tickets::Tickets;
 pub(crate) use unread::Unread;
 pub(crate) use wait::{LONG_SLEEP, Polling, Progress, TICK, Unwinding, pass, wait_loop};

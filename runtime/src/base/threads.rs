@@ -49,11 +49,35 @@ impl Drop for Enrolled {
     }
 }
 
+/// Runs `start`, whose new threads then get no signal but those of faults. The rest are left to the program's own threads,
+/// which may have blocked one in order to wait for it.
+pub(crate) fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    struct Restore(libc::sigset_t);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: a mask that the call gave.
+            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, std::ptr::null_mut()) };
+        }
+    }
+
+    // SAFETY: all zeroes is a valid set.
+    let _restore = unsafe {
+        let (mut blocked, mut earlier) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut blocked);
+        for fault in [libc::SIGILL, libc::SIGTRAP, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV, libc::SIGSYS] {
+            libc::sigdelset(&mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut earlier);
+        Restore(earlier)
+    };
+    start()
+}
+
 /// Runs `open`, and takes the threads that it starts for a library's, which run none of the program.
 pub(crate) fn loading_library<T>(open: impl FnOnce() -> T) -> T {
     let (name, threads) = (rustix::thread::name(), all());
     let _ = rustix::thread::set_name(LOADING);
-    let opened = open();
+    let opened = without_signals(open);
     let _ = name.and_then(|name| rustix::thread::set_name(&name));
     LIBRARIES.lock().extend(all().zip(threads).into_iter().flat_map(|(after, before)| &after - &before));
     opened

@@ -9,6 +9,8 @@ use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use rustix::fs::{MemfdFlags, Mode, OFlags, SeekFrom, fstat, ftruncate, memfd_create, seek};
@@ -59,10 +61,11 @@ unsafe fn copy(addresses: &Range<usize>, parts: impl Iterator<Item = Range<usize
     let file = memfd_create("lamellae-shared", MemfdFlags::CLOEXEC)?;
     ftruncate(&file, addresses.len() as u64)?;
     for offset in parts.flat_map(|part| part.step_by(PAGE)) {
-        let mut page = [0u64; PAGE / 8];
-        let source = std::ptr::with_exposed_provenance(addresses.start + offset);
+        // A word at a time, because a sanitizer's `memmove` refuses to read the gaps between variables.
+        let words = std::ptr::with_exposed_provenance_mut::<u64>(addresses.start + offset);
         // SAFETY: the caller's promise.
-        unsafe { lamellae_core::racy::copy(source, page.as_mut_ptr().cast(), PAGE) };
+        let page: [u64; PAGE / 8] =
+            std::array::from_fn(|at| unsafe { AtomicU64::from_ptr(words.add(at)) }.load(Relaxed));
         let is_used = page.iter().fold(0, |any, word| any | word) != 0;
         if is_used && rustix::io::pwrite(&file, bytemuck::bytes_of(&page), offset as u64)? != PAGE {
             return Err(Errno::NOMEM);

@@ -14,7 +14,7 @@ use lamellae_core::Transport;
 use super::cores::Cores;
 use super::identity::build_identity;
 use super::{fork, record};
-use crate::base::{OnFault, Progress, TaskKind, Wakeup, progress_thread, reactor, thread_mark};
+use crate::base::{OnFault, Progress, TaskKind, Wakeup, progress_thread, reactor, thread_mark, without_signals};
 use crate::memory::Shape;
 use crate::runtime::Runtime;
 use crate::settings::Settings;
@@ -62,7 +62,7 @@ impl Life {
     pub(super) fn set_up(&mut self) -> Result<()> {
         let rt = &self.world.rt;
         reactor::start()?;
-        self.threads = progress_thread::start(rt)?;
+        self.threads = without_signals(|| progress_thread::start(rt))?;
         self.world.run("start-up", async |coll| set_up(coll).await)?;
         let (pe, pes, backend) = (rt.me, rt.pes, rt.transport.name());
         let (hosts, spins) = (rt.transport.hosts().num_hosts(), rt.may_spin.load(Relaxed));
