@@ -48,6 +48,11 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
+/// Whether this process has been a PE, and is not just a forked child of one.
+pub(crate) fn is_pe() -> bool {
+    PROCESS.load(Relaxed) == std::process::id()
+}
+
 /// Flushes as `exit` does. A thread that is waiting for input holds its stream for good, which some versions of the C library
 /// wait for. So this gives up in time, and standard output comes first.
 fn flush_streams() {
@@ -137,7 +142,7 @@ extern "C" fn lamellae_global_exit(status: c_int) -> ! {
 /// The library's destructor. It completes a `shmem_global_exit`, or finalizes for a program that has not.
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_unload() {
-    if PROCESS.load(Relaxed) != std::process::id() {
+    if !is_pe() {
         return;
     }
     if let Some(&Exit { status, job: Some(Job { world, .. }), .. }) = OWN_EXIT.get() {

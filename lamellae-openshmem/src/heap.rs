@@ -9,8 +9,8 @@ use lamellae_core::backend::Ranges;
 
 use crate::address::{Area, GRANULE, Place};
 use crate::call::{Call, invalid};
-use crate::collective;
 use crate::job::Job;
+use crate::{collective, exit};
 
 /// Blocks never share a cache line.
 const GRAIN: usize = 64;
@@ -124,8 +124,8 @@ extern "C" fn lamellae_allocate(count: usize, size: usize, align: usize, is_zero
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_free(address: *mut u8, call: &Call) {
-    // A destructor may run when the heap has gone, or the other PEs are about to.
-    if address.is_null() || Job::get().is_none() {
+    // A destructor may run when the heap has gone, or in a forked child.
+    if address.is_null() || Job::get().is_none() || !exit::is_pe() {
         return;
     }
     call.run(|job| {

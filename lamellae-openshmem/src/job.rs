@@ -128,8 +128,8 @@ extern "C" fn lamellae_init(requested: c_int, counts: bool, call: &Call) -> c_in
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_finalize(call: &Call) {
     let mut depth = DEPTH.lock();
-    // Programs call this from exit handlers too.
-    if Job::get().is_none() {
+    // Programs call this from exit handlers too, which a forked child also runs.
+    if Job::get().is_none() || !exit::is_pe() {
         return;
     }
     *depth -= 1;

@@ -61,7 +61,7 @@ static int globals(void) {
 
   int status;
   pid_t child = fork();
-  if (child == 0) exit(sparse[999999]++ == previous + 1 && initialised == -1 ? 0 : 1);
+  if (child == 0) shmem_finalize(), exit(sparse[999999]++ == previous + 1 && initialised == -1 ? 0 : 1);
   CHECK(waitpid(child, &status, 0) == child && status == 0);
   CHECK(initialised == 7 && shmem_long_g(sparse + 999999, next) == me + 1);
   /* A network card may need all of their pages. */

@@ -119,7 +119,8 @@ impl Scratch {
 
     /// Packs and unpacks each published crate, and returns the manifest section that puts them in the registry's place.
     fn package(&self) -> Result<String> {
-        let private = ["lamellae-embed", "lamellae-examples", "lamellae-gpu-standin", "xtask", "xtask-api"];
+        let private =
+            ["lamellae-embed", "lamellae-examples", "lamellae-openshmem", "lamellae-gpu-standin", "xtask", "xtask-api"];
         let excluded = private.map(|name| ["--exclude", name]);
         self.run(&self.name, "cargo package -q --workspace --no-verify", excluded.as_flattened())?;
         let mut patches = String::from("[patch.crates-io]\n");
