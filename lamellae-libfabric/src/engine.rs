@@ -85,6 +85,8 @@ pub(crate) struct Engine {
     pub(crate) contact_by: Option<Instant>,
     /// Every PE has finished its work, so a lost connection is only a peer that left first.
     pub(crate) leaving: bool,
+    /// Until then, a peer that has gone is taken to have left first, and the failure detector is not asked.
+    pub(crate) lenient_until: Option<Instant>,
     /// When to wake the tasks that were told "would block", if nothing else does.
     pub(crate) retry_at: Option<Instant>,
     /// The number of sleeps since the last activity.
@@ -111,6 +113,7 @@ impl Engine {
             operations: (0..slots::COUNT).map(|_| None).collect(),
             contact_by: None,
             leaving: false,
+            lenient_until: None,
             retry_at: None,
             idle_sleeps: 0,
             finished: Vec::new(),
@@ -356,7 +359,7 @@ impl Engine {
         if self.contact_by.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(ffi::failure("the next PE did not answer at start-up; name another provider or domain"));
         }
-        self.detector.check()
+        if self.lenient_until.is_some_and(|until| Instant::now() < until) { Ok(()) } else { self.detector.check() }
     }
 
     /// The longest that the transport may go unpolled. Unless a descriptor is sure to wake it, that grows with idleness.

@@ -187,6 +187,10 @@ impl CommShutdown for Libfabric {
         self.barrier()?;
         self.shared.with(|engine| {
             engine.leaving = true;
+            // PEs that are threads share `shm`'s mappings, so a send to one that has closed would fault. None closes with a
+            // signal still to come if each sees the barrier below to its end, which it can, because `shm` loses nothing.
+            engine.lenient_until = crate::choose::is_shared_memory(&self.provider)
+                .then(|| std::time::Instant::now() + Duration::from_secs(1));
             Ok(())
         })?;
         // All work is done, but a peer still in the barrier above would take a closed connection for a failure. A
