@@ -1,4 +1,4 @@
-//! The rows of the test matrix. The default run has to stay near 20 minutes on two cores; the rest is `long`.
+//! The rows of the test matrix. The default run has to stay under 40 minutes on two slow cores; the rest is `long`.
 
 use crate::api;
 use crate::needs::{
@@ -90,7 +90,8 @@ fn one_host(full: &Build) -> Vec<Row> {
              cargo clippy -q -p lamellae-shmem -p lamellae --lib --tests -- -D warnings && \
              cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
         ),
-        Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 5 8", RUN),
+        Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 8", RUN),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("5", RUN).long(),
         Row::new("programs that must not compile", "cargo test -q -p lamellae --test forbidden")
             .needs(&[API_TOOLCHAIN]),
         Row::new("files, with NumPy", plain.suite("--ignored numpy")).on("1 3 4", RUN).needs(&[NUMPY]),
