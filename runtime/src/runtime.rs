@@ -168,6 +168,10 @@ impl Progress for Runtime {
         self.messaging.takes_frames()
     }
 
+    fn unacknowledged(&self) -> Vec<Pe> {
+        self.rma.unacknowledged()
+    }
+
     fn watch_for_deadlock(&self, now: Duration) {
         if let Err(error) = self.deadlock.advance(self, now, &|| self.collectives.next_of_each_team()) {
             self.fail(error);

@@ -17,7 +17,7 @@ use super::backoff::{Backoff, give_way};
 use super::engine::DROVE_TRANSPORT;
 use super::stall::{OVERDUE, Overdue, Timer, take_testimony};
 use super::witness::Witness;
-use super::{Base, CallSite, LOOKS, Mode, RAN_HANDLERS, Service, Site, Stream, check_may_wait, may_wait};
+use super::{Base, CallSite, LOOKS, Mode, RAN_HANDLERS, Service, Site, Stream, check_may_wait, list_pes, may_wait};
 use crate::error::{Thin, ThinResult};
 use crate::observe::Kind;
 use crate::{Error, Result, codec};
@@ -65,6 +65,9 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 
     /// Whether a frame that arrived now would be taken at once.
     fn takes_frames(&self) -> bool;
+
+    /// The PEs that are known to hold up a quiet. The transport does not say which hold up its own operations.
+    fn unacknowledged(&self) -> Vec<Pe>;
 
     /// Takes the next step of deadlock detection, if one is due. The progress thread and every sleeper call this.
     fn watch_for_deadlock(&self, now: Duration);
@@ -154,7 +157,7 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 
     /// Blocks until `done` is ready, without running handlers. After an error the transport holds no buffer.
     fn settle(&self, call: &'static str, done: &Completion) -> Result<u64> {
-        self.drive(call, poll_fn(|_| done.status().map_err(Into::into)))
+        self.drive(call, poll_fn(|_| name_unacknowledged(self, done.status().map_err(Into::into))))
     }
 
     /// Drives the transport until `attempt` finds room for an operation on `pe`.
@@ -192,8 +195,21 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     /// Completes every stream.
     async fn quiet_all_async(&self) -> Result<()> {
         let Some(done) = self.begin_quiet(None)? else { return Ok(()) };
-        self.completed(&done).await.map(drop)
+        let mut completed = pin!(self.completed(&done));
+        poll_fn(|cx| name_unacknowledged(self, completed.as_mut().poll(cx))).await.map(drop)
     }
+}
+
+/// Has an overdue wait for one-sided operations say whose acks are missing.
+#[inline]
+fn name_unacknowledged<T>(rt: &impl Progress, polled: Poll<T>) -> Poll<T> {
+    if polled.is_pending()
+        && OVERDUE.get().is_some()
+        && let pes @ [_, ..] = &rt.unacknowledged()[..]
+    {
+        rt.describe_stall(&|| format!("for {} to acknowledge its puts and atomics", list_pes(pes)));
+    }
+    polled
 }
 
 #[inline]

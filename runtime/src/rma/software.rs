@@ -5,7 +5,7 @@
 //! aggregated until the next pass. And an ack is left for the target's next pass, where it covers many batches, or rides on
 //! a batch the other way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -52,6 +52,7 @@ struct Batch {
 
 /// A batch that has not been acknowledged.
 struct Unacknowledged {
+    pe: Pe,
     stream: u64,
     epoch: Epoch,
     fetch: Option<Token>,
@@ -90,8 +91,10 @@ impl State {
             Vacant(place) => {
                 self.count = Some(self.count + 1).filter(|&count| count <= WINDOW)?;
                 let epoch = self.ledgers.entry(stream).or_default().issue();
-                let (ticket, mut bytes) =
-                    (self.unacknowledged.issue(Unacknowledged { stream, epoch, fetch: None }), Vec::with_capacity(128));
+                let (ticket, mut bytes) = (
+                    self.unacknowledged.issue(Unacknowledged { pe, stream, epoch, fetch: None }),
+                    Vec::with_capacity(128),
+                );
                 bytes.resize(size_of::<Header>(), 0);
                 Some(place.insert(Batch { bytes, ticket }))
             }
@@ -111,7 +114,7 @@ impl State {
 
     fn retire(&mut self, ticket: u64, bits: u64) -> Result<()> {
         let found = self.unacknowledged.redeem(ticket);
-        let Unacknowledged { stream, epoch, fetch } =
+        let Unacknowledged { stream, epoch, fetch, .. } =
             found.ok_or_else(|| Error::Decode("it acknowledges no put or atomic".into()))?;
         fetch.into_iter().for_each(|fetch| fetch.finish_with(bits));
         self.count -= 1;
@@ -128,6 +131,11 @@ impl Rma {
     /// Whether any request of this PE has yet to be acknowledged.
     pub(crate) fn has_requests(&self) -> bool {
         self.software.lock().count > 0
+    }
+
+    /// The PEs that have yet to acknowledge a request of this one.
+    pub(crate) fn unacknowledged(&self) -> Vec<Pe> {
+        Vec::from_iter(BTreeSet::from_iter(self.software.lock().unacknowledged.values_mut().map(|batch| batch.pe)))
     }
 
     /// Adds a record to the batch of `stream` for `pe`, and sends that if it is due. Returns `false` if the window is full.

@@ -1,11 +1,15 @@
 //! One collective call in progress: its place in the team's sequence, and its messages.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Acquire;
 
 use lamellae_core::{Lane, Pe};
 
 use super::{Call, Team};
-use crate::base::{Boxed, CONTROL_HEADER, ObjectId, Site, Wakeup, in_handler, is_stall_report, list_pes, note_want};
+use crate::base::{
+    Boxed, CONTROL_HEADER, ObjectId, Progress, Site, Wakeup, in_handler, is_stall_report, list_pes, note_want,
+};
 use crate::collectives::{EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
 use crate::rendezvous::{Account, Payload};
@@ -93,6 +97,26 @@ impl<'t> CollectiveOp<'t> {
         let team = if self.state.id == 0 { String::new() } else { format!(" of the team of {}", list_pes(all)) };
         let missing = if knows_all || all.len() == 2 { format!(" for {}", list_pes(pes)) } else { String::new() };
         format!("in {}{team}{missing}", self.call)
+    }
+
+    /// Completes this PE's puts and atomics, which `call` starts with. A stopped target can hold them up, so a stall here
+    /// asks who is missing too.
+    pub(super) fn quiet(&self, call: Call) -> Boxed<'_, ()> {
+        let describe = move || {
+            if is_stall_report() {
+                self.rt.collectives.plan_query(self.state, self.number, call.to_string());
+            }
+            format!("in {call} for its puts and atomics to complete")
+        };
+        Box::pin(async move {
+            let mut quiet = pin!(self.rt.quiet_all_async());
+            poll_fn(|cx| {
+                let polled = quiet.as_mut().poll(cx);
+                polled.is_pending().then(|| self.rt.describe_stall(&describe));
+                polled
+            })
+            .await
+        })
     }
 
     fn next_message(&mut self, pe: Pe, direction: usize) -> u64 {

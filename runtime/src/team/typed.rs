@@ -6,7 +6,7 @@ use lamellae_core::AllReduce;
 use super::data::Private;
 use super::ops::fold;
 use super::{Call, CollectiveOp, Data, DataMut, Element, Op};
-use crate::base::{Progress, Service};
+use crate::base::Service;
 use crate::{Error, Result};
 
 /// Runs `$body` on the elements of `$data` as the mutable slice `$slice`, through a copy if they cannot be lent.
@@ -61,7 +61,7 @@ impl CollectiveOp<'_> {
     #[inline]
     pub(super) async fn barrier(&mut self) -> Result<()> {
         if !self.rt.is_quiet() {
-            Box::pin(self.rt.quiet_all_async()).await?;
+            self.quiet(barrier_call()).await?;
         }
         self.agree(barrier_call()).await
     }

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use lamellae::{Builder, Error};
+use lamellae::{Builder, Error, SharedRegion, World};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::stalls::reports;
@@ -33,22 +33,38 @@ fn a_death_that_the_launcher_misses_fails_waiting_calls() {
     assert!(job.stdout.contains("it knows: true") && (job.stderr.contains("PE 1 failed") || !is_ours()), "{job:?}");
 }
 
+/// Stops PE 1 until the reports are in. The others then call `meanwhile`, and all meet in a barrier.
+fn stop_one(world: &World, meanwhile: impl Fn(&SharedRegion<u64>) -> lamellae::Result<()>) -> anyhow::Result<()> {
+    let (words, pid) = (world.region::<u64>(2)?, world.all_gather(std::process::id())?[1]);
+    words.at(1).add(0, 1)?;
+    world.barrier()?;
+    if world.my_pe() == 1 {
+        let script =
+            format!("until [ -e \"$TEST_REPORTED\" ]; do sleep 0.1; kill -0 $PPID || exit; done; kill -CONT {pid}");
+        let mut alarm = Command::new("sh").args(["-c", &script]).spawn()?;
+        // The others may still need it to leave the last barrier.
+        words.local().wait_until(0, |present| present == 2 * world.num_pes() as u64 - 1)?;
+        kill_process(getpid(), Signal::STOP)?;
+        alarm.wait()?;
+    } else {
+        words.at(1).add(0, 1)?;
+        meanwhile(&words)?;
+    }
+    Ok(world.barrier()?)
+}
+
 #[test]
 fn a_pe_that_is_stopped_is_reported_and_not_declared_dead() {
+    reports(size(), &[&["`barrier`", "PEs [1]"]], |world| stop_one(world, |_| Ok(())));
+}
+
+/// On a network that the target's CPU drives, the barrier gets no further than its quiet.
+#[test]
+fn a_stopped_pe_is_named_when_it_holds_up_an_atomic() {
     reports(size(), &[&["`barrier`", "PEs [1]"]], |world| {
-        let word = world.region::<u64>(1)?;
-        if world.my_pe() == 1 {
-            let script = format!(
-                "until [ -e \"$TEST_REPORTED\" ]; do sleep 0.1; kill -0 $PPID || exit; done; kill -CONT {}",
-                std::process::id()
-            );
-            let mut alarm = Command::new("sh").args(["-c", &script]).spawn()?;
-            word.local().wait_until(0, |present| present == world.num_pes() as u64 - 1)?;
-            kill_process(getpid(), Signal::STOP)?;
-            alarm.wait()?;
-        } else {
-            word.at(1).add(0, 1)?;
-        }
-        Ok(world.barrier()?)
+        stop_one(world, |words| {
+            std::thread::sleep(Duration::from_millis(200));
+            words.at(1).add(1, 1)
+        })
     });
 }
