@@ -114,6 +114,7 @@ pub mod raw;
 mod region;
 mod rendezvous;
 mod rma;
+mod routing;
 mod runtime;
 mod rwlock;
 mod settings;

@@ -34,9 +34,12 @@ impl Filler {
     #[inline]
     pub(crate) fn describe_stall(self, rt: &Base) {
         match self {
-            Self::Reply(pe, name) => rt.describe_stall(&|| match name() {
-                name if name.starts_with("lamellae::") => format!("for PE {pe} to answer"),
-                name => format!("for PE {pe} to answer `{name}`"),
+            Self::Reply(pe, name) => rt.describe_stall(&|| {
+                let way = rt.routes.as_ref().map(|routes| routes.describe(rt.me, pe)).unwrap_or_default();
+                match name() {
+                    name if name.starts_with("lamellae::") => format!("for PE {pe} to answer{way}"),
+                    name => format!("for PE {pe} to answer `{name}`{way}"),
+                }
             }),
             Self::Operation => defer_stall(),
             Self::Task => rt.describe_stall(&|| "for a task".into()),

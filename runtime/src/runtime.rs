@@ -17,6 +17,7 @@ use crate::memory::Memory;
 use crate::messaging::Messaging;
 use crate::rendezvous::Rendezvous;
 use crate::rma::Rma;
+use crate::routing::Routing;
 use crate::settings::Settings;
 use crate::{Error, Result, codec};
 
@@ -89,11 +90,12 @@ macro_rules! compose {
 compose! { |base, channel|
     rma: Arc<Rma> = Rma::new(&base, channel.uncounted());
     gpu: Arc<Gpu> = Gpu::new(&base, channel);
-    memory: Arc<Memory> = Memory::new(&base, channel);
+    routing: Arc<Routing> = Routing::new(&base, channel.uncounted());
+    memory: Arc<Memory> = Memory::new(&base, channel, &routing);
     rendezvous: Arc<Rendezvous> = Rendezvous::new(&base, channel, &memory)?;
-    lifetimes: Arc<Lifetimes> = Lifetimes::new(&base, channel, &rma, &gpu);
-    collectives: Collectives = Collectives::new(&base, channel, &memory, &rendezvous, &lifetimes)?;
-    messaging: Messaging = Messaging::new(&base, channel, &rendezvous, &lifetimes);
+    lifetimes: Arc<Lifetimes> = Lifetimes::new(&base, channel, &routing, &rma, &gpu);
+    collectives: Collectives = Collectives::new(&base, channel, &routing, &memory, &rendezvous, &lifetimes)?;
+    messaging: Messaging = Messaging::new(&base, channel, &routing, &rendezvous, &lifetimes);
     deadlock: Deadlock = Deadlock::new(&base, channel.uncounted());
 }
 
@@ -156,7 +158,7 @@ impl Progress for Runtime {
 
     fn flush_stale(&self) -> ThinResult<bool> {
         self.rma.flush()?;
-        self.messaging.flush_stale()
+        Ok(self.messaging.flush_stale()? & self.routing.flush_stale()?)
     }
 
     #[inline]

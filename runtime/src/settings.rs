@@ -13,6 +13,8 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_PES", "", "PEs that the program starts on this host; unset: one, or as the launcher says"),
     ("LAMELLAE_BACKEND", "", "the transport; unset: shared memory on one host, a network across hosts"),
     ("LAMELLAE_NODE_SHORTCUT", "on", "off sends traffic within a host through the network backend too"),
+    ("LAMELLAE_ROUTING", "auto", "on or off: whether small messages cross between hosts by way of gateway PEs"),
+    ("LAMELLAE_BIND", "auto", "on or off: whether our launcher gives each PE its own cores"),
     ("LAMELLAE_OFI_PROVIDER", "", "the libfabric provider; unset: the best one found"),
     ("LAMELLAE_OFI_DOMAIN", "", "the libfabric domain or interface; unset: the best one found"),
     ("LAMELLAE_ROFI_ARENA", "", "all the memory that a PE can share over ROFI; unset: half of the host's"),
@@ -88,7 +90,7 @@ pub enum LogLevel {
     Off,
     /// Also stalls, leaks and unknown settings.
     Warn,
-    /// Also how far the heaps grew.
+    /// Also how far the heaps grew, and how much each gateway routed.
     Info,
 }
 
@@ -132,6 +134,8 @@ pub(crate) struct Settings {
     pub(crate) pes: Option<usize>,
     pub(crate) backend: Option<Backend>,
     pub(crate) node_shortcut: bool,
+    /// `None` leaves it to the job's shape.
+    pub(crate) routing: Option<bool>,
     pub(crate) ofi: Ofi,
     pub(crate) link_timeout: Duration,
     #[cfg_attr(not(feature = "rofi"), expect(dead_code))]
@@ -148,7 +152,7 @@ pub(crate) struct Settings {
     pub(crate) deadlock: Option<Duration>,
     /// No other reading of the settings in this process has this number, so only PEs that are threads of one job share it.
     pub(crate) job: u64,
-    pub(crate) grace: Duration,
+    pub(crate) launch: LaunchSettings,
     pub(crate) stats: bool,
     pub(crate) trace: Option<String>,
     pub(crate) log: LogLevel,
@@ -170,9 +174,19 @@ fn get<T>(all: &Overrides, name: &'static str, parse: impl Fn(&str) -> Result<T,
     Ok(optional(all, name, parse)?.expect("the setting has a default"))
 }
 
-/// The one setting that `lamellae-run` reads. The PEs may have backends that it lacks.
-pub(crate) fn grace(overrides: &Overrides) -> Result<Duration> {
-    Ok(get(overrides, "LAMELLAE_GRACE_SECONDS", seconds)?.min(YEAR))
+/// The only settings that `lamellae-run` reads. The PEs may have backends that it lacks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LaunchSettings {
+    pub(crate) grace: Duration,
+    /// `None` leaves it to the host's size and load.
+    pub(crate) bind: Option<bool>,
+}
+
+impl LaunchSettings {
+    pub(crate) fn read(overrides: &Overrides) -> Result<Self> {
+        let grace = get(overrides, "LAMELLAE_GRACE_SECONDS", seconds)?.min(YEAR);
+        Ok(Self { grace, bind: get(overrides, "LAMELLAE_BIND", on_off_or_auto)? })
+    }
 }
 
 impl Settings {
@@ -185,6 +199,7 @@ impl Settings {
             node_shortcut: get(overrides, "LAMELLAE_NODE_SHORTCUT", |text| {
                 choice(text, &[("on", true), ("off", false)])
             })?,
+            routing: get(overrides, "LAMELLAE_ROUTING", on_off_or_auto)?,
             ofi: Ofi {
                 provider: text(overrides, "LAMELLAE_OFI_PROVIDER"),
                 domain: text(overrides, "LAMELLAE_OFI_DOMAIN"),
@@ -211,7 +226,7 @@ impl Settings {
             deadlock: Some(get(overrides, "LAMELLAE_DEADLOCK_SECONDS", seconds)?.min(YEAR))
                 .filter(|time| !time.is_zero()),
             job: READINGS.fetch_add(1, Relaxed),
-            grace: grace(overrides)?,
+            launch: LaunchSettings::read(overrides)?,
             stats: get(overrides, "LAMELLAE_STATS", |text| {
                 choice(text, &[("1", true), ("on", true), ("0", false), ("off", false)])
             })?,
@@ -253,6 +268,10 @@ fn path(text: &str) -> Result<String, String> {
 fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
     let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|choice| choice.1);
     found.ok_or_else(|| format!("one of {}", choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ")))
+}
+
+fn on_off_or_auto(text: &str) -> Result<Option<bool>, String> {
+    choice(text, &[("on", Some(true)), ("off", Some(false)), ("auto", None)])
 }
 
 fn size(text: &str, low: &str, high: &str) -> Result<usize, String> {

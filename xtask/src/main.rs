@@ -27,6 +27,8 @@ usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows w
        cargo xtask bench [PART...] [RUNS]          shm, tcp: time the kernels beside MPI and OpenSHMEM; sweep: plot
                                                    sizes; programs: beside serial ones; costs; openshmem: the C
                                                    library beside Open MPI's. All by default
+       cargo xtask scale PES [OPTION...]           count a histogram's peers, memory and message sizes on that many
+                                                   simulated PEs; --routing on|off, --skewed, --per-host, --updates
        cargo xtask install-openshmem [--debug] DIR build the OpenSHMEM library, with oshcc and oshrun, and put it in DIR
        cargo xtask setup rofi                      build the ROFI library in target/rofi
        cargo xtask gpu-bundle [FOLDER]             pack the GPU tests and benchmarks for a host without Rust";
@@ -61,6 +63,12 @@ fn main() -> Result<()> {
         }
         ["install-openshmem", "--debug", folder] => openshmem::install(&started_in.join(folder), false),
         ["install-openshmem", folder] if !folder.starts_with('-') => openshmem::install(&started_in.join(folder), true),
+        ["scale", ref rest @ ..] => {
+            let arguments = ["run", "--quiet", "--release", "--package", "lamellae-examples", "--bin", "scale", "--"];
+            let status = std::process::Command::new("cargo").args(arguments).args(rest).status()?;
+            ensure!(status.success(), "the simulated job failed");
+            Ok(())
+        }
         ["setup", "rofi"] => setup::rofi(),
         ["gpu-bundle"] => gpu_bundle::run("target/gpu-bundle"),
         ["gpu-bundle", folder] => gpu_bundle::run(folder),

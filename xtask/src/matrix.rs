@@ -156,7 +156,7 @@ pub fn only(backend: &str) -> String {
 
 /// The suite, or a sample of it, on two hosts, with shared memory inside each and `backend` between them.
 fn mixed(full: &Build, backend: &str, filters: &str) -> Row {
-    let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/two-hosts with");
+    let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/hosts with 2");
     let extent = if filters == EVERYTHING { "" } else { ", a sample" };
     Row::new(format!("{backend} and shmem mixed, two hosts{extent}"), format!("{command} {}", full.suite(filters)))
         .on("4", RUN)
@@ -172,7 +172,7 @@ fn embedded(backend: &str) -> Row {
 fn links(full: &Build, backend: &str) -> Row {
     // UCX would find shared memory between the two hosts.
     let command = format!(
-        "{} UCX_TLS=tcp,self xtask/two-hosts with {}",
+        "{} UCX_TLS=tcp,self xtask/hosts with 2 {}",
         only(backend),
         full.suite("--ignored --test-threads 1 links::")
     );
@@ -217,7 +217,7 @@ fn ucx(full: &Build) -> Vec<Row> {
         Row::new(format!("ucx {transport}{subject}"), command)
     };
     let alone = Row::new("ucx alone: conformance, lost peers", "cargo test -q -p lamellae-ucx");
-    let apart = format!("{} xtask/two-hosts with {}", only("ucx"), full.suite(EVERYTHING));
+    let apart = format!("{} xtask/hosts with 2 {}", only("ucx"), full.suite(EVERYTHING));
     let newest = format!(
         "new=$PWD/target/ucx-1.22 && (test -d $new/lib || micromamba create -q -y -p $new -c conda-forge ucx=1.22) && \
          export LD_LIBRARY_PATH=$new/lib && {} && {} && PKG_CONFIG_PATH=$new/lib/pkgconfig {}",

@@ -58,7 +58,7 @@ pub const SLURM: Need = Need {
     besides: "install slurmctld, slurmd, slurm-client, munge and libpmix-dev; their services need not run",
 };
 pub const NAMESPACES: Need = Need {
-    probe: "unshare --net --uts --mount ip link add link0 type veth peer name link1",
+    probe: "unshare --net --uts --mount sh -c 'ip link add type veth && ip link add type bridge'",
     packages: "iproute2 util-linux",
     besides: ", and run as root",
 };

@@ -14,7 +14,7 @@ const TCP: &str = "UCX_TLS=tcp,self";
 pub fn rows(full: &Build) -> Vec<Row> {
     let requests = || Row::new("requests to the launcher", full.suite(&format!("--nocapture {REQUESTS}")));
     let two_hosts = |backend: &str, filters: &str| {
-        let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} {TCP} xtask/two-hosts with");
+        let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} {TCP} xtask/hosts with 2");
         let command = format!("{command} {}", full.suite(&format!("--nocapture {filters}")));
         Row::new(format!("{backend}, start-up and --check, two hosts"), command).on("5", RUN).needs(&[NAMESPACES])
     };

@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Options;
+use super::schedule::Schedule;
 use super::wire::Node;
-use crate::{Error, Pe};
+use super::{NetworkUse, Options};
+use crate::{Error, Hosts, Pe};
 
 pub(super) struct Fabric {
     state: Mutex<State>,
     turns: Vec<Condvar>,
+    pub(super) hosts: Hosts,
     /// Counts each PE's wakes. It is outside the lock, because finishing an operation can wake.
     pub(super) wakes: Vec<AtomicU64>,
 }
@@ -24,8 +26,7 @@ pub(super) struct State {
     /// In nanoseconds.
     pub(super) clock: u64,
     pub(super) nodes: Vec<Node>,
-    /// When each PE wants to run again, if no event comes first; `None` once it has exited.
-    alarms: Vec<Option<u64>>,
+    pub(super) schedule: Schedule,
     running: Pe,
     trace: DefaultHasher,
 }
@@ -37,12 +38,14 @@ impl Fabric {
             random: fastrand::Rng::with_seed(options.seed),
             clock: 0,
             nodes: (0..pes).map(|_| Node::default()).collect(),
-            alarms: vec![Some(0); pes],
+            schedule: Schedule::new(pes),
             running: 0,
             trace: DefaultHasher::new(),
         };
         let (turns, wakes) = (0..pes).map(|_| Default::default()).collect();
-        Self { state: Mutex::new(state), turns, wakes }
+        assert!([0, pes].contains(&options.placement.len()), "the placement needs a label for each PE");
+        let host = |pe| options.placement.get(pe).copied().unwrap_or(pe % options.hosts.max(1));
+        Self { state: Mutex::new(state), turns, hosts: Hosts::from_labels((0..pes).map(host)), wakes }
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
@@ -53,33 +56,48 @@ impl Fabric {
         self.lock().trace.finish()
     }
 
+    pub(super) fn network_use(&self) -> Vec<NetworkUse> {
+        let peers = |node: &Node| node.peers.iter().map(|word| word.count_ones() as usize).sum();
+        self.lock().nodes.iter().map(|node| NetworkUse { peers: peers(node), ..node.network }).collect()
+    }
+
+    /// Notes a contact, if it is between hosts, and counts a `message` of this length.
+    pub(super) fn count(&self, state: &mut State, from: Pe, to: Pe, message: Option<usize>) {
+        if self.hosts.host_of(from) == self.hosts.host_of(to) {
+            return;
+        }
+        for (one, other) in [(from, to), (to, from)] {
+            state.nodes[one].peers.resize(self.turns.len().div_ceil(64), 0);
+            state.nodes[one].peers[other / 64] |= 1 << (other % 64);
+        }
+        let NetworkUse { messages, bytes, .. } = &mut state.nodes[from].network;
+        (*messages, *bytes) = (*messages + u64::from(message.is_some()), *bytes + message.unwrap_or(0) as u64);
+    }
+
     /// Waits for the first turn of `pe`.
     pub(super) fn enter(&self, pe: Pe) {
         self.turns[pe].wait_while(&mut self.lock(), |state| state.running != pe);
     }
 
-    pub(super) fn exit(&self, pe: Pe) {
-        let mut state = self.lock();
-        state.alarms[pe] = None;
-        self.switch(&mut state);
+    /// Ends the turn of the running PE for good.
+    pub(super) fn exit(&self) {
+        self.switch(&mut self.lock());
     }
 
     /// Lets other PEs run, until `time` has passed or an event is due at `pe`.
     pub(super) fn pause(&self, state: &mut MutexGuard<'_, State>, pe: Pe, time: Duration) {
         assert_eq!(state.running, pe, "a simulated PE must not use its transport from a second thread");
-        state.alarms[pe] = Some(state.clock.saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX)));
+        let alarm = state.clock.saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX));
+        let time = state.nodes[pe].next_event().map_or(alarm, |event| event.min(alarm));
+        state.schedule.sleep(pe, time);
         self.switch(state);
         self.turns[pe].wait_while(state, |state| state.running != pe);
     }
 
     /// Gives the turn to one of the PEs that are due, after moving the clock on if none is.
     fn switch(&self, state: &mut State) {
-        let due = |pe: Pe| Some((state.alarms[pe]?.min(state.nodes[pe].next_event().unwrap_or(u64::MAX)), pe));
-        let mut ready: Vec<_> = (0..state.nodes.len()).filter_map(due).collect();
-        let Some(&(first, _)) = ready.iter().min() else { return };
-        state.clock = state.clock.max(first);
-        ready.retain(|&(time, _)| time <= state.clock);
-        state.running = ready[state.random.usize(..ready.len())].1;
+        let Some(next) = state.schedule.pick(&mut state.clock, &mut state.random) else { return };
+        state.running = next;
         state.options.running_pe.store(state.running, Relaxed);
         state.record(state.running);
         self.turns[state.running].notify_one();

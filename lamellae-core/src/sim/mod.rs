@@ -10,6 +10,7 @@
 
 mod cache;
 mod fabric;
+mod schedule;
 mod transport;
 mod wire;
 
@@ -46,6 +47,10 @@ pub struct Options {
     pub atomics: Atomics,
     /// How many hosts the PEs are dealt out to, in turn. Sharing a host shares no memory.
     pub hosts: usize,
+    /// If this is not empty, it has a label for each PE, and those with equal labels share a host instead.
+    pub placement: Vec<usize>,
+    /// The longest message, which must be at least 4,000 bytes.
+    pub max_message: usize,
     /// If set, everything takes this long and is refused only when a queue is full, so that the clock counts rounds.
     pub steady_latency: Option<Duration>,
     /// The most memory that one PE's segments may take.
@@ -57,10 +62,11 @@ pub struct Options {
 }
 
 impl Options {
-    /// No atomics, a host for each PE, 1 GiB each and two virtual minutes.
+    /// No atomics, a host for each PE, the shortest messages that the contract allows, 1 GiB each and two virtual minutes.
     pub fn new(seed: u64) -> Self {
         let (memory, time_limit, running_pe) = (1 << 30, Duration::from_secs(120), Arc::default());
-        Self { seed, atomics: Atomics::None, hosts: usize::MAX, steady_latency: None, memory, time_limit, running_pe }
+        let (atomics, hosts, placement, max_message) = (Atomics::None, usize::MAX, Vec::new(), 4000);
+        Self { seed, atomics, hosts, placement, max_message, steady_latency: None, memory, time_limit, running_pe }
     }
 }
 
@@ -72,6 +78,20 @@ pub struct Outcome<T> {
     pub results: Vec<T>,
     /// A digest of every event and switch, with its time.
     pub trace: u64,
+    /// What each PE sent to other hosts.
+    pub network: Vec<NetworkUse>,
+}
+
+/// What one PE sent to other hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NetworkUse {
+    /// How many PEs there it exchanged anything with, either way: the connections that it would need.
+    pub peers: usize,
+    /// How many messages it sent there, but for those of the transport's own barrier.
+    pub messages: u64,
+    /// Their bytes.
+    pub bytes: u64,
 }
 
 /// Runs `main` on `pes` simulated PEs. A PE that returns without shutting its transport down has failed.
@@ -86,7 +106,7 @@ pub fn run<T: Send>(pes: usize, options: &Options, main: impl Fn(Arc<dyn Transpo
         let result = catch_unwind(AssertUnwindSafe(|| main(transport.clone())));
         let result = result.map_err(|panic| _ = first_panic.lock().get_or_insert(panic)).ok();
         transport.force_shutdown();
-        fabric.exit(pe);
+        fabric.exit();
         result
     };
     let results: Vec<_> = std::thread::scope(|scope| {
@@ -97,6 +117,6 @@ pub fn run<T: Send>(pes: usize, options: &Options, main: impl Fn(Arc<dyn Transpo
     });
     match first_panic.into_inner() {
         Some(panic) => resume_unwind(panic),
-        None => Outcome { results, trace: fabric.trace() },
+        None => Outcome { results, trace: fabric.trace(), network: fabric.network_use() },
     }
 }

@@ -1,6 +1,5 @@
 //! The transport traits on the simulated fabric.
 
-use std::alloc::Layout;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,17 +7,15 @@ use std::time::Duration;
 
 use super::cache::Cache;
 use super::fabric::Fabric;
-use super::wire::{Access, Buffer, Envelope, Event, Memory, Operation, Stream};
+use super::wire::{Access, Buffer, Envelope, Event, Operation, Stream};
 use super::{Atomics, Options};
 use crate::{
     Atomic, AtomicOp, Blocking, Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts,
-    Lane, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket,
+    Lane, Mapping, MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, Ticket,
 };
 
-/// The longest message, and the most that one put or get takes on.
+/// The most that one put or get takes on.
 const LARGEST: usize = 4096;
-/// The least that the contract allows, which leaves a header room in that.
-const MAX_MESSAGE: usize = 4000;
 
 /// Unread messages from one PE on one lane.
 const QUEUE: usize = 8;
@@ -29,7 +26,6 @@ const OPERATIONS: usize = 32;
 pub(super) struct SimTransport {
     fabric: Arc<Fabric>,
     me: Pe,
-    hosts: Hosts,
     caps: Caps,
     barrier: MessageBarrier,
     cache: Cache,
@@ -37,7 +33,7 @@ pub(super) struct SimTransport {
 
 impl SimTransport {
     pub(super) fn new(fabric: Arc<Fabric>, me: Pe, options: &Options) -> Self {
-        let mut caps = Caps::new(MAX_MESSAGE);
+        let mut caps = Caps::new(options.max_message);
         (caps.cooperative, caps.software_rma) = (true, options.seed % 2 == 1);
         for (ty, op) in Atomic::kinds() {
             let basic = ty == ty.unsigned() && matches!(op, AtomicOp::CompareExchange | AtomicOp::Add);
@@ -45,11 +41,10 @@ impl SimTransport {
                 caps.allow_atomic(ty, op);
             }
         }
-        let hosts = Hosts::from_labels((0..fabric.wakes.len()).map(|pe| pe % options.hosts.max(1)));
-        Self { fabric, me, hosts, caps, barrier: MessageBarrier::default(), cache: Cache::new() }
+        Self { fabric, me, caps, barrier: MessageBarrier::default(), cache: Cache::new() }
     }
 
-    fn add_segment(&self, base: NonNull<u8>, len: usize, memory: Option<Memory>) -> Segment {
+    fn add_segment(&self, base: NonNull<u8>, len: usize, memory: Option<Mapping>) -> Segment {
         let mut segment = self.fabric.lock().nodes[self.me].segments.insert(base, len, Vec::new(), memory);
         segment.key = [segment.id.0, len as u64].map(u64::to_le_bytes).concat();
         segment
@@ -66,7 +61,7 @@ impl CommInfo for SimTransport {
     }
 
     fn hosts(&self) -> &Hosts {
-        &self.hosts
+        &self.fabric.hosts
     }
 
     fn caps(&self) -> &Caps {
@@ -85,13 +80,11 @@ unsafe impl CommMem for SimTransport {
         let used: usize = state.nodes[self.me].segments.iter().map(|(segment, _)| segment.len).sum();
         let free = state.options.memory.saturating_sub(used);
         drop(state);
-        let layout = Layout::from_size_align(len.max(1), 4096).ok().filter(|_| len <= free);
-        // SAFETY: the layout is not empty.
-        let memory =
-            layout.and_then(|layout| Some(Memory(NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) })?, layout)));
-        let detail = || format!("the simulated PE has {free} bytes free; raise its `memory`");
-        let memory = memory.ok_or_else(|| Error::OutOfMemory { requested: len, detail: detail() })?;
-        Ok(self.add_segment(memory.0, len, Some(memory)))
+        if len > free {
+            let detail = format!("the simulated PE has {free} bytes free; raise its `memory`");
+            return Err(Error::OutOfMemory { requested: len, detail });
+        }
+        Mapping::new(len).map(|memory| self.add_segment(memory.base(), len, Some(memory)))
     }
 
     unsafe fn register(&self, base: NonNull<u8>, len: usize) -> Result<Segment> {
@@ -233,6 +226,7 @@ impl SimContext {
         node.operations
             .insert(node.serial, Operation { token: done.map(Completion::begin), context: self.index, epochs });
         let envelope = Envelope { origin: self.me, number: node.serial, segment: SegmentId(target.route[0]), offset };
+        self.fabric.count(state, self.me, target.pe, None);
         state.post(target.pe, time, Event::Access(envelope, access));
         Ok(true)
     }
@@ -291,18 +285,18 @@ unsafe impl Context for SimContext {
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {
-        let (state, message) = (&mut *self.fabric.lock(), parts.concat());
+        let state = &mut *self.fabric.lock();
         state.nodes[self.me].check()?;
-        crate::message_len(parts, MAX_MESSAGE)?;
-        let refuse = state.whim(8);
+        let (len, refuse) = (crate::message_len(parts, self.caps.max_message)?, state.whim(8));
         let unread = state.nodes.get_mut(pe).ok_or(Error::Unreachable(pe))?.unread.entry((self.me, lane)).or_default();
         if refuse || *unread >= QUEUE {
             state.nodes[self.me].refused = true;
             return Ok(false);
         }
         *unread += 1;
-        state.nodes[self.me].bytes_moved += message.len() as u64;
-        state.post_soon(pe, Event::Message(self.me, lane, message));
+        state.nodes[self.me].bytes_moved += len as u64;
+        self.fabric.count(state, self.me, pe, Some(len).filter(|_| lane != Lane::Barrier));
+        state.post_soon(pe, Event::Message(self.me, lane, parts.concat()));
         Ok(true)
     }
 
@@ -310,7 +304,8 @@ unsafe impl Context for SimContext {
         let mut state = self.fabric.lock();
         let node = &mut state.nodes[self.me];
         let Some((from, message)) = node.lanes.entry(lane).or_default().pop_front() else { return Ok(false) };
-        *node.unread.entry((from, lane)).or_default() -= 1;
+        let left = node.unread.remove(&(from, lane)).expect("a message is counted until it is read") - 1;
+        node.unread.extend((left > 0).then_some(((from, lane), left)));
         drop(state);
         sink(from, &message);
         Ok(true)

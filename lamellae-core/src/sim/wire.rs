@@ -1,24 +1,11 @@
 //! What is in flight in the simulated fabric, and what happens when it arrives.
 
-use std::alloc::Layout;
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::NonNull;
 
+use super::NetworkUse;
 use super::fabric::State;
-use crate::{Atomic, Epoch, Error, Lane, Ledger, Pe, Result, SegmentId, SegmentTable, Token, racy};
-
-/// The memory of a segment that the fabric allocated.
-pub(super) struct Memory(pub(super) NonNull<u8>, pub(super) Layout);
-
-// SAFETY: it owns plain heap memory.
-unsafe impl Send for Memory {}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { std::alloc::dealloc(self.0.as_ptr(), self.1) };
-    }
-}
+use crate::{Atomic, Epoch, Error, Lane, Ledger, Mapping, Pe, Result, SegmentId, SegmentTable, Token, racy};
 
 /// An operation's buffer at its origin, which may be touched only while the operation is in the origin's list.
 #[derive(Clone, Copy)]
@@ -79,7 +66,7 @@ pub(super) struct Node {
     pub(super) lanes: BTreeMap<Lane, VecDeque<(Pe, Vec<u8>)>>,
     /// Messages from each PE that are in flight or unread.
     pub(super) unread: BTreeMap<(Pe, Lane), usize>,
-    pub(super) segments: SegmentTable<Option<Memory>>,
+    pub(super) segments: SegmentTable<Option<Mapping>>,
     pub(super) operations: BTreeMap<u64, Operation>,
     pub(super) streams: Vec<Stream>,
     pub(super) ledger: Ledger,
@@ -88,6 +75,9 @@ pub(super) struct Node {
     /// It has been refused since it last slept, and nothing will wake it when there is room.
     pub(super) refused: bool,
     pub(super) bytes_moved: u64,
+    pub(super) network: NetworkUse,
+    /// A bit for each PE on another host that it has exchanged anything with.
+    pub(super) peers: Vec<u64>,
     pub(super) ending: Option<Error>,
 }
 
@@ -126,6 +116,7 @@ impl State {
         node.serial += 1;
         if node.ending.is_none() {
             node.events.insert((time, node.serial), event);
+            self.schedule.wake_by(to, time);
         }
     }
 

@@ -17,7 +17,7 @@ use crate::{Error, Wire};
 pub(super) struct Caller {
     pub(super) pe: Pe,
     pub(super) ticket: u64,
-    /// The call ends its frame, so this reply takes the others with it now.
+    /// The call ends a frame that came direct, so this reply takes the others back the same way, now.
     pub(super) is_last: bool,
 }
 

@@ -131,7 +131,9 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     }
 
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool> {
-        let (block, rows, mut longest) = (BLOCK.min(self.limits[0].div_ceil(2)), &mut *self.rows, 0);
+        // A round ends when some row has no room for a whole block. Among many rows, most are then much shorter.
+        let parts = if self.rows.ends.len() > 64 { 8 } else { 2 };
+        let (block, rows, mut longest) = (BLOCK.min(self.limits[0].div_ceil(parts)), &mut *self.rows, 0);
         let (spread, mut operands) = (&self.view.shard.spread, bytemuck::zeroed_vec(block));
         rows.same = None;
         while longest + block <= self.limits[usize::from(rows.same.is_some())] {

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::buckets::BLOCK;
 use super::plain::{OffsetSlice, Plain};
-use super::request::{Load, access, apply_all};
-use super::routes::{Builder, Routes};
+use super::request::{FEW, Load, access, apply_all};
+use super::routes::{Builder, PIECE, Routes};
 use super::shard::View;
 use super::{Array, Index, Mode, Writable};
 use crate::base::{CallSite, Progress};
@@ -18,8 +18,8 @@ use crate::team::Private;
 use crate::update::{Combine, Update};
 use crate::{Element, Error, Pending, Result};
 
-/// The most messages that are under way.
-const WINDOW: usize = 32;
+/// The most elements that are under way. A message counts as at least [`FEW`].
+const WINDOW: usize = 32 * PIECE;
 
 /// A list of indices that has been checked, rid of duplicates and sorted by owner. Make one with [`Array::plan`].
 ///
@@ -134,6 +134,7 @@ impl<T: Element> View<T> {
         let store = |found: &mut [T], piece: Range<usize>, Plain(values): Plain<T>| {
             found.get_mut(piece).into_iter().flatten().zip(values).for_each(|(place, value)| *place = value);
         };
+        let (mut under_way, mut unflushed) = (0, 0);
         for (pe, piece) in plan.0.pieces.iter().cloned() {
             let (offsets, operands) = (plan.0.offsets.slice(piece.clone()), &operands[piece.clone()]);
             // The offsets ascend, so even a peer's elements are cheap to reach in place.
@@ -149,11 +150,16 @@ impl<T: Element> View<T> {
                 outcome = outcome.and(self.rt().guard(std::any::type_name::<U>(), apply).map_err(Error::from));
                 continue;
             }
+            (under_way, unflushed) = (under_way + piece.len().max(FEW), unflushed + piece.len());
             calls.push_back((piece, self.submit::<U, FETCH>(pe, offsets, operands)));
-            outcome = outcome.and(self.rt().flush());
-            if calls.len() > WINDOW
+            // Short pieces leave together, which lets routing bundle them.
+            if unflushed >= PIECE || self.rt().routes.is_none() {
+                (outcome, unflushed) = (outcome.and(self.rt().flush()), 0);
+            }
+            while under_way > WINDOW
                 && let Some((piece, oldest)) = calls.pop_front()
             {
+                under_way -= piece.len().max(FEW);
                 outcome = outcome.and(oldest.await.map(|values| store(found, piece, values)));
             }
         }

@@ -11,7 +11,7 @@ use super::shard::RawView;
 use crate::{Error, Result, pages};
 
 /// The most elements in one message.
-const PIECE: usize = 2048;
+pub(super) const PIECE: usize = 2048;
 
 pub(super) struct Routes {
     /// The layout, and the indices of the whole array that the plan's stand for.

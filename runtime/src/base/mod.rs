@@ -12,6 +12,7 @@ mod place;
 pub(crate) mod progress_thread;
 pub(crate) mod reactor;
 mod registry;
+mod routes;
 mod send_queue;
 mod service;
 mod stall;
@@ -45,6 +46,7 @@ pub(crate) use place::{
     ENCODING, IN_ENCODER, Inside, Place, check_may_wait, in_handler, is_encoding, is_only_locked, may_wait, thread_mark,
 };
 pub(crate) use registry::{ObjectId, Registered, Registry};
+pub(crate) use routes::{Routes, rails};
 pub(crate) use send_queue::{CONTROL_HEADER, Channel};
 pub(crate) use service::{Mode, Service, unknown_kind};
 pub(crate) use stall::{Stopwatch, defer_stall, is_stall_report, list_pes, note_want};
@@ -74,6 +76,8 @@ pub(crate) struct Base {
     pub(crate) pes: usize,
     pub(crate) max_message: usize,
     pub(crate) software_rma: bool,
+    /// `None` if every message goes direct.
+    pub(crate) routes: Option<Routes>,
     cooperative: bool,
     /// Whether every PE on this machine has a core. Set at start-up.
     pub(crate) may_spin: AtomicBool,
@@ -116,6 +120,7 @@ impl Base {
             pes,
             max_message: caps.max_message,
             software_rma: caps.software_rma,
+            routes: Routes::new(me, transport.hosts(), settings.routing),
             cooperative: caps.cooperative,
             may_spin: AtomicBool::new(false),
             is_all_mapped: AtomicBool::new(false),

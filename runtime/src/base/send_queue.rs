@@ -34,11 +34,16 @@ impl Channel {
         [self.0, kind]
     }
 
-    /// Sends a message to the same service on `pe`, or queues it.
-    pub(crate) fn send(self, base: &Base, pe: Pe, kind: u8, body: &[u8]) -> Result<()> {
+    /// Counts a message that is about to be sent.
+    pub(crate) fn count(self, base: &Base) {
         if self.0 & Self::UNCOUNTED == 0 {
             base.engine.count_control(1);
         }
+    }
+
+    /// Sends a message to the same service on `pe`, or queues it.
+    pub(crate) fn send(self, base: &Base, pe: Pe, kind: u8, body: &[u8]) -> Result<()> {
+        self.count(base);
         Ok(base.sends.send(pe, Lane::Control, &[&self.header(kind), body])?)
     }
 }

@@ -24,6 +24,7 @@ use crate::lifetimes::Lifetimes;
 use crate::members::Members;
 use crate::memory::Memory;
 use crate::rendezvous::Rendezvous;
+use crate::routing::Routing;
 use crate::{Error, Result};
 
 /// A fragment's [`Header`], and then its bytes.
@@ -38,6 +39,7 @@ const QUERY: u8 = 3;
 pub(crate) struct Collectives {
     base: Arc<Base>,
     pub(crate) channel: Channel,
+    routing: Arc<Routing>,
     rendezvous: Arc<Rendezvous>,
     /// It has the state of every team but the world.
     lifetimes: Arc<Lifetimes>,
@@ -54,6 +56,7 @@ impl Collectives {
     pub(crate) fn new(
         base: &Arc<Base>,
         channel: Channel,
+        routing: &Arc<Routing>,
         memory: &Memory,
         rendezvous: &Arc<Rendezvous>,
         lifetimes: &Arc<Lifetimes>,
@@ -65,6 +68,7 @@ impl Collectives {
         Ok(Self {
             base,
             channel,
+            routing: routing.clone(),
             rendezvous,
             lifetimes,
             world,
@@ -102,7 +106,7 @@ impl Collectives {
     pub(crate) fn announce_leaving(&self) -> Result<()> {
         self.lifetimes.try_for_each(|team: &TeamState| {
             let notice = [team.id, team.called.load(Relaxed)];
-            let send = |&pe| self.channel.send(&self.base, pe, LEAVING, bytemuck::bytes_of(&notice));
+            let send = |&pe| self.routing.send_control(self.channel, pe, LEAVING, bytemuck::bytes_of(&notice));
             team.hierarchy.all.pes.iter().try_for_each(send)
         })
     }

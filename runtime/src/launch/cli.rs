@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use crate::Backend;
-use crate::settings::{self, Overrides, SETTINGS, Settings};
+use crate::settings::{self, LaunchSettings, Overrides, SETTINGS, Settings};
 
 const USAGE: &str = "\
 Runs a Lamellae program as several PEs on this host.
@@ -66,14 +66,15 @@ fn check(job: Check, pes: Option<&str>, seconds: &[&str]) -> Result<u8, (u8, Str
 }
 
 fn launch(pes: &str, words: &[OsString]) -> Result<u8, (u8, String)> {
-    let (pes, grace) = (pe_count(pes)?, settings::grace(&Overrides::new()).map_err(|error| (2, error.to_string()))?);
+    let (pes, settings) =
+        (pe_count(pes)?, LaunchSettings::read(&Overrides::new()).map_err(|error| (2, error.to_string()))?);
     let command = || {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command
     };
     super::raise_descriptor_limit(pes);
-    super::run(pes, grace, command).map_err(|error| (127, error.to_string()))
+    super::run(pes, settings, command).map_err(|error| (127, error.to_string()))
 }
 
 fn info() -> String {

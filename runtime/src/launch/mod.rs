@@ -1,5 +1,6 @@
 //! The launcher: starts the PEs of a job on this host, and ends them all if one fails.
 
+mod binding;
 mod cli;
 mod descriptors;
 mod input;
@@ -32,6 +33,7 @@ use server::Server;
 use signals::{Caught, Signals};
 use spawn::Seat;
 
+use crate::settings::LaunchSettings;
 use crate::{Error, Result};
 
 /// How the names of this launcher's jobs begin.
@@ -85,7 +87,7 @@ impl Ending {
 }
 
 /// Runs this program as `pes` PEs, and exits with the job's status. It returns `Ok` only in a fork that is to be PE 0.
-pub(crate) fn run_self(pes: usize, grace: Duration) -> Result<()> {
+pub(crate) fn run_self(pes: usize, settings: LaunchSettings) -> Result<()> {
     // The link stays good when the file has been replaced, but would give the processes the name "exe".
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let words = command_line();
@@ -94,7 +96,7 @@ pub(crate) fn run_self(pes: usize, grace: Duration) -> Result<()> {
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
         command
     };
-    launch(pes, grace, command, input::prepare()?)?.map_or(Ok(()), |status| std::process::exit(status.into()))
+    launch(pes, settings, command, input::prepare()?)?.map_or(Ok(()), |status| std::process::exit(status.into()))
 }
 
 /// The words that started this process. Under `ld.so ./program`, the executable is the loader, which hides its own words.
@@ -106,20 +108,21 @@ fn command_line() -> Vec<OsString> {
 }
 
 /// Runs `pes` copies of `command`, and returns the job's exit status.
-fn run(pes: usize, grace: Duration, command: impl Fn() -> Command) -> Result<u8> {
-    Ok(launch(pes, grace, command, FirstPe::Restarts)?.expect("no PE is a fork"))
+fn run(pes: usize, settings: LaunchSettings, command: impl Fn() -> Command) -> Result<u8> {
+    Ok(launch(pes, settings, command, FirstPe::Restarts)?.expect("no PE is a fork"))
 }
 
 /// Returns the job's exit status, or `None` in a PE that is a fork.
-fn launch(pes: usize, grace: Duration, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
+fn launch(pes: usize, settings: LaunchSettings, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
     let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::backend::random_u64()?), pes));
     let (mut members, (events, inbox), descendants) = (Vec::new(), channel(), Descendants::adopt());
+    let shares = binding::shares(pes, settings.bind);
     let mut start = || -> io::Result<_> {
         let (mut output, mut sockets, mut signals) = (Output::new()?, Vec::new(), None);
         for pe in 0..pes {
             let (ours, socket) = UnixStream::pair()?;
             rustix::net::sockopt::set_socket_passcred(&ours, true)?;
-            let seat = Seat { pe, pes, socket, pipes: output.add_pipes()? };
+            let seat = Seat { pe, pes, socket, pipes: output.add_pipes()?, cores: shares.get(pe).copied() };
             let pid = match (pe, first) {
                 // SAFETY: `input::prepare` found no other thread, and the launcher has yet to start any.
                 (0, FirstPe::GoesOn) => unsafe { seat.fork() }?,
@@ -143,7 +146,7 @@ fn launch(pes: usize, grace: Duration, command: impl Fn() -> Command, first: Fir
         output.start(&events).map(Some)
     };
     let Some(started) = start().transpose() else { return Ok(None) };
-    let outcome = started.map(|relays| (relays, supervise(&mut members, &descendants, grace, &inbox)));
+    let outcome = started.map(|relays| (relays, supervise(&mut members, &descendants, settings.grace, &inbox)));
     if !matches!(outcome, Ok((_, Ending { status: 0, .. }))) || members.iter().any(|member| member.exit.is_none()) {
         members.iter().filter(|it| it.exit.is_none()).for_each(|member| _ = kill_process(member.pid, Signal::KILL));
         descendants.kill();

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::thread::JoinHandle;
 
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 pub(super) fn thread<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
     std::thread::Builder::new().stack_size(256 << 10).spawn(body)
@@ -21,6 +22,8 @@ pub(super) struct Seat {
     pub(super) socket: UnixStream,
     /// Its standard output and standard error.
     pub(super) pipes: [OwnedFd; 2],
+    /// The cores that it is bound to, if it is.
+    pub(super) cores: Option<CpuSet>,
 }
 
 impl Seat {
@@ -38,10 +41,10 @@ impl Seat {
     /// Starts `command` as the PE.
     pub(super) fn spawn(self, mut command: Command) -> io::Result<Pid> {
         command.env_remove("LAMELLAE_PES").envs(self.variables(getpid()));
-        let (Self { pe, socket, pipes: [out, err], .. }, launcher) = (self, getpid());
+        let (Self { pe, socket, pipes: [out, err], cores, .. }, launcher) = (self, getpid());
         command.stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() }).stdout(out).stderr(err);
         // SAFETY: the closure only makes system calls, which is safe between fork and exec.
-        unsafe { command.pre_exec(move || join(&socket, launcher)) };
+        unsafe { command.pre_exec(move || join(&socket, launcher, cores)) };
         command.spawn().map(|child| Pid::from_child(&child))
     }
 
@@ -58,7 +61,7 @@ impl Seat {
             0 => {}
             child => return Ok(Pid::from_raw(child)),
         }
-        join(&self.socket, launcher)?;
+        join(&self.socket, launcher, self.cores)?;
         rustix::stdio::dup2_stdout(&self.pipes[0]).and_then(|()| rustix::stdio::dup2_stderr(&self.pipes[1]))?;
         // SAFETY: the child has no other thread.
         unsafe {
@@ -70,8 +73,10 @@ impl Seat {
     }
 }
 
-/// In a new PE: keeps its socket open, and has it die with the launcher.
-fn join(socket: &UnixStream, launcher: Pid) -> io::Result<()> {
+/// In a new PE: binds it, keeps its socket open, and has it die with the launcher.
+fn join(socket: &UnixStream, launcher: Pid, cores: Option<CpuSet>) -> io::Result<()> {
+    // A core may have gone offline. The PE then runs unbound.
+    let _ = cores.map(|cores| sched_setaffinity(None, &cores));
     rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::empty())?;
     set_parent_process_death_signal(Some(Signal::KILL))?;
     if getppid() == Some(launcher) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }

@@ -30,6 +30,7 @@ use crate::device::Gpu;
 use crate::error::ThinResult;
 use crate::members::Members;
 use crate::rma::Rma;
+use crate::routing::Routing;
 use crate::{Error, Result};
 
 /// Both messages list ids with counts. This one is for handles that the sender no longer holds.
@@ -83,6 +84,7 @@ struct Entry {
 pub(crate) struct Lifetimes {
     pub(crate) base: Arc<Base>,
     channel: Channel,
+    routing: Arc<Routing>,
     /// These complete the transfers that may still refer to an object.
     rma: Arc<Rma>,
     gpu: Arc<Gpu>,
@@ -92,11 +94,18 @@ pub(crate) struct Lifetimes {
 }
 
 impl Lifetimes {
-    pub(crate) fn new(base: &Arc<Base>, channel: Channel, rma: &Arc<Rma>, gpu: &Arc<Gpu>) -> Arc<Self> {
+    pub(crate) fn new(
+        base: &Arc<Base>,
+        channel: Channel,
+        routing: &Arc<Routing>,
+        rma: &Arc<Rma>,
+        gpu: &Arc<Gpu>,
+    ) -> Arc<Self> {
         let (deferred, (entries, made_alone)) = (Arc::new(ReleaseQueue::new(base.engine.clone())), Default::default());
         Arc::new(Self {
             base: base.clone(),
             channel,
+            routing: routing.clone(),
             rma: rma.clone(),
             gpu: gpu.clone(),
             entries,

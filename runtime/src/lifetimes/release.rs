@@ -174,7 +174,12 @@ impl Lifetimes {
             let records: Vec<_> = counts.into_iter().map(|([scope, number], count)| [scope, number, count]).collect();
             for batch in records.chunks(128) {
                 self.base.engine.begin_work();
-                self.channel.send(&self.base, pe, if free { FREE } else { DECREMENT }, bytemuck::cast_slice(batch))?;
+                self.routing.send_control(
+                    self.channel,
+                    pe,
+                    if free { FREE } else { DECREMENT },
+                    bytemuck::cast_slice(batch),
+                )?;
             }
         }
         self.base.engine.finished.fetch_add(count, SeqCst);

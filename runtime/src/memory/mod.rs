@@ -25,6 +25,7 @@ pub(crate) use shareable::{FileAddress, FileMapping};
 use crate::base::{Base, Channel, Registered, Registry, Service, unknown_kind};
 use crate::codec::take;
 use crate::members::Members;
+use crate::routing::Routing;
 use crate::{Error, Result};
 
 /// How many bytes of idle pools each heap keeps at a quiesce, beside its first pool.
@@ -43,6 +44,7 @@ const TRIM: u8 = 1;
 pub(crate) struct Memory {
     base: Arc<Base>,
     channel: Channel,
+    routing: Arc<Routing>,
     pub(crate) one_sided: Arc<Heap>,
     /// For rendezvous payloads.
     pub(crate) staging: Arc<Heap>,
@@ -56,10 +58,18 @@ pub(crate) struct Memory {
 pub(crate) type Listed = Registered<u64, (Arc<Heap>, Arc<Members>)>;
 
 impl Memory {
-    pub(crate) fn new(base: &Arc<Base>, channel: Channel) -> Arc<Self> {
+    pub(crate) fn new(base: &Arc<Base>, channel: Channel, routing: &Arc<Routing>) -> Arc<Self> {
         let (one_sided, staging) = (Heap::new(base.settings.heap_size), Heap::new(4 << 20));
         let (symmetric, region_bytes) = Default::default();
-        Arc::new(Self { base: base.clone(), channel, one_sided, staging, symmetric, region_bytes })
+        Arc::new(Self {
+            base: base.clone(),
+            channel,
+            routing: routing.clone(),
+            one_sided,
+            staging,
+            symmetric,
+            region_bytes,
+        })
     }
 
     pub(crate) fn new_symmetric_heap(&self, team: u64, members: &Arc<Members>) -> (Arc<Heap>, Listed) {
@@ -107,7 +117,7 @@ impl Memory {
     /// A quiesce waits for the message.
     fn send(&self, pe: Pe, kind: u8, words: &[u64]) -> Result<()> {
         self.base.engine.begin_work();
-        self.channel.send(&self.base, pe, kind, bytemuck::cast_slice(words))
+        self.routing.send_control(self.channel, pe, kind, bytemuck::cast_slice(words))
     }
 }
 

@@ -86,16 +86,22 @@ impl Messaging {
         self.suspended.is_paused_by(Some(pe)) && pe != self.base.me && !may_wait()
     }
 
+    /// The bytes that this PE has sent, and that the next hop has had no room for.
+    #[inline]
+    pub(super) fn backlog(&self) -> usize {
+        self.base.sends.backlog() + self.routing.backlog()
+    }
+
     #[inline]
     fn has_room(&self) -> bool {
         let staged = self.rendezvous.unread(Account::Waited) + self.rendezvous.unread(Account::Unwaited);
-        self.base.sends.backlog() <= BACKLOG_WINDOW && staged <= STAGING_WINDOWS[usize::from(!self.base.all_mapped())]
+        self.backlog() <= BACKLOG_WINDOW && staged <= STAGING_WINDOWS[usize::from(!self.base.all_mapped())]
     }
 
     /// What counts against the backlog limit.
     #[inline]
     pub(super) fn queued(&self) -> usize {
-        self.base.sends.backlog() + self.rendezvous.unread(Account::Unwaited)
+        self.backlog() + self.rendezvous.unread(Account::Unwaited)
     }
 
     /// Waits until `pe`, or with `None` every PE, takes messages again, and there is room to queue one.
@@ -170,9 +176,10 @@ impl Messaging {
     }
 
     fn describe_crowding(&self) -> String {
-        match &self.base.sends.congested()[..] {
-            [] => "for other PEs to read its large messages".into(),
-            pes => format!("for room to send to {}", list_pes(pes)),
+        match (&self.base.sends.congested()[..], &self.routing.congested()[..]) {
+            ([], []) => "for other PEs to read its large messages".into(),
+            ([], gateways) => format!("for room to send by way of {}", list_pes(gateways)),
+            (pes, _) => format!("for room to send to {}", list_pes(pes)),
         }
     }
 

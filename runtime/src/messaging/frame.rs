@@ -204,6 +204,12 @@ impl Buffer {
         unsafe { std::slice::from_raw_parts(self.base, self.len) }
     }
 
+    /// Empties the buffer, and frees its memory.
+    pub(super) fn release(&mut self) {
+        self.private = Vec::new();
+        self.reset();
+    }
+
     /// Empties the buffer, and gives up the staged block, if its bytes were in one.
     #[inline(always)]
     pub(super) fn reset(&mut self) -> Option<Box<Payload>> {

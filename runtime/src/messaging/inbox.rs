@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
-use lamellae_core::{Lane, Pe};
+use lamellae_core::Pe;
 
 use super::Messaging;
 use super::wire::{STAGED, Sequence, take_run};
 use crate::base::Claim;
 use crate::error::ThinResult;
 use crate::rendezvous::Arrival;
+use crate::routing::wire::take_message;
 use crate::{Error, codec};
 
 /// What a held frame costs beyond its bytes.
@@ -28,6 +29,8 @@ pub(super) struct Inbox {
     held: AtomicUsize,
     /// Whether the holder of the claim is running handlers.
     is_running: AtomicBool,
+    /// Whether the frame that it runs may have been routed, so that its replies should be.
+    pub(super) is_routed: AtomicBool,
 }
 
 pub(super) struct Queues {
@@ -57,7 +60,8 @@ impl Inbox {
     pub(super) fn new(pes: usize) -> Self {
         let queues = Queues { due: vec![0; pes].into(), early: BTreeMap::new(), ordered: BTreeMap::new() };
         let shipped = (0..pes).map(|_| AtomicU32::new(0)).collect();
-        Self { shipped, queues: Claim::new(queues), held: AtomicUsize::new(0), is_running: AtomicBool::new(false) }
+        let (held, is_running, is_routed) = Default::default();
+        Self { shipped, queues: Claim::new(queues), held, is_running, is_routed }
     }
 
     #[inline]
@@ -81,16 +85,36 @@ impl Inbox {
 }
 
 impl Messaging {
-    /// Sends a frame, or the ready-to-send of a staged one, with its sequence number.
+    /// Sends a frame, or the ready-to-send of a staged one, with its sequence number. One that `is_direct` is not routed.
     #[inline]
-    pub(super) fn send_frame(&self, pe: Pe, frame: &[u8]) -> ThinResult<()> {
+    pub(super) fn send_frame(&self, pe: Pe, frame: &[u8], is_direct: bool) -> ThinResult<()> {
         let number: Sequence = self.inbox.shipped[pe].fetch_add(1, Relaxed);
-        self.base.sends.send(pe, Lane::Bulk, &[&number.to_le_bytes(), frame])
+        self.routing.send_frame(pe, [&number.to_le_bytes(), frame], is_direct)
     }
 
-    /// Takes a message from the transport, and runs it if nothing is in front of it.
+    /// Takes a message from the transport.
     #[inline]
-    pub(super) fn accept_frame(&self, queues: &mut Queues, from: Pe, mut frame: &[u8]) -> ThinResult<()> {
+    pub(super) fn accept(&self, queues: &mut Queues, from: Pe, message: &[u8]) -> ThinResult<()> {
+        match self.routing.is_on() {
+            true => self.accept_bundle(queues, from, message),
+            false => self.accept_frame(queues, from, message),
+        }
+    }
+
+    #[inline(never)]
+    fn accept_bundle(&self, queues: &mut Queues, from: Pe, mut bundle: &[u8]) -> ThinResult<()> {
+        while !bundle.is_empty() {
+            let (origin, _, frame) = take_message(&mut bundle, self.base.pes)?;
+            self.inbox.is_routed.store(origin != from, Relaxed);
+            self.accept_frame(queues, origin, frame)?;
+        }
+        self.inbox.is_routed.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Runs a frame if nothing is in front of it.
+    #[inline]
+    fn accept_frame(&self, queues: &mut Queues, from: Pe, mut frame: &[u8]) -> ThinResult<()> {
         let number: Sequence = codec::take(&mut frame)?;
         if number != queues.due[from] || self.inbox.held() > 0 {
             return self.accept_among_others(queues, from, number, frame);

@@ -27,15 +27,19 @@ use crate::base::{Base, Channel, Claim, Mode, PerThread, Progress, Service, TICK
 use crate::error::ThinResult;
 use crate::lifetimes::Lifetimes;
 use crate::rendezvous::Rendezvous;
+use crate::routing::Routing;
 use crate::{Error, Result};
 
 pub(crate) struct Messaging {
     base: Arc<Base>,
     channel: Channel,
+    routing: Arc<Routing>,
     rendezvous: Arc<Rendezvous>,
     lifetimes: Arc<Lifetimes>,
     /// The longest frame that is sent eagerly.
     max_frame: usize,
+    /// Whether a frame keeps its memory when it is shipped. With very many PEs, most would lie idle.
+    keeps_buffers: bool,
     outboxes: PerThread<outbox::ThreadOutbox>,
     /// The progress thread's ticks, by which frames age.
     ticks: AtomicU64,
@@ -53,15 +57,18 @@ impl Messaging {
     pub(crate) fn new(
         base: &Arc<Base>,
         channel: Channel,
+        routing: &Arc<Routing>,
         rendezvous: &Arc<Rendezvous>,
         lifetimes: &Arc<Lifetimes>,
     ) -> Self {
         Self {
             base: base.clone(),
             channel,
+            routing: routing.clone(),
             rendezvous: rendezvous.clone(),
             lifetimes: lifetimes.clone(),
-            max_frame: base.max_message - size_of::<wire::Sequence>(),
+            max_frame: base.max_message - size_of::<wire::Sequence>() - routing.overhead(),
+            keeps_buffers: base.pes < 1024,
             outboxes: PerThread::default(),
             ticks: AtomicU64::new(0),
             calls: Claim::default(),

@@ -41,14 +41,21 @@ pub(super) struct Frames {
     listed: Vec<Pe>,
     /// A frame of this many bytes is full.
     pub(super) batch: usize,
+    /// The bytes of full frames since this thread last received.
+    unpolled: usize,
 }
 
 impl Outbox {
     fn new(service: &Messaging) -> Self {
-        // Half a message, so that the record that fills a frame seldom pushes it into staging; less if PEs are many.
-        let batch = ((8 << 20) / service.base.pes).clamp(1024, 16 << 10).min(service.base.max_message / 2);
+        // Routed frames share their messages, so they can be much shorter.
+        let (budget, shortest) = if service.routing.is_on() { (1 << 20, 256) } else { (8 << 20, 1024) };
+        let batch = (budget / service.base.pes).clamp(shortest, service.longest_batch());
         let each = (0..service.base.pes).map(|pe| Frame::new(service, pe)).collect();
-        Self { frames: Frames { each, listed: Vec::new(), batch }, packers: Vec::new(), spare_rows: Vec::new() }
+        Self {
+            frames: Frames { each, listed: Vec::new(), batch, unpolled: 0 },
+            packers: Vec::new(),
+            spare_rows: Vec::new(),
+        }
     }
 
     fn is_empty(&self) -> bool {
@@ -82,6 +89,11 @@ impl Frames {
 }
 
 impl Messaging {
+    /// At most half a message, so that the record that fills a frame seldom pushes it into staging.
+    fn longest_batch(&self) -> usize {
+        (self.base.max_message / 2).min(16 << 10)
+    }
+
     #[inline(always)]
     pub(super) fn thread(&self) -> Result<&ThreadOutbox> {
         let new = |index| {
@@ -130,7 +142,7 @@ impl Messaging {
         Ok(())
     }
 
-    /// Adds a record, and ships its frame at once because somebody is about to wait for it.
+    /// Adds a record, and ships its frame at once and direct, because somebody is about to wait for it.
     #[inline(always)]
     pub(crate) fn emit_now<T: Wire>(
         &self,
@@ -151,7 +163,7 @@ impl Messaging {
         let thread = self.thread()?;
         let mut outbox = self.open_run(thread, pe, tag)?;
         add(&mut outbox.frames.each[pe])?;
-        self.ship(&mut outbox.frames.each[pe], pe)?;
+        self.ship_by(&mut outbox.frames.each[pe], pe, true)?;
         if outbox.frames.listed == [pe] {
             outbox.frames.listed.clear();
             outbox.frames.each[pe].listed = false;
@@ -206,9 +218,12 @@ impl Messaging {
     #[inline(never)]
     fn ship_full(&self, rt: &impl Progress, mut outbox: Claimed<'_, Outbox>, pe: Pe) -> ThinResult<()> {
         self.ship(&mut outbox.frames.each[pe], pe)?;
+        let Frames { batch, unpolled, .. } = &mut outbox.frames;
+        let is_time = *unpolled + *batch >= self.longest_batch();
+        *unpolled = if is_time { 0 } else { *unpolled + *batch };
         drop(outbox);
         self.bias_own();
-        if may_wait() {
+        if is_time && may_wait() {
             rt.poll_in_passing()?;
         }
         Ok(())
@@ -216,10 +231,14 @@ impl Messaging {
 
     /// Sends a frame of a claimed outbox, unless it is empty. To fail would lose it, so that ends the job.
     pub(super) fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
+        self.ship_by(frame, pe, false)
+    }
+
+    fn ship_by(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
         if frame.tag == NO_RUN {
             return Ok(());
         }
-        self.try_ship(frame, pe).map_err(|error| self.base.fail(error.into()))?;
+        self.try_ship(frame, pe, is_direct).map_err(|error| self.base.fail(error.into()))?;
         if self.base.sends.backlog() > 0 {
             self.base.engine.wake_progress_thread();
         }
@@ -227,7 +246,7 @@ impl Messaging {
     }
 
     #[inline]
-    fn try_ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
+    fn try_ship(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
         let (records, len) = (frame.seal(self)?, frame.buffer.len());
         self.base.count(Flow::Message, pe, records, len)?;
         if std::mem::take(&mut frame.is_relayed) {
@@ -237,8 +256,12 @@ impl Messaging {
         if len > self.max_frame {
             return self.ship_staged(frame, pe, len);
         }
-        let sent = self.send_frame(pe, frame.buffer.bytes());
-        frame.buffer.reset();
+        let sent = self.send_frame(pe, frame.buffer.bytes(), is_direct);
+        if self.keeps_buffers {
+            frame.buffer.reset();
+        } else {
+            frame.buffer.release();
+        }
         sent
     }
 
@@ -249,7 +272,7 @@ impl Messaging {
         let rts =
             unsafe { self.rendezvous.stage(*frame.buffer.reset().expect("a long frame is staged"), len, account) };
         let header: Header = [STAGED, 1, rts.len() as u32];
-        self.send_frame(pe, &[bytemuck::bytes_of(&header), &rts].concat())
+        self.send_frame(pe, &[bytemuck::bytes_of(&header), &rts].concat(), true)
     }
 
     /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.
@@ -273,7 +296,10 @@ impl Messaging {
     #[inline]
     pub(crate) fn flush(&self) -> Result<()> {
         let thread = self.thread()?;
-        if thread.unsent.load(Relaxed) { Ok(self.flush_thread(thread)?) } else { Ok(()) }
+        if thread.unsent.load(Relaxed) {
+            self.flush_thread(thread)?;
+        }
+        self.routing.flush()
     }
 
     fn flush_thread(&self, thread: &ThreadOutbox) -> ThinResult<()> {
@@ -283,7 +309,8 @@ impl Messaging {
     /// Ships the frames of every thread.
     pub(crate) fn flush_all(&self) -> Result<()> {
         let threads = self.outboxes.all();
-        threads.iter().filter(|thread| thread.unsent.load(SeqCst)).try_for_each(|thread| Ok(self.flush_thread(thread)?))
+        threads.iter().filter(|thread| thread.unsent.load(SeqCst)).try_for_each(|thread| self.flush_thread(thread))?;
+        self.routing.flush()
     }
 
     /// Ships the frames of every other thread, so that what this one sends next comes after them.
@@ -318,7 +345,8 @@ impl Messaging {
     pub(crate) fn flush_stale(&self) -> ThinResult<bool> {
         let now = self.ticks.fetch_add(1, SeqCst) + 1;
         // With many PEs, each frame takes longer to fill.
-        let (age, mut all_sent) = (1 + self.base.pes as u64 / 256, true);
+        let (age, mut all_sent) =
+            ((1 + self.base.pes as u64 / 256).min(if self.routing.is_on() { 8 } else { u64::MAX }), true);
         for thread in self.outboxes.all().iter().filter(|thread| thread.unsent.load(SeqCst)) {
             let outbox = (now >= thread.due.load(Relaxed)).then(|| thread.outbox.try_claim()).flatten();
             all_sent &= outbox.map_or(Ok(false), |mut outbox| self.ship_older(thread, &mut outbox, age))?;

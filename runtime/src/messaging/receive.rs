@@ -123,7 +123,7 @@ impl Messaging {
             }
         }
         let mut handled = Ok(());
-        let mut accept = |from, message: &[u8]| handled = self.accept_frame(queues, from, message);
+        let mut accept = |from, message: &[u8]| handled = self.accept(queues, from, message);
         let received = self.base.sends.context.try_receive(Lane::Bulk, &mut accept)?;
         handled.map(|()| received)
     }
@@ -152,7 +152,8 @@ impl Messaging {
                 } else if let Some((kind, id)) = handler_of(tag)
                     && let Some(entry) = table::find(id)
                 {
-                    let (wants_reply, is_last) = (kind == CALL, frame.len() == tail);
+                    let (wants_reply, is_last) =
+                        (kind == CALL, frame.len() == tail && !self.inbox.is_routed.load(Relaxed));
                     reactor::for_handlers(|| {
                         entry(&Run { base: &self.base, from, wants_reply, is_last, count, records })
                     })?;

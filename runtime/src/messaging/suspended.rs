@@ -117,7 +117,7 @@ impl Messaging {
     /// What counts against the window. Unsent messages weigh more, because a sender that is paused for them soon goes on.
     #[inline]
     fn load(&self) -> usize {
-        let unsent = 16 * self.base.sends.backlog() + 4 * self.rendezvous.unread(Account::Unwaited);
+        let unsent = 16 * self.backlog() + 4 * self.rendezvous.unread(Account::Unwaited);
         self.suspended.held.load(Relaxed) + self.suspended.relayed.load(Relaxed) + unsent
     }
 
@@ -151,7 +151,7 @@ impl Messaging {
         }
         if paused.senders.insert(sender) {
             paused.serial += 1;
-            self.channel.send(&self.base, sender, PAUSE, &paused.serial.to_le_bytes())?;
+            self.routing.send_control(self.channel, sender, PAUSE, &paused.serial.to_le_bytes())?;
         }
         Ok(())
     }
@@ -185,6 +185,6 @@ impl Messaging {
         self.suspended.has_paused_any.store(false, Relaxed);
         paused.serial += 1;
         let mut senders = std::mem::take(&mut paused.senders).into_iter();
-        senders.try_for_each(|pe| self.channel.send(&self.base, pe, RESUME, &paused.serial.to_le_bytes()))
+        senders.try_for_each(|pe| self.routing.send_control(self.channel, pe, RESUME, &paused.serial.to_le_bytes()))
     }
 }

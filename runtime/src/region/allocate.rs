@@ -195,6 +195,7 @@ impl CollectiveOp<'_> {
             let key = key.as_ref().ok_or_else(|| Error::Decode("a pool has no key".into()));
             key.and_then(|key| pool.connect(pe, key)).map_err(|error| rt.fail(error))?;
         }
+        drop(offers);
         let mut mapped = [u8::from(pool.routes.iter().all(|route| route.direct.is_some()))];
         self.all_reduce_slice(call, None, &mut mapped, &crate::And).await?;
         state.mapped.store(mapped == [1], Relaxed);

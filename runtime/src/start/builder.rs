@@ -50,6 +50,19 @@ impl Builder {
         self.set("LAMELLAE_NODE_SHORTCUT", if on { "on" } else { "off" })
     }
 
+    /// `LAMELLAE_ROUTING`: whether small messages cross between hosts by way of gateway PEs, which fills the network's
+    /// messages and keeps its connections few. By default, large jobs with several PEs on a host do. It must be the same on
+    /// every PE.
+    pub fn routing(self, on: bool) -> Self {
+        self.set("LAMELLAE_ROUTING", if on { "on" } else { "off" })
+    }
+
+    /// `LAMELLAE_BIND`: whether each of the [PEs that this program starts](Self::pes) gets its own share of the cores, within
+    /// one NUMA node. By default they do on an idle host with many cores. `lamellae-run` reads the variable.
+    pub fn bind(self, on: bool) -> Self {
+        self.set("LAMELLAE_BIND", if on { "on" } else { "off" })
+    }
+
     /// `LAMELLAE_OFI_PROVIDER`: the libfabric provider, such as `verbs` or `tcp`.
     pub fn ofi_provider(self, provider: &str) -> Self {
         self.set("LAMELLAE_OFI_PROVIDER", provider)

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
-/// The processors that one PE may use.
+/// The processors that one PE, or those of one host, may use.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cores {
     /// The kernel that it runs on. Containers that count as different hosts still share its processors.
     machine: String,
-    allowed: Vec<u16>,
+    allowed: BTreeSet<u16>,
     /// The control group's quota in cores, if that is fewer than `allowed`.
     quota: Option<usize>,
     threads: usize,
@@ -21,9 +21,15 @@ impl Cores {
     pub(super) fn mine(threads: usize) -> Self {
         let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let mask = sched_getaffinity(None).unwrap_or_default();
-        let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16).collect();
+        let allowed: BTreeSet<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16).collect();
         let quota = std::thread::available_parallelism().ok().map(usize::from).filter(|&usable| usable < allowed.len());
         Self { machine, allowed, quota, threads }
+    }
+
+    /// Those of two PEs on one host.
+    pub(super) fn merge(mut self, other: Self) -> Self {
+        self.allowed.extend(other.allowed);
+        Self { threads: self.threads + other.threads, ..self }
     }
 
     /// Whether there are enough on this PE's machine. A launcher may have pinned each PE to a core of its own, so it is
@@ -40,7 +46,7 @@ mod tests {
     use super::*;
 
     fn pe(machine: &str, allowed: &[u16], quota: Option<usize>) -> Cores {
-        Cores { machine: machine.into(), allowed: allowed.into(), quota, threads: 1 }
+        Cores { machine: machine.into(), allowed: allowed.iter().copied().collect(), quota, threads: 1 }
     }
 
     #[test]

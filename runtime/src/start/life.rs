@@ -77,6 +77,7 @@ impl Life {
         wait_for_the_end(&self.world)?;
         record::publish(&self.world)?;
         log_heaps(rt);
+        log_routing(rt);
         rt.gpu.log_use();
         if !rt.end(Error::Closed) {
             return Err(rt.ending());
@@ -159,14 +160,16 @@ fn keep_freed_buffers() {
 
 async fn set_up(coll: &mut CollectiveOp<'_>) -> Result<()> {
     let rt = coll.rt;
-    let records = i64::from(rt.settings.stats) + 2 * i64::from(rt.settings.trace.is_some());
-    let numbers = [build_identity() as i64, rt.settings.heap_size as i64, records];
-    let labels = &["binary", "LAMELLAE_HEAP_SIZE", "LAMELLAE_STATS (1) plus LAMELLAE_TRACE (2)"];
+    let switches = [rt.settings.stats, rt.settings.trace.is_some(), rt.routes.is_some()];
+    let bits = switches.iter().rfold(0, |bits, &is_on| 2 * bits + i64::from(is_on));
+    let numbers = [build_identity() as i64, rt.settings.heap_size as i64, bits];
+    let labels =
+        &["binary", "LAMELLAE_HEAP_SIZE", "LAMELLAE_STATS (1) plus LAMELLAE_TRACE (2) plus LAMELLAE_ROUTING (4)"];
     let call = Call::new("start-up").with(labels, numbers);
     coll.agree(call).await?;
     record::open_trace(coll).await?;
-    let cores = coll.exchange(Cores::mine(1 + rt.settings.workers)).await?;
-    rt.may_spin.store(cores[rt.me].suffice(&cores), Relaxed);
+    let cores = Cores::mine(1 + rt.settings.workers);
+    rt.may_spin.store(cores.suffice(&coll.exchange_by_host(&cores, Cores::merge).await?), Relaxed);
     coll.connect_native(Some(&rt.collectives.world)).await?;
     let smallest = Shape { len: 64, align: 64 };
     coll.add_pool(call, rt.collectives.world.heap.growth(smallest)[0]).await?;
@@ -198,6 +201,13 @@ fn wait_for_the_end(world: &World) -> Result<()> {
     });
     rt.wait("the end of the program", finish)?;
     rt.check_unread()
+}
+
+fn log_routing(rt: &Runtime) {
+    if let Some([messages, bundles]) = rt.routing.carried().filter(|carried| carried[0] > 0) {
+        let text = format!("PE {}: routed {messages} frames and notices to other hosts, in {bundles} messages", rt.me);
+        rt.settings.log.log(LogLevel::Info, &text);
+    }
 }
 
 fn log_heaps(rt: &Runtime) {

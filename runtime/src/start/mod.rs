@@ -55,7 +55,7 @@ impl Builder {
         let transports = match (settings.pes.unwrap_or(1), settings.backend) {
             (pes @ 1, None) | (pes, Some(Backend::Local)) => backend::open_local(pes, &settings)?,
             (1, _) => vec![backend::open(&Threads::group(1)[0], &settings)?],
-            (pes, _) => return crate::launch::run_self(pes, settings.grace).and_then(|()| self.start()),
+            (pes, _) => return crate::launch::run_self(pes, settings.launch).and_then(|()| self.start()),
         };
         settings.warn_of_unknown_variables();
         Ok(Start::Threads(transports, settings.into()))

@@ -4,18 +4,21 @@
 
 use lamellae_core::Pe;
 
-use super::blocks::SMALL_BLOCK;
 use super::data::Private;
 use super::signature::{SMALL, or};
 use super::typed::{bytes, bytes_mut, in_place, typed};
 use super::vectors::{MEDIUM, Shares, fill};
 use super::{Call, CollectiveOp, Data, DataMut, Element};
 use crate::base::Boxed;
+use crate::codec::take;
 use crate::{Error, Max, Result, pages};
 
 /// A long block goes in pieces of this many bytes, this many ahead of those received, so that few wait to be matched.
 const PIECE: usize = 256 << 10;
 const AHEAD: usize = 2;
+
+/// The last byte of what stands for a long block among short ones.
+const LONG: u8 = 1;
 
 fn join_into(mut target: &mut [u8], blocks: Vec<Vec<u8>>) {
     for block in blocks {
@@ -127,7 +130,7 @@ impl CollectiveOp<'_> {
                 return Ok(());
             }
             let block = |rank: usize| rank % size * len..(rank % size + 1) * len;
-            if len <= SMALL_BLOCK {
+            if len <= self.short_block() {
                 let blocks = (0..size).map(|rank| &source[block(rank)]).collect();
                 return self.all_to_all_on_team(blocks).await.map(|all| join_into(target, all));
             }
@@ -286,25 +289,28 @@ impl CollectiveOp<'_> {
         if blocks.len() != all.len() {
             return self.refuse(call, "give one block for each").await;
         }
-        let blocks: Vec<_> = blocks.iter().map(|block| bytes(block)).collect();
-        let mut longest = [blocks.iter().map(|block| block.len()).max().unwrap_or(0)];
-        self.all_reduce_slice(call, None, &mut longest, &Max).await?;
-        if longest[0] <= SMALL_BLOCK {
-            return self.all_to_all_on_team(blocks).await.map(typed);
-        }
-        let mut received = vec![Vec::new(); all.len()];
-        for distance in 1..all.len() {
-            // The first message has the length, and all of a block that is not long.
-            let (to, from, block) =
-                (all.above(distance), all.below(distance), blocks[(all.rank + distance) % all.len()]);
-            let (head, rest) = if block.len() <= PIECE { (block, &[][..]) } else { (&[][..], block) };
-            self.send(to, &[&(block.len() as u64).to_le_bytes(), head]).await?;
-            let (mut first, place) =
-                (self.receive(from).await?, &mut received[(all.rank + all.len() - distance) % all.len()]);
-            *place = pages::zeroed(first.read_u64()? as usize / size_of::<T>());
-            let (head, tail) = bytes_mut(place).split_at_mut(first.len());
-            first.read_into(head)?;
-            self.send_and_receive(to, rest, from, tail).await?;
+        self.agree(call).await?;
+        // A short block goes in the first exchange, and so does the length of a long one. Then only the PEs that have a long
+        // block for each other need talk.
+        let (limit, size) = (self.short_block(), all.len());
+        let head = |block: &&[T]| match bytes(block) {
+            [] => Vec::new(),
+            short if short.len() <= limit => [short, &[0]].concat(),
+            _ => [&block.len().to_le_bytes()[..], &[LONG]].concat(),
+        };
+        let heads = Vec::from_iter(blocks.iter().map(head));
+        let mut heads = self.all_to_all_on_team(heads.iter().map(Vec::as_slice).collect()).await?;
+        let mut received = vec![Vec::new(); size];
+        for distance in 1..size {
+            let (to, from) = ((all.rank + distance) % size, (all.rank + size - distance) % size);
+            let (mut head, place) = (std::mem::take(&mut heads[from]), &mut received[from]);
+            let is_long = head.pop() == Some(LONG);
+            *place = if is_long { pages::zeroed(take(&mut &head[..])?) } else { bytemuck::pod_collect_to_vec(&head) };
+            let source = Some(bytes(blocks[to])).filter(|block| block.len() > limit).unwrap_or_default();
+            if is_long || !source.is_empty() {
+                let target = if is_long { bytes_mut(place) } else { &mut [] };
+                self.send_and_receive(all.pes[to], source, all.pes[from], target).await?;
+            }
         }
         Ok(received)
     }

@@ -6,6 +6,7 @@ mod collectives;
 mod data;
 mod exchange;
 mod fast_path;
+mod gateways;
 mod native;
 mod operation;
 mod ops;

@@ -9,7 +9,7 @@ use crate::base::Boxed;
 use crate::codec::{take, take_slice};
 
 /// Each block after its length, so that bundles can be joined.
-fn bundle(blocks: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+pub(super) fn bundle(blocks: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     blocks.into_iter().fold(Vec::new(), |mut bytes, block| {
         bytes.extend((block.as_ref().len() as u64).to_le_bytes());
         bytes.extend(block.as_ref());
@@ -17,7 +17,7 @@ fn bundle(blocks: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     })
 }
 
-fn unbundle(mut bytes: &[u8], count: usize) -> Result<Vec<&[u8]>> {
+pub(super) fn unbundle(mut bytes: &[u8], count: usize) -> Result<Vec<&[u8]>> {
     let mut next = |_| take::<u64>(&mut bytes).and_then(|len| take_slice(&mut bytes, len as usize));
     Ok((0..count).map(&mut next).collect::<Result<_, _>>()?)
 }
@@ -109,6 +109,9 @@ impl CollectiveOp<'_> {
             let hierarchy = self.hierarchy;
             if !hierarchy.has_two() {
                 return self.all_to_all_blocks(&hierarchy.all, blocks).await;
+            }
+            if self.has_gateways() {
+                return self.all_to_all_by_gateways(blocks).await;
             }
             let (here, mut columns) = (hierarchy.host.len(), Vec::new());
             if let (Some(rows), Some(leaders)) =

@@ -1,5 +1,9 @@
 //! Collectives on serde values, which may hold handles.
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::two_level::{bundle, unbundle};
 use super::{Call, CollectiveOp};
 use crate::base::{Boxed, Inside, Place};
 use crate::codec::{self, take, take_slice};
@@ -73,6 +77,23 @@ impl CollectiveOp<'_> {
         let mine = self.pack(Some(value), Recipients::All(self.hierarchy.all.clone()));
         let blocks = self.all_gather_on_team(mine).await?;
         self.unpack_all(blocks)
+    }
+
+    /// Gives every member a value for each host, which `merge` has made of those of its members. The PEs must have agreed.
+    pub(crate) async fn exchange_by_host<T: Serialize + DeserializeOwned>(
+        &mut self,
+        value: &T,
+        merge: fn(T, T) -> T,
+    ) -> Result<Vec<T>> {
+        let (hierarchy, mut everything) = (self.hierarchy, Vec::new());
+        let blocks = self.gather_blocks(&hierarchy.host, 0, codec::to_vec(value)).await?;
+        if let (Some(blocks), Some(leaders)) = (blocks, &hierarchy.leaders) {
+            let values = blocks.iter().map(|block| codec::from_slice(block)).collect::<Result<Vec<T>>>()?;
+            let merged = values.into_iter().reduce(merge).map(|merged| codec::to_vec(&merged));
+            everything = bundle(self.all_gather_blocks(leaders, merged.unwrap_or_default()).await?);
+        }
+        let everything = self.broadcast_block(&hierarchy.host, 0, everything).await?;
+        unbundle(&everything, hierarchy.by_host.len())?.into_iter().map(codec::from_slice).collect()
     }
 
     pub(super) async fn broadcast_value<T: Wire>(&mut self, root: usize, value: Option<T>) -> Result<T> {

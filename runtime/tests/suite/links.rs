@@ -1,4 +1,4 @@
-//! What a network backend makes of a cut link and of a stopped PE. Run these one at a time, under `xtask/two-hosts`.
+//! What a network backend makes of a cut link and of a stopped PE. Run these one at a time, under `xtask/hosts`.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use crate::harness::{Program, check_finished, observe};
 const LINK_TIME: Duration = Duration::from_secs(4);
 
 fn builder() -> Builder {
-    assert!(std::env::var_os("TEST_HOSTS").is_some(), "not run: this test needs the hosts of xtask/two-hosts");
+    assert!(std::env::var_os("TEST_HOSTS").is_some(), "not run: this test needs the hosts of xtask/hosts");
     Builder::new().link_timeout(LINK_TIME)
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use lamellae::{Sum, World};
 
 use crate::irregular::{histo, ig};
-use crate::messages::{am_bw, am_mixed, am_rate, am_rtt, am_threads, am_vec};
+use crate::messages::{am_all, am_bw, am_mixed, am_rate, am_rtt, am_threads, am_vec};
 
 pub const MIB: usize = 1 << 20;
 pub const ROUNDS: u64 = 200_000;
@@ -26,6 +26,8 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("am_rtt", "ns", am_rtt),
     ("am_rate", "Mop/s", am_rate),
     ("am_threads", "Mop/s", am_threads),
+    ("am_all", "Mop/s", am_all::<500_000>),
+    ("am_steps", "Mop/s", am_all::<1_000>),
     ("am_mixed", "Mop/s", am_mixed),
     ("am_bw", "GB/s", am_bw),
     ("am_vec", "GB/s", am_vec),

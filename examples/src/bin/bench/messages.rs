@@ -1,11 +1,11 @@
-//! The kernels of active messages, from PE 0 to PE 1.
+//! The kernels of active messages, from PE 0 to PE 1 but for `am_all`.
 
 use std::hint::black_box;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow, ensure};
-use lamellae::{Am, Bytes, Darc, World};
+use lamellae::{Am, Bytes, Darc, Sum, World};
 use serde::{Deserialize, Serialize};
 
 use crate::kernels::{Bench, COPIES, MIB, ROUNDS};
@@ -69,6 +69,20 @@ pub fn am_threads(bench: &Bench<'_>) -> Result<f64> {
     let (each, rounds) = bench.time_until(1, 10 * bench.scale, round, || Ok(world.quiesce()?))?;
     ensure!(take_total(world)? == rounds * burst * (burst + 1), "wrong result");
     Ok(2e3 * burst as f64 / each)
+}
+
+/// `am_rate` from every PE to random PEs, with a quiesce after each `STEP` messages of a PE. The rate is that of the job.
+pub fn am_all<const STEP: u64>(bench: &Bench<'_>) -> Result<f64> {
+    let (world, pes) = (bench.world, bench.world.num_pes());
+    let mut random = fastrand::Rng::with_seed(world.my_pe() as u64);
+    let step = |_| {
+        (1..=STEP).try_for_each(|number| world.send(random.usize(..pes), Add(number)))?;
+        Ok(world.quiesce()?)
+    };
+    let (each, steps) = bench.time(pes, (50 * ROUNDS / STEP).min(2_000), step)?;
+    let total = world.all_reduce(TOTAL.swap(0, Relaxed), Sum)?;
+    ensure!(total == pes as u64 * steps * STEP * (STEP + 1) / 2, "wrong result");
+    Ok(1e3 * (pes as u64 * STEP) as f64 / each)
 }
 
 /// Adds to one of three counters. Each `KIND` is a message type of its own.

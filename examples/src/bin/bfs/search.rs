@@ -17,14 +17,38 @@ pub struct Tree {
     levels: Vec<u32>,
 }
 
+/// The vertices that this PE has tried, as far as they fit in memory like that of its own share. To try one again is harmless.
+struct Tried {
+    /// Each has a bit for 32 vertices in a row, and the number of that row.
+    words: Vec<[u32; 2]>,
+}
+
+impl Tried {
+    fn new(size: usize, pes: usize) -> Self {
+        Self { words: vec![[0; 2]; size.div_ceil(pes.max(32)).next_power_of_two()] }
+    }
+
+    /// Returns `false` if the vertex is known to have been tried.
+    #[inline]
+    fn insert(&mut self, vertex: Vertex) -> bool {
+        let (row, bit, mask) = (vertex / 32, 1 << (vertex % 32), self.words.len() - 1);
+        let word = &mut self.words[row as usize & mask];
+        let bits = if word[1] == row { word[0] } else { 0 };
+        let is_new = bits & bit == 0;
+        if is_new {
+            *word = [bits | bit, row];
+        }
+        is_new
+    }
+}
+
 /// Level by level: each PE tries to become the parent of its frontier's neighbours, in one batch, and hands the vertices
 /// that it won to their owners. Collective.
 pub fn search(world: &World, graph: &Graph, root: Vertex) -> Result<Tree> {
     let (me, pes) = (world.my_pe(), world.num_pes());
     let parents = world.array::<Vertex>(graph.size, Layout::Cyclic)?;
     parents.for_each_mut(|index, parent| *parent = if index == root as usize { root } else { NONE })?;
-    // A bit for each vertex that this PE has tried, so that no PE tries one twice.
-    let mut tried = vec![0u64; graph.size.div_ceil(64)];
+    let mut tried = Tried::new(graph.size, pes);
     let (mut levels, mut counts) = (vec![NONE; graph.size / pes], Vec::new());
     let mut frontier = Vec::from_iter((root as usize % pes == me).then_some(root as usize / pes));
     while let count @ 1.. = world.all_reduce(frontier.len(), Sum)? {
@@ -32,9 +56,7 @@ pub fn search(world: &World, graph: &Graph, root: Vertex) -> Result<Tree> {
         for &position in &frontier {
             levels[position] = counts.len() as u32;
             for &neighbour in graph.neighbours(position) {
-                let (word, bit) = (&mut tried[neighbour as usize / 64], 1 << (neighbour % 64));
-                if *word & bit == 0 {
-                    *word |= bit;
+                if tried.insert(neighbour) {
                     claims.push((neighbour as usize, [NONE, (position * pes + me) as Vertex]));
                 }
             }
