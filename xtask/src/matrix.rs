@@ -16,6 +16,7 @@ const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio", "files", "gri
 pub const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
 pub const SAMPLE: &str = "portable::ordering:: portable::teams:: portable::maps:: faults::a_pe_ launched::";
+const ROUTED: &str = "LAMELLAE_ROUTING=on";
 pub const RUN: &str = "lamellae-run";
 
 /// The runtime's and the examples' tests, in one build.
@@ -50,7 +51,7 @@ fn lints() -> Vec<Row> {
     let all: Vec<_> = NETWORKS.iter().map(|(_, need)| *need).collect();
     let alone = |feature: &str| {
         let command = format!("cargo clippy -q -p lamellae --no-default-features --features {feature} -- -D warnings");
-        Row::new(format!("clippy, {feature} alone"), command)
+        Row { long: feature != "libfabric", ..Row::new(format!("clippy, {feature} alone"), command) }
     };
     let mut rows = vec![
         Row::new("rustfmt", "cargo fmt --all --check"),
@@ -90,8 +91,9 @@ fn one_host(full: &Build) -> Vec<Row> {
              cargo clippy -q -p lamellae-shmem -p lamellae --lib --tests -- -D warnings && \
              cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
         ),
-        Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3 8", RUN),
-        Row::new("shmem", plain.suite(EVERYTHING)).on("5", RUN).long(),
+        Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3", RUN),
+        Row::new("shmem, a sample", plain.suite(SAMPLE)).on("8", RUN),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("5 8", RUN).long(),
         Row::new("programs that must not compile", "cargo test -q -p lamellae --test forbidden")
             .needs(&[API_TOOLCHAIN]),
         Row::new("files, with NumPy", plain.suite("--ignored numpy")).on("1 3 4", RUN).needs(&[NUMPY]),
@@ -101,8 +103,8 @@ fn one_host(full: &Build) -> Vec<Row> {
         embedded("shmem"),
         Row::new("shmem, a sample", plain.suite(SAMPLE)).on("2", "self"),
         Row::new("shmem", plain.suite(EVERYTHING)).on("2 8", "self").long(),
-        Row::new("shmem", plain.suite(&format!("{EVERYTHING} pmi_conform"))).on("3", "hydra"),
-        Row::new("shmem", plain.suite(EVERYTHING)).on("1", "hydra").long(),
+        Row::new("shmem, a sample", plain.suite(&format!("{SAMPLE} pmi_conform"))).on("3", "hydra"),
+        Row::new("shmem", plain.suite(EVERYTHING)).on("1 3", "hydra").long(),
         Row::new("shmem, a sample", full.suite(SAMPLE)).on("3", "openmpi"),
         Row::new("shmem", full.suite(EVERYTHING)).on("3", "openmpi").long(),
         Row::new(
@@ -123,10 +125,19 @@ fn one_host(full: &Build) -> Vec<Row> {
         .on("4", RUN)
         .needs(&[NAMESPACES]),
         Row::new("shmem, 4 GiB transfers, 500 restarts", plain.suite("--ignored slow::")).on("3", RUN).long(),
-        Row::new("local", plain.suite("portable:: concurrent::")).on("1 2 3 5 8", "threads"),
+        Row::new("local", plain.suite("portable:: concurrent::")).on("1 2 5", "threads"),
+        Row::new("local", plain.suite("portable:: concurrent::")).on("3 8", "threads").long(),
         Row::new("local and sim, 16 to 256 PEs", plain.suite("--ignored --nocapture scale::")).long(),
         Row::new("sim", plain.suite("portable::")).on("1 2 3", "sim"),
         Row::new("sim", plain.suite("portable::")).on("5 8", "sim").long(),
+        Row::new("sim, routed", format!("{ROUTED} {}", plain.suite("portable::"))).on("3", "sim"),
+        Row::new("sim, routed", format!("{ROUTED} {}", plain.suite("portable::"))).on("2 5 8", "sim").long(),
+        Row::new(
+            "sim, routed, 2,000 random programs",
+            format!("{ROUTED} TEST_SEEDS=0..2000 {}", plain.suite("random::")),
+        )
+        .long(),
+        Row::new("sim, routed, 1,024 PEs", "cargo xtask scale 1024").long(),
         Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
         Row::new(
             "sim, 6,600 programs that may deadlock",
@@ -154,13 +165,25 @@ pub fn only(backend: &str) -> String {
     format!("LAMELLAE_BACKEND={backend} LAMELLAE_NODE_SHORTCUT=off TEST_NETWORK={backend}")
 }
 
-/// The suite, or a sample of it, on two hosts, with shared memory inside each and `backend` between them.
+/// The variables and wrapper for that many hosts, with shared memory inside each and `backend` between them.
+fn on_hosts(backend: &str, hosts: usize) -> String {
+    // UCX would find shared memory between the hosts.
+    format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} UCX_TLS=tcp,self xtask/hosts with {hosts}")
+}
+
+/// The suite, or a sample of it, on two hosts.
 fn mixed(full: &Build, backend: &str, filters: &str) -> Row {
-    let command = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/hosts with 2");
-    let extent = if filters == EVERYTHING { "" } else { ", a sample" };
+    let (extent, command) = (if filters == EVERYTHING { "" } else { ", a sample" }, on_hosts(backend, 2));
     Row::new(format!("{backend} and shmem mixed, two hosts{extent}"), format!("{command} {}", full.suite(filters)))
         .on("4", RUN)
         .needs(&[NAMESPACES])
+}
+
+/// The same with routing, on hosts of two, two and one PE; and the tests of gateways.
+fn routed(full: &Build, backend: &str, filters: &str) -> Row {
+    let (extent, hosts) = (if filters == EVERYTHING { "" } else { ", a sample" }, on_hosts(backend, 3));
+    let command = format!("{ROUTED} {hosts} {} && {hosts} {}", full.suite(filters), full.suite("--ignored gateways::"));
+    Row::new(format!("{backend}, routed, three hosts{extent}"), command).on("5", RUN).needs(&[NAMESPACES])
 }
 
 /// The example that has its own runtime, on `backend` alone.
@@ -170,12 +193,8 @@ fn embedded(backend: &str) -> Row {
 }
 
 fn links(full: &Build, backend: &str) -> Row {
-    // UCX would find shared memory between the two hosts.
-    let command = format!(
-        "{} UCX_TLS=tcp,self xtask/hosts with 2 {}",
-        only(backend),
-        full.suite("--ignored --test-threads 1 links::")
-    );
+    let tests = full.suite("--ignored --test-threads 1 links::");
+    let command = format!("LAMELLAE_NODE_SHORTCUT=off {} {tests}", on_hosts(backend, 2));
     Row::new(format!("{backend}, a cut link and a stopped PE"), command).on("2 4", RUN).needs(&[NAMESPACES, NFTABLES])
 }
 
@@ -201,6 +220,7 @@ fn libfabric(full: &Build) -> Vec<Row> {
         default("launched::").on("2", "openmpi"),
         mixed(full, "libfabric", SAMPLE),
         mixed(full, "libfabric", EVERYTHING).long(),
+        routed(full, "libfabric", EVERYTHING).long(),
         links(full, "libfabric"),
         Row::new(
             "libfabric tcp, gpu stand-ins",
@@ -237,8 +257,9 @@ fn ucx(full: &Build) -> Vec<Row> {
         over("sm", ", a sample", SAMPLE).on("2", RUN),
         over("sm", "", EVERYTHING).on("1 2 8", RUN).long(),
         Row::new("ucx tcp and sm, two hosts", apart).on("4", RUN).needs(&[NAMESPACES]).long(),
-        mixed(full, "ucx", SAMPLE),
         mixed(full, "ucx", EVERYTHING).long(),
+        routed(full, "ucx", SAMPLE),
+        routed(full, "ucx", EVERYTHING).long(),
         links(full, "ucx"),
         Row::new(
             "ucx tcp, gpu stand-ins",
@@ -260,8 +281,8 @@ fn rofi(full: &Build) -> Vec<Row> {
     let rows = [
         alone(": conformance, refusals, lost peers", ""),
         alone(", 5 and 8 PEs", "--test processes -- --ignored wider").long(),
-        over("tcp", "", &format!("{EVERYTHING} rofi::")).on("2", RUN),
-        over("tcp", "", EVERYTHING).on("1", RUN).long(),
+        over("tcp, a sample", "", &format!("{SAMPLE} portable::regions:: rofi::")).on("2", RUN),
+        over("tcp", "", EVERYTHING).on("1 2", RUN).long(),
         over("tcp, a sample", "", SAMPLE).on("5 8", RUN).long(),
         over("tcp", "", "launched::stencil").on("3", "self"),
         over("tcp", "", "faults::a_pe_ launched::").on("2", "hydra"),
@@ -271,6 +292,7 @@ fn rofi(full: &Build) -> Vec<Row> {
         over("is refused", "", "--ignored rofi::").on("2", "openmpi"),
         mixed(full, "rofi", "portable::atomics:: launched::the_soak"),
         mixed(full, "rofi", EVERYTHING).long(),
+        routed(full, "rofi", SAMPLE).long(),
         links(full, "rofi").long(),
         Row::new("rofi tcp, gpu stand-ins", format!("LAMELLAE_BACKEND=rofi {}", full.test("--test gpu"))).long(),
     ];

@@ -24,7 +24,7 @@ use crate::lifetimes::Lifetimes;
 use crate::members::Members;
 use crate::memory::Memory;
 use crate::rendezvous::Rendezvous;
-use crate::routing::Routing;
+use crate::routing::{Cargo, Routing};
 use crate::{Error, Result};
 
 /// A fragment's [`Header`], and then its bytes.
@@ -106,7 +106,8 @@ impl Collectives {
     pub(crate) fn announce_leaving(&self) -> Result<()> {
         self.lifetimes.try_for_each(|team: &TeamState| {
             let notice = [team.id, team.called.load(Relaxed)];
-            let send = |&pe| self.routing.send_control(self.channel, pe, LEAVING, bytemuck::bytes_of(&notice));
+            let send =
+                |&pe| self.routing.send_control(Cargo::Control, self.channel, pe, LEAVING, bytemuck::bytes_of(&notice));
             team.hierarchy.all.pes.iter().try_for_each(send)
         })
     }

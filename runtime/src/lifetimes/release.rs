@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::{DECREMENT, FREE, Lifetimes, Object, children};
 use crate::Result;
 use crate::base::{Engine, Inside, Mode, ObjectId, Place, Progress, Service};
+use crate::routing::Cargo;
 
 pub(super) enum Step {
     /// A lease has ended.
@@ -174,12 +175,9 @@ impl Lifetimes {
             let records: Vec<_> = counts.into_iter().map(|([scope, number], count)| [scope, number, count]).collect();
             for batch in records.chunks(128) {
                 self.base.engine.begin_work();
-                self.routing.send_control(
-                    self.channel,
-                    pe,
-                    if free { FREE } else { DECREMENT },
-                    bytemuck::cast_slice(batch),
-                )?;
+                // A decrement takes the same way as the replies to the frame that caused it.
+                let (cargo, kind) = if free { (Cargo::Control, FREE) } else { (Cargo::Frames, DECREMENT) };
+                self.routing.send_control(cargo, self.channel, pe, kind, bytemuck::cast_slice(batch))?;
             }
         }
         self.base.engine.finished.fetch_add(count, SeqCst);

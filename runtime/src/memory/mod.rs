@@ -25,7 +25,7 @@ pub(crate) use shareable::{FileAddress, FileMapping};
 use crate::base::{Base, Channel, Registered, Registry, Service, unknown_kind};
 use crate::codec::take;
 use crate::members::Members;
-use crate::routing::Routing;
+use crate::routing::{Cargo, Routing};
 use crate::{Error, Result};
 
 /// How many bytes of idle pools each heap keeps at a quiesce, beside its first pool.
@@ -117,7 +117,7 @@ impl Memory {
     /// A quiesce waits for the message.
     fn send(&self, pe: Pe, kind: u8, words: &[u64]) -> Result<()> {
         self.base.engine.begin_work();
-        self.routing.send_control(self.channel, pe, kind, bytemuck::cast_slice(words))
+        self.routing.send_control(Cargo::Control, self.channel, pe, kind, bytemuck::cast_slice(words))
     }
 }
 

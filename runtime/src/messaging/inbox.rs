@@ -14,7 +14,6 @@ use super::wire::{STAGED, Sequence, take_run};
 use crate::base::Claim;
 use crate::error::ThinResult;
 use crate::rendezvous::Arrival;
-use crate::routing::wire::take_message;
 use crate::{Error, codec};
 
 /// What a held frame costs beyond its bytes.
@@ -102,12 +101,11 @@ impl Messaging {
     }
 
     #[inline(never)]
-    fn accept_bundle(&self, queues: &mut Queues, from: Pe, mut bundle: &[u8]) -> ThinResult<()> {
-        while !bundle.is_empty() {
-            let (origin, _, frame) = take_message(&mut bundle, self.base.pes)?;
+    fn accept_bundle(&self, queues: &mut Queues, from: Pe, bundle: &[u8]) -> ThinResult<()> {
+        self.routing.unpack(bundle, |origin, frame| {
             self.inbox.is_routed.store(origin != from, Relaxed);
-            self.accept_frame(queues, origin, frame)?;
-        }
+            self.accept_frame(queues, origin, frame)
+        })?;
         self.inbox.is_routed.store(true, Relaxed);
         Ok(())
     }

@@ -47,9 +47,12 @@ pub(super) struct Frames {
 
 impl Outbox {
     fn new(service: &Messaging) -> Self {
-        // Routed frames share their messages, so they can be much shorter.
-        let (budget, shortest) = if service.routing.is_on() { (1 << 20, 256) } else { (8 << 20, 1024) };
-        let batch = (budget / service.base.pes).clamp(shortest, service.longest_batch());
+        // Routed frames share their messages, so they can be short enough for all to stay in the cache.
+        let (pes, longest) = (service.base.pes, service.longest_batch());
+        let batch = match service.routing.is_on() {
+            true => ((1 << 20) / pes).clamp(256, longest / 7),
+            false => ((8 << 20) / pes).clamp(1024, longest),
+        };
         let each = (0..service.base.pes).map(|pe| Frame::new(service, pe)).collect();
         Self {
             frames: Frames { each, listed: Vec::new(), batch, unpolled: 0 },

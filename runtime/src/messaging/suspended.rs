@@ -21,6 +21,7 @@ use crate::base::{Base, unknown_kind};
 use crate::codec::take;
 use crate::error::ThinResult;
 use crate::rendezvous::Account;
+use crate::routing::Cargo;
 use crate::{Error, Result};
 
 /// Each of these carries a serial number, because control messages may overtake each other.
@@ -151,7 +152,7 @@ impl Messaging {
         }
         if paused.senders.insert(sender) {
             paused.serial += 1;
-            self.routing.send_control(self.channel, sender, PAUSE, &paused.serial.to_le_bytes())?;
+            self.routing.send_control(Cargo::Control, self.channel, sender, PAUSE, &paused.serial.to_le_bytes())?;
         }
         Ok(())
     }
@@ -185,6 +186,8 @@ impl Messaging {
         self.suspended.has_paused_any.store(false, Relaxed);
         paused.serial += 1;
         let mut senders = std::mem::take(&mut paused.senders).into_iter();
-        senders.try_for_each(|pe| self.routing.send_control(self.channel, pe, RESUME, &paused.serial.to_le_bytes()))
+        senders.try_for_each(|pe| {
+            self.routing.send_control(Cargo::Control, self.channel, pe, RESUME, &paused.serial.to_le_bytes())
+        })
     }
 }

@@ -87,7 +87,14 @@ impl Link {
             }
             self.credit -= bundle.len() as isize;
             match self.full.pop_front() {
-                Some(sent) => self.waiting -= sent.len(),
+                Some(mut sent) => {
+                    self.waiting -= sent.len();
+                    // A link that fills bundles will soon need the memory again.
+                    if self.open.capacity() == 0 {
+                        sent.clear();
+                        self.open = sent;
+                    }
+                }
                 None => drop(self.take_open()),
             }
         }

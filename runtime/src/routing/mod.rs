@@ -8,7 +8,7 @@
 mod credit;
 mod link;
 mod relay;
-pub(crate) mod wire;
+mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,7 +18,8 @@ use std::time::Duration;
 use lamellae_core::{Lane, Pe};
 use parking_lot::Mutex;
 use relay::Relay;
-use wire::{Cargo, Envelope, Kind, envelope, take_message};
+pub(crate) use wire::Cargo;
+use wire::{Envelope, Kind, Message, envelope};
 
 use crate::base::{Base, CONTROL_HEADER, Channel, Mode, Progress, Service, unknown_kind};
 use crate::codec::take;
@@ -95,20 +96,44 @@ impl Routing {
 
     #[inline(never)]
     fn send_in_bundle(&self, pe: Pe, parts: [&[u8]; 2], is_direct: bool) -> ThinResult<()> {
+        let envelope = envelope(self.base.me, pe, parts, false);
         if is_direct || !self.is_routed(pe) {
-            let envelope = envelope(self.base.me, pe, parts);
             return self.base.sends.send(pe, Lane::Bulk, &[bytemuck::bytes_of(&envelope), parts[0], parts[1]]);
         }
-        Ok(self.with_relay(|relay| relay.start(&self.base, Cargo::Frames, pe, parts))?)
+        Ok(self.with_relay(|relay| relay.start(&self.base, Cargo::Frames, envelope, parts))?)
     }
 
-    /// As [`Channel::send`], for a message that any PE may have to send to many others, and that is in no hurry.
-    pub(crate) fn send_control(&self, channel: Channel, pe: Pe, kind: u8, body: &[u8]) -> Result<()> {
+    /// As [`Channel::send`], for a message that a PE may have to send to many others. If it travels as [`Cargo::Frames`],
+    /// it saves bundles, but arrives only once its target takes frames.
+    pub(crate) fn send_control(&self, cargo: Cargo, channel: Channel, pe: Pe, kind: u8, body: &[u8]) -> Result<()> {
         if !self.is_routed(pe) {
             return channel.send(&self.base, pe, kind, body);
         }
         channel.count(&self.base);
-        self.with_relay(|relay| relay.start(&self.base, Cargo::Control, pe, [&channel.header(kind), body]))
+        let parts = [&channel.header(kind), body];
+        self.with_relay(|relay| relay.start(&self.base, cargo, envelope(self.base.me, pe, parts, true), parts))
+    }
+
+    /// Passes each frame of a bundle from the bulk lane to `accept`, with its origin.
+    pub(crate) fn unpack(
+        &self,
+        mut bundle: &[u8],
+        mut accept: impl FnMut(Pe, &[u8]) -> ThinResult<()>,
+    ) -> ThinResult<()> {
+        let mut control = Vec::new();
+        while !bundle.is_empty() {
+            match Message::take(&mut bundle, self.base.pes)? {
+                Message { is_control: true, whole, .. } => control.extend_from_slice(whole),
+                frame => accept(frame.origin, frame.body())?,
+            }
+        }
+        if !control.is_empty() {
+            self.with_relay(|relay| {
+                relay.arrived.append(&mut control);
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// Sends the bundles that are not full, because this PE has nothing to add for now.
@@ -135,11 +160,11 @@ impl Routing {
     fn advance(&self, rt: &impl Progress) -> Result<bool> {
         let (worked, arrived) =
             self.with_relay(|relay| Ok((relay.advance(&self.base)?, std::mem::take(&mut relay.arrived))))?;
-        for mut bundle in arrived.iter().map(Vec::as_slice) {
-            while !bundle.is_empty() {
-                let (origin, _, mut message) = take_message(&mut bundle, self.base.pes)?;
-                rt.receive(origin, take(&mut message)?, message)?;
-            }
+        let mut bundle = &arrived[..];
+        while !bundle.is_empty() {
+            let message = Message::take(&mut bundle, self.base.pes)?;
+            let mut body = message.body();
+            rt.receive(message.origin, take(&mut body)?, body)?;
         }
         Ok(worked || !arrived.is_empty())
     }

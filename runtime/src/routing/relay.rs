@@ -7,7 +7,7 @@ use lamellae_core::{Lane, Pe};
 
 use super::credit::{Credits, STANDSTILL};
 use super::link::{Link, Way};
-use super::wire::{Cargo, Envelope, Hop, Kind, envelope, take_message};
+use super::wire::{Cargo, Envelope, Hop, Kind, Message};
 use crate::base::{Base, CONTROL_HEADER, Channel, Routes, TICK, list_pes};
 use crate::codec::take;
 use crate::{Error, Result};
@@ -38,8 +38,8 @@ pub(super) struct Relay {
     deadline: Duration,
     /// The links that the transport had no room for.
     refused: Vec<usize>,
-    /// Bundles of control messages for this PE's services.
-    pub(super) arrived: Vec<Vec<u8>>,
+    /// A bundle of the control messages that have come for this PE's services.
+    pub(super) arrived: Vec<u8>,
     /// The messages and bundles that have crossed the network from here.
     pub(super) carried: [u64; 2],
 }
@@ -102,9 +102,10 @@ impl Relay {
     }
 
     /// Takes a message of this PE's own, for one on another host.
-    pub(super) fn start(&mut self, base: &Base, cargo: Cargo, target: Pe, parts: [&[u8]; 2]) -> Result<()> {
+    pub(super) fn start(&mut self, base: &Base, cargo: Cargo, envelope: Envelope, parts: [&[u8]; 2]) -> Result<()> {
+        let target = envelope[1] as Pe;
         let way = next_hop(base, Hop::Gather, cargo, target).ok_or_else(|| misrouted(base.me, target))?;
-        self.add(base, way, [bytemuck::bytes_of(&envelope(base.me, target, parts)), parts[0], parts[1]])
+        self.add(base, way, [bytemuck::bytes_of(&envelope), parts[0], parts[1]])
     }
 
     pub(super) fn receive(&mut self, base: &Base, from: Pe, kind: Kind, mut body: &[u8]) -> Result<()> {
@@ -112,7 +113,7 @@ impl Relay {
             Kind::Bundle(Hop::Gather, cargo) => (Hop::Gather, cargo, Hop::Cross),
             Kind::Bundle(Hop::Cross, cargo) => (Hop::Cross, cargo, Hop::Scatter),
             Kind::Bundle(Hop::Scatter, _) => {
-                self.arrived.push(body.to_vec());
+                self.arrived.extend_from_slice(body);
                 return Ok(());
             }
             Kind::Credit(hop) => {
@@ -125,10 +126,9 @@ impl Relay {
             self.credits[hop as usize].owe(from, body.len());
         }
         while !body.is_empty() {
-            let whole = body;
-            let (origin, target, message) = take_message(&mut body, base.pes)?;
+            let Message { origin, target, whole, .. } = Message::take(&mut body, base.pes)?;
             let way = next_hop(base, next, cargo, target).ok_or_else(|| misrouted(origin, target))?;
-            self.add(base, way, [&whole[..size_of::<Envelope>() + message.len()], &[], &[]])?;
+            self.add(base, way, [whole, &[], &[]])?;
         }
         self.grant(base).map(drop)
     }

@@ -6,8 +6,10 @@ use crate::Error;
 use crate::codec::{take, take_slice};
 use crate::error::ThinResult;
 
-/// A message's origin, its target and its length.
-pub(crate) type Envelope = [u32; 3];
+/// A message's origin, its target, and its length with [`CONTROL`] set unless it is a frame.
+pub(super) type Envelope = [u32; 3];
+
+const CONTROL: usize = 1 << 31;
 
 /// The three steps of a route. One from a PE to itself is taken like any other.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,8 +24,8 @@ pub(super) enum Hop {
 
 /// What a bundle holds.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Cargo {
-    /// Frames of active messages, which are under flow control.
+pub(crate) enum Cargo {
+    /// Frames of active messages, and the control messages that ride with them. They are under flow control.
     Frames,
     /// Other services' control messages, which nothing may hold up.
     Control,
@@ -55,16 +57,33 @@ impl Kind {
 }
 
 #[inline]
-pub(super) fn envelope(origin: Pe, target: Pe, parts: [&[u8]; 2]) -> Envelope {
-    [origin, target, parts[0].len() + parts[1].len()].map(|number| number as u32)
+pub(super) fn envelope(origin: Pe, target: Pe, parts: [&[u8]; 2], is_control: bool) -> Envelope {
+    let len = parts[0].len() + parts[1].len();
+    [origin, target, if is_control { len | CONTROL } else { len }].map(|number| number as u32)
 }
 
-/// Takes a message off the front of a bundle in a job of `pes`: its origin, its target and its bytes.
-#[inline]
-pub(crate) fn take_message<'a>(bundle: &mut &'a [u8], pes: usize) -> ThinResult<(Pe, Pe, &'a [u8])> {
-    let [origin, target, len] = take::<Envelope>(bundle)?.map(|number| number as usize);
-    if origin.max(target) >= pes {
-        return Err(Error::Decode(format!("a routed message is from PE {origin} for PE {target}, of {pes}")).into());
+pub(super) struct Message<'a> {
+    pub(super) origin: Pe,
+    pub(super) target: Pe,
+    pub(super) is_control: bool,
+    /// Its envelope, and then its own bytes.
+    pub(super) whole: &'a [u8],
+}
+
+impl<'a> Message<'a> {
+    /// Takes one off the front of a bundle, in a job of `pes`.
+    #[inline]
+    pub(super) fn take(bundle: &mut &'a [u8], pes: usize) -> ThinResult<Self> {
+        let [origin, target, len] = take::<Envelope>(&mut { *bundle })?.map(|number| number as usize);
+        if origin.max(target) >= pes {
+            return Err(Error::Decode(format!("a routed message is from PE {origin} for PE {target}, of {pes}")).into());
+        }
+        let whole = take_slice(bundle, size_of::<Envelope>() + (len & !CONTROL))?;
+        Ok(Self { origin, target, is_control: len & CONTROL != 0, whole })
     }
-    Ok((origin, target, take_slice(bundle, len)?))
+
+    #[inline]
+    pub(super) fn body(&self) -> &'a [u8] {
+        &self.whole[size_of::<Envelope>()..]
+    }
 }

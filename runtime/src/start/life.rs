@@ -205,7 +205,8 @@ fn wait_for_the_end(world: &World) -> Result<()> {
 
 fn log_routing(rt: &Runtime) {
     if let Some([messages, bundles]) = rt.routing.carried().filter(|carried| carried[0] > 0) {
-        let text = format!("PE {}: routed {messages} frames and notices to other hosts, in {bundles} messages", rt.me);
+        let text =
+            format!("PE {}: routed {messages} frames and control messages to other hosts, in {bundles} bundles", rt.me);
         rt.settings.log.log(LogLevel::Info, &text);
     }
 }

@@ -86,7 +86,9 @@ pub fn job_with(builder: Builder, program: impl Program + Send + 'static) {
     if is_job() {
         be_a_pe(builder, program);
     }
-    let shared = Arc::new(program);
+    // A job of threads reads no variable itself.
+    let is_routed = std::env::var("LAMELLAE_ROUTING").is_ok_and(|routing| routing == "on");
+    let (shared, builder) = (Arc::new(program), if is_routed { builder.routing(true) } else { builder });
     for pes in pe_counts() {
         let job = Job::new(pes).settings(builder.clone()).timeout(Duration::from_secs(120));
         let run = |job: Job| {

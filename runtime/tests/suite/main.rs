@@ -65,6 +65,8 @@ mod records;
 /// These test what only the ROFI backend does.
 #[cfg(all(feature = "rofi", feature = "shmem"))]
 mod rofi;
+/// These send messages through gateways, on the simulated fabric and on hosts made of namespaces.
+mod routing;
 /// These measure how costs grow with the number of PEs.
 mod scale;
 /// These pick a simulation of their own.

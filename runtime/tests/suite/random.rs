@@ -173,8 +173,10 @@ fn run(seed: u64) {
     (options.hosts, options.atomics) =
         (random.usize(1..=pes), [Atomics::None, Atomics::Few, Atomics::All][random.usize(..3)]);
     let steps = model::program(&mut random, pes);
+    // Half of the programs are routed, and all of them if the variable says so.
+    let builder = if seed % 4 < 2 { Builder::new() } else { Builder::new().routing(true) };
     sim::run(pes, &options, |transport| {
-        let (before, builder) = (Arc::strong_count(&transport), Builder::new().heap_size(heap));
+        let (before, builder) = (Arc::strong_count(&transport), builder.clone().heap_size(heap));
         let program = |world: &World| {
             let (teams, inbox) = ([(0, Team::clone(world))].into(), world.darc(Mutex::default())?);
             let mut pe =

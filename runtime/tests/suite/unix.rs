@@ -220,3 +220,26 @@ fn a_program_that_a_pe_starts_is_a_job_of_its_own() {
     assert!(job.status.success(), "{job:?}");
     check_finished(&job.stdout, 2);
 }
+
+#[test]
+fn bound_pes_share_the_processors_out_and_unbound_ones_keep_them_all() {
+    use rustix::thread::{CpuSet, sched_getaffinity};
+
+    let allowed = || Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| sched_getaffinity(None).unwrap().is_set(cpu)));
+    let program = |world: &World| {
+        let shares = world.all_gather_varying(allowed())?;
+        let mut all = shares.concat();
+        all.sort_unstable();
+        println!("processors {all:?}");
+        Ok(())
+    };
+    if is_job() {
+        be_a_pe(Builder::new(), program);
+    }
+    let (pes, whole) = (allowed().len().min(64), allowed());
+    let unbound = Vec::from_iter(whole.iter().flat_map(|&cpu| vec![cpu; pes]));
+    for (bind, expected) in [("on", whole), ("off", unbound)] {
+        let job = finish(command(&program, pes).env("LAMELLAE_BIND", bind).spawn().unwrap(), b"");
+        assert!(job.status.success() && job.stdout.contains(&format!("processors {expected:?}")), "{job:?}");
+    }
+}

@@ -57,6 +57,21 @@ pub fn histo<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Resul
     Ok(rate)
 }
 
+/// A histogram in batches of a thousand, each of which is only a few updates for each PE of a large job.
+pub fn histo_steps(bench: &Bench<'_>) -> Result<f64> {
+    let (world, pes) = (bench.world, bench.world.num_pes());
+    let table = world.array::<u64>(1_000_000 * pes, Layout::Cyclic)?;
+    let (mut random, mut sum) = (fastrand::Rng::with_seed(world.my_pe() as u64), 0);
+    let step = |_| {
+        let indices = (0..1000).map(|_| random.usize(..table.len())).inspect(|index| sum += index + 1);
+        Ok(table.batch_update(Add, indices.map(|index| (index, 1)))?)
+    };
+    let (each, _) = bench.time_until(pes, 2_000, step, || Ok(world.barrier()?))?;
+    let found = table.iter().enumerate().map(|(index, count)| (index + 1) * count as usize).reduce(Sum)?;
+    ensure!(found == Some(world.all_reduce(sum, Sum)?), "wrong result");
+    Ok(1e6 * pes as f64 / each)
+}
+
 pub fn ig<const SLOTS: usize, const STREAM: bool>(bench: &Bench<'_>) -> Result<f64> {
     let table = bench.world.array::<usize>(SLOTS * bench.world.num_pes(), Layout::Cyclic)?;
     table.for_each_mut(|index, element| *element = index)?;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use lamellae::{Sum, World};
 
-use crate::irregular::{histo, ig};
+use crate::irregular::{histo, histo_steps, ig};
 use crate::messages::{am_all, am_bw, am_mixed, am_rate, am_rtt, am_threads, am_vec};
 
 pub const MIB: usize = 1 << 20;
@@ -26,7 +26,7 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("am_rtt", "ns", am_rtt),
     ("am_rate", "Mop/s", am_rate),
     ("am_threads", "Mop/s", am_threads),
-    ("am_all", "Mop/s", am_all::<500_000>),
+    ("am_all", "Mop/s", am_all::<200_000>),
     ("am_steps", "Mop/s", am_all::<1_000>),
     ("am_mixed", "Mop/s", am_mixed),
     ("am_bw", "GB/s", am_bw),
@@ -39,6 +39,7 @@ pub const KERNELS: &[(&str, &str, Kernel)] = &[
     ("histo", "Mop/s", histo::<1_000_000, false>),
     ("ig", "Mop/s", ig::<1_000_000, false>),
     ("histo_stream", "Mop/s", histo::<1_000_000, true>),
+    ("histo_steps", "Mop/s", histo_steps),
     ("ig_stream", "Mop/s", ig::<1_000_000, true>),
 ];
 

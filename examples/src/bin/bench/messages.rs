@@ -79,7 +79,7 @@ pub fn am_all<const STEP: u64>(bench: &Bench<'_>) -> Result<f64> {
         (1..=STEP).try_for_each(|number| world.send(random.usize(..pes), Add(number)))?;
         Ok(world.quiesce()?)
     };
-    let (each, steps) = bench.time(pes, (50 * ROUNDS / STEP).min(2_000), step)?;
+    let (each, steps) = bench.time(pes, (200 * ROUNDS / STEP).min(1_000), step)?;
     let total = world.all_reduce(TOTAL.swap(0, Relaxed), Sum)?;
     ensure!(total == pes as u64 * steps * STEP * (STEP + 1) / 2, "wrong result");
     Ok(1e3 * (pes as u64 * STEP) as f64 / each)

@@ -130,7 +130,7 @@ impl Program {
         options.atomics = [Atomics::None, Atomics::Few, Atomics::All][self.seed as usize % 3];
         options.steady_latency = (self.seed % 4 == 1 && !has_bystander).then_some(3 * PATIENCE / 2);
         let outcome = sim::run(pes + usize::from(has_bystander), &options, |transport| {
-            Builder::new().deadlock_time(PATIENCE).run_on(transport.clone(), |world| {
+            Builder::new().routing(self.seed % 4 == 3).deadlock_time(PATIENCE).run_on(transport.clone(), |world| {
                 self.act(world, &*transport, ask).inspect_err(|_| *was_early.lock().unwrap() |= world.my_pe() == pes)
             })
         });

@@ -71,9 +71,8 @@ fn the_teams_of_the_hosts_partition_the_world() {
             &Vec::from_iter((0..world.num_pes()).filter(|&pe| firsts[pe] == firsts[world.my_pe()])),
             world.my_pe(),
         )?;
-        let has_two = std::env::var("TEST_WRAPPER").is_ok_and(|wrapper| wrapper.contains("two-hosts"));
-        let has_two = has_two || std::env::var_os("TEST_TWO_HOSTS").is_some();
-        let expected = if has_two { world.my_pe() % 2 } else { 0 };
+        let hosts = std::env::var("TEST_HOSTS").map_or(1, |hosts| hosts.split(' ').count());
+        let expected = world.my_pe() % if std::env::var_os("TEST_TWO_HOSTS").is_some() { 2 } else { hosts };
         assert!(world.backend() == "sim" || firsts[world.my_pe()] == expected);
         Ok(())
     });
