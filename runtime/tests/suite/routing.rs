@@ -198,9 +198,9 @@ fn damaged_bundles_are_refused_or_harmless() {
     let resume =
         |header, origin, target| [bundle(header, &[origin, target, 10 | 1 << 31]), vec![7, 0], vec![0; 8]].concat();
     let samples = [
-        bundle(&[0xff], &[1, 0, 4, 0]),
-        bundle(&[0x82, 0], &[0, 1, 4, 0]),
-        bundle(&[0x82, 1], &[1, 0, 4, 0]),
+        bundle(&[0xff], &[1, 0, 16, 0, 2, 0, 0]),
+        bundle(&[0x82, 0], &[0, 1, 16, 0, 2, 0, 0]),
+        bundle(&[0x82, 1], &[1, 0, 16, 0, 2, 0, 0]),
         resume(&[0xff], 1, 0),
         resume(&[0x82, 2], 0, 1),
         resume(&[0x82, 3], 1, 0),
