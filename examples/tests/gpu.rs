@@ -13,7 +13,7 @@ fn run(program: &str, pes: usize, arguments: &[&str], variables: &[(&str, &str)]
     let (folder, program) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join(name), Path::new(program));
     let library = std::env::current_exe().unwrap().with_file_name("liblamellae_gpu_standin.so");
     std::fs::create_dir_all(&folder).unwrap();
-    for link in ["libcuda.so", "libamdhip64.so"] {
+    for link in ["libcuda.so", "libcuda.so.1", "libamdhip64.so"] {
         std::os::unix::fs::symlink(&library, folder.join(link)).unwrap();
     }
     let mut command = launcher::command("self", program.parent().unwrap(), pes, program);
@@ -31,8 +31,29 @@ fn halo_matches_its_serial_run() {
         for (driver, arguments) in [("cuda", &["300", "20"][..]), ("hip", &["1", "20", image])] {
             let variables = [("LAMELLAE_GPU", driver), ("LAMELLAE_NODE_SHORTCUT", shortcut)];
             let job = run(env!("CARGO_BIN_EXE_halo"), pes, arguments, &variables);
-            assert!(job.status.success() && job.stdout.ends_with("matches the serial run\n"), "{job:?}");
+            assert_matches(&job, "with signals");
         }
+    }
+}
+
+fn assert_matches(job: &Finished, how: &str) {
+    let says_both = job.stdout.contains(how) && job.stdout.ends_with("matches the serial run\n");
+    assert!(job.status.success() && says_both, "{job:?}");
+}
+
+#[test]
+fn halo_uses_barriers_if_it_is_told_to_or_has_no_signals() {
+    let halo = env!("CARGO_BIN_EXE_halo");
+    assert_matches(&run(halo, 3, &["--barriers", "300", "20"], &[]), "with barriers");
+    assert_matches(&run(halo, 2, &["300", "20"], &[("STANDIN_NO_SIGNALS", "1")]), "with barriers");
+}
+
+#[test]
+#[cfg(feature = "cudarc")]
+fn cudarc_buffers_go_round_the_ring() {
+    for (pes, shortcut) in [(1, "on"), (3, "on"), (2, "off")] {
+        let job = run(env!("CARGO_BIN_EXE_beside_cudarc"), pes, &[], &[("LAMELLAE_NODE_SHORTCUT", shortcut)]);
+        assert!(job.status.success() && job.stdout.contains("values between cudarc buffers"), "{job:?}");
     }
 }
 

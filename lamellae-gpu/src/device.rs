@@ -5,9 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use lamellae_core::{Error, Result};
+use parking_lot::Mutex;
 
-use crate::driver::{self, Driver, Raw, Status};
+use crate::driver::{self, CAPTURE_RELAXED, Driver, Raw, Status};
 use crate::hdp::HostDataPath;
+use crate::stream::Priority;
 use crate::{Options, Vendor};
 
 /// A device's PCI address as text, padded with zeroes. Unlike its number, it is the same in every process of a host.
@@ -54,6 +56,9 @@ struct Inner {
     bus: BusId,
     hdp: HostDataPath,
     coherent: bool,
+    has_signals: bool,
+    /// Streams whose handles have gone. Destroying one can wait for a kernel, so they are used again instead.
+    spare_streams: Mutex<Vec<(Priority, Raw)>>,
 }
 
 /// A driver that has been initialised.
@@ -122,7 +127,8 @@ impl Device {
         let own = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
         hdp.include(driver, own).map_err(|status| loaded.error(status))?;
         let coherent = options.hdp_flush && !hdp.is_needed();
-        Ok(Self(Arc::new(Inner { loaded, context, ordinal, name, bus, hdp, coherent })))
+        let (has_signals, spare_streams) = (driver.has_signals(device), Mutex::default());
+        Ok(Self(Arc::new(Inner { loaded, context, ordinal, name, bus, hdp, coherent, has_signals, spare_streams })))
     }
 
     /// Its driver.
@@ -154,6 +160,25 @@ impl Device {
         self.0.hdp.flush();
     }
 
+    /// Whether [`flush_host_data_path`](Self::flush_host_data_path) does anything.
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        self.0.hdp.is_needed()
+    }
+
+    /// Whether its streams can write and wait for signals. With CUDA, that takes a driver for 11.7 or later.
+    pub fn has_signals(&self) -> bool {
+        self.0.has_signals
+    }
+
+    pub(crate) fn capture_hides_earlier_events(&self) -> bool {
+        self.0.loaded.driver.capture_hides_earlier_events()
+    }
+
+    pub(crate) fn spare_streams(&self) -> &Mutex<Vec<(Priority, Raw)>> {
+        &self.0.spare_streams
+    }
+
     /// Has every later flush cover the device at `bus`. It fails if that needs a register which this process cannot see.
     pub(crate) fn include_in_flush(&self, bus: &BusId) -> Result<()> {
         let bus =
@@ -180,16 +205,10 @@ impl Device {
         self.0.loaded.error(status)
     }
 
-    /// Runs `calls` with the device's context current.
+    /// Runs `calls` with the device's context current, and in the mode that leaves the program's graph captures alone.
     #[inline]
     pub(crate) fn with<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T, Status>) -> Result<T, Status> {
-        let driver = &*self.0.loaded.driver;
-        // SAFETY: the context is never released.
-        let previous = unsafe { driver.enter(self.0.context) }?;
-        let result = calls(driver);
-        // SAFETY: it was current on this thread a moment ago.
-        previous.map_or(Ok(None), |context| unsafe { driver.enter(context) })?;
-        result
+        self.0.with(calls)
     }
 
     #[inline]
@@ -208,6 +227,36 @@ impl Device {
     pub(crate) fn release(&self, call: impl FnOnce(&dyn Driver) -> Status) {
         // SAFETY: the call only waits.
         let _ = self.with(|driver| unsafe { driver.synchronize_device() }.ok().and_then(|()| call(driver).ok()));
+    }
+}
+
+impl Inner {
+    #[inline]
+    fn with<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T, Status>) -> Result<T, Status> {
+        let (driver, mut mode) = (&*self.loaded.driver, CAPTURE_RELAXED);
+        // SAFETY: the context is never released.
+        let previous = unsafe { driver.enter(self.context) }?;
+        // SAFETY: the call reads and writes one integer. It fails only in a driver that has no such modes.
+        let mut exchange = || unsafe { driver.exchange_capture_mode(&raw mut mode) }.ok().is_ok();
+        let (is_relaxed, result) = (exchange(), calls(driver));
+        if is_relaxed {
+            exchange();
+        }
+        // SAFETY: it was current on this thread a moment ago.
+        previous.map_or(Ok(None), |context| unsafe { driver.enter(context) })?;
+        result
+    }
+}
+
+impl Drop for Inner {
+    /// A stream that still has work is left for the driver to take back when the process exits.
+    fn drop(&mut self) {
+        for (_, stream) in std::mem::take(self.spare_streams.get_mut()) {
+            // SAFETY: the stream is live, and has no handle left.
+            let _ = self.with(|driver| unsafe {
+                driver.query_stream(stream).ok().and_then(|()| driver.destroy_stream(stream).ok())
+            });
+        }
     }
 }
 

@@ -1,20 +1,20 @@
-//! Asynchronous copies.
+//! Asynchronous copies and signals.
 //!
 //! Each copy goes on a stream and is followed by an event from a ring. Polling retires each stream's copies in order.
 //! The device never touches a caller's ordinary host memory: that goes through pinned bounce buffers, so no call waits
 //! for the driver to stage it, and an engine can let go of it at any moment.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token, racy};
 use parking_lot::Mutex;
 
 use crate::bounce::Bounce;
-use crate::stream::Event;
+use crate::stream::{Event, Priority};
 use crate::{Device, DevicePtr, Options, Stream};
 
 /// One end of a copy.
@@ -77,8 +77,8 @@ pub struct CopyStats {
 
 /// Queues copies on a device and learns when they are done. Any number of threads may use it at once.
 ///
-/// A failure of the driver is final. The engine first waits for the device to stop copying, and then gives the error to
-/// every unfinished operation and every later call.
+/// A failure of the driver is final. The engine first waits for its own stream to stop copying, and then gives the error
+/// to every unfinished operation and every later call.
 pub struct CopyEngine {
     device: Device,
     /// The number of entries in the queues; plus one once the engine has failed, so that no poll takes it for idle.
@@ -105,10 +105,18 @@ struct Queue {
 
 struct Entry {
     event: Event,
-    context: u64,
-    epoch: Epoch,
+    role: Role<(u64, Epoch)>,
     token: Option<Token>,
     piece: Piece,
+}
+
+/// Who waits for an entry.
+#[derive(Clone, Copy)]
+enum Role<C> {
+    /// A copy, signal or mark, which the quiets of a context wait for.
+    Counted(C),
+    /// A wait for this word. No quiet waits for it, because its signal may come only after the quiet.
+    Wait(DevicePtr),
 }
 
 /// What a copy has in the bounce ring.
@@ -127,10 +135,13 @@ impl CopyEngine {
     /// The longest that a thread should sleep while the engine [is busy](Self::is_busy): a finished copy wakes nobody.
     pub const NAP: Duration = Duration::from_micros(50);
 
+    /// The largest value of a signal. CUDA compares by the sign of a difference and HIP does not, so they differ past it.
+    pub const MAX_SIGNAL: u64 = i64::MAX as u64;
+
     /// An engine with the [`events`](Options::events) and [`staging`](Options::staging) of `options`.
     pub fn new(device: &Device, options: &Options) -> Result<Self> {
         let state = State {
-            queues: vec![Queue { stream: device.stream()?, entries: VecDeque::new() }],
+            queues: vec![Queue { stream: device.stream_with(Priority::Top)?, entries: VecDeque::new() }],
             spare: VecDeque::new(),
             bounce: Bounce::new(device, options.staging)?,
             ledgers: BTreeMap::new(),
@@ -168,18 +179,67 @@ impl CopyEngine {
             _ => return Err(Error::Unsupported("ordinary host memory at both ends, or on a caller's stream".into())),
         };
         // SAFETY: the caller vouches for its ranges, and the piece is held until the copy is retired.
-        self.enqueue(&mut state, stream, context, piece, done, |stream| unsafe { stream.copy(source, target, len) })?;
+        let copy = |stream: &Stream| unsafe { stream.copy(source, target, len) };
+        self.enqueue(&mut state, stream, Role::Counted(context), piece, done, copy)?;
         state.stats.bytes += len as u64;
         Ok(len)
     }
 
     /// Has `done` finish when everything that is on `stream` now is done. Returns `false` if the ring is full.
     pub fn try_mark(&self, stream: &Stream, context: u64, done: &Completion) -> Result<bool> {
+        self.try_enqueue(Some(stream), Role::Counted(context), Some(done), |_| Ok(()))
+    }
+
+    /// Stores `value` to `word` after what is on `stream`, or on the engine's own. Whoever sees the value finds that
+    /// work's writes, unless the device [needs a flush](Device::needs_flush). Returns `false` if the ring is full.
+    ///
+    /// # Safety
+    /// The word must be aligned, and lie in device memory that stays alive until the signal is done.
+    pub unsafe fn try_signal(
+        &self,
+        stream: Option<&Stream>,
+        (word, value): (DevicePtr, u64),
+        context: u64,
+        done: Option<&Completion>,
+    ) -> Result<bool> {
+        self.check_signal(value)?;
+        // SAFETY: the caller's promise.
+        self.try_enqueue(stream, Role::Counted(context), done, |stream| unsafe { stream.write_word(word, value) })
+    }
+
+    /// Holds up the later work of `stream` until `word` is at least `least`. Returns `false` if the ring is full. If the
+    /// engine fails or is closed first, it overwrites the word to let the stream go.
+    ///
+    /// # Safety
+    /// The word must be aligned, and lie in this device's memory, which stays alive until the wait is over.
+    pub unsafe fn try_wait(&self, stream: &Stream, (word, least): (DevicePtr, u64)) -> Result<bool> {
+        self.check_signal(least)?;
+        // SAFETY: the caller's promise.
+        self.try_enqueue(Some(stream), Role::Wait(word), None, |stream| unsafe { stream.wait_for_word(word, least) })
+    }
+
+    /// Fails if the device has no signals, or `value` is over [`MAX_SIGNAL`](Self::MAX_SIGNAL).
+    pub fn check_signal(&self, value: u64) -> Result<()> {
+        let refusal = match self.device.has_signals() {
+            true if value <= Self::MAX_SIGNAL => return Ok(()),
+            true => format!("a GPU signal of {value}; keep signals below 2^63"),
+            false => format!("signals on {:?}; update its driver, or use a barrier", self.device),
+        };
+        Err(Error::Unsupported(refusal))
+    }
+
+    fn try_enqueue(
+        &self,
+        stream: Option<&Stream>,
+        role: Role<u64>,
+        done: Option<&Completion>,
+        work: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<bool> {
         let mut state = self.state.lock();
-        if !state.has_room(true)? {
+        if !state.has_room(stream.is_some())? {
             return Ok(false);
         }
-        self.enqueue(&mut state, Some(stream), context, Piece::default(), Some(done), |_| Ok(())).map(|()| true)
+        self.enqueue(&mut state, stream, role, Piece::default(), done, work).map(|()| true)
     }
 
     /// Queues `work` and an event after it. The entry comes first, so that no failure leaves a copy untracked.
@@ -187,7 +247,7 @@ impl CopyEngine {
         &self,
         state: &mut State,
         stream: Option<&Stream>,
-        context: u64,
+        role: Role<u64>,
         piece: Piece,
         done: Option<&Completion>,
         work: impl FnOnce(&Stream) -> Result<()>,
@@ -195,14 +255,20 @@ impl CopyEngine {
         if stream.is_some_and(|stream| stream.device().vendor() != self.device.vendor()) {
             return Err(Error::Unsupported("a stream of another vendor's driver; make it from this device".into()));
         }
+        if stream.is_some_and(Stream::is_capturing) {
+            return Err(Error::Unsupported("a stream that is capturing a graph; end the capture first".into()));
+        }
         let event = state.spare.pop_front().map_or_else(|| self.device.event(), Ok);
         let event = event.map_err(|error| self.break_down(state, error))?;
-        let epoch = state.ledgers.entry(context).or_default().issue();
+        let role = match role {
+            Role::Counted(context) => Role::Counted((context, state.ledgers.entry(context).or_default().issue())),
+            Role::Wait(word) => Role::Wait(word),
+        };
         state.stats.in_flight += 1;
         state.stats.high_water = state.stats.high_water.max(state.stats.in_flight);
         self.pending.store(state.stats.in_flight, SeqCst);
         let queue = state.queue(stream);
-        let entry = queue.entries.push_back_mut(Entry { event, context, epoch, token: None, piece });
+        let entry = queue.entries.push_back_mut(Entry { event, role, token: None, piece });
         entry.token = done.map(Completion::begin);
         let queued = work(&queue.stream).and_then(|()| entry.event.record(&queue.stream));
         queued.map_err(|error| self.break_down(state, error))
@@ -244,10 +310,12 @@ impl CopyEngine {
         Ok(())
     }
 
-    /// Fails every unfinished operation and every later call with `error`, without waiting. Afterwards the engine touches
-    /// no ordinary host memory, though the device may still be copying.
+    /// Fails every unfinished operation and every later call with `error`, and ends the waits for signals. Afterwards the
+    /// engine touches no ordinary host memory, though the device may still be copying.
     pub fn close(&self, error: &Error) {
-        self.abandon(&mut self.state.lock(), error);
+        let mut state = self.state.lock();
+        state.end_waits();
+        self.abandon(&mut state, error);
     }
 
     /// The counters.
@@ -257,8 +325,10 @@ impl CopyEngine {
 
     #[cold]
     fn break_down(&self, state: &mut State, error: Error) -> Error {
-        // If this fails too, the device has faulted and copies nothing more.
-        state.queues.iter().for_each(|queue| drop(queue.stream.synchronize()));
+        state.end_waits();
+        // A caller's stream is left alone: it may have a kernel that spins, and it never uses the bounce buffers. If this
+        // fails too, the device has faulted and copies nothing more.
+        let _ = state.queues[0].stream.synchronize();
         self.abandon(state, &error);
         error
     }
@@ -286,6 +356,27 @@ impl State {
         self.check().map(|()| self.stats.in_flight + reserved < self.stats.events)
     }
 
+    /// Satisfies every wait, since freeing memory or synchronizing would otherwise hang. A signal that was queued already
+    /// can lower a word again, so this repeats; but not for long, since a kernel may be holding the stream up too.
+    #[cold]
+    fn end_waits(&self) {
+        let (own, deadline) = (&self.queues[0].stream, Instant::now() + Duration::from_millis(500));
+        loop {
+            let unfinished = |entry: &Entry| match entry.role {
+                Role::Wait(word) if entry.event.is_done() == Ok(false) => Some(word),
+                _ => None,
+            };
+            let entries = self.queues.iter().flat_map(|queue| &queue.entries);
+            let words: BTreeSet<_> = entries.filter_map(unfinished).collect();
+            // SAFETY: a word stays alive until its wait is over, and freeing waits for this stream too.
+            let raised = words.iter().try_for_each(|&word| unsafe { own.write_word(word, CopyEngine::MAX_SIGNAL) });
+            if words.is_empty() || raised.and_then(|()| own.synchronize()).is_err() || Instant::now() > deadline {
+                return;
+            }
+            std::thread::sleep(CopyEngine::NAP);
+        }
+    }
+
     fn queue(&mut self, stream: Option<&Stream>) -> &mut Queue {
         let Some(stream) = stream else { return &mut self.queues[0] };
         match self.queues.iter().position(|queue| queue.stream.as_raw() == stream.as_raw()) {
@@ -295,14 +386,17 @@ impl State {
     }
 
     fn retire(&mut self, index: usize, device: &Device) -> Result<()> {
-        let (entries, mut finished) = (&mut self.queues[index].entries, 0);
+        let (Queue { stream, entries }, mut finished) = (&mut self.queues[index], 0);
+        if index > 0 && device.capture_hides_earlier_events() && stream.is_capturing() {
+            return Ok(());
+        }
         while finished < entries.len() && entries[finished].event.is_done()? {
             finished += 1;
         }
         if finished > 0 {
             device.flush_host_data_path();
         }
-        for Entry { event, context, epoch, token, piece } in entries.drain(..finished) {
+        for Entry { event, role, token, piece } in entries.drain(..finished) {
             if let Some(target) = piece.deliver_to {
                 // SAFETY: the piece has arrived, and its target stays writable until the token is used.
                 unsafe { racy::copy(piece.address as *const u8, target, piece.len) };
@@ -311,6 +405,7 @@ impl State {
             self.spare.push_back(event);
             self.stats.in_flight -= 1;
             token.into_iter().for_each(Token::finish);
+            let Role::Counted((context, epoch)) = role else { continue };
             let ledger = self.ledgers.get_mut(&context).expect("a context has a ledger while it has a copy");
             ledger.retire(epoch);
             if ledger.is_idle() {

@@ -7,9 +7,10 @@ use lamellae_core::{Error, Pe, RemoteSegment, Result, Segment, SegmentId};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::device::BusId;
-use crate::driver::IpcHandle;
+use crate::driver::{IpcHandle, Status};
 use crate::lease::{Leases, Owner};
 use crate::memory::Import;
+use crate::stream::Priority;
 use crate::{Device, DevicePtr, Memory, Stream};
 
 /// The driver carves smaller allocations out of a block of this size, and an IPC handle shares the whole block.
@@ -24,7 +25,9 @@ struct Key {
     len: u64,
     address: DevicePtr,
     /// 1 if the device is known to have no flush register, so that an importer need not be able to see it.
-    coherent: u64,
+    coherent: u32,
+    /// The driver's code for the export. Unless that succeeded, only the owner's process can attach the segment.
+    export: u32,
     bus: BusId,
     handle: IpcHandle,
 }
@@ -73,10 +76,12 @@ impl DeviceHeap {
     pub fn new(device: &Device) -> Result<Self> {
         let ((leases, owner), (live, condemned, peers)) = (Leases::create()?, Default::default());
         let state = Mutex::new(State { leases, next: 1, live, condemned, peers });
-        Ok(Self { stream: device.stream()?, owner, state })
+        Ok(Self { stream: device.stream_with(Priority::Top)?, owner, state })
     }
 
     /// Creates a segment of `len` zeroed bytes. It takes up a multiple of 2 MiB. This [reclaims](Self::reclaim) first.
+    ///
+    /// If the driver will not share the memory, this succeeds, and [`attach`](Self::attach) fails in other processes.
     pub fn create(&self, len: usize) -> Result<Segment> {
         self.reclaim();
         let device = self.stream.device();
@@ -89,9 +94,10 @@ impl DeviceHeap {
             // SAFETY: the allocation is at least this long, and waits for the device when it is dropped.
             unsafe { self.stream.zero(memory.device_ptr(), len) }.and_then(|()| self.stream.synchronize())?;
         }
-        let (handle, address, mut state) = (memory.export()?, memory.device_ptr(), self.state.lock());
+        let (handle, export) = memory.export().map_or_else(|status| ([0; _], status.code), |it| (it, Status::SUCCESS));
+        let (address, mut state) = (memory.device_ptr(), self.state.lock());
         let (coherent, bus) = (device.is_coherent().into(), *device.bus());
-        let key = Key { owner: self.owner, id: state.next, len: len as u64, address, coherent, bus, handle };
+        let key = Key { owner: self.owner, id: state.next, len: len as u64, address, coherent, export, bus, handle };
         state.next += 1;
         state.live.insert(key.id, memory);
         Ok(Segment::new(SegmentId(key.id), None, len, bytemuck::bytes_of(&key).to_vec()))
@@ -148,7 +154,7 @@ impl DeviceHeap {
     ///
     /// # Errors
     /// [`Error::Unreachable`] if the owner is not a process that this one can see, or is a thread that uses another
-    /// device. The driver's own error if the devices have no path to each other.
+    /// device. The driver's own error if the devices have no path to each other, or the owner could not export the memory.
     pub fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
         let key: Key = bytemuck::try_pod_read_unaligned(key)
             .map_err(|_| Error::Corrupt(format!("{} bytes are not the key of a device segment", key.len())))?;
@@ -165,6 +171,9 @@ impl DeviceHeap {
 
     fn open(&self, state: &mut State, pe: Pe, key: &Key) -> Result<DevicePtr> {
         let device = self.stream.device();
+        if !key.owner.is_this_process() {
+            Status { call: "the owner's IPC export", code: key.export }.ok().map_err(|status| device.error(status))?;
+        }
         let peer = match state.peers.entry(key.owner) {
             btree_map::Entry::Occupied(peer) => peer.into_mut(),
             btree_map::Entry::Vacant(place) => {

@@ -19,6 +19,8 @@ pub struct Kernel {
 impl Device {
     /// Loads the kernel called `name` from `image`: PTX text or a cubin for CUDA, a code object for HIP.
     ///
+    /// The driver may wait for the device's running work, so load every kernel before anything waits for a peer.
+    ///
     /// # Safety
     /// A binary image must be whole, because the driver trusts the lengths inside it.
     pub unsafe fn load_kernel(&self, image: &[u8], name: &CStr) -> Result<Kernel> {

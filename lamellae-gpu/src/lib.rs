@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`Device`] | One accelerator, whichever the driver: its [`Memory`], [`Stream`]s and [`Kernel`]s |
 //! | [`DeviceHeap`] | Segments of device memory that the processes of a host share by IPC handles |
-//! | [`CopyEngine`] | Asynchronous copies, each followed by an event, and their completion |
+//! | [`CopyEngine`] | Asynchronous copies and signals, each followed by an event, and their completion |
 //! | [`Gpu`] | The three as a [`Transport`](lamellae_core::Transport), for use without the runtime |
 //!
 //! ```no_run
@@ -45,6 +45,11 @@ pub use memory::{Memory, Pinned};
 pub use options::{Options, Vendor};
 pub use stream::Stream;
 pub use transport::Gpu;
+
+/// The text of `lamellae_kernel.h`: puts, gets, atomics and signals on mapped peers, from CUDA and HIP kernels.
+///
+/// Give it to NVRTC or HIPRTC under that name, or write it to a file for a compiler.
+pub const KERNEL_HEADER: &str = include_str!("../include/lamellae_kernel.h");
 
 /// An address that a device can use: in its own memory, in a peer's that is mapped, or in pinned host memory.
 pub type DevicePtr = u64;

@@ -21,6 +21,8 @@ pub struct Memory {
 pub struct Pinned {
     device: Device,
     address: DevicePtr,
+    /// The same as `address`, unless the driver only locked the memory.
+    host: Raw,
     /// Whether the driver allocated it, or only locked it.
     owned: bool,
 }
@@ -53,7 +55,7 @@ impl Device {
         // SAFETY: the call writes one pointer.
         let address =
             self.reserve(len, |driver, out| unsafe { driver.allocate_pinned(out, len.max(1)) }, cannot_pin)?;
-        Ok(Pinned { device: self.clone(), address, owned: true })
+        Ok(Pinned { device: self.clone(), address, host: address, owned: true })
     }
 
     /// Pins host memory that the caller owns.
@@ -61,10 +63,13 @@ impl Device {
     /// # Safety
     /// The `len` bytes at `base` must stay mapped until the result is dropped.
     pub unsafe fn pin(&self, base: NonNull<u8>, len: usize) -> Result<Pinned> {
-        let address = base.as_ptr() as DevicePtr;
+        let host = base.as_ptr() as Raw;
         // SAFETY: the caller's promise.
-        self.reserve(len, |driver, _| unsafe { driver.pin(address, len) }, cannot_pin)?;
-        Ok(Pinned { device: self.clone(), address, owned: false })
+        self.reserve(len, |driver, _| unsafe { driver.pin(host, len) }, cannot_pin)?;
+        let mut pinned = Pinned { device: self.clone(), address: 0, host, owned: false };
+        // SAFETY: the memory has been pinned, and the call writes one pointer.
+        pinned.address = self.create(|driver, out| unsafe { driver.pinned_address(out, host) })?;
+        Ok(pinned)
     }
 
     fn reserve(
@@ -102,22 +107,22 @@ impl Memory {
         self.address
     }
 
-    pub(crate) fn export(&self) -> Result<IpcHandle> {
+    pub(crate) fn export(&self) -> Result<IpcHandle, Status> {
         let mut handle = [0; _];
         // SAFETY: the address is that of a live allocation, and the call writes one handle.
-        self.device.call(|driver| unsafe { driver.export(&raw mut handle, self.address) }).map(|()| handle)
+        self.device.with(|driver| unsafe { driver.export(&raw mut handle, self.address) }.ok()).map(|()| handle)
     }
 }
 
 impl Pinned {
-    /// Its first byte, for the device.
+    /// Its first byte, for the device. The CPU may not be able to use this address.
     pub fn device_ptr(&self) -> DevicePtr {
         self.address
     }
 
     /// Its first byte, for the CPU.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.address as *mut u8
+        self.host as *mut u8
     }
 }
 
@@ -132,7 +137,7 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: this undoes, once, the call that made it.
         self.device.release(|driver| unsafe {
-            if self.owned { driver.free_pinned(self.address) } else { driver.unpin(self.address) }
+            if self.owned { driver.free_pinned(self.host) } else { driver.unpin(self.host) }
         });
     }
 }

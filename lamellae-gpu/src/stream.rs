@@ -9,6 +9,8 @@ use crate::driver::{Raw, Status};
 use crate::{Device, DevicePtr};
 
 /// A queue of copies and kernels that a device runs in order. This is a handle: clone it, and use it from any thread.
+///
+/// Dropping it waits for nothing, and its queued work still runs.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Stream(Arc<Inner>);
@@ -17,7 +19,17 @@ pub struct Stream(Arc<Inner>);
 struct Inner {
     device: Device,
     raw: Raw,
-    owned: bool,
+    /// `None` for a stream that other code owns.
+    priority: Option<Priority>,
+}
+
+/// HIP runs the streams of each priority on four hardware queues, so one can be held up by a kernel on another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Priority {
+    /// For the program's streams.
+    Default,
+    /// For this crate's, whose copies the program's kernels may be waiting for.
+    Top,
 }
 
 /// A mark in a stream.
@@ -29,9 +41,29 @@ pub(crate) struct Event {
 impl Device {
     /// Makes a stream. It does not synchronize with the driver's default stream.
     pub fn stream(&self) -> Result<Stream> {
-        // SAFETY: the call writes one handle.
-        let raw = self.create(|driver, out| unsafe { driver.create_stream(out) })?;
-        Ok(Stream(Arc::new(Inner { device: self.clone(), raw, owned: true })))
+        self.stream_with(Priority::Default)
+    }
+
+    pub(crate) fn stream_with(&self, priority: Priority) -> Result<Stream> {
+        let raw = self.with(|driver| {
+            let mut spare = self.spare_streams().lock();
+            // SAFETY: a spare stream is live.
+            let is_idle = |stream| unsafe { driver.query_stream(stream) }.ok().is_ok();
+            if let Some(index) = spare.iter().position(|&(its, stream)| its == priority && is_idle(stream)) {
+                return Ok(spare.swap_remove(index).1);
+            }
+            drop(spare);
+            let (mut least, mut level, mut raw) = (0, 0, 0);
+            // SAFETY: the calls write one value to each place.
+            unsafe {
+                if priority == Priority::Top {
+                    driver.priorities(&raw mut least, &raw mut level).ok()?;
+                }
+                driver.create_stream(&raw mut raw, level).ok().map(|()| raw)
+            }
+        });
+        let raw = raw.map_err(|status| self.error(status))?;
+        Ok(Stream(Arc::new(Inner { device: self.clone(), raw, priority: Some(priority) })))
     }
 
     /// Wraps a `CUstream`, `cudaStream_t` or `hipStream_t` that other code owns. Null is the default stream.
@@ -40,7 +72,7 @@ impl Device {
     /// It must be a stream of this device, and not the per-thread default. It must outlive the result, its clones and
     /// the copies that are queued through them.
     pub unsafe fn stream_from_raw(&self, raw: *mut c_void) -> Stream {
-        Stream(Arc::new(Inner { device: self.clone(), raw: raw as Raw, owned: false }))
+        Stream(Arc::new(Inner { device: self.clone(), raw: raw as Raw, priority: None }))
     }
 
     pub(crate) fn event(&self) -> Result<Event> {
@@ -67,6 +99,14 @@ impl Stream {
         self.device().call(|driver| unsafe { driver.synchronize(self.0.raw) })
     }
 
+    /// Whether its work is being captured into a graph instead of being run. Transfers are refused meanwhile.
+    pub fn is_capturing(&self) -> bool {
+        let mut status = 0;
+        // SAFETY: the stream is live, and the call writes one integer.
+        let outcome = self.device().with(|driver| unsafe { driver.capture_status(&raw mut status, self.0.raw) }.ok());
+        outcome.map_or_else(|failure| failure.code == Status::CAPTURE_IMPLICIT, |()| status != 0)
+    }
+
     /// Queues a copy of `len` bytes: the driver's own call, with nothing to track it.
     ///
     /// # Safety
@@ -84,6 +124,20 @@ impl Stream {
         // SAFETY: the caller's promise.
         self.device().call(|driver| unsafe { driver.zero(target, len, self.0.raw) })
     }
+
+    /// # Safety
+    /// The word must be aligned, and lie in device memory that stays alive until the stream gets there.
+    pub(crate) unsafe fn write_word(&self, word: DevicePtr, value: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device().call(|driver| unsafe { driver.write_word(word, value, self.0.raw) })
+    }
+
+    /// # Safety
+    /// As for [`write_word`](Self::write_word).
+    pub(crate) unsafe fn wait_for_word(&self, word: DevicePtr, least: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device().call(|driver| unsafe { driver.wait_for_word(word, least, self.0.raw) })
+    }
 }
 
 impl Event {
@@ -100,7 +154,7 @@ impl Event {
         // SAFETY: the event is live.
         match self.device.with(|driver| unsafe { driver.query(self.raw) }.ok()) {
             Ok(()) => Ok(true),
-            Err(Status { code: Status::NOT_READY, .. }) => Ok(false),
+            Err(Status { code: Status::NOT_READY | Status::CAPTURED_EVENT, .. }) => Ok(false),
             Err(status) => Err(self.device.error(status)),
         }
     }
@@ -108,10 +162,7 @@ impl Event {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.owned {
-            // SAFETY: it is destroyed once, and the driver lets queued work finish.
-            let _ = self.device.call(|driver| unsafe { driver.destroy_stream(self.raw) });
-        }
+        self.device.spare_streams().lock().extend(self.priority.map(|priority| (priority, self.raw)));
     }
 }
 

@@ -11,14 +11,14 @@ const LIMIT: u64 = 40 << 20;
 /// Each program's source, and its name in the bundle. The stand-in drivers are not among them.
 const PROGRAMS: [(&str, &str); 4] = [
     ("lamellae-gpu/tests/device/main.rs", "test-device"),
-    ("runtime/tests/gpu.rs", "test-runtime"),
+    ("runtime/tests/gpu/main.rs", "test-runtime"),
     ("examples/src/bin/halo/main.rs", "halo"),
     ("examples/src/bin/bench/main.rs", "bench"),
 ];
 
 const SCRIPT: &str = r#"#!/bin/sh
 # Runs Lamellae's GPU tests, example and benchmarks on this host's GPU. It fails if there is none.
-# On AMD, set KERNEL to the output of `hipcc --genco diffuse.hip`; the two tests that launch PTX are not run there.
+# On AMD, set KERNEL to the output of `hipcc --genco diffuse.hip`; the tests that launch PTX are not run there.
 cd "$(dirname "$0")" || exit
 export GPU_TEST_REAL=1
 status=0
@@ -31,6 +31,9 @@ nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null
 step env LAMELLAE_PES=2 ./halo 100000 200 $KERNEL
 [ $status = 0 ] || exit 1
 step env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo 100000 200 $KERNEL
+# Small halos, for the time of a step each way.
+step env LAMELLAE_PES=2 ./halo 1000 2000 $KERNEL
+step env LAMELLAE_PES=2 ./halo --barriers 1000 2000 $KERNEL
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 ./bench gpu_put8 gpu_putbw
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 LAMELLAE_NODE_SHORTCUT=off ./bench --scale 20 gpu_put8 gpu_putbw
 step ./test-device --test-threads 1 --skip standin:: $skip

@@ -2,8 +2,8 @@
 
 use crate::api;
 use crate::needs::{
-    AARCH64, API_TOOLCHAIN, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, NUMPY, Need, ROFI,
-    UCX, VALGRIND,
+    AARCH64, API_TOOLCHAIN, C_COMPILERS, GPU, HIP_HEADERS, HYDRA, LIBFABRIC, MICROMAMBA, NAMESPACES, NFTABLES, NUMPY,
+    Need, PIP, ROFI, UCX, VALGRIND,
 };
 use crate::row::Row;
 use crate::{openshmem, rdma_rows, startup};
@@ -278,11 +278,23 @@ fn rofi(full: &Build) -> Vec<Row> {
 }
 
 fn gpu(full: &Build) -> Vec<Row> {
+    let ignored = |filter: &str| format!("cargo test -q -p lamellae-gpu --lib --test header -- --ignored {filter}");
+    // NVIDIA's own packages of `cuda.h` and NVRTC, which need no GPU.
+    let with_cuda = "cuda=$PWD/target/cuda-13.5 && (test -d $cuda/nvidia || python3 -m pip install -q --no-deps \
+        --target $cuda 'nvidia-cuda-runtime==13.5.*' 'nvidia-cuda-nvrtc==13.5.*') && \
+        C_INCLUDE_PATH=$cuda/nvidia/cu13/include LD_LIBRARY_PATH=$cuda/nvidia/cu13/lib";
     vec![
         Row::new("gpu alone, stand-in CUDA and HIP", "cargo test -q -p lamellae-gpu"),
-        Row::new("gpu, HIP table against its headers", "cargo test -q -p lamellae-gpu --lib -- --ignored")
-            .needs(&[HIP_HEADERS]),
+        Row::new("gpu, HIP table against its headers", ignored("hip::")).needs(&[HIP_HEADERS]),
+        Row::new("gpu, CUDA table against cuda.h; NVRTC", format!("{with_cuda} {}", ignored("cuda:: nvrtc")))
+            .needs(&[C_COMPILERS, PIP]),
+        Row::new("gpu, the kernel header on the CPU", ignored("on_the_cpu")).needs(&[C_COMPILERS]),
         Row::new("gpu over shmem and sim, stand-ins", full.test("--test gpu")),
+        Row::new(
+            "gpu beside cudarc, stand-in",
+            "cargo test -q -p lamellae-examples --features cudarc --test gpu cudarc",
+        )
+        .long(),
         Row::new("gpu, real hardware", "cargo xtask gpu-bundle && target/gpu-bundle/run").needs(&[GPU]),
     ]
 }

@@ -71,6 +71,7 @@ pub const SOFT_ROCE: Need = Need {
 };
 pub const HIP_HEADERS: Need =
     Need { probe: "echo '#include <hip/hip_version.h>' | cc -E -", packages: "libamdhip64-dev gcc", besides: "" };
+pub const PIP: Need = Need { probe: "python3 -m pip --version", packages: "python3-pip", besides: "" };
 pub const API_TOOLCHAIN: Need = Need {
     probe: "rustdoc --version | grep -F ' 1.95.'",
     packages: "",
@@ -83,7 +84,7 @@ pub const GPU: Need = Need {
 };
 
 const ALL: &[Need] =
-    &[C_COMPILERS, LIBFABRIC, UCX, VALGRIND, NUMPY, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS];
+    &[C_COMPILERS, LIBFABRIC, UCX, VALGRIND, NUMPY, NFTABLES, HYDRA, OPEN_MPI, NAMESPACES, SOFT_ROCE, HIP_HEADERS, PIP];
 
 impl Need {
     pub fn is_met(&self) -> bool {

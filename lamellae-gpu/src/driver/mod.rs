@@ -2,8 +2,9 @@
 
 mod cuda;
 mod hip;
+mod table;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::NonNull;
 
 use crate::Vendor;
@@ -13,6 +14,10 @@ pub(crate) type Raw = u64;
 
 /// What another process needs in order to map an allocation.
 pub(crate) type IpcHandle = [c_char; 64];
+
+/// The capture mode in which a thread's calls do not conflict with the graphs that are being captured. It is the same in
+/// both drivers.
+pub(crate) const CAPTURE_RELAXED: c_uint = 2;
 
 /// The outcome of a driver call. The codes that are named here are the same in both drivers.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +33,9 @@ impl Status {
     pub(crate) const OUT_OF_MEMORY: u32 = 2;
     pub(crate) const NO_DEVICE: u32 = 100;
     pub(crate) const NOT_READY: u32 = 600;
+    pub(crate) const NOT_SUPPORTED: u32 = 801;
+    pub(crate) const CAPTURE_IMPLICIT: u32 = 906;
+    pub(crate) const CAPTURED_EVENT: u32 = 907;
 
     pub(crate) fn ok(self) -> Result<(), Self> {
         if self.code == Self::SUCCESS { Ok(()) } else { Err(self) }
@@ -48,6 +56,12 @@ pub(crate) trait Driver: Send + Sync {
     /// The register that flushes the host data path of the device at `bus`, if it has one.
     fn flush_register(&self, bus: &CStr) -> Result<Option<NonNull<u32>>, Status>;
 
+    /// Whether the device has [`write_word`](Self::write_word) and [`wait_for_word`](Self::wait_for_word).
+    fn has_signals(&self, device: c_int) -> bool;
+
+    /// Whether a query of an event fails, and spoils the graph, if the event's stream began a capture after the record.
+    fn capture_hides_earlier_events(&self) -> bool;
+
     unsafe fn init(&self) -> Status;
     unsafe fn device_count(&self, out: *mut c_int) -> Status;
     unsafe fn device(&self, out: *mut c_int, ordinal: c_int) -> Status;
@@ -56,22 +70,34 @@ pub(crate) trait Driver: Send + Sync {
 
     unsafe fn memory_info(&self, free: *mut usize, total: *mut usize) -> Status;
     unsafe fn synchronize_device(&self) -> Status;
+    /// Memory in which a running kernel sees the writes of others.
     unsafe fn allocate(&self, out: *mut Raw, len: usize) -> Status;
     unsafe fn free(&self, memory: Raw) -> Status;
     unsafe fn allocate_pinned(&self, out: *mut Raw, len: usize) -> Status;
     unsafe fn free_pinned(&self, memory: Raw) -> Status;
     unsafe fn pin(&self, memory: Raw, len: usize) -> Status;
+    /// The device's address for host memory that has been pinned.
+    unsafe fn pinned_address(&self, out: *mut Raw, memory: Raw) -> Status;
     unsafe fn unpin(&self, memory: Raw) -> Status;
     unsafe fn export(&self, out: *mut IpcHandle, memory: Raw) -> Status;
     unsafe fn import(&self, out: *mut Raw, handle: IpcHandle) -> Status;
     unsafe fn close(&self, memory: Raw) -> Status;
 
+    unsafe fn exchange_capture_mode(&self, mode: *mut c_uint) -> Status;
+    unsafe fn priorities(&self, least: *mut c_int, greatest: *mut c_int) -> Status;
     /// A stream that does not synchronize with the default one.
-    unsafe fn create_stream(&self, out: *mut Raw) -> Status;
+    unsafe fn create_stream(&self, out: *mut Raw, priority: c_int) -> Status;
+    unsafe fn query_stream(&self, stream: Raw) -> Status;
+    /// Writes zero if the stream is not capturing a graph.
+    unsafe fn capture_status(&self, out: *mut c_uint, stream: Raw) -> Status;
     unsafe fn destroy_stream(&self, stream: Raw) -> Status;
     unsafe fn synchronize(&self, stream: Raw) -> Status;
     unsafe fn copy(&self, target: Raw, source: Raw, len: usize, stream: Raw) -> Status;
     unsafe fn zero(&self, target: Raw, len: usize, stream: Raw) -> Status;
+    /// Stores a word, after a fence that makes the stream's earlier writes visible to the whole system.
+    unsafe fn write_word(&self, word: Raw, value: u64, stream: Raw) -> Status;
+    /// Holds the stream up until a word is at least `least`. The drivers agree on that only below 2⁶³.
+    unsafe fn wait_for_word(&self, word: Raw, least: u64, stream: Raw) -> Status;
 
     /// An event that takes no time stamp.
     unsafe fn create_event(&self, out: *mut Raw) -> Status;
@@ -92,14 +118,3 @@ pub(crate) fn load(vendor: Vendor) -> Result<Box<dyn Driver>, String> {
         Vendor::Hip => Box::new(hip::Hip::load()?),
     })
 }
-
-/// Implements methods of [`Driver`] that are one C call each, which the macro `$call` makes.
-macro_rules! forward {
-    ($call:ident; $($name:ident($($argument:ident: $ty:ty),*) => $symbol:ident($($value:expr),*);)*) => {$(
-        unsafe fn $name(&self, $($argument: $ty),*) -> Status {
-            // SAFETY: the method has the contract of the function that it calls.
-            unsafe { $call!(self, $symbol($($value),*)) }
-        }
-    )*};
-}
-use forward;

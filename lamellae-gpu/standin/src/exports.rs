@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::memory::{CAPACITY, Handle, Kind};
-use crate::queue::Work;
+use crate::work::Work;
 use crate::*;
 
 thread_local! {
@@ -41,6 +41,11 @@ fn enter(name: &str, operation: &'static str, body: impl Fn(&mut Machine, Outcom
     }
     if machine.fault.take_if(|fault| fault == operation).is_some() {
         return LAUNCH_FAILED;
+    }
+    if matches!(operation, "allocate" | "free" | "pin" | "query" | "synchronize")
+        && let Err(code) = machine.captures.forbid_unsafe_call()
+    {
+        return code;
     }
     let device = if is_cuda { CONTEXT.get().ok_or(INVALID_CONTEXT) } else { Ok(HIP_DEVICE.get()) };
     loop {
@@ -82,12 +87,25 @@ unsafe fn text(text: *const c_char) -> String {
 
 fn copy(m: &mut Machine, device: i32, target: u64, source: u64, len: u64, stream: u64) -> Outcome {
     m.memory.find(target, len).and(m.memory.find(source, len))?;
-    m.queues.push(device, stream, Work::Copy { target, source, len })
+    push(m, device, stream, Work::Copy { target, source, len })
+}
+
+/// Work on a capturing stream would go into a graph. Nothing that is tested means to do that, so it spoils the capture.
+fn push(m: &mut Machine, device: i32, stream: u64, work: Work) -> Outcome {
+    m.captures.forbid_on(stream, CAPTURE_UNSUPPORTED)?;
+    m.queues.push(device, stream, work)
+}
+
+fn check_word(m: &Machine, word: u64, flags: u32) -> Outcome {
+    require(word.is_multiple_of(8) && flags == 0, INVALID_VALUE).and(m.memory.find(word, 8).map(drop))
 }
 
 export! {
     |m, device|
-    init: cuInit | hipInit (flags: u32) {
+    init: hipInit (flags: u32) {
+        require(flags == 0, INVALID_VALUE).and(require(device_count() > 0, INVALID_DEVICE))?
+    }
+    init: cuInit (flags: u32) {
         require(flags == 0, INVALID_VALUE).and(require(device_count() > 0, NO_DEVICE))?;
         m.initialized = true;
     }
@@ -107,6 +125,9 @@ export! {
         let register = FLUSH_REGISTERS[known(of)? as usize].as_ptr();
         *out = if std::env::var_os("STANDIN_COHERENT").is_some() { std::ptr::null_mut() } else { register };
     }
+    attribute: cuDeviceGetAttribute (out: *mut i32, attribute: u32, of: i32) {
+        *out = known(of).map(|_| i32::from(attribute == 122 && std::env::var_os("STANDIN_NO_SIGNALS").is_none()))?
+    }
     context: cuDevicePrimaryCtxRetain (out: *mut u64, of: i32) { *out = known(of)? as u64 + 1 }
     context: cuCtxGetCurrent (out: *mut u64) { *out = device.map_or(0, |device| device as u64 + 1) }
     context: cuCtxSetCurrent (context: u64) { CONTEXT.set(context.checked_sub(1).map(|device| device as i32)) }
@@ -116,7 +137,11 @@ export! {
     info: cuMemGetInfo_v2 | hipMemGetInfo (free: *mut u64, total: *mut u64) {
         (*free, *total) = device.map(|_| (CAPACITY - m.memory.used(Kind::Own), CAPACITY))?
     }
-    allocate: cuMemAlloc_v2 | hipMalloc (out: *mut u64, len: u64) { device?; *out = m.memory.allocate(Kind::Own, len)? }
+    allocate: cuMemAlloc_v2 (out: *mut u64, len: u64) { device?; *out = m.memory.allocate(Kind::Own, len)? }
+    allocate: hipExtMallocWithFlags (out: *mut u64, len: u64, flags: u32) {
+        require(flags <= 1, INVALID_VALUE)?;
+        *out = if flags == 1 { m.memory.allocate(Kind::Own, len) } else { m.memory.allocate_coarse(len) }?;
+    }
     free: cuMemFree_v2 | hipFree (address: u64) { device?; m.memory.release(Kind::Own, address)? }
     pin: cuMemHostAlloc | hipHostMalloc (out: *mut u64, len: u64, flags: u32) {
         device.and(require(flags == 1, INVALID_VALUE))?;
@@ -124,12 +149,15 @@ export! {
     }
     unpin: cuMemFreeHost | hipHostFree (address: u64) { device?; m.memory.release(Kind::Pinned, address)? }
     pin: cuMemHostRegister_v2 | hipHostRegister (address: u64, len: u64, flags: u32) {
-        device.and(require(flags == 1, INVALID_VALUE))?;
+        device.and(require(flags == 3, INVALID_VALUE))?;
         m.memory.register(address, len)?;
+    }
+    address: cuMemHostGetDevicePointer_v2 | hipHostGetDevicePointer (out: *mut u64, host: u64, flags: u32) {
+        *out = device.and(require(flags == 0, INVALID_VALUE)).and(m.memory.on_device(host))?
     }
     unpin: cuMemHostUnregister | hipHostUnregister (address: u64) {
         device?;
-        m.memory.release(Kind::Registered, address)?;
+        m.memory.release(Kind::Registered, m.memory.on_device(address)?)?;
     }
     export: cuIpcGetMemHandle | hipIpcGetMemHandle (out: *mut Handle, address: u64) {
         out.write_unaligned(device.and(m.memory.export(address))?)
@@ -148,12 +176,31 @@ export! {
         m.memory.release(Kind::Imported, address)?;
     }
 
-    stream: cuStreamCreate | hipStreamCreateWithFlags (out: *mut u64, flags: u32) {
-        require(flags == 1, INVALID_VALUE)?;
-        *out = m.queues.create_stream(device?);
+    stream: cuCtxGetStreamPriorityRange | hipDeviceGetStreamPriorityRange (least: *mut i32, greatest: *mut i32) {
+        (*least, *greatest) = device.map(|_| (0, -1))?
     }
-    stream: cuStreamDestroy_v2 | hipStreamDestroy (stream: u64) { m.queues.destroy_stream(&m.memory, stream)? }
-    synchronize: cuStreamSynchronize | hipStreamSynchronize (stream: u64) { m.queues.run(&m.memory, stream, u64::MAX)? }
+    create_stream: cuStreamCreateWithPriority (out: *mut u64, flags: u32, priority: i32) {
+        require(flags == 1, INVALID_VALUE)?;
+        *out = m.queues.create_stream(device?, None);
+    }
+    create_stream: hipStreamCreateWithPriority (out: *mut u64, flags: u32, priority: i32) {
+        require(flags == 1, INVALID_VALUE)?;
+        *out = m.queues.create_stream(device?, Some(priority));
+    }
+    stream: cuStreamDestroy_v2 (stream: u64) { m.queues.destroy_stream(&m.memory, stream, false)? }
+    stream: hipStreamDestroy (stream: u64) { m.queues.destroy_stream(&m.memory, stream, true)? }
+    stream: cuStreamQuery | hipStreamQuery (stream: u64) { m.queues.query_stream(stream)? }
+    capture: cuStreamBeginCapture_v2 | hipStreamBeginCapture (stream: u64, mode: u32) { m.captures.begin(stream, mode)? }
+    capture: cuStreamEndCapture | hipStreamEndCapture (stream: u64, graph: *mut u64) {
+        *graph = m.captures.end(stream).map(|()| 0)?
+    }
+    capture: cuStreamIsCapturing | hipStreamIsCapturing (stream: u64, out: *mut u32) {
+        *out = m.captures.has(stream).into()
+    }
+    capture: cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode (mode: *mut u32) {
+        *mode = capture::MODE.replace(*mode)
+    }
+    synchronize: cuStreamSynchronize | hipStreamSynchronize (stream: u64) { m.queues.run_stream(&m.memory, stream)? }
     synchronize: cuCtxSynchronize | hipDeviceSynchronize () { m.queues.run_device(&m.memory, device?)? }
     copy: cuMemcpyAsync (target: u64, source: u64, len: u64, stream: u64) {
         copy(m, device?, target, source, len, stream)?
@@ -164,7 +211,19 @@ export! {
     }
     fill: cuMemsetD8Async | hipMemsetD8Async (target: u64, byte: u8, len: u64, stream: u64) {
         m.memory.find(target, len)?;
-        m.queues.push(device?, stream, Work::Fill { target, byte, len })?;
+        push(m, device?, stream, Work::Fill { target, byte, len })?;
+    }
+    write: cuStreamWriteValue64_v2 | hipStreamWriteValue64 (stream: u64, word: u64, value: u64, flags: u32) {
+        check_word(m, word, flags)?;
+        push(m, device?, stream, Work::Write { word, value })?;
+    }
+    wait: cuStreamWaitValue64_v2 (stream: u64, word: u64, least: u64, flags: u32) {
+        check_word(m, word, flags)?;
+        push(m, device?, stream, Work::Wait { word, least })?;
+    }
+    wait: hipStreamWaitValue64 (stream: u64, word: u64, least: u64, flags: u32, mask: u64) {
+        check_word(m, word, flags).and(require(mask == u64::MAX, INVALID_VALUE))?;
+        push(m, device?, stream, Work::Wait { word, least })?;
     }
 
     event: cuEventCreate | hipEventCreateWithFlags (out: *mut u64, flags: u32) {
@@ -173,10 +232,31 @@ export! {
     }
     destroy_event: cuEventDestroy_v2 | hipEventDestroy (event: u64) { m.queues.destroy_event(event)? }
     record: cuEventRecord | hipEventRecord (event: u64, stream: u64) { device?; m.queues.record(event, stream)? }
-    query: cuEventQuery | hipEventQuery (event: u64) { m.queues.query(&m.memory, event)? }
+    query: cuEventQuery (event: u64) { m.queues.query(&m.memory, event)? }
+    // HIP asks whether the stream is capturing now, and not whether it was at the record.
+    query: hipEventQuery (event: u64) {
+        m.captures.forbid_on(m.queues.stream_of(event), CAPTURED_EVENT)?;
+        m.queues.query(&m.memory, event)?;
+    }
+
+    // What `cudarc` needs besides, in the example that uses it. A copy of pageable memory waits for its stream.
+    context: cuDevicePrimaryCtxRelease_v2 (of: i32) { known(of)? }
+    create_stream: cuStreamCreate (out: *mut u64, flags: u32) { *out = m.queues.create_stream(device?, None) }
+    stream: cuStreamWaitEvent (stream: u64, event: u64, flags: u32) {
+        if ![0, stream].contains(&m.queues.stream_of(event)) {
+            violation("the stand-in cannot make one stream wait for another");
+        }
+    }
+    copy: cuMemcpyHtoDAsync_v2 (target: u64, source: *const u8, len: u64, stream: u64) {
+        m.queues.run_stream(&m.memory, stream).and(m.memory.find(target, len))?.copy_from(source, len as usize)
+    }
+    copy: cuMemcpyDtoHAsync_v2 (target: *mut u8, source: u64, len: u64, stream: u64) {
+        m.queues.run_stream(&m.memory, stream).and(m.memory.find(source, len))?.copy_to(target, len as usize)
+    }
 
     module: cuModuleLoadData | hipModuleLoadData (out: *mut u64, image: *const c_char) {
-        *out = device.map(|_| m.queues.load(text(image)))?
+        m.queues.run_device(&m.memory, device?)?;
+        *out = m.queues.load(text(image));
     }
     module: cuModuleUnload | hipModuleUnload (module: u64) { m.queues.unload(module)? }
     module: cuModuleGetFunction | hipModuleGetFunction (out: *mut u64, module: u64, name: *const c_char) {
@@ -189,7 +269,7 @@ export! {
         let is_line = [rows, layers, height, depth] == [1; 4];
         require(is_line && blocks > 0 && (1..=1024).contains(&threads) && extra == 0, INVALID_VALUE)?;
         let (threads, arguments) = (u64::from(blocks) * u64::from(threads), [0, 1, 2].map(|at| **values.add(at)));
-        m.queues.push(device?, stream, Work::Kernel { function, threads, arguments })?;
+        push(m, device?, stream, Work::Kernel { function, threads, arguments })?;
     }
 }
 

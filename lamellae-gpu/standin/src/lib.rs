@@ -9,14 +9,25 @@
 //! - What the drivers' manuals leave undefined aborts the process: freeing memory that is open elsewhere, and work that
 //!   touches memory which has gone. So does a copy of host memory that is not pinned, which a real driver may block in.
 //!
+//! It also has the habits of the real drivers that can hang or fail a program:
+//!
+//! - HIP's streams of one priority share four queues, each of which runs in order. Destroying a stream waits for its queue.
+//! - Waiting for a word in HIP's coarse-grained memory aborts, because the wait might never see it change.
+//! - Loading a module waits for the device.
+//! - Registered host memory has another address on the device.
+//! - During a graph capture, the calls that conflict with it fail and spoil it.
+//!
 //! It cannot run GPU code. A kernel is a function here with the same name, which must occur in the loaded image.
 //!
 //! `STANDIN_DEVICES` sets the number of devices (2), and `STANDIN_COHERENT` takes their flush registers away. With
-//! `STANDIN_HIDDEN`, no two processes see the same devices. Tests reach the functions named `standin_*` through the loader.
+//! `STANDIN_HIDDEN`, no two processes see the same devices. `STANDIN_NO_SIGNALS` takes CUDA's stream
+//! memory operations away. Tests reach the functions named `standin_*` through the loader.
 
+mod capture;
 mod exports;
 mod memory;
 mod queue;
+mod work;
 
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex, MutexGuard};
@@ -31,6 +42,9 @@ const INVALID_HANDLE: u32 = 400;
 const NOT_FOUND: u32 = 500;
 const NOT_READY: u32 = 600;
 const LAUNCH_FAILED: u32 = 719;
+const CAPTURE_UNSUPPORTED: u32 = 900;
+const CAPTURE_INVALIDATED: u32 = 901;
+const CAPTURED_EVENT: u32 = 907;
 /// No driver's code: the call has to wait for a kernel, and is made again once other threads have had a turn.
 const BLOCKED: u32 = u32::MAX;
 
@@ -41,6 +55,7 @@ struct Machine {
     initialized: bool,
     memory: memory::Spaces,
     queues: queue::Queues,
+    captures: capture::Captures,
     /// How often each operation has been called.
     calls: BTreeMap<&'static str, u64>,
     /// An operation whose next call fails.

@@ -31,6 +31,8 @@ struct Space {
     /// Where the bytes really are.
     backing: u64,
     file: Option<File>,
+    /// Whether it is HIP's ordinary memory, which is current only between kernels.
+    coarse: bool,
 }
 
 #[derive(Default)]
@@ -64,25 +66,43 @@ impl Spaces {
     fn add(&mut self, kind: Kind, file: File, len: u64) -> u64 {
         let backing = map(&file, len, libc::PROT_READ | libc::PROT_WRITE);
         let address = if kind == Kind::Pinned { backing } else { map(&file, len, libc::PROT_NONE) };
-        self.0.insert(address, Space { kind, len, backing, file: Some(file) });
+        self.0.insert(address, Space { kind, len, backing, file: Some(file), coarse: false });
         address
     }
 
-    pub(crate) fn register(&mut self, address: u64, len: u64) -> Outcome {
-        let before = self.0.range(..address + len).next_back();
-        require(len > 0 && before.is_none_or(|(start, space)| start + space.len <= address), INVALID_VALUE)?;
-        self.0.insert(address, Space { kind: Kind::Registered, len, backing: address, file: None });
+    pub(crate) fn allocate_coarse(&mut self, len: u64) -> Outcome<u64> {
+        let address = self.allocate(Kind::Own, len)?;
+        self.0.entry(address).and_modify(|space| space.coarse = true);
+        Ok(address)
+    }
+
+    pub(crate) fn is_coarse(&self, address: u64) -> bool {
+        self.0.range(..=address).next_back().is_some_and(|(_, space)| space.coarse)
+    }
+
+    /// Gives host memory a device address of its own, which faults on the host.
+    pub(crate) fn register(&mut self, host: u64, len: u64) -> Outcome {
+        let is_apart = |space: &Space| space.backing + space.len <= host || host + len <= space.backing;
+        require(len > 0 && self.0.values().all(is_apart), INVALID_VALUE)?;
+        let file = File::open("/dev/zero").map_err(|_| OUT_OF_MEMORY)?;
+        let space = Space { kind: Kind::Registered, len, backing: host, file: None, coarse: false };
+        self.0.insert(map(&file, len, libc::PROT_NONE), space);
         Ok(())
+    }
+
+    /// The device's address for the start of pinned or registered memory.
+    pub(crate) fn on_device(&self, host: u64) -> Outcome<u64> {
+        self.0.iter().find(|(_, space)| space.backing == host).map(|(&address, _)| address).ok_or(INVALID_VALUE)
     }
 
     pub(crate) fn release(&mut self, kind: Kind, address: u64) -> Outcome {
         require(self.0.get(&address).is_some_and(|space| space.kind == kind), INVALID_VALUE)?;
-        let Some(Space { file: Some(file), len, backing, .. }) = self.0.remove(&address) else { return Ok(()) };
-        if kind == Kind::Own && file.try_lock().is_err() {
+        let Some(Space { file, len, backing, .. }) = self.0.remove(&address) else { return Ok(()) };
+        if kind == Kind::Own && file.as_ref().is_some_and(|file| file.try_lock().is_err()) {
             violation("memory was freed while another process had it open");
         }
-        for mapping in [backing].into_iter().chain((address != backing).then_some(address)) {
-            // SAFETY: `add` made the mapping, and nothing else refers to it.
+        for mapping in [address].into_iter().chain((address != backing && file.is_some()).then_some(backing)) {
+            // SAFETY: `add` or `register` made the mapping, and nothing else refers to it.
             unsafe { libc::munmap(mapping as _, len as usize) };
         }
         Ok(())

@@ -125,6 +125,49 @@ fn a_kernel_stores_to_a_peer_and_a_copy_follows_it_on_its_stream() {
 }
 
 #[test]
+fn a_kernel_reaches_host_memory_that_the_caller_pinned() {
+    job(1, |pe| {
+        let (Node { device, .. }, mut words) = (pe.open(), Vec::from_iter(0..1000u64));
+        let (stream, base) = (device.stream().unwrap(), std::ptr::NonNull::from(&mut words[..]).cast());
+        // SAFETY: the kernel stays inside the vector, which outlives it and the pinning.
+        unsafe {
+            let pinned = device.pin(base, 8000).unwrap();
+            let kernel = device.load_kernel(drivers::ADD_ONE.as_bytes(), c"add_one").unwrap();
+            kernel.launch(&stream, 4, 256, &[pinned.device_ptr(), pinned.device_ptr(), 1000]).unwrap();
+            stream.synchronize().unwrap();
+            assert_eq!(pinned.as_ptr(), base.as_ptr());
+        }
+        assert!(words.into_iter().eq(1..=1000));
+    });
+}
+
+#[test]
+fn a_kernel_spins_until_a_peer_signals_and_a_capture_is_refused() {
+    job(2, |pe| {
+        let Node { gpu, device } = pe.open();
+        let ((_, own, next), link) = (pe.ring(&gpu, 16), Blocking::new(&gpu).unwrap());
+        let (here, there, stream) = (DeviceHeap::mapped(&own), DeviceHeap::mapped(&next), device.stream().unwrap());
+        let (engine, done) = (gpu.engine(), Completion::new());
+        let refusal = drivers::while_capturing(&stream, || engine.try_mark(&stream, 0, &done));
+        assert!(matches!(refusal, Err(Error::Unsupported(_))));
+        // SAFETY: the image is text, and every word is inside one of the two segments.
+        unsafe {
+            let spin = device.load_kernel(drivers::SPIN.as_bytes(), c"spin").unwrap();
+            spin.launch(&stream, 1, 1, &[0, here, 1]).unwrap();
+            assert_eq!(engine.try_signal(Some(&stream), (there + 8, 2), 0, None), Ok(true));
+            assert_eq!(engine.try_wait(&stream, (here + 8, 2)), Ok(true));
+            assert_eq!(engine.try_mark(&stream, 0, &done), Ok(true));
+            assert!(get(&link, &own).unwrap() == [0, 0] && done.status().is_pending());
+            gpu.barrier().unwrap();
+            assert_eq!(engine.try_signal(None, (there, 1), 0, None), Ok(true));
+            link.wait(&done).unwrap();
+        }
+        assert_eq!(get(&link, &own).unwrap(), [1, 2]);
+        gpu.shutdown().unwrap();
+    });
+}
+
+#[test]
 fn any_thread_may_call_and_shutdown_drains() {
     job(1, |pe| {
         let Node { gpu, .. } = pe.open();

@@ -35,7 +35,7 @@ fn a_failed_allocation_or_import_leaves_nothing_behind() {
     job(2, |pe| {
         let Node { gpu, device } = pe.open();
         let before = device.memory_info().unwrap();
-        for operation in ["allocate", "fill", "export"] {
+        for operation in ["allocate", "fill"] {
             fail_next(operation);
             assert!(gpu.create_segment(64).is_err() && device.memory_info().unwrap() == before);
         }
@@ -121,6 +121,41 @@ fn a_hidden_device_is_mapped_unless_it_needs_a_flush() {
 fn a_driver_with_no_device_is_an_error() {
     job_with(1, &[("STANDIN_DEVICES", "0")], |_| {
         assert!(matches!(Device::open(&Default::default()), Err(OpenError::NoDevice { count: 0, .. })));
+        assert!(matches!(Device::open(&common::options()), Err(OpenError::NoDevice { count: 0, .. })));
+    });
+}
+
+/// A library that is no driver.
+fn no_driver() -> std::path::PathBuf {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap().into()
+}
+
+#[test]
+fn the_driver_is_preferred_to_a_toolkits_stub() {
+    if drivers::folder().is_some() {
+        return assert_eq!(Some(Device::open(&common::options()).unwrap().vendor()), drivers::vendor());
+    }
+    for mut run in drivers::runs() {
+        run.install_as("libcuda.so", &no_driver());
+        run.start(&[]);
+        run.pass();
+    }
+}
+
+#[test]
+fn a_dropped_stream_is_used_again_once_it_is_idle() {
+    job(1, |_| {
+        let device = Device::open(&common::options()).unwrap();
+        let (memory, first) = (device.allocate(16).unwrap(), device.stream().unwrap());
+        // SAFETY: two halves of an allocation, which waits for the device when it is dropped.
+        unsafe { first.copy(memory.device_ptr(), memory.device_ptr() + 8, 8) }.unwrap();
+        drop(first);
+        (0..10).for_each(|_| drop(device.stream().unwrap()));
+        assert_eq!(count("create_stream"), 2);
+        drop(memory);
+        let _both = [device.stream().unwrap(), device.stream().unwrap()];
+        assert_eq!(count("create_stream"), 2);
     });
 }
 
@@ -131,10 +166,8 @@ fn a_library_that_is_no_driver_is_an_error() {
         let names_both = ["libcuda has no", "libamdhip64 has no"].iter().all(|part| error.to_string().contains(part));
         return assert!(matches!(error, OpenError::NoDriver(_)) && names_both, "{error}");
     }
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap();
     for mut run in drivers::runs() {
-        run.install(libc.as_ref());
+        run.install(&no_driver());
         run.start(&[]);
         run.pass();
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod pieces;
 mod relay;
+mod signals;
 
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -11,6 +12,8 @@ use lamellae_gpu::{CopyEngine, CopyStats, Device, DeviceHeap, DevicePtr, Options
 use parking_lot::Mutex;
 use pieces::Pieces;
 pub(crate) use relay::{Far, Relay};
+use signals::Predecessors;
+pub(crate) use signals::SignalWrite;
 
 use crate::base::{Base, Channel, Mode, ObjectId, Progress, Registry, Service, Stream};
 use crate::error::ThinResult;
@@ -21,6 +24,7 @@ pub(crate) struct Gpu {
     channel: Channel,
     this: Weak<Self>,
     pub(crate) pieces: Pieces,
+    predecessors: Predecessors,
     /// The first byte and the length of this PE's part of each device region.
     pub(crate) regions: Registry<ObjectId, (DevicePtr, usize)>,
     /// Made when some region first has a part that is not mapped.
@@ -28,6 +32,13 @@ pub(crate) struct Gpu {
     pub(crate) open: OnceLock<Open>,
     /// Held while either is being made.
     opening: Mutex<()>,
+}
+
+/// Where some bytes of a device region are.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    Mapped(DevicePtr),
+    Far(Far),
 }
 
 pub(crate) struct Open {
@@ -38,8 +49,18 @@ pub(crate) struct Open {
 
 impl Gpu {
     pub(crate) fn new(base: &Arc<Base>, channel: Channel) -> Arc<Self> {
-        let (base, (pieces, regions, relay, open, opening)) = (base.clone(), Default::default());
-        Arc::new_cyclic(|this| Self { base, channel, this: this.clone(), pieces, regions, relay, open, opening })
+        let (base, (pieces, predecessors, regions, relay, open, opening)) = (base.clone(), Default::default());
+        Arc::new_cyclic(|this| Self {
+            base,
+            channel,
+            this: this.clone(),
+            pieces,
+            predecessors,
+            regions,
+            relay,
+            open,
+            opening,
+        })
     }
 
     fn share(&self) -> Arc<Self> {

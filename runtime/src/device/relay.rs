@@ -7,13 +7,16 @@
 //! |---|---|---|---|
 //! | Put | fills its slot, and sends a request | gets the slot, copies it to the device, and answers | |
 //! | Get | sends a request | copies from the device, puts that to the asker's slot, and answers | empties its slot |
+//! | Signal | sends a request with the value | writes the word, and answers | |
 //!
 //! Serving has slots of its own and waits for nothing that an asker holds, so PEs that flood each other cannot deadlock.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::Poll;
 
 use bytemuck::{Pod, Zeroable};
 use lamellae_core::{Completion, Context, Pe, RemoteSegment, Token, racy};
@@ -21,7 +24,7 @@ use lamellae_gpu::{Address, DevicePtr, Pinned, Transfer};
 use parking_lot::Mutex;
 
 use super::pieces::{finished, report, until};
-use super::{Gpu, refusal};
+use super::{Gpu, refusal, signals};
 use crate::base::{Direction, ObjectId};
 use crate::memory::{PAGE, Pool, PoolKey, Shape};
 use crate::{Error, Result, codec};
@@ -32,6 +35,7 @@ const SLOTS: usize = 8;
 const PUT: u64 = 0;
 const GET: u64 = 1;
 const ANSWER: u64 = 2;
+const SIGNAL: u64 = 3;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -42,6 +46,8 @@ struct Message {
     region: ObjectId,
     offset: usize,
     len: usize,
+    /// What a signal stores.
+    value: u64,
 }
 
 /// Bytes of a region on a PE whose memory is not mapped here.
@@ -114,12 +120,26 @@ impl Relay {
         self.pinned.device_ptr() + (number * self.slot_len) as u64
     }
 
+    /// The CPU's address for a [slot](Self::slot).
+    fn on_host(&self, slot: DevicePtr) -> *mut u8 {
+        self.pinned.as_ptr().wrapping_add((slot - self.pinned.device_ptr()) as usize)
+    }
+
+    /// Sends a request, and waits for its answer. The caller holds its slot.
+    async fn exchange(&self, gpu: &Gpu, pe: Pe, request: Message) -> Result<()> {
+        gpu.channel.send(&gpu.base, pe, 0, bytemuck::bytes_of(&request))?;
+        let answered = &self.answered[request.slot];
+        until(|| Ok(answered.load(Acquire))).await?;
+        answered.store(false, Relaxed);
+        Ok(())
+    }
+
     pub(crate) fn receive(&self, gpu: &Gpu, from: Pe, mut body: &[u8]) -> Result<()> {
         let message: Message = codec::take(&mut body)?;
         match message.kind {
             _ if message.slot >= SLOTS || !(1..=self.slot_len).contains(&message.len) => return Err(malformed()),
             ANSWER => self.answered[message.slot].store(true, Release),
-            PUT | GET => {
+            PUT | GET | SIGNAL => {
                 let (adding, book) = (gpu.pieces.adding(&gpu.base)?, &mut *self.book.lock());
                 book.requests.push_back((from, message));
                 if let Some(slot) = book.free_to_serve.pop() {
@@ -146,6 +166,15 @@ impl Relay {
 impl Far {
     pub(crate) fn offset(self, bytes: usize) -> Self {
         Self { offset: self.offset + bytes, ..self }
+    }
+
+    /// Has the owner store `value` to the word here. It may take the last slot, since it waits for no stream.
+    pub(super) async fn signal(self, gpu: &Gpu, value: u64) -> Result<()> {
+        let (relay, Self { pe, region, offset }) = (relay(gpu), self);
+        let slot = poll_fn(|_| relay.book.lock().free_to_ask.pop().map_or(Poll::Pending, Poll::Ready)).await;
+        relay.exchange(gpu, pe, Message { kind: SIGNAL, slot, region, offset, len: size_of::<u64>(), value }).await?;
+        relay.book.lock().free_to_ask.push(slot);
+        Ok(())
     }
 
     /// Starts the first piece of a transfer, and returns its length; zero means "would block". `hop` gives the copy
@@ -180,10 +209,11 @@ impl Far {
         let asking = Asking {
             gpu: gpu.share(),
             pe: self.pe,
-            request: Message { kind, slot, region: self.region, offset: self.offset, len: hop.len },
+            request: Message { kind, slot, region: self.region, offset: self.offset, len: hop.len, value: 0 },
             filled,
             target: End(hop.target),
             token: done.map(Completion::begin),
+            arrival: hop.stream.map(|stream| gpu.predecessors.add_put(stream, self.pe)),
         };
         adding.add(Some(hop.context), ask(asking));
         // The request leaves now if it can. If not, a thread that is asleep has to start looking.
@@ -198,11 +228,11 @@ impl Far {
 /// # Safety
 /// As for [`lamellae_gpu::CopyEngine::try_copy`], and the caller must hold the slot until `done` finishes.
 unsafe fn try_hop(gpu: &Gpu, hop: Transfer<'_>, done: &Completion) -> Result<bool> {
-    // SAFETY: the caller's promise. A slot is host memory, and has one address for the CPU and the device.
+    // SAFETY: the caller's promise. A slot is host memory.
     unsafe {
         match (hop.target, hop.source) {
-            (Address::Host(target), Address::Device(slot)) => racy::copy(slot as *const u8, target, hop.len),
-            (Address::Device(slot), Address::Host(source)) => racy::copy(source, slot as *mut u8, hop.len),
+            (Address::Host(target), Address::Device(slot)) => racy::copy(relay(gpu).on_host(slot), target, hop.len),
+            (Address::Device(slot), Address::Host(source)) => racy::copy(source, relay(gpu).on_host(slot), hop.len),
             _ => return Ok(gpu.opened().engine.try_copy(hop, Some(done))? > 0),
         }
     }
@@ -228,30 +258,30 @@ struct Asking {
     /// For a get, where the bytes go.
     target: End,
     token: Option<Token>,
+    /// For a put on a stream, what holds back the signals that follow it.
+    arrival: Option<Token>,
 }
 
-async fn ask(Asking { gpu, pe, request, filled, target, mut token }: Asking) -> Result<()> {
+async fn ask(Asking { gpu, pe, request, filled, target, mut token, arrival }: Asking) -> Result<()> {
     let relay = relay(&gpu);
     let steps = async {
         finished(&filled).await?;
         token.take_if(|_| request.kind == PUT).into_iter().for_each(Token::finish);
-        gpu.channel.send(&gpu.base, pe, 0, bytemuck::bytes_of(&request))?;
-        let answered = &relay.answered[request.slot];
-        until(|| Ok(answered.load(Acquire))).await?;
-        answered.store(false, Relaxed);
+        relay.exchange(&gpu, pe, request).await?;
         if request.kind == GET {
             hop(&gpu, target, End(Address::Device(relay.slot(request.slot))), request.len).await?;
         }
         Ok(())
     };
     let end = steps.await.map(|()| relay.book.lock().free_to_ask.push(request.slot));
-    report(token, end)
+    report(arrival, report(token, end))
 }
 
 /// Serves requests through serving slot `number` until none is waiting.
 async fn serve_waiting(gpu: Arc<Gpu>, number: usize) -> Result<()> {
     while let Some((request, theirs)) = relay(&gpu).next_request(number)? {
         serve(&gpu, request, number, theirs).await?;
+        gpu.channel.send(&gpu.base, theirs.0.pe, 0, bytemuck::bytes_of(&Message { kind: ANSWER, ..request }))?;
     }
     Ok(())
 }
@@ -262,6 +292,13 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     let inside = |&(base, size): &(DevicePtr, usize)| (offset.checked_add(len)? <= size).then_some(base);
     // The asker holds the region until it has the answer.
     let memory = gpu.regions.lock().get(&region).and_then(inside).ok_or_else(malformed)? + offset as u64;
+    if kind == SIGNAL {
+        if len != size_of::<u64>() || !offset.is_multiple_of(len) {
+            return Err(malformed());
+        }
+        // SAFETY: an aligned word inside the region.
+        return unsafe { signals::write(gpu, memory, request.value) }.await;
+    }
     let (slot, context, done, mut at) = (relay.slot(SLOTS + number), &relay.contexts[number], Completion::new(), 0);
     let ends = [slot, memory].map(|address| End(Address::Device(address)));
     if kind == GET {
@@ -269,7 +306,7 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     }
     let cross = || {
         while at < len {
-            let local = (slot as *mut u8).wrapping_add(at);
+            let local = relay.on_host(slot).wrapping_add(at);
             // SAFETY: both slots are this piece's until it answers, and the relay outlives the transport's use of them.
             let taken = unsafe {
                 match kind {
@@ -292,7 +329,7 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     if kind == PUT {
         hop(gpu, ends[1], ends[0], len).await?;
     }
-    gpu.channel.send(&gpu.base, segment.pe, 0, bytemuck::bytes_of(&Message { kind: ANSWER, ..request }))
+    Ok(())
 }
 
 /// Copies between a slot and other memory, both of which the calling piece holds.

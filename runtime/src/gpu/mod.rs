@@ -17,8 +17,11 @@ mod allocate;
 mod host;
 mod part;
 mod region;
+mod signal;
 
-pub use lamellae_gpu::{CopyStats, Device, DevicePtr, Kernel, Memory, OpenError, Options, Pinned, Stream, Vendor};
+pub use lamellae_gpu::{
+    CopyStats, Device, DevicePtr, KERNEL_HEADER, Kernel, Memory, OpenError, Options, Pinned, Stream, Vendor,
+};
 pub use part::DevicePart;
 pub use region::DeviceRegion;
 

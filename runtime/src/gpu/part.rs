@@ -8,7 +8,7 @@ use lamellae_gpu::{Address, DeviceHeap, DevicePtr, Stream, Transfer};
 
 use super::DeviceRegion;
 use crate::base::{CallSite, Direction, Progress, TaskKind};
-use crate::device::Far;
+use crate::device::{Far, Place};
 use crate::runtime::Runtime;
 use crate::{Context, Element, Error, Pending, Result, context};
 
@@ -23,8 +23,8 @@ use crate::{Context, Element, Error, Pending, Result, context};
 pub struct DevicePart<'a, T> {
     region: &'a DeviceRegion<T>,
     rank: usize,
-    context: Option<&'a Context>,
-    stream: Option<&'a Stream>,
+    pub(super) context: Option<&'a Context>,
+    pub(super) stream: Option<&'a Stream>,
     call: Option<CallSite>,
 }
 
@@ -41,12 +41,6 @@ struct Plan<'a> {
     stream: Option<&'a Stream>,
 }
 
-#[derive(Clone, Copy)]
-enum Place {
-    Mapped(DevicePtr),
-    Far(Far),
-}
-
 impl<'a, T: Element> DevicePart<'a, T> {
     #[inline]
     pub(super) fn new(region: &'a DeviceRegion<T>, rank: usize) -> Self {
@@ -54,11 +48,16 @@ impl<'a, T: Element> DevicePart<'a, T> {
     }
 
     /// Has an index error name `call`, unless this is part of another call.
-    fn made_by(self, call: CallSite) -> Self {
+    pub(super) fn made_by(self, call: CallSite) -> Self {
         Self { call: self.call.or(Some(call)), ..self }
     }
 
-    fn rt(self) -> &'a Runtime {
+    /// The same part, with the context and stream of `other`.
+    pub(super) fn in_order_of<U>(self, other: DevicePart<'a, U>) -> Self {
+        Self { context: other.context, stream: other.stream, ..self }
+    }
+
+    pub(super) fn rt(self) -> &'a Runtime {
         &self.region.team().rt
     }
 
@@ -79,9 +78,11 @@ impl<'a, T: Element> DevicePart<'a, T> {
 
     /// The same part, whose operations come after the work that is on `stream`, and before work that is queued later.
     ///
-    /// [`put_from`](Self::put_from), and [`get_into`](Self::get_into) from a mapped part, then only queue a copy on the
-    /// stream; a put to a part that is not mapped is in order only for its source. Any other operation, `_async` or not,
-    /// first waits for the stream and then completes.
+    /// [`put_from`](Self::put_from), a [signal](DevicePart::signal), and [`get_into`](Self::get_into) from a mapped part
+    /// are then only queued on the stream; a put to a part that is not mapped is in order only for its source and for
+    /// later signals. Any other operation, `_async` or not, first waits for the stream and then completes.
+    ///
+    /// An operation on a stream that is capturing a graph is an error, and leaves the capture as it was.
     pub fn on(self, stream: &'a Stream) -> Self {
         Self { stream: Some(stream), ..self }
     }
@@ -96,7 +97,7 @@ impl<'a, T: Element> DevicePart<'a, T> {
     }
 
     /// Checks `len` elements from `index`.
-    fn place(self, index: usize, len: usize) -> Result<(Pe, Place)> {
+    pub(super) fn place(self, index: usize, len: usize) -> Result<(Pe, Place)> {
         let (block, size) = (&self.region.block, self.len());
         self.rt().check()?;
         let &(pe, mapped) =
@@ -110,15 +111,23 @@ impl<'a, T: Element> DevicePart<'a, T> {
         Ok((pe, mapped.unwrap_or(Place::Far(Far { pe, region: block.id(), offset }))))
     }
 
-    fn plan(self, direction: Direction, index: usize, local: Address, len: usize) -> Result<Plan<'a>> {
-        let (rt, (pe, place)) = (self.rt(), self.place(index, len)?);
-        let (len, context, device) =
-            (len * size_of::<T>(), context::stream(rt, self.context)?, &rt.gpu.opened().device);
-        if let Some(other) = self.stream.map(Stream::device)
-            && (other.vendor(), other.ordinal()) != (device.vendor(), device.ordinal())
-        {
+    pub(super) fn check_stream(self) -> Result<()> {
+        let (Some(stream), device) = (self.stream, &self.rt().gpu.opened().device) else { return Ok(()) };
+        let other = stream.device();
+        if (other.vendor(), other.ordinal()) != (device.vendor(), device.ordinal()) {
             return Err(Error::InvalidArgument(format!("the stream is on {other:?}, but this PE uses {device:?}")));
         }
+        if stream.is_capturing() {
+            let detail = "the stream is capturing a graph, which cannot hold a transfer; end the capture first";
+            return Err(Error::InvalidArgument(detail.into()));
+        }
+        Ok(())
+    }
+
+    fn plan(self, direction: Direction, index: usize, local: Address, len: usize) -> Result<Plan<'a>> {
+        let (rt, (pe, place)) = (self.rt(), self.place(index, len)?);
+        let (len, context) = (len * size_of::<T>(), context::stream(rt, self.context)?);
+        self.check_stream()?;
         if let (Place::Mapped(there), Address::Device(here)) = (place, local)
             && there.abs_diff(here) < len as u64
         {
@@ -199,7 +208,8 @@ impl<'a, T: Element> DevicePart<'a, T> {
     #[track_caller]
     pub fn put_from(mut self, index: usize, source: &DeviceRegion<T>) -> Result<()> {
         self = self.made_by(CallSite::new("put_from"));
-        self.copy("put_from", Direction::Put, index, source)
+        // SAFETY: a region is not freed before this PE has completed its transfers.
+        unsafe { self.plan_with(Direction::Put, index, source)?.queue_or_run("put_from") }
     }
 
     /// Starts a [`put_from`](Self::put_from), which is done when `source` is reusable.
@@ -215,7 +225,8 @@ impl<'a, T: Element> DevicePart<'a, T> {
     #[track_caller]
     pub fn get_into(mut self, index: usize, target: &DeviceRegion<T>) -> Result<()> {
         self = self.made_by(CallSite::new("get_into"));
-        self.copy("get_into", Direction::Get, index, target)
+        // SAFETY: a region is not freed before this PE has completed its transfers.
+        unsafe { self.plan_with(Direction::Get, index, target)?.queue_or_run("get_into") }
     }
 
     /// Starts a [`get_into`](Self::get_into).
@@ -226,10 +237,35 @@ impl<'a, T: Element> DevicePart<'a, T> {
         Pending::start(self.rt(), || unsafe { self.plan_with(Direction::Get, index, target)?.spawn(()) })
     }
 
-    fn copy(self, call: &'static str, direction: Direction, index: usize, local: &DeviceRegion<T>) -> Result<()> {
-        let plan = self.plan_with(direction, index, local)?;
-        // SAFETY: a region is not freed before this PE has completed its transfers.
-        unsafe { if self.stream.is_some() { plan.start(None) } else { plan.run(call) } }
+    /// A [`put_from`](Self::put_from) of `len` elements in device memory that another library owns.
+    ///
+    /// # Safety
+    /// `source` must point to `len` elements on this PE's device, in its primary context. They must stay alive and
+    /// unchanged until the call returns or, [on a stream](Self::on), until the stream has passed the copy.
+    #[track_caller]
+    pub unsafe fn put_from_raw(mut self, index: usize, source: DevicePtr, len: usize) -> Result<()> {
+        self = self.made_by(CallSite::new("put_from_raw"));
+        // SAFETY: the caller's promise.
+        unsafe { self.plan_with_raw(Direction::Put, index, source, len)?.queue_or_run("put_from_raw") }
+    }
+
+    /// A [`get_into`](Self::get_into) of `len` elements, to device memory that another library owns.
+    ///
+    /// # Safety
+    /// `target` must point to room for `len` elements on this PE's device, in its primary context. It must stay alive and
+    /// unused until the call returns or, [on a stream](Self::on), until the stream has passed the copy.
+    #[track_caller]
+    pub unsafe fn get_into_raw(mut self, index: usize, target: DevicePtr, len: usize) -> Result<()> {
+        self = self.made_by(CallSite::new("get_into_raw"));
+        // SAFETY: the caller's promise.
+        unsafe { self.plan_with_raw(Direction::Get, index, target, len)?.queue_or_run("get_into_raw") }
+    }
+
+    fn plan_with_raw(self, direction: Direction, index: usize, local: DevicePtr, len: usize) -> Result<Plan<'a>> {
+        if local == 0 && len > 0 {
+            return Err(Error::InvalidArgument("the device pointer is null; give the address of a buffer".into()));
+        }
+        self.plan(direction, index, Address::Device(local), len)
     }
 }
 
@@ -288,6 +324,15 @@ impl Plan<'_> {
         let done = Completion::new();
         // SAFETY: this waits for `done`, unless the job has ended.
         unsafe { self.start(Some(&done)) }.and_then(|()| self.rt.settle(call, &done).map(drop))
+    }
+
+    /// Only starts a transfer on a stream, and [runs](Self::run) any other.
+    ///
+    /// # Safety
+    /// The local end must be device memory that outlives the transfer.
+    unsafe fn queue_or_run(self, call: &'static str) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { if self.stream.is_some() { self.start(None) } else { self.run(call) } }
     }
 
     /// Keeps `buffer` until the transfer has let go of its local end.

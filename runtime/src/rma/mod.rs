@@ -97,12 +97,12 @@ impl Rma {
     /// Starts to complete the other threads' operations, if the caller may be a task that has moved here from one of them.
     /// Only the job's closure, on its own thread, is known not to be.
     #[inline]
-    pub(crate) fn start_quiet_of_other_threads(&self) -> Result<Option<Completion>> {
-        if self.base.all_mapped() || self.home_thread.load(Relaxed) == thread_mark() && !in_handler() {
+    pub(crate) fn start_quiet_of_other_threads(&self, rt: &impl Progress) -> Result<Option<Completion>> {
+        if rt.is_quiet() || self.home_thread.load(Relaxed) == thread_mark() && !in_handler() {
             return Ok(None);
         }
         let (done, own, streams) = (Completion::new(), self.stream()?.id, self.streams.all());
-        let started = streams.iter().filter(|it| it.id != own).try_for_each(|it| self.start_quiet(Some(it), &done));
+        let started = streams.iter().filter(|it| it.id != own).try_for_each(|it| rt.start_quiet(Some(it), &done));
         started.map(|()| Some(done)).map_err(|error| self.base.explain(error))
     }
 }

@@ -44,7 +44,10 @@ impl World {
     /// Completes the other threads' operations, if the caller may be a task that has moved here from one of them.
     #[inline]
     fn quiet_other_threads(&self) -> Result<()> {
-        self.rt.rma.start_quiet_of_other_threads()?.map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))
+        self.rt
+            .rma
+            .start_quiet_of_other_threads(&*self.rt)?
+            .map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))
     }
 }
 
@@ -94,7 +97,7 @@ impl World {
     #[track_caller]
     pub fn quiet_async(&self) -> Pending<()> {
         Pending::start(&self.rt, || {
-            let others = self.rt.rma.start_quiet_of_other_threads()?;
+            let others = self.rt.rma.start_quiet_of_other_threads(&*self.rt)?;
             let own = quiet_async(&self.rt, Some(self.rt.rma.stream()?));
             let Some((others, rt)) = others.map(|others| (others, self.rt.clone())) else { return Ok(own) };
             Ok(Pending::watch(&self.rt, async move { own.await.and(rt.completed(&others).await.map(drop)) }))

@@ -2,20 +2,18 @@
 
 mod table;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
 
 use libloading::Library;
 use table::*;
 
-use super::{Driver, IpcHandle, Raw, Status, forward};
+use super::table::{call, forward, open};
+use super::{Driver, IpcHandle, Raw, Status};
 
-/// The runtime starts threads of its own, so it is never unloaded.
-static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
-    // SAFETY: the runtime's initialisers are sound.
-    ["", ".7", ".6", ".5"].iter().find_map(|version| unsafe { Library::new(format!("libamdhip64.so{version}")) }.ok())
-});
+static LIBRARY: LazyLock<Option<Library>> =
+    LazyLock::new(|| open(&["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"]));
 
 pub(super) struct Hip(Table);
 
@@ -24,12 +22,6 @@ impl Hip {
         let table = Table::load(LIBRARY.as_ref().ok_or("libamdhip64.so cannot be loaded")?);
         table.map(Self).map_err(|name| format!("libamdhip64 has no `{name}`, so it is too old or is not the driver"))
     }
-}
-
-macro_rules! call {
-    ($hip:expr, $symbol:ident($($value:expr),*)) => {
-        Status { call: stringify!($symbol), code: ($hip.0.$symbol)($($value),*) }
-    };
 }
 
 impl Driver for Hip {
@@ -73,29 +65,52 @@ impl Driver for Hip {
         Some(open(1)).filter(|status| status.code != hipErrorInvalidValue).unwrap_or_else(|| open(0))
     }
 
+    /// With no device, the runtime fails to start and says that the device is invalid.
+    unsafe fn init(&self) -> Status {
+        // SAFETY: the method has the contract of the function that it calls.
+        let status = unsafe { call!(self, hipInit(0)) };
+        if status.code == hipErrorInvalidDevice { Status { code: Status::NO_DEVICE, ..status } } else { status }
+    }
+
+    /// The runtime has kernels of its own for both operations.
+    fn has_signals(&self, _device: c_int) -> bool {
+        true
+    }
+
+    fn capture_hides_earlier_events(&self) -> bool {
+        true
+    }
+
     forward! {
-        call;
-        init() => hipInit(0);
         device_count(out: *mut c_int) => hipGetDeviceCount(out);
         device(out: *mut c_int, ordinal: c_int) => hipDeviceGet(out, ordinal);
         device_name(out: *mut c_char, len: c_int, device: c_int) => hipDeviceGetName(out, len, device);
         bus_id(out: *mut c_char, len: c_int, device: c_int) => hipDeviceGetPCIBusId(out, len, device);
         memory_info(free: *mut usize, total: *mut usize) => hipMemGetInfo(free, total);
         synchronize_device() => hipDeviceSynchronize();
-        allocate(out: *mut Raw, len: usize) => hipMalloc(out.cast(), len);
+        allocate(out: *mut Raw, len: usize) => hipExtMallocWithFlags(out.cast(), len, hipDeviceMallocFinegrained);
         free(memory: Raw) => hipFree(memory as _);
         allocate_pinned(out: *mut Raw, len: usize) => hipHostMalloc(out.cast(), len, hipHostMallocPortable);
         free_pinned(memory: Raw) => hipHostFree(memory as _);
-        pin(memory: Raw, len: usize) => hipHostRegister(memory as _, len, hipHostRegisterPortable);
+        pin(memory: Raw, len: usize) => hipHostRegister(memory as _, len, hipHostRegisterPortable | hipHostRegisterMapped);
+        pinned_address(out: *mut Raw, memory: Raw) => hipHostGetDevicePointer(out.cast(), memory as _, 0);
         unpin(memory: Raw) => hipHostUnregister(memory as _);
         export(out: *mut IpcHandle, memory: Raw) => hipIpcGetMemHandle(out.cast(), memory as _);
         close(memory: Raw) => hipIpcCloseMemHandle(memory as _);
-        create_stream(out: *mut Raw) => hipStreamCreateWithFlags(out.cast(), hipStreamNonBlocking);
+        exchange_capture_mode(mode: *mut c_uint) => hipThreadExchangeStreamCaptureMode(mode);
+        priorities(least: *mut c_int, greatest: *mut c_int) => hipDeviceGetStreamPriorityRange(least, greatest);
+        create_stream(out: *mut Raw, priority: c_int) =>
+            hipStreamCreateWithPriority(out.cast(), hipStreamNonBlocking, priority);
+        query_stream(stream: Raw) => hipStreamQuery(stream as _);
+        capture_status(out: *mut c_uint, stream: Raw) => hipStreamIsCapturing(stream as _, out);
         destroy_stream(stream: Raw) => hipStreamDestroy(stream as _);
         synchronize(stream: Raw) => hipStreamSynchronize(stream as _);
         copy(target: Raw, source: Raw, len: usize, stream: Raw) =>
             hipMemcpyAsync(target as _, source as _, len, hipMemcpyDefault, stream as _);
         zero(target: Raw, len: usize, stream: Raw) => hipMemsetD8Async(target as _, 0, len, stream as _);
+        write_word(word: Raw, value: u64, stream: Raw) => hipStreamWriteValue64(stream as _, word as _, value, 0);
+        wait_for_word(word: Raw, least: u64, stream: Raw) =>
+            hipStreamWaitValue64(stream as _, word as _, least, hipStreamWaitValueGte, u64::MAX);
         create_event(out: *mut Raw) => hipEventCreateWithFlags(out.cast(), hipEventDisableTiming);
         destroy_event(event: Raw) => hipEventDestroy(event as _);
         record(event: Raw, stream: Raw) => hipEventRecord(event as _, stream as _);

@@ -4,13 +4,14 @@
 
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_void};
 
-use libloading::Library;
-
+use crate::driver::table::table;
 use crate::driver::{IpcHandle, Status};
 
 type hipError_t = c_uint;
 type hipMemcpyKind = c_uint;
 type hipDeviceAttribute_t = c_uint;
+type hipStreamCaptureMode = c_uint;
+type hipStreamCaptureStatus = c_uint;
 type hipStream_t = *mut c_void;
 type hipEvent_t = *mut c_void;
 type hipModule_t = *mut c_void;
@@ -19,40 +20,16 @@ type hipFunction_t = *mut c_void;
 #[repr(C)]
 pub(super) struct hipIpcMemHandle_t(pub(super) IpcHandle);
 
-macro_rules! table {
-    ($(const $constant:ident = $value:expr;)* $(fn $name:ident($($ty:ty),*) $(-> $output:ty)?;)*) => {
-        $(pub(super) const $constant: c_uint = $value;)*
-
-        pub(super) struct Table {
-            $(pub(super) $name: unsafe extern "C" fn($($ty),*) -> table!(@output $($output)?),)*
-        }
-
-        impl Table {
-            /// Fails with the name of a function that is missing.
-            pub(super) fn load(library: &'static Library) -> Result<Self, &'static str> {
-                // SAFETY: each has the type that the headers declare, and the library is never unloaded.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)* }) }
-            }
-        }
-
-        #[cfg(test)]
-        const CONSTANTS: &[(&str, c_uint)] = &[$((stringify!($constant), $constant)),*];
-
-        /// Each function's name, parameters, and result if that is not an error code.
-        #[cfg(test)]
-        const FUNCTIONS: &[(&str, &[&str], &str)] =
-            &[$((stringify!($name), &[$(stringify!($ty)),*], stringify!($($output)?))),*];
-    };
-    (@output) => { hipError_t };
-    (@output $output:ty) => { $output };
-}
-
 table! {
     const hipErrorInvalidValue = Status::INVALID_VALUE;
+    const hipErrorInvalidDevice = 101;
+    const hipDeviceMallocFinegrained = 1;
+    const hipStreamWaitValueGte = 0;
     const hipStreamNonBlocking = 1;
     const hipEventDisableTiming = 2;
     const hipHostMallocPortable = 1;
     const hipHostRegisterPortable = 1;
+    const hipHostRegisterMapped = 2;
     const hipMemcpyDefault = 4;
     const hipDeviceAttributeHdpMemFlushCntl = 10_005;
 
@@ -68,16 +45,22 @@ table! {
     fn hipSetDevice(c_int);
     fn hipMemGetInfo(*mut usize, *mut usize);
     fn hipDeviceSynchronize();
-    fn hipMalloc(*mut *mut c_void, usize);
+    fn hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int);
+    fn hipExtMallocWithFlags(*mut *mut c_void, usize, c_uint);
     fn hipFree(*mut c_void);
     fn hipHostMalloc(*mut *mut c_void, usize, c_uint);
     fn hipHostFree(*mut c_void);
     fn hipHostRegister(*mut c_void, usize, c_uint);
+    fn hipHostGetDevicePointer(*mut *mut c_void, *mut c_void, c_uint);
     fn hipHostUnregister(*mut c_void);
     fn hipIpcGetMemHandle(*mut hipIpcMemHandle_t, *mut c_void);
     fn hipIpcOpenMemHandle(*mut *mut c_void, hipIpcMemHandle_t, c_uint);
     fn hipIpcCloseMemHandle(*mut c_void);
-    fn hipStreamCreateWithFlags(*mut hipStream_t, c_uint);
+    fn hipStreamCreateWithPriority(*mut hipStream_t, c_uint, c_int);
+    fn hipStreamQuery(hipStream_t);
+    fn hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus);
+    fn hipStreamWriteValue64(hipStream_t, *mut c_void, u64, c_uint);
+    fn hipStreamWaitValue64(hipStream_t, *mut c_void, u64, c_uint, u64);
     fn hipStreamDestroy(hipStream_t);
     fn hipStreamSynchronize(hipStream_t);
     fn hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t);
@@ -93,51 +76,29 @@ table! {
         hipFunction_t, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, hipStream_t,
         *mut *mut c_void, *mut *mut c_void
     );
+
+    optional fn hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode);
 }
 
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-    use std::process::{Command, Stdio};
-
-    use super::*;
-
-    fn in_c(rust: &str) -> String {
-        match (rust.strip_prefix("*mut "), rust.strip_prefix("*const "), rust) {
-            (Some(pointee), ..) => format!("{}*", in_c(pointee)),
-            (_, Some(pointee), _) => format!("{} const*", in_c(pointee)),
-            (.., "") => "hipError_t".into(),
-            (.., "usize") => "size_t".into(),
-            _ => rust.replace("c_u", "unsigned ").replace("c_", ""),
-        }
-    }
-
-    /// Has the C compiler assign each function to a pointer of the table's type, and compare each constant and size.
-    #[test]
-    #[ignore = "not run: it needs the HIP headers (libamdhip64-dev) on the C include path"]
-    fn the_table_matches_the_headers() {
-        let mut source = String::from("#include <hip/hip_runtime_api.h>\n");
-        for (name, parameters, output) in FUNCTIONS {
-            let parameters: Vec<_> = parameters.iter().map(|ty| in_c(ty)).collect();
-            let parameters = if parameters.is_empty() { "void".into() } else { parameters.join(", ") };
-            source += &format!("{} (*check_{name})({parameters}) = {name};\n", in_c(output));
-        }
-        let others = [
-            ("hipSuccess", Status::SUCCESS),
-            ("hipErrorOutOfMemory", Status::OUT_OF_MEMORY),
-            ("hipErrorNoDevice", Status::NO_DEVICE),
-            ("hipErrorNotReady", Status::NOT_READY),
-            ("(hipIpcMemLazyEnablePeerAccess | 1)", 1),
-            ("sizeof(hipIpcMemHandle_t)", size_of::<hipIpcMemHandle_t>() as u32),
-            ("sizeof(hipError_t) + sizeof(hipMemcpyKind) + sizeof(hipDeviceAttribute_t)", 12),
-            ("sizeof(hipStream_t) + sizeof(hipEvent_t) + sizeof(hipModule_t) + sizeof(hipFunction_t)", 32),
-        ];
-        for (name, value) in CONSTANTS.iter().chain(&others) {
-            source += &format!("_Static_assert({name} == {value}, \"{name}\");\n");
-        }
-        let flags = ["-xc", "-fsyntax-only", "-Werror=incompatible-pointer-types", "-D__HIP_PLATFORM_AMD__", "-"];
-        let mut compiler = Command::new("cc").args(flags).stdin(Stdio::piped()).spawn().unwrap();
-        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-        assert!(compiler.wait().unwrap().success(), "{source}");
-    }
+#[test]
+#[ignore = "not run: it needs the HIP headers (libamdhip64-dev) on the C include path"]
+fn the_table_matches_the_headers() {
+    let others = [
+        ("hipSuccess", Status::SUCCESS),
+        ("hipErrorOutOfMemory", Status::OUT_OF_MEMORY),
+        ("hipErrorNoDevice", Status::NO_DEVICE),
+        ("hipErrorNotReady", Status::NOT_READY),
+        ("hipErrorNotSupported", Status::NOT_SUPPORTED),
+        ("hipErrorStreamCaptureImplicit", Status::CAPTURE_IMPLICIT),
+        ("hipErrorCapturedEvent", Status::CAPTURED_EVENT),
+        ("hipStreamCaptureModeRelaxed", crate::driver::CAPTURE_RELAXED),
+        ("hipStreamCaptureStatusNone", 0),
+        ("(hipIpcMemLazyEnablePeerAccess | 1)", 1),
+        ("sizeof(hipIpcMemHandle_t)", size_of::<hipIpcMemHandle_t>() as u32),
+        ("sizeof(hipError_t) + sizeof(hipMemcpyKind) + sizeof(hipDeviceAttribute_t)", 12),
+        ("sizeof(hipStreamCaptureMode) + sizeof(hipStreamCaptureStatus)", 8),
+        ("sizeof(hipStream_t) + sizeof(hipEvent_t) + sizeof(hipModule_t) + sizeof(hipFunction_t)", 32),
+    ];
+    let prelude = "#define __HIP_PLATFORM_AMD__\n#include <hip/hip_runtime_api.h>";
+    crate::driver::table::check::against(prelude, "hipError_t", FUNCTIONS, &[CONSTANTS, &others].concat());
 }

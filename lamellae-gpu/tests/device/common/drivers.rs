@@ -3,12 +3,12 @@
 //! The drivers are the two stand-ins. With `GPU_TEST_REAL=1` it is the machine's own, and a test fails if there is no
 //! GPU; the tests in modules named `standin` have to be skipped then.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_void};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use lamellae_gpu::Vendor;
+use lamellae_gpu::{Stream, Vendor};
 
 /// `add_one(target, source, count)` sets each 64-bit word of `target` to that of `source` plus one.
 pub const ADD_ONE: &str = "
@@ -34,6 +34,23 @@ pub const ADD_ONE: &str = "
     ld.param.u64 %at, [target];
     mad.lo.u64 %at, %index, 8, %at;
     st.u64 [%at], %word;
+    ret;
+}";
+
+/// `spin(_, source, count)` returns when the 64-bit word at `source` is `count`.
+pub const SPIN: &str = "
+.version 6.0
+.target sm_52
+.address_size 64
+.visible .entry spin(.param .u64 target, .param .u64 source, .param .u64 count) {
+    .reg .pred %differs;
+    .reg .b64 %at, %wanted, %word;
+    ld.param.u64 %at, [source];
+    ld.param.u64 %wanted, [count];
+again:
+    ld.volatile.u64 %word, [%at];
+    setp.ne.u64 %differs, %word, %wanted;
+    @%differs bra again;
     ret;
 }";
 
@@ -78,10 +95,12 @@ pub fn runs() -> impl Iterator<Item = Run> {
 impl Run {
     /// Has `library` pass for both drivers.
     pub fn install(&self, library: &Path) {
-        for link in ["libcuda.so", "libamdhip64.so"].map(|name| self.folder.join(name)) {
-            let _ = std::fs::remove_file(&link);
-            std::os::unix::fs::symlink(library, link).unwrap();
-        }
+        ["libcuda.so.1", "libamdhip64.so"].into_iter().for_each(|name| self.install_as(name, library));
+    }
+
+    pub fn install_as(&self, name: &str, library: &Path) {
+        let _ = std::fs::remove_file(self.folder.join(name));
+        std::os::unix::fs::symlink(library, self.folder.join(name)).unwrap();
     }
 
     /// Starts the calling test again.
@@ -125,14 +144,40 @@ impl Drop for Run {
     }
 }
 
+/// A function of the driver's library, which is loaded if it has not been.
+fn find(vendor: Vendor, function: &str) -> *mut c_void {
+    let (library, name) =
+        (if vendor == Vendor::Hip { c"libamdhip64.so" } else { c"libcuda.so.1" }, CString::new(function));
+    // SAFETY: both are C strings, and a driver's initialisers are sound.
+    let found = unsafe { libc::dlsym(libc::dlopen(library.as_ptr(), libc::RTLD_NOW), name.unwrap().as_ptr()) };
+    assert!(!found.is_null(), "the driver has no {function}");
+    found
+}
+
+/// Runs `body` while `stream` captures a graph in global mode. The capture must not be spoiled.
+pub fn while_capturing<T>(stream: &Stream, body: impl FnOnce() -> T) -> T {
+    let (vendor, mut graph) = (stream.device().vendor(), 0);
+    let [begin, end] = match vendor {
+        Vendor::Hip => ["hipStreamBeginCapture", "hipStreamEndCapture"],
+        _ => ["cuStreamBeginCapture_v2", "cuStreamEndCapture"],
+    };
+    // SAFETY: these are the functions' types in both drivers, and the stream is live.
+    unsafe {
+        let begin: unsafe extern "C" fn(*mut c_void, u32) -> u32 = std::mem::transmute(find(vendor, begin));
+        let end: unsafe extern "C" fn(*mut c_void, &mut u64) -> u32 = std::mem::transmute(find(vendor, end));
+        assert_eq!(begin(stream.as_raw(), 0), 0);
+        let result = body();
+        assert_eq!(end(stream.as_raw(), &mut graph), 0, "the capture was spoiled");
+        result
+    }
+}
+
 fn probe(function: &str, argument: &str) -> u64 {
     assert!(!is_real(), "not run: this test needs the stand-in; pass `--skip standin`");
-    let [library, function, argument] = ["libcuda.so", function, argument].map(|text| CString::new(text).unwrap());
     // SAFETY: the library is the stand-in, whose probes all have this type.
     unsafe {
-        let function = libc::dlsym(libc::dlopen(library.as_ptr(), libc::RTLD_NOW), function.as_ptr());
-        let function: Option<unsafe extern "C" fn(*const c_char) -> u64> = std::mem::transmute(function);
-        function.expect("the stand-in is loaded")(argument.as_ptr())
+        let function: unsafe extern "C" fn(*const c_char) -> u64 = std::mem::transmute(find(Vendor::Cuda, function));
+        function(CString::new(argument).unwrap().as_ptr())
     }
 }
 

@@ -1,53 +1,34 @@
-//! NVIDIA's driver API, through `cudarc`.
+//! NVIDIA's driver API, through a table of loaded functions.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+mod table;
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
+use std::sync::LazyLock;
 
-use cudarc::driver::sys;
+use libloading::Library;
+use table::*;
 
-use super::{Driver, IpcHandle, Raw, Status, forward};
+use super::table::{call, forward, open};
+use super::{Driver, IpcHandle, Raw, Status};
 
-const STREAM_NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-const EVENT_DISABLE_TIMING: u32 = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-const LAZY_PEER_ACCESS: u32 = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+/// The name with a version comes first, because a toolkit has a stub under the other.
+static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| open(&["libcuda.so.1", "libcuda.so"]));
 
-/// Every function that is called below. `cudarc` panics on first use of one that is missing.
-const SYMBOLS: &str = "cuGetErrorName cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxSetCurrent cuInit cuDeviceGetCount \
-    cuDeviceGet cuDeviceGetName cuDeviceGetPCIBusId cuMemGetInfo_v2 cuCtxSynchronize cuMemAlloc_v2 cuMemFree_v2 \
-    cuMemHostAlloc cuMemFreeHost cuMemHostRegister_v2 cuMemHostUnregister cuIpcGetMemHandle cuIpcOpenMemHandle_v2 \
-    cuIpcCloseMemHandle cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuMemcpyAsync cuMemsetD8Async \
-    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuModuleLoadData cuModuleUnload cuModuleGetFunction \
-    cuLaunchKernel";
-
-/// Proof that the library and its functions are there.
-pub(super) struct Cuda(unsafe extern "C" fn(u32, *mut *const c_char) -> u32);
+pub(super) struct Cuda(Table);
 
 impl Cuda {
     pub(super) fn load() -> Result<Self, String> {
-        // SAFETY: the driver's initialisers are sound, and `culib` is called only if it will find the library.
-        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-        let library = library.ok_or("libcuda.so.1 cannot be loaded")?;
-        let missing = |name: &str| format!("libcuda has no `{name}`, so it is too old or is not the driver");
-        for name in SYMBOLS.split_whitespace() {
-            // SAFETY: the symbol is only looked up.
-            unsafe { library.get::<*const c_void>(name.as_bytes()) }.map_err(|_| missing(name))?;
-        }
-        // SAFETY: this is the function's type, with a number in place of the enum, so that it takes any code.
-        Ok(Self(*unsafe { library.get(b"cuGetErrorName") }.map_err(|_| missing("cuGetErrorName"))?))
+        let table = Table::load(LIBRARY.as_ref().ok_or("libcuda.so.1 cannot be loaded")?);
+        table.map(Self).map_err(|name| format!("libcuda has no `{name}`, so it is too old or is not the driver"))
     }
-}
-
-macro_rules! call {
-    ($cuda:expr, $symbol:ident($($value:expr),*)) => {
-        Status { call: stringify!($symbol), code: sys::$symbol($($value),*) as u32 }
-    };
 }
 
 impl Driver for Cuda {
     fn error_name(&self, code: u32) -> Option<&'static CStr> {
         let mut name = null();
         // SAFETY: on success the driver gives a static string.
-        unsafe { (self.0(code, &raw mut name) == Status::SUCCESS).then(|| CStr::from_ptr(name)) }
+        unsafe { call!(self, cuGetErrorName(code, &raw mut name)).ok().ok().map(|()| CStr::from_ptr(name)) }
     }
 
     fn context(&self, device: c_int) -> Result<Raw, Status> {
@@ -73,8 +54,18 @@ impl Driver for Cuda {
         Ok(None)
     }
 
+    /// A driver that is too old to have the operations does not know the attribute.
+    fn has_signals(&self, device: c_int) -> bool {
+        let (mut has, attribute) = (0, CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS);
+        // SAFETY: the call writes one integer.
+        unsafe { call!(self, cuDeviceGetAttribute(&raw mut has, attribute, device)) }.ok().is_ok() && has != 0
+    }
+
+    fn capture_hides_earlier_events(&self) -> bool {
+        false
+    }
+
     forward! {
-        call;
         init() => cuInit(0);
         device_count(out: *mut c_int) => cuDeviceGetCount(out);
         device(out: *mut c_int, ordinal: c_int) => cuDeviceGet(out, ordinal);
@@ -84,20 +75,31 @@ impl Driver for Cuda {
         synchronize_device() => cuCtxSynchronize();
         allocate(out: *mut Raw, len: usize) => cuMemAlloc_v2(out, len);
         free(memory: Raw) => cuMemFree_v2(memory);
-        allocate_pinned(out: *mut Raw, len: usize) => cuMemHostAlloc(out.cast(), len, sys::CU_MEMHOSTALLOC_PORTABLE);
+        allocate_pinned(out: *mut Raw, len: usize) => cuMemHostAlloc(out.cast(), len, CU_MEMHOSTALLOC_PORTABLE);
         free_pinned(memory: Raw) => cuMemFreeHost(memory as _);
-        pin(memory: Raw, len: usize) => cuMemHostRegister_v2(memory as _, len, sys::CU_MEMHOSTREGISTER_PORTABLE);
+        pin(memory: Raw, len: usize) =>
+            cuMemHostRegister_v2(memory as _, len, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+        pinned_address(out: *mut Raw, memory: Raw) => cuMemHostGetDevicePointer_v2(out, memory as _, 0);
         unpin(memory: Raw) => cuMemHostUnregister(memory as _);
         export(out: *mut IpcHandle, memory: Raw) => cuIpcGetMemHandle(out.cast(), memory);
-        import(out: *mut Raw, reserved: IpcHandle) =>
-            cuIpcOpenMemHandle_v2(out, sys::CUipcMemHandle { reserved }, LAZY_PEER_ACCESS);
+        import(out: *mut Raw, handle: IpcHandle) =>
+            cuIpcOpenMemHandle_v2(out, CUipcMemHandle(handle), CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
         close(memory: Raw) => cuIpcCloseMemHandle(memory);
-        create_stream(out: *mut Raw) => cuStreamCreate(out.cast(), STREAM_NON_BLOCKING);
+        exchange_capture_mode(mode: *mut c_uint) => cuThreadExchangeStreamCaptureMode(mode);
+        priorities(least: *mut c_int, greatest: *mut c_int) => cuCtxGetStreamPriorityRange(least, greatest);
+        create_stream(out: *mut Raw, priority: c_int) =>
+            cuStreamCreateWithPriority(out.cast(), CU_STREAM_NON_BLOCKING, priority);
+        query_stream(stream: Raw) => cuStreamQuery(stream as _);
+        capture_status(out: *mut c_uint, stream: Raw) => cuStreamIsCapturing(stream as _, out);
         destroy_stream(stream: Raw) => cuStreamDestroy_v2(stream as _);
         synchronize(stream: Raw) => cuStreamSynchronize(stream as _);
         copy(target: Raw, source: Raw, len: usize, stream: Raw) => cuMemcpyAsync(target, source, len, stream as _);
         zero(target: Raw, len: usize, stream: Raw) => cuMemsetD8Async(target, 0, len, stream as _);
-        create_event(out: *mut Raw) => cuEventCreate(out.cast(), EVENT_DISABLE_TIMING);
+        write_word(word: Raw, value: u64, stream: Raw) =>
+            cuStreamWriteValue64_v2(stream as _, word, value, CU_STREAM_WRITE_VALUE_DEFAULT);
+        wait_for_word(word: Raw, least: u64, stream: Raw) =>
+            cuStreamWaitValue64_v2(stream as _, word, least, CU_STREAM_WAIT_VALUE_GEQ);
+        create_event(out: *mut Raw) => cuEventCreate(out.cast(), CU_EVENT_DISABLE_TIMING);
         destroy_event(event: Raw) => cuEventDestroy_v2(event as _);
         record(event: Raw, stream: Raw) => cuEventRecord(event as _, stream as _);
         query(event: Raw) => cuEventQuery(event as _);

@@ -3,10 +3,13 @@
 //! A job runs twice on each driver: with the parts mapped, and with them relayed through host buffers as between hosts.
 //! `LAMELLAE_BACKEND` passes through, and picks the transport that relays.
 
-#[path = "../../lamellae-gpu/tests/device/common/drivers.rs"]
+#[path = "../../../lamellae-gpu/tests/device/common/drivers.rs"]
 mod drivers;
-#[path = "suite/patterns.rs"]
+#[path = "../suite/patterns.rs"]
 mod patterns;
+mod signals;
+mod standin;
+mod streams;
 
 use std::time::Duration;
 
@@ -178,6 +181,29 @@ fn quiet_covers_gets_into_the_device(world: &World) -> Result<()> {
 #[test]
 fn quiet_and_barrier_complete_a_get_from_a_host_region() {
     job_with(Builder::new().pes(2).gpu_staging(64 << 10), quiet_covers_gets_into_the_device);
+}
+
+/// A task may start a get on one thread, and call quiet on another. Nobody awaits the gets.
+#[test]
+fn a_quiet_on_another_thread_completes_gets_into_the_device() {
+    job_with(Builder::new().pes(2).gpu_staging(64 << 10), |world| {
+        let ((me, next, _), target) = (ring(world), world.device_region::<u64>(30_000)?);
+        let (host, device) = (world.region::<u64>(40_000)?, filled(world, &pattern(me, 40_000))?);
+        host.local().put(0, &pattern(me, 40_000)).and_then(|()| world.barrier())?;
+        for round in 0..4 {
+            drop(match round % 2 {
+                0 => host.at(next).get_into_async(round, &target),
+                _ => device.at(next).get_into_async(round, &target),
+            });
+            let quiet_and_read = || {
+                if round < 2 { world.quiet() } else { world.quiet_async().wait() }?;
+                target.local().to_vec()
+            };
+            let got = std::thread::scope(|scope| scope.spawn(quiet_and_read).join().unwrap())?;
+            assert!(got == pattern(next, 40_000)[round..][..30_000], "round {round}");
+        }
+        Ok(world.barrier()?)
+    });
 }
 
 #[test]
@@ -352,209 +378,4 @@ fn a_peer_that_dies_ends_the_job() {
         Ok(())
     };
     observe(Builder::new().pes(2), program, |passed, log| assert!(!passed && log.contains("PE 1 was killed"), "{log}"));
-}
-
-mod standin {
-    use super::*;
-
-    #[test]
-    fn a_hostile_fabric_relays_everything() {
-        if drivers::folder().is_none() {
-            return drivers::runs().for_each(|mut run| {
-                run.start(&[]);
-                run.pass();
-            });
-        }
-        for (seed, pes, hosts) in [(1, 2, 2), (2, 3, 3), (3, 4, 2)] {
-            let mut options = sim::Options::new(seed);
-            options.hosts = hosts;
-            let program = |world: &World| {
-                assert_eq!(world.device_region::<u8>(1)?.at(ring(world).1).device_ptr()?, None);
-                quiet_covers_gets_into_the_device(world)?;
-                every_mix(world, &[1, 3001]).and_then(|()| fence_and_contexts(world)).and_then(|()| collectives(world))
-            };
-            let builder = Builder::new().gpu_device(0).gpu_staging(128 << 10).node_shortcut(true);
-            let outcome = sim::run(pes, &options, |transport| builder.clone().run_on(transport, program));
-            outcome.results.into_iter().for_each(Result::unwrap);
-        }
-    }
-
-    #[test]
-    fn a_full_ring_drains_and_its_high_water_mark_is_logged() {
-        let program = |world: &World| {
-            let region = world.device_region::<u8>(1)?;
-            Ok((0..100).try_for_each(|_| region.local().put_value(0, 1))?)
-        };
-        let check = |passed, log: &str| assert!(passed && log.contains("at most 7 of 7 events"), "{log}");
-        observe(Builder::new().gpu_events(7).log(lamellae::LogLevel::Info), program, check);
-    }
-
-    fn failure_ends_the_job(operation: &str) {
-        let program = |world: &World| {
-            let region = world.device_region::<u64>(1)?;
-            if world.my_pe() == 1 {
-                drivers::fail_next(operation);
-            }
-            world.sync()?;
-            region.at(ring(world).1).put_value(0, 1)?;
-            Ok(world.barrier()?)
-        };
-        let check = |passed: bool, log: &str| assert!(!passed && log.contains("an injected failure"), "{log}");
-        observe(Builder::new().pes(2), program, check);
-    }
-
-    #[test]
-    fn a_failed_copy_ends_the_job_with_its_cause() {
-        failure_ends_the_job("copy");
-    }
-
-    #[test]
-    fn a_failed_record_ends_the_job_with_its_cause() {
-        failure_ends_the_job("record");
-    }
-
-    #[test]
-    fn a_failed_query_ends_the_job_with_its_cause() {
-        failure_ends_the_job("query");
-    }
-
-    #[test]
-    fn a_part_that_cannot_be_imported_is_relayed_with_a_warning() {
-        let program = |world: &World| {
-            let (me, next, previous) = ring(world);
-            world.gpu()?;
-            if me == 1 {
-                drivers::fail_next("open");
-            }
-            let region = world.device_region::<u64>(100)?;
-            assert_eq!(region.at(next).device_ptr()?.is_none(), me == 1 || is_relayed());
-            region.at(next).put(0, &pattern(me, 100)).and_then(|()| world.barrier())?;
-            assert_eq!(region.local().to_vec()?, pattern(previous, 100));
-            Ok(())
-        };
-        let warned = |log: &str| log.contains("PE 1 cannot map the GPU memory of PE 0") && log.contains("injected");
-        let check = |passed: bool, log: &str| assert!(passed && warned(log) != log.contains("\"off\""), "{log}");
-        observe(Builder::new().pes(2), program, check);
-    }
-
-    #[test]
-    fn an_absent_driver_fails_the_allocation_and_the_job_goes_on() {
-        if drivers::folder().is_none() {
-            return drivers::runs().for_each(|mut run| {
-                run.install("/nowhere".as_ref());
-                run.start(&[]);
-                run.pass().lines().filter(|line| line.contains("not run")).for_each(|line| println!("{line}"));
-            });
-        }
-        let program = |world: &World| {
-            let outcome = world.device_region::<u8>(1);
-            let maps = std::fs::read_to_string("/proc/self/maps")?;
-            if maps.contains("/libcuda.so") || maps.contains("/libamdhip64.so") {
-                println!("not run: this machine has a driver for {:?}", drivers::vendor());
-            } else {
-                let Err(Error::Gpu { pe: 0, detail, .. }) = outcome else { panic!("{outcome:?}") };
-                assert!(detail.contains("cannot be loaded") && detail.contains("LD_LIBRARY_PATH"), "{detail}");
-            }
-            assert_eq!(world.all_reduce(1, Sum)?, 2);
-            anyhow::Ok(())
-        };
-        Builder::new().pes(2).run(program).unwrap();
-    }
-
-    /// PE 1 has a kernel that waits for PE 0, which first needs PE 1 to free regions, run handlers and serve transfers.
-    #[test]
-    fn a_kernel_that_waits_for_a_peer_holds_nothing_else_up() {
-        job_with(Builder::new().pes(2).gpu_events(16), |world| {
-            let (device, flag, data) = (world.gpu()?, filled(world, &[0])?, filled(world, &[7; 40])?);
-            let (inbox, freed, sent) = (filled(world, &[0; 40])?, filled(world, &[0])?, filled(world, &[0])?);
-            // SAFETY: the stand-in only looks for the name in the image.
-            let (stream, spin) = (device.stream()?, unsafe { device.load_kernel(b"spin", c"spin") }?);
-            if world.my_pe() == 1 {
-                // SAFETY: the kernel reads one word of a region that outlives it.
-                unsafe { spin.launch(&stream, 1, 1, &[0, flag.device_ptr(), 1]) }?;
-            }
-            let sent = (world.my_pe() == 0).then_some(sent);
-            drop(freed);
-            world.quiesce()?;
-            if let Some(sent) = sent {
-                // By now PE 1 has used every event or slot that its stream may have.
-                std::thread::sleep(Duration::from_millis(200));
-                for _ in 0..3 {
-                    assert_eq!(world.call(1, Stamp(sent.clone()))?, 1);
-                }
-                flag.at(1).put_value(0, 1)?;
-            } else {
-                let context = world.context()?;
-                for at in 0..40 {
-                    inbox.at(0).via(&context).on(&stream).put_from(at, &data.sub_region(at..=at)?)?;
-                    // In one's own memory, a copy takes an event and no slot.
-                    inbox.local().via(&context).on(&stream).put_from(at, &data.sub_region(at..=at)?)?;
-                }
-            }
-            world.barrier()?;
-            assert_eq!(inbox.local().to_vec()?, [7; 40]);
-            Ok(())
-        });
-    }
-
-    #[test]
-    fn trimming_gives_dropped_regions_back_to_the_driver() {
-        job(2, |world| {
-            let before = world.gpu()?.memory_info()?;
-            drop(world.device_region::<u8>(5 << 20)?);
-            world.trim_gpu()?;
-            assert_eq!((world.gpu()?.memory_info()?, drivers::count("imported")), (before, 0));
-            Ok(())
-        });
-    }
-
-    #[test]
-    fn one_pe_without_a_device_fails_the_allocation_on_all() {
-        job(2, |world| {
-            if world.my_pe() == 1 {
-                drivers::fail_next("init");
-            }
-            assert!(matches!(world.device_region::<u8>(1), Err(Error::Gpu { pe: 1, .. })));
-            every_mix(world, &[1])
-        });
-    }
-
-    /// The stand-in has 1 GiB.
-    #[test]
-    fn memory_that_was_just_dropped_can_be_allocated_again() {
-        job(2, |world| {
-            let rest = world.gpu()?.allocate(1016 << 20)?;
-            (0..20).try_for_each(|_| world.device_region::<u8>(5 << 20).map(drop))?;
-            (0..3).try_for_each(|_| drop_late(world, world.device_region::<u8>(5 << 20)?))?;
-            drop(rest);
-            Ok(())
-        });
-    }
-
-    #[test]
-    fn every_ordering_call_flushes_the_host_data_path_on_hip() {
-        job(2, |world| {
-            let _region = world.device_region::<u8>(1)?;
-            let expected = match drivers::vendor() {
-                Some(lamellae::gpu::Vendor::Hip) if is_relayed() => 1 << world.my_pe(),
-                Some(lamellae::gpu::Vendor::Hip) => 0b11,
-                _ => 0,
-            };
-            for call in [World::fence, World::quiet, World::sync_all, World::barrier_all] {
-                drivers::count("flushed");
-                call(world)?;
-                assert_eq!(drivers::count("flushed"), expected);
-            }
-            Ok(())
-        });
-    }
-
-    #[test]
-    fn a_job_that_uses_no_gpu_loads_no_driver() {
-        job(2, |world| {
-            world.region::<u8>(1)?.at(0).put_value(0, 1).and_then(|()| world.barrier())?;
-            assert!(!std::fs::read_to_string("/proc/self/maps")?.contains("standin.so"));
-            Ok(())
-        });
-    }
 }

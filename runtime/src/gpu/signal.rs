@@ -1,0 +1,103 @@
+//! Signals and waits in the order of a stream.
+
+use lamellae_core::Pe;
+use lamellae_gpu::{CopyEngine, Stream};
+
+use super::{DevicePart, DeviceRegion};
+use crate::base::{CallSite, Progress};
+use crate::device::{Place, SignalWrite, refusal};
+use crate::observe::Flow;
+use crate::{Element, Error, Result, context};
+
+impl<T: Element> DevicePart<'_, T> {
+    /// A [`put_from`](Self::put_from), and then a [`signal`](DevicePart::signal) of `value` to the word at `signal_index`
+    /// of `signals`. Whoever sees the value finds the whole of the data.
+    ///
+    /// Both parts must be on the same PE. Both operations use this part's stream and context.
+    ///
+    /// ```no_run
+    /// # lamellae::run(|world| {
+    /// let (stream, next) = (world.gpu()?.stream()?, (world.my_pe() + 1) % world.num_pes());
+    /// let (mine, inbox) = (world.device_region::<f32>(1000)?, world.device_region::<f32>(1000)?);
+    /// let arrived = world.device_region::<u64>(1)?;
+    /// inbox.at(next).on(&stream).put_signal_from(0, &mine, arrived.at(next), 0, 1)?;
+    /// arrived.wait_until_at_least(&stream, 0, 1)?;
+    /// // Neither call has waited. A kernel that is launched on the stream now finds `inbox` filled.
+    /// stream.synchronize()?;
+    /// # Ok::<(), lamellae::Error>(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn put_signal_from(
+        self,
+        index: usize,
+        source: &DeviceRegion<T>,
+        signals: DevicePart<'_, u64>,
+        signal_index: usize,
+        value: u64,
+    ) -> Result<()> {
+        let call = CallSite::new("put_signal_from");
+        let (data, signals) = (self.made_by(call), signals.made_by(call).in_order_of(self));
+        if !std::ptr::eq(data.rt(), signals.rt()) {
+            return Err(Error::InvalidArgument("the signals belong to another PE or an earlier job".into()));
+        }
+        let (to, signalled) = (data.place(0, 0)?.0, signals.signal_word(signal_index, value)?.0);
+        if to != signalled {
+            let detail = format!("the data goes to PE {to}, so the signal must, not to PE {signalled}");
+            return Err(Error::InvalidArgument(detail));
+        }
+        data.put_from(index, source)?;
+        signals.signal(signal_index, value)
+    }
+}
+
+impl DevicePart<'_, u64> {
+    /// Stores `value`, which must be below 2⁶³, to the word at `index` in one piece. A quiet completes it, like a put.
+    ///
+    /// [On a stream](Self::on) it is only queued, and arrives after the stream's earlier kernels, and its earlier puts
+    /// and signals to the same PE. Otherwise it starts with a [`fence`](crate::World::fence).
+    ///
+    /// # Errors
+    /// [`Error::Gpu`] if the device [has no signals](super::Device::has_signals).
+    #[track_caller]
+    pub fn signal(mut self, index: usize, value: u64) -> Result<()> {
+        self = self.made_by(CallSite::new("signal"));
+        let (rt, (pe, word)) = (self.rt(), self.signal_word(index, value)?);
+        let context = context::stream(rt, self.context)?;
+        rt.count(Flow::Put, pe, 1, size_of::<u64>())?;
+        if self.stream.is_none() {
+            context::fence(rt, context)?;
+        }
+        let write = SignalWrite { pe, word, value, context: context.id };
+        // SAFETY: a checked element of a region.
+        rt.submit(pe, || unsafe { write.try_start(&rt.gpu, self.stream) })
+    }
+
+    /// Checks a signal, or a wait for one.
+    fn signal_word(self, index: usize, value: u64) -> Result<(Pe, Place)> {
+        let (rt, word) = (self.rt(), self.place(index, 1)?);
+        self.check_stream()?;
+        if value > CopyEngine::MAX_SIGNAL {
+            return Err(Error::InvalidArgument(format!("a GPU signal must be below 2^63, and {value} is not")));
+        }
+        rt.gpu.opened().engine.check_signal(value).map(|()| word).map_err(|error| refusal(rt, error))
+    }
+}
+
+impl DeviceRegion<u64> {
+    /// Holds up the work that is queued on `stream` from now on, until the word at `index` of this PE's part is at least
+    /// `value`. The call itself only queues the wait, and no quiet waits for it.
+    ///
+    /// The word and the value must stay below 2⁶³. If the job ends first, the stream is let go, and the word is
+    /// overwritten.
+    ///
+    /// # Errors
+    /// [`Error::Gpu`] if the device [has no signals](super::Device::has_signals).
+    #[track_caller]
+    pub fn wait_until_at_least(&self, stream: &Stream, index: usize, value: u64) -> Result<()> {
+        let part = self.local().on(stream).made_by(CallSite::new("wait_until_at_least"));
+        let (rt, (pe, _)) = (part.rt(), part.signal_word(index, value)?);
+        let word = self.device_ptr() + (index * size_of::<u64>()) as u64;
+        // SAFETY: a checked element of this PE's part, which is freed only when the device is idle.
+        rt.submit(pe, || Ok(unsafe { rt.gpu.opened().engine.try_wait(stream, (word, value)) }?))
+    }
+}
