@@ -50,13 +50,13 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     loaded: Loaded,
+    handle: c_int,
     context: Raw,
     ordinal: usize,
     name: String,
     bus: BusId,
     hdp: HostDataPath,
     coherent: bool,
-    has_signals: bool,
     /// Streams whose handles have gone. Destroying one can wait for a kernel, so they are used again instead.
     spare_streams: Mutex<Vec<(Priority, Raw)>>,
 }
@@ -127,8 +127,8 @@ impl Device {
         let own = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
         hdp.include(driver, own).map_err(|status| loaded.error(status))?;
         let coherent = options.hdp_flush && !hdp.is_needed();
-        let (has_signals, spare_streams) = (driver.has_signals(device), Mutex::default());
-        Ok(Self(Arc::new(Inner { loaded, context, ordinal, name, bus, hdp, coherent, has_signals, spare_streams })))
+        let (handle, spare_streams) = (device, Mutex::default());
+        Ok(Self(Arc::new(Inner { loaded, handle, context, ordinal, name, bus, hdp, coherent, spare_streams })))
     }
 
     /// Its driver.
@@ -166,9 +166,10 @@ impl Device {
         self.0.hdp.is_needed()
     }
 
-    /// Whether its streams can write and wait for signals. With CUDA, that takes a driver for 11.7 or later.
+    /// Whether its streams can write and wait for signals. With CUDA, that takes a driver for 11.7 or later. With HIP
+    /// it takes fine-grained memory, so ask after the memory has been allocated.
     pub fn has_signals(&self) -> bool {
-        self.0.has_signals
+        self.0.loaded.driver.has_signals(self.0.handle)
     }
 
     pub(crate) fn capture_hides_earlier_events(&self) -> bool {

@@ -17,6 +17,10 @@ use crate::bounce::Bounce;
 use crate::stream::{Event, Priority};
 use crate::{Device, DevicePtr, Options, Stream};
 
+/// A wait is queued only on a stream with fewer entries than this. A driver's own queue is finite, and a call that found
+/// it full would block under the engine's lock, which the copy that ends the wait may need.
+const WAITS_AHEAD: usize = 128;
+
 /// One end of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -207,8 +211,8 @@ impl CopyEngine {
         self.try_enqueue(stream, Role::Counted(context), done, |stream| unsafe { stream.write_word(word, value) })
     }
 
-    /// Holds up the later work of `stream` until `word` is at least `least`. Returns `false` if the ring is full. If the
-    /// engine fails or is closed first, it overwrites the word to let the stream go.
+    /// Holds up the later work of `stream` until `word` is at least `least`. Returns `false` if the ring is full or
+    /// the stream is far behind. If the engine fails or is closed first, it overwrites the word to let the stream go.
     ///
     /// # Safety
     /// The word must be aligned, and lie in this device's memory, which stays alive until the wait is over.
@@ -223,7 +227,10 @@ impl CopyEngine {
         let refusal = match self.device.has_signals() {
             true if value <= Self::MAX_SIGNAL => return Ok(()),
             true => format!("a GPU signal of {value}; keep signals below 2^63"),
-            false => format!("signals on {:?}; update its driver, or use a barrier", self.device),
+            false => format!(
+                "signals on {:?}, which need CUDA 11.7 or HIP's fine-grained memory; update the driver, or use a barrier",
+                self.device
+            ),
         };
         Err(Error::Unsupported(refusal))
     }
@@ -236,7 +243,10 @@ impl CopyEngine {
         work: impl FnOnce(&Stream) -> Result<()>,
     ) -> Result<bool> {
         let mut state = self.state.lock();
-        if !state.has_room(stream.is_some())? {
+        let is_behind = |queue: &Queue| {
+            queue.entries.len() >= WAITS_AHEAD && Some(queue.stream.as_raw()) == stream.map(Stream::as_raw)
+        };
+        if !state.has_room(stream.is_some())? || matches!(role, Role::Wait(_)) && state.queues.iter().any(is_behind) {
             return Ok(false);
         }
         self.enqueue(&mut state, stream, role, Piece::default(), done, work).map(|()| true)

@@ -70,7 +70,7 @@ pub(crate) trait Driver: Send + Sync {
 
     unsafe fn memory_info(&self, free: *mut usize, total: *mut usize) -> Status;
     unsafe fn synchronize_device(&self) -> Status;
-    /// Memory in which a running kernel sees the writes of others.
+    /// Memory in which a running kernel sees the writes of others, if the device has that.
     unsafe fn allocate(&self, out: *mut Raw, len: usize) -> Status;
     unsafe fn free(&self, memory: Raw) -> Status;
     unsafe fn allocate_pinned(&self, out: *mut Raw, len: usize) -> Status;

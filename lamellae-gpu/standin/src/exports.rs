@@ -23,6 +23,10 @@ fn device_count() -> i32 {
     std::env::var("STANDIN_DEVICES").map_or(2, |count| count.parse().expect("a number of devices"))
 }
 
+fn has_signals() -> bool {
+    std::env::var_os("STANDIN_NO_SIGNALS").is_none()
+}
+
 fn known(device: i32) -> Outcome<i32> {
     require((0..device_count()).contains(&device), INVALID_DEVICE).map(|()| device)
 }
@@ -126,7 +130,7 @@ export! {
         *out = if std::env::var_os("STANDIN_COHERENT").is_some() { std::ptr::null_mut() } else { register };
     }
     attribute: cuDeviceGetAttribute (out: *mut i32, attribute: u32, of: i32) {
-        *out = known(of).map(|_| i32::from(attribute == 122 && std::env::var_os("STANDIN_NO_SIGNALS").is_none()))?
+        *out = known(of).map(|_| i32::from(attribute == 122 && has_signals()))?
     }
     context: cuDevicePrimaryCtxRetain (out: *mut u64, of: i32) { *out = known(of)? as u64 + 1 }
     context: cuCtxGetCurrent (out: *mut u64) { *out = device.map_or(0, |device| device as u64 + 1) }
@@ -140,6 +144,7 @@ export! {
     allocate: cuMemAlloc_v2 (out: *mut u64, len: u64) { device?; *out = m.memory.allocate(Kind::Own, len)? }
     allocate: hipExtMallocWithFlags (out: *mut u64, len: u64, flags: u32) {
         require(flags <= 1, INVALID_VALUE)?;
+        require(flags == 0 || has_signals(), OUT_OF_MEMORY)?;
         *out = if flags == 1 { m.memory.allocate(Kind::Own, len) } else { m.memory.allocate_coarse(len) }?;
     }
     free: cuMemFree_v2 | hipFree (address: u64) { device?; m.memory.release(Kind::Own, address)? }

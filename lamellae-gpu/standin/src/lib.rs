@@ -20,8 +20,8 @@
 //! It cannot run GPU code. A kernel is a function here with the same name, which must occur in the loaded image.
 //!
 //! `STANDIN_DEVICES` sets the number of devices (2), and `STANDIN_COHERENT` takes their flush registers away. With
-//! `STANDIN_HIDDEN`, no two processes see the same devices. `STANDIN_NO_SIGNALS` takes CUDA's stream
-//! memory operations away. Tests reach the functions named `standin_*` through the loader.
+//! `STANDIN_HIDDEN`, no two processes see the same devices. `STANDIN_NO_SIGNALS` takes away CUDA's stream
+//! memory operations and HIP's fine-grained memory. Tests reach the functions named `standin_*` through the loader.
 
 mod capture;
 mod exports;

@@ -168,6 +168,19 @@ fn a_kernel_spins_until_a_peer_signals_and_a_capture_is_refused() {
 }
 
 #[test]
+fn waits_do_not_run_far_ahead_and_closing_ends_them() {
+    job(1, |pe| {
+        let Node { gpu, device } = pe.open();
+        let (word, stream) = (DeviceHeap::mapped(&pe.ring(&gpu, 8).1), device.stream().unwrap());
+        // SAFETY: the word is the whole segment.
+        let queued = (1..).take_while(|&least| unsafe { gpu.engine().try_wait(&stream, (word, least)) }.unwrap());
+        assert_eq!(queued.count(), 128);
+        gpu.force_shutdown();
+        stream.synchronize().unwrap();
+    });
+}
+
+#[test]
 fn any_thread_may_call_and_shutdown_drains() {
     job(1, |pe| {
         let Node { gpu, .. } = pe.open();

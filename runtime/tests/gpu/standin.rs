@@ -132,9 +132,10 @@ fn a_signal_to_a_mapped_peer_needs_the_host_only_for_a_flush() {
 #[test]
 fn a_device_without_signals_refuses_them_and_the_job_goes_on() {
     if drivers::folder().is_none() {
-        let mut cuda = drivers::runs().next().unwrap();
-        cuda.start(&[("STANDIN_NO_SIGNALS", "1")]);
-        return drop(cuda.pass());
+        return drivers::runs().for_each(|mut run| {
+            run.start(&[("STANDIN_NO_SIGNALS", "1")]);
+            run.pass();
+        });
     }
     job(1, |world| {
         let (word, stream) = (filled(world, &[0])?, world.gpu()?.stream()?);

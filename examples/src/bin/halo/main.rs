@@ -34,12 +34,11 @@ fn main() -> Result<()> {
                 bail!("compile the kernel with `hipcc --genco diffuse.hip -o diffuse.co`, and give it as IMAGE")
             }
         };
-        let use_signals = world.all_reduce(u8::from(barriers.is_empty() && world.gpu()?.has_signals()), Min)? == 1;
-        simulate(world, cells as usize, steps, &image, use_signals)
+        simulate(world, cells as usize, steps, &image, !barriers.is_empty())
     })
 }
 
-fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], use_signals: bool) -> Result<()> {
+fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], barriers: bool) -> Result<()> {
     let (device, first) = (world.gpu()?, world.my_pe() * cells);
     // SAFETY: the image is the built-in text, or the compiler's output for `diffuse.hip`.
     let (diffuse, stream) = (unsafe { device.load_kernel(image, c"diffuse") }?, device.stream()?);
@@ -48,13 +47,15 @@ fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], use_signals: 
     // A PE's cells are 1 to `cells`. The two beside them hold copies of its neighbours' edges.
     let (mut now, mut next) = (world.device_region::<f64>(cells + 2)?, world.device_region::<f64>(cells + 2)?);
     now.local().put(1, &start[first..][..cells])?;
-    let signals = use_signals.then(|| world.device_region::<u64>(2)).transpose()?;
+    let signals = world.device_region::<u64>(2)?;
+    let use_signals = world.all_reduce(u8::from(!barriers && device.has_signals()), Min)? == 1;
     world.barrier()?;
     let began = Instant::now();
     for step in 1..=steps {
-        match &signals {
-            Some(signals) => swap_edges(&now, signals, step.into(), &stream)?,
-            None => swap_edges_and_meet(&now, &stream)?,
+        if use_signals {
+            swap_edges(&now, &signals, step.into(), &stream)?;
+        } else {
+            swap_edges_and_meet(&now, &stream)?;
         }
         let arguments = [next.device_ptr(), now.device_ptr(), cells as u64];
         // SAFETY: the kernel takes these three, and stays inside `cells + 2` elements of each region.

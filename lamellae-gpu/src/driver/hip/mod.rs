@@ -5,6 +5,8 @@ mod table;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libloading::Library;
 use table::*;
@@ -15,12 +17,15 @@ use super::{Driver, IpcHandle, Raw, Status};
 static LIBRARY: LazyLock<Option<Library>> =
     LazyLock::new(|| open(&["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"]));
 
-pub(super) struct Hip(Table);
+/// The functions, and whether an allocation has had to be coarse-grained.
+pub(super) struct Hip(Table, AtomicBool);
 
 impl Hip {
     pub(super) fn load() -> Result<Self, String> {
         let table = Table::load(LIBRARY.as_ref().ok_or("libamdhip64.so cannot be loaded")?);
-        table.map(Self).map_err(|name| format!("libamdhip64 has no `{name}`, so it is too old or is not the driver"))
+        table
+            .map(|table| Self(table, false.into()))
+            .map_err(|name| format!("libamdhip64 has no `{name}`, so it is too old or is not the driver"))
     }
 }
 
@@ -72,9 +77,20 @@ impl Driver for Hip {
         if status.code == hipErrorInvalidDevice { Status { code: Status::NO_DEVICE, ..status } } else { status }
     }
 
-    /// The runtime has kernels of its own for both operations.
+    /// Coarse-grained memory is current only between kernels. It is the fallback for a device that has no other kind.
+    unsafe fn allocate(&self, out: *mut Raw, len: usize) -> Status {
+        // SAFETY: the method has the contract of the function that it calls.
+        let allocate = |kind| unsafe { call!(self, hipExtMallocWithFlags(out.cast(), len, kind)) };
+        Some(allocate(hipDeviceMallocFinegrained)).filter(|it| it.code != Status::OUT_OF_MEMORY).unwrap_or_else(|| {
+            let status = allocate(hipDeviceMallocDefault);
+            self.1.fetch_or(status.code == Status::SUCCESS, Relaxed);
+            status
+        })
+    }
+
+    /// The runtime's wait is a kernel that spins, so it needs fine-grained memory.
     fn has_signals(&self, _device: c_int) -> bool {
-        true
+        !self.1.load(Relaxed)
     }
 
     fn capture_hides_earlier_events(&self) -> bool {
@@ -88,7 +104,6 @@ impl Driver for Hip {
         bus_id(out: *mut c_char, len: c_int, device: c_int) => hipDeviceGetPCIBusId(out, len, device);
         memory_info(free: *mut usize, total: *mut usize) => hipMemGetInfo(free, total);
         synchronize_device() => hipDeviceSynchronize();
-        allocate(out: *mut Raw, len: usize) => hipExtMallocWithFlags(out.cast(), len, hipDeviceMallocFinegrained);
         free(memory: Raw) => hipFree(memory as _);
         allocate_pinned(out: *mut Raw, len: usize) => hipHostMalloc(out.cast(), len, hipHostMallocPortable);
         free_pinned(memory: Raw) => hipHostFree(memory as _);

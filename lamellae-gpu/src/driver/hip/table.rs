@@ -23,6 +23,7 @@ pub(super) struct hipIpcMemHandle_t(pub(super) IpcHandle);
 table! {
     const hipErrorInvalidValue = Status::INVALID_VALUE;
     const hipErrorInvalidDevice = 101;
+    const hipDeviceMallocDefault = 0;
     const hipDeviceMallocFinegrained = 1;
     const hipStreamWaitValueGte = 0;
     const hipStreamNonBlocking = 1;
