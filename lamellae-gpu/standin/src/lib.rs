@@ -11,7 +11,7 @@
 //!
 //! It also has the habits of the real drivers that can hang or fail a program:
 //!
-//! - HIP's streams of one priority share four queues, each of which runs in order. Destroying a stream waits for its queue.
+//! - HIP's streams of one priority share four in-order queues. Destroying a stream waits for its queue.
 //! - Waiting for a word in HIP's coarse-grained memory aborts, because the wait might never see it change.
 //! - Loading a module waits for the device.
 //! - Registered host memory has another address on the device.

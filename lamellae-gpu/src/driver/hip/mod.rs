@@ -107,7 +107,8 @@ impl Driver for Hip {
         free(memory: Raw) => hipFree(memory as _);
         allocate_pinned(out: *mut Raw, len: usize) => hipHostMalloc(out.cast(), len, hipHostMallocPortable);
         free_pinned(memory: Raw) => hipHostFree(memory as _);
-        pin(memory: Raw, len: usize) => hipHostRegister(memory as _, len, hipHostRegisterPortable | hipHostRegisterMapped);
+        pin(memory: Raw, len: usize) =>
+            hipHostRegister(memory as _, len, hipHostRegisterPortable | hipHostRegisterMapped);
         pinned_address(out: *mut Raw, memory: Raw) => hipHostGetDevicePointer(out.cast(), memory as _, 0);
         unpin(memory: Raw) => hipHostUnregister(memory as _);
         export(out: *mut IpcHandle, memory: Raw) => hipIpcGetMemHandle(out.cast(), memory as _);
