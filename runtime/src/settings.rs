@@ -180,18 +180,21 @@ pub(crate) struct LaunchSettings {
     pub(crate) grace: Duration,
     /// `None` leaves it to the host's size and load.
     pub(crate) bind: Option<bool>,
+    pub(crate) workers: usize,
 }
 
 impl LaunchSettings {
     pub(crate) fn read(overrides: &Overrides) -> Result<Self> {
         let grace = get(overrides, "LAMELLAE_GRACE_SECONDS", seconds)?.min(YEAR);
-        Ok(Self { grace, bind: get(overrides, "LAMELLAE_BIND", on_off_or_auto)? })
+        let workers = get(overrides, "LAMELLAE_WORKERS", |text| number(text, 0, 1024))?;
+        Ok(Self { grace, bind: get(overrides, "LAMELLAE_BIND", on_off_or_auto)?, workers })
     }
 }
 
 impl Settings {
     pub(crate) fn read(overrides: &Overrides) -> Result<Self> {
         static READINGS: AtomicU64 = AtomicU64::new(0);
+        let launch = LaunchSettings::read(overrides)?;
         let levels = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
         Ok(Self {
             pes: optional(overrides, "LAMELLAE_PES", pe_count)?,
@@ -209,7 +212,7 @@ impl Settings {
             })? as u64),
             rofi_arena: optional(overrides, "LAMELLAE_ROFI_ARENA", |text| size(text, "1M", "64T"))?,
             heap_size: get(overrides, "LAMELLAE_HEAP_SIZE", |text| size(text, "4K", "1T"))?,
-            workers: get(overrides, "LAMELLAE_WORKERS", |text| number(text, 0, 1024))?,
+            workers: launch.workers,
             queue_size: get(overrides, "LAMELLAE_QUEUE_SIZE", |text| size(text, "16K", "64M"))?,
             backlog_limit: get(overrides, "LAMELLAE_BACKLOG_LIMIT", |text| size(text, "64K", "1T"))?,
             context_limit: get(overrides, "LAMELLAE_CONTEXT_LIMIT", |text| number(text, 0, 65_536))?,
@@ -226,7 +229,7 @@ impl Settings {
             deadlock: Some(get(overrides, "LAMELLAE_DEADLOCK_SECONDS", seconds)?.min(YEAR))
                 .filter(|time| !time.is_zero()),
             job: READINGS.fetch_add(1, Relaxed),
-            launch: LaunchSettings::read(overrides)?,
+            launch,
             stats: get(overrides, "LAMELLAE_STATS", |text| {
                 choice(text, &[("1", true), ("on", true), ("0", false), ("off", false)])
             })?,

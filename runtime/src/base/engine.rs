@@ -25,6 +25,8 @@ pub(crate) struct Engine {
     /// The progress thread is in a sleep of more than one tick, and has to be woken if there is something to flush.
     pub(super) is_parked: AtomicBool,
     pub(super) progress_thread: OnceLock<Thread>,
+    /// Counts its beginnings and ends of running handlers, so it is odd in between.
+    pub(super) takeovers: AtomicU64,
     /// Units of work that quiescence waits for: frames, reference messages, dropped handles and tasks. Each is counted
     /// as created before whatever caused it is counted as finished.
     pub(crate) created: AtomicU64,
@@ -38,10 +40,11 @@ impl Engine {
     pub(super) fn new(transport: Arc<dyn Transport>) -> Self {
         let (sleepers, handler_sleepers, blocked_calls, activity, is_parked, progress_thread, created, finished) =
             Default::default();
-        let (control_balance, is_stirred) = Default::default();
+        let (control_balance, is_stirred, takeovers) = Default::default();
         Self {
             control_balance,
             is_stirred,
+            takeovers,
             transport,
             sleepers,
             handler_sleepers,

@@ -1,4 +1,4 @@
-//! The threads that make progress when the program does not: the progress thread, and the workers.
+//! The threads that make progress when the program does not: the progress thread, its stand-in, and the workers.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::backoff::Backoff;
 use super::wait::sleep;
 use super::witness::Witness;
-use super::{LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, panics};
+use super::{LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, loading_library, panics};
 use crate::{Error, Result};
 
 /// After this many ticks in a row with nothing to flush or take over, the progress thread is [`Pace::Idle`].
@@ -64,7 +64,9 @@ pub(crate) fn start<P: Progress + Send + Sync + 'static>(rt: &Arc<P>) -> Result<
     let progress = start("progress", tick_for_ever)?;
     rt.engine.progress_thread.get_or_init(|| progress.thread().clone());
     let work = |rt: &P| rt.block(Mode::Handlers, None, std::future::poll_fn(|_| Poll::Pending));
-    [Ok(progress)].into_iter().chain((0..rt.settings.workers).map(|_| start("worker", work))).collect()
+    // Like a library's thread, it runs none of the program, so deadlock detection need not ask it.
+    let forwarder = rt.routes.as_ref().map(|_| loading_library(|| start("forward", stand_in_for_ever)));
+    [Ok(progress)].into_iter().chain(forwarder).chain((0..rt.settings.workers).map(|_| start("worker", work))).collect()
 }
 
 /// Each tick ships what has lain in an outbox, and takes over if no other thread is running handlers.
@@ -107,7 +109,9 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
             Program::Polling => thread::park_timeout(relaxed_time),
             Program::Transferring | Program::Computing => {
                 let finished = engine.finished.load(Relaxed);
+                engine.takeovers.fetch_add(1, Relaxed);
                 let has_more = take_over(rt, program == Program::Computing)?;
+                engine.takeovers.fetch_add(1, Relaxed);
                 was_needed |= has_more || engine.finished.load(Relaxed) != finished;
                 if !has_more && program == Program::Computing {
                     sleep(rt, Mode::Handlers, || Some(if engine.is_parked.load(SeqCst) { idle_time } else { TICK }));
@@ -121,6 +125,23 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
         let is_idle = is_calm && !was_woken && matches!(program, Program::Waiting | Program::Computing);
         unneeded_ticks = if was_needed || was_woken { 0 } else { unneeded_ticks + 1 };
         idle_ticks = if is_idle { IDLE_TICKS.min(idle_ticks + 1) } else { 0 };
+    }
+}
+
+/// In a job that routes, other PEs' messages must not wait for this one's handlers. So while the progress thread is stuck in
+/// one, this thread serves the control lane.
+fn stand_in_for_ever(rt: &impl Progress) -> Result<()> {
+    let takeovers = &rt.engine.takeovers;
+    loop {
+        let before = takeovers.load(Relaxed);
+        thread::park_timeout(LONG_SLEEP);
+        rt.check()?;
+        while before % 2 == 1 && takeovers.load(Relaxed) == before {
+            if !rt.pass(Mode::Transport)? {
+                rt.flush()?;
+                sleep(rt, Mode::Transport, || Some(LONG_SLEEP));
+            }
+        }
     }
 }
 

@@ -18,7 +18,8 @@ use crate::base::list_pes;
 use crate::codec::take;
 use crate::members::Members;
 
-/// The last rank asks this long after the first, and a member has as long to answer.
+/// How long a member has to answer. Rank 4 asks a little longer than this after rank 0, and the delay of the others grows with
+/// the logarithm of their rank, so that few ask even where one round takes seconds.
 const WINDOW: Duration = Duration::from_secs(1);
 
 const ASK: u64 = 0;
@@ -57,7 +58,7 @@ impl Collectives {
     /// Plans to ask who has reached collective `number`, unless that has been asked.
     pub(crate) fn plan_query(&self, team: &TeamState, number: u64, call: String) {
         let (members, mut teams) = (team.hierarchy.all.clone(), self.queries.latest.lock());
-        let due = self.base.transport.now() + WINDOW.mul_f64(members.rank as f64 / members.len() as f64);
+        let due = self.base.transport.now() + WINDOW.mul_f64(2.0 * (members.rank as f64 / 4.0).ln_1p());
         if teams.get(&team.id).is_none_or(|latest| latest.0 < number) {
             teams.insert(team.id, (number, Some(Query { call, members, due, answers: None })));
             self.queries.is_active.store(true, Relaxed);

@@ -31,7 +31,7 @@ use crate::{Error, Result};
 pub(crate) const EAGER: u8 = 0;
 /// A fragment's [`Header`], and then a ready-to-send.
 pub(crate) const RENDEZVOUS: u8 = 1;
-/// A team's id, and how many of its collectives the sender made before its program ended.
+/// A team's id, how many of its collectives a member made before its program ended, and that member.
 const LEAVING: u8 = 2;
 /// An arrival query, or its answer.
 const QUERY: u8 = 3;
@@ -104,12 +104,29 @@ impl Collectives {
 
     /// Tells the members of every team but the world, this one included, that this PE will make no more collectives.
     pub(crate) fn announce_leaving(&self) -> Result<()> {
-        self.lifetimes.try_for_each(|team: &TeamState| {
-            let notice = [team.id, team.called.load(Relaxed)];
-            let send =
-                |&pe| self.routing.send_control(Cargo::Control, self.channel, pe, LEAVING, bytemuck::bytes_of(&notice));
-            team.hierarchy.all.pes.iter().try_for_each(send)
-        })
+        self.lifetimes
+            .try_for_each(|team: &TeamState| self.note_leaver(team.id, team.called.load(Relaxed), self.base.me))
+    }
+
+    /// Passes on a count that is the lowest so far, to the members that are a power of two ahead. So all hear of it, and each
+    /// sends few messages.
+    fn note_leaver(&self, id: u64, made: u64, pe: Pe) -> Result<()> {
+        let mut leavers = self.leavers.lock();
+        if leavers.get(&id).is_some_and(|first| first.0 <= made) {
+            return Ok(());
+        }
+        leavers.insert(id, (made, pe));
+        drop(leavers);
+        self.has_leavers.store(true, Release);
+        let notice = [id, made, pe as u64];
+        let send =
+            |to| self.routing.send_control(Cargo::Control, self.channel, to, LEAVING, bytemuck::bytes_of(&notice));
+        let pass_on = |team: &TeamState| {
+            team.news.signal();
+            let all = &team.hierarchy.all;
+            (0..all.len().next_power_of_two().ilog2()).try_for_each(|power| send(all.above(1 << power)))
+        };
+        self.with_team(id, pass_on).unwrap_or(Ok(()))
     }
 
     /// The first collective of each team that this PE has not called.
@@ -137,15 +154,8 @@ impl Service for Collectives {
             EAGER => self.add_fragment(from, take(&mut body)?, body.to_vec()),
             RENDEZVOUS => self.rendezvous.receive_ready_to_send(from, Some(take(&mut body)?), body).map(drop),
             LEAVING => {
-                let [team, made] = take::<[u64; 2]>(&mut body)?;
-                self.leavers
-                    .lock()
-                    .entry(team)
-                    .and_modify(|first| *first = (*first).min((made, from)))
-                    .or_insert((made, from));
-                self.has_leavers.store(true, Release);
-                self.with_team(team, |team| team.news.signal());
-                Ok(())
+                let [team, made, pe] = take::<[u64; 3]>(&mut body)?;
+                self.note_leaver(team, made, pe as Pe)
             }
             QUERY => self.receive_query(from, body),
             _ => Err(unknown_kind(kind)),

@@ -1,10 +1,12 @@
 //! Giving each PE its own cores. Linux takes a page from the NUMA node of the core that first touches or reserves it, so a
 //! PE that is bound within one node keeps its memory there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{read_dir, read_to_string};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+
+use crate::settings::LaunchSettings;
 
 /// A host with fewer cores has nothing to gain.
 const MANY_CORES: usize = 16;
@@ -13,15 +15,15 @@ const MANY_CORES: usize = 16;
 type Topology = Vec<Vec<Vec<usize>>>;
 
 /// The processors of each PE, or nothing if they are not to be bound.
-pub(super) fn shares(pes: usize, is_forced: Option<bool>) -> Vec<CpuSet> {
+pub(super) fn shares(pes: usize, LaunchSettings { bind: is_forced, workers, .. }: LaunchSettings) -> Vec<CpuSet> {
     let mask = sched_getaffinity(None).unwrap_or_default();
     let allowed = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)));
     if allowed.is_empty() || !is_forced.unwrap_or(allowed.len() >= MANY_CORES) {
         return Vec::new();
     }
     let nodes = topology(&allowed);
-    let (quota, load) = (std::thread::available_parallelism().map_or(0, usize::from), load_average());
-    if is_forced.is_none() && !pays(pes, &nodes, quota, load) {
+    let (shares, quota) = (divide(&nodes, pes), std::thread::available_parallelism().map_or(0, usize::from));
+    if is_forced.is_none() && !(is_own_and_large(&nodes, quota, load_average()) && are_fair(&shares, 1 + workers)) {
         return Vec::new();
     }
     let to_set = |cpus: Vec<usize>| {
@@ -29,7 +31,7 @@ pub(super) fn shares(pes: usize, is_forced: Option<bool>) -> Vec<CpuSet> {
         cpus.into_iter().for_each(|cpu| set.set(cpu));
         set
     };
-    divide(&nodes, pes).into_iter().map(to_set).collect()
+    shares.into_iter().map(to_set).collect()
 }
 
 fn topology(allowed: &[usize]) -> Topology {
@@ -51,12 +53,19 @@ fn load_average() -> f64 {
     text.split(' ').next().and_then(|load| load.parse().ok()).unwrap_or(f64::INFINITY)
 }
 
-/// Whether the host has many cores, enough for the PEs, and is not shared: no control group limits the job to a `quota` of
-/// its processors, and others' `load` is light. The PEs must also fill the nodes evenly, or some would get fewer cores.
-fn pays(pes: usize, nodes: &Topology, quota: usize, load: f64) -> bool {
+/// Whether the host has many cores and is not shared: no control group limits the job to a `quota` of its processors, and
+/// the `load` of others is light.
+fn is_own_and_large(nodes: &Topology, quota: usize, load: f64) -> bool {
     let (cores, cpus) = (nodes.iter().flatten().count(), nodes.iter().flatten().flatten().count());
-    let is_even = pes.is_multiple_of(nodes.len()) || pes >= 4 * nodes.len();
-    cores >= MANY_CORES && (2..=cpus).contains(&pes) && is_even && quota >= cpus && load < cores as f64 / 8.0
+    cores >= MANY_CORES && quota >= cpus && load < cores as f64 / 8.0
+}
+
+/// Whether each of several PEs has processors of its own for its `threads`, and none has far more than another.
+fn are_fair(shares: &[Vec<usize>], threads: usize) -> bool {
+    let (least, most) =
+        shares.iter().fold((usize::MAX, 0), |(least, most), it| (least.min(it.len()), most.max(it.len())));
+    let distinct = BTreeSet::from_iter(shares.iter().flatten()).len();
+    shares.len() > 1 && distinct == shares.iter().map(Vec::len).sum() && least >= threads && most <= 2 * least
 }
 
 /// Consecutive PEs share a node. Between them they get all of its cores, so that their threads have room, and whole ones if
@@ -101,8 +110,10 @@ mod tests {
     #[test]
     fn only_a_large_idle_host_with_room_binds() {
         let large = two_sockets(16);
-        assert!([2, 9, 32, 64].iter().all(|&pes| pays(pes, &large, 64, 0.5)));
-        assert!([1, 3, 65].iter().all(|&pes| !pays(pes, &large, 64, 0.5)));
-        assert!(!pays(32, &large, 8, 0.5) && !pays(32, &large, 64, 20.0) && !pays(4, &two_sockets(4), 16, 0.0));
+        assert!(is_own_and_large(&large, 64, 0.5) && !is_own_and_large(&two_sockets(4), 16, 0.0));
+        assert!(!is_own_and_large(&large, 8, 0.5) && !is_own_and_large(&large, 64, 20.0));
+        assert!([2, 9, 32, 64].iter().all(|&pes| are_fair(&divide(&large, pes), 1)));
+        assert!([1, 65].iter().all(|&pes| !are_fair(&divide(&large, pes), 1)) && !are_fair(&divide(&large, 32), 3));
+        assert!(!are_fair(&divide(&vec![large[0][..2].into(), large[1].clone()], 2), 1));
     }
 }

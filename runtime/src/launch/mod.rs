@@ -116,7 +116,7 @@ fn run(pes: usize, settings: LaunchSettings, command: impl Fn() -> Command) -> R
 fn launch(pes: usize, settings: LaunchSettings, command: impl Fn() -> Command, first: FirstPe) -> Result<Option<u8>> {
     let server = Arc::new(Server::new(format!("{JOB_PREFIX}{:016x}", lamellae_core::backend::random_u64()?), pes));
     let (mut members, (events, inbox), descendants) = (Vec::new(), channel(), Descendants::adopt());
-    let shares = binding::shares(pes, settings.bind);
+    let shares = binding::shares(pes, settings);
     let mut start = || -> io::Result<_> {
         let (mut output, mut sockets, mut signals) = (Output::new()?, Vec::new(), None);
         for pe in 0..pes {

@@ -94,7 +94,7 @@ impl Lifetimes {
             // Waiting once is enough for what was dropped before this call, and other threads may go on dropping.
             let latest =
                 self.deferred.parked.lock().iter().rfind(|batch| !batch.on_device).map(|batch| batch.done.clone());
-            let Some(done) = latest.filter(|_| !waited) else { return Ok(()) };
+            let Some(done) = latest.filter(|_| !waited) else { return self.routing.flush() };
             waited = rt.settle("freeing a region", &done).map(|_| true)?;
         }
     }
@@ -135,13 +135,14 @@ impl Lifetimes {
     }
 
     fn finish_steps(&self, steps: Vec<Step>) -> Result<bool> {
-        let mut notes = BTreeMap::<(Pe, bool), BTreeMap<ObjectId, u64>>::new();
-        let mut note = |pe, free, id| *notes.entry((pe, free)).or_default().entry(id).or_default() += 1;
+        let mut notes = BTreeMap::<(Pe, u8, Cargo), BTreeMap<ObjectId, u64>>::new();
+        let mut note = |way, id| *notes.entry(way).or_default().entry(id).or_default() += 1;
         let (mut dead, mut entries) = (Vec::new(), self.entries.lock());
         for step in &steps {
             let freed = match *step {
                 Step::Decrement(id, pe) => {
-                    note(pe, false, id);
+                    // It takes the same way as the replies to the frame that caused it.
+                    note((pe, DECREMENT, Cargo::Frames), id);
                     continue;
                 }
                 Step::Release(ref object, Some(parent)) => {
@@ -153,14 +154,18 @@ impl Lifetimes {
                         }
                         _ => {}
                     }
-                    note(parent, false, object.id);
+                    note((parent, DECREMENT, Cargo::Control), object.id);
                     continue;
                 }
                 Step::Release(ref object, None) => object.id,
                 Step::Free(id) => id,
             };
             if let Some(object) = entries.remove(&freed).and_then(|entry| entry.resident) {
-                object.members.iter().flat_map(|members| children(members)).for_each(|pe| note(pe, true, freed));
+                object
+                    .members
+                    .iter()
+                    .flat_map(|members| children(members))
+                    .for_each(|pe| note((pe, FREE, Cargo::Control), freed));
                 dead.push(object);
             }
         }
@@ -171,12 +176,10 @@ impl Lifetimes {
             let _inside = Inside::new(Place::Handler);
             drop((dead, steps));
         })?;
-        for ((pe, free), counts) in notes {
+        for ((pe, kind, cargo), counts) in notes {
             let records: Vec<_> = counts.into_iter().map(|([scope, number], count)| [scope, number, count]).collect();
             for batch in records.chunks(128) {
                 self.base.engine.begin_work();
-                // A decrement takes the same way as the replies to the frame that caused it.
-                let (cargo, kind) = if free { (Cargo::Control, FREE) } else { (Cargo::Frames, DECREMENT) };
                 self.routing.send_control(cargo, self.channel, pe, kind, bytemuck::cast_slice(batch))?;
             }
         }

@@ -31,7 +31,7 @@ pub(super) struct Credits {
 impl Credits {
     pub(super) fn new(window: usize, limit: usize) -> Self {
         let (owed, withheld, lowest) = Default::default();
-        Self { window, owed, withheld, room: ROOM, limit, lowest }
+        Self { window, owed, withheld, room: ROOM, limit: limit.max(32 * ROOM), lowest }
     }
 
     pub(super) fn is_withholding(&self) -> bool {
@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn credit_waits_for_room_or_a_standstill_and_stops_at_the_limit() {
-        let (mut credits, at) = (Credits::new(1000, 4 * ROOM), |periods: u32| move || STANDSTILL * periods);
+        let (mut credits, at) = (Credits::new(1000, 0), |periods: u32| move || STANDSTILL * periods);
         credits.owe(3, 499);
         assert!(!credits.is_withholding());
         credits.owe(3, 100);
@@ -83,6 +83,6 @@ mod tests {
         assert_eq!(credits.grant(2 * ROOM, at(2)), []);
         assert_eq!(credits.grant(2 * ROOM, at(3)), [(3, 500)]);
         credits.owe(4, 500);
-        assert!([4, 100].iter().all(|&time| credits.grant(4 * ROOM, at(time)).is_empty()));
+        assert!([4, 100].iter().all(|&time| credits.grant(32 * ROOM, at(time)).is_empty()));
     }
 }

@@ -23,7 +23,7 @@ pub(super) enum Hop {
 }
 
 /// What a bundle holds.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Cargo {
     /// Frames of active messages, and the control messages that ride with them. They are under flow control.
     Frames,

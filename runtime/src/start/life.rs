@@ -167,6 +167,12 @@ async fn set_up(coll: &mut CollectiveOp<'_>) -> Result<()> {
         &["binary", "LAMELLAE_HEAP_SIZE", "LAMELLAE_STATS (1) plus LAMELLAE_TRACE (2) plus LAMELLAE_ROUTING (4)"];
     let call = Call::new("start-up").with(labels, numbers);
     coll.agree(call).await?;
+    if rt.routes.is_some() {
+        // A gateway must be able to pass on whatever it is given.
+        let longest =
+            Call::new("start-up").with(&["longest message, by LAMELLAE_QUEUE_SIZE,"], [rt.max_message as i64]);
+        coll.agree(longest).await?;
+    }
     record::open_trace(coll).await?;
     let cores = Cores::mine(1 + rt.settings.workers);
     rt.may_spin.store(cores.suffice(&coll.exchange_by_host(&cores, Cores::merge).await?), Relaxed);

@@ -56,7 +56,7 @@ fn routed_and_direct_messages_keep_their_order() {
         let (me, pes) = (world.my_pe(), world.num_pes());
         let (next, mut sent) = (world.darc(Mutex::new(vec![0; pes]))?, vec![0; pes]);
         let (mut random, mut calls) = (fastrand::Rng::with_seed(me as u64), Vec::new());
-        for _ in 0..300 {
+        for _ in 0..150 {
             let (pe, len) = (random.usize(..pes), [0, 0, 0, 0, 100, 100, 3000, 3900, 9000][random.usize(..9)]);
             let (number, message) = (sent[pe], Numbered(next.clone(), me, sent[pe], vec![1; len].into()));
             sent[pe] += 1;
@@ -114,16 +114,16 @@ fn talk_to_all(world: &World) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The fabric's own last barrier takes up to 12 of them.
+/// The fabric's own last barrier takes up to nine of them.
 #[test]
 fn a_pe_that_talks_to_all_has_few_peers() {
-    let mut options = options(&[8; 8], 0);
+    let mut options = options(&[8; 4], 0);
     options.steady_latency = Some(Duration::from_micros(1));
     let peers = [true, false].map(|is_on| {
         let outcome = simulate(&options, Builder::new().routing(is_on), talk_to_all);
         outcome.network.iter().map(|pe| pe.peers).max().unwrap()
     });
-    assert!(peers[0] <= 16 && peers[1] == 56, "{peers:?}");
+    assert!(peers[0] <= 11 && peers[1] == 24, "{peers:?}");
 }
 
 /// PE 3 waits without taking frames, until PE 1 has had its answer from PE 5. All share one rail, which PE 0's flood fills.

@@ -1,6 +1,7 @@
 //! Gateways that compute, stop or die. Run these under `xtask/hosts with 3`: with six PEs, a message from PE 3 to PE 1 then
 //! goes by way of PEs 0 and 4.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use lamellae::{Builder, LogLevel, World};
@@ -17,6 +18,14 @@ fn builder() -> Builder {
 
 message!(Double(number: usize) -> usize = |_| 2 * number);
 
+fn await_file(path: &Path) {
+    while !path.exists() {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+message!(Dawdle(until: PathBuf) -> () = |_| await_file(&until));
+
 fn ask(world: &World, number: usize) -> lamellae::Result<()> {
     world.call_async(1, Double(number)).wait().map(|answer| assert_eq!(answer, 2 * number))
 }
@@ -27,18 +36,22 @@ fn signal(pid: u32, signal: Signal) {
 
 #[test]
 #[ignore = "needs three hosts"]
-fn gateways_forward_while_they_compute() {
+fn gateways_forward_while_their_programs_and_handlers_compute() {
     let job = observe(builder().log(LogLevel::Info), 6, |world| {
-        let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
         let done = folder.join(format!("forwarded-{}", world.broadcast(0, std::process::id())?));
+        world.barrier()?;
+        if world.my_pe() == 4 {
+            // The progress thread takes this one.
+            world.send(4, Dawdle(done.clone()))?;
+        }
         if world.my_pe() == 3 {
+            std::thread::sleep(Duration::from_millis(100));
             (0..200).try_for_each(|number| ask(world, number))?;
             std::fs::write(&done, "")?;
         }
-        while !done.exists() {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        world.barrier()?;
+        await_file(&done);
+        world.quiesce()?;
         Ok((world.my_pe() == 3).then(|| std::fs::remove_file(&done)).transpose().map(drop)?)
     });
     assert!(
