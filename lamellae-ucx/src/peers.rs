@@ -1,6 +1,6 @@
 //! One worker's endpoint to each PE and the keys of its segments, both made on first use.
 
-use std::ptr::{NonNull, null_mut};
+use std::ptr::{NonNull, null, null_mut};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use lamellae_core::{Error, Pe, Result};
 
 use crate::ffi::*;
 use crate::key::Key;
-use crate::worker::Worker;
+use crate::worker::{MESSAGE, Worker};
 
 /// How many keys of one PE are kept while nobody has them attached. Each large message attaches its sender's pool.
 const IDLE_KEYS: usize = 4;
@@ -122,7 +122,23 @@ impl Peers {
                 });
             }
         }
+        if pe != self.me {
+            self.wire_up(endpoint);
+        }
         Ok(endpoint)
+    }
+
+    /// Has UCX exchange a new endpoint's id with its peer, by an empty message that asks for a way to reply. If UCX started
+    /// that later, behind a full TCP socket, it would drop its queued answer to the peer's own connection request.
+    fn wire_up(&self, endpoint: ucp_ep_h) {
+        let (op_attr_mask, flags) = (UCP_OP_ATTR_FIELD_FLAGS, UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY);
+        let (parameters, ucp) = (ucp_request_param_t { op_attr_mask, flags, ..Default::default() }, self.worker.ucp);
+        // SAFETY: the endpoint is open, and the message has no bytes. A request that is freed goes on by itself, and a
+        // failure shows in the endpoint's next operation.
+        unsafe {
+            let request = ucp.ucp_am_send_nbx(endpoint, MESSAGE, null(), 0, null(), 0, &parameters);
+            immediate(request).is_none().then(|| ucp.ucp_request_free(request));
+        }
     }
 
     pub(crate) fn owner_of(&self, endpoint: ucp_ep_h) -> Pe {

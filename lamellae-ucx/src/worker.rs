@@ -238,6 +238,8 @@ unsafe extern "C" fn on_message(
     };
     let accepted = wire::parse(bytes, events.job_key, events.pes).and_then(|opened| match opened {
         Some((pe, frame, payload)) => events.queues.accept(pe, frame, &[payload]),
+        // A new endpoint's first message is empty.
+        None if len == 0 => Ok(()),
         None => {
             tracing::warn!(len, "refused a message that lacks this job's key");
             Ok(())
