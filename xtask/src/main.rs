@@ -26,7 +26,7 @@ usage: cargo xtask test-all [OPTION...] [WORD...]  run the matrix, or the rows w
        cargo xtask check-install [FEATURE...]      use the crates from outside: by git URL, packaged, and installed
        cargo xtask bench [PART...] [RUNS]          shm, tcp: time the kernels beside MPI and OpenSHMEM; sweep: plot
                                                    sizes; programs: beside serial ones; costs; openshmem: the C
-                                                   library beside Open MPI's. All by default
+                                                   library beside Open MPI's; routing: on and off. All by default
        cargo xtask scale PES [OPTION...]           count a histogram's peers, memory and message sizes on that many
                                                    simulated PEs; --routing on|off, --skewed, --per-host, --updates
        cargo xtask install-openshmem [--debug] DIR build the OpenSHMEM library, with oshcc and oshrun, and put it in DIR

@@ -4,6 +4,7 @@ mod costs;
 mod openshmem;
 mod peers;
 mod programs;
+mod routing;
 mod samples;
 mod sweep;
 
@@ -13,7 +14,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 
 /// What `cargo xtask bench` can be asked for, in the order that it runs them all.
-pub const PARTS: [&str; 6] = ["shm", "tcp", "sweep", "programs", "costs", "openshmem"];
+pub const PARTS: [&str; 7] = ["shm", "tcp", "sweep", "programs", "costs", "openshmem", "routing"];
 
 const ISOLATED: &str = "PEERS_ISOLATED";
 const BENCH: &str = "target/release/bench";
@@ -62,7 +63,7 @@ fn output(script: &str) -> Result<String> {
 /// Runs `parts`, taking medians of `runs` runs or of each part's own number.
 pub fn run(parts: &[&str], runs: Option<usize>) -> Result<()> {
     if std::env::var_os(ISOLATED).is_none() {
-        output("cargo build --release --target-dir target -p lamellae-examples --features ucx,libfabric")?;
+        output("cargo build --release --target-dir target -p lamellae-examples -p lamellae --features ucx,libfabric")?;
         // One network namespace gives us and the peers the same loopback, and keeps every library on it.
         let error = Command::new("unshare")
             .args(["--net", "sh", "-c", "ip link set lo up && exec \"$@\"", "sh"])
@@ -78,6 +79,7 @@ pub fn run(parts: &[&str], runs: Option<usize>) -> Result<()> {
             None if part == "sweep" => sweep::plot(runs.unwrap_or(3))?,
             None if part == "programs" => programs::compare(runs.unwrap_or(5))?,
             None if part == "openshmem" => openshmem::compare(runs.unwrap_or(7))?,
+            None if part == "routing" => routing::compare(runs.unwrap_or(5))?,
             None => costs::measure(runs.unwrap_or(3))?,
         }
     }
