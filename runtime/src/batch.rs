@@ -30,7 +30,12 @@ pub(crate) trait Sorter {
 struct Round<A> {
     order: Vec<u32>,
     calls: Vec<(usize, Pending<A>)>,
+    /// The answers to its earlier calls, by PE.
+    answers: Vec<(usize, A)>,
 }
+
+/// A round goes to this many PEs at a time, so that the calls under way do not grow with the job.
+const FAN: usize = 512;
 
 /// Runs a batch. Even if it fails, nothing is under way when it returns.
 pub(crate) async fn stream<D: Sorter>(team: &Team, mut sorter: D, results: &mut impl Extend<D::Answer>) -> Result<()> {
@@ -46,17 +51,27 @@ pub(crate) async fn stream<D: Sorter>(team: &Team, mut sorter: D, results: &mut 
         }
         if let Some(order) = sorted.take_if(|_| rounds.len() < D::window() && failure.is_none()) {
             // Each PE starts with its neighbour, and does its own share while the others' travel.
-            let mut calls: Vec<_> = (me + 1..pes).chain(0..me).filter_map(|pe| Some((pe, sorter.send(pe)?))).collect();
-            failure = team.rt.flush().err();
+            let (mut calls, mut answers) = (Vec::new(), Vec::new());
+            for first in (1..pes).step_by(FAN) {
+                let some = (first..pes.min(first + FAN)).map(|distance| (me + distance) % pes);
+                let earlier =
+                    std::mem::replace(&mut calls, some.filter_map(|pe| Some((pe, sorter.send(pe)?))).collect());
+                failure = failure.or(team.rt.flush().err());
+                let keep = |pe, answer| answers.extend((!order.is_empty()).then_some((pe, answer)));
+                failure = failure.or(finish_all(earlier, keep).await.err());
+            }
             calls.extend(sorter.send(me).map(|call| (me, call)));
-            rounds.push_back(Round { order, calls });
+            rounds.push_back(Round { order, calls, answers });
             if more == Ok(true) {
                 failure = failure.or(yield_now(&team.rt).await.err());
             }
             continue;
         }
-        let Some(Round { order, calls }) = rounds.pop_front() else { return failure.map_or(more.map(drop), Err) };
+        let Some(Round { order, calls, answers: earlier }) = rounds.pop_front() else {
+            return failure.map_or(more.map(drop), Err);
+        };
         let mut answers: Vec<_> = (0..pes).map(|_| D::Answers::default()).collect();
+        earlier.into_iter().for_each(|(pe, answer)| answers[pe] = answer);
         failure = failure.or(finish_all(calls, |pe, answer| answers[pe] = answer).await.err());
         if failure.is_none() {
             sorter.merge(&order, answers, results);

@@ -127,7 +127,7 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("shmem, 4 GiB transfers, 500 restarts", plain.suite("--ignored slow::")).on("3", RUN).long(),
         Row::new("local", plain.suite("portable:: concurrent::")).on("1 2 5", "threads"),
         Row::new("local", plain.suite("portable:: concurrent::")).on("3 8", "threads").long(),
-        Row::new("local and sim, 16 to 256 PEs", plain.suite("--ignored --nocapture scale::")).long(),
+        Row::new("local and sim, 16 to 600 PEs", plain.suite("--ignored --nocapture scale::")).long(),
         Row::new("sim", plain.suite("portable::")).on("1 2 3", "sim"),
         Row::new("sim", plain.suite("portable::")).on("5 8", "sim").long(),
         Row::new("sim, routed", format!("{ROUTED} {}", plain.suite("portable::"))).on("3", "sim"),

@@ -1,5 +1,7 @@
 //! What one PE holds and sends, at 16, 64 and 256 PEs. `--nocapture` shows the figures.
 
+use lamellae::array::Layout;
+use lamellae::update::Store;
 use lamellae::{Backend, Builder, Result, Sum, World};
 use lamellae_core::sim::{self, Options};
 
@@ -61,6 +63,26 @@ fn private_memory_grows_linearly_with_threads_as_pes() {
     for (stage, [[small, _, large], ..]) in rows {
         assert!(large - small < 240 * 2048, "{stage}: over 2 KiB for each further PE");
     }
+}
+
+/// A round of a batch reaches so many PEs in several goes.
+#[test]
+#[ignore = "simulates 600 PEs"]
+fn batches_to_hundreds_of_pes_keep_their_answers_in_order() {
+    let mut options = Options::new(0);
+    (options.hosts, options.steady_latency) = (20, Some(std::time::Duration::from_micros(1)));
+    let program = |world: &World| {
+        let (array, map) = (world.array::<usize>(1 << 20, Layout::Cyclic)?, world.distributed_map::<usize, usize>()?);
+        if world.my_pe() == 7 {
+            let indices = Vec::from_iter((0..50_000).map(|at| at * 7919 % array.len()));
+            array.batch_update(Store, indices.iter().map(|&index| (index, index)))?;
+            map.batch_insert(indices.iter().map(|&key| (key, key)))?;
+            assert!(array.batch_load(&indices)? == indices);
+            assert!(map.batch_get(indices.clone())?.into_iter().eq(indices.into_iter().map(Some)));
+        }
+        world.barrier()
+    };
+    sim::run(600, &options, |transport| Builder::new().heap_size(4096).run_on(transport, program).unwrap());
 }
 
 #[test]
