@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use lamellae_core::{Error, Result};
 use parking_lot::Mutex;
@@ -59,6 +61,22 @@ struct Inner {
     coherent: bool,
     /// Streams whose handles have gone. Destroying one can wait for a kernel, so they are used again instead.
     spare_streams: Mutex<Vec<(Priority, Raw)>>,
+    /// How many [`Waiting`]s there are.
+    waits: AtomicUsize,
+    /// What was dropped while a stream waited for a signal.
+    deferred: Mutex<Vec<Release>>,
+}
+
+/// The call that gives something back to the driver.
+type Release = Box<dyn FnOnce(&dyn Driver) -> Status + Send>;
+
+/// Stands for a stream's wait for a signal. While there is one, waiting for the whole device may never end.
+pub(crate) struct Waiting(Device);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.0.waits.fetch_sub(1, SeqCst);
+    }
 }
 
 /// A driver that has been initialised.
@@ -127,8 +145,20 @@ impl Device {
         let own = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
         hdp.include(driver, own).map_err(|status| loaded.error(status))?;
         let coherent = options.hdp_flush && !hdp.is_needed();
-        let (handle, spare_streams) = (device, Mutex::default());
-        Ok(Self(Arc::new(Inner { loaded, handle, context, ordinal, name, bus, hdp, coherent, spare_streams })))
+        let (handle, (spare_streams, waits, deferred)) = (device, Default::default());
+        Ok(Self(Arc::new(Inner {
+            loaded,
+            handle,
+            context,
+            ordinal,
+            name,
+            bus,
+            hdp,
+            coherent,
+            spare_streams,
+            waits,
+            deferred,
+        })))
     }
 
     /// Its driver.
@@ -226,12 +256,44 @@ impl Device {
     /// Gives something back to the driver once no copy or kernel can be using it. If the driver fails there is nobody to
     /// tell, and it takes everything back when the process exits.
     pub(crate) fn release(&self, call: impl FnOnce(&dyn Driver) -> Status) {
-        // SAFETY: the call only waits.
-        let _ = self.with(|driver| unsafe { driver.synchronize_device() }.ok().and_then(|()| call(driver).ok()));
+        self.0.release(call);
+    }
+
+    /// A [`release`](Self::release) that is put off while a stream waits for a signal. The caller may be returning the
+    /// very error that ends that wait.
+    pub(crate) fn release_or_defer(&self, call: impl FnOnce(&dyn Driver) -> Status + Send + 'static) {
+        self.0.deferred.lock().push(Box::new(call));
+        self.release_deferred_unless_waiting();
+    }
+
+    pub(crate) fn release_deferred_unless_waiting(&self) {
+        if self.0.waits.load(SeqCst) == 0 {
+            self.release_deferred();
+        }
+    }
+
+    /// Makes the releases that were put off. If there are any, it waits for the device's running work.
+    pub(crate) fn release_deferred(&self) {
+        self.0.release_deferred();
+    }
+
+    pub(crate) fn begin_wait(&self) -> Waiting {
+        self.0.waits.fetch_add(1, SeqCst);
+        Waiting(self.clone())
     }
 }
 
 impl Inner {
+    fn release(&self, call: impl FnOnce(&dyn Driver) -> Status) {
+        // SAFETY: the call only waits.
+        let _ = self.with(|driver| unsafe { driver.synchronize_device() }.ok().and_then(|()| call(driver).ok()));
+    }
+
+    fn release_deferred(&self) {
+        let deferred = std::mem::take(&mut *self.deferred.lock());
+        deferred.into_iter().for_each(|call| self.release(call));
+    }
+
     #[inline]
     fn with<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T, Status>) -> Result<T, Status> {
         let (driver, mut mode) = (&*self.loaded.driver, CAPTURE_RELAXED);
@@ -252,6 +314,7 @@ impl Inner {
 impl Drop for Inner {
     /// A stream that still has work is left for the driver to take back when the process exits.
     fn drop(&mut self) {
+        self.release_deferred();
         for (_, stream) in std::mem::take(self.spare_streams.get_mut()) {
             // SAFETY: the stream is live, and has no handle left.
             let _ = self.with(|driver| unsafe {

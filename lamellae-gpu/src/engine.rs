@@ -14,12 +14,16 @@ use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token, racy};
 use parking_lot::Mutex;
 
 use crate::bounce::Bounce;
+use crate::device::Waiting;
 use crate::stream::{Event, Priority};
 use crate::{Device, DevicePtr, Options, Stream};
 
 /// A wait is queued only on a stream with fewer entries than this. A driver's own queue is finite, and a call that found
 /// it full would block under the engine's lock, which the copy that ends the wait may need.
 const WAITS_AHEAD: usize = 128;
+
+/// How long an engine that fails or is closed tries to end its waits. It deals with the rest when it is dropped.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// One end of a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +97,8 @@ pub struct CopyEngine {
 struct State {
     /// The engine's own stream first, and then each caller's stream that has an entry.
     queues: Vec<Queue>,
+    /// The waits that were still unfinished when the engine gave up its entries.
+    stranded: Vec<Entry>,
     /// The events that are not pending. They are made on demand.
     spare: VecDeque<Event>,
     /// Used only on the engine's own stream, which makes its pieces come back in order.
@@ -112,6 +118,17 @@ struct Entry {
     role: Role<(u64, Epoch)>,
     token: Option<Token>,
     piece: Piece,
+    _waiting: Option<Waiting>,
+}
+
+impl Entry {
+    /// The word of a wait that is not over.
+    fn awaited_word(&self) -> Option<DevicePtr> {
+        match self.role {
+            Role::Wait(word) if self.event.is_done() == Ok(false) => Some(word),
+            _ => None,
+        }
+    }
 }
 
 /// Who waits for an entry.
@@ -146,6 +163,7 @@ impl CopyEngine {
     pub fn new(device: &Device, options: &Options) -> Result<Self> {
         let state = State {
             queues: vec![Queue { stream: device.stream_with(Priority::Top)?, entries: VecDeque::new() }],
+            stranded: Vec::new(),
             spare: VecDeque::new(),
             bounce: Bounce::new(device, options.staging)?,
             ledgers: BTreeMap::new(),
@@ -278,9 +296,17 @@ impl CopyEngine {
         state.stats.high_water = state.stats.high_water.max(state.stats.in_flight);
         self.pending.store(state.stats.in_flight, SeqCst);
         let queue = state.queue(stream);
-        let entry = queue.entries.push_back_mut(Entry { event, role, token: None, piece });
+        let waiting = matches!(role, Role::Wait(_)).then(|| self.device.begin_wait());
+        let entry = queue.entries.push_back_mut(Entry { event, role, token: None, piece, _waiting: waiting });
         entry.token = done.map(Completion::begin);
         let queued = work(&queue.stream).and_then(|()| entry.event.record(&queue.stream));
+        if let (Err(_), Role::Wait(word)) = (&queued, role) {
+            // An event that was not recorded reads as done, which hides the wait from `end_waits`. The engine is about to
+            // report its first error, so these two are only tried.
+            let _ = entry.event.record(&queue.stream);
+            // SAFETY: the caller of `try_wait` vouches for the word, and `break_down` waits for this stream.
+            let _ = unsafe { state.queues[0].stream.write_word(word, Self::MAX_SIGNAL) };
+        }
         queued.map_err(|error| self.break_down(state, error))
     }
 
@@ -324,7 +350,7 @@ impl CopyEngine {
     /// engine touches no ordinary host memory, though the device may still be copying.
     pub fn close(&self, error: &Error) {
         let mut state = self.state.lock();
-        state.end_waits();
+        state.end_waits(PATIENCE);
         self.abandon(&mut state, error);
     }
 
@@ -335,7 +361,7 @@ impl CopyEngine {
 
     #[cold]
     fn break_down(&self, state: &mut State, error: Error) -> Error {
-        state.end_waits();
+        state.end_waits(PATIENCE);
         // A caller's stream is left alone: it may have a kernel that spins, and it never uses the bounce buffers. If this
         // fails too, the device has faulted and copies nothing more.
         let _ = state.queues[0].stream.synchronize();
@@ -348,6 +374,10 @@ impl CopyEngine {
         self.pending.store(1, SeqCst);
         state.stats.in_flight = 0;
         for entry in state.queues.iter_mut().flat_map(|queue| queue.entries.drain(..)) {
+            if entry.awaited_word().is_some() {
+                state.stranded.push(entry);
+                continue;
+            }
             entry.token.into_iter().for_each(|token| token.fail(error.clone()));
             state.spare.push_back(entry.event);
         }
@@ -367,20 +397,25 @@ impl State {
     }
 
     /// Satisfies every wait, since freeing memory or synchronizing would otherwise hang. A signal that was queued already
-    /// can lower a word again, so this repeats; but not for long, since a kernel may be holding the stream up too.
+    /// can lower a word again, so this repeats; but only for `patience`, since a kernel may be holding a stream up too.
     #[cold]
-    fn end_waits(&self) {
-        let (own, deadline) = (&self.queues[0].stream, Instant::now() + Duration::from_millis(500));
+    fn end_waits(&self, patience: Duration) {
+        let (own, start) = (&self.queues[0].stream, Instant::now());
+        let has_time = || start.elapsed() < patience;
         loop {
-            let unfinished = |entry: &Entry| match entry.role {
-                Role::Wait(word) if entry.event.is_done() == Ok(false) => Some(word),
-                _ => None,
+            let entries = self.queues.iter().flat_map(|queue| &queue.entries).chain(&self.stranded);
+            let words: BTreeSet<_> = entries.filter_map(Entry::awaited_word).collect();
+            let raise = || -> Result<()> {
+                // SAFETY: a word stays alive until its wait is over, and freeing waits for this stream too.
+                words.iter().try_for_each(|&word| unsafe { own.write_word(word, CopyEngine::MAX_SIGNAL) })?;
+                let raised = own.device().event()?;
+                raised.record(own)?;
+                while !raised.is_done()? && has_time() {
+                    std::thread::sleep(CopyEngine::NAP);
+                }
+                Ok(())
             };
-            let entries = self.queues.iter().flat_map(|queue| &queue.entries);
-            let words: BTreeSet<_> = entries.filter_map(unfinished).collect();
-            // SAFETY: a word stays alive until its wait is over, and freeing waits for this stream too.
-            let raised = words.iter().try_for_each(|&word| unsafe { own.write_word(word, CopyEngine::MAX_SIGNAL) });
-            if words.is_empty() || raised.and_then(|()| own.synchronize()).is_err() || Instant::now() > deadline {
+            if words.is_empty() || raise().is_err() || !has_time() {
                 return;
             }
             std::thread::sleep(CopyEngine::NAP);
@@ -406,7 +441,7 @@ impl State {
         if finished > 0 {
             device.flush_host_data_path();
         }
-        for Entry { event, role, token, piece } in entries.drain(..finished) {
+        for Entry { event, role, token, piece, .. } in entries.drain(..finished) {
             if let Some(target) = piece.deliver_to {
                 // SAFETY: the piece has arrived, and its target stays writable until the token is used.
                 unsafe { racy::copy(piece.address as *const u8, target, piece.len) };
@@ -426,6 +461,16 @@ impl State {
             self.queues.swap_remove(index);
         }
         Ok(())
+    }
+}
+
+impl Drop for State {
+    /// Freeing the bounce buffers waits for the whole device, so this may take as long as the kernels do.
+    fn drop(&mut self) {
+        if !self.stranded.is_empty() {
+            self.end_waits(Duration::MAX);
+            self.stranded.clear();
+        }
     }
 }
 

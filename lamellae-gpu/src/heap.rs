@@ -117,7 +117,8 @@ impl DeviceHeap {
     }
 
     /// Closes the handles that are no longer attached, and frees the destroyed segments that no importer has open. If
-    /// there are any, it waits for the device's running work. Other threads may use the heap meanwhile.
+    /// there are any, it waits for the device's running work. Other threads may use the heap meanwhile. The same goes for
+    /// what was dropped during a stream's wait for a signal, once no stream waits.
     pub fn reclaim(&self) {
         let mut state = self.state.lock();
         let mut closed = Vec::new();
@@ -141,7 +142,12 @@ impl DeviceHeap {
         peers.retain(|_, peer| !peer.attached.is_empty());
         let freed: Vec<_> = condemned.extract_if(.., |&id, _| leases.revoke(id)).collect();
         drop(state);
-        drop(freed);
+        if freed.is_empty() {
+            self.stream.device().release_deferred_unless_waiting();
+        } else {
+            drop(freed);
+            self.stream.device().release_deferred();
+        }
     }
 
     /// How many segments hold memory, destroyed ones that wait for an importer included.

@@ -7,7 +7,8 @@ use lamellae_core::Result;
 use crate::driver::Raw;
 use crate::{Device, Stream};
 
-/// A function that runs on a device. Dropping it waits for the device's running work.
+/// A function that runs on a device. Dropping it waits for the device's running work; while a stream waits for a
+/// signal, it is unloaded later instead.
 #[derive(Debug)]
 #[must_use]
 pub struct Kernel {
@@ -50,7 +51,8 @@ impl Kernel {
 
 impl Drop for Kernel {
     fn drop(&mut self) {
+        let module = self.module;
         // SAFETY: it was loaded once, and is unloaded once.
-        self.device.release(|driver| unsafe { driver.unload_module(self.module) });
+        self.device.release_or_defer(move |driver| unsafe { driver.unload_module(module) });
     }
 }

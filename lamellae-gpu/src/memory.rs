@@ -7,7 +7,8 @@ use lamellae_core::{Error, Result};
 use crate::driver::{Driver, IpcHandle, Raw, Status};
 use crate::{Device, DevicePtr};
 
-/// An allocation on a device. Dropping it waits for the device's running work, and then frees it.
+/// An allocation on a device. Dropping it waits for the device's running work, and then frees it. While a stream waits
+/// for a signal, dropping it returns at once, and it is freed later.
 #[derive(Debug)]
 #[must_use]
 pub struct Memory {
@@ -15,7 +16,8 @@ pub struct Memory {
     address: DevicePtr,
 }
 
-/// Host memory that a device copies to and from by itself. Dropping it waits for the device's running work.
+/// Host memory that a device copies to and from by itself. Dropping it waits for the device's running work; while a
+/// stream waits for a signal, memory from [`Device::allocate_pinned`] is freed later instead.
 #[derive(Debug)]
 #[must_use]
 pub struct Pinned {
@@ -128,17 +130,22 @@ impl Pinned {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        let address = self.address;
         // SAFETY: it was allocated once, and is freed once.
-        self.device.release(|driver| unsafe { driver.free(self.address) });
+        self.device.release_or_defer(move |driver| unsafe { driver.free(address) });
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: this undoes, once, the call that made it.
-        self.device.release(|driver| unsafe {
-            if self.owned { driver.free_pinned(self.host) } else { driver.unpin(self.host) }
-        });
+        let host = self.host;
+        if self.owned {
+            // SAFETY: it was allocated once, and is freed once.
+            self.device.release_or_defer(move |driver| unsafe { driver.free_pinned(host) });
+        } else {
+            // SAFETY: it was pinned once, and is unpinned once. That is not put off, since its owner may unmap it next.
+            self.device.release(|driver| unsafe { driver.unpin(host) });
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::task::Poll;
 
-use lamellae_core::{Blocking, CommMem, CommProgress, CommShutdown, Completion};
-use lamellae_gpu::{Device, DeviceHeap, OpenError, Vendor};
+use lamellae_core::{Blocking, CommMem, CommProgress, CommShutdown, Completion, Error};
+use lamellae_gpu::{CopyEngine, Device, DeviceHeap, Memory, OpenError, Stream, Vendor};
 
 use crate::common::drivers::{self, count, fail_next};
 use crate::common::{self, Node, Pe, get, job, job_with, put, settle};
@@ -191,4 +191,78 @@ fn the_standin_is_late_and_its_memory_is_out_of_the_hosts_reach() {
         libc::prctl(libc::PR_SET_DUMPABLE, 0);
         (DeviceHeap::mapped(&own) as *const u8).read_volatile();
     }
+}
+
+/// A stream, an engine, and two words that are zero.
+fn ready_to_wait() -> (Stream, CopyEngine, Memory) {
+    let device = Device::open(&common::options()).unwrap();
+    let (stream, words) = (device.stream().unwrap(), device.allocate(16).unwrap());
+    let engine = CopyEngine::new(&device, &common::options()).unwrap();
+    [0, 8].into_iter().for_each(|offset| store(&stream, words.device_ptr() + offset, 0));
+    (stream, engine, words)
+}
+
+/// Writes a word of device memory through an idle stream.
+fn store(stream: &Stream, word: u64, value: u64) {
+    static SOURCES: std::sync::Mutex<Vec<lamellae_gpu::Pinned>> = std::sync::Mutex::new(Vec::new());
+    let source = stream.device().allocate_pinned(8).unwrap();
+    // SAFETY: both are live words until the stream has been synchronized.
+    unsafe {
+        source.as_ptr().cast::<u64>().write(value);
+        stream.copy(source.device_ptr(), word, 8).and_then(|()| stream.synchronize()).unwrap();
+    }
+    // Dropping it could wait for the other streams.
+    SOURCES.lock().unwrap().push(source);
+}
+
+#[test]
+fn what_is_dropped_during_a_wait_is_released_after_it() {
+    job(1, |_| {
+        let (stream, engine, words) = ready_to_wait();
+        let device = stream.device();
+        let free = device.memory_info().unwrap();
+        // SAFETY: the image is text.
+        let kernel = unsafe { device.load_kernel(drivers::SPIN.as_bytes(), c"spin") }.unwrap();
+        let resources = (kernel, device.allocate(2 << 20).unwrap(), device.allocate_pinned(8).unwrap());
+        // SAFETY: the word outlives the wait.
+        assert!(unsafe { engine.try_wait(&stream, (words.device_ptr(), 1)) }.unwrap());
+        drop(resources);
+        assert_ne!(device.memory_info().unwrap(), free);
+        engine.close(&Error::Closed);
+        drop(engine);
+        assert_eq!(device.memory_info().unwrap(), free);
+    });
+}
+
+#[test]
+fn a_wait_whose_event_was_not_recorded_is_let_go() {
+    job(1, |_| {
+        let (stream, engine, words) = ready_to_wait();
+        fail_next("record");
+        // SAFETY: the word outlives the wait.
+        assert!(unsafe { engine.try_wait(&stream, (words.device_ptr(), 1)) }.is_err());
+        stream.synchronize().unwrap();
+        assert_eq!(count("queued"), 0);
+    });
+}
+
+/// The signal lowers the word again after `close` has given up.
+#[test]
+fn a_wait_behind_a_long_kernel_is_let_go_when_the_engine_is_dropped() {
+    job(1, |_| {
+        let (stream, engine, words) = ready_to_wait();
+        let (device, word, flag) = (stream.device(), words.device_ptr(), words.device_ptr() + 8);
+        // SAFETY: the image is text.
+        let spin = unsafe { device.load_kernel(drivers::SPIN.as_bytes(), c"spin") }.unwrap();
+        // SAFETY: both words outlive the stream's work.
+        unsafe {
+            spin.launch(&stream, 1, 1, &[0, flag, 1]).unwrap();
+            assert!(engine.try_signal(Some(&stream), (word, 1), 0, None).unwrap());
+            assert!(engine.try_wait(&stream, (word, 2)).unwrap());
+        }
+        engine.close(&Error::Closed);
+        store(&device.stream().unwrap(), flag, 1);
+        drop(engine);
+        assert_eq!(count("queued"), 0);
+    });
 }
