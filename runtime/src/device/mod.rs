@@ -27,9 +27,10 @@ pub(crate) struct Gpu {
     predecessors: Predecessors,
     /// The first byte and the length of this PE's part of each device region.
     pub(crate) regions: Registry<ObjectId, (DevicePtr, usize)>,
+    /// Dropped before the relay, whose unpinning waits for the streams that the engine lets go.
+    pub(crate) open: OnceLock<Open>,
     /// Made when some region first has a part that is not mapped.
     relay: OnceLock<Relay>,
-    pub(crate) open: OnceLock<Open>,
     /// Held while either is being made.
     opening: Mutex<()>,
 }
@@ -116,6 +117,12 @@ impl Gpu {
         }
     }
 
+    /// Holds `done` until the transfers of one [`group`], or of all, are complete.
+    pub(crate) fn start_quiet_of_group(&self, group: Option<u64>, done: &Completion) -> Result<()> {
+        self.pieces.quiet(group, done);
+        Ok(self.open.get().map_or(Ok(()), |open| open.engine.quiet(group, done))?)
+    }
+
     pub(crate) fn log_use(&self) {
         let base = &self.base;
         if let Some(Open { engine, device, .. }) = self.open.get() {
@@ -160,9 +167,8 @@ impl Service for Gpu {
     }
 
     fn start_quiet(&self, stream: Option<&Stream>, done: &Completion) -> Result<()> {
-        let stream = stream.map(|stream| stream.id);
-        self.pieces.quiet(stream, done);
-        Ok(self.open.get().map_or(Ok(()), |open| open.engine.quiet(stream, done))?)
+        let Some(stream) = stream else { return self.start_quiet_of_group(None, done) };
+        [false, true].into_iter().try_for_each(|queued| self.start_quiet_of_group(Some(group(stream, queued)), done))
     }
 
     /// Afterwards no host buffer of the program's is touched.
@@ -170,6 +176,12 @@ impl Service for Gpu {
         self.pieces.abandon();
         self.open.get().inspect(|open| open.engine.close(&lamellae_core::Error::Closed));
     }
+}
+
+/// The name under which the engine and the pieces count a transfer of `context`. Those on the program's GPU streams are
+/// counted apart, so that another thread's quiet can leave them out.
+pub(crate) fn group(context: &Stream, is_on_gpu_stream: bool) -> u64 {
+    context.id | u64::from(is_on_gpu_stream) << 63
 }
 
 /// A failure to get something from the driver, after which the job can go on.

@@ -47,7 +47,7 @@ pub(crate) struct SignalWrite {
     pub(crate) pe: Pe,
     pub(crate) word: Place,
     pub(crate) value: u64,
-    /// The context whose quiet waits for it.
+    /// The [group](super::group) whose quiet waits for it.
     pub(crate) context: u64,
 }
 

@@ -6,6 +6,7 @@ use lamellae_gpu::{Address, DevicePtr, Transfer};
 use super::DeviceRegion;
 use crate::base::CallSite;
 use crate::base::Progress;
+use crate::device::group;
 use crate::device::pieces::{finished, report, until};
 use crate::runtime::Runtime;
 use crate::team::region_data;
@@ -100,8 +101,10 @@ async fn upload<T: Element>(rt: &Runtime, got: Option<Completion>, buffer: Vec<T
 
 /// Waits for this thread's copies into its own device.
 fn complete_uploads(rt: &Runtime) -> Result<()> {
-    let done = Completion::new();
-    rt.gpu.opened().engine.quiet(Some(rt.rma.stream()?.id), &done)?;
+    let (done, context) = (Completion::new(), rt.rma.stream()?);
+    for is_on_gpu_stream in [false, true] {
+        rt.gpu.opened().engine.quiet(Some(group(context, is_on_gpu_stream)), &done)?;
+    }
     rt.settle("a copy to the GPU", &done).map(drop)
 }
 

@@ -7,8 +7,9 @@ use lamellae_core::{Completion, Pe};
 use lamellae_gpu::{Address, DeviceHeap, DevicePtr, Stream, Transfer};
 
 use super::DeviceRegion;
-use crate::base::{CallSite, Direction, Progress, TaskKind};
-use crate::device::{Far, Place};
+use crate::base::{CallSite, Direction, Progress, Service, TaskKind};
+use crate::device::{Far, Place, group};
+use crate::rma::QuietOffGpuStreams;
 use crate::runtime::Runtime;
 use crate::{Context, Element, Error, Pending, Result, context};
 
@@ -284,7 +285,7 @@ impl Plan<'_> {
         );
         if let Some(stream) = stream.filter(|_| !can_queue) {
             let reached = Completion::new();
-            rt.submit(pe, || Ok(engine.try_mark(stream, context.id, &reached)?))?;
+            rt.submit(pe, || Ok(engine.try_mark(stream, group(context, true), &reached)?))?;
             rt.settle("a wait for a GPU stream", &reached)?;
             // SAFETY: the caller's promise.
             return unsafe { Self { stream: None, ..self }.start(done) }.and_then(|()| rt.quiet(Some(context)));
@@ -293,7 +294,7 @@ impl Plan<'_> {
             let (here, there) = (local.offset(at), Address::Device(there));
             let (target, source) = if direction == Direction::Put { (there, here) } else { (here, there) };
             let mut transfer = Transfer::new(source, target, len - at);
-            (transfer.context, transfer.stream) = (context.id, stream);
+            (transfer.context, transfer.stream) = (group(context, stream.is_some()), stream);
             transfer
         };
         rt.submit(pe, || {
@@ -363,5 +364,12 @@ impl Plan<'_> {
 impl<T> fmt::Debug for DevicePart<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DevicePart").field("region", self.region).field("pe", &self.rank).finish_non_exhaustive()
+    }
+}
+
+impl QuietOffGpuStreams for Runtime {
+    fn start_quiet_off_gpu_streams(&self, stream: &crate::base::Stream, done: &Completion) -> Result<()> {
+        self.rma.start_quiet(Some(stream), done)?;
+        self.gpu.start_quiet_of_group(Some(group(stream, false)), done)
     }
 }

@@ -5,7 +5,7 @@ use lamellae_gpu::{CopyEngine, Stream};
 
 use super::{DevicePart, DeviceRegion};
 use crate::base::{CallSite, Progress};
-use crate::device::{Place, SignalWrite, refusal};
+use crate::device::{Place, SignalWrite, group, refusal};
 use crate::observe::Flow;
 use crate::{Element, Error, Result, context};
 
@@ -65,9 +65,14 @@ impl DevicePart<'_, u64> {
         let context = context::stream(rt, self.context)?;
         rt.count(Flow::Put, pe, 1, size_of::<u64>())?;
         if self.stream.is_none() {
+            if self.context.is_none()
+                && let Some(others) = rt.rma.start_quiet_of_other_threads(rt)?
+            {
+                rt.settle("signal", &others)?;
+            }
             context::fence(rt, context)?;
         }
-        let write = SignalWrite { pe, word, value, context: context.id };
+        let write = SignalWrite { pe, word, value, context: group(context, self.stream.is_some()) };
         // SAFETY: a checked element of a region.
         rt.submit(pe, || unsafe { write.try_start(&rt.gpu, self.stream) })
     }

@@ -128,3 +128,49 @@ fn a_failed_job_lets_a_waiting_stream_go() {
         assert!(pes.into_iter().all(|pe| pe.join().unwrap().is_err()));
     });
 }
+
+/// The other thread's quiet must cover this thread's ordinary put, and neither the put nor the signal behind the wait.
+#[test]
+fn another_threads_quiet_leaves_out_what_is_queued_on_a_stream() {
+    job(2, |world| {
+        let ((me, next, previous), stream) = (ring(world), world.gpu()?.stream()?);
+        let (mine, inbox) = (filled(world, &[me as u64])?, filled(world, &[9; 2])?);
+        let (go, arrived) = (filled(world, &[0])?, filled(world, &[0])?);
+        go.wait_until_at_least(&stream, 0, 1)?;
+        inbox.at(next).on(&stream).put_signal_from(0, &mine, arrived.at(next), 0, 1)?;
+        inbox.at(next).put_value(1, me as u64)?;
+        let other_thread = || {
+            world.quiet().and_then(|()| world.fence())?;
+            assert_eq!(inbox.at(next).to_vec()?, [9, me as u64]);
+            go.local().signal(0, 1)
+        };
+        std::thread::scope(|scope| scope.spawn(other_thread).join().unwrap())?;
+        world.barrier()?;
+        assert_eq!((inbox.local().to_vec()?, arrived.local().get_value(0)?), (vec![previous as u64; 2], 1));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_signal_with_no_stream_follows_the_puts_of_the_thread_that_a_task_has_left() {
+    job(1, |world| {
+        let (inbox, word) = (filled(world, &[0; 8])?, filled(world, &[0])?);
+        (0..8).try_for_each(|at| inbox.local().put_value(at, 1))?;
+        std::thread::scope(|scope| scope.spawn(|| word.local().signal(0, 1)).join().unwrap())?;
+        assert!(world.gpu_stats().in_flight <= 1, "the signal was queued before the puts were complete");
+        Ok(world.barrier()?)
+    });
+}
+
+#[test]
+fn an_error_ends_the_job_though_it_drops_a_kernel_and_memory_during_a_wait() {
+    let program = |world: &World| {
+        let (device, word) = (world.gpu()?, filled(world, &[0])?);
+        // SAFETY: the image is text.
+        let _kernel = unsafe { device.load_kernel(drivers::ADD_ONE.as_bytes(), c"add_one") }?;
+        let _memory = (device.allocate(8)?, device.allocate_pinned(8)?);
+        word.wait_until_at_least(&device.stream()?, 0, 1)?;
+        anyhow::bail!("the program gives up")
+    };
+    observe(Builder::new(), program, |passed, log| assert!(!passed && log.contains("the program gives up"), "{log}"));
+}
