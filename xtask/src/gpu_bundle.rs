@@ -22,22 +22,29 @@ const SCRIPT: &str = r#"#!/bin/sh
 cd "$(dirname "$0")" || exit
 export GPU_TEST_REAL=1
 status=0
-step() {
+within() {
+    seconds=$1
+    shift
     echo "== $*"
-    timeout 900 "$@" || { echo "FAILED: $*"; status=1; }
+    timeout -k 10 "$seconds" "$@" || { echo "FAILED: $*"; status=1; }
 }
+step() { within 900 "$@"; }
 [ -z "$KERNEL" ] || { skip="--skip kernel"; echo "not run: the tests whose names hold 'kernel'"; }
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null
-step env LAMELLAE_PES=2 ./halo 100000 200 $KERNEL
+step env LAMELLAE_PES=2 ./halo --barriers 100000 200 $KERNEL
 [ $status = 0 ] || exit 1
-step env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo 100000 200 $KERNEL
+step env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo --barriers 100000 200 $KERNEL
+# A signal that never arrives is a hang, so the steps with signals have short limits.
+within 60 env LAMELLAE_PES=2 ./halo 100000 200 $KERNEL
+within 60 env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo 100000 200 $KERNEL
 # Small halos, for the time of a step each way.
-step env LAMELLAE_PES=2 ./halo 1000 2000 $KERNEL
+within 60 env LAMELLAE_PES=2 ./halo 1000 2000 $KERNEL
 step env LAMELLAE_PES=2 ./halo --barriers 1000 2000 $KERNEL
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 ./bench gpu_put8 gpu_putbw
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 LAMELLAE_NODE_SHORTCUT=off ./bench --scale 20 gpu_put8 gpu_putbw
 step ./test-device --test-threads 1 --skip standin:: $skip
-step ./test-runtime --test-threads 1 --skip standin:: $skip
+step ./test-runtime --test-threads 1 --skip standin:: --skip signals:: $skip
+within 120 ./test-runtime --test-threads 1 signals:: $skip
 [ $status = 0 ] && echo "gpu-bundle: passed" || echo "gpu-bundle: FAILED"
 exit $status
 "#;
