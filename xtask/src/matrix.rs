@@ -303,7 +303,7 @@ fn gpu(full: &Build) -> Vec<Row> {
     let ignored = |filter: &str| format!("cargo test -q -p lamellae-gpu --lib --test header -- --ignored {filter}");
     // NVIDIA's own packages of `cuda.h` and NVRTC, which need no GPU.
     let with_cuda = "cuda=$PWD/target/cuda-13.5 && (test -d $cuda/nvidia || python3 -m pip install -q --no-deps \
-        --target $cuda 'nvidia-cuda-runtime==13.5.*' 'nvidia-cuda-nvrtc==13.5.*') && \
+        --target $cuda 'nvidia-cuda-runtime==13.5.76' 'nvidia-cuda-nvrtc==13.5.79') && \
         C_INCLUDE_PATH=$cuda/nvidia/cu13/include LD_LIBRARY_PATH=$cuda/nvidia/cu13/lib";
     vec![
         Row::new("gpu alone, stand-in CUDA and HIP", "cargo test -q -p lamellae-gpu"),
