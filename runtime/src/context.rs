@@ -102,3 +102,13 @@ impl fmt::Debug for Context {
         f.debug_struct("Context").finish_non_exhaustive()
     }
 }
+
+/// Starts to complete the other threads' operations, for a caller that may be a task. It leaves out what they have queued on
+/// the program's GPU streams, where a kernel may be waiting for the caller.
+#[inline]
+pub(crate) fn start_quiet_of_other_threads(rt: &Runtime) -> Result<Option<Completion>> {
+    if rt.is_quiet() {
+        return Ok(None);
+    }
+    rt.rma.start_quiet_of_other_threads(|stream, done| rt.gpu.start_quiet_off_streams(stream, done))
+}

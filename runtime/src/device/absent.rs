@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use lamellae_core::Pe;
+use lamellae_core::{Completion, Pe};
 
-use crate::base::{Base, Channel, Service};
+use crate::base::{Base, Channel, Service, Stream};
 use crate::{Error, Result};
 
 pub(crate) struct Gpu;
@@ -21,6 +21,11 @@ impl Gpu {
 
     #[inline(always)]
     pub(crate) fn flush(&self) {}
+
+    #[inline(always)]
+    pub(crate) fn start_quiet_off_streams(&self, _: &Stream, _: &Completion) -> Result<()> {
+        Ok(())
+    }
 
     pub(crate) fn log_use(&self) {}
 }

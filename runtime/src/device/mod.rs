@@ -117,6 +117,11 @@ impl Gpu {
         }
     }
 
+    /// Holds `done` until the transfers of `stream` are complete, but for those that are queued on the program's GPU streams.
+    pub(crate) fn start_quiet_off_streams(&self, stream: &Stream, done: &Completion) -> Result<()> {
+        self.start_quiet_of_group(Some(group(stream, false)), done)
+    }
+
     /// Holds `done` until the transfers of one [`group`], or of all, are complete.
     pub(crate) fn start_quiet_of_group(&self, group: Option<u64>, done: &Completion) -> Result<()> {
         self.pieces.quiet(group, done);

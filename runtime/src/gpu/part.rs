@@ -7,9 +7,8 @@ use lamellae_core::{Completion, Pe};
 use lamellae_gpu::{Address, DeviceHeap, DevicePtr, Stream, Transfer};
 
 use super::DeviceRegion;
-use crate::base::{CallSite, Direction, Progress, Service, TaskKind};
+use crate::base::{CallSite, Direction, Progress, TaskKind};
 use crate::device::{Far, Place, group};
-use crate::rma::QuietOffGpuStreams;
 use crate::runtime::Runtime;
 use crate::{Context, Element, Error, Pending, Result, context};
 
@@ -364,12 +363,5 @@ impl Plan<'_> {
 impl<T> fmt::Debug for DevicePart<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DevicePart").field("region", self.region).field("pe", &self.rank).finish_non_exhaustive()
-    }
-}
-
-impl QuietOffGpuStreams for Runtime {
-    fn start_quiet_off_gpu_streams(&self, stream: &crate::base::Stream, done: &Completion) -> Result<()> {
-        self.rma.start_quiet(Some(stream), done)?;
-        self.gpu.start_quiet_of_group(Some(group(stream, false)), done)
     }
 }

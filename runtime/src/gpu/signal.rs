@@ -66,7 +66,7 @@ impl DevicePart<'_, u64> {
         rt.count(Flow::Put, pe, 1, size_of::<u64>())?;
         if self.stream.is_none() {
             if self.context.is_none()
-                && let Some(others) = rt.rma.start_quiet_of_other_threads(rt)?
+                && let Some(others) = context::start_quiet_of_other_threads(rt)?
             {
                 rt.settle("signal", &others)?;
             }

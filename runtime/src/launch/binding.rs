@@ -65,7 +65,7 @@ fn are_fair(shares: &[Vec<usize>], threads: usize) -> bool {
     let (least, most) =
         shares.iter().fold((usize::MAX, 0), |(least, most), it| (least.min(it.len()), most.max(it.len())));
     let distinct = BTreeSet::from_iter(shares.iter().flatten()).len();
-    shares.len() > 1 && distinct == shares.iter().map(Vec::len).sum() && least >= threads && most <= 2 * least
+    shares.len() > 1 && distinct == shares.iter().map(Vec::len).sum::<usize>() && least >= threads && most <= 2 * least
 }
 
 /// Consecutive PEs share a node. Between them they get all of its cores, so that their threads have room, and whole ones if

@@ -96,30 +96,21 @@ impl Rma {
 
     /// Starts to complete the other threads' operations, if the caller may be a task that has moved here from one of them.
     /// Only the job's closure, on its own thread, is known not to be.
-    ///
-    /// It leaves out what they have queued on the program's GPU streams, where a kernel may be waiting for the caller.
+    /// It calls `also` for each of their streams.
     #[inline]
-    pub(crate) fn start_quiet_of_other_threads(&self, rt: &impl QuietOffGpuStreams) -> Result<Option<Completion>> {
-        if rt.is_quiet() || self.home_thread.load(Relaxed) == thread_mark() && !in_handler() {
+    pub(crate) fn start_quiet_of_other_threads(
+        &self,
+        also: impl Fn(&Stream, &Completion) -> Result<()>,
+    ) -> Result<Option<Completion>> {
+        if self.home_thread.load(Relaxed) == thread_mark() && !in_handler() {
             return Ok(None);
         }
         let (done, own, streams) = (Completion::new(), self.stream()?.id, self.streams.all());
-        let started =
-            streams.iter().filter(|it| it.id != own).try_for_each(|it| rt.start_quiet_off_gpu_streams(it, &done));
+        let started = streams
+            .iter()
+            .filter(|it| it.id != own)
+            .try_for_each(|it| self.start_quiet(Some(it), &done).and_then(|()| also(it, &done)));
         started.map(|()| Some(done)).map_err(|error| self.base.explain(error))
-    }
-}
-
-/// A runtime that can leave the program's GPU streams out of a quiet.
-pub(crate) trait QuietOffGpuStreams: Progress {
-    /// Holds `done` until the operations of `stream` are complete, but for those that are queued on a GPU stream.
-    fn start_quiet_off_gpu_streams(&self, stream: &Stream, done: &Completion) -> Result<()>;
-}
-
-#[cfg(not(feature = "gpu"))]
-impl<T: Progress> QuietOffGpuStreams for T {
-    fn start_quiet_off_gpu_streams(&self, stream: &Stream, done: &Completion) -> Result<()> {
-        self.start_quiet(Some(stream), done)
     }
 }
 

@@ -10,7 +10,7 @@ use lamellae_core::Collective;
 
 use super::spawn_collective;
 use crate::base::{Base, Progress, Service, TaskKind, catching_task, check_may_wait};
-use crate::context::{fence, quiet_async};
+use crate::context::{fence, quiet_async, start_quiet_of_other_threads};
 use crate::pending::Filler;
 use crate::runtime::Runtime;
 use crate::{Context, Pending, Result, Team};
@@ -44,10 +44,7 @@ impl World {
     /// Completes the other threads' operations, if the caller may be a task that has moved here from one of them.
     #[inline]
     fn quiet_other_threads(&self) -> Result<()> {
-        self.rt
-            .rma
-            .start_quiet_of_other_threads(&*self.rt)?
-            .map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))
+        start_quiet_of_other_threads(&self.rt)?.map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))
     }
 }
 
@@ -97,7 +94,7 @@ impl World {
     #[track_caller]
     pub fn quiet_async(&self) -> Pending<()> {
         Pending::start(&self.rt, || {
-            let others = self.rt.rma.start_quiet_of_other_threads(&*self.rt)?;
+            let others = start_quiet_of_other_threads(&self.rt)?;
             let own = quiet_async(&self.rt, Some(self.rt.rma.stream()?));
             let Some((others, rt)) = others.map(|others| (others, self.rt.clone())) else { return Ok(own) };
             Ok(Pending::watch(&self.rt, async move { own.await.and(rt.completed(&others).await.map(drop)) }))
