@@ -137,7 +137,7 @@ mod launched {
     fn every_kernel_gets_its_answer_right() {
         let job = run(env!("CARGO_BIN_EXE_bench"), pe_counts()[0].max(2), &["--scale", "1000", "all"], b"");
         let values = job.stdout.lines().filter_map(|line| line.split(' ').nth(1)?.parse::<f64>().ok());
-        assert!(job.status.success() && values.count() == 20, "{job:?}");
+        assert!(job.status.success() && values.count() == 23, "{job:?}");
     }
 }
 
