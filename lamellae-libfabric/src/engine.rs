@@ -91,6 +91,8 @@ pub(crate) struct Engine {
     pub(crate) retry_at: Option<Instant>,
     /// The number of sleeps since the last activity.
     pub(crate) idle_sleeps: u32,
+    /// The number of polls since the last completion.
+    pub(crate) idle_polls: u32,
     /// Finished operations with the bits they fetched, to be reported once the lock is released.
     pub(crate) finished: Vec<(Request, Option<u64>)>,
     /// Something happened that a sleeping thread or task may be waiting for.
@@ -116,6 +118,7 @@ impl Engine {
             lenient_until: None,
             retry_at: None,
             idle_sleeps: 0,
+            idle_polls: 0,
             finished: Vec::new(),
             wake: false,
         }

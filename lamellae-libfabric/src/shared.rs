@@ -29,6 +29,9 @@ pub(crate) struct Tasks {
 /// The engine, which is dropped when the transport closes.
 pub(crate) struct UntilClosed(Option<Engine>);
 
+/// A PE that only serves its peers must not think itself idle, so after this many polls in vain it asks the descriptor.
+const POLLS_PER_LOOK: u32 = 32;
+
 const OPEN: &str = "a closed engine is not used";
 
 impl backend::Engine for UntilClosed {
@@ -95,7 +98,14 @@ impl Shared {
     }
 
     pub(crate) fn poll(&self) -> Result<bool> {
-        Ok(self.with(Engine::poll)? | (self.saw_traffic.load(Relaxed) && self.saw_traffic.swap(false, Relaxed)))
+        let poll = |engine: &mut Engine| {
+            let worked = engine.poll()?;
+            engine.idle_polls = if worked { 0 } else { engine.idle_polls.wrapping_add(1) };
+            Ok((worked, !worked && engine.idle_polls.is_multiple_of(POLLS_PER_LOOK)))
+        };
+        let (worked, is_time_to_look) = self.with(poll)?;
+        let has_served = is_time_to_look && self.wakeup.clear(None);
+        Ok(worked | has_served | (self.saw_traffic.load(Relaxed) && self.saw_traffic.swap(false, Relaxed)))
     }
 
     pub(crate) fn close(&self) {
@@ -141,6 +151,8 @@ impl Shared {
     pub(crate) fn sleep(&self, ticket: Ticket, timeout: Duration) {
         let descriptors = [self.detector.as_fd(), self.wakeup.descriptor().unwrap_or(self.detector.as_fd())];
         if self.engine.sleeper.sleep(ticket, &descriptors, timeout.min(self.sleep_limit())) {
+            // The poll that follows covers these edges, so they need not keep the next sleep from starting.
+            self.wakeup.clear(None);
             self.saw_traffic.store(true, Relaxed);
         }
     }

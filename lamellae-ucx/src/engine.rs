@@ -41,6 +41,8 @@ pub(crate) struct Engine {
     pub(crate) swaps_words: bool,
     /// Something happened that a sleeping thread may be waiting for.
     pub(crate) wake: bool,
+    /// The last pass found nothing, and no operation has started since.
+    is_drained: bool,
 }
 
 // SAFETY: the worker is in UCX's serialized mode, so any one thread at a time may use it. Every `Rc` and every handle
@@ -50,7 +52,7 @@ unsafe impl Send for Engine {}
 impl Engine {
     pub(crate) fn new(worker: Rc<Worker>, me: Pe, infos: Arc<[PeerInfo]>) -> Self {
         let (requests, peers) = (Requests::new(infos.len()), Peers::new(worker.clone(), me, infos));
-        Self { peers, worker, requests, me, swaps_words: false, wake: false }
+        Self { peers, worker, requests, me, swaps_words: false, wake: false, is_drained: false }
     }
 
     #[inline]
@@ -67,6 +69,7 @@ impl Engine {
         stream: Option<StreamId>,
         done: Option<(Kind, &Completion)>,
     ) -> Result<bool> {
+        self.is_drained = false;
         match immediate(returned) {
             Some(UCS_OK) => Ok(true),
             Some(status) => Err(self.error_for(pe, status)),
@@ -236,7 +239,8 @@ impl Engine {
     #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
         // SAFETY: the worker is alive, and the events are not borrowed.
-        self.wake |= unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } > 0;
+        self.is_drained = unsafe { self.worker.ucp.ucp_worker_progress(self.worker.handle()) } == 0;
+        self.wake |= !self.is_drained;
         self.reap().map(|()| self.wake)
     }
 
@@ -268,7 +272,7 @@ impl Engine {
     /// Returns whether the descriptor will announce the next event.
     pub(crate) fn arm(&mut self) -> Result<bool> {
         // UCX may be armed only after a pass that found nothing.
-        if self.poll()? {
+        if !std::mem::take(&mut self.is_drained) && self.poll()? {
             return Ok(false);
         }
         // SAFETY: the worker is alive, and the events are not borrowed.

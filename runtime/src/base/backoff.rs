@@ -1,14 +1,16 @@
 //! How long an idle waiter stays awake: it spins, then yields, then sleeps.
 //!
 //! Beside a busy process, a yield gives the core away for a whole time slice, while a sleeper gets it back as soon as it is
-//! woken. So after a slow yield the host counts as busy for a while, and waiters sleep instead.
+//! woken. So after a slow yield the host counts as busy for a while, and waiters sleep instead. They still spin first for as
+//! long as that pays, which it does while the peer is running on another core.
 
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// If every PE has a core, a waiter spins for this long, and yields until this long.
 const SPINNING: Duration = Duration::from_micros(50);
@@ -24,6 +26,15 @@ const SLOW_YIELD: Duration = Duration::from_millis(1);
 const LONGEST_BUSY: Duration = Duration::from_secs(1);
 
 static IS_BUSY: AtomicBool = AtomicBool::new(false);
+
+/// How many waits in a row on a busy host have not ended while they spun.
+static MISSES: AtomicU32 = AtomicU32::new(0);
+
+/// After so many, only a wait now and then tries again.
+const PATIENCE: u32 = 8;
+
+/// A wait that spun in vain but ended within this time probably kept its peer from the core.
+const NEAR_MISS: Duration = Duration::from_micros(250);
 
 /// When the latest busy period ends, by [`now`], and how long it is.
 static BUSY_PERIOD: Mutex<(Duration, Duration)> = Mutex::new((Duration::ZERO, Duration::ZERO));
@@ -55,8 +66,6 @@ impl WaitPolicy {
 /// Counts idle rounds. Staying awake outlasts a sleeper's wake-up, so that two PEs in step do not take turns to sleep.
 pub(super) struct Backoff {
     policy: WaitPolicy,
-    /// Whether a round makes no system call, so that spinning is worth its time on a busy host too.
-    is_cheap: bool,
     idle: u32,
     /// When it first looked at the clock, since the last work.
     since: Option<Duration>,
@@ -65,18 +74,32 @@ pub(super) struct Backoff {
 
 impl Backoff {
     #[inline]
-    pub(super) fn new(policy: WaitPolicy, is_cheap: bool) -> Self {
-        Self { policy, is_cheap, idle: 0, since: None, has_spun_out: false }
+    pub(super) fn new(policy: WaitPolicy) -> Self {
+        Self { policy, idle: 0, since: None, has_spun_out: false }
     }
 
+    /// Call it when there has been work, and when the wait is over.
     #[inline]
     pub(super) fn reset(&mut self) {
+        if IS_BUSY.load(Relaxed) && self.idle > 0 && self.policy == WaitPolicy::Spin {
+            self.learn();
+        }
         (self.idle, self.since, self.has_spun_out) = (0, None, false);
+    }
+
+    #[cold]
+    fn learn(&self) {
+        let misses = if self.is_spinning() { 0 } else { MISSES.load(Relaxed).wrapping_add(1) };
+        MISSES.store(misses, Relaxed);
+        if misses >= PATIENCE / 2 && misses.is_power_of_two() && self.since.is_some_and(|it| now() - it < NEAR_MISS) {
+            leave_core();
+        }
     }
 
     #[inline]
     fn is_spinning(&self) -> bool {
-        self.policy == WaitPolicy::Spin && !self.has_spun_out && (self.is_cheap || !IS_BUSY.load(Relaxed))
+        let pays = |misses: u32| misses < PATIENCE || misses.is_power_of_two() || misses.is_multiple_of(64);
+        self.policy == WaitPolicy::Spin && !self.has_spun_out && (!IS_BUSY.load(Relaxed) || pays(MISSES.load(Relaxed)))
     }
 
     /// Whether to look for messages again at once, and leave everything else for a later round.
@@ -91,7 +114,8 @@ impl Backoff {
     #[inline]
     pub(super) fn stay_awake(&mut self) -> bool {
         self.idle = self.idle.saturating_add(1);
-        self.is_spinning() && !self.idle.is_multiple_of(64) || self.policy != WaitPolicy::Sleep && self.slow_round()
+        let is_time = self.idle.is_multiple_of(if IS_BUSY.load(Relaxed) { 16 } else { 64 });
+        self.is_spinning() && !is_time || self.policy != WaitPolicy::Sleep && self.slow_round()
     }
 
     #[cold]
@@ -101,6 +125,17 @@ impl Backoff {
         self.has_spun_out = waited >= SPINNING;
         let may_yield = if self.policy == WaitPolicy::Spin { waited < YIELDING } else { self.idle <= YIELDS };
         self.is_spinning() || may_yield && try_yield(now)
+    }
+}
+
+/// Moves this thread to another of its cores. On a busy host the kernel puts two PEs that wake each other on one, and never
+/// parts them, though each could be running beside the other.
+fn leave_core() {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut others = allowed;
+    others.unset(sched_getcpu());
+    if sched_setaffinity(None, &others).is_ok() {
+        let _ = sched_setaffinity(None, &allowed);
     }
 }
 
@@ -127,4 +162,16 @@ fn try_yield(before: Duration) -> bool {
         IS_BUSY.store(true, Relaxed);
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_leaves_its_core_keeps_its_affinity() {
+        let before = sched_getaffinity(None).unwrap();
+        leave_core();
+        assert!(sched_getaffinity(None).unwrap() == before);
+    }
 }

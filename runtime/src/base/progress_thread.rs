@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::backoff::Backoff;
-use super::wait::sleep;
+use super::wait::{poll_services, sleep};
 use super::witness::Witness;
 use super::{LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, loading_library, panics};
 use crate::{Error, Result};
@@ -37,7 +37,7 @@ enum Program {
     Waiting,
     /// One has run handlers.
     Polling,
-    /// One has driven the transport, where it may not run handlers.
+    /// One has driven the transport, or is asleep in it, where it may not run handlers.
     Transferring,
     /// None has made progress.
     Computing,
@@ -97,7 +97,7 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
         let is_calm = has_sent_all && !has_pollers;
         let program = match engine.activity.swap(0, Relaxed) {
             _ if engine.handler_sleepers.load(SeqCst) > 0 => Program::Waiting,
-            0 => Program::Computing,
+            0 if engine.sleepers.load(Relaxed) == 0 => Program::Computing,
             activity if activity & RAN_HANDLERS != 0 => Program::Polling,
             _ => Program::Transferring,
         };
@@ -110,7 +110,9 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
             Program::Transferring | Program::Computing => {
                 let finished = engine.finished.load(Relaxed);
                 engine.takeovers.fetch_add(1, Relaxed);
-                let has_more = take_over(rt, program == Program::Computing)?;
+                // To contend for the transport's lock costs both threads a time slice on a busy host.
+                let has_work = program == Program::Computing || poll_services(rt)?;
+                let has_more = has_work && take_over(rt, program == Program::Computing)?;
                 engine.takeovers.fetch_add(1, Relaxed);
                 was_needed |= has_more || engine.finished.load(Relaxed) != finished;
                 if !has_more && program == Program::Computing {
@@ -148,7 +150,7 @@ fn stand_in_for_ever(rt: &impl Progress) -> Result<()> {
 /// Makes progress until there is none to make, a tick is due, or another thread is back. Returns whether there may be
 /// more. If it `may_stay_awake`, it waits a moment after each request for the next.
 fn take_over(rt: &impl Progress, may_stay_awake: bool) -> Result<bool> {
-    let (tick, mut backoff, mut worked) = (rt.transport.now() + TICK, Backoff::new(WaitPolicy::Yield, false), false);
+    let (tick, mut backoff, mut worked) = (rt.transport.now() + TICK, Backoff::new(WaitPolicy::Yield), false);
     while rt.engine.activity.load(Relaxed) & RAN_HANDLERS == 0 && rt.transport.now() < tick {
         if rt.progress(Mode::Handlers)? {
             worked = true;

@@ -247,6 +247,17 @@ fn try_pass(rt: &impl Progress, mode: Mode) -> ThinResult<bool> {
     Ok(worked)
 }
 
+/// The services' part of a pass, which leaves the transport to the thread that is driving it. Returns whether handlers have
+/// anything to do.
+pub(super) fn poll_services(rt: &impl Progress) -> ThinResult<bool> {
+    rt.check()?;
+    let worked = conclude(rt, rt.poll(rt, Mode::Handlers))?;
+    if worked {
+        rt.engine.stir();
+    }
+    Ok(worked || rt.tasks.has_any_to_run())
+}
+
 /// Ends the job after a pass that failed, and wakes the sleepers after one that did work.
 #[inline(always)]
 fn conclude(base: &Base, outcome: ThinResult<bool>) -> ThinResult<bool> {
@@ -289,13 +300,14 @@ pub(crate) fn wait_loop(
 ) -> ThinResult<()> {
     let _span = call.and_then(|(call, _)| rt.observer.span(Kind::Wait, call, None, 0));
     let cx = &mut Context::from_waker(&rt.waker);
-    let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy(), rt.all_mapped()), 0u8);
+    let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy()), 0u8);
     let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false, witness: None };
     loop {
         // This wait may be inside the poll of another.
         let (outer, polled) = (MUST_POLL.replace(false), poll(cx));
         let must_poll = MUST_POLL.replace(outer);
         if polled.is_ready() {
+            backoff.reset();
             return Ok(());
         }
         rt.engine.note(if mode == Mode::Handlers { RAN_HANDLERS } else { DROVE_TRANSPORT });

@@ -278,6 +278,12 @@ impl Frame {
         Ok(())
     }
 
+    /// [`open_run`](Self::open_run), with its code kept out of a loop of sends.
+    #[inline(never)]
+    pub(super) fn change_run(&mut self, service: &Messaging, tag: u32) -> ThinResult<()> {
+        self.open_run(service, tag)
+    }
+
     #[inline]
     fn close_run(&mut self) {
         if self.tag != NO_RUN {

@@ -128,13 +128,20 @@ impl Messaging {
         prefix: Option<(u64, u32)>,
         value: &T,
     ) -> ThinResult<()> {
-        let is_open = |outbox: &Claimed<'_, Outbox>| outbox.frames.each[pe].tag == tag && outbox.packers.is_empty();
-        let mut outbox = match self.claim_own().filter(is_open) {
+        // Flow control lets a frame in as a whole, but not for a reply, which it never refuses.
+        let is_admitted = |outbox: &Claimed<'_, Outbox>| {
+            let open = outbox.frames.each[pe].tag;
+            (open == tag || open != NO_RUN && open != REPLY) && outbox.packers.is_empty()
+        };
+        let mut outbox = match self.claim_own().filter(is_admitted) {
             Some(outbox) => outbox,
             None => self.open_run_apart(rt, pe, tag)?,
         };
         let Frames { each, batch, .. } = &mut outbox.frames;
         let frame = &mut each[pe];
+        if frame.tag != tag {
+            frame.change_run(self, tag)?;
+        }
         frame.add(self, prefix, value)?;
         if frame.is_full(*batch) {
             return self.ship_full(rt, outbox, pe);
