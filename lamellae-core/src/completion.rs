@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::task::{Poll, Waker};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Error, Result};
 
@@ -20,7 +20,16 @@ pub struct Completion(Arc<Shared>);
 struct Shared {
     pending: AtomicUsize,
     value: AtomicU64,
+    /// Whether `slow` has ever held anything, so that a plain success takes no lock.
+    is_slow: AtomicBool,
     slow: Mutex<(Option<Error>, Option<Waker>)>,
+}
+
+impl Shared {
+    fn slow(&self) -> MutexGuard<'_, (Option<Error>, Option<Waker>)> {
+        self.is_slow.store(true, SeqCst);
+        self.slow.lock()
+    }
 }
 
 impl Completion {
@@ -32,21 +41,22 @@ impl Completion {
     /// Counts one more operation, until the token is used. A transport calls this once it has accepted the operation.
     pub fn begin(&self) -> Token {
         self.0.pending.fetch_add(1, Relaxed);
-        Token { shared: self.0.clone(), error: Some(Error::Closed) }
+        Token { shared: self.0.clone(), is_used: false }
     }
 
     /// Ready when no operation is unfinished, with the first failure, or else the bits that an atomic fetched.
     pub fn status(&self) -> Poll<Result<u64>> {
-        if self.0.pending.load(Acquire) != 0 {
+        if self.0.pending.load(SeqCst) != 0 {
             return Poll::Pending;
         }
-        Poll::Ready(self.0.slow.lock().0.clone().map_or(Ok(self.0.value.load(Relaxed)), Err))
+        let error = self.0.is_slow.load(Relaxed).then(|| self.0.slow.lock().0.clone()).flatten();
+        Poll::Ready(error.map_or(Ok(self.0.value.load(Relaxed)), Err))
     }
 
     /// Like [`status`](Self::status), and if that is pending, `waker` is woken when the count reaches zero.
     pub fn poll(&self, waker: &Waker) -> Poll<Result<u64>> {
         if self.0.pending.load(Acquire) != 0 {
-            self.0.slow.lock().1 = Some(waker.clone());
+            self.0.slow().1 = Some(waker.clone());
         }
         self.status()
     }
@@ -57,13 +67,13 @@ impl Completion {
 #[must_use = "dropping it fails the operation"]
 pub struct Token {
     shared: Arc<Shared>,
-    error: Option<Error>,
+    is_used: bool,
 }
 
 impl Token {
     /// The operation succeeded.
     pub fn finish(mut self) {
-        self.error = None;
+        self.is_used = true;
     }
 
     /// The operation succeeded and fetched these bits.
@@ -73,17 +83,18 @@ impl Token {
     }
 
     /// The operation failed, and the transport will not touch its buffer again.
-    pub fn fail(mut self, error: Error) {
-        self.error = Some(error);
+    pub fn fail(self, error: Error) {
+        self.shared.slow().0.get_or_insert(error);
     }
 }
 
 impl Drop for Token {
     fn drop(&mut self) {
-        if let Some(error) = self.error.take() {
-            self.shared.slow.lock().0.get_or_insert(error);
+        if !self.is_used {
+            self.shared.slow().0.get_or_insert(Error::Closed);
         }
-        if self.shared.pending.fetch_sub(1, AcqRel) == 1 {
+        // Either this sees that there is a waker, or its owner sees that the count is zero.
+        if self.shared.pending.fetch_sub(1, SeqCst) == 1 && self.shared.is_slow.load(SeqCst) {
             let waker = self.shared.slow.lock().1.take();
             if let Some(waker) = waker {
                 waker.wake();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, null_mut};
 
@@ -57,8 +58,8 @@ pub(crate) struct Local {
 pub(crate) type Route = [u64; 2];
 
 /// What a read of the completion queue gave.
-pub(crate) enum Reaped {
-    Done(usize),
+pub(crate) enum Reaped<'a> {
+    Done(&'a [fi_cq_msg_entry]),
     Failed { context: *mut c_void, code: c_int, cause: String },
 }
 
@@ -338,7 +339,7 @@ impl Endpoint {
     }
 
     /// Drives the provider, and reads completions into `entries`.
-    pub(crate) fn reap(&mut self, entries: &mut [fi_cq_msg_entry]) -> Result<Reaped> {
+    pub(crate) fn reap<'a>(&mut self, entries: &'a mut [MaybeUninit<fi_cq_msg_entry>]) -> Result<Reaped<'a>> {
         // SAFETY: the queue has this entry format, and writes no more entries than fit.
         let mut code = unsafe { ffi::fi_cq_read(self.cq, entries.as_mut_ptr().cast(), entries.len()) } as c_int;
         if code == -(ffi::FI_EAVAIL as c_int) {
@@ -351,9 +352,10 @@ impl Endpoint {
             }
         }
         if code == -ffi::FI_EAGAIN {
-            return Ok(Reaped::Done(0));
+            return Ok(Reaped::Done(&[]));
         }
-        check("fi_cq_read", code).map(|()| Reaped::Done(code as usize))
+        // SAFETY: it has written that many entries.
+        check("fi_cq_read", code).map(|()| Reaped::Done(unsafe { entries[..code as usize].assume_init_ref() }))
     }
 }
 

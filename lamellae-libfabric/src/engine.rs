@@ -1,5 +1,6 @@
 //! Starting operations and reaping their completions. Everything here runs under the transport's lock.
 
+use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
@@ -271,20 +272,25 @@ impl Engine {
 
     /// Returns whether anything happened.
     pub(crate) fn poll(&mut self) -> Result<bool> {
-        let mut entries = [ffi::fi_cq_msg_entry::default(); 8];
-        let count = match self.port.endpoint.reap(&mut entries)? {
-            Reaped::Done(count) => count,
+        // Posting the buffers that the last poll emptied has waited until their messages were answered.
+        if !self.port.slots.unposted.is_empty() {
+            self.post_receives()?;
+        }
+        let mut entries = [MaybeUninit::uninit(); 8];
+        let entries = match self.port.endpoint.reap(&mut entries)? {
+            Reaped::Done(entries) => entries,
             Reaped::Failed { context, code, cause } => return self.failed(context, code, cause).map(|()| true),
         };
-        for entry in &entries[..count] {
+        for entry in entries {
+            (self.idle_sleeps, self.wake) = (0, true);
             self.complete(entry)?;
         }
-        if count > 0 {
-            (self.idle_sleeps, self.wake) = (0, true);
+        if self.port.endpoint.limits.needs_flush {
+            self.flush()?;
         }
-        self.post_receives()?;
-        self.flush()?;
-        self.return_credit()?;
+        if self.queues.has_credit() {
+            self.return_credit()?;
+        }
         self.check_failures()?;
         self.wake |= self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
         Ok(self.wake)

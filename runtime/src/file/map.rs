@@ -1,11 +1,13 @@
 //! Maps as files. `docs/files.md` describes the format, which every later release has to read.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::hash::Hash;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
+use ciborium::Value;
 
 use super::save::{save, write_at};
 use super::{agree, ask_first, blame, check_same, open_again, open_ordinary, part};
@@ -82,6 +84,36 @@ fn decode<K: Wire, V: Wire>(bytes: &mut &[u8]) -> Result<(K, V), String> {
     })
 }
 
+/// Adds the bits of every float in `value`.
+fn list_floats(value: &Value, found: &mut BTreeSet<u64>) {
+    match value {
+        Value::Float(float) => _ = found.insert(float.to_bits()),
+        Value::Tag(_, value) => list_floats(value, found),
+        Value::Array(values) => values.iter().for_each(|value| list_floats(value, found)),
+        Value::Map(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).for_each(|it| list_floats(it, found)),
+        _ => {}
+    }
+}
+
+/// [`decode`], but it refuses to round an `f64` to an `f32`, which serde would do in silence.
+fn decode_exactly<K: Wire, V: Wire>(bytes: &mut &[u8]) -> Result<(K, V), String> {
+    /// Starts a float that four bytes cannot hold.
+    const DOUBLE: u8 = 0xfb;
+    let (all, entry, mut again) = (*bytes, decode(bytes)?, Vec::new());
+    let saved = &all[..all.len() - bytes.len()];
+    if !saved.contains(&DOUBLE) || ciborium::into_writer(&entry, &mut again).is_err() || again == saved {
+        return Ok(entry);
+    }
+    let [saved, loaded] = [saved, &again].map(|bytes| {
+        let mut found = BTreeSet::new();
+        ciborium::from_reader(bytes).iter().for_each(|value| list_floats(value, &mut found));
+        found
+    });
+    let is_rounded = |&float: &f64| !float.is_nan() && loaded.contains(&f64::from(float as f32).to_bits());
+    let rounded = saved.difference(&loaded).map(|&bits| f64::from_bits(bits)).find(is_rounded);
+    rounded.map_or(Ok(entry), |float| Err(format!("an `f32` cannot hold {float:?}; load it as an `f64`")))
+}
+
 impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     /// Appends an entry to `bytes`, if it would load again as it is.
     fn encode(&self, key: &K, value: &V, bytes: &mut Vec<u8>) -> Result<(), String> {
@@ -144,7 +176,7 @@ impl Team {
                 let block = read_row(&file, row).map_err(blame(path))?;
                 let mut bytes = &block[..];
                 (0..row[2]).try_for_each(|_| {
-                    decode(&mut bytes).map_err(wrong_type).and_then(|(key, value)| map.insert(key, value))
+                    decode_exactly(&mut bytes).map_err(wrong_type).and_then(|(key, value)| map.insert(key, value))
                 })
             })
         };

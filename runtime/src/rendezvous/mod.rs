@@ -14,7 +14,7 @@ pub(crate) use fetch::Arrival;
 use lamellae_core::{Context, Pe};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-pub(crate) use zero_copy::{MAX_ZERO_COPIES, ZeroCopy};
+pub(crate) use zero_copy::{MAX_ZERO_COPIES, Registration, ZeroCopy};
 
 use crate::base::{Base, Channel, Event, Mode, Progress, Service, TICK, Tickets, unknown_kind};
 use crate::codec::{self, take};
@@ -70,7 +70,10 @@ impl Payload {
         let (mut pieces, mut at) = (Vec::new(), 0);
         for part in &self.zero_copies {
             let range = part.range();
-            pieces.extend([own(at, range.start), Piece::Remote { key: part.key(), start: 0, len: range.len() }]);
+            pieces.extend([
+                own(at, range.start),
+                Piece::Remote { key: part.registration.key(), start: 0, len: range.len() },
+            ]);
             at = range.end;
         }
         pieces.push(own(at, len));

@@ -1,26 +1,55 @@
-//! Zero-copy rendezvous: letting a receiver get a long payload from where it is, instead of from a copy in the staging heap.
+//! Zero-copy rendezvous: moving long data from or to where it is, instead of through the staging heap. It is used where the
+//! transport has software RMA, because registering memory then costs less than copying it.
 
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use lamellae_core::{Pe, Segment, Transport};
+use lamellae_core::{Completion, Pe, Segment, Transport};
 
-use crate::Bytes;
-use crate::base::Base;
-use crate::memory::PoolKey;
+use super::Rendezvous;
+use crate::base::{Base, Wakeup};
+use crate::memory::{Pool, PoolKey};
+use crate::{Bytes, Result};
 
 /// The most zero-copy parts in one payload, so that its ready-to-send fits in a message.
 pub(crate) const MAX_ZERO_COPIES: usize = 4;
 
-/// A payload that is registered with the transport. Drop it only when it has been read, has not been announced, or the
-/// transport has closed.
+/// Memory that peers can reach for as long as this lives.
+pub(crate) struct Registration {
+    segment: Segment,
+    transport: Arc<dyn Transport>,
+}
+
+impl Registration {
+    /// # Safety
+    /// The memory must outlive the result, and tolerate what peers do with its key. Drop it only when they have finished, have
+    /// not been told the key, or the transport has closed.
+    pub(crate) unsafe fn new(base: &Base, memory: NonNull<[u8]>) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let segment = unsafe { base.transport.register(memory.cast(), memory.len()) }.ok()?;
+        Some(Self { segment, transport: base.transport.clone() })
+    }
+
+    pub(crate) fn key(&self) -> PoolKey {
+        PoolKey::of(&self.segment)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: promised to `new`.
+        unsafe { self.transport.destroy_segment(self.segment.id) };
+    }
+}
+
+/// A part of a payload that its receiver gets from where it is. Drop it only when it has been read, has not been announced,
+/// or the transport has closed.
 pub(crate) struct ZeroCopy {
     /// Its place in the payload.
     at: usize,
+    pub(super) registration: Registration,
     bytes: Bytes,
-    segment: Segment,
-    transport: Arc<dyn Transport>,
 }
 
 impl ZeroCopy {
@@ -30,22 +59,40 @@ impl ZeroCopy {
         let bytes = Bytes::being_encoded(bytes)
             .filter(|it| base.software_rma && base.is_far(pe) && it.len() > base.max_message)?;
         // SAFETY: the zero-copy part keeps the bytes, which cannot change while they are shared. Their receiver only reads them.
-        let segment = unsafe { base.transport.register(NonNull::from(&*bytes).cast(), bytes.len()) }.ok()?;
-        Some(Self { at, bytes, segment, transport: base.transport.clone() })
+        let registration = unsafe { Registration::new(base, NonNull::from(&*bytes)) }?;
+        Some(Self { at, registration, bytes })
     }
 
     pub(crate) fn range(&self) -> Range<usize> {
         self.at..self.at + self.bytes.len()
     }
-
-    pub(super) fn key(&self) -> PoolKey {
-        PoolKey::of(&self.segment)
-    }
 }
 
-impl Drop for ZeroCopy {
-    fn drop(&mut self) {
-        // SAFETY: see the type.
-        unsafe { self.transport.destroy_segment(self.segment.id) };
+impl Rendezvous {
+    /// Puts `source` in the [registered](Registration) memory of `pe` that has `key`, and waits until it is there.
+    ///
+    /// # Safety
+    /// If this fails or is dropped unfinished, the transport must be closed before `source` is let go.
+    pub(crate) async unsafe fn put(
+        &self,
+        (pe, key): (Pe, &PoolKey),
+        source: &[u8],
+        describe: impl Fn() -> String,
+    ) -> Result<()> {
+        let (pool, done) = (Pool::attach(&self.base.transport, pe, key, source.len())?, Completion::new());
+        let (pool, done, mut at) = (&pool, &done, 0);
+        let start_rest = move || {
+            while let (route, rest @ [_, ..]) = (&pool.routes[0], &source[at..]) {
+                // SAFETY: the pool was attached for this range, and the caller keeps the source.
+                match unsafe { self.context.try_put(&route.segment, route.skew + at, rest.as_ptr(), rest.len(), done) }?
+                {
+                    0 => return Ok(None),
+                    taken => at += taken,
+                }
+            }
+            Ok(Some(self.context.quiet(done)?))
+        };
+        self.base.until(Wakeup::Poll, describe, start_rest).await?;
+        self.base.completed(done).await.map(drop)
     }
 }

@@ -2,8 +2,6 @@
 //!
 //! Short blocks are bundled, so that a PE sends few messages. Long ones go straight from their source to their target.
 
-use lamellae_core::Pe;
-
 use super::data::Private;
 use super::signature::{SMALL, or};
 use super::typed::{bytes, bytes_mut, in_place, typed};
@@ -12,10 +10,6 @@ use super::{Call, CollectiveOp, Data, DataMut, Element};
 use crate::base::Boxed;
 use crate::codec::take;
 use crate::{Error, Max, Result, pages};
-
-/// A long block goes in pieces of this many bytes, this many ahead of those received, so that few wait to be matched.
-const PIECE: usize = 256 << 10;
-const AHEAD: usize = 2;
 
 /// The last byte of what stands for a long block among short ones.
 const LONG: u8 = 1;
@@ -34,24 +28,6 @@ fn has_length(target: usize, wanted: usize) -> Result<()> {
 
 /// On bytes, once the PEs have agreed.
 impl CollectiveOp<'_> {
-    /// Sends `source` to one PE while it fills `target` from another.
-    fn send_and_receive<'a>(&'a mut self, to: Pe, source: &'a [u8], from: Pe, target: &'a mut [u8]) -> Boxed<'a, ()> {
-        Box::pin(async move {
-            let (mut outgoing, mut incoming) = (source.chunks(PIECE), target.chunks_mut(PIECE));
-            for round in 0..outgoing.len().max(incoming.len()) + AHEAD {
-                if let Some(piece) = outgoing.next() {
-                    self.send(to, &[piece]).await?;
-                }
-                if round >= AHEAD
-                    && let Some(piece) = incoming.next()
-                {
-                    self.receive(from).await?.read_into(piece)?;
-                }
-            }
-            Ok(())
-        })
-    }
-
     fn gather_bytes<'a>(&'a mut self, root: usize, mine: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let all = &*self.hierarchy.all;
@@ -62,12 +38,12 @@ impl CollectiveOp<'_> {
                     .map(|all| join_into(target, all.unwrap_or_default()));
             }
             if all.rank != root {
-                return self.send_and_receive(all.pes[root], mine, all.pes[root], &mut []).await;
+                return self.send_and_receive((all.pes[root], mine), (all.pes[root], &mut [])).await;
             }
             for (rank, block) in target.chunks_mut(mine.len()).enumerate() {
                 match rank == root {
                     true => block.copy_from_slice(mine),
-                    false => self.send_and_receive(all.pes[rank], &[], all.pes[rank], block).await?,
+                    false => self.send_and_receive((all.pes[rank], &[]), (all.pes[rank], block)).await?,
                 }
             }
             Ok(())
@@ -89,10 +65,10 @@ impl CollectiveOp<'_> {
                 return fill(target, &self.scatter_on_team(root, blocks).await?);
             }
             if all.rank != root {
-                return self.send_and_receive(all.pes[root], &[], all.pes[root], target).await;
+                return self.send_and_receive((all.pes[root], &[]), (all.pes[root], target)).await;
             }
             for rank in (0..all.len()).filter(|&rank| rank != root) {
-                self.send_and_receive(all.pes[rank], &source[shares.of(rank)], all.pes[rank], &mut []).await?;
+                self.send_and_receive((all.pes[rank], &source[shares.of(rank)]), (all.pes[rank], &mut [])).await?;
             }
             fill(target, &source[shares.of(root)])
         })
@@ -137,7 +113,7 @@ impl CollectiveOp<'_> {
             for distance in 1..size {
                 let (sent, received) =
                     (&source[block(all.rank + distance)], &mut target[block(all.rank + size - distance)]);
-                self.send_and_receive(all.above(distance), sent, all.below(distance), received).await?;
+                self.send_and_receive((all.above(distance), sent), (all.below(distance), received)).await?;
             }
             fill(&mut target[block(all.rank)], &source[block(all.rank)])
         })
@@ -309,7 +285,7 @@ impl CollectiveOp<'_> {
             let source = Some(bytes(blocks[to])).filter(|block| block.len() > limit).unwrap_or_default();
             if is_long || !source.is_empty() {
                 let target = if is_long { bytes_mut(place) } else { &mut [] };
-                self.send_and_receive(all.pes[to], source, all.pes[from], target).await?;
+                self.send_and_receive((all.pes[to], source), (all.pes[from], target)).await?;
             }
         }
         Ok(received)

@@ -17,6 +17,7 @@ mod raw;
 mod scalar;
 mod signature;
 mod split;
+mod transfer;
 mod two_level;
 mod typed;
 mod values;

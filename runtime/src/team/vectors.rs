@@ -130,21 +130,28 @@ impl CollectiveOp<'_> {
         element: usize,
         combine: Combine<'_>,
     ) -> Result<()> {
-        let shares = Shares::new(data, element, group);
+        let (shares, mut theirs) = (Shares::new(data, element, group), Vec::new());
         for distance in doublings(group.len()).rev() {
-            let count = distance.min(group.len() - distance);
-            let [first, second] = shares.run(group.rank + distance, count);
-            let source = input.unwrap_or(data);
-            self.send(group.above(distance), &[&source[first], &source[second]]).await?;
-            if let Some(input) = input.take() {
-                for kept in shares.run(group.rank, distance) {
-                    data[kept.clone()].copy_from_slice(&input[kept]);
+            let (count, to, from) =
+                (distance.min(group.len() - distance), group.above(distance), group.below(distance));
+            let ([first, second], folded) = (shares.run(group.rank + distance, count), shares.run(group.rank, count));
+            let first_input = input.take();
+            for (input, kept) in first_input.into_iter().cycle().zip(shares.run(group.rank, distance)) {
+                data[kept.clone()].copy_from_slice(&input[kept]);
+            }
+            if self.is_zero_copy(shares.of(0).len() * count) {
+                for (sent, range) in [first, second].into_iter().zip(folded) {
+                    theirs.resize(theirs.len().max(range.len()), 0);
+                    let (source, theirs) = (&first_input.unwrap_or(data)[sent], &mut theirs[..range.len()]);
+                    self.send_and_receive((to, source), (from, theirs)).await?;
+                    combine(&mut data[range], theirs);
                 }
+                continue;
             }
-            let mut message = self.receive(group.below(distance)).await?;
-            for range in shares.run(group.rank, count) {
-                message.fold_into(&mut data[range], element, combine)?;
-            }
+            let source = first_input.unwrap_or(data);
+            self.send(to, &[&source[first], &source[second]]).await?;
+            let mut message = self.receive(from).await?;
+            folded.into_iter().try_for_each(|range| message.fold_into(&mut data[range], element, combine))?;
         }
         Ok(())
     }
@@ -153,14 +160,19 @@ impl CollectiveOp<'_> {
     pub(super) async fn gather_shares(&mut self, group: &Members, data: &mut [u8], element: usize) -> Result<()> {
         let shares = Shares::new(data, element, group);
         for distance in doublings(group.len()) {
-            let count = distance.min(group.len() - distance);
-            let [first, second] = shares.run(group.rank, count);
-            self.send(group.below(distance), &[&data[first], &data[second]]).await?;
-            let mut message = self.receive(group.above(distance)).await?;
-            shares
-                .run(group.rank + distance, count)
-                .into_iter()
-                .try_for_each(|range| message.read_into(&mut data[range]))?;
+            let (count, to, from) =
+                (distance.min(group.len() - distance), group.below(distance), group.above(distance));
+            let ([first, second], filled) = (shares.run(group.rank, count), shares.run(group.rank + distance, count));
+            if self.is_zero_copy(shares.of(0).len() * count) {
+                for (sent, range) in [first, second].into_iter().zip(filled) {
+                    let [source, target] = data.get_disjoint_mut([sent, range]).expect("a PE lacks what it gets");
+                    self.send_and_receive((to, source), (from, target)).await?;
+                }
+                continue;
+            }
+            self.send(to, &[&data[first], &data[second]]).await?;
+            let mut message = self.receive(from).await?;
+            filled.into_iter().try_for_each(|range| message.read_into(&mut data[range]))?;
         }
         Ok(())
     }

@@ -91,6 +91,23 @@ fn a_map_loads_as_it_was_saved() {
 }
 
 #[test]
+fn a_map_of_floats_loads_exactly_or_not_at_all() {
+    job(|world| {
+        let (folder, map) = (Folder::new(world)?, world.distributed_map::<u8, Vec<f64>>()?);
+        let path = folder.1.join("map");
+        let save = |floats: &[f64]| map.insert(251, floats.to_vec()).and_then(|()| map.save(&path));
+        save(&[0.5, f64::INFINITY])?;
+        assert_eq!(world.load_map::<u8, Vec<f32>>(&path)?.get(251)?, Some(vec![0.5, f32::INFINITY]));
+        for float in [1e300, 1e-300, 0.1] {
+            save(&[0.0, float])?;
+            assert_eq!(world.load_map::<u8, Vec<f64>>(&path)?.get(251)?, Some(vec![0.0, float]));
+            assert_error!(world.load_map::<u8, Vec<f32>>(&path), Error::File { .. }, "an `f32` cannot hold");
+        }
+        folder.remove()
+    });
+}
+
+#[test]
 fn a_map_of_version_1_loads_and_any_damage_to_it_is_refused() {
     job(|world| {
         assert_eq!(entries(world, &world.load_map(fixture("version-1.map"))?)?, shapes(12));
