@@ -2,6 +2,8 @@
 //!
 //! Two hosts are joined by one or more *rails*, each with a *gateway* at either end. A host deals its rails out to its PEs
 //! in turn, so each PE has about (hosts - 1) / (PEs on its host) peers on the network, or one.
+//!
+//! Among a few large hosts, every PE is its own gateway instead, which saves the first hop. It has a peer on each other host.
 
 use lamellae_core::{Hosts, Pe};
 
@@ -10,6 +12,9 @@ use super::list_pes;
 /// Routing pays from this many PEs on other hosts, if a host has [`CROWD`] on average.
 const FAR_PES: usize = 128;
 const CROWD: usize = 4;
+
+/// The most hosts among which a route may have two hops.
+const FEW_HOSTS: usize = 8;
 
 /// The gateways on host `from` and on host `to` of each rail between them, given the members of each host. With few hosts
 /// there are several rails, so that no PE carries much more than its share.
@@ -28,6 +33,8 @@ pub(crate) struct Routes {
     gateways: Box<[Option<[u32; 2]>]>,
     /// How many PEs this host has.
     pub(crate) neighbours: usize,
+    /// Whether every PE is its own gateway.
+    pub(crate) has_two_hops: bool,
 }
 
 impl Routes {
@@ -39,11 +46,18 @@ impl Routes {
         }
         let (mut by_host, mut gateways) = (vec![Vec::new(); count], vec![None; pes]);
         (0..pes).for_each(|pe| by_host[hosts.host_of(pe)].push(pe));
-        for host in (0..count).filter(|&host| host != home) {
-            let rails = Vec::from_iter(rails(&by_host, home, host).map(|rail| rail.map(|pe| pe as u32)));
-            by_host[host].iter().zip(rails.iter().cycle()).for_each(|(&pe, &rail)| gateways[pe] = Some(rail));
+        let has_two_hops = count <= FEW_HOSTS && by_host.iter().all(|members| members.len() >= 2 * (count - 1));
+        let seat = by_host[home].partition_point(|&pe| pe < me);
+        for (host, members) in by_host.iter().enumerate().filter(|&(host, _)| host != home) {
+            let rails = match has_two_hops {
+                true => vec![[me, members[seat % members.len()]]],
+                false => Vec::from_iter(rails(&by_host, home, host)),
+            };
+            for (&pe, rail) in members.iter().zip(rails.iter().cycle()) {
+                gateways[pe] = Some(rail.map(|gateway| gateway as u32));
+            }
         }
-        Some(Self { gateways: gateways.into(), neighbours: by_host[home].len() })
+        Some(Self { gateways: gateways.into(), neighbours: by_host[home].len(), has_two_hops })
     }
 
     /// The gateways on the way to `pe`, on this host and on that one's. `None` if it is on this host.
@@ -80,8 +94,15 @@ mod tests {
     }
 
     #[test]
+    fn among_a_few_large_hosts_a_pe_has_one_gateway_on_each_other() {
+        let routes = Routes::new(5, &blocks(&[7, 4, 9]), Some(true)).unwrap();
+        let expected = [vec![None; 7], vec![Some([5, 8]); 4], vec![Some([5, 16]); 9]].concat();
+        assert!(routes.has_two_hops && (0..20).map(|pe| routes.gateways(pe)).eq(expected));
+    }
+
+    #[test]
     fn gateways_are_on_the_two_hosts_and_share_the_load() {
-        for sizes in [&[8; 4][..], &[4; 13], &[16, 16], &[1; 5], &[7, 1, 3, 12, 2]] {
+        for sizes in [&[5; 4][..], &[4; 13], &[40; 9], &[1; 5], &[7, 1, 3, 12, 2]] {
             let (hosts, mut links) = (blocks(sizes), BTreeSet::new());
             for me in 0..hosts.num_pes() {
                 let routes = Routes::new(me, &hosts, Some(true)).unwrap();

@@ -224,6 +224,8 @@ pub(super) struct Frame {
     /// The records in that run.
     pub(super) count: u32,
     pub(super) buffer: Buffer,
+    /// It is full at this many bytes.
+    batch: u32,
     exports: Exports,
     run_start: usize,
     /// Records in the runs that have been closed.
@@ -237,7 +239,7 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    pub(super) fn new(service: &Messaging, to: Pe) -> Self {
+    pub(super) fn new(service: &Messaging, to: Pe, batch: usize) -> Self {
         let base = std::ptr::dangling_mut();
         let buffer = Buffer {
             base,
@@ -254,6 +256,7 @@ impl Frame {
             tag: NO_RUN,
             count: 0,
             buffer,
+            batch: batch as u32,
             exports,
             run_start: 0,
             earlier: 0,
@@ -264,8 +267,8 @@ impl Frame {
     }
 
     #[inline]
-    pub(super) fn is_full(&self, batch: usize) -> bool {
-        self.buffer.len >= batch || self.count >= MAX_COUNT
+    pub(super) fn is_full(&self) -> bool {
+        self.buffer.len >= self.batch as usize || self.count >= MAX_COUNT
     }
 
     #[inline(always)]

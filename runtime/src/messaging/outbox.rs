@@ -39,7 +39,7 @@ pub(super) struct Frames {
     each: Box<[Frame]>,
     /// The PEs whose frames are `listed`, which every frame that is not empty is.
     listed: Vec<Pe>,
-    /// A frame of this many bytes is full.
+    /// The length of a full frame; in a job that routes, of one that is routed.
     pub(super) batch: usize,
     /// The bytes of full frames since this thread last received.
     unpolled: usize,
@@ -47,13 +47,15 @@ pub(super) struct Frames {
 
 impl Outbox {
     fn new(service: &Messaging) -> Self {
-        // Routed frames share their messages, so they can be short enough for all to stay in the cache.
         let (pes, longest) = (service.base.pes, service.longest_batch());
-        let batch = match service.routing.is_on() {
-            true => ((1 << 20) / pes).clamp(256, longest / 7),
-            false => ((8 << 20) / pes).clamp(1024, longest),
+        let direct = |peers: usize, room: usize| (room / peers).clamp(1024, longest);
+        // Routed frames share their messages, so they can be short enough for all to stay in the cache.
+        let (batch, unrouted) = match &service.base.routes {
+            Some(routes) => (((1 << 20) / pes).clamp(256, longest / 7), direct(routes.neighbours, 512 << 10)),
+            None => (direct(pes, 8 << 20), direct(pes, 8 << 20)),
         };
-        let each = (0..service.base.pes).map(|pe| Frame::new(service, pe)).collect();
+        let frame = |pe| Frame::new(service, pe, if service.routing.is_routed(pe) { batch } else { unrouted });
+        let each = (0..pes).map(frame).collect();
         Self {
             frames: Frames { each, listed: Vec::new(), batch, unpolled: 0 },
             packers: Vec::new(),
@@ -137,13 +139,12 @@ impl Messaging {
             Some(outbox) => outbox,
             None => self.open_run_apart(rt, pe, tag)?,
         };
-        let Frames { each, batch, .. } = &mut outbox.frames;
-        let frame = &mut each[pe];
+        let frame = &mut outbox.frames.each[pe];
         if frame.tag != tag {
             frame.change_run(self, tag)?;
         }
         frame.add(self, prefix, value)?;
-        if frame.is_full(*batch) {
+        if frame.is_full() {
             return self.ship_full(rt, outbox, pe);
         }
         if frame.count == 1 {
@@ -227,10 +228,11 @@ impl Messaging {
     /// Ships a full frame. A thread that only ever sends receives here, about as much as it sends.
     #[inline(never)]
     fn ship_full(&self, rt: &impl Progress, mut outbox: Claimed<'_, Outbox>, pe: Pe) -> ThinResult<()> {
-        self.ship(&mut outbox.frames.each[pe], pe)?;
-        let Frames { batch, unpolled, .. } = &mut outbox.frames;
-        let is_time = *unpolled + *batch >= self.longest_batch();
-        *unpolled = if is_time { 0 } else { *unpolled + *batch };
+        let Frames { each, batch, unpolled, .. } = &mut outbox.frames;
+        *unpolled += each[pe].buffer.len().max(*batch);
+        self.ship(&mut each[pe], pe)?;
+        let is_time = *unpolled >= self.longest_batch();
+        *unpolled = if is_time { 0 } else { *unpolled };
         drop(outbox);
         self.bias_own();
         if is_time && may_wait() {

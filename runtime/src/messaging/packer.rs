@@ -344,7 +344,7 @@ impl Messaging {
             packing.add_head(self, frame, ticket, std::mem::take(check))?;
             frame.extend_call(self, start, bytes)?;
             frame.is_relayed |= self.ignores_pause(pe);
-            if frame.is_full(batch) { self.ship(frame, pe) } else { Ok(()) }
+            if frame.is_full() { self.ship(frame, pe) } else { Ok(()) }
         });
         bytes.clear();
         bytes.shrink_to(2 * batch);

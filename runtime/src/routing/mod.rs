@@ -60,7 +60,7 @@ impl Routing {
 
     /// The gateways that those wait for.
     pub(crate) fn congested(&self) -> Vec<Pe> {
-        self.relay.as_ref().map(|relay| relay.lock().congested(wire::Hop::Gather)).unwrap_or_default()
+        self.relay.as_ref().map(|relay| relay.lock().congested_gateways()).unwrap_or_default()
     }
 
     /// How many messages this PE has carried across the network, and in how many bundles.
@@ -80,7 +80,7 @@ impl Routing {
         outcome
     }
 
-    fn is_routed(&self, pe: Pe) -> bool {
+    pub(crate) fn is_routed(&self, pe: Pe) -> bool {
         self.base.routes.as_ref().is_some_and(|routes| routes.gateways(pe).is_some())
     }
 

@@ -25,6 +25,8 @@ const UNLIMITED: isize = isize::MAX;
 
 pub(super) struct Relay {
     channel: Channel,
+    /// The hop that this PE's own messages start with.
+    first: Hop,
     links: Vec<Link>,
     places: foldhash::HashMap<Way, usize>,
     /// The longest bundle of each hop, unless it is one message.
@@ -36,6 +38,8 @@ pub(super) struct Relay {
     /// Every link whose open bundle is not due yet, and perhaps others; and when one of those may be due.
     listed: Vec<usize>,
     deadline: Duration,
+    /// The last bundle of frames from the network was full, so more are on their way.
+    is_flooded: bool,
     /// The links that the transport had no room for.
     refused: Vec<usize>,
     /// A bundle of the control messages that have come for this PE's services.
@@ -53,7 +57,8 @@ impl Relay {
         let (longest, hosts) = (base.max_message - CONTROL_HEADER, base.transport.hosts().num_hosts());
         let near = (OPEN_BYTES / routes.neighbours).clamp(2 << 10, 32 << 10).min(longest);
         // Both ends of a link must find the same window, so that of the network is for the average number of peers.
-        let peers = (hosts * hosts).div_ceil(base.pes);
+        let (first, peers) =
+ if routes.has_two_hops { (Hop::Cross, hosts - 1) } else { (Hop::Gather, (hosts * hosts).div_ceil(base.pes)) };
         let windows = [(routes.neighbours, near), (peers, longest)]
             .map(|(senders, size)| (WINDOW_BYTES / senders).clamp(4 * size, 32 * size));
         let (links, places, waiting, listed, refused, arrived, carried) = Default::default();
@@ -61,7 +66,9 @@ impl Relay {
             credits: windows.map(|window| Credits::new(window, base.settings.backlog_limit / 4)),
             sizes: [near, longest, near],
             deadline: Duration::MAX,
+            is_flooded: false,
             channel,
+            first,
             links,
             places,
             waiting,
@@ -82,11 +89,16 @@ impl Relay {
     }
 
     pub(super) fn backlog(&self) -> usize {
-        self.waiting[Hop::Gather as usize]
+        self.waiting[self.first as usize]
+    }
+
+    /// The gateways that have no room for this PE's own frames.
+    pub(super) fn congested_gateways(&self) -> Vec<Pe> {
+        self.congested(self.first)
     }
 
     /// The PEs that have no room for this hop.
-    pub(super) fn congested(&self, hop: Hop) -> Vec<Pe> {
+    fn congested(&self, hop: Hop) -> Vec<Pe> {
         let is_stuck = |link: &&Link| link.way.hop == hop && link.way.cargo == Cargo::Frames && link.waiting > 0;
         self.links.iter().filter(is_stuck).map(|link| link.way.to).collect()
     }
@@ -104,7 +116,7 @@ impl Relay {
     /// Takes a message of this PE's own, for one on another host.
     pub(super) fn start(&mut self, base: &Base, cargo: Cargo, envelope: Envelope, parts: [&[u8]; 2]) -> Result<()> {
         let target = envelope[1] as Pe;
-        let way = next_hop(base, Hop::Gather, cargo, target).ok_or_else(|| misrouted(base.me, target))?;
+        let way = next_hop(base, self.first, cargo, target).ok_or_else(|| misrouted(base.me, target))?;
         self.add(base, way, [bytemuck::bytes_of(&envelope), parts[0], parts[1]])
     }
 
@@ -124,6 +136,9 @@ impl Relay {
         };
         if cargo == Cargo::Frames {
             self.credits[hop as usize].owe(from, body.len());
+            if hop == Hop::Cross {
+                self.is_flooded = body.len() > self.sizes[hop as usize] / 4 * 3;
+            }
         }
         while !body.is_empty() {
             let Message { origin, target, whole, .. } = Message::take(&mut body, base.pes)?;
@@ -179,11 +194,10 @@ impl Relay {
         if cargo == Cargo::Frames {
             self.waiting[hop as usize] -= before - link.waiting;
         }
-        match hop {
-            Hop::Gather if sent > 0 => _ = base.sends.drained.fetch_add(sent, Relaxed),
-            Hop::Cross => self.carried[1] += sent,
-            _ => {}
+        if hop == self.first && sent > 0 {
+            base.sends.drained.fetch_add(sent, Relaxed);
         }
+        self.carried[1] += if hop == Hop::Cross { sent } else { 0 };
         Ok(sent > 0)
     }
 
@@ -227,7 +241,14 @@ impl Relay {
     }
 
     pub(super) fn flush(&mut self, base: &Base) -> Result<()> {
-        let patience = |link: &Link| if link.way.hop == Hop::Cross && link.is_dense { LINGER } else { Duration::ZERO };
+        let (first, is_flooded) = (self.first, self.is_flooded);
+        let patience = |link: &Link| match link.way {
+            Way { hop, .. } if hop == first => Duration::ZERO,
+            Way { hop: Hop::Cross, .. } if link.is_dense => LINGER,
+            // Each bundle may wake its target.
+            Way { hop: Hop::Scatter, cargo: Cargo::Frames, .. } if is_flooded => TICK,
+            _ => Duration::ZERO,
+        };
         self.send_older(base, base.transport.now(), patience).map(drop)
     }
 
@@ -239,7 +260,9 @@ impl Relay {
             worked |= self.send(base, place)?;
         }
         if now >= self.deadline {
-            worked |= self.send_older(base, now, |link| if link.way.hop == Hop::Cross { LINGER } else { TICK })?;
+            let is_gateway = self.first == Hop::Gather;
+            let patience = |link: &Link| if is_gateway && link.way.hop == Hop::Cross { LINGER } else { TICK };
+            worked |= self.send_older(base, now, patience)?;
         }
         Ok(self.grant(base)? || worked)
     }
