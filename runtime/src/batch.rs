@@ -20,7 +20,7 @@ pub(crate) trait Sorter {
     /// answers, it notes in `order` where each went. After an error, those taken before it are still to be sent.
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool>;
 
-    /// Sends `pe` its requests, if it has any.
+    /// Sends `pe` its requests, if it has any. Before the last round, it may keep a few that have no answers.
     fn send(&mut self, pe: usize) -> Option<Pending<Self::Answers>>;
 
     /// Passes on the answers that each PE gave to a round, in the order of the requests.

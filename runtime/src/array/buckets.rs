@@ -38,6 +38,10 @@ impl<O: Element> Rows<O> {
         self.ends[pe] as usize - (pe << self.shift)
     }
 
+    fn longest(&self) -> usize {
+        (0..self.ends.len()).map(|pe| self.len(pe)).fold(0, usize::max)
+    }
+
     /// Takes requests until `operands` is full of theirs.
     ///
     /// # Safety
@@ -101,6 +105,8 @@ pub(super) struct Buckets<'a, T, U: Update<T>, const FETCH: bool> {
     rows: Box<Rows<U::Operand>>,
     /// The most that a row may hold, if it needs an operand for each request and if it does not.
     limits: [usize; 2],
+    /// A shorter row is kept for the next round, so that a few busy owners do not make every other's messages short.
+    least: usize,
 }
 
 impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<'a, T, U, FETCH> {
@@ -118,7 +124,7 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
         let [low, high] = [true, is_wide].map(|is_used| vec![0; if is_used { pes << shift } else { 0 }]);
         let (offsets, ends) = (Offsets(low, high), (0..pes as u32).map(|pe| pe << shift).collect());
         let rows = Box::new(Rows { offsets, operands: Vec::new(), ends, shift, slots: [0; BLOCK], same: None });
-        Self { view, requests, rows, limits }
+        Self { view, requests, rows, limits, least: 1 }
     }
 }
 
@@ -133,9 +139,10 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool> {
         // A round ends when some row has no room for a whole block. Among many rows, most are then much shorter.
         let parts = if self.rows.ends.len() > 64 { 8 } else { 2 };
-        let (block, rows, mut longest) = (BLOCK.min(self.limits[0].div_ceil(parts)), &mut *self.rows, 0);
+        let (block, rows) = (BLOCK.min(self.limits[0].div_ceil(parts)), &mut *self.rows);
         let (spread, mut operands) = (&self.view.shard.spread, bytemuck::zeroed_vec(block));
-        rows.same = None;
+        let mut longest = rows.longest();
+        (rows.same, self.least) = (rows.same.filter(|_| longest > 0), 1);
         while longest + block <= self.limits[usize::from(rows.same.is_some())] {
             let (count, refused) = match spread.simple().filter(|_| rows.offsets.1.is_empty()) {
                 // SAFETY: no row is longer than `longest`, and each has as many slots as the greater limit.
@@ -149,7 +156,7 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
             };
             rows.place(&operands[..count], longest == 0);
             longest = match rows.ends.len() <= count {
-                true => (0..rows.ends.len()).map(|pe| rows.len(pe)).fold(0, usize::max),
+                true => rows.longest(),
                 false => rows.slots[..count]
                     .iter()
                     .map(|&slot| 1 + (slot as usize & !(!0 << rows.shift)))
@@ -162,13 +169,15 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
                 return refused.map_or(Ok(false), Err);
             }
         }
+        // Answers come in the order of their requests, so a round that has any must go whole.
+        self.least = if FETCH { 1 } else { self.limits[0].div_ceil(2) };
         Ok(true)
     }
 
     fn send(&mut self, pe: usize) -> Option<Pending<Plain<T>>> {
         let rows = &mut *self.rows;
         let first = pe << rows.shift;
-        let count = Some(rows.len(pe)).filter(|&count| count > 0)?;
+        let count = Some(rows.len(pe)).filter(|&count| count >= self.least)?;
         rows.ends[pe] = first as u32;
         let operands = rows.same.as_ref().map_or_else(|| &rows.operands[first..][..count], std::slice::from_ref);
         self.view.rt().observer.count(move |tally| tally.batch(count));

@@ -57,8 +57,11 @@ impl Relay {
         let (longest, hosts) = (base.max_message - CONTROL_HEADER, base.transport.hosts().num_hosts());
         let near = (OPEN_BYTES / routes.neighbours).clamp(2 << 10, 32 << 10).min(longest);
         // Both ends of a link must find the same window, so that of the network is for the average number of peers.
-        let (first, peers) =
- if routes.has_two_hops { (Hop::Cross, hosts - 1) } else { (Hop::Gather, (hosts * hosts).div_ceil(base.pes)) };
+        let (first, peers) = if routes.has_two_hops {
+            (Hop::Cross, hosts - 1)
+        } else {
+            (Hop::Gather, (hosts * hosts).div_ceil(base.pes))
+        };
         let windows = [(routes.neighbours, near), (peers, longest)]
             .map(|(senders, size)| (WINDOW_BYTES / senders).clamp(4 * size, 32 * size));
         let (links, places, waiting, listed, refused, arrived, carried) = Default::default();

@@ -15,8 +15,8 @@ use lamellae_core::{Blocking, Lane};
 
 use crate::harness::pattern;
 
-/// How many PEs each host has.
-const SHAPES: [&[usize]; 5] = [&[3, 3, 3], &[4, 4], &[1, 1, 1], &[5, 1, 2, 3], &[2; 6]];
+/// How many PEs each host has. The routes of the second have two hops.
+const SHAPES: [&[usize]; 5] = [&[3, 3, 3], &[5, 3], &[1, 1, 1], &[5, 1, 2, 3], &[2; 6]];
 
 fn options(shape: &[usize], seed: u64) -> Options {
     let mut options = Options::new(seed);
@@ -124,6 +124,26 @@ fn a_pe_that_talks_to_all_has_few_peers() {
         outcome.network.iter().map(|pe| pe.peers).max().unwrap()
     });
     assert!(peers[0] <= 11 && peers[1] == 24, "{peers:?}");
+}
+
+#[test]
+fn one_busy_owner_does_not_shorten_the_messages_to_the_others() {
+    let (share, updates) = (4096, 100_000);
+    let index = |at: usize| if at.is_multiple_of(50) { at * 7919 % (32 * share) } else { share + at % share };
+    let mut options = options(&[1; 32], 0);
+    (options.max_message, options.steady_latency) = (4096, Some(Duration::from_micros(1)));
+    let outcome = simulate(&options, Builder::new(), |world| {
+        let (array, mut expected) = (world.array::<usize>(32 * share, Layout::Block)?, vec![0; 32 * share]);
+        if world.my_pe() == 0 {
+            // Rows that were kept while the operands were all the same meet others.
+            let changes = (0..updates).map(|at| (index(at), if at < updates / 2 { 1 } else { at }));
+            changes.clone().for_each(|(index, operand)| expected[index] += operand);
+            array.batch_update(Add, changes)?;
+            assert!(array.to_vec()? == expected);
+        }
+        Ok(world.barrier()?)
+    });
+    assert!(outcome.network[0].messages < 2000, "{:?}", outcome.network[0]);
 }
 
 /// PE 3 waits without taking frames, until PE 1 has had its answer from PE 5. All share one rail, which PE 0's flood fills.
