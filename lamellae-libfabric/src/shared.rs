@@ -151,8 +151,10 @@ impl Shared {
     pub(crate) fn sleep(&self, ticket: Ticket, timeout: Duration) {
         let descriptors = [self.detector.as_fd(), self.wakeup.descriptor().unwrap_or(self.detector.as_fd())];
         if self.engine.sleeper.sleep(ticket, &descriptors, timeout.min(self.sleep_limit())) {
-            // The poll that follows covers these edges, so they need not keep the next sleep from starting.
-            self.wakeup.clear(None);
+            // A poll follows, so these edges need not keep the next sleep from starting. Other sleepers would miss them.
+            if self.wakeup.clear(None) {
+                self.engine.sleeper.wake();
+            }
             self.saw_traffic.store(true, Relaxed);
         }
     }

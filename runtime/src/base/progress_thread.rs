@@ -111,7 +111,7 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
                 let finished = engine.finished.load(Relaxed);
                 engine.takeovers.fetch_add(1, Relaxed);
                 // To contend for the transport's lock costs both threads a time slice on a busy host.
-                let has_work = program == Program::Computing || poll_services(rt)?;
+                let has_work = program == Program::Computing || rt.sends.backlog() > 0 || poll_services(rt)?;
                 let has_more = has_work && take_over(rt, program == Program::Computing)?;
                 engine.takeovers.fetch_add(1, Relaxed);
                 was_needed |= has_more || engine.finished.load(Relaxed) != finished;

@@ -46,7 +46,9 @@ impl Routes {
         }
         let (mut by_host, mut gateways) = (vec![Vec::new(); count], vec![None; pes]);
         (0..pes).for_each(|pe| by_host[hosts.host_of(pe)].push(pe));
-        let has_two_hops = count <= FEW_HOSTS && by_host.iter().all(|members| members.len() >= 2 * (count - 1));
+        // A much smaller host's PEs would each have many senders, and a window of memory for each.
+        let least = by_host.iter().map(|members| members.len().div_ceil(2)).fold(2 * (count - 1), usize::max);
+        let has_two_hops = count <= FEW_HOSTS && by_host.iter().all(|members| members.len() >= least);
         let seat = by_host[home].partition_point(|&pe| pe < me);
         for (host, members) in by_host.iter().enumerate().filter(|&(host, _)| host != home) {
             let rails = match has_two_hops {
@@ -95,9 +97,10 @@ mod tests {
 
     #[test]
     fn among_a_few_large_hosts_a_pe_has_one_gateway_on_each_other() {
-        let routes = Routes::new(5, &blocks(&[7, 4, 9]), Some(true)).unwrap();
-        let expected = [vec![None; 7], vec![Some([5, 8]); 4], vec![Some([5, 16]); 9]].concat();
-        assert!(routes.has_two_hops && (0..20).map(|pe| routes.gateways(pe)).eq(expected));
+        let routes = Routes::new(5, &blocks(&[7, 4, 8]), Some(true)).unwrap();
+        let expected = [vec![None; 7], vec![Some([5, 8]); 4], vec![Some([5, 16]); 8]].concat();
+        assert!(routes.has_two_hops && (0..19).map(|pe| routes.gateways(pe)).eq(expected));
+        assert!(!Routes::new(5, &blocks(&[128, 128, 4]), None).unwrap().has_two_hops);
     }
 
     #[test]

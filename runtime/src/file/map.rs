@@ -1,6 +1,6 @@
 //! Maps as files. `docs/files.md` describes the format, which every later release has to read.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::Hash;
 use std::os::unix::fs::FileExt;
@@ -84,13 +84,13 @@ fn decode<K: Wire, V: Wire>(bytes: &mut &[u8]) -> Result<(K, V), String> {
     })
 }
 
-/// Adds the bits of every float in `value`.
-fn list_floats(value: &Value, found: &mut BTreeSet<u64>) {
+/// Counts each float in `value`, by its bits.
+fn count_floats(value: &Value, found: &mut BTreeMap<u64, usize>) {
     match value {
-        Value::Float(float) => _ = found.insert(float.to_bits()),
-        Value::Tag(_, value) => list_floats(value, found),
-        Value::Array(values) => values.iter().for_each(|value| list_floats(value, found)),
-        Value::Map(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).for_each(|it| list_floats(it, found)),
+        Value::Float(float) => *found.entry(float.to_bits()).or_default() += 1,
+        Value::Tag(_, value) => count_floats(value, found),
+        Value::Array(values) => values.iter().for_each(|value| count_floats(value, found)),
+        Value::Map(pairs) => pairs.iter().flat_map(|(key, value)| [key, value]).for_each(|it| count_floats(it, found)),
         _ => {}
     }
 }
@@ -105,12 +105,13 @@ fn decode_exactly<K: Wire, V: Wire>(bytes: &mut &[u8]) -> Result<(K, V), String>
         return Ok(entry);
     }
     let [saved, loaded] = [saved, &again].map(|bytes| {
-        let mut found = BTreeSet::new();
-        ciborium::from_reader(bytes).iter().for_each(|value| list_floats(value, &mut found));
+        let mut found = BTreeMap::new();
+        ciborium::from_reader(bytes).iter().for_each(|value| count_floats(value, &mut found));
         found
     });
-    let is_rounded = |&float: &f64| !float.is_nan() && loaded.contains(&f64::from(float as f32).to_bits());
-    let rounded = saved.difference(&loaded).map(|&bits| f64::from_bits(bits)).find(is_rounded);
+    let change = |float: f64| loaded.get(&float.to_bits()).cmp(&saved.get(&float.to_bits()));
+    let is_rounded = |&float: &f64| !float.is_nan() && change(float).is_lt() && change(f64::from(float as f32)).is_gt();
+    let rounded = saved.keys().map(|&bits| f64::from_bits(bits)).find(is_rounded);
     rounded.map_or(Ok(entry), |float| Err(format!("an `f32` cannot hold {float:?}; load it as an `f64`")))
 }
 

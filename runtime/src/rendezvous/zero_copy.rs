@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::task::Poll;
 
 use lamellae_core::{Completion, Pe, Segment, Transport};
 
@@ -89,10 +90,13 @@ impl Rendezvous {
                     0 => return Ok(None),
                     taken => at += taken,
                 }
+                // Deadlock detection counts no puts.
+                self.base.engine.stir();
             }
             Ok(Some(self.context.quiet(done)?))
         };
-        self.base.until(Wakeup::Poll, describe, start_rest).await?;
-        self.base.completed(done).await.map(drop)
+        self.base.until(Wakeup::Poll, &describe, start_rest).await?;
+        let is_done = || if let Poll::Ready(status) = done.status() { Ok(Some(status?)) } else { Ok(None) };
+        self.base.until(Wakeup::Transport, &describe, is_done).await.map(drop)
     }
 }

@@ -99,8 +99,9 @@ fn a_map_of_floats_loads_exactly_or_not_at_all() {
         save(&[0.5, f64::INFINITY])?;
         assert_eq!(world.load_map::<u8, Vec<f32>>(&path)?.get(251)?, Some(vec![0.5, f32::INFINITY]));
         for float in [1e300, 1e-300, 0.1] {
-            save(&[0.0, float])?;
-            assert_eq!(world.load_map::<u8, Vec<f64>>(&path)?.get(251)?, Some(vec![0.0, float]));
+            save(&[float, float])?;
+            assert_eq!(world.load_map::<u8, Vec<f64>>(&path)?.get(251)?, Some(vec![float, float]));
+            assert_error!(world.load_map::<u8, (f64, f32)>(&path), Error::File { .. }, "an `f32` cannot hold");
             assert_error!(world.load_map::<u8, Vec<f32>>(&path), Error::File { .. }, "an `f32` cannot hold");
         }
         folder.remove()
