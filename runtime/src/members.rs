@@ -41,3 +41,8 @@ impl Members {
         self.above(self.len() - distance)
     }
 }
+
+/// The powers of two below `size`.
+pub(crate) fn doublings(size: usize) -> impl DoubleEndedIterator<Item = usize> + Send {
+    (0..size.next_power_of_two().ilog2()).map(|round| 1 << round)
+}

@@ -12,7 +12,7 @@ use super::Am;
 use super::reply::{Caller, answer, answer_fault};
 use crate::base::{TaskKind, catching, take_message};
 use crate::error::ThinResult;
-use crate::messaging::table::{self, Handler, Run};
+use crate::messaging::table::{self, Handler, Run, Spare};
 use crate::messaging::wire::{tag, take_record};
 use crate::messaging::{AtDepth, Deferred, Fault};
 use crate::observe::Kind;
@@ -37,6 +37,20 @@ impl<A, F> Started<A, F> {
 #[inline(always)]
 fn empty_place<A, F>() -> Place<A, F> {
     Box::into_pin(Box::write(Box::new_uninit(), Started(None, PhantomData)))
+}
+
+/// The place that the last run left, if it was of this handler.
+#[inline(always)]
+fn take_place<A: Am, F: 'static>(spare: &Spare) -> Place<A, F> {
+    spare.take().and_then(|place| place.downcast().ok()).map_or_else(empty_place, Box::into_pin)
+}
+
+#[inline(always)]
+fn leave_place<A: Am, F: Send + 'static>(place: Place<A, F>, spare: &Spare) {
+    if place.0.is_none() {
+        // SAFETY: it holds no future.
+        spare.set(Some(unsafe { Pin::into_inner_unchecked(place) }));
+    }
 }
 
 /// The tag of a run of sends or calls of `A`.
@@ -92,15 +106,14 @@ impl Rest<'_> {
         caller: &mut Option<Caller>,
         start: &impl Fn(A) -> F,
     ) -> ThinResult<()> {
-        let (rt, run, mut place) = (self.rt, self.run, empty_place());
+        let (rt, run, mut place) = (self.rt, self.run, take_place(self.run.spare));
         let needs_worker = rt.settings.workers > 0 && !A::IS_SERIAL;
         if !run.wants_reply {
             let mut records = self.records;
             for _ in 0..self.count {
                 execute::<A, F>(rt, run, needs_worker, &mut place, start(codec::decode(&mut records)?), None)?;
             }
-            self.records = records;
-            return Ok(());
+            (self.records, self.count) = (records, 0);
         }
         while self.count > 0 {
             self.count -= 1;
@@ -112,6 +125,7 @@ impl Rest<'_> {
                 Err(error) => answer_fault(rt, *caller, error.into(), type_name::<A>())?,
             }
         }
+        leave_place(place, run.spare);
         Ok(())
     }
 }

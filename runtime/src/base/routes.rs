@@ -29,7 +29,7 @@ pub(crate) fn rails(by_host: &[Vec<usize>], from: usize, to: usize) -> impl Exac
 
 /// The ways from this PE's host.
 pub(crate) struct Routes {
-    /// For each PE on another host, the gateways here and there.
+    /// For each PE on another host, the gateways here and there. With two hops, the one here is only on the way back.
     gateways: Box<[Option<[u32; 2]>]>,
     /// How many PEs this host has.
     pub(crate) neighbours: usize,
@@ -51,8 +51,9 @@ impl Routes {
         let has_two_hops = count <= FEW_HOSTS && by_host.iter().all(|members| members.len() >= least);
         let seat = by_host[home].partition_point(|&pe| pe < me);
         for (host, members) in by_host.iter().enumerate().filter(|&(host, _)| host != home) {
+            let there = members[seat % members.len()];
             let rails = match has_two_hops {
-                true => vec![[me, members[seat % members.len()]]],
+                true => Vec::from_iter(by_host[home].iter().map(|&here| [here, there])),
                 false => Vec::from_iter(rails(&by_host, home, host)),
             };
             for (&pe, rail) in members.iter().zip(rails.iter().cycle()) {
@@ -62,13 +63,13 @@ impl Routes {
         Some(Self { gateways: gateways.into(), neighbours: by_host[home].len(), has_two_hops })
     }
 
-    /// The gateways on the way to `pe`, on this host and on that one's. `None` if it is on this host.
+    /// The gateways between this PE and `pe`, on this host and on that one's. `None` if it is on this host.
     #[inline]
     pub(crate) fn gateways(&self, pe: Pe) -> Option<[Pe; 2]> {
         self.gateways[pe].map(|rail| rail.map(|gateway| gateway as Pe))
     }
 
-    /// For a report: the other PEs that a message from `me` to `pe` needs.
+    /// For a report: the other PEs that a message from `me` to `pe` and its reply need.
     pub(crate) fn describe(&self, me: Pe, pe: Pe) -> String {
         match &Vec::from_iter(self.gateways(pe).into_iter().flatten().filter(|it| ![me, pe].contains(it)))[..] {
             [] => String::new(),
@@ -98,8 +99,11 @@ mod tests {
     #[test]
     fn among_a_few_large_hosts_a_pe_has_one_gateway_on_each_other() {
         let routes = Routes::new(5, &blocks(&[7, 4, 8]), Some(true)).unwrap();
-        let expected = [vec![None; 7], vec![Some([5, 8]); 4], vec![Some([5, 16]); 8]].concat();
+        let far = |count: usize, there| Vec::from_iter((0..count).map(|seat| Some([seat % 7, there])));
+        let expected = [vec![None; 7], far(4, 8), far(8, 16)].concat();
         assert!(routes.has_two_hops && (0..19).map(|pe| routes.gateways(pe)).eq(expected));
+        assert_eq!(routes.describe(5, 9), ", by way of PEs [2, 8]");
+        assert_eq!(Routes::new(9, &blocks(&[7, 4, 8]), Some(true)).unwrap().gateways(5), Some([8, 2]));
         assert!(!Routes::new(5, &blocks(&[128, 128, 4]), None).unwrap().has_two_hops);
     }
 

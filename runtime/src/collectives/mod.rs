@@ -21,7 +21,7 @@ use crate::base::{Base, Channel, Mode, Progress, Resource, Service, unknown_kind
 use crate::codec::take;
 use crate::error::ThinResult;
 use crate::lifetimes::Lifetimes;
-use crate::members::Members;
+use crate::members::{Members, doublings};
 use crate::memory::Memory;
 use crate::rendezvous::Rendezvous;
 use crate::routing::{Cargo, Routing};
@@ -124,7 +124,7 @@ impl Collectives {
         let pass_on = |team: &TeamState| {
             team.news.signal();
             let all = &team.hierarchy.all;
-            (0..all.len().next_power_of_two().ilog2()).try_for_each(|power| send(all.above(1 << power)))
+            doublings(all.len()).try_for_each(|distance| send(all.above(distance)))
         };
         self.with_team(id, pass_on).unwrap_or(Ok(()))
     }

@@ -7,7 +7,7 @@ use std::fmt;
 use std::ops::Deref;
 
 pub use rw::RwDarc;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub use weak::WeakDarc;
 
 use crate::lifetimes::Handle;
@@ -41,8 +41,6 @@ use crate::{Result, Team};
 /// assert_eq!(hits.load(Relaxed), world.num_pes());
 /// # Ok::<(), lamellae::Error>(()) }).unwrap();
 /// ```
-#[derive(Serialize, Deserialize)]
-#[serde(transparent, bound(serialize = "", deserialize = "T: 'static"))]
 #[must_use]
 pub struct Darc<T>(Handle<Own<T>>);
 
@@ -72,6 +70,21 @@ impl CollectiveOp<'_> {
                 Err(error)
             }
         }
+    }
+}
+
+// Derived ones would not be inlined into a message's.
+impl<T> Serialize for Darc<T> {
+    #[inline]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+impl<'de, T: 'static> Deserialize<'de> for Darc<T> {
+    #[inline]
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Handle::deserialize(deserializer).map(Self)
     }
 }
 

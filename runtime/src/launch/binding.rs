@@ -14,10 +14,15 @@ const MANY_CORES: usize = 16;
 /// The processors of each core of each NUMA node.
 type Topology = Vec<Vec<Vec<usize>>>;
 
+/// The processors that this thread may use.
+pub(crate) fn allowed_cpus() -> Vec<usize> {
+    let mask = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect()
+}
+
 /// The processors of each PE, or nothing if they are not to be bound.
 pub(super) fn shares(pes: usize, LaunchSettings { bind: is_forced, workers, .. }: LaunchSettings) -> Vec<CpuSet> {
-    let mask = sched_getaffinity(None).unwrap_or_default();
-    let allowed = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)));
+    let allowed = allowed_cpus();
     if allowed.is_empty() || !is_forced.unwrap_or(allowed.len() >= MANY_CORES) {
         return Vec::new();
     }

@@ -33,6 +33,7 @@ use server::Server;
 use signals::{Caught, Signals};
 use spawn::Seat;
 
+pub(crate) use self::binding::allowed_cpus;
 use crate::settings::LaunchSettings;
 use crate::{Error, Result};
 

@@ -119,18 +119,21 @@ impl Exports {
 }
 
 /// The index of `lease` in the table that this thread is writing.
-#[inline]
+#[inline(always)]
 pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
+    #[inline(never)]
+    fn search(exports: Option<&mut Exports>, lease: &Arc<Lease>) -> Result<u32, String> {
+        let outside = "a Lamellae handle can be serialized only as part of an active message or a collective";
+        let exports = exports.ok_or_else(|| outside.to_owned())?;
+        let recent = exports.leases.iter().enumerate().rev().take(8).find(|(_, known)| Arc::ptr_eq(known, lease));
+        Ok(recent.map(|(index, _)| index).map_or_else(|| exports.add(lease), Ok)? as u32)
+    }
+
     // SAFETY: a non-null pointer is to a table that a live `Encoding` on this thread borrows exclusively.
-    let Some(exports) = (unsafe { ENCODING.get().cast::<Exports>().as_mut() }) else {
-        return Err("a Lamellae handle can be serialized only as part of an active message or a collective".into());
-    };
-    let recent = exports.leases.iter().enumerate().rev().take(8).find(|(_, known)| Arc::ptr_eq(known, lease));
-    let index = match recent {
-        Some((index, _)) => index,
-        None => exports.add(lease)?,
-    };
-    Ok(index as u32)
+    match unsafe { ENCODING.get().cast::<Exports>().as_mut() } {
+        Some(exports) if exports.leases.first().is_some_and(|first| Arc::ptr_eq(first, lease)) => Ok(0),
+        exports => search(exports, lease),
+    }
 }
 
 type Spare = Cell<Option<Arc<Lease>>>;

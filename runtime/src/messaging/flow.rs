@@ -176,10 +176,10 @@ impl Messaging {
     }
 
     fn describe_crowding(&self) -> String {
-        match (&self.base.sends.congested()[..], &self.routing.congested()[..]) {
-            ([], []) => "for other PEs to read its large messages".into(),
-            ([], gateways) => format!("for room to send by way of {}", list_pes(gateways)),
-            (pes, _) => format!("for room to send to {}", list_pes(pes)),
+        let direct = Some(self.base.sends.congested()).filter(|pes| !pes.is_empty());
+        match direct.map(|pes| list_pes(&pes)).or_else(|| self.routing.describe_backlog()) {
+            Some(targets) => format!("for room to send to {targets}"),
+            None => "for other PEs to read its large messages".into(),
         }
     }
 

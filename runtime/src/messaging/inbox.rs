@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use lamellae_core::Pe;
 
 use super::Messaging;
+use super::table::Spare;
 use super::wire::{STAGED, Sequence, take_run};
 use crate::base::Claim;
 use crate::error::ThinResult;
@@ -28,17 +29,25 @@ pub(super) struct Inbox {
     held: AtomicUsize,
     /// Whether the holder of the claim is running handlers.
     is_running: AtomicBool,
-    /// Whether the frame that it runs may have been routed, so that its replies should be.
-    pub(super) is_routed: AtomicBool,
 }
 
 pub(super) struct Queues {
     /// For each PE, the sequence number of the next frame from it.
     due: Box<[Sequence]>,
     /// Frames that overtook an earlier one in the transport.
-    early: BTreeMap<(Pe, Sequence), Vec<u8>>,
+    early: BTreeMap<(Pe, Sequence), (Origin, Vec<u8>)>,
     /// Frames that are in order, and wait for those in front. No queue is empty.
-    ordered: BTreeMap<Pe, VecDeque<Held>>,
+    ordered: BTreeMap<Pe, VecDeque<(Origin, Held)>>,
+    /// By handler id, modulo their number.
+    pub(super) spares: [Spare; 32],
+}
+
+/// Where a frame comes from.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub(super) pe: Pe,
+    /// Whether it was routed, so that its replies should be.
+    pub(super) is_routed: bool,
 }
 
 enum Held {
@@ -57,10 +66,11 @@ impl Held {
 
 impl Inbox {
     pub(super) fn new(pes: usize) -> Self {
-        let queues = Queues { due: vec![0; pes].into(), early: BTreeMap::new(), ordered: BTreeMap::new() };
+        let (early, ordered, spares) = Default::default();
+        let queues = Queues { due: vec![0; pes].into(), early, ordered, spares };
         let shipped = (0..pes).map(|_| AtomicU32::new(0)).collect();
-        let (held, is_running, is_routed) = Default::default();
-        Self { shipped, queues: Claim::new(queues), held, is_running, is_routed }
+        let (held, is_running) = Default::default();
+        Self { shipped, queues: Claim::new(queues), held, is_running }
     }
 
     #[inline]
@@ -96,84 +106,86 @@ impl Messaging {
     pub(super) fn accept(&self, queues: &mut Queues, from: Pe, message: &[u8]) -> ThinResult<()> {
         match self.routing.is_on() {
             true => self.accept_bundle(queues, from, message),
-            false => self.accept_frame(queues, from, message),
+            false => self.accept_frame(queues, Origin { pe: from, is_routed: false }, message),
         }
     }
 
     #[inline(never)]
     fn accept_bundle(&self, queues: &mut Queues, from: Pe, bundle: &[u8]) -> ThinResult<()> {
-        self.routing.unpack(bundle, |origin, frame| {
-            self.inbox.is_routed.store(origin != from, Relaxed);
-            self.accept_frame(queues, origin, frame)
-        })?;
-        self.inbox.is_routed.store(true, Relaxed);
-        Ok(())
+        self.routing.unpack(bundle, |pe, frame| self.accept_frame(queues, Origin { pe, is_routed: pe != from }, frame))
     }
 
     /// Runs a frame if nothing is in front of it.
     #[inline]
-    fn accept_frame(&self, queues: &mut Queues, from: Pe, mut frame: &[u8]) -> ThinResult<()> {
+    fn accept_frame(&self, queues: &mut Queues, from: Origin, mut frame: &[u8]) -> ThinResult<()> {
         let number: Sequence = codec::take(&mut frame)?;
-        if number != queues.due[from] || self.inbox.held() > 0 {
+        if number != queues.due[from.pe] || self.inbox.held() > 0 {
             return self.accept_among_others(queues, from, number, frame);
         }
-        queues.due[from] = number.wrapping_add(1);
+        queues.due[from.pe] = number.wrapping_add(1);
         self.open_frame(queues, from, frame, true)
     }
 
     #[cold]
-    fn accept_among_others(&self, queues: &mut Queues, from: Pe, number: Sequence, frame: &[u8]) -> ThinResult<()> {
+    fn accept_among_others(
+        &self,
+        queues: &mut Queues,
+        origin: Origin,
+        number: Sequence,
+        frame: &[u8],
+    ) -> ThinResult<()> {
+        let from = origin.pe;
         let (held, ahead) = (&self.inbox.held, number.wrapping_sub(queues.due[from]));
         if ahead > Sequence::MAX / 2 || queues.early.contains_key(&(from, number)) {
             return Err(Error::Decode(format!("frame {number} from PE {from} came twice")).into());
         }
         if ahead > 0 {
             held.fetch_add(OVERHEAD + frame.len(), Relaxed);
-            queues.early.insert((from, number), frame.to_vec());
+            queues.early.insert((from, number), (origin, frame.to_vec()));
             return Ok(());
         }
-        self.open_frame(queues, from, frame, !queues.ordered.contains_key(&from))?;
+        self.open_frame(queues, origin, frame, !queues.ordered.contains_key(&from))?;
         loop {
             queues.due[from] = queues.due[from].wrapping_add(1);
-            let Some(frame) = queues.early.remove(&(from, queues.due[from])) else { return Ok(()) };
+            let Some((origin, frame)) = queues.early.remove(&(from, queues.due[from])) else { return Ok(()) };
             held.fetch_sub(OVERHEAD + frame.len(), Relaxed);
-            self.open_frame(queues, from, &frame, false)?;
+            self.open_frame(queues, origin, &frame, false)?;
         }
     }
 
     /// Runs a frame that is in order if it `is_first` and all here, and otherwise queues it.
     #[inline]
-    fn open_frame(&self, queues: &mut Queues, from: Pe, frame: &[u8], is_first: bool) -> ThinResult<()> {
+    fn open_frame(&self, queues: &mut Queues, from: Origin, frame: &[u8], is_first: bool) -> ThinResult<()> {
         let held = match take_run(&mut { frame })? {
-            (STAGED, _, rts) => match self.rendezvous.receive_ready_to_send(from, None, rts)? {
-                Some(arrival) if is_first => return self.run_payload(arrival),
+            (STAGED, _, rts) => match self.rendezvous.receive_ready_to_send(from.pe, None, rts)? {
+                Some(arrival) if is_first => return self.run_payload(queues, from, arrival),
                 Some(arrival) => Held::Staged(arrival.into()),
                 None => Held::Arriving,
             },
-            _ if is_first => return self.run_eager(from, frame),
+            _ if is_first => return self.run_eager(queues, from, frame),
             _ => Held::Eager(frame.to_vec()),
         };
         self.inbox.held.fetch_add(held.cost(), Relaxed);
-        queues.ordered.entry(from).or_default().push_back(held);
+        queues.ordered.entry(from.pe).or_default().push_back((from, held));
         Ok(())
     }
 
     /// Runs one held frame that nothing is in front of, if there is one.
     pub(super) fn run_held_frame(&self, queues: &mut Queues) -> ThinResult<bool> {
         let first = queues.ordered.iter_mut().find_map(|(&from, queue)| {
-            if let Held::Arriving = queue[0] {
-                queue[0] = Held::Staged(self.rendezvous.take_frame(from)?.into());
+            if let Held::Arriving = queue[0].1 {
+                queue[0].1 = Held::Staged(self.rendezvous.take_frame(from)?.into());
             }
-            Some((from, queue.pop_front()?, queue.is_empty()))
+            Some((queue.pop_front()?, queue.is_empty()))
         });
-        let Some((from, held, was_last)) = first else { return Ok(false) };
+        let Some(((from, held), was_last)) = first else { return Ok(false) };
         if was_last {
-            queues.ordered.remove(&from);
+            queues.ordered.remove(&from.pe);
         }
         self.inbox.held.fetch_sub(held.cost(), Relaxed);
         match held {
-            Held::Eager(frame) => self.run_eager(from, &frame)?,
-            Held::Staged(arrival) => self.run_payload(*arrival)?,
+            Held::Eager(frame) => self.run_eager(queues, from, &frame)?,
+            Held::Staged(arrival) => self.run_payload(queues, from, *arrival)?,
             Held::Arriving => unreachable!("it has arrived"),
         }
         Ok(true)

@@ -3,10 +3,10 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lamellae_core::{Lane, Pe};
+use lamellae_core::Lane;
 
 use super::Messaging;
-use super::inbox::Queues;
+use super::inbox::{Origin, Queues};
 use super::table::{self, Run};
 use super::wire::{CALL, Header, REPLY, TABLE, handler_of, take_run};
 use crate::Error;
@@ -129,19 +129,19 @@ impl Messaging {
     }
 
     #[inline]
-    pub(super) fn run_eager(&self, from: Pe, frame: &[u8]) -> ThinResult<()> {
-        self.inbox.running(|| self.run_frame(from, frame)).map(|()| self.base.engine.finish_work())
+    pub(super) fn run_eager(&self, queues: &Queues, from: Origin, frame: &[u8]) -> ThinResult<()> {
+        self.inbox.running(|| self.run_frame(queues, from, frame)).map(|()| self.base.engine.finish_work())
     }
 
     #[inline(never)]
-    pub(super) fn run_payload(&self, arrival: Arrival) -> ThinResult<()> {
-        let from = arrival.sender();
-        let run = |frame: &[u8]| self.inbox.running(|| self.run_frame(from, frame));
+    pub(super) fn run_payload(&self, queues: &Queues, from: Origin, arrival: Arrival) -> ThinResult<()> {
+        let run = |frame: &[u8]| self.inbox.running(|| self.run_frame(queues, from, frame));
         arrival.read(&self.rendezvous, run).map(|()| self.base.engine.finish_work())
     }
 
     #[inline]
-    fn run_frame(&self, from: Pe, mut frame: &[u8]) -> ThinResult<()> {
+    fn run_frame(&self, queues: &Queues, origin: Origin, mut frame: &[u8]) -> ThinResult<()> {
+        let Origin { pe: from, is_routed } = origin;
         let (table, _inside) = (inspect(frame)?, Inside::new(Place::Handler));
         let tail = if table.is_empty() { 0 } else { size_of::<Header>() + table.len() };
         Imports::new(&self.lifetimes, from, table)?.lend(|| {
@@ -152,10 +152,10 @@ impl Messaging {
                 } else if let Some((kind, id)) = handler_of(tag)
                     && let Some(entry) = table::find(id)
                 {
-                    let (wants_reply, is_last) =
-                        (kind == CALL, frame.len() == tail && !self.inbox.is_routed.load(Relaxed));
+                    let (wants_reply, is_last) = (kind == CALL, frame.len() == tail && !is_routed);
+                    let spare = &queues.spares[id as usize % queues.spares.len()];
                     reactor::for_handlers(|| {
-                        entry(&Run { base: &self.base, from, wants_reply, is_last, count, records })
+                        entry(&Run { base: &self.base, from, wants_reply, is_last, count, records, spare })
                     })?;
                 }
             }

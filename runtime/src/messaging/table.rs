@@ -3,8 +3,9 @@
 //! Each message type that the program can send puts its entry function in one linker section, and the id is the index
 //! there. It is the same on every PE because they all run one binary, and no address ever travels.
 
-use std::any::type_name;
+use std::any::{Any, type_name};
 use std::arch::asm;
+use std::cell::Cell;
 
 use lamellae_core::Pe;
 
@@ -20,7 +21,11 @@ pub(crate) struct Run<'a> {
     pub(crate) is_last: bool,
     pub(crate) count: u32,
     pub(crate) records: &'a [u8],
+    pub(crate) spare: &'a Spare,
 }
+
+/// An allocation that a handler leaves for its next run. Several handlers share one.
+pub(crate) type Spare = Cell<Option<Box<dyn Any + Send>>>;
 
 pub(crate) trait Handler {
     fn handle(run: &Run<'_>) -> ThinResult<()>;

@@ -146,10 +146,6 @@ impl Arrival {
         Ok(false)
     }
 
-    pub(crate) fn sender(&self) -> Pe {
-        self.from
-    }
-
     /// Passes a whole or mapped frame to `read`, and then lets its sender free it.
     pub(crate) fn read(self, service: &Rendezvous, read: impl FnOnce(&[u8]) -> ThinResult<()>) -> ThinResult<()> {
         match self.mapped() {

@@ -26,12 +26,14 @@ pub(super) struct Credits {
     limit: usize,
     /// The shortest that the queue has been since credit was withheld, and when it was reached.
     lowest: Option<(usize, Duration)>,
+    /// The value of `lowest` when a standstill was last overdue.
+    reported: Option<(usize, Duration)>,
 }
 
 impl Credits {
     pub(super) fn new(window: usize, limit: usize) -> Self {
-        let (owed, withheld, lowest) = Default::default();
-        Self { window, owed, withheld, room: ROOM, limit: limit.max(32 * ROOM), lowest }
+        let (owed, withheld, lowest, reported) = Default::default();
+        Self { window, owed, withheld, room: ROOM, limit: limit.max(32 * ROOM), lowest, reported }
     }
 
     pub(super) fn is_withholding(&self) -> bool {
@@ -46,8 +48,14 @@ impl Credits {
     }
 
     /// How long the queue has not shrunk, if credit is withheld.
-    pub(super) fn standstill(&self, now: Duration) -> Duration {
+    fn standstill(&self, now: Duration) -> Duration {
         self.lowest.map_or(Duration::ZERO, |(_, since)| now.saturating_sub(since))
+    }
+
+    /// The length of a standstill that has reached `limit`. Each is returned once.
+    pub(super) fn overdue(&mut self, now: Duration, limit: Duration) -> Option<Duration> {
+        let standstill = self.standstill(now);
+        (standstill >= limit && std::mem::replace(&mut self.reported, self.lowest) != self.lowest).then_some(standstill)
     }
 
     /// The credit to send, now that `waiting` bytes wait for the next hop.
@@ -84,5 +92,7 @@ mod tests {
         assert_eq!(credits.grant(2 * ROOM, at(3)), [(3, 500)]);
         credits.owe(4, 500);
         assert!([4, 100].iter().all(|&time| credits.grant(32 * ROOM, at(time)).is_empty()));
+        let overdue = [5, 6, 7].map(|time| credits.overdue(at(time)(), 2 * STANDSTILL));
+        assert_eq!(overdue, [None, Some(2 * STANDSTILL), None]);
     }
 }

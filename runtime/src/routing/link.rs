@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lamellae_core::Pe;
 
-use super::wire::{Cargo, Hop};
+use super::wire::{Cargo, Hop, Message};
 use crate::Result;
 
 /// What a link's bundles have in common.
@@ -66,6 +66,13 @@ impl Link {
             self.close();
         }
         self.count == 1
+    }
+
+    /// The target of each message in the bundles that are full.
+    pub(super) fn targets(&self, pes: usize) -> impl Iterator<Item = Pe> {
+        self.full.iter().map(Vec::as_slice).flat_map(move |mut bundle| {
+            std::iter::from_fn(move || Message::take(&mut bundle, pes).ok().map(|message| message.target))
+        })
     }
 
     fn take_open(&mut self) -> Vec<u8> {

@@ -58,9 +58,9 @@ impl Routing {
         self.backlog.load(Relaxed)
     }
 
-    /// The gateways that those wait for.
-    pub(crate) fn congested(&self) -> Vec<Pe> {
-        self.relay.as_ref().map(|relay| relay.lock().congested_gateways()).unwrap_or_default()
+    /// For a report: whom those are for, if there are any.
+    pub(crate) fn describe_backlog(&self) -> Option<String> {
+        self.relay.as_ref()?.lock().describe_backlog(&self.base)
     }
 
     /// How many messages this PE has carried across the network, and in how many bundles.

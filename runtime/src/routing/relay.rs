@@ -1,5 +1,6 @@
 //! One PE's links: which of them a message joins, and when its bundle leaves.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -95,15 +96,19 @@ impl Relay {
         self.waiting[self.first as usize]
     }
 
-    /// The gateways that have no room for this PE's own frames.
-    pub(super) fn congested_gateways(&self) -> Vec<Pe> {
-        self.congested(self.first)
+    /// For a report: whom this PE's own frames that have no room are for.
+    pub(super) fn describe_backlog(&self, base: &Base) -> Option<String> {
+        self.describe_waiting(base, self.first)
     }
 
-    /// The PEs that have no room for this hop.
-    fn congested(&self, hop: Hop) -> Vec<Pe> {
+    fn describe_waiting(&self, base: &Base, hop: Hop) -> Option<String> {
         let is_stuck = |link: &&Link| link.way.hop == hop && link.way.cargo == Cargo::Frames && link.waiting > 0;
-        self.links.iter().filter(is_stuck).map(|link| link.way.to).collect()
+        let stuck = || self.links.iter().filter(is_stuck);
+        let targets = BTreeSet::from_iter(stuck().flat_map(|link| link.targets(base.pes)));
+        let gateways =
+            Vec::from_iter(stuck().map(|link| link.way.to).filter(|to| *to != base.me && !targets.contains(to)));
+        let way = if gateways.is_empty() { String::new() } else { format!(", by way of {}", list_pes(&gateways)) };
+        (!targets.is_empty()).then(|| list_pes(&Vec::from_iter(targets)) + &way)
     }
 
     pub(super) fn longest_sleep(&self, base: &Base) -> Duration {
@@ -216,9 +221,10 @@ impl Relay {
             for (pe, bytes) in credits.grant(self.waiting[next as usize], || base.transport.now()) {
                 worked = self.channel.send(base, pe, kind, &(bytes as u32).to_le_bytes()).map(|()| true)?;
             }
-            let standstill = credits.standstill(base.transport.now());
-            if base.settings.stall.is_some_and(|stall| standstill >= stall) {
-                let what = format!("for room to forward messages to {}", list_pes(&self.congested(next)));
+            if let Some(standstill) = base.settings.stall.and_then(|stall| credits.overdue(base.transport.now(), stall))
+                && let Some(targets) = self.describe_waiting(base, next)
+            {
+                let what = format!("for room to forward messages to {targets}");
                 base.report_stall(&format!("has waited {:.1} s ", standstill.as_secs_f64()), what);
             }
         }

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
+
+use crate::launch::allowed_cpus;
 
 /// The processors that one PE, or those of one host, may use.
 #[derive(Serialize, Deserialize)]
@@ -20,8 +21,7 @@ impl Cores {
     /// Those of this PE, which keeps `threads` busy.
     pub(super) fn mine(threads: usize) -> Self {
         let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let mask = sched_getaffinity(None).unwrap_or_default();
-        let allowed: BTreeSet<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).map(|cpu| cpu as u16).collect();
+        let allowed: BTreeSet<_> = allowed_cpus().into_iter().map(|cpu| cpu as u16).collect();
         let quota = std::thread::available_parallelism().ok().map(usize::from).filter(|&usable| usable < allowed.len());
         Self { machine, allowed, quota, threads }
     }

@@ -158,27 +158,36 @@ fn keep_freed_buffers() {
     std::hint::black_box(untouched);
 }
 
+/// Fails unless every PE has the same executable, and the same values of the settings that they act on together.
+async fn agree_on_settings(coll: &mut CollectiveOp<'_>) -> Result<()> {
+    let (rt, call) = (coll.rt, Call::new("start-up"));
+    let (settings, is_routed) = (&rt.settings, rt.routes.is_some());
+    // A gateway must be able to pass on whatever it is given.
+    let sizes = [build_identity() as i64, settings.heap_size as i64, if is_routed { rt.max_message as i64 } else { 0 }];
+    let switches = [settings.stats, settings.trace.is_some(), is_routed].map(i64::from);
+    for call in [
+        call.with(&["LAMELLAE_STATS", "LAMELLAE_TRACE", "LAMELLAE_ROUTING"], switches),
+        call.with(&["binary", "LAMELLAE_HEAP_SIZE", "longest routed message, by LAMELLAE_QUEUE_SIZE,"], sizes),
+    ] {
+        coll.agree(call).await.map_err(|error| match error {
+            Error::Mismatch { first, second } => Error::Startup(format!(
+                "the PEs were not started alike: {first}, but {second}; give each the same executable and these settings"
+            )),
+            other => other,
+        })?;
+    }
+    Ok(())
+}
+
 async fn set_up(coll: &mut CollectiveOp<'_>) -> Result<()> {
     let rt = coll.rt;
-    let switches = [rt.settings.stats, rt.settings.trace.is_some(), rt.routes.is_some()];
-    let bits = switches.iter().rfold(0, |bits, &is_on| 2 * bits + i64::from(is_on));
-    let numbers = [build_identity() as i64, rt.settings.heap_size as i64, bits];
-    let labels =
-        &["binary", "LAMELLAE_HEAP_SIZE", "LAMELLAE_STATS (1) plus LAMELLAE_TRACE (2) plus LAMELLAE_ROUTING (4)"];
-    let call = Call::new("start-up").with(labels, numbers);
-    coll.agree(call).await?;
-    if rt.routes.is_some() {
-        // A gateway must be able to pass on whatever it is given.
-        let longest =
-            Call::new("start-up").with(&["longest message, by LAMELLAE_QUEUE_SIZE,"], [rt.max_message as i64]);
-        coll.agree(longest).await?;
-    }
+    agree_on_settings(coll).await?;
     record::open_trace(coll).await?;
     let cores = Cores::mine(1 + rt.settings.workers);
     rt.may_spin.store(cores.suffice(&coll.exchange_by_host(&cores, Cores::merge).await?), Relaxed);
     coll.connect_native(Some(&rt.collectives.world)).await?;
     let smallest = Shape { len: 64, align: 64 };
-    coll.add_pool(call, rt.collectives.world.heap.growth(smallest)[0]).await?;
+    coll.add_pool(Call::new("start-up"), rt.collectives.world.heap.growth(smallest)[0]).await?;
     rt.memory.one_sided.allocate_or_grow(&rt.transport, smallest).map(drop)
 }
 

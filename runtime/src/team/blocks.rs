@@ -3,6 +3,7 @@
 
 use super::{CollectiveOp, Members};
 use crate::Result;
+use crate::members::doublings;
 
 /// An all-to-all of blocks up to this long is limited by latency, not by bandwidth.
 pub(super) const SMALL_BLOCK: usize = 256;
@@ -26,11 +27,6 @@ impl Tree {
     fn children(&self) -> Vec<(usize, usize)> {
         doublings(self.size).map(|distance| (distance, distance.min(self.size - distance))).collect()
     }
-}
-
-/// The powers of two below `size`.
-pub(super) fn doublings(size: usize) -> impl DoubleEndedIterator<Item = usize> + Send {
-    (0..size.next_power_of_two().ilog2()).map(|round| 1 << round)
 }
 
 impl CollectiveOp<'_> {

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use lamellae_core::{AllReduce, Combine, Verdict};
 
-use super::blocks::doublings;
 use super::signature::{SMALL, or};
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
 use crate::base::Boxed;
+use crate::members::doublings;
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
@@ -135,16 +135,24 @@ impl CollectiveOp<'_> {
             let (count, to, from) =
                 (distance.min(group.len() - distance), group.above(distance), group.below(distance));
             let ([first, second], folded) = (shares.run(group.rank + distance, count), shares.run(group.rank, count));
-            let first_input = input.take();
-            for (input, kept) in first_input.into_iter().cycle().zip(shares.run(group.rank, distance)) {
+            let (first_input, is_zero_copy) = (input.take(), self.is_zero_copy(shares.of(0).len() * count));
+            // The input is folded into the shares that land in `data`, so those need no copy of it.
+            let landed = if is_zero_copy { count } else { 0 };
+            for (input, kept) in first_input.into_iter().cycle().zip(shares.run(group.rank + landed, distance - landed))
+            {
                 data[kept.clone()].copy_from_slice(&input[kept]);
             }
-            if self.is_zero_copy(shares.of(0).len() * count) {
+            if is_zero_copy {
                 for (sent, range) in [first, second].into_iter().zip(folded) {
-                    theirs.resize(theirs.len().max(range.len()), 0);
-                    let (source, theirs) = (&first_input.unwrap_or(data)[sent], &mut theirs[..range.len()]);
-                    self.send_and_receive((to, source), (from, theirs)).await?;
-                    combine(&mut data[range], theirs);
+                    let other = if let Some(input) = first_input {
+                        self.send_and_receive((to, &input[sent]), (from, &mut data[range.clone()])).await?;
+                        &input[range.clone()]
+                    } else {
+                        theirs.resize(theirs.len().max(range.len()), 0);
+                        self.send_and_receive((to, &data[sent]), (from, &mut theirs[..range.len()])).await?;
+                        &theirs[..range.len()]
+                    };
+                    combine(&mut data[range], other);
                 }
                 continue;
             }
