@@ -17,14 +17,19 @@ pub struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    /// Maps `requested` bytes.
+    /// Maps `requested` bytes. From 6 MiB it asks for huge pages, which speed up random access.
     pub fn new(requested: usize) -> Result<Self> {
         let (len, access) = (requested.max(1), libc::PROT_READ | libc::PROT_WRITE);
         // SAFETY: the kernel picks an unused address.
         let base = unsafe { libc::mmap(null_mut(), len, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) };
         let detail = || Error::os("mmap", std::io::Error::last_os_error()).to_string();
-        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
-        Ok(Self { base: base.ok_or_else(|| Error::OutOfMemory { requested, detail: detail() })?, len })
+        let base = NonNull::new(base).filter(|_| base != libc::MAP_FAILED);
+        let base = base.ok_or_else(|| Error::OutOfMemory { requested, detail: detail() })?;
+        if len >= 6 << 20 {
+            // SAFETY: the range was just mapped, and this advice changes no contents. It may be refused.
+            unsafe { libc::madvise(base.as_ptr(), len, libc::MADV_HUGEPAGE) };
+        }
+        Ok(Self { base: base.cast(), len })
     }
 
     /// Its first byte.
