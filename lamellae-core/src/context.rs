@@ -23,7 +23,9 @@ impl Lane {
 /// The length of the message that is made of `parts`, or [`Error::MessageTooLarge`] if that is over `limit`.
 #[inline]
 pub fn message_len(parts: &[&[u8]], limit: usize) -> Result<usize> {
-    let len = parts.iter().map(|part| part.len()).sum();
+    // A sum of any number is vectorised, which is slow for the usual two.
+    let len =
+        if let [head, body] = parts { head.len() + body.len() } else { parts.iter().map(|part| part.len()).sum() };
     if len > limit { Err(Error::MessageTooLarge { len, limit }) } else { Ok(len) }
 }
 

@@ -161,9 +161,9 @@ impl Progress for Runtime {
         Ok(self.messaging.flush_stale()? & self.routing.flush_stale()?)
     }
 
-    #[inline]
-    fn receive_frame(&self) -> ThinResult<bool> {
-        self.messaging.receive_frame()
+    #[inline(always)]
+    fn receive_frame(&self, again: impl FnMut() -> bool) -> ThinResult<bool> {
+        self.messaging.receive_frame(again)
     }
 
     fn takes_frames(&self) -> bool {

@@ -72,6 +72,7 @@ pub(crate) struct Group {
     step: u32,
     /// How many members, in order, are known to have posted the current step.
     arrived: usize,
+    has_fenced: bool,
     phase: Phase,
 }
 
@@ -92,6 +93,7 @@ impl Group {
             has_buffers: false,
             step: 0,
             arrived: 0,
+            has_fenced: true,
             phase: Phase::Idle,
         })
     }
@@ -113,7 +115,7 @@ impl Group {
 
     fn post(&mut self, has_memory: bool, signature: u64, data: &[u8]) {
         assert!(data.len() <= SMALL);
-        (self.step, self.arrived) = (self.step.wrapping_add(1), 0);
+        (self.step, self.arrived, self.has_fenced) = (self.step.wrapping_add(1), 0, false);
         let slot = self.slot(self.rank);
         let body = slot.body.get();
         // SAFETY: this member owns the slot, and every other finished reading it before posting the last step.
@@ -124,23 +126,43 @@ impl Group {
             ((*body).has_memory, (*body).signature) = (has_memory.into(), signature);
         }
         slot.step.store(self.step, Release);
+        self.waiting(self.rank).store(true, Relaxed);
     }
 
     fn has_posted(&self, rank: usize) -> bool {
         rank == self.rank || self.slot(rank).step.load(Acquire) == self.step
     }
 
-    /// Whether everybody has posted. Whoever sees that wakes the others, so a sleeper is woken once per step.
-    fn all_posted(&mut self) -> bool {
-        while self.arrived < self.members.len() {
-            if !self.has_posted(self.arrived) {
-                self.waiting(self.rank).store(true, Relaxed);
-                return false;
-            }
+    #[inline(always)]
+    fn count_arrivals(&mut self) -> bool {
+        while self.arrived < self.members.len() && self.has_posted(self.arrived) {
             self.arrived += 1;
         }
-        fence(SeqCst);
-        self.waiting(self.rank).store(false, Relaxed);
+        self.arrived == self.members.len()
+    }
+
+    /// Whether everybody has posted.
+    ///
+    /// Each member makes a fence after its post. Whoever's comes last then sees every post, and wakes the sleepers; one
+    /// that arms its doorbell after that sees every post too. So a member that has had to wait wakes nobody.
+    #[inline(always)]
+    fn all_posted(&mut self) -> bool {
+        // The first look comes before the fence, so that its cache misses overlap that of the post.
+        let mut is_complete = self.count_arrivals();
+        if !std::mem::replace(&mut self.has_fenced, true) {
+            fence(SeqCst);
+            is_complete = self.count_arrivals();
+            if is_complete {
+                self.wake_others();
+            }
+        }
+        if is_complete {
+            self.waiting(self.rank).store(false, Relaxed);
+        }
+        is_complete
+    }
+
+    fn wake_others(&self) {
         for rank in self.others() {
             // A PE that is not waiting here may still have armed its doorbell, for a thread that has no use for this.
             if let Ok(inbox) = self.node.inbox(self.members[rank])
@@ -150,7 +172,6 @@ impl Group {
                 inbox.header().bell.ring();
             }
         }
-        true
     }
 
     /// What `rank` posted in the current step, which it must have posted.

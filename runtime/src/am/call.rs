@@ -52,7 +52,6 @@ struct Expecting<'a> {
 }
 
 impl Drop for Expecting<'_> {
-    #[inline]
     fn drop(&mut self) {
         if !self.filled.load(Acquire) && self.rt.messaging.withdraw(self.ticket).is_none() {
             while !self.filled.load(Acquire) {
@@ -79,7 +78,7 @@ pub(super) fn call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<A::Output
         Poll::Pending
     });
     rt.wait("call", answered)?;
-    drop(expecting);
+    std::mem::forget(expecting);
     Ok(waiter.reply.into_inner().expect("a filled waiter has its reply")?)
 }
 

@@ -35,7 +35,7 @@ pub(super) fn answer<A: Am>(rt: &Runtime, caller: Option<&Caller>, mut output: A
     answer_fault(rt, caller.copied(), fault, type_name::<A>())
 }
 
-#[inline]
+#[inline(always)]
 fn reply<T: Wire>(rt: &Runtime, Caller { pe, ticket, is_last }: Caller, output: &T) -> ThinResult<()> {
     match is_last {
         true => rt.messaging.emit_now(rt, pe, REPLY, ticket, output),

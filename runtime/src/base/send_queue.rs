@@ -74,19 +74,24 @@ impl SendQueue {
         Vec::from_iter(BTreeSet::from_iter(self.backlog.lock().keys().map(|&(_, pe)| pe)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> ThinResult<()> {
         // Overtaking the queue for this PE could starve it.
-        let first = self.backlog() == 0 || !self.backlog.lock().contains_key(&(lane, pe));
+        let first = self.backlog() == 0 || !self.has_queue(pe, lane);
         if !(first && self.context.try_send(pe, lane, parts)?) {
-            self.queue(pe, lane, parts.concat());
+            self.queue(pe, lane, parts);
         }
         Ok(())
     }
 
     #[cold]
-    fn queue(&self, pe: Pe, lane: Lane, message: Vec<u8>) {
-        let mut backlog = self.backlog.lock();
+    fn has_queue(&self, pe: Pe, lane: Lane) -> bool {
+        self.backlog.lock().contains_key(&(lane, pe))
+    }
+
+    #[cold]
+    fn queue(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) {
+        let (message, mut backlog) = (parts.concat(), self.backlog.lock());
         self.bytes.fetch_add(message.len() + OVERHEAD, Relaxed);
         backlog.entry((lane, pe)).or_default().push_back(message);
     }

@@ -14,13 +14,15 @@ impl<T> Default for Tickets<T> {
 }
 
 impl<T> Tickets<T> {
+    #[inline(always)]
     pub(crate) fn issue(&mut self, value: T) -> u64 {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push((0, None));
             self.slots.len() as u32 - 1
         });
         let (generation, slot) = &mut self.slots[index as usize];
-        (*generation, *slot) = (*generation % 0xff_ffff + 1, Some(value));
+        *generation = if *generation == 0xff_ffff { 1 } else { *generation + 1 };
+        *slot = Some(value);
         u64::from(*generation) << 32 | u64::from(index)
     }
 

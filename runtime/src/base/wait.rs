@@ -31,6 +31,9 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 /// The longest sleep otherwise.
 pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
 
+/// So many looks for a frame take about as long as a pass.
+const LOOKS_PER_SPIN: u32 = 4;
+
 thread_local! {
     /// Set by a pending condition that has [`Wakeup::Poll`](super::Wakeup::Poll).
     pub(super) static MUST_POLL: Cell<bool> = const { Cell::new(false) };
@@ -60,8 +63,9 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     /// Ships the frames that have lain in any thread's outbox for a tick, and returns whether none is left.
     fn flush_stale(&self) -> ThinResult<bool>;
 
-    /// Runs the handlers of one frame, if one has arrived and this PE can take it.
-    fn receive_frame(&self) -> ThinResult<bool>;
+    /// Runs the handlers of one frame, if one has arrived and this PE can take it. Until one has, it asks whether to
+    /// look `again`.
+    fn receive_frame(&self, again: impl FnMut() -> bool) -> ThinResult<bool>;
 
     /// Whether a frame that arrived now would be taken at once.
     fn takes_frames(&self) -> bool;
@@ -315,7 +319,12 @@ pub(crate) fn wait_loop(
         while !worked && !must_poll && backoff.spin() {
             // With every PE mapped, only the look for a frame is worth repeating quickly.
             let is_brief = mode == Mode::Handlers && rt.all_mapped();
-            worked = if is_brief { conclude(rt, rt.receive_frame())? } else { rt.pass(mode)? };
+            let mut looks = 0u32;
+            let again = || {
+                looks += 1;
+                !looks.is_multiple_of(LOOKS_PER_SPIN) || backoff.spin()
+            };
+            worked = if is_brief { conclude(rt, rt.receive_frame(again))? } else { rt.pass(mode)? };
         }
         if worked {
             backoff.reset();

@@ -1,6 +1,7 @@
 //! Encoding the compact format: `bincode`, with a look at each [site](super::sites) on the way out.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use bincode::Encode;
 use bincode::config::{Configuration, Fixint, LittleEndian};
@@ -35,6 +36,16 @@ impl Sink for Vec<u8> {
     fn append(&mut self, bytes: &[u8]) -> bool {
         self.extend_from_slice(bytes);
         true
+    }
+}
+
+/// The unused end of a buffer that is not to grow.
+pub(crate) struct Spare<'a>(pub(crate) &'a mut [MaybeUninit<u8>]);
+
+impl Sink for Spare<'_> {
+    #[inline(always)]
+    fn append(&mut self, bytes: &[u8]) -> bool {
+        self.0.split_off_mut(..bytes.len()).map(|room| room.write_copy_of_slice(bytes)).is_some()
     }
 }
 

@@ -22,7 +22,7 @@ mod zoo;
 
 use std::any::type_name;
 
-pub(crate) use compact::Sink;
+pub(crate) use compact::{Sink, Spare};
 pub(crate) use numbers::Number;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

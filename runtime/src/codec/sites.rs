@@ -11,11 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Site(u64);
 
-/// How many slots of the table, from a site's own, may hold it.
+/// How many slots may be a site's own, and how many from that one on may hold it.
+const HOMES: usize = 8192;
 const PROBES: usize = 16;
 
 /// An open-addressed set that only grows. A site that finds no room is tried anew each time.
-static PROVEN: [AtomicU64; 8192] = [const { AtomicU64::new(0) }; _];
+static PROVEN: [AtomicU64; HOMES + PROBES] = [const { AtomicU64::new(0) }; _];
 
 impl Site {
     /// A field that was left out, or a sequence of unknown length. It is never proven.
@@ -26,24 +27,25 @@ impl Site {
         Self(digest | 1)
     }
 
+    /// Its own slot, and those after it.
     #[inline(always)]
-    fn slot(self, probe: usize) -> &'static AtomicU64 {
-        &PROVEN[((self.0 >> 16) as usize + probe) % PROVEN.len()]
+    fn slots(self) -> &'static [AtomicU64] {
+        &PROVEN[(self.0 >> 16) as usize % HOMES..]
     }
 
+    /// It calls nothing, since even a cold call would drive the encoder's state out of the registers.
     #[inline(always)]
     pub(super) fn is_proven(self) -> bool {
-        self.slot(0).load(Relaxed) == self.0 || self.is_in_a_later_slot()
-    }
-
-    #[cold]
-    fn is_in_a_later_slot(self) -> bool {
-        (1..PROBES).any(|probe| self.slot(probe).load(Relaxed) == self.0)
+        let mut sites = self.slots().iter().map(|slot| slot.load(Relaxed));
+        sites.next() == Some(self.0) || {
+            std::hint::cold_path();
+            sites.take_while(|&site| site != 0).any(|site| site == self.0)
+        }
     }
 
     pub(super) fn prove(self) {
         let takes =
             |slot: &AtomicU64| slot.compare_exchange(0, self.0, Relaxed, Relaxed).err().is_none_or(|it| it == self.0);
-        (0..PROBES).map(|probe| self.slot(probe)).any(takes);
+        self.slots()[..PROBES].iter().any(takes);
     }
 }

@@ -85,7 +85,7 @@ impl TeamState {
     }
 
     /// Ends the collective `number`, so that the next can run.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(&self, base: &Base, number: u64) {
         self.serving.store(number + 1, SeqCst);
         if self.called.load(SeqCst) > number + 1 {

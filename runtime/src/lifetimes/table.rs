@@ -74,12 +74,17 @@ impl Exports {
         Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
     }
 
+    /// Empties a table that will not be sent.
+    pub(crate) fn discard(&mut self) {
+        self.leases.clear();
+    }
+
     /// Empties the table that this thread is writing, and returns whether it held anything.
     #[inline(always)]
     pub(crate) fn discard_any() -> bool {
         // SAFETY: as in `export_index`.
         let exports = unsafe { ENCODING.get().cast::<Self>().as_mut() };
-        exports.filter(|exports| !exports.is_empty()).map(|exports| exports.leases.clear()).is_some()
+        exports.filter(|exports| !exports.is_empty()).map(Self::discard).is_some()
     }
 
     /// About how many bytes `value` would take in a message.

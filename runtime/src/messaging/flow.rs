@@ -59,7 +59,7 @@ impl Messaging {
     ///
     /// While a handler or task is under way here, the job cannot end before it has seen the new count. Any thread is
     /// admitted then, because that handler may be waiting for it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self) -> Result<Admission<'_>> {
         let is_too_late = || {
             self.flow.is_closing.load(SeqCst)
@@ -71,7 +71,8 @@ impl Messaging {
             return Err(Error::Closed);
         }
         self.base.engine.begin_work();
-        Some(Admission(&self.base.engine)).filter(|_| !is_too_late()).ok_or(Error::Closed)
+        let admission = Admission(&self.base.engine);
+        if is_too_late() { Err(Error::Closed) } else { Ok(admission) }
     }
 
     /// Counts work that follows from work that is still counted.

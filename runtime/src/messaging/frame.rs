@@ -6,8 +6,8 @@ use lamellae_core::Pe;
 
 use super::Messaging;
 use super::copier::{Copier, LONG};
-use super::wire::{Header, MAX_COUNT, NO_RUN, TABLE};
-use crate::codec::{self, MAX_VALUE, Sink, Step};
+use super::wire::{Header, NO_RUN, TABLE};
+use crate::codec::{self, MAX_VALUE, Sink, Spare, Step};
 use crate::error::{Thin, ThinResult};
 use crate::lifetimes::{Exports, Imports, Recipients};
 use crate::rendezvous::{MAX_ZERO_COPIES, Payload, ZeroCopy};
@@ -226,6 +226,8 @@ pub(super) struct Frame {
     pub(super) buffer: Buffer,
     /// It is full at this many bytes.
     batch: u32,
+    /// The length that the open run may be [extended](Self::extend_run) to, or zero. It is within the buffer's capacity.
+    limit: u32,
     exports: Exports,
     run_start: usize,
     /// Records in the runs that have been closed.
@@ -257,6 +259,7 @@ impl Frame {
             count: 0,
             buffer,
             batch: batch as u32,
+            limit: 0,
             exports,
             run_start: 0,
             earlier: 0,
@@ -268,7 +271,7 @@ impl Frame {
 
     #[inline]
     pub(super) fn is_full(&self) -> bool {
-        self.buffer.len >= self.batch as usize || self.count >= MAX_COUNT
+        self.buffer.len >= self.batch as usize
     }
 
     #[inline(always)]
@@ -277,7 +280,7 @@ impl Frame {
         let start = self.buffer.len;
         self.buffer.extend_from_slice(service, &[0; size_of::<Header>()])?;
         (self.earlier, self.run_start) = (self.earlier + u64::from(self.count), start);
-        (self.tag, self.count) = (tag, 0);
+        (self.tag, self.count, self.limit) = (tag, 0, 0);
         Ok(())
     }
 
@@ -287,7 +290,7 @@ impl Frame {
         self.open_run(service, tag)
     }
 
-    #[inline]
+    #[inline(always)]
     fn close_run(&mut self) {
         if self.tag != NO_RUN {
             let len = self.buffer.len - self.run_start - size_of::<Header>();
@@ -315,6 +318,29 @@ impl Frame {
         Ok(())
     }
 
+    /// For a frame that is not full, and that somebody is going to ship.
+    #[inline(always)]
+    pub(super) fn allow_extension(&mut self) {
+        self.limit = self.buffer.capacity.min(self.batch as usize - 1) as u32;
+    }
+
+    /// Adds a record with no prefix, if a run of `tag` is open and nothing else need be done: no growth, trial or shipping.
+    #[inline(always)]
+    pub(super) fn extend_run<T: Wire>(&mut self, tag: u32, value: &T) -> bool {
+        let Some(room) = (self.limit as usize).checked_sub(self.buffer.len).filter(|_| self.tag == tag) else {
+            return false;
+        };
+        // SAFETY: the buffer owns that much, and its capacity does not shrink while a run is open.
+        let mut spare =
+            Spare(unsafe { std::slice::from_raw_parts_mut(self.buffer.base.add(self.buffer.len).cast(), room) });
+        let _encoding = self.exports.collect();
+        if !Step::Compact.take(value, &mut spare) {
+            return false;
+        }
+        (self.buffer.len, self.count) = (self.limit as usize - spare.0.len(), self.count + 1);
+        true
+    }
+
     /// Appends `bytes` to the last record, which is a call that starts at `start`.
     pub(super) fn extend_call(&mut self, service: &Messaging, start: usize, bytes: &[u8]) -> ThinResult<()> {
         self.buffer.extend_from_slice(service, bytes)?;
@@ -322,16 +348,29 @@ impl Frame {
         Ok(())
     }
 
+    /// Empties a frame that has no whole record.
+    #[cold]
+    pub(super) fn discard(&mut self) {
+        self.tag = NO_RUN;
+        self.buffer.reset();
+        self.exports.discard();
+    }
+
     /// Completes the bytes, counts the exports, and returns the number of records. Reset the buffer next.
-    #[inline]
+    #[inline(always)]
     pub(super) fn seal(&mut self, service: &Messaging) -> ThinResult<u64> {
         let records = self.earlier + u64::from(self.count);
         if !self.exports.is_empty() {
-            self.open_run(service, TABLE)?;
-            self.buffer.extend_from_slice(service, &self.exports.commit(&service.lifetimes))?;
+            self.add_table(service)?;
         }
         self.close_run();
         (self.tag, self.count, self.earlier) = (NO_RUN, 0, 0);
         Ok(records)
+    }
+
+    #[inline(never)]
+    fn add_table(&mut self, service: &Messaging) -> ThinResult<()> {
+        self.open_run(service, TABLE)?;
+        self.buffer.extend_from_slice(service, &self.exports.commit(&service.lifetimes))
     }
 }

@@ -95,14 +95,14 @@ impl Inbox {
 
 impl Messaging {
     /// Sends a frame, or the ready-to-send of a staged one, with its sequence number. One that `is_direct` is not routed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_frame(&self, pe: Pe, frame: &[u8], is_direct: bool) -> ThinResult<()> {
         let number: Sequence = self.inbox.shipped[pe].fetch_add(1, Relaxed);
         self.routing.send_frame(pe, [&number.to_le_bytes(), frame], is_direct)
     }
 
     /// Takes a message from the transport.
-    #[inline]
+    #[inline(always)]
     pub(super) fn accept(&self, queues: &mut Queues, from: Pe, message: &[u8]) -> ThinResult<()> {
         match self.routing.is_on() {
             true => self.accept_bundle(queues, from, message),
@@ -116,7 +116,7 @@ impl Messaging {
     }
 
     /// Runs a frame if nothing is in front of it.
-    #[inline]
+    #[inline(always)]
     fn accept_frame(&self, queues: &mut Queues, from: Origin, mut frame: &[u8]) -> ThinResult<()> {
         let number: Sequence = codec::take(&mut frame)?;
         if number != queues.due[from.pe] || self.inbox.held() > 0 {
@@ -154,15 +154,22 @@ impl Messaging {
     }
 
     /// Runs a frame that is in order if it `is_first` and all here, and otherwise queues it.
-    #[inline]
+    #[inline(always)]
     fn open_frame(&self, queues: &mut Queues, from: Origin, frame: &[u8], is_first: bool) -> ThinResult<()> {
+        match is_first && !frame.starts_with(&STAGED.to_ne_bytes()) {
+            true => self.run_eager(queues, from, frame),
+            false => self.fetch_or_hold(queues, from, frame, is_first),
+        }
+    }
+
+    #[inline(never)]
+    fn fetch_or_hold(&self, queues: &mut Queues, from: Origin, frame: &[u8], is_first: bool) -> ThinResult<()> {
         let held = match take_run(&mut { frame })? {
             (STAGED, _, rts) => match self.rendezvous.receive_ready_to_send(from.pe, None, rts)? {
                 Some(arrival) if is_first => return self.run_payload(queues, from, arrival),
                 Some(arrival) => Held::Staged(arrival.into()),
                 None => Held::Arriving,
             },
-            _ if is_first => return self.run_eager(queues, from, frame),
             _ => Held::Eager(frame.to_vec()),
         };
         self.inbox.held.fetch_add(held.cost(), Relaxed);

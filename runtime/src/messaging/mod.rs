@@ -92,7 +92,7 @@ impl Service for Messaging {
         if self.suspended.has_paused_any() {
             self.resume_senders_if_due()?;
         }
-        Ok(mode == Mode::Handlers && self.receive_frame()?)
+        Ok(mode == Mode::Handlers && self.receive_frame(|| false)?)
     }
 
     /// No event says when a frame or handler that is held back may start, or a sender may go on.

@@ -10,7 +10,7 @@ use super::Messaging;
 use super::flow::Admission;
 use super::frame::Frame;
 use super::packer::{Packer, Rows};
-use super::wire::{Header, NO_RUN, REPLY, STAGED};
+use super::wire::{Header, MAX_COUNT, NO_RUN, REPLY, STAGED};
 use crate::base::{BiasedClaim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
 use crate::error::ThinResult;
 use crate::observe::Flow;
@@ -63,6 +63,12 @@ impl Outbox {
         }
     }
 
+    /// The frame for `pe`, if there is such a PE, and no packer holds requests that would have to go first.
+    #[inline(always)]
+    fn next_frame(&mut self, pe: Pe) -> Option<&mut Frame> {
+        self.frames.each.get_mut(pe).filter(|_| self.packers.is_empty())
+    }
+
     fn is_empty(&self) -> bool {
         self.frames.listed.is_empty() && self.packers.is_empty()
     }
@@ -94,9 +100,10 @@ impl Frames {
 }
 
 impl Messaging {
-    /// At most half a message, so that the record that fills a frame seldom pushes it into staging.
+    /// At most half a message, so that the record that fills a frame seldom pushes it into staging. Every record has a
+    /// byte, so no run gets too many.
     fn longest_batch(&self) -> usize {
-        (self.base.max_message / 2).min(16 << 10)
+        (self.base.max_message / 2).min(MAX_COUNT as usize)
     }
 
     #[inline(always)]
@@ -120,7 +127,7 @@ impl Messaging {
         self.outboxes.own().inspect(|thread| unsafe { thread.outbox.bias() });
     }
 
-    /// Adds a record to this thread's frame for `pe`. See [`Frame::add`].
+    /// Adds a record to this thread's frame for `pe`, which may be any number. See [`Frame::add`].
     #[inline(always)]
     pub(crate) fn emit<T: Wire>(
         &self,
@@ -130,23 +137,48 @@ impl Messaging {
         prefix: Option<(u64, u32)>,
         value: &T,
     ) -> ThinResult<()> {
-        // Flow control lets a frame in as a whole, but not for a reply, which it never refuses.
-        let is_admitted = |outbox: &Claimed<'_, Outbox>| {
-            let open = outbox.frames.each[pe].tag;
-            (open == tag || open != NO_RUN && open != REPLY) && outbox.packers.is_empty()
-        };
-        let mut outbox = match self.claim_own().filter(is_admitted) {
-            Some(outbox) => outbox,
-            None => self.open_run_apart(rt, pe, tag)?,
-        };
-        let frame = &mut outbox.frames.each[pe];
-        if frame.tag != tag {
-            frame.change_run(self, tag)?;
+        // A value that owns no memory is short, so it costs little to try, and a loop of sends keeps to registers.
+        if std::mem::needs_drop::<T>() || prefix.is_some() {
+            return self.emit_any(rt, pe, tag, prefix, value);
         }
+        if let Some(mut outbox) = self.claim_own()
+            && let Some(frame) = outbox.next_frame(pe)
+            && frame.extend_run(tag, value)
+        {
+            return Ok(());
+        }
+        self.emit_apart(rt, pe, tag, value)
+    }
+
+    #[inline(never)]
+    fn emit_apart<T: Wire>(&self, rt: &impl Progress, pe: Pe, tag: u32, value: &T) -> ThinResult<()> {
+        self.emit_any(rt, pe, tag, None, value)
+    }
+
+    #[inline(always)]
+    fn emit_any<T: Wire>(
+        &self,
+        rt: &impl Progress,
+        pe: Pe,
+        tag: u32,
+        prefix: Option<(u64, u32)>,
+        value: &T,
+    ) -> ThinResult<()> {
+        let mut outbox = self.claim_own();
+        let frame = match outbox.as_mut().and_then(|outbox| outbox.next_frame(pe)) {
+            Some(frame) if frame.tag == tag => frame,
+            // Flow control lets a frame in as a whole, but not for a reply, which it never refuses.
+            Some(frame) if frame.tag != NO_RUN && frame.tag != REPLY => frame.change_run(self, tag).map(|()| frame)?,
+            _ => {
+                outbox = None;
+                &mut outbox.insert(self.open_run_apart(rt, pe, tag)?).frames.each[pe]
+            }
+        };
         frame.add(self, prefix, value)?;
         if frame.is_full() {
             return self.ship_full(rt, outbox, pe);
         }
+        frame.allow_extension();
         if frame.count == 1 {
             self.base.engine.wake_progress_thread();
         }
@@ -170,7 +202,35 @@ impl Messaging {
         self.ship_with(pe, tag, &|frame| frame.add(self, Some((ticket, 0)), value))
     }
 
+    /// A record that is alone in its frame leaves before the outbox's claim does, so nothing need list it.
     fn ship_with(&self, pe: Pe, tag: u32, add: &dyn Fn(&mut Frame) -> ThinResult<()>) -> ThinResult<()> {
+        struct Unsent<'a>(&'a mut Frame);
+        impl Drop for Unsent<'_> {
+            fn drop(&mut self) {
+                self.0.discard();
+            }
+        }
+
+        let mut outbox = self.claim_own();
+        let Some(frame) = outbox.as_mut().and_then(|outbox| outbox.next_frame(pe)).filter(|frame| frame.tag == NO_RUN)
+        else {
+            drop(outbox);
+            return self.ship_after_others(pe, tag, add);
+        };
+        self.base.check()?;
+        let (admission, unsent) = (if tag == REPLY { self.follow_up() } else { self.admit()? }, Unsent(frame));
+        unsent.0.open_run(self, tag)?;
+        add(unsent.0)?;
+        // The frame's receiver finishes this work.
+        std::mem::forget((admission, unsent));
+        self.ship_by(frame, pe, true)?;
+        drop(outbox);
+        self.bias_own();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn ship_after_others(&self, pe: Pe, tag: u32, add: &dyn Fn(&mut Frame) -> ThinResult<()>) -> ThinResult<()> {
         let thread = self.thread()?;
         let mut outbox = self.open_run(thread, pe, tag)?;
         add(&mut outbox.frames.each[pe])?;
@@ -201,6 +261,9 @@ impl Messaging {
     /// Keeps the code out of a loop of sends.
     #[inline(never)]
     fn open_run_apart(&self, rt: &impl Progress, pe: Pe, tag: u32) -> ThinResult<Claimed<'_, Outbox>> {
+        if pe >= self.base.pes {
+            return Err(Error::InvalidPe { pe, size: self.base.pes }.into());
+        }
         let thread = self.thread()?;
         if tag == REPLY {
             return self.open_run(thread, pe, tag);
@@ -227,8 +290,10 @@ impl Messaging {
 
     /// Ships a full frame. A thread that only ever sends receives here, about as much as it sends.
     #[inline(never)]
-    fn ship_full(&self, rt: &impl Progress, mut outbox: Claimed<'_, Outbox>, pe: Pe) -> ThinResult<()> {
-        let Frames { each, batch, unpolled, .. } = &mut outbox.frames;
+    fn ship_full(&self, rt: &impl Progress, mut outbox: Option<Claimed<'_, Outbox>>, pe: Pe) -> ThinResult<()> {
+        let Some(Outbox { frames: Frames { each, batch, unpolled, .. }, .. }) = outbox.as_deref_mut() else {
+            return Ok(());
+        };
         *unpolled += each[pe].buffer.len().max(*batch);
         self.ship(&mut each[pe], pe)?;
         let is_time = *unpolled >= self.longest_batch();
@@ -242,10 +307,12 @@ impl Messaging {
     }
 
     /// Sends a frame of a claimed outbox, unless it is empty. To fail would lose it, so that ends the job.
+    #[inline(never)]
     pub(super) fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
         self.ship_by(frame, pe, false)
     }
 
+    #[inline(always)]
     fn ship_by(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
         if frame.tag == NO_RUN {
             return Ok(());
@@ -257,7 +324,7 @@ impl Messaging {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_ship(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
         let (records, len) = (frame.seal(self)?, frame.buffer.len());
         self.base.count(Flow::Message, pe, records, len)?;

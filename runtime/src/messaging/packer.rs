@@ -5,7 +5,6 @@
 //! is closed. So requests keep their order among the thread's messages, though not among those to other objects.
 
 use std::any::TypeId;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -16,7 +15,7 @@ use super::outbox::{Frames, Outbox, ThreadOutbox};
 use super::{Fill, Messaging, ReplyTarget};
 use crate::Wire;
 use crate::base::{Claimed, Progress, may_wait};
-use crate::codec::{self, Sink, Step};
+use crate::codec::{self, Spare, Step};
 use crate::error::ThinResult;
 use crate::lifetimes::{Exports, Imports, Lifetimes, Recipients};
 
@@ -107,16 +106,6 @@ pub(crate) struct Rows {
     batch: usize,
     full: Option<Pe>,
     lifetimes: Arc<Lifetimes>,
-}
-
-/// The unused end of a row.
-struct Spare<'a>(&'a mut [MaybeUninit<u8>]);
-
-impl Sink for Spare<'_> {
-    #[inline(always)]
-    fn append(&mut self, bytes: &[u8]) -> bool {
-        self.0.split_off_mut(..bytes.len()).map(|room| room.write_copy_of_slice(bytes)).is_some()
-    }
 }
 
 impl Rows {

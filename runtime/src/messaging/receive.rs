@@ -91,25 +91,26 @@ impl Messaging {
         self.intake() == Intake::Open && !self.inbox.is_running() && self.inbox.held() <= HELD_BYTES
     }
 
-    /// Starts deferred handlers, or handles one frame if this PE can take it. Returns whether it did either.
-    #[inline]
-    pub(crate) fn receive_frame(&self) -> ThinResult<bool> {
+    /// Starts deferred handlers, or handles one frame if this PE can take it. Returns whether it did either. While no
+    /// frame has come, it asks whether to look `again`.
+    #[inline(always)]
+    pub(crate) fn receive_frame(&self, again: impl FnMut() -> bool) -> ThinResult<bool> {
         let Some(mut queues) = self.inbox.queues.try_claim() else { return Ok(false) };
-        if self.deferred.is_empty() { self.take_frame(&mut queues) } else { self.catch_up(&mut queues) }
+        if self.deferred.is_empty() { self.take_frame(&mut queues, again) } else { self.catch_up(&mut queues) }
     }
 
     #[cold]
     fn catch_up(&self, queues: &mut Queues) -> ThinResult<bool> {
         // Deeper calls should go first, and they are in frames that have yet to be taken.
         let mut taken = 0;
-        while taken < LOOK_AHEAD && self.deferred.can_be_overtaken() && self.take_frame(queues)? {
+        while taken < LOOK_AHEAD && self.deferred.can_be_overtaken() && self.take_frame(queues, || false)? {
             taken += 1;
         }
-        Ok(self.start_deferred()? || taken > 0 || self.take_frame(queues)?)
+        Ok(self.start_deferred()? || taken > 0 || self.take_frame(queues, || false)?)
     }
 
-    #[inline]
-    fn take_frame(&self, queues: &mut Queues) -> ThinResult<bool> {
+    #[inline(always)]
+    fn take_frame(&self, queues: &mut Queues, mut again: impl FnMut() -> bool) -> ThinResult<bool> {
         let intake = self.intake();
         if intake != Intake::Open && !self.take_credit(intake) {
             return Ok(false);
@@ -124,11 +125,15 @@ impl Messaging {
         }
         let mut handled = Ok(());
         let mut accept = |from, message: &[u8]| handled = self.accept(queues, from, message);
-        let received = self.base.sends.context.try_receive(Lane::Bulk, &mut accept)?;
-        handled.map(|()| received)
+        while !self.base.sends.context.try_receive(Lane::Bulk, &mut accept)? {
+            if !again() {
+                return Ok(false);
+            }
+        }
+        handled.map(|()| true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn run_eager(&self, queues: &Queues, from: Origin, frame: &[u8]) -> ThinResult<()> {
         self.inbox.running(|| self.run_frame(queues, from, frame)).map(|()| self.base.engine.finish_work())
     }
@@ -139,12 +144,13 @@ impl Messaging {
         arrival.read(&self.rendezvous, run).map(|()| self.base.engine.finish_work())
     }
 
-    #[inline]
+    #[inline(never)]
     fn run_frame(&self, queues: &Queues, origin: Origin, mut frame: &[u8]) -> ThinResult<()> {
         let Origin { pe: from, is_routed } = origin;
         let (table, _inside) = (inspect(frame)?, Inside::new(Place::Handler));
         let tail = if table.is_empty() { 0 } else { size_of::<Header>() + table.len() };
         Imports::new(&self.lifetimes, from, table)?.lend(|| {
+            let mut has_handled = false;
             while !frame.is_empty() {
                 let (tag, count, records) = take_run(&mut frame)?;
                 if tag == REPLY {
@@ -153,13 +159,14 @@ impl Messaging {
                     && let Some(entry) = table::find(id)
                 {
                     let (wants_reply, is_last) = (kind == CALL, frame.len() == tail && !is_routed);
+                    has_handled = true;
                     let spare = &queues.spares[id as usize % queues.spares.len()];
                     reactor::for_handlers(|| {
                         entry(&Run { base: &self.base, from, wants_reply, is_last, count, records, spare })
                     })?;
                 }
             }
-            self.pause_if_full(from)
+            if has_handled { self.pause_if_full(from) } else { Ok(()) }
         })
     }
 }

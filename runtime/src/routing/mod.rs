@@ -85,7 +85,7 @@ impl Routing {
     }
 
     /// Sends the concatenation of `parts` on the bulk lane, or queues it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_frame(&self, pe: Pe, parts: [&[u8]; 2], is_direct: bool) -> ThinResult<()> {
         if self.is_on() {
             self.send_in_bundle(pe, parts, is_direct)

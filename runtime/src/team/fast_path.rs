@@ -17,6 +17,9 @@ use super::{DataMut, Op, Team};
 use crate::Result;
 use crate::base::{Mode, Progress, RAN_HANDLERS, Service, Unwinding};
 
+/// A PE whose peers are always punctual runs handlers in one of this many collectives.
+const PASS_EVERY: u64 = 8;
+
 impl Team {
     /// Takes a place in the team's order and tries `call`. Returns the place, unless the collective is done.
     #[inline(always)]
@@ -34,8 +37,8 @@ impl Team {
         // If the program's operator panics, the other members are left halfway.
         let (unwinding, mut native) = (Unwinding(rt, "it panicked inside `all_reduce`"), state.native.claim());
         let mut poll = native.poll(&mut call);
-        let passed = if poll.is_pending() {
-            // The peer's answer is a cache miss away, which is time enough to look after this PE's messages.
+        let passed = if poll.is_pending() && number.is_multiple_of(PASS_EVERY) {
+            // The peer's answer is a cache miss away, which is most of the time that it takes to look after this PE's messages.
             rt.engine.note(RAN_HANDLERS);
             drop(native);
             let passed = rt.pass(Mode::Handlers).is_ok();
