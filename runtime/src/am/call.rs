@@ -2,17 +2,17 @@
 
 use std::any::type_name;
 use std::cell::UnsafeCell;
-use std::future::poll_fn;
+use std::panic::Location;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use lamellae_core::Pe;
 use serde::de::DeserializeOwned;
 
 use super::Am;
 use super::handler::tag_of;
-use crate::base::{Base, Progress, check_may_wait};
+use crate::base::{Base, Mode, Progress, check_may_wait};
 use crate::error::ThinResult;
 use crate::messaging::wire::CALL;
 use crate::messaging::{Fill, ReplyTarget, decode_reply};
@@ -70,14 +70,15 @@ pub(super) fn call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<A::Output
     let ticket = rt.messaging.expect_reply(ReplyTarget::Blocked((&raw const waiter).cast(), fill_waiter::<A::Output>));
     let expecting = Expecting { rt, ticket, filled: &waiter.filled };
     rt.messaging.emit_now(rt, pe, tag_of::<A>(CALL), ticket, message)?;
-    let answered = poll_fn(|_| {
+    let answered = &mut |_: &mut Context<'_>| {
         if waiter.filled.load(Acquire) {
-            return Poll::Ready(Ok(()));
+            return Poll::Ready(());
         }
         Filler::Reply(pe, type_name::<A>).describe_stall(rt);
         Poll::Pending
-    });
-    rt.wait("call", answered)?;
+    };
+    rt.flush()?;
+    rt.wait_loop(Mode::Handlers, Some(("call", Location::caller())), answered)?;
     std::mem::forget(expecting);
     Ok(waiter.reply.into_inner().expect("a filled waiter has its reply")?)
 }

@@ -147,7 +147,7 @@ type Spare = Cell<Option<Arc<Lease>>>;
 pub(crate) struct Imports<'a> {
     base: &'a Base,
     /// Each with a reference that a handler has dropped, for the next to take.
-    leases: Vec<(Arc<Lease>, Spare)>,
+    leases: Option<Box<[(Arc<Lease>, Spare)]>>,
     /// It stands for the table that this thread is writing, instead of holding any objects.
     is_own: bool,
 }
@@ -155,21 +155,32 @@ pub(crate) struct Imports<'a> {
 impl<'a> Imports<'a> {
     /// For a sender that decodes a copy of what it is encoding.
     pub(crate) fn own(lifetimes: &'a Lifetimes) -> Self {
-        Self { base: &lifetimes.base, leases: Vec::new(), is_own: true }
+        Self { base: &lifetimes.base, leases: None, is_own: true }
     }
 
-    #[inline]
-    pub(crate) fn new(lifetimes: &'a Lifetimes, from: Pe, mut table: &[u8]) -> ThinResult<Self> {
-        let mut leases = Vec::new();
-        while !table.is_empty() {
-            let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
-            leases.push((lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?, Cell::new(None)));
+    #[inline(always)]
+    pub(crate) fn new(lifetimes: &'a Lifetimes, from: Pe, table: &[u8]) -> ThinResult<Self> {
+        #[inline(never)]
+        fn import(lifetimes: &Lifetimes, from: Pe, mut table: &[u8]) -> ThinResult<Box<[(Arc<Lease>, Spare)]>> {
+            let mut leases = Vec::new();
+            while !table.is_empty() {
+                let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
+                leases.push((lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?, Cell::new(None)));
+            }
+            Ok(leases.into())
         }
+
+        let leases = if table.is_empty() { None } else { Some(import(lifetimes, from, table)?) };
         Ok(Self { base: &lifetimes.base, leases, is_own: false })
     }
 
+    #[inline(always)]
+    fn leases(&self) -> &[(Arc<Lease>, Spare)] {
+        self.leases.as_deref().unwrap_or_default()
+    }
+
     /// Runs `decode`, in which handles resolve against this table.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lend<R>(&self, decode: impl FnOnce() -> R) -> R {
         struct Restore(*const Imports<'static>);
         impl Drop for Restore {
@@ -225,7 +236,7 @@ impl Drop for Counted {
         #[inline(never)]
         fn give_back(lease: Arc<Lease>) {
             // SAFETY: as in `with_table`.
-            let leases = unsafe { DECODING.get().as_ref() }.map_or(&[][..], |imports| &imports.leases);
+            let leases = unsafe { DECODING.get().as_ref() }.map_or(&[][..], Imports::leases);
             if let Some((_, spare)) = leases.iter().take(4).find(|(held, _)| Arc::ptr_eq(held, &lease)) {
                 spare.set(Some(lease));
             }
@@ -239,7 +250,7 @@ impl Drop for Counted {
 #[inline(never)]
 pub(super) fn find_import(index: u32, ty: &TypeId) -> Option<(Counted, NonNull<()>)> {
     // SAFETY: as in `with_table`.
-    let (lease, spare) = unsafe { DECODING.get().as_ref() }?.leases.get(index as usize)?;
+    let (lease, spare) = unsafe { DECODING.get().as_ref() }?.leases().get(index as usize)?;
     let value: &dyn Any = &**lease.object.value.get()?;
     (value.type_id() == *ty)
         .then(|| (Counted::new(spare.take().unwrap_or_else(|| lease.clone())), NonNull::from(value).cast()))
@@ -259,7 +270,7 @@ pub(super) fn with_import<R>(
 
     with_table(|imports| {
         let own;
-        let lease = match imports.leases.get(index as usize) {
+        let lease = match imports.leases().get(index as usize) {
             Some((lease, _)) => lease,
             None => {
                 own = own_export(imports, index).ok_or("the handle is not in the frame")?;

@@ -178,6 +178,7 @@ impl Messaging {
     }
 
     /// Runs one held frame that nothing is in front of, if there is one.
+    #[inline(never)]
     pub(super) fn run_held_frame(&self, queues: &mut Queues) -> ThinResult<bool> {
         let first = queues.ordered.iter_mut().find_map(|(&from, queue)| {
             if let Held::Arriving = queue[0].1 {

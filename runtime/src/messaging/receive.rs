@@ -7,11 +7,11 @@ use lamellae_core::Lane;
 
 use super::Messaging;
 use super::inbox::{Origin, Queues};
-use super::table::{self, Run};
+use super::table::{self, Entry, Run};
 use super::wire::{CALL, Header, REPLY, TABLE, handler_of, take_run};
 use crate::Error;
 use crate::base::{Inside, LONG_SLEEP, Place, TICK, reactor};
-use crate::error::ThinResult;
+use crate::error::{Thin, ThinResult};
 use crate::lifetimes::Imports;
 use crate::rendezvous::Arrival;
 
@@ -45,16 +45,26 @@ pub(super) struct Throttle {
     time: AtomicU64,
 }
 
-/// Checks the whole of a frame's structure before any of it runs, and returns its table of objects.
+/// The kind, id and handler of a run of sends or calls.
 #[inline(always)]
+fn find_handler(tag: u32) -> ThinResult<(u32, u32, Entry)> {
+    #[cold]
+    fn unknown(tag: u32) -> Thin {
+        Error::Decode(format!("this binary has no handler for tag {tag}")).into()
+    }
+
+    handler_of(tag).and_then(|(kind, id)| Some((kind, id, table::find(id)?))).ok_or_else(|| unknown(tag))
+}
+
+/// Checks the whole of a frame's structure before any of it runs, and returns its table of objects.
+#[inline(never)]
 fn inspect(mut frame: &[u8]) -> ThinResult<&[u8]> {
     let mut objects = &[][..];
     while !frame.is_empty() {
         match take_run(&mut frame)? {
             (REPLY, ..) => {}
-            (TABLE, _, table) if frame.is_empty() => objects = table,
-            (tag, ..) if handler_of(tag).and_then(|(_, id)| table::find(id)).is_some() => {}
-            (tag, ..) => return Err(Error::Decode(format!("this binary has no handler for tag {tag}")).into()),
+            (TABLE, _, table) if frame.is_empty() && !table.is_empty() => objects = table,
+            (tag, ..) => _ = find_handler(tag)?,
         }
     }
     Ok(objects)
@@ -135,7 +145,12 @@ impl Messaging {
 
     #[inline(always)]
     pub(super) fn run_eager(&self, queues: &Queues, from: Origin, frame: &[u8]) -> ThinResult<()> {
-        self.inbox.running(|| self.run_frame(queues, from, frame)).map(|()| self.base.engine.finish_work())
+        self.inbox
+            .running(
+                #[inline(always)]
+                || self.run_frame(queues, from, frame),
+            )
+            .map(|()| self.base.engine.finish_work())
     }
 
     #[inline(never)]
@@ -144,30 +159,35 @@ impl Messaging {
         arrival.read(&self.rendezvous, run).map(|()| self.base.engine.finish_work())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn run_frame(&self, queues: &Queues, origin: Origin, mut frame: &[u8]) -> ThinResult<()> {
-        let Origin { pe: from, is_routed } = origin;
-        let (table, _inside) = (inspect(frame)?, Inside::new(Place::Handler));
+        let (Origin { pe: from, is_routed }, _inside) = (origin, Inside::new(Place::Handler));
+        let (whole, mut run) = (frame, take_run(&mut frame)?);
+        // A frame of one run has no table, and nothing behind that run to check first.
+        let table = if frame.is_empty() { &[] } else { inspect(whole)? };
         let tail = if table.is_empty() { 0 } else { size_of::<Header>() + table.len() };
-        Imports::new(&self.lifetimes, from, table)?.lend(|| {
-            let mut has_handled = false;
-            while !frame.is_empty() {
-                let (tag, count, records) = take_run(&mut frame)?;
-                if tag == REPLY {
-                    self.receive_replies(from, records)?;
-                } else if let Some((kind, id)) = handler_of(tag)
-                    && let Some(entry) = table::find(id)
-                {
-                    let (wants_reply, is_last) = (kind == CALL, frame.len() == tail && !is_routed);
-                    has_handled = true;
-                    let spare = &queues.spares[id as usize % queues.spares.len()];
-                    reactor::for_handlers(|| {
-                        entry(&Run { base: &self.base, from, wants_reply, is_last, count, records, spare })
-                    })?;
+        Imports::new(&self.lifetimes, from, table)?.lend(
+            #[inline(always)]
+            || {
+                let mut has_handled = false;
+                loop {
+                    let (tag, count, records) = run;
+                    if tag == REPLY {
+                        self.receive_replies(from, records)?;
+                    } else {
+                        let (kind, id, entry) = find_handler(tag)?;
+                        let (wants_reply, is_last) = (kind == CALL, frame.len() == tail && !is_routed);
+                        let spare = &queues.spares[id as usize % queues.spares.len()];
+                        let run = Run { base: &self.base, from, wants_reply, is_last, count, records, spare };
+                        has_handled = reactor::for_handlers(|| entry(&run)).map(|()| true)?;
+                    }
+                    if frame.len() <= tail {
+                        return if has_handled { self.pause_if_full(from) } else { Ok(()) };
+                    }
+                    run = take_run(&mut frame)?;
                 }
-            }
-            if has_handled { self.pause_if_full(from) } else { Ok(()) }
-        })
+            },
+        )
     }
 }
 

@@ -31,7 +31,7 @@ pub(crate) trait Handler {
     fn handle(run: &Run<'_>) -> ThinResult<()>;
 }
 
-type Entry = fn(&Run<'_>) -> ThinResult<()>;
+pub(super) type Entry = fn(&Run<'_>) -> ThinResult<()>;
 
 fn entry<H: Handler>(run: &Run<'_>) -> ThinResult<()> {
     H::handle(run)
