@@ -81,7 +81,10 @@ impl<T> Serialize for Darc<T> {
     }
 }
 
-impl<'de, T: 'static> Deserialize<'de> for Darc<T> {
+impl<'de, T> Deserialize<'de> for Darc<T>
+where
+    T: 'static,
+{
     #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Handle::deserialize(deserializer).map(Self)

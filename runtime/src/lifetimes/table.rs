@@ -141,13 +141,13 @@ pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
     }
 }
 
-type Spare = Cell<Option<Arc<Lease>>>;
+/// An object of an arrived frame, with a reference that a handler has dropped, for the next to take.
+type Import = (Arc<Lease>, Cell<Option<Arc<Lease>>>);
 
 /// The table of a frame that has arrived. It holds each object until the frame has been dealt with.
 pub(crate) struct Imports<'a> {
     base: &'a Base,
-    /// Each with a reference that a handler has dropped, for the next to take.
-    leases: Option<Box<[(Arc<Lease>, Spare)]>>,
+    leases: Option<Box<[Import]>>,
     /// It stands for the table that this thread is writing, instead of holding any objects.
     is_own: bool,
 }
@@ -161,7 +161,7 @@ impl<'a> Imports<'a> {
     #[inline(always)]
     pub(crate) fn new(lifetimes: &'a Lifetimes, from: Pe, table: &[u8]) -> ThinResult<Self> {
         #[inline(never)]
-        fn import(lifetimes: &Lifetimes, from: Pe, mut table: &[u8]) -> ThinResult<Box<[(Arc<Lease>, Spare)]>> {
+        fn import(lifetimes: &Lifetimes, from: Pe, mut table: &[u8]) -> ThinResult<Box<[Import]>> {
             let mut leases = Vec::new();
             while !table.is_empty() {
                 let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
@@ -175,7 +175,7 @@ impl<'a> Imports<'a> {
     }
 
     #[inline(always)]
-    fn leases(&self) -> &[(Arc<Lease>, Spare)] {
+    fn leases(&self) -> &[Import] {
         self.leases.as_deref().unwrap_or_default()
     }
 

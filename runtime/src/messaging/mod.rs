@@ -10,6 +10,7 @@ mod inbox;
 mod outbox;
 mod packer;
 mod receive;
+mod ship;
 mod suspended;
 pub(crate) mod table;
 pub(crate) mod wire;

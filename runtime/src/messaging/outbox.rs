@@ -10,11 +10,9 @@ use super::Messaging;
 use super::flow::Admission;
 use super::frame::Frame;
 use super::packer::{Packer, Rows};
-use super::wire::{Header, MAX_COUNT, NO_RUN, REPLY, STAGED};
+use super::wire::{MAX_COUNT, NO_RUN, REPLY};
 use crate::base::{BiasedClaim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
 use crate::error::ThinResult;
-use crate::observe::Flow;
-use crate::rendezvous::Account;
 use crate::{Error, Result, Wire};
 
 pub(super) struct ThreadOutbox {
@@ -304,54 +302,6 @@ impl Messaging {
             rt.poll_in_passing()?;
         }
         Ok(())
-    }
-
-    /// Sends a frame of a claimed outbox, unless it is empty. To fail would lose it, so that ends the job.
-    #[inline(never)]
-    pub(super) fn ship(&self, frame: &mut Frame, pe: Pe) -> ThinResult<()> {
-        self.ship_by(frame, pe, false)
-    }
-
-    #[inline(always)]
-    fn ship_by(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
-        if frame.tag == NO_RUN {
-            return Ok(());
-        }
-        self.try_ship(frame, pe, is_direct).map_err(|error| self.base.fail(error.into()))?;
-        if self.base.sends.backlog() > 0 {
-            self.base.engine.wake_progress_thread();
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn try_ship(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
-        let (records, len) = (frame.seal(self)?, frame.buffer.len());
-        self.base.count(Flow::Message, pe, records, len)?;
-        if std::mem::take(&mut frame.is_relayed) {
-            self.suspended.relay(records, len);
-        }
-        self.base.observer.count(move |tally| tally.frame(records, len));
-        if len > self.max_frame {
-            return self.ship_staged(frame, pe, len);
-        }
-        let sent = self.send_frame(pe, frame.buffer.bytes(), is_direct);
-        if self.keeps_buffers {
-            frame.buffer.reset();
-        } else {
-            frame.buffer.release();
-        }
-        sent
-    }
-
-    #[inline(never)]
-    fn ship_staged(&self, frame: &mut Frame, pe: Pe, len: usize) -> ThinResult<()> {
-        let account = if may_wait() { Account::Waited } else { Account::Unwaited };
-        // SAFETY: a buffer's bytes are written or lent.
-        let rts =
-            unsafe { self.rendezvous.stage(*frame.buffer.reset().expect("a long frame is staged"), len, account) };
-        let header: Header = [STAGED, 1, rts.len() as u32];
-        self.send_frame(pe, &[bytemuck::bytes_of(&header), &rts].concat(), true)
     }
 
     /// Ships the frames that were opened at least `age` ticks ago, and returns whether that was all of them.

@@ -30,7 +30,7 @@ pub(crate) const NO_RUN: u32 = u32::MAX;
 
 pub(crate) const FAULT: u32 = 1 << 31;
 
-/// Records in one run. It bounds the work in a frame of messages that have no bytes.
+/// The most records in one run.
 pub(crate) const MAX_COUNT: u32 = 1 << 14;
 
 /// The tag of a send or call for a handler.

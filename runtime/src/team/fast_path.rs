@@ -17,7 +17,7 @@ use super::{DataMut, Op, Team};
 use crate::Result;
 use crate::base::{Mode, Progress, RAN_HANDLERS, Service, Unwinding};
 
-/// A PE whose peers are always punctual runs handlers in one of this many collectives.
+/// One in this many collectives that wait makes passes, and up to this many while they find work.
 const PASS_EVERY: u64 = 8;
 
 impl Team {
@@ -38,10 +38,11 @@ impl Team {
         let (unwinding, mut native) = (Unwinding(rt, "it panicked inside `all_reduce`"), state.native.claim());
         let mut poll = native.poll(&mut call);
         let passed = if poll.is_pending() && number.is_multiple_of(PASS_EVERY) {
-            // The peer's answer is a cache miss away, which is most of the time that it takes to look after this PE's messages.
+            // The peer's answer is a cache miss away, which hides much of the cost of a pass.
             rt.engine.note(RAN_HANDLERS);
             drop(native);
-            let passed = rt.pass(Mode::Handlers).is_ok();
+            let last = (0..PASS_EVERY).map(|_| rt.pass(Mode::Handlers)).find(|worked| !matches!(worked, Ok(true)));
+            let passed = last.is_none_or(|worked| worked.is_ok());
             native = state.native.claim();
             passed
         } else {
