@@ -90,6 +90,9 @@ pub unsafe trait Context: Send + Sync {
     /// with respect to each other and to puts.
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool>;
 
+    /// A hint that a short message to `pe` is being written, and that somebody waits for it. It has no visible effect.
+    fn prepare_send(&self, _pe: Pe, _lane: Lane) {}
+
     /// Passes one message that has arrived on `lane`, through any context, to `sink` with its sender. Returns `false`
     /// if none is waiting, or if the transport lends one message at a time and a `sink` is running on that lane.
     /// `sink` may call back into the transport.

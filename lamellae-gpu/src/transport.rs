@@ -231,6 +231,10 @@ unsafe impl Context for GpuContext {
         self.messages.try_send(pe, lane, parts)
     }
 
+    fn prepare_send(&self, pe: Pe, lane: Lane) {
+        self.messages.prepare_send(pe, lane);
+    }
+
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
         self.messages.try_receive(lane, sink)
     }

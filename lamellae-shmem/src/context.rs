@@ -70,6 +70,12 @@ unsafe impl Context for ShmemContext {
         Ok(true)
     }
 
+    fn prepare_send(&self, pe: Pe, lane: Lane) {
+        if let Ok(inbox) = self.0.inbox(pe) {
+            inbox.prepare_push(lane);
+        }
+    }
+
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
         struct Receiving<'a>(&'a AtomicBool);
         impl Drop for Receiving<'_> {

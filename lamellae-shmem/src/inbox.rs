@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use lamellae_core::{Error, Lane, Pe, Result, message_len};
 
 use crate::doorbell::Doorbell;
+use crate::prefetch::prefetch_for_write;
 use crate::ring::{Capacity, Ends, Position};
 use crate::sync::AtomicU32;
 
@@ -129,6 +130,12 @@ impl<'a> Inbox<'a> {
         at.publish(&slot.mark);
         self.header().bell.ring();
         Ok(Some(len))
+    }
+
+    /// Readies the next slot for a push that is about to come.
+    #[inline]
+    pub(crate) fn prepare_push(self, lane: Lane) {
+        prefetch_for_write(self.slot(lane, self.header().ends[lane as usize].tail()));
     }
 
     /// Whether the next message is ready.

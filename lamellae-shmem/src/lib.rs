@@ -26,6 +26,7 @@ mod doorbell;
 mod inbox;
 mod node;
 mod open;
+mod prefetch;
 mod ring;
 mod space;
 mod sync;

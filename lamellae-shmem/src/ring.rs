@@ -108,6 +108,12 @@ impl Ends {
         }
     }
 
+    /// Sender: where the next message will go, unless another sender is first.
+    #[inline]
+    pub(crate) fn tail(&self) -> Position {
+        Position::unpack(self.senders.tail.load(Relaxed))
+    }
+
     /// Receiver: the position of the next message, before [placing](Position::place) it.
     #[inline]
     pub(crate) fn head(&self) -> Position {

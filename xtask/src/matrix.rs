@@ -16,6 +16,7 @@ const OTHER_FEATURES: &[&str] = &["shmem", "pmix", "gpu", "tokio", "files", "gri
 pub const EVERYTHING: &str = "portable:: concurrent:: faults:: launched::";
 /// A sample of those, for rows that differ from another only in how the PEs find or reach each other.
 pub const SAMPLE: &str = "portable::ordering:: portable::teams:: portable::maps:: faults::a_pe_ launched::";
+const RANDOM: &str = "random::programs_of_real";
 const ROUTED: &str = "LAMELLAE_ROUTING=on";
 pub const RUN: &str = "lamellae-run";
 
@@ -134,11 +135,15 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("sim, routed", format!("{ROUTED} {}", plain.suite("portable::"))).on("2 5 8", "sim").long(),
         Row::new(
             "sim, routed, 2,000 random programs",
-            format!("{ROUTED} TEST_SEEDS=0..2000 {}", plain.suite("random::")),
+            format!("{ROUTED} TEST_SEEDS=0..2000 {}", plain.suite("random::programs_agree")),
         )
         .long(),
         Row::new("sim, routed, 1,024 PEs", "cargo xtask scale 1024").long(),
-        Row::new("sim, 2,000 random programs", format!("TEST_SEEDS=200..2200 {}", plain.suite("random::"))).long(),
+        Row::new(
+            "sim, 2,000 random programs",
+            format!("TEST_SEEDS=200..2200 {}", plain.suite("random::programs_agree")),
+        )
+        .long(),
         Row::new(
             "sim, 6,600 programs that may deadlock",
             plain.test("--test suite --test cycles -- --ignored thousands_of"),
@@ -179,10 +184,12 @@ fn mixed(full: &Build, backend: &str, filters: &str) -> Row {
         .needs(&[NAMESPACES])
 }
 
-/// The same with routing, on hosts of two, two and one PE; and the tests of gateways.
+/// The same with routing, on hosts of two, two and one PE; random programs too; and the tests of gateways.
 fn routed(full: &Build, backend: &str, filters: &str) -> Row {
     let (extent, hosts) = (if filters == EVERYTHING { "" } else { ", a sample" }, on_hosts(backend, 3));
-    let command = format!("{ROUTED} {hosts} {} && {hosts} {}", full.suite(filters), full.suite("--ignored gateways::"));
+    let seeds = if filters == EVERYTHING { "TEST_SEEDS=0..200" } else { "" };
+    let (suite, gateways) = (full.suite(&format!("{filters} {RANDOM}")), full.suite("--ignored gateways::"));
+    let command = format!("{ROUTED} {seeds} {hosts} {suite} && {hosts} {gateways}");
     Row::new(format!("{backend}, routed, three hosts{extent}"), command).on("5", RUN).needs(&[NAMESPACES])
 }
 

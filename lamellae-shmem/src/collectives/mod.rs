@@ -23,6 +23,7 @@ use std::task::Poll;
 use lamellae_core::{AllReduce, Collectives, Error, Pe, Result, Verdict};
 
 use crate::node::Node;
+use crate::prefetch::prefetch_for_write;
 
 const SMALL: usize = 1008;
 const CHUNK: usize = 128 << 10;
@@ -99,8 +100,12 @@ impl Group {
     }
 
     fn slot(&self, rank: usize) -> &Slot {
+        self.slot_at(rank, self.step)
+    }
+
+    fn slot_at(&self, rank: usize, step: u32) -> &Slot {
         // SAFETY: a block begins with two reserved slots, which are valid for any bytes.
-        unsafe { self.blocks[rank].cast::<Slot>().add(self.step as usize % 2).as_ref() }
+        unsafe { self.blocks[rank].cast::<Slot>().add(step as usize % 2).as_ref() }
     }
 
     fn waiting(&self, rank: usize) -> &AtomicBool {
@@ -158,6 +163,8 @@ impl Group {
         }
         if is_complete {
             self.waiting(self.rank).store(false, Relaxed);
+            // Everybody has finished with the other slot, which takes the next post.
+            prefetch_for_write(self.slot_at(self.rank, self.step.wrapping_add(1)));
         }
         is_complete
     }

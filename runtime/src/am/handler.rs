@@ -12,7 +12,7 @@ use super::Am;
 use super::reply::{Caller, answer, answer_fault};
 use crate::base::{TaskKind, catching, take_message};
 use crate::error::ThinResult;
-use crate::messaging::table::{self, Handler, Run, Spare};
+use crate::messaging::table::{self, Handler, Leftover, Run};
 use crate::messaging::wire::{tag, take_record};
 use crate::messaging::{AtDepth, Deferred, Fault};
 use crate::observe::Kind;
@@ -41,12 +41,12 @@ fn empty_place<A, F>() -> Place<A, F> {
 
 /// The place that the last run left, if it was of this handler.
 #[inline(always)]
-fn take_place<A: Am, F: 'static>(spare: &Spare) -> Place<A, F> {
+fn take_place<A: Am, F: 'static>(spare: &Leftover) -> Place<A, F> {
     spare.take().and_then(|place| place.downcast().ok()).map_or_else(empty_place, Box::into_pin)
 }
 
 #[inline(always)]
-fn leave_place<A: Am, F: Send + 'static>(place: Place<A, F>, spare: &Spare) {
+fn leave_place<A: Am, F: Send + 'static>(place: Place<A, F>, spare: &Leftover) {
     if place.0.is_none() {
         // SAFETY: it holds no future.
         spare.set(Some(unsafe { Pin::into_inner_unchecked(place) }));

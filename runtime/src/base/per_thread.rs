@@ -25,7 +25,8 @@ macro_rules! per_thread {
             #[inline(always)]
             fn with_cache<R>(visit: impl FnOnce(&$crate::base::Cache) -> R) -> R {
                 thread_local!(static CACHE: $crate::base::Cache = const { std::cell::Cell::new((0, std::ptr::null())) });
-                CACHE.with(visit)
+                // Unlike `with`, this is always inlined.
+                CACHE.try_with(visit).expect("it has no destructor")
             }
         }
     };

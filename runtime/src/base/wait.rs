@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::hint::spin_loop;
 use std::ops::Deref;
 use std::panic::Location;
 use std::pin::pin;
@@ -30,9 +31,6 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 
 /// The longest sleep otherwise.
 pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
-
-/// So many looks for a frame take about as long as a pass.
-const LOOKS_PER_SPIN: u32 = 4;
 
 thread_local! {
     /// Set by a pending condition that has [`Wakeup::Poll`](super::Wakeup::Poll).
@@ -319,10 +317,9 @@ pub(crate) fn wait_loop(
         while !worked && !must_poll && backoff.spin() {
             // With every PE mapped, only the look for a frame is worth repeating quickly.
             let is_brief = mode == Mode::Handlers && rt.all_mapped();
-            let mut looks = 0u32;
             let again = || {
-                looks += 1;
-                !looks.is_multiple_of(LOOKS_PER_SPIN) || backoff.spin()
+                spin_loop();
+                backoff.spin()
             };
             worked = if is_brief { conclude(rt, rt.receive_frame(again))? } else { rt.pass(mode)? };
         }

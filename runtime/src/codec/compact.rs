@@ -49,6 +49,13 @@ impl Sink for Spare<'_> {
     }
 }
 
+impl Sink for &mut [u8] {
+    #[inline(always)]
+    fn append(&mut self, bytes: &[u8]) -> bool {
+        self.split_off_mut(..bytes.len()).map(|room| room.copy_from_slice(bytes)).is_some()
+    }
+}
+
 struct Output<'a, S>(&'a mut S, Depth);
 
 impl<S: Sink> Writer for Output<'_, S> {

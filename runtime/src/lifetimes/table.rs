@@ -186,7 +186,8 @@ impl<'a> Imports<'a> {
         impl Drop for Restore {
             #[inline]
             fn drop(&mut self) {
-                DECODING.set(self.0);
+                // Unlike `set`, this is inlined.
+                DECODING.replace(self.0);
             }
         }
 

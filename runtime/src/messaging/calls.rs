@@ -109,7 +109,7 @@ impl Messaging {
     }
 
     /// Hands each reply of a run to its call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive_replies(&self, from: Pe, mut records: &[u8]) -> ThinResult<()> {
         #[cold]
         fn explain(from: Pe, fault: &[u8]) -> Error {

@@ -6,7 +6,7 @@ use lamellae_core::Pe;
 
 use super::Messaging;
 use super::copier::{Copier, LONG};
-use super::wire::{Header, NO_RUN, TABLE};
+use super::wire::{self, Header, NO_RUN, PREFIX, TABLE};
 use crate::codec::{self, MAX_VALUE, Sink, Spare, Step};
 use crate::error::{Thin, ThinResult};
 use crate::lifetimes::{Exports, Imports, Recipients};
@@ -307,12 +307,12 @@ impl Frame {
         value: &T,
     ) -> ThinResult<()> {
         let (start, _encoding) = (self.buffer.len, self.exports.collect());
-        let ticket = prefix.map(|(ticket, _)| bytemuck::cast::<_, [u8; 12]>([ticket as u32, (ticket >> 32) as u32, 0]));
+        let ticket = prefix.map(|(ticket, _)| wire::prefix(ticket, 0));
         if !self.buffer.add(service, ticket, value, Step::Compact) {
             self.buffer.add_by_trial(service, ticket, value)?;
         }
         if let Some((_, flags)) = prefix {
-            self.buffer.patch(start + 8, &((self.buffer.len - start - 12) as u32 | flags).to_le_bytes());
+            self.buffer.patch(start + 8, &((self.buffer.len - start - PREFIX) as u32 | flags).to_le_bytes());
         }
         self.count += 1;
         Ok(())
@@ -344,7 +344,7 @@ impl Frame {
     /// Appends `bytes` to the last record, which is a call that starts at `start`.
     pub(super) fn extend_call(&mut self, service: &Messaging, start: usize, bytes: &[u8]) -> ThinResult<()> {
         self.buffer.extend_from_slice(service, bytes)?;
-        self.buffer.patch(start + 8, &((self.buffer.len - start - 12) as u32).to_le_bytes());
+        self.buffer.patch(start + 8, &((self.buffer.len - start - PREFIX) as u32).to_le_bytes());
         Ok(())
     }
 

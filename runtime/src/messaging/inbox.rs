@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use lamellae_core::Pe;
 
 use super::Messaging;
-use super::table::Spare;
+use super::table::Leftover;
 use super::wire::{STAGED, Sequence, take_run};
 use crate::base::Claim;
 use crate::error::ThinResult;
@@ -39,7 +39,7 @@ pub(super) struct Queues {
     /// Frames that are in order, and wait for those in front. No queue is empty.
     ordered: BTreeMap<Pe, VecDeque<(Origin, Held)>>,
     /// By handler id, modulo their number.
-    pub(super) spares: [Spare; 32],
+    pub(super) spares: [Leftover; 32],
 }
 
 /// Where a frame comes from.

@@ -6,6 +6,7 @@ mod copier;
 mod deferred;
 mod flow;
 mod frame;
+mod immediate;
 mod inbox;
 mod outbox;
 mod packer;

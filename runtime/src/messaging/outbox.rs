@@ -1,7 +1,7 @@
 //! Aggregation: each thread fills a frame per PE, and ships it when it is full, when the thread waits, or when the
 //! progress thread finds it lying there.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use lamellae_core::Pe;
@@ -34,7 +34,7 @@ pub(super) struct Outbox {
 }
 
 pub(super) struct Frames {
-    each: Box<[Frame]>,
+    pub(super) each: Box<[Frame]>,
     /// The PEs whose frames are `listed`, which every frame that is not empty is.
     listed: Vec<Pe>,
     /// The length of a full frame; in a job that routes, of one that is routed.
@@ -63,7 +63,7 @@ impl Outbox {
 
     /// The frame for `pe`, if there is such a PE, and no packer holds requests that would have to go first.
     #[inline(always)]
-    fn next_frame(&mut self, pe: Pe) -> Option<&mut Frame> {
+    pub(super) fn next_frame(&mut self, pe: Pe) -> Option<&mut Frame> {
         self.frames.each.get_mut(pe).filter(|_| self.packers.is_empty())
     }
 
@@ -120,6 +120,7 @@ impl Messaging {
     }
 
     /// For a thread that is likely to go on sending.
+    #[inline(always)]
     pub(super) fn bias_own(&self) {
         // SAFETY: as in `claim_own`.
         self.outboxes.own().inspect(|thread| unsafe { thread.outbox.bias() });
@@ -183,66 +184,6 @@ impl Messaging {
         Ok(())
     }
 
-    /// Adds a record, and ships its frame at once and direct, because somebody is about to wait for it.
-    #[inline(always)]
-    pub(crate) fn emit_now<T: Wire>(
-        &self,
-        rt: &impl Progress,
-        pe: Pe,
-        tag: u32,
-        ticket: u64,
-        value: &T,
-    ) -> ThinResult<()> {
-        // A reply is never refused, since its call is deferred instead; and a blocking call cannot be part of a flood.
-        if tag != REPLY {
-            self.ensure_window(rt)?;
-        }
-        self.ship_with(pe, tag, &|frame| frame.add(self, Some((ticket, 0)), value))
-    }
-
-    /// A record that is alone in its frame leaves before the outbox's claim does, so nothing need list it.
-    fn ship_with(&self, pe: Pe, tag: u32, add: &dyn Fn(&mut Frame) -> ThinResult<()>) -> ThinResult<()> {
-        struct Unsent<'a>(&'a mut Frame);
-        impl Drop for Unsent<'_> {
-            fn drop(&mut self) {
-                self.0.discard();
-            }
-        }
-
-        let mut outbox = self.claim_own();
-        let Some(frame) = outbox.as_mut().and_then(|outbox| outbox.next_frame(pe)).filter(|frame| frame.tag == NO_RUN)
-        else {
-            drop(outbox);
-            return self.ship_after_others(pe, tag, add);
-        };
-        self.base.check()?;
-        let (admission, unsent) = (if tag == REPLY { self.follow_up() } else { self.admit()? }, Unsent(frame));
-        unsent.0.open_run(self, tag)?;
-        add(unsent.0)?;
-        // The frame's receiver finishes this work.
-        std::mem::forget((admission, unsent));
-        self.ship_by(frame, pe, true)?;
-        drop(outbox);
-        self.bias_own();
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn ship_after_others(&self, pe: Pe, tag: u32, add: &dyn Fn(&mut Frame) -> ThinResult<()>) -> ThinResult<()> {
-        let thread = self.thread()?;
-        let mut outbox = self.open_run(thread, pe, tag)?;
-        add(&mut outbox.frames.each[pe])?;
-        self.ship_by(&mut outbox.frames.each[pe], pe, true)?;
-        if outbox.frames.listed == [pe] {
-            outbox.frames.listed.clear();
-            outbox.frames.each[pe].listed = false;
-            thread.unsent.store(!outbox.is_empty(), Relaxed);
-        }
-        drop(outbox);
-        self.bias_own();
-        Ok(())
-    }
-
     #[inline]
     pub(super) fn claim<'t>(&self, call: &'static str, thread: &'t ThreadOutbox) -> ThinResult<Claimed<'t, Outbox>> {
         // The encoder is the only place where this thread runs the user's code while it holds an outbox.
@@ -274,7 +215,7 @@ impl Messaging {
 
     /// Once it has added a record, the caller ships the frame, or wakes the progress thread to do so.
     #[inline(always)]
-    fn open_run<'t>(&self, thread: &'t ThreadOutbox, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
+    pub(super) fn open_run<'t>(&self, thread: &'t ThreadOutbox, pe: Pe, tag: u32) -> ThinResult<Claimed<'t, Outbox>> {
         self.base.check()?;
         let mut outbox = self.claim("send", thread)?;
         if !outbox.packers.is_empty() && tag != REPLY {
@@ -315,7 +256,7 @@ impl Messaging {
             frame.listed = frame.tag != NO_RUN;
             frame.listed
         });
-        thread.unsent.store(!outbox.is_empty(), Relaxed);
+        thread.unsent.store(!outbox.is_empty(), Release);
         let oldest = outbox.packers.first().filter(|_| outbox.frames.listed.is_empty());
         thread.due.store(oldest.map_or(0, |packer| packer.due(age)), Relaxed);
         result.map(|()| outbox.is_empty())

@@ -22,7 +22,12 @@ impl Messaging {
         if frame.tag == NO_RUN {
             return Ok(());
         }
-        self.try_ship(frame, pe, is_direct).map_err(|error| self.base.fail(error.into()))?;
+        self.shipped(self.try_ship(frame, pe, is_direct))
+    }
+
+    #[inline(always)]
+    pub(super) fn shipped(&self, outcome: ThinResult<()>) -> ThinResult<()> {
+        outcome.map_err(|error| self.base.fail(error.into()))?;
         if self.base.sends.backlog() > 0 {
             self.base.engine.wake_progress_thread();
         }
@@ -30,13 +35,18 @@ impl Messaging {
     }
 
     #[inline(always)]
+    pub(super) fn count_frame(&self, pe: Pe, records: u64, len: usize) -> ThinResult<()> {
+        self.base.observer.count(move |tally| tally.frame(records, len));
+        Ok(self.base.count(Flow::Message, pe, records, len)?)
+    }
+
+    #[inline(always)]
     fn try_ship(&self, frame: &mut Frame, pe: Pe, is_direct: bool) -> ThinResult<()> {
         let (records, len) = (frame.seal(self)?, frame.buffer.len());
-        self.base.count(Flow::Message, pe, records, len)?;
+        self.count_frame(pe, records, len)?;
         if std::mem::take(&mut frame.is_relayed) {
             self.suspended.relay(records, len);
         }
-        self.base.observer.count(move |tally| tally.frame(records, len));
         if len > self.max_frame {
             return self.ship_staged(frame, pe, len);
         }

@@ -135,7 +135,7 @@ impl Messaging {
     }
 
     /// For a frame of `sender` that has been handled.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pause_if_full(&self, sender: Pe) -> ThinResult<()> {
         let (Suspended { first_window, window, .. }, load) = (&self.suspended, self.load());
         // It narrows again as the load falls.

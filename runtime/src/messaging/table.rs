@@ -21,11 +21,11 @@ pub(crate) struct Run<'a> {
     pub(crate) is_last: bool,
     pub(crate) count: u32,
     pub(crate) records: &'a [u8],
-    pub(crate) spare: &'a Spare,
+    pub(crate) spare: &'a Leftover,
 }
 
 /// An allocation that a handler leaves for its next run. Several handlers share one.
-pub(crate) type Spare = Cell<Option<Box<dyn Any + Send>>>;
+pub(crate) type Leftover = Cell<Option<Box<dyn Any + Send>>>;
 
 pub(crate) trait Handler {
     fn handle(run: &Run<'_>) -> ThinResult<()>;

@@ -45,6 +45,14 @@ pub(crate) fn handler_of(tag: u32) -> Option<(u32, u32)> {
     (tag & 3 <= CALL).then_some((tag & 3, tag >> 2))
 }
 
+/// The bytes of a call or reply before its value.
+pub(crate) const PREFIX: usize = 12;
+
+#[inline(always)]
+pub(crate) fn prefix(ticket: u64, len: u32) -> [u8; PREFIX] {
+    bytemuck::cast([ticket as u32, (ticket >> 32) as u32, len])
+}
+
 /// Takes a run off the front of a frame: its tag, count and records.
 #[inline(always)]
 pub(crate) fn take_run<'a>(frame: &mut &'a [u8]) -> ThinResult<(u32, u32, &'a [u8])> {

@@ -127,12 +127,15 @@ pub(super) fn wait<R>(
 ) -> Result<R> {
     check_may_wait(call)?;
     rt.flush()?;
-    // A look at one word takes a tenth as long as a glance at a collective.
-    let glances = if rt.all_mapped() { 10 * rt.wait_policy().first_spins() as usize / len.max(1) } else { 0 };
-    match (0..glances).find_map(|_| look()) {
-        Some(result) => Ok(result),
-        None => rt.wait(call, watch(rt, describe, look)),
+    let glances = if rt.all_mapped() { rt.wait_policy().first_spins() as usize / len.max(1) } else { 0 };
+    // Without the pause, a look takes the cache line back from its writer before the store has landed.
+    for _ in 0..glances {
+        match look() {
+            Some(result) => return Ok(result),
+            None => std::hint::spin_loop(),
+        }
     }
+    rt.wait(call, watch(rt, describe, look))
 }
 
 macro_rules! waits {

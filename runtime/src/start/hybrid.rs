@@ -252,6 +252,10 @@ unsafe impl Context for HybridContext {
         if is_near { &self.near } else { &self.far }.try_send(pe, lane, parts)
     }
 
+    fn prepare_send(&self, pe: Pe, lane: Lane) {
+        self.near.prepare_send(pe, lane);
+    }
+
     fn try_receive(&self, lane: Lane, sink: &mut dyn FnMut(Pe, &[u8])) -> Result<bool> {
         let far_first = self.far_first[lane as usize].load(Relaxed);
         let (first, second) = if far_first { (&self.far, &self.near) } else { (&self.near, &self.far) };

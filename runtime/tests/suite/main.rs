@@ -58,7 +58,7 @@ mod networks;
 mod output;
 /// These pile up waiters, handlers and idle memory.
 mod pressure;
-/// These check random programs against a model, on the simulated fabric.
+/// These check random programs against a model.
 mod random;
 /// These read the statistics, the timeline and the `tracing` events of known programs.
 mod records;

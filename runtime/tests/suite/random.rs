@@ -1,11 +1,13 @@
-//! `model` writes a program from a seed, with every result that it must have; this runs it on the simulated fabric.
+//! `model` writes a program from a seed, with every result that it must have; this runs it on the simulated fabric,
+//! and on real processes.
 //!
 //! `TEST_SEEDS=START..END` picks the seeds.
 
 mod model;
 
 use std::collections::BTreeMap;
-use std::panic::catch_unwind;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +16,8 @@ use lamellae::{Builder, Darc, Mutex, OneSidedRegion, Part, Pending, Result, Shar
 use lamellae_core::sim::{self, Atomics, Options};
 use model::{Access, Collective, Id, Kind, Step, contribution};
 use serde::{Deserialize, Serialize};
+
+use crate::harness::job_with;
 
 /// A `Darc`'s value. Its share of the `Arc` shows whether it has been dropped.
 struct Counter(AtomicU64, #[expect(dead_code)] Arc<()>);
@@ -167,7 +171,13 @@ impl Pe<'_> {
     }
 }
 
-fn run(seed: u64) {
+fn run(world: &World, steps: &[Step]) -> Result<()> {
+    let (teams, inbox) = ([(0, Team::clone(world))].into(), world.darc(Mutex::default())?);
+    let mut pe = Pe { world, teams, objects: BTreeMap::new(), inbox, counters: Arc::default(), later: Vec::new() };
+    steps.iter().try_for_each(|step| pe.take(step))
+}
+
+fn simulate(seed: u64) {
     let (mut random, mut options) = (fastrand::Rng::with_seed(seed), Options::new(seed));
     let (pes, heap) = (random.usize(1..=8), 4096 << random.u8(..6));
     (options.hosts, options.atomics) =
@@ -177,27 +187,36 @@ fn run(seed: u64) {
     let builder = if seed % 4 < 2 { Builder::new() } else { Builder::new().routing(true) };
     sim::run(pes, &options, |transport| {
         let (before, builder) = (Arc::strong_count(&transport), builder.clone().heap_size(heap));
-        let program = |world: &World| {
-            let (teams, inbox) = ([(0, Team::clone(world))].into(), world.darc(Mutex::default())?);
-            let mut pe =
-                Pe { world, teams, objects: BTreeMap::new(), inbox, counters: Arc::default(), later: Vec::new() };
-            steps.iter().try_for_each(|step| pe.take(step))
-        };
-        builder.run_on(transport.clone(), program).unwrap();
+        builder.run_on(transport.clone(), |world| run(world, &steps)).unwrap();
         // The runtime and each of its pools hold the transport.
         assert_eq!(Arc::strong_count(&transport), before, "something outlives the job");
     });
 }
 
+fn for_each_seed(default: Range<u64>, test: impl Fn(u64)) {
+    let seeds = std::env::var("TEST_SEEDS").map_or(default, |seeds| {
+        let (start, end) = seeds.split_once("..").expect("TEST_SEEDS is START..END");
+        start.parse().unwrap()..end.parse().unwrap()
+    });
+    for seed in seeds {
+        let passed = catch_unwind(AssertUnwindSafe(|| test(seed))).is_ok();
+        assert!(passed, "seed {seed} fails; repeat it with TEST_SEEDS={seed}..{}", seed + 1);
+    }
+}
+
 #[test]
 fn programs_agree_with_the_model_and_free_everything() {
-    let seeds = std::env::var("TEST_SEEDS").unwrap_or_else(|_| "0..200".into());
-    let (start, end) = seeds.split_once("..").expect("TEST_SEEDS is START..END");
-    for seed in start.parse::<u64>().unwrap()..end.parse().unwrap() {
-        assert!(
-            catch_unwind(|| run(seed)).is_ok(),
-            "seed {seed} fails; repeat it with TEST_SEEDS={seed}..{}",
-            seed + 1
-        );
-    }
+    for_each_seed(0..200, simulate);
+}
+
+#[test]
+fn programs_of_real_processes_agree_with_the_model() {
+    job_with(Builder::new().heap_size(16 << 10), |world| {
+        for_each_seed(0..10, |seed| {
+            run(world, &model::program(&mut fastrand::Rng::with_seed(seed), world.num_pes())).unwrap();
+            // The next program expects empty heaps.
+            world.quiesce().unwrap();
+        });
+        Ok(())
+    });
 }
