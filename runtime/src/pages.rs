@@ -1,9 +1,20 @@
-//! Large vectors that ask for huge pages, which spares them most of their page faults and page-table walks.
+//! Hints to the memory system: prefetches, and large vectors that ask for huge pages, which spares them most of their page
+//! faults and page-table walks.
 
 use bytemuck::Zeroable;
 use rustix::mm::{Advice, madvise};
 
 const HUGE: usize = 2 << 20;
+
+/// Starts to bring memory into the cache.
+#[inline(always)]
+pub(crate) fn prefetch<T>(_address: *const T) {
+    #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
+    // SAFETY: a prefetch is a hint, which any address may be given to.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
 
 fn prefer_huge(first: *mut u8, len: usize) {
     let skip = first.addr().wrapping_neg() % HUGE;

@@ -9,6 +9,7 @@ use super::plain::{OffsetSlice, Offsets, Plain};
 use super::shard::{Shard, View};
 use crate::base::{Inside, Place};
 use crate::lifetimes::Handle;
+use crate::pages::prefetch;
 use crate::region::Access;
 use crate::update::{IsLoad, Update};
 use crate::{Am, Element, Error, Pending, Result, World};
@@ -53,16 +54,6 @@ pub(super) unsafe fn apply<T: Element, U: Update<T>>(elements: *mut [T], offset:
             U::apply(&mut *element, operand);
         }
         old
-    }
-}
-
-/// Starts to bring memory into the cache.
-#[inline(always)]
-pub(super) fn prefetch<T>(_address: *const T) {
-    #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
-    // SAFETY: a prefetch is a hint, which any address may be given to.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
 }
 

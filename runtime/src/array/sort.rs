@@ -1,6 +1,6 @@
 //! Sorting an array.
 //!
-//! Each PE sorts one block of the indices. The PEs then find, for every border between blocks, the exact cut in each PE's
+//! Each PE sorts one block of the indices, in place if that is its own part. The PEs then find, for every border between blocks, the exact cut in each PE's
 //! run, by a binary search with random pivots that takes O(log n) all-reductions of P values. So each element moves
 //! straight to the PE that merges its final block, however many are equal.
 
@@ -14,11 +14,9 @@ use super::collective::{Maybe, Present, share};
 use super::shard::View;
 use super::{Array, Writable};
 use crate::region::Access;
+use crate::rwlock::{Mark, Permit, Scope};
 use crate::team::{Call, CollectiveOp, spawn_collective};
-use crate::{Element, Pending, Result, Sum};
-
-/// The bytes of merged elements that are written to the array at a time.
-const PIECE: usize = 256 << 10;
+use crate::{Element, Min, Pending, Result, Sum};
 
 /// An element that a PE proposes. That with the highest bid is used.
 #[derive(Clone, Copy)]
@@ -45,7 +43,7 @@ fn scramble(counter: u64) -> u64 {
 }
 
 /// Joins sorted runs into one. The standard sort finds them, and only merges.
-fn merge_runs<'a, T: Copy>(runs: &[&'a [T]], compare: impl Fn(&T, &T) -> Ordering) -> Cow<'a, [T]> {
+fn merge_runs<T: Copy>(runs: &[Vec<T>], compare: impl Fn(&T, &T) -> Ordering) -> Cow<'_, [T]> {
     if let [run] = runs {
         return Cow::Borrowed(run);
     }
@@ -54,22 +52,30 @@ fn merge_runs<'a, T: Copy>(runs: &[&'a [T]], compare: impl Fn(&T, &T) -> Orderin
     Cow::Owned(all)
 }
 
-/// Fills `target` from the fronts of two sorted runs, which must have enough. Of equal elements, the left's come first.
-fn merge_into<T: Copy>(left: &mut &[T], right: &mut &[T], target: &mut [T], compare: impl Fn(&T, &T) -> Ordering) {
-    let (mut from_left, mut from_right) = (0, 0);
-    for slot in target {
-        let (takes_right, value) = match (left.get(from_left), right.get(from_right)) {
-            (Some(first), Some(second)) => {
-                let takes_right = compare(second, first).is_lt();
-                (takes_right, std::hint::select_unpredictable(takes_right, second, first))
-            }
-            (Some(first), None) => (false, first),
-            (None, _) => (true, &right[from_right]),
-        };
-        *slot = *value;
-        (from_left, from_right) = (from_left + usize::from(!takes_right), from_right + usize::from(takes_right));
+/// Merges `outer` with the sorted run that fills `target` but for as many places at its front. `goes_first` says whether
+/// an element of `outer` goes before one of that run.
+fn merge_in_place<T: Copy>(target: &mut [T], outer: &[T], goes_first: impl Fn(&T, &T) -> bool) {
+    let (mut taken, mut inner, mut at) = (0, outer.len(), 0);
+    while let (Some(first), Some(second)) = (outer.get(taken), target.get(inner)) {
+        let takes_outer = goes_first(first, second);
+        target[at] = *std::hint::select_unpredictable(takes_outer, first, second);
+        (taken, inner, at) = (taken + usize::from(takes_outer), inner + usize::from(!takes_outer), at + 1);
     }
-    (*left, *right) = (&left[from_left..], &right[from_right..]);
+    target[at..inner].copy_from_slice(&outer[taken..]);
+}
+
+/// Fills the front of `values` by merging the part of it that is `kept` with the runs of the PEs below and above.
+fn merge_all<T: Copy>(
+    values: &mut [T],
+    kept: Range<usize>,
+    runs: [&[Vec<T>]; 2],
+    compare: impl Fn(&T, &T) -> Ordering,
+) {
+    let [below, above] = runs.map(|runs| merge_runs(runs, &compare));
+    let len = below.len() + above.len() + kept.len();
+    values.copy_within(kept, below.len() + above.len());
+    merge_in_place(&mut values[below.len()..len], &above, |theirs, own| compare(theirs, own).is_lt());
+    merge_in_place(&mut values[..len], &below, |theirs, own| compare(own, theirs).is_ge());
 }
 
 impl CollectiveOp<'_> {
@@ -122,33 +128,72 @@ impl CollectiveOp<'_> {
         }
     }
 
+    /// This PE's block of the indices, locked, if every PE has its own block and nobody is using that. The lock is held while
+    /// the PEs wait for each other, so none may have to wait for its own.
+    async fn lock_blocks<'v, T: Element>(
+        &mut self,
+        call: Call,
+        view: &'v View<T>,
+    ) -> Result<Option<(Permit<'v>, &'v mut [T])>> {
+        let (me, shard) = (self.team.my_pe(), &*view.shard);
+        let block = share(view.len, me, self.team.num_pes());
+        let offsets = shard.spread.part(me, view.start + block.start..view.start + block.end);
+        let permit = if offsets.len() == block.len() { shard.locks.try_acquire(me, Access::Write)? } else { None };
+        let mut all_have = [u8::from(permit.is_some())];
+        self.all_reduce_slice(call, None, &mut all_have, &Min).await?;
+        // SAFETY: the lock is held, and the caller uses the elements only while it has the permit.
+        Ok(permit.filter(|_| all_have == [1]).map(|permit| (permit, unsafe { &mut *shard.own(offsets) })))
+    }
+
     async fn sort<T: Element>(&mut self, view: &View<T>, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
-        let call = view.call("sort");
+        let (call, me) = (view.call("sort"), self.team.my_pe());
         let _lock = self.enter(call, view, Access::Write).await?;
-        let (_, mut values) = self.read_share(view).await?;
-        values.sort_by(&compare);
-        let cuts = self.find_cuts(call, &values, view.len, &compare).await?;
+        let mut copy = Vec::new();
+        let (permit, values) = match self.lock_blocks(call, view).await? {
+            Some((permit, own)) => (Some(permit), own),
+            None => {
+                copy = self.read_share(view).await?.1;
+                (None, &mut copy[..])
+            }
+        };
+        // This makes it an error, and no deadlock, for `compare` to wait for the array.
+        let is_in_place = permit.is_some();
+        let marked = |body: &mut dyn FnMut()| {
+            let _mark = is_in_place.then(|| Mark::new(view.locks(), Scope::Local));
+            body();
+        };
+        marked(&mut || values.sort_by(&compare));
+        let compare_marked = |left: &T, right: &T| {
+            let mut order = Ordering::Equal;
+            marked(&mut || order = compare(left, right));
+            order
+        };
+        let cuts = self.find_cuts(call, values, view.len, &compare_marked).await?;
         // If `compare` is no total order, cuts may cross and blocks be uneven, but no element is lost.
-        let (me, mut start) = (self.team.my_pe(), 0);
+        let mut start = 0;
         let take = |end: usize| {
-            let block = &values[start..start.max(end)];
-            start += block.len();
+            let block = start..start.max(end);
+            start = block.end;
             block
         };
-        let mut blocks: Vec<_> = cuts.into_iter().chain([values.len()]).map(take).collect();
-        let kept = std::mem::take(&mut blocks[me]);
-        let received = self.all_to_all_slices(&blocks).await?;
-        let mut runs: Vec<_> = received.iter().map(Vec::as_slice).collect();
-        runs[me] = kept;
-        let mut at = self.exclusive_scan(runs.iter().map(|run| run.len()).sum::<usize>(), Sum).await?.unwrap_or(0);
-        // The last merge goes to the array through a buffer that stays in the cache.
-        let halves = <[_; 2]>::from(runs.split_at(runs.len() / 2)).map(|runs| merge_runs(runs, &compare));
-        let ([mut left, mut right], mut piece) = ([&*halves[0], &*halves[1]], Vec::new());
-        while !(left.is_empty() && right.is_empty()) {
-            piece.resize((left.len() + right.len()).min(PIECE.div_ceil(size_of::<T>())), T::zeroed());
-            merge_into(&mut left, &mut right, &mut piece, &compare);
-            view.write(at, &piece).await?;
-            at += piece.len();
+        let blocks = Vec::from_iter(cuts.into_iter().chain([values.len()]).map(take));
+        let mut sent = Vec::from_iter(blocks.iter().map(|block| &values[block.clone()]));
+        sent[me] = &[];
+        let (received, kept) = (self.all_to_all_slices(&sent).await?, blocks[me].clone());
+        let (runs, len) =
+            ([&received[..me], &received[me + 1..]], received.iter().map(Vec::len).sum::<usize>() + kept.len());
+        let at = self.exclusive_scan(len, Sum).await?.unwrap_or(0);
+        if is_in_place && (at..at + len) == share(view.len, me, self.team.num_pes()) {
+            marked(&mut || merge_all(values, kept.clone(), runs, &compare));
+            drop(permit);
+        } else {
+            if is_in_place {
+                copy = values.to_vec();
+            }
+            drop(permit);
+            copy.resize(copy.len().max(len), T::zeroed());
+            merge_all(&mut copy, kept, runs, &compare);
+            view.write(at, &copy[..len]).await?;
         }
         self.agree(call).await
     }

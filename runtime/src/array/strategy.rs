@@ -7,7 +7,7 @@ use bytemuck::bytes_of;
 
 use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Lent, Source, Taken};
-use super::request::{CACHED, access, prefetch};
+use super::request::{CACHED, access};
 use super::shard::View;
 use super::tables::{Rebase, UnlessNothing};
 use crate::base::Boxed;
@@ -237,7 +237,7 @@ impl<T: Element> View<T> {
             }
             self.shard.spread.locate_each(indices, &mut places, |place, pe, offset| {
                 *place = parts[pe] + offset * size_of::<T>();
-                prefetch(*place as *const T);
+                pages::prefetch(*place as *const T);
             });
             // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
             results.extend(places[..indices.len()].iter().map(|&place| unsafe { (place as *const T).read() }));

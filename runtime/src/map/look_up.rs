@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
 use super::key::Key;
+use super::prefetch::{AHEAD, Prefetcher};
 use crate::batch::{Sorter, stream};
 use crate::lifetimes::Exports;
 use crate::{Am, Pending, Result, Wire, World, pages};
@@ -31,8 +32,13 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
         let (Self(map, keys), rt) = (self, world.rt.clone());
         let look_up = move |entries: &mut std::collections::HashMap<K, V, _>| {
             let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
+            let prefetcher = Prefetcher::new(entries, keys.len());
+            let find = |at: usize| {
+                prefetcher.iter().zip(keys.get(at + AHEAD)).for_each(|(it, later)| it.prefetch(&later.value));
+                entries.get(&keys[at].value)
+            };
             // Finding them all first lets their cache misses overlap.
-            for found in Vec::from_iter(keys.iter().map(|key| entries.get(&key.value))) {
+            for found in Vec::from_iter((0..keys.len()).map(find)) {
                 let value = values.push_mut(found.cloned());
                 bytes += if keys.len() > 1 { Exports::measure(&rt.lifetimes, value) } else { 0 };
                 if bytes > BYTES {

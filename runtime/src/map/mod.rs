@@ -4,6 +4,7 @@ mod hasher;
 mod key;
 mod look_up;
 mod pack;
+mod prefetch;
 mod table;
 mod write;
 

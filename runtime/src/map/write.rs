@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::DistributedMap;
 use super::key::{self, Key};
 use super::pack::Writer;
+use super::prefetch::{AHEAD, Prefetcher};
 use super::table::Entries;
 use crate::codec::Number;
 use crate::team::Private;
@@ -113,8 +114,16 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
 
 /// A write that panics does not keep the others from being applied. The first panic is passed on afterwards.
 fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes: Vec<(K, C::Operand)>) {
+    let prefetcher = Prefetcher::new(entries, writes.len());
     let (mut writes, mut first) = (writes.into_iter(), None);
-    let mut apply_rest = || writes.by_ref().for_each(|(key, operand)| C::apply(entries.entry(key), operand));
+    let mut apply_rest = || {
+        while let Some((key, operand)) = writes.next() {
+            C::apply(entries.entry(key), operand);
+            if let Some((prefetcher, later)) = prefetcher.as_ref().zip(writes.as_slice().get(AHEAD)) {
+                prefetcher.prefetch(&later.0);
+            }
+        }
+    };
     while let Err(panic) = catch_unwind(AssertUnwindSafe(&mut apply_rest)) {
         first = first.or(Some(panic));
     }

@@ -389,6 +389,35 @@ fn reductions_scans_and_sorts_match_a_vec() {
 }
 
 #[test]
+fn a_sort_in_place_loses_nothing_and_never_waits_for_itself() {
+    job(|world| {
+        let (me, len) = (world.my_pe(), 500 * world.num_pes());
+        let array = world.array::<usize>(len, Layout::Block)?.into_mode::<LocalLock>()?;
+        let is_ascending = || Ok::<_, Error>(array.to_vec()?.into_iter().eq(0..len));
+        array.for_each_mut(|index, element| *element = index)?;
+        // The PEs disagree about the order, so the blocks come out uneven.
+        array.sort_by(|a, b| if me % 2 == 0 { b.cmp(a) } else { (a % 7, a).cmp(&(b % 7, b)) })?;
+        array.sort_by(|a, b| {
+            assert_error!(array.load(0), Error::WouldDeadlock { .. });
+            a.cmp(b)
+        })?;
+        assert!(is_ascending()?);
+        world.barrier()?;
+        array.sort_by(|a, b| b.cmp(a))?;
+        // The holder of one PE's lock needs another's, so that PE must not keep its own while it waits.
+        let guard = (me == 0).then(|| array.write_local()).transpose()?;
+        let sorted = array.sort_async();
+        if guard.is_some() && world.num_pes() > 1 {
+            (0..50).try_for_each(|_| array.load_async(len - 1).wait().map(|last| assert_eq!(last, 0)))?;
+        }
+        drop(guard);
+        sorted.wait()?;
+        assert!(is_ascending()?);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sort_moves_each_pes_share_and_no_more_even_if_all_keys_are_equal() {
     job(|world| {
         let share = 6000;
