@@ -73,9 +73,11 @@ typedef struct { int num_contexts; } shmem_team_config_t;
 #endif
 #ifdef __GNUC__
 #define LAMELLAE_NORETURN __attribute__((noreturn))
+#define LAMELLAE_PURE __attribute__((pure))
 #define LAMELLAE_EXTENSION __extension__
 #else
 #define LAMELLAE_NORETURN
+#define LAMELLAE_PURE
 #define LAMELLAE_EXTENSION
 #endif
 

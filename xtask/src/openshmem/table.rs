@@ -67,9 +67,10 @@ fn library(table: &mut Table) {
     table.plain("LAMELLAE_NORETURN void shmem_global_exit(int status)", "lamellae_global_exit(status)");
     table.plain("void shmem_query_thread(int *provided)", "*provided = lamellae_thread_level(&call)");
     table.plain("void shmem_query_initialized(int *initialized)", "*initialized = lamellae_is_initialized()");
+    // Programs call these in every index. Being pure, `i % n_pes` and `i / n_pes` share one call and one division.
     for (name, old, function) in [("shmem_my_pe", "_my_pe", "my_pe"), ("shmem_n_pes", "_num_pes", "n_pes")] {
         for name in [name, old] {
-            table.plain(format!("int {name}(void)"), format!("return lamellae_{function}(&call)"));
+            table.plain(format!("LAMELLAE_PURE int {name}(void)"), format!("return lamellae_{function}(&call)"));
         }
     }
     table.plain("int shmem_pe_accessible(int pe)", "return pe >= 0 && pe < lamellae_n_pes(&call)");
