@@ -7,11 +7,16 @@ use std::fmt;
 use std::hash::Hash;
 
 use super::agree;
+use crate::map::{AHEAD, Prefetcher};
 use crate::update::Add;
 use crate::{DistributedMap, MapHasher, Result, Sum, Team, Wire};
 
 /// The most keys that a PE holds back.
 const HELD: usize = 7 << 17;
+
+/// Once it holds this many, most look-ups miss the cache. Keys are then queued, so that their entries can be prefetched.
+const MANY: usize = 1 << 16;
+const QUEUED: usize = 512;
 
 /// Counts how often each key occurs on all the PEs of a team. Make one with [`Team::counter`].
 ///
@@ -33,13 +38,14 @@ const HELD: usize = 7 << 17;
 pub struct Counter<K> {
     map: DistributedMap<K, u64>,
     held: HashMap<K, u64, MapHasher>,
+    queued: Vec<(K, u64)>,
 }
 
 impl Team {
     /// Makes an empty [`Counter`]. Collective.
     #[track_caller]
     pub fn counter<K: Wire + Hash + Eq>(&self) -> Result<Counter<K>> {
-        Ok(Counter { map: self.distributed_map()?, held: HashMap::default() })
+        Ok(Counter { map: self.distributed_map()?, held: HashMap::default(), queued: Vec::new() })
     }
 }
 
@@ -53,9 +59,28 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     /// Counts `key` so many `times`. Counts wrap.
     #[inline]
     pub fn add_times(&mut self, key: K, times: u64) -> Result<()> {
+        if self.held.len() < MANY {
+            return self.add_now(key, times);
+        }
+        self.queued.push((key, times));
+        if self.queued.len() < QUEUED { Ok(()) } else { self.add_queued() }
+    }
+
+    #[inline(always)]
+    fn add_now(&mut self, key: K, times: u64) -> Result<()> {
         match self.held.get_mut(&key) {
             Some(count) => *count = count.wrapping_add(times),
             None => self.hold(key, times)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_queued(&mut self) -> Result<()> {
+        let prefetcher = Prefetcher::new(&self.held, self.queued.len());
+        while let Some((key, times)) = self.queued.pop() {
+            self.add_now(key, times)?;
+            prefetcher.prefetch(self.queued.iter().nth_back(AHEAD).map(|later| &later.0));
         }
         Ok(())
     }
@@ -75,16 +100,15 @@ impl<K: Wire + Hash + Eq> Counter<K> {
 
     #[inline(never)]
     fn hold(&mut self, key: K, times: u64) -> Result<()> {
-        if self.held.len() == HELD {
-            self.send_held()?;
-        }
+        let sent = if self.held.len() == HELD { self.send_held() } else { Ok(()) };
         self.held.insert(key, times);
-        Ok(())
+        sent
     }
 
     /// A key that cannot be sent keeps no other back.
     fn send_held(&mut self) -> Result<()> {
-        self.held.drain().map(|(key, times)| self.map.update(Add, key, times)).fold(Ok(()), Result::and)
+        let all = self.held.drain().chain(self.queued.drain(..));
+        all.map(|(key, times)| self.map.update(Add, key, times)).fold(Ok(()), Result::and)
     }
 
     /// How many different keys there are. Collective.
@@ -139,6 +163,6 @@ fn best<K: Ord>(counts: impl Iterator<Item = (K, u64)>, k: usize) -> Vec<(K, u64
 
 impl<K> fmt::Debug for Counter<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Counter").field("held", &self.held.len()).finish_non_exhaustive()
+        f.debug_struct("Counter").field("held", &(self.held.len() + self.queued.len())).finish_non_exhaustive()
     }
 }

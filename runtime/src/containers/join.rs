@@ -3,6 +3,7 @@
 use std::hash::Hash;
 
 use super::agree;
+use crate::map::{AHEAD, Prefetcher};
 use crate::update::Update;
 use crate::{DistributedMap, Error, Result, Team, Wire};
 
@@ -82,6 +83,11 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         // A map that is joined with itself has one lock, and its two types are one.
         let itself = (&*left as &dyn std::any::Any).downcast_ref();
         let right = right.as_deref().or(itself).expect("one map has one type");
-        Ok(left.iter().filter_map(|(key, value)| combine(key, value, right.get(key))).collect())
+        let (prefetcher, mut later) = (Prefetcher::new(right, left.len()), left.keys().skip(AHEAD));
+        let one = |(key, value)| {
+            prefetcher.prefetch(later.next());
+            combine(key, value, right.get(key))
+        };
+        Ok(left.iter().filter_map(one).collect())
     }
 }

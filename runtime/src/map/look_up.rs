@@ -34,7 +34,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
             let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
             let prefetcher = Prefetcher::new(entries, keys.len());
             let find = |at: usize| {
-                prefetcher.iter().zip(keys.get(at + AHEAD)).for_each(|(it, later)| it.prefetch(&later.value));
+                prefetcher.prefetch(keys.get(at + AHEAD).map(|later| &later.value));
                 entries.get(&keys[at].value)
             };
             // Finding them all first lets their cache misses overlap.

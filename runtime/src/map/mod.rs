@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use hasher::MapHasher;
 use key::Key;
 use look_up::Get;
+pub(crate) use prefetch::{AHEAD, Prefetcher};
 use serde::{Deserialize, Serialize};
 use table::Table;
 use write::{FromDefault, OrInsert, Remove};

@@ -14,48 +14,49 @@ use super::table::Entries;
 use crate::pages::prefetch;
 
 /// How many keys ahead of the look-ups to prefetch.
-pub(super) const AHEAD: usize = 16;
+pub(crate) const AHEAD: usize = 16;
 
 /// A table of fewer bytes stays in the cache.
 const CACHED: usize = 256 << 10;
 
 /// A guess at one table's addresses, which is good until the table grows.
-pub(super) struct Prefetcher<K, V> {
+pub(crate) struct Prefetcher<K, V> {
     hasher: MapHasher,
-    control: usize,
+    /// The address of the control bytes, unless prefetching would not pay.
+    control: Option<usize>,
     mask: usize,
     entries: PhantomData<fn(K, V)>,
 }
 
 impl<K: Hash, V> Prefetcher<K, V> {
-    /// `None` if it would not pay for `count` look-ups.
-    pub(super) fn new(entries: &Entries<K, V>, count: usize) -> Option<Self> {
+    /// For `count` look-ups.
+    pub(crate) fn new(entries: &Entries<K, V>, count: usize) -> Self {
         let (size, mask) = (size_of::<(K, V)>(), entries.capacity().next_power_of_two() - 1);
         // In a nearly empty table, the first keys could take long to find.
-        if count < AHEAD || entries.len() * size < CACHED || entries.len() < mask / 64 {
-            return None;
-        }
+        let pays = count > AHEAD && entries.len() * size >= CACHED && entries.len() >= mask / 64;
         // The first keys have the lowest indices. One that is at its own index gives the address, and any other gives less.
         let estimate = |key: &K| {
             let index = Some(entries.hasher().hash_one(key) as usize & mask).filter(|&index| index < mask / 2)?;
-            Some(std::ptr::from_ref(key).addr() - offset_of!((K, V), 0) + (index + 1) * size)
+            Some((std::ptr::from_ref(key).addr() - offset_of!((K, V), 0)).wrapping_add((index + 1) * size))
         };
-        let control = entries.keys().take(8).filter_map(estimate).max()?;
-        Some(Self { hasher: entries.hasher().clone(), control, mask, entries: PhantomData })
+        let control = pays.then(|| entries.keys().take(8).filter_map(estimate).max()).flatten();
+        Self { hasher: entries.hasher().clone(), control, mask, entries: PhantomData }
     }
 
     /// The addresses of the key's control byte, and of the last byte of its entry unless that has been displaced.
     #[inline(always)]
-    fn addresses(&self, key: &K) -> [usize; 2] {
-        let index = self.hasher.hash_one(key) as usize & self.mask;
-        [self.control.wrapping_add(index), self.control.wrapping_sub(index * size_of::<(K, V)>() + 1)]
+    fn addresses(&self, key: Option<&K>) -> Option<[usize; 2]> {
+        let (control, index) = (self.control?, self.hasher.hash_one(key?) as usize & self.mask);
+        Some([control.wrapping_add(index), control.wrapping_sub(index * size_of::<(K, V)>() + 1)])
     }
 
+    /// `key` is the one that comes [`AHEAD`] of the next look-up, if there is one.
     #[inline(always)]
-    pub(super) fn prefetch(&self, key: &K) {
-        let [control, entry] = self.addresses(key);
-        for address in [control, entry, entry.wrapping_sub(64)] {
-            prefetch(std::ptr::without_provenance::<u8>(address));
+    pub(crate) fn prefetch(&self, key: Option<&K>) {
+        if let Some([control, entry]) = self.addresses(key) {
+            for address in [control, entry, entry.wrapping_sub(64)] {
+                prefetch(std::ptr::without_provenance::<u8>(address));
+            }
         }
     }
 }
@@ -68,8 +69,9 @@ mod tests {
     fn most_entries_are_where_they_are_guessed_to_be() {
         for len in [20_000u64, 28_000, 100_000] {
             let entries: Entries<u64, u64> = (0..len).map(|key| (key, key)).collect();
-            let prefetcher = Prefetcher::new(&entries, AHEAD).unwrap();
-            let is_near = |key: &&u64| prefetcher.addresses(key)[1].abs_diff(std::ptr::from_ref(*key).addr()) < 128;
+            let prefetcher = Prefetcher::new(&entries, entries.len());
+            let guess = |key| prefetcher.addresses(Some(key)).unwrap()[1];
+            let is_near = |&key: &_| guess(key).abs_diff(std::ptr::from_ref(key).addr()) < 128;
             assert!(entries.keys().filter(is_near).count() > entries.len() * 3 / 4, "{len} keys");
         }
     }

@@ -119,9 +119,7 @@ fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes:
     let mut apply_rest = || {
         while let Some((key, operand)) = writes.next() {
             C::apply(entries.entry(key), operand);
-            if let Some((prefetcher, later)) = prefetcher.as_ref().zip(writes.as_slice().get(AHEAD)) {
-                prefetcher.prefetch(&later.0);
-            }
+            prefetcher.prefetch(writes.as_slice().get(AHEAD).map(|later| &later.0));
         }
     };
     while let Err(panic) = catch_unwind(AssertUnwindSafe(&mut apply_rest)) {

@@ -46,6 +46,20 @@ fn a_counter_and_a_set_match_a_model() {
 }
 
 #[test]
+fn a_counter_of_many_keys_counts_those_that_it_has_queued() {
+    job(|world| {
+        let (mut counter, keys) = (world.counter::<u32>()?, 70_001);
+        if world.my_pe() == 0 {
+            (0..keys).chain(0..keys).try_for_each(|key| counter.add_times(key, key.into()))?;
+        }
+        assert_eq!(counter.distinct()?, keys as usize);
+        let map = counter.map()?;
+        assert!(map.join(map, |&key, &count, _| count == 2 * u64::from(key))?.into_iter().all(|is_right| is_right));
+        Ok(())
+    });
+}
+
+#[test]
 fn groups_keep_each_pes_order_and_join_where_they_are() {
     job(|world| {
         let (groups, evens) = (world.group_by(share(world.my_pe()))?, world.distributed_map::<u8, u8>()?);
