@@ -138,7 +138,9 @@ impl CollectiveOp<'_> {
         let (me, shard) = (self.team.my_pe(), &*view.shard);
         let block = share(view.len, me, self.team.num_pes());
         let offsets = shard.spread.part(me, view.start + block.start..view.start + block.end);
-        let permit = if offsets.len() == block.len() { shard.locks.try_acquire(me, Access::Write)? } else { None };
+        // The lock covers more than a sub-array, and keeps out no one-sided write.
+        let is_own = offsets.len() == block.len() && view.len == shard.len && !view.rules.are_one_sided();
+        let permit = if is_own { shard.locks.try_acquire(me, Access::Write)? } else { None };
         let mut all_have = [u8::from(permit.is_some())];
         self.all_reduce_slice(call, None, &mut all_have, &Min).await?;
         // SAFETY: the lock is held, and the caller uses the elements only while it has the permit.
@@ -219,7 +221,8 @@ impl<T: Element, M: Writable> Array<T, M> {
         self.sort_by_async(T::cmp)
     }
 
-    /// Puts the elements in the order of `compare`, which must be total, and the same on every PE.
+    /// Puts the elements in the order of `compare`, which must be total, and the same on every PE. The sort may hold the
+    /// array's locks, so `compare` must not use its elements, or wait for anything that does.
     #[track_caller]
     pub fn sort_by(&self, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
         self.view.run("sort", async |coll| coll.sort(&self.view, compare).await)

@@ -413,6 +413,10 @@ fn a_sort_in_place_loses_nothing_and_never_waits_for_itself() {
         drop(guard);
         sorted.wait()?;
         assert!(is_ascending()?);
+        world.barrier()?;
+        // The rest of the array stays in reach of a sub-array's comparison.
+        array.sub_array(..5)?.sort_by(|a, b| array.load(5 + b).unwrap().cmp(&array.load(5 + a).unwrap()))?;
+        assert_eq!(array.to_vec()?[..6], [4, 3, 2, 1, 0, 5]);
         Ok(())
     });
 }
