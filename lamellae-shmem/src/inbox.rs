@@ -135,7 +135,9 @@ impl<'a> Inbox<'a> {
     /// Readies the next slot for a push that is about to come.
     #[inline]
     pub(crate) fn prepare_push(self, lane: Lane) {
-        prefetch_for_write(self.slot(lane, self.header().ends[lane as usize].tail()));
+        let slot = std::ptr::from_ref(self.slot(lane, self.header().ends[lane as usize].tail())).cast::<u8>();
+        prefetch_for_write(slot);
+        prefetch_for_write(slot.wrapping_add(UNIT));
     }
 
     /// Whether the next message is ready.

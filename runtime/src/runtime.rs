@@ -156,8 +156,13 @@ impl Progress for Runtime {
         self.messaging.flush()
     }
 
+    fn flush_idle(&self) -> Result<()> {
+        self.lifetimes.send_owed().and_then(|()| self.flush())
+    }
+
     fn flush_stale(&self) -> ThinResult<bool> {
         self.rma.flush()?;
+        self.lifetimes.send_owed()?;
         Ok(self.messaging.flush_stale()? & self.routing.flush_stale()?)
     }
 

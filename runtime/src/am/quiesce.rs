@@ -20,6 +20,7 @@ impl CollectiveOp<'_> {
 
     /// Each heap keeps `reserve` bytes of idle pools.
     async fn come_to_rest(&mut self, call: Call, reserve: usize, all_have_come: impl FnOnce()) -> Result<()> {
+        let _prompt = self.rt.lifetimes.prompt();
         self.rt.messaging.quiescing.store(true, SeqCst);
         let still = self.count_until_still(call, reserve, all_have_come).await;
         // From here on, a message can only come from a PE that has finished this call.

@@ -134,6 +134,7 @@ impl CollectiveOp<'_> {
     async fn change_mode<T: Element, M: Mode, N: Mode>(&mut self, array: &Array<T, M>) -> Result<()> {
         let (rt, shard) = (self.rt, &array.view.shard);
         let call = Call::new("into_mode").of::<Array<T, N>>().with(&["array number"], [shard.number()]);
+        let _prompt = rt.lifetimes.prompt();
         self.agree(call).await?;
         let began = rt.transport.now();
         // The program's own handles are an error. Any other belongs to a message or an operation, and will go by itself.

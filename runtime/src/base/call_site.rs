@@ -37,7 +37,8 @@ pub fn named<R>(call: &'static str, body: impl FnOnce() -> R) -> R {
 
 /// Whether `site` would mean something to the program's author.
 pub(crate) fn is_in_program(site: Site) -> bool {
-    foreign_call().is_none() && !site.file().starts_with(file!().trim_end_matches("base/call_site.rs"))
+    const SOURCES: &str = file!().split_at(file!().len() - "base/call_site.rs".len()).0;
+    foreign_call().is_none() && !site.file().starts_with(SOURCES)
 }
 
 /// A public function's name, and where it was called.

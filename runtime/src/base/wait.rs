@@ -58,6 +58,9 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     /// Ships this thread's frames.
     fn flush(&self) -> Result<()>;
 
+    /// Does that, and sends what has been gathering for a moment with nothing else to do.
+    fn flush_idle(&self) -> Result<()>;
+
     /// Ships the frames that have lain in any thread's outbox for a tick, and returns whether none is left.
     fn flush_stale(&self) -> ThinResult<bool>;
 
@@ -115,7 +118,7 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
             return Ok(self.pass(Mode::Transport)?);
         }
         self.engine.note(RAN_HANDLERS);
-        self.flush()?;
+        self.flush_idle()?;
         Ok(self.progress(Mode::Handlers)?)
     }
 
@@ -413,7 +416,7 @@ impl<P: Progress> SlowPath<'_, P> {
             rt.engine.blocked_calls.fetch_add(self.call.is_some().into(), Relaxed);
         }
         // A failure has ended the job, which the next pass finds.
-        let (_, mut _counted) = ((self.mode == Mode::Handlers).then(|| rt.flush()), None);
+        let (_, mut _counted) = ((self.mode == Mode::Handlers).then(|| rt.flush_idle()), None);
         sleep(rt, self.mode, || {
             MUST_POLL.set(false);
             poll().is_pending().then(|| {

@@ -2,12 +2,13 @@
 //!
 //! On each PE, all handles to an object share one [`Lease`]. A PE that sends a handle counts an *export*, which holds
 //! its own lease. A PE that receives one starts a lease with the sender as its *parent* or, if it has a lease already,
-//! sends the decrement for that export at once. When a lease ends, its parent gets a decrement. So the leases form a tree, only decrements travel,
-//! and when the root's lease ends no handle exists anywhere, in flight or not.
+//! owes the decrement for that export. When a lease ends, its parent gets a decrement. So the leases form a tree, only
+//! decrements travel, and when the root's lease ends no handle exists anywhere, in flight or not.
 //!
 //! An object that a team made has a value on every member. That value stays, lease or not, until the root says so.
 
 mod handle;
+mod owed;
 mod release;
 mod table;
 
@@ -90,6 +91,7 @@ pub(crate) struct Lifetimes {
     gpu: Arc<Gpu>,
     entries: Mutex<BTreeMap<ObjectId, Entry>>,
     deferred: Arc<ReleaseQueue>,
+    owed: owed::Owed,
     made_alone: AtomicU64,
 }
 
@@ -110,6 +112,7 @@ impl Lifetimes {
             gpu: gpu.clone(),
             entries,
             deferred,
+            owed: owed::Owed::default(),
             made_alone,
         })
     }
@@ -157,11 +160,10 @@ impl Lifetimes {
         let mut entries = self.entries.lock();
         let entry = if id[0] & SOLO != 0 { Some(entries.entry(id).or_default()) } else { entries.get_mut(&id) };
         let entry = entry.ok_or_else(unknown)?;
-        let lease =
-            entry.lease.upgrade().inspect(|_| self.deferred.add(Step::Decrement(id, from))).unwrap_or_else(|| {
-                let object = entry.resident.clone().unwrap_or_else(|| Object::new(id, None, descriptor.to_vec(), None));
-                self.lease(object, Some(from))
-            });
+        let lease = entry.lease.upgrade().inspect(|_| self.owe(id, from)).unwrap_or_else(|| {
+            let object = entry.resident.clone().unwrap_or_else(|| Object::new(id, None, descriptor.to_vec(), None));
+            self.lease(object, Some(from))
+        });
         entry.lease = Arc::downgrade(&lease);
         lease.object.imports.fetch_add(1, SeqCst);
         Ok(lease)

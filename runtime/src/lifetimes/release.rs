@@ -82,13 +82,14 @@ impl Lifetimes {
     #[inline]
     pub(super) fn has_steps(&self) -> bool {
         !self.deferred.queue.is_empty()
+            || self.owed.is_due()
             || self.deferred.has_parked.load(Relaxed) && self.deferred.has_finished_waiting()
     }
 
     /// Frees what has been dropped here, and what peers have said is free.
     pub(crate) fn reap(&self, rt: &impl Progress) -> Result<()> {
         rt.pass(Mode::Transport)?;
-        let mut waited = false;
+        let (mut waited, _prompt) = (false, self.prompt());
         loop {
             while self.has_steps() && self.release_some().map_err(|error| rt.fail(error))? {}
             // Waiting once is enough for what was dropped before this call, and other threads may go on dropping.
@@ -102,7 +103,7 @@ impl Lifetimes {
     /// Sends the decrements of ended leases and frees dead objects, in one message per PE. It never waits, and returns whether it did
     /// anything.
     pub(super) fn release_some(&self) -> Result<bool> {
-        let (mut steps, mut releases, mut new) = (Vec::new(), [Vec::new(), Vec::new()], Vec::new());
+        let (mut steps, mut releases, mut new) = (self.owed.take(), [Vec::new(), Vec::new()], Vec::new());
         for step in std::iter::from_fn(|| self.deferred.queue.pop()).take(4096) {
             match &step {
                 Step::Release(object, _) => {
@@ -134,7 +135,7 @@ impl Lifetimes {
         Ok(self.finish_steps(steps)? || parked_some)
     }
 
-    fn finish_steps(&self, steps: Vec<Step>) -> Result<bool> {
+    pub(super) fn finish_steps(&self, steps: Vec<Step>) -> Result<bool> {
         let mut notes = BTreeMap::<(Pe, u8, Cargo), BTreeMap<ObjectId, u64>>::new();
         let mut note = |way, id| *notes.entry(way).or_default().entry(id).or_default() += 1;
         let (mut dead, mut entries) = (Vec::new(), self.entries.lock());

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use lamellae_core::Pe;
 
 use super::{Lease, Lifetimes};
-use crate::base::{Base, ENCODING};
+use crate::base::{Base, ENCODING, ObjectId};
 use crate::codec::{self, take, take_slice};
 use crate::error::ThinResult;
 use crate::members::Members;
@@ -24,6 +24,9 @@ use crate::{Result, Wire};
 thread_local! {
     static DECODING: Cell<*const Imports<'static>> = const { Cell::new(std::ptr::null()) };
 }
+
+/// An entry is an object's id, and its descriptor after that one's length. A team's object has none.
+const SHORTEST_ENTRY: usize = size_of::<ObjectId>() + 4;
 
 /// The PEs that will each decode a frame once.
 pub(crate) enum Recipients {
@@ -97,13 +100,13 @@ impl Exports {
 
     /// Counts the exports, empties the table, and returns its bytes, which must reach every recipient.
     pub(crate) fn commit(&mut self, objects: &Lifetimes) -> Vec<u8> {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(self.leases.len() * SHORTEST_ENTRY);
         for lease in self.leases.drain(..) {
             objects.export(&lease, self.to.pes().len() as u64);
             let descriptor = lease.object.descriptor.lock();
-            bytes.extend(
-                [bytemuck::bytes_of(&lease.object.id), &(descriptor.len() as u32).to_le_bytes(), &descriptor].concat(),
-            );
+            for part in [bytemuck::bytes_of(&lease.object.id), &(descriptor.len() as u32).to_le_bytes(), &descriptor] {
+                bytes.extend_from_slice(part);
+            }
         }
         bytes
     }
@@ -162,7 +165,7 @@ impl<'a> Imports<'a> {
     pub(crate) fn new(lifetimes: &'a Lifetimes, from: Pe, table: &[u8]) -> ThinResult<Self> {
         #[inline(never)]
         fn import(lifetimes: &Lifetimes, from: Pe, mut table: &[u8]) -> ThinResult<Box<[Import]>> {
-            let mut leases = Vec::new();
+            let mut leases = Vec::with_capacity(table.len() / SHORTEST_ENTRY);
             while !table.is_empty() {
                 let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
                 leases.push((lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?, Cell::new(None)));

@@ -104,6 +104,7 @@ impl CollectiveOp<'_> {
     /// Meets in such a way that a region which every PE has just dropped is usually free afterwards.
     pub(crate) fn agree_after_reaping(&mut self, call: Call) -> Boxed<'_, ()> {
         Box::pin(async move {
+            let _prompt = self.rt.lifetimes.prompt();
             self.rt.lifetimes.reap(self.rt)?;
             self.agree(call).await?;
             self.rt.lifetimes.reap(self.rt)

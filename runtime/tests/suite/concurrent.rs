@@ -319,3 +319,17 @@ fn a_long_batch_of_floats_leaves_an_unchecked_arrays_other_elements_alone() {
         Ok(world.barrier()?)
     });
 }
+
+#[test]
+fn a_value_that_pes_have_sent_each_other_goes_while_they_compute() {
+    message!(Touch(value: Darc<Arc<()>>) -> () = |_| drop(value));
+    job(|world| {
+        let share = Arc::new(());
+        let value = world.darc(share.clone())?;
+        (0..10).try_for_each(|_| world.call(ring(world).1, Touch(value.clone())))?;
+        world.barrier()?;
+        drop(value);
+        compute_until(|| Arc::strong_count(&share) == 1);
+        Ok(())
+    });
+}

@@ -121,3 +121,21 @@ fn handles_cannot_be_forged_or_smuggled() {
         Ok(())
     });
 }
+
+message!(Touch(token: Darc<Token>) -> () = |_| drop(token));
+
+/// Each PE owes its neighbour a decrement, which keeps both leases alive until one of them sends it.
+#[test]
+fn a_value_that_pes_have_sent_each_other_goes_without_a_quiesce() {
+    job(|world| {
+        let drops = Arc::new(AtomicUsize::new(0));
+        let token = world.darc(Token(drops.clone()))?;
+        (0..300).try_for_each(|_| world.call(ring(world).1, Touch(token.clone())))?;
+        world.barrier()?;
+        drop(token);
+        while drops.load(SeqCst) == 0 {
+            world.poll()?;
+        }
+        Ok(())
+    });
+}
