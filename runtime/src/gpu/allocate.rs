@@ -10,9 +10,9 @@ use crate::region::layout;
 use crate::team::{Call, CollectiveOp, spawn_collective};
 use crate::{Element, Error, LogLevel, Or, Pending, Result, Team, Wire};
 
-/// A dropped region is free once its decrements have reached the root, and the importers have heard back and closed. Each
-/// failed attempt takes it a step further.
-const ATTEMPTS: usize = 4;
+/// A dropped region is free once its decrements, owed ones first, have reached the root, and the importers have heard back and
+/// closed. Each failed attempt takes it a step further.
+const ATTEMPTS: usize = 5;
 
 /// Why a PE could not do its share. Running out of memory has a size.
 #[derive(Serialize, Deserialize)]

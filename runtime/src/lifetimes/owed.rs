@@ -67,6 +67,8 @@ impl Lifetimes {
         if self.owed.queue.is_empty() {
             return Ok(());
         }
+        // A forked child has a copy of the queue.
+        self.base.check()?;
         self.finish_steps(self.owed.take()).map(drop).map_err(|error| self.base.fail(error))
     }
 }

@@ -148,10 +148,10 @@ impl CollectiveOp<'_> {
                         ));
                     }
                     // A region inside an object that was just dropped, as an array's is, is free only when news of that has
-                    // gone up the team, down, and up again.
+                    // gone up the team, down, and up again, after any decrements that were owed.
                     Plan::Settle => {
                         has_settled = true;
-                        for _ in 0..3 {
+                        for _ in 0..4 {
                             self.agree_after_reaping(call).await?;
                         }
                     }

@@ -48,6 +48,8 @@ fn a_send_as_the_job_ends_runs_or_is_refused() {
     }
 }
 
+message!(Carry(_region: lamellae::SharedRegion<u64>) -> () = |_| {});
+
 #[test]
 fn a_forked_child_gets_errors_and_the_job_goes_on() {
     let job = observe(Builder::new(), 2, |world| {
@@ -55,6 +57,8 @@ fn a_forked_child_gets_errors_and_the_job_goes_on() {
         let array = world.array::<u64>(2, Layout::Block)?.into_mode::<LocalLock>()?;
         for fails in [false, true] {
             let guards = (lock.lock()?, array.write_local()?, world.context()?);
+            // This leaves a decrement owed, which the child must not send too.
+            world.call(world.my_pe(), Carry(region.clone()))?;
             world.send(next, Run())?;
             // SAFETY: the child calls only the library, which is what is being tested.
             let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
@@ -64,6 +68,7 @@ fn a_forked_child_gets_errors_and_the_job_goes_on() {
                 assert_error!(region.at(next).put_value(0, 1), Error::Forked);
                 assert_error!(region.at(next).fetch_add(0, 1), Error::Forked);
                 assert_error!(world.barrier(), Error::Forked);
+                assert_error!(world.poll(), Error::Forked);
                 assert_error!(world.one_sided_region::<u8>(1), Error::Forked);
                 drop(guards);
                 assert_error!(array.load(0), Error::Forked);
