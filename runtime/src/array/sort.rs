@@ -1,8 +1,8 @@
 //! Sorting an array.
 //!
-//! Each PE sorts one block of the indices, in place if that is its own part. The PEs then find, for every border between blocks, the exact cut in each PE's
-//! run, by a binary search with random pivots that takes O(log n) all-reductions of P values. So each element moves
-//! straight to the PE that merges its final block, however many are equal.
+//! Each PE sorts one block of the indices, in place if that is its own part. The PEs then find, for every border between
+//! blocks, the exact cut in each PE's run, by a binary search with random pivots that takes O(log n) all-reductions of P
+//! values. So each element moves straight to the PE that merges its final block, however many are equal.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;

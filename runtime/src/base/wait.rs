@@ -58,7 +58,7 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     /// Ships this thread's frames.
     fn flush(&self) -> Result<()>;
 
-    /// Does that, and sends what has been gathering for a moment with nothing else to do.
+    /// Ships this thread's frames and the decrements that this PE owes, because the thread has nothing else to do.
     fn flush_idle(&self) -> Result<()>;
 
     /// Ships the frames that have lain in any thread's outbox for a tick, and returns whether none is left.

@@ -39,7 +39,7 @@ impl<K: Hash, V> Prefetcher<K, V> {
             let index = Some(entries.hasher().hash_one(key) as usize & mask).filter(|&index| index < mask / 2)?;
             Some((std::ptr::from_ref(key).addr() - offset_of!((K, V), 0)).wrapping_add((index + 1) * size))
         };
-        let control = pays.then(|| entries.keys().take(8).filter_map(estimate).max()).flatten();
+        let control = pays.then(|| entries.keys().take(32).filter_map(estimate).max()).flatten();
         Self { hasher: entries.hasher().clone(), control, mask, entries: PhantomData }
     }
 
@@ -68,7 +68,9 @@ mod tests {
     #[test]
     fn most_entries_are_where_they_are_guessed_to_be() {
         for len in [20_000u64, 28_000, 100_000] {
-            let entries: Entries<u64, u64> = (0..len).map(|key| (key, key)).collect();
+            // Under about one seed of the hasher in 200, consecutive keys would fall in long clusters.
+            let mut random = fastrand::Rng::with_seed(len);
+            let entries: Entries<u64, u64> = (0..len).map(|value| (random.u64(..), value)).collect();
             let prefetcher = Prefetcher::new(&entries, entries.len());
             let guess = |key| prefetcher.addresses(Some(key)).unwrap()[1];
             let is_near = |&key: &_| guess(key).abs_diff(std::ptr::from_ref(key).addr()) < 128;
