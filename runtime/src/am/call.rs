@@ -69,7 +69,7 @@ pub(super) fn call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<A::Output
     let waiter = Waiter { reply: UnsafeCell::new(None::<ThinResult<A::Output>>), filled: AtomicBool::new(false) };
     let ticket = rt.messaging.expect_reply(ReplyTarget::Blocked((&raw const waiter).cast(), fill_waiter::<A::Output>));
     let expecting = Expecting { rt, ticket, filled: &waiter.filled };
-    rt.messaging.emit_now(rt, pe, tag_of::<A>(CALL), ticket, message)?;
+    rt.messaging.emit_now(rt, pe, tag_of::<A, CALL>(), ticket, message)?;
     let answered = &mut |_: &mut Context<'_>| {
         if waiter.filled.load(Acquire) {
             return Poll::Ready(());
@@ -87,6 +87,6 @@ pub(super) fn call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<A::Output
 pub(super) fn start_call<A: Am>(rt: &Runtime, pe: Pe, message: &A) -> Result<Pending<A::Output>> {
     rt.check()?;
     let slot = Slot::new(rt, Filler::Reply(pe, type_name::<A>));
-    rt.messaging.start_call(rt, (pe, tag_of::<A>(CALL)), message, slot.clone(), || ())?;
+    rt.messaging.start_call(rt, (pe, tag_of::<A, CALL>()), message, slot.clone(), || ())?;
     Ok(Pending::slot(slot))
 }

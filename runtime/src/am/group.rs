@@ -130,7 +130,7 @@ impl TaskGroup {
     #[inline]
     pub(crate) fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
         let (rt, tally) = (self.rt(), self.tally());
-        let to = (tally.team.to_world(pe)?, tag_of::<A>(CALL));
+        let to = (tally.team.to_world(pe)?, tag_of::<A, CALL>());
         rt.check()?;
         tally.join();
         Ok(rt.messaging.start_call(rt, to, message, tally.clone(), || tally.finish(Ok(())))?)
@@ -138,7 +138,7 @@ impl TaskGroup {
 
     /// For a packer whose calls are members of the group.
     pub(crate) fn opening<P: Packing<Head: Am>>(&self, packing: P) -> Opening {
-        Opening::new(tag_of::<P::Head>(CALL), self.tally().clone(), packing)
+        Opening::new(tag_of::<P::Head, CALL>(), self.tally().clone(), packing)
     }
 
     /// [Spawns](crate::World::spawn) `future` as a member of the group.

@@ -12,9 +12,9 @@ use super::Am;
 use super::reply::{Caller, answer, answer_fault};
 use crate::base::{TaskKind, catching, take_message};
 use crate::error::ThinResult;
-use crate::messaging::table::{self, Handler, Leftover, Run};
-use crate::messaging::wire::{tag, take_record};
-use crate::messaging::{AtDepth, Deferred, Fault};
+use crate::messaging::table::{self, Handler, Run};
+use crate::messaging::wire::{SEND, tag, take_record};
+use crate::messaging::{AtDepth, Deferred, Fault, Spares};
 use crate::observe::Kind;
 use crate::runtime::Runtime;
 use crate::team::Private;
@@ -23,6 +23,8 @@ use crate::{World, codec};
 /// A place for a handler's future. It is reused for as long as handlers finish on their first poll.
 type Place<A, F> = Pin<Box<Started<A, F>>>;
 
+/// It is aligned as [`Spares`] wants.
+#[repr(align(16))]
 struct Started<A, F>(Option<F>, PhantomData<fn(A)>);
 
 impl<A, F> Started<A, F> {
@@ -35,98 +37,97 @@ impl<A, F> Started<A, F> {
 
 /// `Box::pin` would copy a whole future's worth of bytes, and stall on the tag that was just written among them.
 #[inline(always)]
-fn empty_place<A, F>() -> Place<A, F> {
-    Box::into_pin(Box::write(Box::new_uninit(), Started(None, PhantomData)))
+fn take_place<A, F>(spares: &Spares) -> Place<A, F> {
+    Box::into_pin(Box::write(spares.take(), Started(None, PhantomData)))
 }
 
-/// The place that the last run left, if it was of this handler.
+/// The place must hold no future.
 #[inline(always)]
-fn take_place<A: Am, F: 'static>(spare: &Leftover) -> Place<A, F> {
-    spare.take().and_then(|place| place.downcast().ok()).map_or_else(empty_place, Box::into_pin)
+fn leave_place<A, F>(place: Place<A, F>, spares: &Spares) {
+    assert!(place.0.is_none());
+    // SAFETY: it holds no future.
+    spares.leave(unsafe { Pin::into_inner_unchecked(place) });
 }
 
+/// The tag of a run of `A`s, whose `KIND` is [`SEND`] or `CALL`.
 #[inline(always)]
-fn leave_place<A: Am, F: Send + 'static>(place: Place<A, F>, spare: &Leftover) {
-    if place.0.is_none() {
-        // SAFETY: it holds no future.
-        spare.set(Some(unsafe { Pin::into_inner_unchecked(place) }));
-    }
+pub(super) fn tag_of<A: Am, const KIND: u32>() -> u32 {
+    tag(KIND, table::id::<HandlerOf<A, KIND>>())
 }
 
-/// The tag of a run of sends or calls of `A`.
-#[inline(always)]
-pub(super) fn tag_of<A: Am>(kind: u32) -> u32 {
-    tag(kind, table::id::<HandlerOf<A>>())
-}
+struct HandlerOf<A, const KIND: u32>(PhantomData<A>);
 
-struct HandlerOf<A>(PhantomData<A>);
-
-impl<A: Am> Handler for HandlerOf<A> {
+impl<A: Am, const KIND: u32> Handler for HandlerOf<A, KIND> {
     #[inline(always)]
     fn handle(run: &Run<'_>) -> ThinResult<()> {
         // SAFETY: only a pass of the runtime runs handlers. One cannot tell that its borrow is `'static`, and its future
         // is dropped either before this returns or, inside a `Suspended`, before that lets go of the runtime.
         let world: &'static World = unsafe { World::of(run.base) };
-        let _span = world.rt.observer.span(Kind::Handler, type_name::<A>(), Some(run.from), run.count as usize);
-        let mut rest = Rest { rt: &world.rt, run, count: run.count, records: run.records };
-        world.rt.stalls.handling::<A, _>(|| rest.handle(|message: A| message.run(world)))
+        let (rt, start) = (&*world.rt, |message: A| message.run(world));
+        let _span = rt.observer.span(Kind::Handler, type_name::<A>(), Some(run.from), run.count as usize);
+        rt.stalls.handling::<A, _>(
+            #[inline(always)]
+            || if const { KIND == SEND } { run_sends(rt, run, start) } else { run_calls(rt, run, start) },
+        )
     }
 }
 
-/// The records of a run that have yet to be handled.
-struct Rest<'a> {
-    rt: &'a Runtime,
-    run: &'a Run<'a>,
-    count: u32,
-    records: &'a [u8],
+#[inline(always)]
+fn check_all_read<A>(records: &[u8]) -> ThinResult<()> {
+    if records.is_empty() { Ok(()) } else { Err(codec::left_over(records.len(), type_name::<A>()).into()) }
 }
 
-impl Rest<'_> {
-    #[inline(always)]
-    fn handle<A: Am, F: Future<Output = A::Output> + Send + 'static>(
-        &mut self,
-        start: impl Fn(A) -> F,
-    ) -> ThinResult<()> {
-        let mut caller = None;
-        loop {
-            match catch_unwind(AssertUnwindSafe(|| self.handle_until_panic(&mut caller, &start))) {
-                Ok(Ok(())) if !self.records.is_empty() => {
-                    return Err(codec::left_over(self.records.len(), type_name::<A>()).into());
-                }
-                Ok(result) => return result,
-                // A panic with no caller is an error here, so the position in a run of sends does not matter.
-                Err(panic) => answer_fault(self.rt, caller, Fault::Panicked(take_message(panic)), type_name::<A>())?,
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn handle_until_panic<A: Am, F: Future<Output = A::Output> + Send + 'static>(
-        &mut self,
-        caller: &mut Option<Caller>,
-        start: &impl Fn(A) -> F,
-    ) -> ThinResult<()> {
-        let (rt, run, mut place) = (self.rt, self.run, take_place(self.run.spare));
-        let needs_worker = rt.settings.workers > 0 && !A::IS_SERIAL;
-        if !run.wants_reply {
-            let mut records = self.records;
-            for _ in 0..self.count {
+/// A panic here has no caller to go to, so it is an error.
+#[inline(always)]
+fn run_sends<A: Am, F: Future<Output = A::Output> + Send + 'static>(
+    rt: &Runtime,
+    run: &Run<'_>,
+    start: impl Fn(A) -> F,
+) -> ThinResult<()> {
+    catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || {
+            let (mut place, mut records) = (take_place(run.spares), run.records);
+            let needs_worker = rt.settings.workers > 0 && !A::IS_SERIAL;
+            for _ in 0..run.count {
                 execute::<A, F>(rt, run, needs_worker, &mut place, start(codec::decode(&mut records)?), None)?;
             }
-            (self.records, self.count) = (records, 0);
-        }
-        while self.count > 0 {
-            self.count -= 1;
-            let (ticket, _, message) = take_record(&mut self.records)?;
-            let _depth = AtDepth::of(ticket);
-            *caller = Some(Caller { pe: run.from, ticket, is_last: run.is_last && self.count == 0 });
-            match A::decode_call(message, Private) {
-                Ok(message) => execute::<A, F>(rt, run, needs_worker, &mut place, start(message), caller.as_ref())?,
-                Err(error) => answer_fault(rt, *caller, error.into(), type_name::<A>())?,
+            leave_place(place, run.spares);
+            check_all_read::<A>(records)
+        },
+    ))
+    .unwrap_or_else(|panic| answer_fault(rt, None, Fault::Panicked(take_message(panic)), type_name::<A>()))
+}
+
+/// A panic goes to its caller, and the next call runs.
+#[inline(always)]
+fn run_calls<A: Am, F: Future<Output = A::Output> + Send + 'static>(
+    rt: &Runtime,
+    run: &Run<'_>,
+    start: impl Fn(A) -> F,
+) -> ThinResult<()> {
+    let (mut left, mut records, mut caller) = (run.count, run.records, None);
+    let needs_worker = rt.settings.workers > 0 && !A::IS_SERIAL;
+    loop {
+        let until_panic = AssertUnwindSafe(|| {
+            let mut place = take_place(run.spares);
+            while left > 0 {
+                left -= 1;
+                let (ticket, _, message) = take_record(&mut records)?;
+                let _depth = AtDepth::of(ticket);
+                caller = Some(Caller { pe: run.from, ticket, is_last: run.is_last && left == 0 });
+                match A::decode_call(message, Private) {
+                    Ok(message) => execute::<A, F>(rt, run, needs_worker, &mut place, start(message), caller.as_ref())?,
+                    Err(error) => answer_fault(rt, caller, error.into(), type_name::<A>())?,
+                }
             }
+            leave_place(place, run.spares);
+            check_all_read::<A>(records)
+        });
+        match catch_unwind(until_panic) {
+            Ok(result) => return result,
+            Err(panic) => answer_fault(rt, caller, Fault::Panicked(take_message(panic)), type_name::<A>())?,
         }
-        leave_place(place, run.spare);
-        Ok(())
     }
 }
 
@@ -148,7 +149,7 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     {
         return answered;
     }
-    let started = std::mem::replace(place, empty_place());
+    let started = std::mem::replace(place, take_place(run.spares));
     suspend(rt, run, started, caller, may_start)
 }
 

@@ -95,7 +95,7 @@ impl Team {
     #[inline(always)]
     fn send_borrowed<A: Am>(&self, pe: usize, message: &A) -> Result<()> {
         let pe = if self.part.is_some() { self.to_world(pe)? } else { pe };
-        Ok(self.rt.messaging.emit(&*self.rt, pe, handler::tag_of::<A>(SEND), None, message)?)
+        Ok(self.rt.messaging.emit(&*self.rt, pe, handler::tag_of::<A, SEND>(), None, message)?)
     }
 
     /// [Sends](Self::send) `message` to every PE of the team, this one included.

@@ -85,10 +85,10 @@ pub(crate) fn encode_to_vec<T: Wire>(value: &T, bytes: &mut Vec<u8>) -> Result<(
 
 /// Decodes a value of the program's from the front of `bytes`, and moves past it.
 #[inline(always)]
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &mut &[u8]) -> ThinResult<T> {
     #[cold]
     #[inline(never)]
-    fn described<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, &[u8])> {
+    fn described<T: DeserializeOwned>(bytes: &[u8]) -> ThinResult<(T, &[u8])> {
         let mut parser = parse::Parser::new(bytes, None).map_err(|cause| invalid(&cause, type_name::<T>()))?;
         let value = T::deserialize(&mut parser).map_err(|cause| invalid(&cause, type_name::<T>()))?;
         Ok((value, parser.rest()))

@@ -13,7 +13,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 use super::compact::FORMAT;
 use super::depth::{DECODER_STACK, Depth, TOO_DEEP};
 use super::numbers;
-use crate::{Error, Result};
+use crate::error::{Thin, ThinResult};
 
 /// Why a value could not be decoded. It is one word, which keeps the generic code small.
 #[derive(Debug)]
@@ -274,11 +274,11 @@ impl<'de> de::VariantAccess<'de> for &mut Source<'de> {
 
 /// Decodes a value from the front of `bytes`, and moves past it.
 #[inline(always)]
-pub(super) fn read<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
+pub(super) fn read<T: DeserializeOwned>(bytes: &mut &[u8]) -> ThinResult<T> {
     #[cold]
     #[inline(never)]
-    fn invalid(cause: Cause, name: &str) -> Error {
-        super::invalid(&cause, name)
+    fn invalid(cause: Cause, name: &str) -> Thin {
+        super::invalid(&cause, name).into()
     }
     let mut source = Source(DecoderImpl::new(Input(bytes), FORMAT, ()), Depth::here());
     match T::deserialize(&mut source) {

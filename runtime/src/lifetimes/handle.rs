@@ -48,7 +48,7 @@ impl<T: Any> Handle<T> {
         make: impl FnOnce(&Base, &[u8]) -> Result<Option<Value>>,
     ) -> Result<Self, D::Error> {
         let index = u32::deserialize(deserializer)?;
-        match find_import(index, &TypeId::of::<T>()) {
+        match find_import(index, TypeId::of::<T>()) {
             Some((lease, value)) => Ok(Self { lease, value: value.cast() }),
             None => Self::decode_first(index, make).map_err(de::Error::custom),
         }

@@ -57,7 +57,8 @@ pub(crate) struct Encoding<'a>(*mut (), PhantomData<&'a mut Exports>);
 impl Drop for Encoding<'_> {
     #[inline]
     fn drop(&mut self) {
-        ENCODING.set(self.0);
+        // Unlike `set`, this is inlined.
+        ENCODING.replace(self.0);
     }
 }
 
@@ -144,8 +145,32 @@ pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
     }
 }
 
-/// An object of an arrived frame, with a reference that a handler has dropped, for the next to take.
-type Import = (Arc<Lease>, Cell<Option<Arc<Lease>>>);
+/// An object of an arrived frame.
+struct Import {
+    lease: Arc<Lease>,
+    /// A reference that a handler has dropped, for the next to take.
+    spare: Cell<Option<Arc<Lease>>>,
+    /// The object's value and its type, if it has one here.
+    value: Cell<Option<(NonNull<()>, TypeId)>>,
+}
+
+impl Import {
+    #[inline(always)]
+    fn keep(&self, lease: Arc<Lease>) {
+        self.spare.replace(Some(lease)).into_iter().for_each(release);
+    }
+}
+
+/// Its callers need no stack frame, since this is the last thing that they do.
+#[inline(never)]
+fn release(lease: Arc<Lease>) {
+    drop(lease);
+}
+
+fn value_of(lease: &Lease) -> Option<(NonNull<()>, TypeId)> {
+    let value: &dyn Any = &**lease.object.value.get()?;
+    Some((NonNull::from(value).cast(), value.type_id()))
+}
 
 /// The table of a frame that has arrived. It holds each object until the frame has been dealt with.
 pub(crate) struct Imports<'a> {
@@ -168,7 +193,9 @@ impl<'a> Imports<'a> {
             let mut leases = Vec::with_capacity(table.len() / SHORTEST_ENTRY);
             while !table.is_empty() {
                 let (id, len) = (take(&mut table)?, take::<u32>(&mut table)?);
-                leases.push((lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?, Cell::new(None)));
+                let lease = lifetimes.import(from, id, take_slice(&mut table, len as usize)?)?;
+                let value = Cell::new(value_of(&lease));
+                leases.push(Import { lease, spare: Cell::new(None), value });
             }
             Ok(leases.into())
         }
@@ -189,7 +216,6 @@ impl<'a> Imports<'a> {
         impl Drop for Restore {
             #[inline]
             fn drop(&mut self) {
-                // Unlike `set`, this is inlined.
                 DECODING.replace(self.0);
             }
         }
@@ -241,23 +267,32 @@ impl Drop for Counted {
         fn give_back(lease: Arc<Lease>) {
             // SAFETY: as in `with_table`.
             let leases = unsafe { DECODING.get().as_ref() }.map_or(&[][..], Imports::leases);
-            if let Some((_, spare)) = leases.iter().take(4).find(|(held, _)| Arc::ptr_eq(held, &lease)) {
-                spare.set(Some(lease));
+            match leases.first() {
+                Some(first) if Arc::ptr_eq(&first.lease, &lease) => first.keep(lease),
+                Some(_) => give_to_another(leases, lease),
+                None => release(lease),
             }
         }
+
+        #[inline(never)]
+        fn give_to_another(leases: &[Import], lease: Arc<Lease>) {
+            if let Some(import) = leases.iter().take(4).find(|import| Arc::ptr_eq(&import.lease, &lease)) {
+                import.keep(lease);
+            }
+        }
+
         // SAFETY: the field is not used again.
         give_back(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }
 
 /// A reference to the object at `index` in the frame that this thread is reading, and its value, if that is of type `ty`.
-#[inline(never)]
-pub(super) fn find_import(index: u32, ty: &TypeId) -> Option<(Counted, NonNull<()>)> {
+#[inline(always)]
+pub(super) fn find_import(index: u32, ty: TypeId) -> Option<(Counted, NonNull<()>)> {
     // SAFETY: as in `with_table`.
-    let (lease, spare) = unsafe { DECODING.get().as_ref() }?.leases().get(index as usize)?;
-    let value: &dyn Any = &**lease.object.value.get()?;
-    (value.type_id() == *ty)
-        .then(|| (Counted::new(spare.take().unwrap_or_else(|| lease.clone())), NonNull::from(value).cast()))
+    let Import { lease, spare, value } = unsafe { DECODING.get().as_ref() }?.leases().get(index as usize)?;
+    let (value, _) = value.get().filter(|&(_, found)| found == ty)?;
+    Some((Counted::new(spare.take().unwrap_or_else(|| lease.clone())), value))
 }
 
 #[inline]
@@ -273,14 +308,10 @@ pub(super) fn with_import<R>(
     }
 
     with_table(|imports| {
-        let own;
-        let lease = match imports.leases().get(index as usize) {
-            Some((lease, _)) => lease,
-            None => {
-                own = own_export(imports, index).ok_or("the handle is not in the frame")?;
-                &own
-            }
+        let Some(Import { lease, value, .. }) = imports.leases().get(index as usize) else {
+            return visit(imports.base, &own_export(imports, index).ok_or("the handle is not in the frame")?);
         };
-        visit(imports.base, lease)
+        // The visit may give the object its value.
+        visit(imports.base, lease).inspect(|_| value.set(value_of(lease)))
     })
 }

@@ -43,7 +43,7 @@ impl AtDepth {
 impl Drop for AtDepth {
     #[inline(always)]
     fn drop(&mut self) {
-        DEPTH.set(self.0);
+        DEPTH.replace(self.0);
     }
 }
 

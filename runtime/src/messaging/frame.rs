@@ -6,7 +6,7 @@ use lamellae_core::Pe;
 
 use super::Messaging;
 use super::copier::{Copier, LONG};
-use super::wire::{self, Header, NO_RUN, PREFIX, TABLE};
+use super::wire::{self, HAS_TABLE, Header, NO_RUN, PREFIX, REPLY};
 use crate::codec::{self, MAX_VALUE, Sink, Spare, Step};
 use crate::error::{Thin, ThinResult};
 use crate::lifetimes::{Exports, Imports, Recipients};
@@ -218,6 +218,9 @@ impl Buffer {
     }
 }
 
+/// The longest record after which a frame may be [extended](Frame::extend).
+const SHORT: usize = 256;
+
 pub(super) struct Frame {
     /// The tag of the open run. A frame with none is empty.
     pub(super) tag: u32,
@@ -226,7 +229,7 @@ pub(super) struct Frame {
     pub(super) buffer: Buffer,
     /// It is full at this many bytes.
     batch: u32,
-    /// The length that the open run may be [extended](Self::extend_run) to, or zero. It is within the buffer's capacity.
+    /// The length that it may be [extended](Self::extend) to, within the buffer's capacity. It is zero while no run is open.
     limit: u32,
     exports: Exports,
     run_start: usize,
@@ -318,18 +321,21 @@ impl Frame {
         Ok(())
     }
 
-    /// For a frame that is not full, and that somebody is going to ship.
+    /// For a frame that is not full, and that somebody is going to ship. Its last record, which began at `start`, is taken as
+    /// a sign of the next's length: a long one would often be encoded in vain.
     #[inline(always)]
-    pub(super) fn allow_extension(&mut self) {
-        self.limit = self.buffer.capacity.min(self.batch as usize - 1) as u32;
+    pub(super) fn allow_extension(&mut self, start: usize) {
+        let is_allowed = self.tag != REPLY && self.buffer.len - start <= SHORT;
+        self.limit = if is_allowed { self.buffer.capacity.min(self.batch as usize - 1) as u32 } else { 0 };
     }
 
-    /// Adds a record with no prefix, if a run of `tag` is open and nothing else need be done: no growth, trial or shipping.
+    /// Adds a record with no prefix, if nothing need be done but to open a run of `tag`: no growth, trial or shipping.
     #[inline(always)]
-    pub(super) fn extend_run<T: Wire>(&mut self, tag: u32, value: &T) -> bool {
-        let Some(room) = (self.limit as usize).checked_sub(self.buffer.len).filter(|_| self.tag == tag) else {
+    pub(super) fn extend<T: Wire>(&mut self, tag: u32, value: &T) -> bool {
+        if self.tag != tag && !self.follow_run(tag) {
             return false;
-        };
+        }
+        let Some(room) = (self.limit as usize).checked_sub(self.buffer.len) else { return false };
         // SAFETY: the buffer owns that much, and its capacity does not shrink while a run is open.
         let mut spare =
             Spare(unsafe { std::slice::from_raw_parts_mut(self.buffer.base.add(self.buffer.len).cast(), room) });
@@ -338,6 +344,24 @@ impl Frame {
             return false;
         }
         (self.buffer.len, self.count) = (self.limit as usize - spare.0.len(), self.count + 1);
+        true
+    }
+
+    /// [`open_run`](Self::open_run), if the frame may be extended by that much.
+    #[inline(always)]
+    fn follow_run(&mut self, tag: u32) -> bool {
+        let (start, len) = (self.buffer.len, self.buffer.len + size_of::<Header>());
+        if len > self.limit as usize {
+            return false;
+        }
+        let header = [self.tag, self.count, (start - self.run_start - size_of::<Header>()) as u32];
+        // SAFETY: there is a limit only while a run is open, and both headers are below it.
+        unsafe {
+            self.buffer.base.add(self.run_start).cast::<Header>().write_unaligned(header);
+            self.buffer.base.add(start).cast::<Header>().write_unaligned([0; 3]);
+        }
+        (self.earlier, self.run_start, self.buffer.len) = (self.earlier + u64::from(self.count), start, len);
+        (self.tag, self.count) = (tag, 0);
         true
     }
 
@@ -351,7 +375,7 @@ impl Frame {
     /// Empties a frame that has no whole record.
     #[cold]
     pub(super) fn discard(&mut self) {
-        self.tag = NO_RUN;
+        (self.tag, self.limit) = (NO_RUN, 0);
         self.buffer.reset();
         self.exports.discard();
     }
@@ -360,17 +384,21 @@ impl Frame {
     #[inline(always)]
     pub(super) fn seal(&mut self, service: &Messaging) -> ThinResult<u64> {
         let records = self.earlier + u64::from(self.count);
+        self.close_run();
         if !self.exports.is_empty() {
             self.add_table(service)?;
         }
-        self.close_run();
-        (self.tag, self.count, self.earlier) = (NO_RUN, 0, 0);
+        (self.tag, self.count, self.earlier, self.limit) = (NO_RUN, 0, 0, 0);
         Ok(records)
     }
 
     #[inline(never)]
     fn add_table(&mut self, service: &Messaging) -> ThinResult<()> {
-        self.open_run(service, TABLE)?;
-        self.buffer.extend_from_slice(service, &self.exports.commit(&service.lifetimes))
+        let table = self.exports.commit(&service.lifetimes);
+        // SAFETY: the buffer starts with a header, which has been written.
+        let count = unsafe { self.buffer.base.cast::<Header>().read_unaligned() }[1];
+        self.buffer.patch(size_of::<u32>(), &(count | HAS_TABLE).to_ne_bytes());
+        self.buffer.extend_from_slice(service, &table)?;
+        self.buffer.extend_from_slice(service, &(table.len() as u32).to_le_bytes())
     }
 }

@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use lamellae_core::Pe;
 
-use super::Messaging;
-use super::table::Leftover;
 use super::wire::{STAGED, Sequence, take_run};
+use super::{Messaging, Spares};
 use crate::base::Claim;
 use crate::error::ThinResult;
 use crate::rendezvous::Arrival;
@@ -38,8 +37,7 @@ pub(super) struct Queues {
     early: BTreeMap<(Pe, Sequence), (Origin, Vec<u8>)>,
     /// Frames that are in order, and wait for those in front. No queue is empty.
     ordered: BTreeMap<Pe, VecDeque<(Origin, Held)>>,
-    /// By handler id, modulo their number.
-    pub(super) spares: [Leftover; 32],
+    pub(super) spares: Spares,
 }
 
 /// Where a frame comes from.

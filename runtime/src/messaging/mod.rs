@@ -12,7 +12,9 @@ mod outbox;
 mod packer;
 mod receive;
 mod ship;
+mod spares;
 mod suspended;
+pub(crate) use spares::Spares;
 pub(crate) mod table;
 pub(crate) mod wire;
 

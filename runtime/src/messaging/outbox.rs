@@ -136,13 +136,12 @@ impl Messaging {
         prefix: Option<(u64, u32)>,
         value: &T,
     ) -> ThinResult<()> {
-        // A value that owns no memory is short, so it costs little to try, and a loop of sends keeps to registers.
-        if std::mem::needs_drop::<T>() || prefix.is_some() {
+        if prefix.is_some() {
             return self.emit_any(rt, pe, tag, prefix, value);
         }
         if let Some(mut outbox) = self.claim_own()
             && let Some(frame) = outbox.next_frame(pe)
-            && frame.extend_run(tag, value)
+            && frame.extend(tag, value)
         {
             return Ok(());
         }
@@ -173,11 +172,12 @@ impl Messaging {
                 &mut outbox.insert(self.open_run_apart(rt, pe, tag)?).frames.each[pe]
             }
         };
+        let start = frame.buffer.len();
         frame.add(self, prefix, value)?;
         if frame.is_full() {
             return self.ship_full(rt, outbox, pe);
         }
-        frame.allow_extension();
+        frame.allow_extension(start);
         if frame.count == 1 {
             self.base.engine.wake_progress_thread();
         }

@@ -8,7 +8,7 @@ use lamellae_core::Lane;
 use super::Messaging;
 use super::inbox::{Origin, Queues};
 use super::table::{self, Entry, Run};
-use super::wire::{CALL, Header, REPLY, TABLE, handler_of, take_run};
+use super::wire::{REPLY, handler_of, take_run, take_table};
 use crate::Error;
 use crate::base::{Inside, LONG_SLEEP, Place, TICK, reactor};
 use crate::error::{Thin, ThinResult};
@@ -45,29 +45,15 @@ pub(super) struct Throttle {
     time: AtomicU64,
 }
 
-/// The kind, id and handler of a run of sends or calls.
+/// The handler of a run of sends or calls.
 #[inline(always)]
-fn find_handler(tag: u32) -> ThinResult<(u32, u32, Entry)> {
+fn find_handler(tag: u32) -> ThinResult<Entry> {
     #[cold]
     fn unknown(tag: u32) -> Thin {
         Error::Decode(format!("this binary has no handler for tag {tag}")).into()
     }
 
-    handler_of(tag).and_then(|(kind, id)| Some((kind, id, table::find(id)?))).ok_or_else(|| unknown(tag))
-}
-
-/// Checks the whole of a frame's structure before any of it runs, and returns its table of objects.
-#[inline(never)]
-fn inspect(mut frame: &[u8]) -> ThinResult<&[u8]> {
-    let mut objects = &[][..];
-    while !frame.is_empty() {
-        match take_run(&mut frame)? {
-            (REPLY, ..) => {}
-            (TABLE, _, table) if frame.is_empty() && !table.is_empty() => objects = table,
-            (tag, ..) => _ = find_handler(tag)?,
-        }
-    }
-    Ok(objects)
+    handler_of(tag).and_then(table::find).ok_or_else(|| unknown(tag))
 }
 
 impl Messaging {
@@ -162,60 +148,27 @@ impl Messaging {
     #[inline(always)]
     fn run_frame(&self, queues: &Queues, origin: Origin, mut frame: &[u8]) -> ThinResult<()> {
         let (Origin { pe: from, is_routed }, _inside) = (origin, Inside::new(Place::Handler));
-        let (whole, mut run) = (frame, take_run(&mut frame)?);
-        // A frame of one run has no table, and nothing behind that run to check first.
-        let table = if frame.is_empty() { &[] } else { inspect(whole)? };
-        let tail = if table.is_empty() { 0 } else { size_of::<Header>() + table.len() };
-        Imports::new(&self.lifetimes, from, table)?.lend(
+        let imports = Imports::new(&self.lifetimes, from, take_table(&mut frame)?)?;
+        imports.lend(
             #[inline(always)]
-            || {
-                let mut has_handled = false;
+            move || {
+                let (base, spares, mut has_handled) = (&*self.base, &queues.spares, false);
+                let mut run = Run { base, spares, from, is_last: false, count: 0, records: &[] };
                 loop {
-                    let (tag, count, records) = run;
+                    let tag;
+                    (tag, run.count, run.records) = take_run(&mut frame)?;
                     if tag == REPLY {
-                        self.receive_replies(from, records)?;
+                        self.receive_replies(from, run.records)?;
                     } else {
-                        let (kind, id, entry) = find_handler(tag)?;
-                        let (wants_reply, is_last) = (kind == CALL, frame.len() == tail && !is_routed);
-                        let spare = &queues.spares[id as usize % queues.spares.len()];
-                        let run = Run { base: &self.base, from, wants_reply, is_last, count, records, spare };
-                        has_handled = reactor::for_handlers(|| entry(&run)).map(|()| true)?;
+                        (run.is_last, has_handled) = (frame.is_empty() && !is_routed, true);
+                        let entry = find_handler(tag)?;
+                        reactor::for_handlers(|| entry(&run))?;
                     }
-                    if frame.len() <= tail {
+                    if frame.is_empty() {
                         return if has_handled { self.pause_if_full(from) } else { Ok(()) };
                     }
-                    run = take_run(&mut frame)?;
                 }
             },
         )
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::wire::{SEND, STAGED, tag};
-    use super::*;
-
-    fn run(tag: u32, count: u32, len: u32, records: &[u8]) -> Vec<u8> {
-        [bytemuck::cast_slice(&[tag, count, len]), records].concat()
-    }
-
-    #[test]
-    fn a_damaged_frame_is_refused_whole() {
-        let good = run(REPLY, 0, 0, &[]);
-        assert_eq!(inspect(&[&good[..], &run(TABLE, 0, 2, &[7, 8])].concat()), Ok(&[7, 8][..]));
-        for bad in [
-            good[..11].to_vec(),
-            run(REPLY, 1, u32::MAX, &[0; 8]),
-            run(REPLY, u32::MAX, 0, &[]),
-            run(tag(SEND, 1 << 29), 1, 0, &[]),
-            run(STAGED, 1, 0, &[]),
-            [run(TABLE, 0, 0, &[]), good.clone()].concat(),
-        ] {
-            assert!(
-                matches!(inspect(&[&good[..], &bad].concat()).map_err(Error::from), Err(Error::Decode(_))),
-                "{bad:?}"
-            );
-        }
     }
 }

@@ -3,12 +3,12 @@
 //! Each message type that the program can send puts its entry function in one linker section, and the id is the index
 //! there. It is the same on every PE because they all run one binary, and no address ever travels.
 
-use std::any::{Any, type_name};
+use std::any::type_name;
 use std::arch::asm;
-use std::cell::Cell;
 
 use lamellae_core::Pe;
 
+use super::Spares;
 use crate::base::Base;
 use crate::error::ThinResult;
 
@@ -16,16 +16,12 @@ use crate::error::ThinResult;
 pub(crate) struct Run<'a> {
     pub(crate) base: &'a Base,
     pub(crate) from: Pe,
-    pub(crate) wants_reply: bool,
     /// No messages follow in the frame.
     pub(crate) is_last: bool,
     pub(crate) count: u32,
     pub(crate) records: &'a [u8],
-    pub(crate) spare: &'a Leftover,
+    pub(crate) spares: &'a Spares,
 }
-
-/// An allocation that a handler leaves for its next run. Several handlers share one.
-pub(crate) type Leftover = Cell<Option<Box<dyn Any + Send>>>;
 
 pub(crate) trait Handler {
     fn handle(run: &Run<'_>) -> ThinResult<()>;
