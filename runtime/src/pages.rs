@@ -6,6 +6,9 @@ use rustix::mm::{Advice, madvise};
 
 const HUGE: usize = 2 << 20;
 
+/// The bytes in a cache line.
+pub(crate) const LINE: usize = 64;
+
 /// Starts to bring memory into the cache.
 #[inline(always)]
 pub(crate) fn prefetch<T>(_address: *const T) {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::Iter;
 use super::layout::Place;
 use super::shard::View;
+use crate::pages::{LINE, prefetch};
 use crate::team::{Private, Unpacking};
 use crate::{Element, Op, Result, Scalar};
 
@@ -13,6 +14,60 @@ use crate::{Element, Op, Result, Scalar};
 pub(super) struct Items<I> {
     pub(super) indices: Indices,
     pub(super) values: Vec<I>,
+    pub(super) ahead: Ahead,
+}
+
+/// How many items a stage takes between two [steps](Ahead::step).
+pub(super) const STRIDE: usize = 64;
+
+/// The elements that the next batch will read from up to two arrays. The stages prefetch them a little at a time, so that
+/// memory is busy while they compute.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ahead {
+    /// For each array: the next address, and how many cache lines a step fetches.
+    arrays: [(usize, usize); 2],
+    steps: usize,
+}
+
+impl Ahead {
+    /// Adds the elements that follow `batch`. Two stages fetch them all.
+    pub(super) fn and_after<T>(self, batch: &[T]) -> Self {
+        let next = (batch.as_ptr_range().end.addr(), (size_of::<T>() * STRIDE / 2).div_ceil(LINE));
+        Self { arrays: [next, self.arrays[0]], steps: 2 * (batch.len() / STRIDE) }
+    }
+
+    #[inline(always)]
+    pub(super) fn step(&mut self) {
+        let Some(left) = self.steps.checked_sub(1) else { return };
+        self.steps = left;
+        for (next, lines) in &mut self.arrays {
+            (0..*lines).for_each(|line| prefetch(std::ptr::without_provenance::<u8>(*next + line * LINE)));
+            *next += *lines * LINE;
+        }
+    }
+}
+
+impl<I> Items<I> {
+    pub(super) fn new(indices: Indices, values: Vec<I>) -> Self {
+        Self { indices, values, ahead: Ahead::default() }
+    }
+
+    #[inline(always)]
+    pub(super) fn map<J>(self, change: impl Fn(I) -> J) -> Items<J> {
+        // Collecting would work in place, which keeps the loop from being vectorised.
+        let (Self { indices, values, mut ahead }, mut changed) = (self, Vec::new());
+        changed.reserve_exact(values.len());
+        if const { std::mem::needs_drop::<I>() } {
+            changed.extend(values.into_iter().map(change));
+        } else {
+            for some in values.chunks(STRIDE) {
+                ahead.step();
+                // SAFETY: each is read once, and dropping the vector does nothing with it.
+                changed.extend(some.iter().map(|value| change(unsafe { std::ptr::read(value) })));
+            }
+        }
+        Items { indices, values: changed, ahead }
+    }
 }
 
 pub(super) enum Indices {

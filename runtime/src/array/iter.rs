@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::collective::share;
-use super::items::{Indices, Item, Items};
+use super::items::{Ahead, Indices, Item, Items};
 use super::{Array, Layout, Mode};
 use crate::base::{CallSite, WaitPolicy};
 use crate::region::Access;
@@ -72,9 +72,10 @@ impl<T: Element, M: Mode> Array<T, M> {
             let offsets = offsets(positions);
             let copy = async {
                 let _lock = view.lock(Access::Read).await?;
-                view.with_own(offsets.clone(), <[T]>::to_vec).await
+                view.with_own(offsets.clone(), |own| (own.to_vec(), Ahead::default().and_after(own))).await
             };
-            Ok(Items { values: view.wait("iter", copy)?, indices: Indices::Own(view.place(), offsets) })
+            let (values, ahead) = view.wait("iter", copy)?;
+            Ok(Items { indices: Indices::Own(view.place(), offsets), values, ahead })
         });
         iter.lender = Some(Box::new(move |positions, visit| {
             let offsets = offsets(positions);
@@ -94,7 +95,7 @@ impl<T: Element, M: Mode> Array<T, M> {
             let numbers = mine.start + positions.start..mine.start + positions.end;
             let (start, end) = (numbers.start * step, numbers.end.saturating_mul(step).min(view.len));
             let all = view.wait("chunks", view.get(start, end - start))?;
-            Ok(Items { indices: Indices::Run(numbers), values: all.chunks(step).map(<[T]>::to_vec).collect() })
+            Ok(Items::new(Indices::Run(numbers), all.chunks(step).map(<[T]>::to_vec).collect()))
         });
         if size == 0 {
             chunks.check = Box::new(|| Err(Error::InvalidArgument("a chunk must hold an element".into())));
@@ -137,27 +138,22 @@ impl<'a, I: 'a> Iter<'a, I> {
 
     /// Replaces each item with what `change` makes of it.
     pub fn map<J>(self, change: impl Fn(I) -> J + Sync + 'a) -> Iter<'a, J> {
-        self.then(move |Items { indices, values }| {
-            // Collecting would work in place, which keeps the loop from being vectorised.
-            let mut changed = Vec::with_capacity(values.len());
-            changed.extend(values.into_iter().map(&change));
-            Ok(Items { indices, values: changed })
-        })
+        self.then(move |items| Ok(items.map(&change)))
     }
 
     /// Keeps the items for which `keep` holds.
     pub fn filter(self, keep: impl Fn(&I) -> bool + Sync + 'a) -> Self {
-        Self { is_filtered: true, ..self }.then(move |Items { indices, values }| {
+        Self { is_filtered: true, ..self }.then(move |Items { indices, values, ahead }| {
             let (indices, values) = indices.list().iter().zip(values).filter(|(_, value)| keep(value)).unzip();
-            Ok(Items { indices: Indices::Listed(indices), values })
+            Ok(Items { indices: Indices::Listed(indices), values, ahead })
         })
     }
 
     /// Pairs each item with the index that it came from, which a [`filter`](Self::filter) does not change.
     pub fn enumerate(self) -> Iter<'a, (usize, I)> {
-        self.then(|Items { indices, values }| {
+        self.then(|Items { indices, values, ahead }| {
             let values = indices.list().iter().copied().zip(values).collect();
-            Ok(Items { values, indices })
+            Ok(Items { values, indices, ahead })
         })
     }
 
@@ -173,7 +169,7 @@ impl<'a, I: 'a> Iter<'a, I> {
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         let lender = self.lender.take();
-        let mut zipped = self.then(|Items { indices, values }| {
+        let mut zipped = self.then(|Items { indices, values, ahead }| {
             let beside =
                 indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, <[U]>::to_vec));
             let others = match (beside, indices.as_run()) {
@@ -181,7 +177,7 @@ impl<'a, I: 'a> Iter<'a, I> {
                 (None, Some(run)) => other.view.wait("zip", other.view.get(run.start, run.len()))?,
                 (None, None) => other.batch_load(&*indices.list())?,
             };
-            Ok(Items { values: values.into_iter().zip(others).collect(), indices })
+            Ok(Items { values: values.into_iter().zip(others).collect(), indices, ahead })
         });
         let Some(lend) = lender else { return zipped };
         let otherwise = zipped.pipeline;
@@ -190,10 +186,12 @@ impl<'a, I: 'a> Iter<'a, I> {
             lend(positions.clone(), &mut |indices, own| {
                 // SAFETY: only an `Element` is lent, and one is `Copy`.
                 let copy = |own: &I| unsafe { std::ptr::read(own) };
-                let pairs = |others: &[U]| own.iter().map(copy).zip(others.iter().copied()).collect();
-                let values =
-                    indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, pairs));
-                items = values.map(|values| Items { indices, values });
+                let pairs = |others: &[U]| {
+                    let values = own.iter().map(copy).zip(others.iter().copied()).collect();
+                    (values, Ahead::default().and_after(own).and_after(others))
+                };
+                let found = indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, pairs));
+                items = found.map(|(values, ahead)| Items { indices, values, ahead });
             });
             items.map_or_else(|| otherwise(positions), Ok)
         });
@@ -268,8 +266,8 @@ impl<I> Iter<'_, I> {
     where
         I: Item<Kind>,
     {
-        let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values }| {
-            totals.extend(indices.first().zip(pairwise::fold(&values, &op)));
+        let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
+            totals.extend(indices.first().zip(pairwise::fold_with(&values, &op, &mut || ahead.step())));
             Ok(())
         })?;
         let mut totals = totals.concat();
@@ -287,7 +285,7 @@ impl<I: Element> Iter<'_, I> {
         if !self.is_filtered {
             // Each item keeps its index, so it can go straight to its place.
             let array = team.array(self.len, layout)?;
-            let place = |(): &mut (), Items { indices, values }: Items<I>| {
+            let place = |(): &mut (), Items { indices, values, .. }: Items<I>| {
                 if let Some(offsets) = indices.offsets_in(&array.view)
                     && let Some(reach) = array.view.reach(team.my_pe(), Access::Write, false)?
                 {

@@ -10,11 +10,17 @@ const SCAN_LEAF: usize = 8;
 
 /// Combines all of `values`.
 pub(crate) fn fold<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
+    fold_with(values, op, &mut || ())
+}
+
+/// The same, with a call of `on_leaf` for every [`LEAF`] values or fewer.
+pub(crate) fn fold_with<T: Copy>(values: &[T], op: &impl Op<T>, on_leaf: &mut impl FnMut()) -> Option<T> {
     let both = |left, right| op.combine(left, right);
     if values.len() > LEAF {
         let (left, right) = values.split_at((values.len() / 2).next_multiple_of(8));
-        return Some(both(fold(left, op)?, fold(right, op)?));
+        return Some(both(fold_with(left, op, on_leaf)?, fold_with(right, op, on_leaf)?));
     }
+    on_leaf();
     let four = |part: &[T]| both(both(part[0], part[1]), both(part[2], part[3]));
     let (eights, rest) = values.as_chunks::<8>();
     eights.iter().map(|eight| both(four(&eight[..4]), four(&eight[4..]))).chain(rest.iter().copied()).reduce(both)
