@@ -9,6 +9,9 @@ const HUGE: usize = 2 << 20;
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
+/// Data of up to this many bytes stays in the nearest caches.
+pub(crate) const CACHED: usize = 256 << 10;
+
 /// Starts to bring memory into the cache.
 #[inline(always)]
 pub(crate) fn prefetch<T>(_address: *const T) {
@@ -28,9 +31,16 @@ fn prefer_huge(first: *mut u8, len: usize) {
 }
 
 pub(crate) fn with_capacity<T>(capacity: usize) -> Vec<T> {
-    let mut vector = Vec::<T>::with_capacity(capacity);
-    prefer_huge(vector.as_mut_ptr().cast(), capacity * size_of::<T>());
+    let mut vector = Vec::new();
+    reserve(&mut vector, capacity);
     vector
+}
+
+pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) {
+    if more > vector.capacity() - vector.len() {
+        vector.reserve(more);
+        prefer_huge(vector.spare_capacity_mut().as_mut_ptr().cast(), more * size_of::<T>());
+    }
 }
 
 pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Vec<T> {

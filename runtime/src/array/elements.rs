@@ -11,7 +11,7 @@ use crate::base::{CallSite, Inside, Place, Progress};
 use crate::batch::Discard;
 use crate::team::Private;
 use crate::update::{CompareExchange, Store, Update};
-use crate::{Element, Pending, Result, pages};
+use crate::{Element, Pending, Result};
 
 impl<T: Element> View<T> {
     /// Applies an update here and now if that is possible, and returns the element as it was.
@@ -145,8 +145,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// The element at each of `indices`, in order.
     #[track_caller]
     pub fn batch_load(&self, indices: impl IntoIterator<Item: Index>) -> Result<Vec<T>> {
-        let indices = indices.into_iter();
-        let mut results = pages::with_capacity(indices.size_hint().0.min(1 << 24));
+        let mut results = Vec::new();
         self.batch_load_into(indices, &mut results).map(|()| results)
     }
 

@@ -29,6 +29,15 @@ unsafe impl<I> Send for Intake<I> {}
 // SAFETY: as above.
 unsafe impl<E> Send for Lent<'_, E> {}
 
+impl<E> Lent<'_, E> {
+    /// The place, if it is a vector, which can be filled with no copy in between.
+    #[inline(always)]
+    pub(super) fn as_vec<T: Element>(&mut self) -> Option<&mut Vec<T>> {
+        // SAFETY: the types differ at most in lifetimes, and an element is plain data, which borrows nothing.
+        (typeid::of::<E>() == typeid::of::<Vec<T>>()).then(|| unsafe { &mut *std::ptr::from_mut(self.0).cast() })
+    }
+}
+
 impl<T, E: Extend<T>> Extend<T> for Lent<'_, E> {
     #[inline(always)]
     fn extend<I: IntoIterator<Item = T>>(&mut self, results: I) {

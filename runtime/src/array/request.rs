@@ -9,7 +9,7 @@ use super::plain::{OffsetSlice, Offsets, Plain};
 use super::shard::{Shard, View};
 use crate::base::{Inside, Place};
 use crate::lifetimes::Handle;
-use crate::pages::prefetch;
+use crate::pages::{CACHED, prefetch};
 use crate::region::Access;
 use crate::update::{IsLoad, Update};
 use crate::{Am, Element, Error, Pending, Result, World};
@@ -18,8 +18,7 @@ use crate::{Am, Element, Error, Pending, Result, World};
 /// out of its cache, which costs more than a message.
 pub(super) const FEW: usize = 32;
 
-/// Parts of more bytes than this are prefetched, this many requests ahead.
-pub(super) const CACHED: usize = 256 << 10;
+/// Parts that do not stay in the cache are prefetched, this many requests ahead.
 const AHEAD: usize = 96;
 
 /// The update that changes nothing.

@@ -3,11 +3,13 @@
 //! Any batch can be sorted by owner. One that is several times longer than a small array comes back to the same
 //! elements again and again, so it is cheaper to work on a private table, and move that once.
 
+use std::ops::Range;
+
 use bytemuck::bytes_of;
 
 use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Lent, Source, Taken};
-use super::request::{CACHED, access};
+use super::request::access;
 use super::shard::View;
 use super::tables::{Rebase, UnlessNothing};
 use crate::base::Boxed;
@@ -27,6 +29,9 @@ const TABLE_BYTES: usize = 4 << 20;
 /// How many bytes of updates that a table of counts cannot hold are gathered before they are sent.
 const SPILL: usize = 1 << 20;
 
+/// The most bytes of results that room is made for at the start of a batch, which may end early.
+const RESERVED: usize = 256 << 20;
+
 /// How many requests go by before other PEs are served.
 const BREATH: usize = 64 * BLOCK;
 
@@ -38,13 +43,16 @@ impl<T: Element> View<T> {
     ) -> Result<()> {
         let results = &mut Lent(results);
         let (_lock, (least, most)) = (self.lock(access::<U>()).await?, requests.size_hint());
+        if FETCH && let Some(vector) = results.as_vec::<T>() {
+            pages::reserve(vector, least.min(RESERVED / size_of::<T>().max(1)));
+        }
         let (requests, has_room) = (&mut Intake::new(requests), |bytes: usize, limit| self.len <= limit / bytes.max(1));
         let is_long = self.len < least / REUSE;
         let has_table = match () {
             () if const { FETCH && !U::IS_LOAD.0 } => false,
             () if const { U::IS_LOAD.0 } => {
                 // A copy that stays in the nearest caches saves even working out each element's owner.
-                if !(is_long && has_room(size_of::<T>(), CACHED))
+                if !(is_long && has_room(size_of::<T>(), pages::CACHED))
                     && self.rules.are_one_sided()
                     && let Some(parts) = self.mapped_parts()?
                 {
@@ -74,7 +82,7 @@ impl<T: Element> View<T> {
     fn use_table<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool>(
         &'a self,
         requests: &'a mut Intake<I>,
-        results: &'a mut (impl Extend<T> + Send),
+        results: &'a mut Lent<'_, impl Extend<T>>,
     ) -> Boxed<'a, ()> {
         if const { U::IS_LOAD.0 } {
             Box::pin(self.load_from_copy::<U, _>(requests, results))
@@ -112,17 +120,22 @@ impl<T: Element> View<T> {
     async fn load_from_copy<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
         &self,
         requests: &mut Intake<I>,
-        results: &mut impl Extend<T>,
+        results: &mut Lent<'_, impl Extend<T>>,
     ) -> Result<()> {
-        let (mut copy, mut block) = (pages::zeroed(self.len), bytemuck::zeroed_vec(BLOCK));
+        let (mut copy, mut block) = (pages::zeroed(self.len), bytemuck::zeroed_vec::<T>(BLOCK));
         self.read(0, &mut copy).await?;
         let step = || {
-            let (copy, places) = (&copy[..], &mut block[..BLOCK]);
+            let mut vector = results.as_vec::<T>().filter(|vector| vector.capacity() - vector.len() >= BLOCK);
+            let spare = vector.as_mut().map(|vector| vector.spare_capacity_mut().as_mut_ptr().cast::<T>());
+            let (copy, places) = (&copy[..], spare.unwrap_or(block.as_mut_ptr()));
             // SAFETY: `visit` gives positions below `BLOCK`, and indices in the view, which is as long as the copy.
-            let load =
-                move |at: usize, index: usize, _| unsafe { *places.get_unchecked_mut(at) = *copy.get_unchecked(index) };
+            let load = move |at: usize, index: usize, _| unsafe { places.add(at).write(*copy.get_unchecked(index)) };
             let taken = requests.visit::<T, U>(self, BLOCK, load);
-            results.extend(block[..taken.0].iter().copied());
+            match vector {
+                // SAFETY: so many have been written, in order.
+                Some(vector) => unsafe { vector.set_len(vector.len() + taken.0) },
+                None => results.extend(block[..taken.0].iter().copied()),
+            }
             taken
         };
         self.drain(BLOCK, step).await
@@ -134,20 +147,18 @@ impl<T: Element> View<T> {
         &self,
         requests: &mut Intake<I>,
     ) -> Result<()> {
-        let mut both = pages::zeroed(2 * self.len);
-        let (before, after) = both.split_at_mut(self.len);
-        self.read(0, before).await?;
-        after.copy_from_slice(before);
+        let (mut before, mut after) = (pages::zeroed(self.len), pages::with_capacity(self.len));
+        self.read(0, &mut before).await?;
+        after.extend_from_slice(&before);
         let step = || {
-            let after = &mut *after;
+            let after = &mut after[..];
             // SAFETY: `visit` gives indices in the view, which is as long as the copy.
             let apply = move |_, index: usize, operand| U::apply(unsafe { after.get_unchecked_mut(index) }, operand);
             requests.visit::<T, U>(self, BREATH, apply)
         };
         let taken = self.drain(BREATH, step).await;
-        self.update_all::<Rebase<U>>(|index| [before[index], after[index]], |[old, new]| bytes_of(old) == bytes_of(new))
-            .await
-            .and(taken)
+        let pairs = |run: Range<usize>| before[run.clone()].iter().zip(&after[run]).map(|(&old, &new)| [old, new]);
+        self.update_all::<Rebase<U>, _>(pairs, |[old, new]| bytes_of(old) == bytes_of(new)).await.and(taken)
     }
 
     /// Combines the operands for each element, and sends the totals.
@@ -170,9 +181,8 @@ impl<T: Element> View<T> {
             })
         };
         let taken = self.drain(BREATH, step).await;
-        self.update_all::<UnlessNothing<U>>(|index| totals[index], |total| bytes_of(total) == bytes_of(&nothing))
-            .await
-            .and(taken)
+        let is_idle = |total: &U::Operand| bytes_of(total) == bytes_of(&nothing);
+        self.update_all::<UnlessNothing<U>, _>(|run| totals[run].iter().copied(), is_idle).await.and(taken)
     }
 
     /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's

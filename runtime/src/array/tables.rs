@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::bytes_of;
 use serde::de::DeserializeOwned;
@@ -122,13 +123,13 @@ impl<T: Element, R: Reading<T>> Am for Piece<T, R> {
 
 /// The team's lock is the caller's concern.
 impl<T: Element> View<T> {
-    /// Updates each element with the operand that `operand` gives for its index.
-    pub(super) async fn update_all<U: Update<T, Operand: Element>>(
+    /// Updates each element. `operands` gives those for a run of indices.
+    pub(super) async fn update_all<U: Update<T, Operand: Element>, I: Iterator<Item = U::Operand>>(
         &self,
-        operand: impl Fn(usize) -> U::Operand,
+        operands: impl Fn(Range<usize>) -> I,
         is_idle: impl Fn(&U::Operand) -> bool,
     ) -> Result<()> {
-        self.hand_over(Operands::<U>(PhantomData), operand, is_idle).await
+        self.hand_over(Operands::<U>(PhantomData), operands, is_idle).await
     }
 
     /// Applies `operand` to each element as often as `counts` says.
@@ -137,15 +138,15 @@ impl<T: Element> View<T> {
         operand: U::Operand,
         counts: &[u8],
     ) -> Result<()> {
-        self.hand_over(Counts::<_, U>(Plain(vec![operand]), PhantomData), |index| counts[index], |&count| count == 0)
-            .await
+        let reading = Counts::<_, U>(Plain(vec![operand]), PhantomData);
+        self.hand_over(reading, |run| counts[run].iter().copied(), |&count| count == 0).await
     }
 
     /// A piece whose entries are all idle is left out, so it waits for no guard.
-    async fn hand_over<R: Reading<T>>(
+    async fn hand_over<R: Reading<T>, I: Iterator<Item = R::Entry>>(
         &self,
         reading: R,
-        entry: impl Fn(usize) -> R::Entry,
+        entries_of: impl Fn(Range<usize>) -> I,
         is_idle: impl Fn(&R::Entry) -> bool,
     ) -> Result<()> {
         let (team, step) = (self.team(), (self.rt().max_message * 15 / 16).div_ceil(size_of::<R::Entry>().max(1)));
@@ -157,7 +158,7 @@ impl<T: Element> View<T> {
                 let offsets = first..part.end.min(first + step);
                 entries.clear();
                 self.shard.spread.for_each_run(pe, offsets.clone(), |index, _, len| {
-                    entries.extend((index - self.start..index - self.start + len).map(&entry));
+                    entries.extend(entries_of(index - self.start..index - self.start + len));
                 });
                 if entries.iter().all(&is_idle) {
                     continue;

@@ -11,13 +11,10 @@ use std::mem::offset_of;
 
 use super::MapHasher;
 use super::table::Entries;
-use crate::pages::prefetch;
+use crate::pages::{CACHED, prefetch};
 
 /// How many keys ahead of the look-ups to prefetch.
 pub(crate) const AHEAD: usize = 16;
-
-/// A table of fewer bytes stays in the cache.
-const CACHED: usize = 256 << 10;
 
 /// A guess at one table's addresses, which is good until the table grows.
 pub(crate) struct Prefetcher<K, V> {

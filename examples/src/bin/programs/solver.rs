@@ -118,8 +118,7 @@ pub(crate) fn conjugate_gradients(stage: &Stage<'_>) -> Result<()> {
                 true => column - rows.start as u32,
                 false => (others.push(column), (rows.len() + others.len() - 1) as u32).1,
             };
-            let columns =
-                Vec::from_iter(mine.columns.iter().take(if plan.is_some() { 0 } else { usize::MAX }).map(renumber));
+            let columns = if plan.is_some() { Vec::new() } else { mine.columns.iter().map(renumber).collect() };
             let mut factors = vec![0.0; plan.as_ref().map_or(0, |plan| plan.distinct_len())];
             let step = |vector: &[f64], product: &mut [f64]| {
                 shared.write_local()?.copy_from_slice(vector);
