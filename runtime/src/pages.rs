@@ -39,8 +39,14 @@ pub(crate) fn with_capacity<T>(capacity: usize) -> Vec<T> {
 pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) {
     if more > vector.capacity() - vector.len() {
         vector.reserve(more);
-        prefer_huge(vector.spare_capacity_mut().as_mut_ptr().cast(), more * size_of::<T>());
+        let spare = vector.spare_capacity_mut();
+        prefer_huge(spare.as_mut_ptr().cast(), size_of_val(spare));
     }
+}
+
+pub(crate) fn extend<T: Copy>(vector: &mut Vec<T>, more: &[T]) {
+    reserve(vector, more.len());
+    vector.extend_from_slice(more);
 }
 
 pub(crate) fn zeroed<T: Zeroable>(len: usize) -> Vec<T> {

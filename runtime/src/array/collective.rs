@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::indices::Indices;
 use super::mode::Rules;
 use super::shard::{RawView, View};
 use super::{Array, Mode, Writable};
@@ -67,6 +68,11 @@ impl<T: Element> View<T> {
     ) -> Result<R> {
         let _mark = self.begin_blocking(name)?;
         self.team().run(name, body)
+    }
+
+    /// The offsets of this PE's [`share`] of the indices, if it has all of those elements.
+    pub(super) fn own_share(&self) -> Option<Range<usize>> {
+        Indices::Run(share(self.len, self.team().my_pe(), self.team().num_pes())).offsets_in(self)
     }
 
     /// Calls `visit` on some of this PE's elements, under its lock if the mode needs that.
@@ -136,11 +142,23 @@ impl CollectiveOp<'_> {
     async fn scan_array<T: Element, O: Op<T> + Clone>(&mut self, view: &View<T>, op: O) -> Result<()> {
         let call = view.call("scan").by::<O>();
         let _lock = self.enter(call, view, Access::Write).await?;
-        let (start, mut values) = self.read_share(view).await?;
-        let total = pairwise::fold(&values, &op);
+        let own = view.own_share().filter(|_| !view.rules.are_one_sided());
+        let (start, mut copy) = if own.is_some() { (0, Vec::new()) } else { self.read_share(view).await? };
+        let total = match own.clone() {
+            Some(offsets) => view.with_own(offsets, |own| pairwise::fold(own, &op)).await?,
+            None => pairwise::fold(&copy, &op),
+        };
         let before = self.exclusive_scan([Maybe::new(total)], Present(op.clone())).await?;
-        pairwise::scan(&mut values, before.and_then(|[before]| before.get()), &op);
-        view.write(start, &values).await?;
+        let before = before.and_then(|[before]| before.get());
+        if let Some(offsets) = own {
+            let _permit = view.shard.locks.acquire(Access::Write).await?;
+            let _inside = Inside::new(Place::Array);
+            // SAFETY: the lock is held, and in this mode every access takes it or checks its version.
+            pairwise::scan(unsafe { &mut *view.shard.own(offsets) }, before, &op);
+        } else {
+            pairwise::scan(&mut copy, before, &op);
+            view.write(start, &copy).await?;
+        }
         self.agree(call).await
     }
 }
@@ -202,7 +220,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Has each PE call `change` with each of its elements, and the element of `other` at the same index, as that was
     /// before the call. `other` must have an element for every index. Collective.
     ///
-    /// If the two have one length and layout, this is a loop over two slices; otherwise each PE first copies what it needs.
+    /// If the two have one length and layout, this is a loop over two slices; otherwise each PE copies what it needs.
     /// Other operations on a PE's elements wait meanwhile, so `change` must not use either array.
     ///
     /// ```
@@ -218,9 +236,10 @@ impl<T: Element, M: Writable> Array<T, M> {
     #[track_caller]
     pub fn zip_mut<U: Element, N: Mode>(&self, other: &Array<U, N>, mut change: impl FnMut(&mut T, U)) -> Result<()> {
         let (view, theirs, call, me) = (&self.view, &other.view, self.view.call("zip_mut"), self.team().my_pe());
-        let is_beside = view.place() == theirs.place()
-            && theirs.rules != Rules::GloballyLocked
-            && theirs.shard.id() != view.shard.id();
+        // Elements that this call may change, or that need a lock of the whole team, are copied before it starts.
+        let is_copied = theirs.rules == Rules::GloballyLocked || theirs.shard.id() == view.shard.id();
+        let (offsets, is_beside) = (view.part(me), view.place() == theirs.place() && !is_copied);
+        let load = |offsets| Indices::Own(view.place(), offsets).load(other);
         let fits = if other.len() < self.len() {
             Err(CallSite::new("zip_mut").blame(theirs.outside(0, self.len())))
         } else {
@@ -228,18 +247,26 @@ impl<T: Element, M: Writable> Array<T, M> {
         };
         let settle = |outcome| view.run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await);
         settle(fits.and_then(|()| theirs.check_may_wait("zip_mut")).map(|()| Vec::new()))?;
-        let copy = settle(if is_beside { Ok(Vec::new()) } else { other.batch_load(self.local_indices()) })?;
+        let copy = settle(if is_copied && !offsets.is_empty() { load(offsets.clone()) } else { Ok(Vec::new()) })?;
         let _lock = view.run("zip_mut", async |coll| coll.enter(call, view, Access::Write).await)?;
         let take = |locks, access| RawGuard::take(&locks, "zip_mut", Scope::Local, access);
         let holds =
             (take(view.locks(), Access::Write)?, is_beside.then(|| take(theirs.locks(), Access::Read)).transpose()?);
-        // SAFETY: the locks are held, they are those of two arrays, and whatever does not take them is ruled out by the modes.
-        let (own, others) = unsafe {
-            let offsets = view.part(me);
-            (&mut *view.shard.own(offsets.clone()), if is_beside { &*theirs.shard.own(offsets) } else { &copy[..] })
-        };
-        own.iter_mut().zip(others).for_each(|(element, &other)| change(element, other));
+        let step = if is_beside || is_copied { usize::MAX } else { pages::CACHED / size_of::<U>() + 1 };
+        let outcome = offsets.clone().step_by(step).try_for_each(|first| {
+            let some = first..offsets.end.min(first.saturating_add(step));
+            let others = match () {
+                // SAFETY: its lock is held, and whatever does not take that is ruled out by the mode.
+                () if is_beside => unsafe { &*theirs.shard.own(some.clone()) },
+                () if is_copied => &copy[..],
+                () => &load(some.clone())?[..],
+            };
+            // SAFETY: the same holds for this array, whose elements those are not.
+            let own = unsafe { &mut *view.shard.own(some) };
+            own.iter_mut().zip(others).for_each(|(element, &other)| change(element, other));
+            Ok(())
+        });
         drop(holds);
-        self.team().run("zip_mut", async |coll| coll.agree(call).await)
+        self.team().run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await)
     }
 }

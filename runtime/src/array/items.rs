@@ -1,14 +1,15 @@
 //! What goes through an iteration's stages.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use super::Iter;
-use super::layout::Place;
-use super::shard::View;
+use super::indices::{Indices, Mask};
 use crate::pages::{LINE, prefetch};
 use crate::team::{Private, Unpacking};
 use crate::{Element, Op, Result, Scalar};
+
+/// How many elements go through the stages together, and how many futures run at once.
+pub(super) const BATCH: usize = 1024;
 
 /// Items, and the index that each came from, in ascending order.
 pub(super) struct Items<I> {
@@ -18,14 +19,14 @@ pub(super) struct Items<I> {
 }
 
 /// How many items a stage takes between two [steps](Ahead::step).
-pub(super) const STRIDE: usize = 64;
+const STRIDE: usize = Mask::WORD;
 
-/// The elements that the next batch will read from up to two arrays. The stages prefetch them a little at a time, so that
+/// The elements that the next batch will read from up to three arrays. The stages prefetch them a little at a time, so that
 /// memory is busy while they compute.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Ahead {
     /// For each array: the next address, and how many cache lines a step fetches.
-    arrays: [(usize, usize); 2],
+    arrays: [(usize, usize); 3],
     steps: usize,
 }
 
@@ -33,7 +34,7 @@ impl Ahead {
     /// Adds the elements that follow `batch`. Two stages fetch them all.
     pub(super) fn and_after<T>(self, batch: &[T]) -> Self {
         let next = (batch.as_ptr_range().end.addr(), (size_of::<T>() * STRIDE / 2).div_ceil(LINE));
-        Self { arrays: [next, self.arrays[0]], steps: 2 * (batch.len() / STRIDE) }
+        Self { arrays: [next, self.arrays[0], self.arrays[1]], steps: 2 * (batch.len() / STRIDE) }
     }
 
     #[inline(always)]
@@ -53,7 +54,7 @@ impl<I> Items<I> {
     }
 
     #[inline(always)]
-    pub(super) fn map<J>(self, change: impl Fn(I) -> J) -> Items<J> {
+    pub(super) fn map<J>(self, mut change: impl FnMut(I) -> J) -> Items<J> {
         // Collecting would work in place, which keeps the loop from being vectorised.
         let (Self { indices, values, mut ahead }, mut changed) = (self, Vec::new());
         changed.reserve_exact(values.len());
@@ -68,45 +69,43 @@ impl<I> Items<I> {
         }
         Items { indices, values: changed, ahead }
     }
-}
 
-pub(super) enum Indices {
-    /// They are consecutive, so another array's elements at them are one range.
-    Run(Range<usize>),
-    /// Those of a run of this PE's elements, so an array that is laid out alike has its elements at the same offsets.
-    Own(Place, Range<usize>),
-    Listed(Vec<usize>),
-}
-
-impl Indices {
-    pub(super) fn first(&self) -> Option<usize> {
-        match self {
-            Self::Run(run) => run.clone().next(),
-            Self::Own(place, offsets) => Some(place.index(offsets.start)),
-            Self::Listed(listed) => listed.first().copied(),
-        }
+    #[inline(always)]
+    pub(super) fn enumerate(self) -> Items<(usize, I)> {
+        let Some(Range { mut start, .. }) = self.indices.as_run() else {
+            let mut indices = self.indices.list().into_iter();
+            return self.map(move |value| (indices.next().unwrap_or_default(), value));
+        };
+        self.map(move |value| {
+            start += 1;
+            (start - 1, value)
+        })
     }
 
-    pub(super) fn as_run(&self) -> Option<Range<usize>> {
-        match self {
-            Self::Run(run) => Some(run.clone()),
-            Self::Own(place, offsets) => Some(place.index(offsets.start)..place.index(offsets.end - 1) + 1)
-                .filter(|run| run.len() == offsets.len()),
-            Self::Listed(_) => None,
+    #[inline(always)]
+    pub(super) fn filter(self, keep: impl Fn(&I) -> bool) -> Self {
+        let Self { indices, mut values, mut ahead } = self;
+        let judge = |some: &[I]| {
+            ahead.step();
+            let mut flags = [false; STRIDE];
+            flags.iter_mut().zip(some).for_each(|(flag, value)| *flag = keep(value));
+            Mask::word(flags)
+        };
+        let mask = Mask(values.chunks(STRIDE).map(judge).collect());
+        if const { std::mem::needs_drop::<I>() } {
+            let mut positions = 0..;
+            values.retain(|_| positions.next().is_some_and(|position| mask.has(position)));
+        } else {
+            let (first, mut kept) = (values.as_mut_ptr(), 0);
+            mask.for_each(|position| {
+                // SAFETY: the mask has only positions of items, in order, so each moves once, to a place that is no later.
+                // What is overwritten or cut off needs no drop.
+                unsafe { first.add(kept).write(first.add(position).read()) };
+                kept += 1;
+            });
+            values.truncate(kept);
         }
-    }
-
-    pub(super) fn list(&self) -> Cow<'_, [usize]> {
-        match (self, self.as_run()) {
-            (Self::Listed(listed), _) => listed.into(),
-            (Self::Own(place, offsets), None) => offsets.clone().map(|offset| place.index(offset)).collect(),
-            (_, run) => run.unwrap_or_default().collect(),
-        }
-    }
-
-    /// The offsets of the elements of `view` at these indices, if they are a run of this PE's.
-    pub(super) fn offsets_in<T: Element>(&self, view: &View<T>) -> Option<Range<usize>> {
-        if let Self::Own(place, offsets) = self { (*place == view.place()).then(|| offsets.clone()) } else { None }
+        Self { indices: Indices::Kept(Box::new(indices), mask), values, ahead }
     }
 }
 

@@ -12,16 +12,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use super::collective::share;
-use super::items::{Ahead, Indices, Item, Items};
-use super::{Array, Layout, Mode};
+use super::indices::Indices;
+use super::items::{Ahead, BATCH, Item, Items};
+use super::{Array, Mode};
 use crate::base::{CallSite, WaitPolicy};
 use crate::region::Access;
 use crate::team::{Call, Private, pairwise};
-use crate::update::Store;
 use crate::{Element, Error, Op, Result, Sum, Team};
-
-/// How many elements go through the stages together, and how many futures run at once.
-const BATCH: usize = 1024;
 
 type Pipeline<'a, I> = Box<dyn Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a>;
 
@@ -48,11 +45,13 @@ pub struct Iter<'a, I> {
     pub(super) team: &'a Team,
     pub(super) call: Call,
     /// How many indices there are in all, how many positions on this PE, and how many of those make a batch.
-    len: usize,
+    pub(super) len: usize,
     positions: usize,
     batch: usize,
     /// Whether some indices may give no item.
-    is_filtered: bool,
+    pub(super) is_filtered: bool,
+    /// Whether each PE's indices all come before the next PE's.
+    pub(super) is_in_order: bool,
     /// Fails if the calling thread may not use one of the arrays, or they do not fit together.
     check: Box<dyn Fn() -> Result<()> + Sync + 'a>,
     pipeline: Pipeline<'a, I>,
@@ -77,6 +76,7 @@ impl<T: Element, M: Mode> Array<T, M> {
             let (values, ahead) = view.wait("iter", copy)?;
             Ok(Items { indices: Indices::Own(view.place(), offsets), values, ahead })
         });
+        iter.is_in_order = view.shard.spread.is_in_order();
         iter.lender = Some(Box::new(move |positions, visit| {
             let offsets = offsets(positions);
             view.try_with_own(offsets.clone(), |own| visit(Indices::Own(view.place(), offsets), own));
@@ -121,6 +121,7 @@ impl<T: Element, M: Mode> Array<T, M> {
             positions,
             batch,
             is_filtered: false,
+            is_in_order: true,
             check,
             pipeline: Box::new(pipeline),
             lender: None,
@@ -131,9 +132,9 @@ impl<T: Element, M: Mode> Array<T, M> {
 /// Stages.
 impl<'a, I: 'a> Iter<'a, I> {
     fn then<J>(self, stage: impl Fn(Items<I>) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
-        let Self { team, call, len, positions, batch, is_filtered, check, pipeline, .. } = self;
+        let Self { team, call, len, positions, batch, is_filtered, is_in_order, check, pipeline, .. } = self;
         let pipeline = Box::new(move |positions| stage(pipeline(positions)?));
-        Iter { team, call, len, positions, batch, is_filtered, check, pipeline, lender: None }
+        Iter { team, call, len, positions, batch, is_filtered, is_in_order, check, pipeline, lender: None }
     }
 
     /// Replaces each item with what `change` makes of it.
@@ -143,18 +144,12 @@ impl<'a, I: 'a> Iter<'a, I> {
 
     /// Keeps the items for which `keep` holds.
     pub fn filter(self, keep: impl Fn(&I) -> bool + Sync + 'a) -> Self {
-        Self { is_filtered: true, ..self }.then(move |Items { indices, values, ahead }| {
-            let (indices, values) = indices.list().iter().zip(values).filter(|(_, value)| keep(value)).unzip();
-            Ok(Items { indices: Indices::Listed(indices), values, ahead })
-        })
+        Self { is_filtered: true, ..self }.then(move |items| Ok(items.filter(&keep)))
     }
 
     /// Pairs each item with the index that it came from, which a [`filter`](Self::filter) does not change.
     pub fn enumerate(self) -> Iter<'a, (usize, I)> {
-        self.then(|Items { indices, values, ahead }| {
-            let values = indices.list().iter().copied().zip(values).collect();
-            Ok(Items { values, indices, ahead })
-        })
+        self.then(|items| Ok(items.enumerate()))
     }
 
     /// Pairs each item with the element of `other` at the index that it came from. `other` must have an element for every
@@ -169,15 +164,18 @@ impl<'a, I: 'a> Iter<'a, I> {
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         let lender = self.lender.take();
-        let mut zipped = self.then(|Items { indices, values, ahead }| {
-            let beside =
-                indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, <[U]>::to_vec));
-            let others = match (beside, indices.as_run()) {
-                (Some(others), _) => others,
-                (None, Some(run)) => other.view.wait("zip", other.view.get(run.start, run.len()))?,
-                (None, None) => other.batch_load(&*indices.list())?,
+        let mut zipped = self.then(|Items { indices, mut values, ahead }| {
+            let mut pair = |others: &[U]| {
+                let mut pairs = Vec::with_capacity(others.len());
+                pairs.extend(std::mem::take(&mut values).into_iter().zip(others.iter().copied()));
+                pairs
             };
-            Ok(Items { values: values.into_iter().zip(others).collect(), indices, ahead })
+            let beside = indices
+                .offsets_in(&other.view)
+                .and_then(|offsets| other.view.try_with_own(offsets, |others| (pair(others), ahead.and_after(others))));
+            let (values, ahead) =
+                beside.map_or_else(|| indices.load(other).map(|others| (pair(&others), ahead)), Ok)?;
+            Ok(Items { indices, values, ahead })
         });
         let Some(lend) = lender else { return zipped };
         let otherwise = zipped.pipeline;
@@ -203,7 +201,10 @@ impl<'a, I: 'a> Iter<'a, I> {
 impl<I> Iter<'_, I> {
     /// Passes each batch to `take` with its thread's state.
     #[track_caller]
-    fn drain<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
+    pub(super) fn drain<S: Default + Send>(
+        &self,
+        take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
+    ) -> Result<Vec<S>> {
         let (next, states) = (AtomicUsize::new(0), parking_lot::Mutex::new(Vec::new()));
         let work = || {
             let mut state = S::default();
@@ -267,67 +268,14 @@ impl<I> Iter<'_, I> {
         I: Item<Kind>,
     {
         let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
-            totals.extend(indices.first().zip(pairwise::fold_with(&values, &op, &mut || ahead.step())));
+            totals.extend(pairwise::fold_with(&values, &op, &mut || ahead.step()).map(|total| (indices.rank(), total)));
             Ok(())
         })?;
         let mut totals = totals.concat();
-        totals.sort_unstable_by_key(|&(index, _)| index);
+        totals.sort_unstable_by_key(|&(rank, _)| rank);
         let mine = pairwise::fold(&Vec::from_iter(totals.into_iter().map(|(_, total)| total)), &op);
         I::reduce_present(mine, op, &self, Private)
     }
-}
-
-impl<I: Element> Iter<'_, I> {
-    /// Makes an array of the items, in the order of the indices that they came from.
-    #[track_caller]
-    pub fn collect(self, layout: Layout) -> Result<Array<I>> {
-        let (team, pes) = (self.team, self.team.num_pes());
-        if !self.is_filtered {
-            // Each item keeps its index, so it can go straight to its place.
-            let array = team.array(self.len, layout)?;
-            let place = |(): &mut (), Items { indices, values, .. }: Items<I>| {
-                if let Some(offsets) = indices.offsets_in(&array.view)
-                    && let Some(reach) = array.view.reach(team.my_pe(), Access::Write, false)?
-                {
-                    // SAFETY: the reach is leave to do so.
-                    unsafe { &mut *reach.at(&offsets) }.copy_from_slice(&values);
-                    return Ok(());
-                }
-                match indices.as_run() {
-                    Some(run) => array.put(run.start, &values),
-                    None => array.batch_update(Store, indices.list().into_owned().into_iter().zip(values)),
-                }
-            };
-            return self.drain(place).map(|_| array);
-        }
-        let found = self.drain(|found: &mut Vec<_>, items| {
-            found.push(items);
-            Ok(())
-        })?;
-        // Each PE puts one block of the indices in order.
-        let (mut indices, mut values) = (vec![Vec::new(); pes], vec![Vec::new(); pes]);
-        let block = share(self.len, 0, pes).len();
-        for (index, &value) in
-            found.iter().flatten().flat_map(|items| items.indices.list().into_owned().into_iter().zip(&items.values))
-        {
-            indices[index / block].push(index);
-            values[index / block].push(value);
-        }
-        drop(found);
-        let (indices, values) = (team.all_to_all_varying(indices)?, team.all_to_all_varying(values)?);
-        let values = values.concat();
-        let mine: Vec<_> = ascending(&indices).into_iter().map(|at| values[at]).collect();
-        let array = team.array(team.all_reduce(mine.len(), Sum)?, layout)?;
-        array.put(team.exclusive_scan(mine.len(), Sum)?.unwrap_or(0), &mine)?;
-        team.sync().map(|()| array)
-    }
-}
-
-/// The positions of all the `indices`, in their order.
-fn ascending(indices: &[Vec<usize>]) -> Vec<usize> {
-    let mut pairs: Vec<_> = indices.iter().flatten().copied().zip(0..).collect();
-    pairs.sort_by_key(|&(index, _)| index);
-    pairs.into_iter().map(|(_, at)| at).collect()
 }
 
 /// Meets the other PEs, runs `work` on this thread and as many more as pay for so many `batches`, and meets them again.

@@ -90,6 +90,11 @@ impl Spread {
         (pe, round * block.value + within)
     }
 
+    /// Whether each PE's elements are sure to come before the next PE's.
+    pub(super) fn is_in_order(&self) -> bool {
+        self.rule == Rule::OneBlockEach || self.pes.value == 1
+    }
+
     pub(super) fn simple(&self) -> Option<Simple> {
         match self.rule {
             Rule::OneBlockEach => Some(Simple(self.block, false)),

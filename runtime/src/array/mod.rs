@@ -20,10 +20,12 @@
 //! ```
 
 mod buckets;
+mod collect;
 mod collective;
 mod elements;
 mod global;
 mod index;
+mod indices;
 mod intake;
 mod items;
 mod iter;

@@ -136,15 +136,16 @@ impl CollectiveOp<'_> {
         view: &'v View<T>,
     ) -> Result<Option<(Permit<'v>, &'v mut [T])>> {
         let (me, shard) = (self.team.my_pe(), &*view.shard);
-        let block = share(view.len, me, self.team.num_pes());
-        let offsets = shard.spread.part(me, view.start + block.start..view.start + block.end);
         // The lock covers more than a sub-array, and keeps out no one-sided write.
-        let is_own = offsets.len() == block.len() && view.len == shard.len && !view.rules.are_one_sided();
-        let permit = if is_own { shard.locks.try_acquire(me, Access::Write)? } else { None };
+        let offsets = view.own_share().filter(|_| view.len == shard.len && !view.rules.are_one_sided());
+        let permit = if offsets.is_some() { shard.locks.try_acquire(me, Access::Write)? } else { None };
         let mut all_have = [u8::from(permit.is_some())];
         self.all_reduce_slice(call, None, &mut all_have, &Min).await?;
         // SAFETY: the lock is held, and the caller uses the elements only while it has the permit.
-        Ok(permit.filter(|_| all_have == [1]).map(|permit| (permit, unsafe { &mut *shard.own(offsets) })))
+        Ok(permit
+            .filter(|_| all_have == [1])
+            .zip(offsets)
+            .map(|(permit, offsets)| (permit, unsafe { &mut *shard.own(offsets) })))
     }
 
     async fn sort<T: Element>(&mut self, view: &View<T>, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {

@@ -38,8 +38,18 @@ impl Team {
     /// number, and are shared out evenly. Collective.
     #[track_caller]
     pub fn array_from_local<T: Element>(&self, elements: &[T]) -> Result<Array<T>> {
-        let start = self.exclusive_scan(elements.len(), Sum)?.unwrap_or(0);
-        let array = self.array(self.all_reduce(elements.len(), Sum)?, Layout::Block)?;
-        agree(self, "array_from_local", array.put(start, elements)).map(|()| array)
+        self.join_into_array("array_from_local", elements, Layout::Block)
+    }
+
+    #[track_caller]
+    pub(crate) fn join_into_array<T: Element>(
+        &self,
+        call: &'static str,
+        own: &[T],
+        layout: Layout,
+    ) -> Result<Array<T>> {
+        let start = self.exclusive_scan(own.len(), Sum)?.unwrap_or(0);
+        let array = self.array(self.all_reduce(own.len(), Sum)?, layout)?;
+        agree(self, call, array.put(start, own)).map(|()| array)
     }
 }

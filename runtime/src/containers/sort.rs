@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agree;
 use crate::lifetimes::Exports;
-use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World};
+use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World, pages};
 
 /// About how many samples stand for each PE's share.
 const SAMPLES: usize = 128;
@@ -29,6 +29,11 @@ impl<T: Wire> Am for Deliver<T> {
     }
 }
 
+/// A key that owns memory is made only once for each value.
+fn sort_by_key<T, K: Ord>(values: &mut [T], key: impl Fn(&T) -> K) {
+    if const { std::mem::needs_drop::<K>() } { values.sort_by_cached_key(key) } else { values.sort_by_key(key) }
+}
+
 impl Team {
     /// Sorts the `values` of all PEs by their keys, and gives each PE its run of the result: PE 0 the least. The runs are
     /// about equally long, however many keys are equal. Equal keys keep their order, by PE and then by position. Collective.
@@ -43,7 +48,7 @@ impl Team {
     #[track_caller]
     pub fn sort_by_key<T: Wire, K: Wire + Ord>(&self, mut values: Vec<T>, key: impl Fn(&T) -> K) -> Result<Vec<T>> {
         let (me, pes) = (self.my_pe(), self.num_pes());
-        values.sort_by_cached_key(&key);
+        sort_by_key(&mut values, &key);
         let (before, all) = (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), self.all_reduce(values.len(), Sum)?);
         // A value's number among those of all PEs tells it from others with its key.
         let (stride, ranked) = (all.div_ceil(SAMPLES * pes).max(1), |at: usize| (key(&values[at]), before + at));
@@ -72,23 +77,26 @@ impl Team {
         let cuts = Vec::from_iter(self.broadcast_value(0, splitters)?.iter().map(cut).chain([values.len()]));
 
         let (inbox, group) = (self.darc(Mutex::new(Vec::new()))?, self.task_group());
-        let (mut values, mut sent) = (values.into_iter().enumerate().peekable(), Ok(()));
+        let (mut values, mut first, mut sent) = (values.into_iter(), 0, Ok(()));
         for (pe, &end) in cuts.iter().enumerate() {
-            while let Some(&(first, _)) = values.peek().filter(|(at, _)| *at < end && sent.is_ok()) {
+            while first < end && sent.is_ok() {
                 let mut bytes = 0;
-                let mut fits = |(at, value): &(usize, T)| {
-                    bytes += Exports::measure(&self.rt.lifetimes, value).max(1);
-                    *at < end && (*at == first || bytes <= BYTES)
+                let fits = |value: &&T| {
+                    bytes += Exports::measure(&self.rt.lifetimes, *value).max(1);
+                    bytes <= BYTES
                 };
-                let run = Vec::from_iter(std::iter::from_fn(|| values.next_if(&mut fits)).map(|(_, value)| value));
-                sent = group.send(pe, Deliver(inbox.clone(), [me, first], run));
+                let len = values.as_slice()[..end - first].iter().take_while(fits).count().max(1);
+                sent = group.send(pe, Deliver(inbox.clone(), [me, first], values.by_ref().take(len).collect()));
+                first += len;
             }
         }
+        drop(values);
         agree(self, "sort_by_key", sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);
-        let mut mine = Vec::from_iter(runs.into_iter().flat_map(|(_, run)| run));
-        mine.sort_by_cached_key(key);
+        let mut mine = pages::with_capacity(runs.iter().map(|(_, run)| run.len()).sum());
+        runs.into_iter().for_each(|(_, run)| mine.extend(run));
+        sort_by_key(&mut mine, key);
         Ok(mine)
     }
 }

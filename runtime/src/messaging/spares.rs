@@ -75,8 +75,8 @@ mod tests {
         let address = (&raw const *first).addr();
         spares.leave(first);
         assert_eq!(std::rc::Rc::strong_count(&counted), 1);
-        assert_ne!(spares.take::<Wider>().as_ptr().addr(), address);
-        assert_ne!(spares.take::<Aligned<[u8; 33]>>().as_ptr().addr(), address);
+        let others = (spares.take::<Wider>(), spares.take::<Aligned<[u8; 33]>>());
+        assert!(others.0.as_ptr().addr() != address && others.1.as_ptr().addr() != address);
         let second = Box::write(spares.take(), Aligned([1u8; 17]));
         assert_eq!(((&raw const *second).addr(), second.0), (address, [1; 17]));
         spares.leave(second);

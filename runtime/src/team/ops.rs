@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 
+use super::Private;
 use crate::base::{Inside, Place};
 
 /// How a reduction combines two elements. A closure `Fn(T, T) -> T` is one; write it in one place, because two closures
@@ -13,6 +14,13 @@ use crate::base::{Inside, Place};
 pub trait Op<T>: Sync + 'static {
     /// Combines two elements; in a scan, `left` comes from the lower ranks.
     fn combine(&self, left: T, right: T) -> T;
+
+    /// Whether it picks one of the two by a branch. That rounds nothing, and is best predicted in a running fold.
+    #[doc(hidden)]
+    #[inline]
+    fn is_choice(&self, _: Private) -> bool {
+        false
+    }
 }
 
 impl<T, F: Fn(T, T) -> T + Sync + 'static> Op<T> for F {

@@ -2,7 +2,7 @@
 //!
 //! They keep the elements' order, and combine them in a tree that depends on nothing but their number.
 
-use super::Op;
+use super::{Op, Private};
 
 /// The most elements that are combined without splitting them in two.
 const LEAF: usize = 64;
@@ -16,6 +16,10 @@ pub(crate) fn fold<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
 /// The same, with a call of `on_leaf` for every [`LEAF`] values or fewer.
 pub(crate) fn fold_with<T: Copy>(values: &[T], op: &impl Op<T>, on_leaf: &mut impl FnMut()) -> Option<T> {
     let both = |left, right| op.combine(left, right);
+    if op.is_choice(Private) {
+        let leaves = values.chunks(LEAF).inspect(|_| on_leaf());
+        return leaves.flatten().copied().reduce(both);
+    }
     if values.len() > LEAF {
         let (left, right) = values.split_at((values.len() / 2).next_multiple_of(8));
         return Some(both(fold_with(left, op, on_leaf)?, fold_with(right, op, on_leaf)?));

@@ -163,6 +163,11 @@ macro_rules! tuple {
             fn combine(&self, left: ($($field),*), right: ($($field),*)) -> ($($field),*) {
                 best(left, right, PartialOrd::$prefers)
             }
+
+            #[inline]
+            fn is_choice(&self, _: Private) -> bool {
+                true
+            }
         }
     };
     (@each []: $($rest:tt)*) => {};

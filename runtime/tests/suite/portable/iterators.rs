@@ -60,6 +60,47 @@ fn long_arrays_are_walked_by_threads_futures_and_one_pe() {
     });
 }
 
+/// The arrays are several batches long on each PE.
+#[test]
+fn filters_keep_their_indices_through_every_later_stage() {
+    job_with(Builder::new().workers(usize::from(crate::harness::launcher() != "sim")), |world| {
+        let (random, len) = (&mut Rng::with_seed(6), 2200 * world.num_pes());
+        for (layout, start) in [(Layout::Block, 0), (Layout::Block, 700), (Layout::Cyclic, 1), (LAYOUTS[2], 0)] {
+            let (array, model) = filled(world, (layout, len, start..len), random)?;
+            let (other, weights) = filled(world, (LAYOUTS[random.usize(..4)], len, 0..len), random)?;
+            let (other, weights) = if random.bool() { (array.clone(), model.clone()) } else { (other, weights) };
+            let (modulus, is_odd) = ([2, 50][random.usize(..2)], |text: &String| text.len() % 2 == 1);
+            let mix = |(index, (text, weight)): (usize, (String, i64))| [index as i64, text.len() as i64, weight];
+            let all = model.iter().zip(weights).enumerate().filter(|(_, (value, _))| *value % modulus == 0);
+            let all = all.map(|(index, (value, weight))| (index, (value.to_string(), weight)));
+            let expected = Vec::from_iter(all.filter(|(_, (text, _))| is_odd(text)).map(mix));
+            let texts = array.iter().filter(|value| value % modulus == 0).map(|value| value.to_string());
+            let found = texts.filter(is_odd).zip(&other).enumerate().map(mix).collect(layout)?;
+            assert!(!expected.is_empty() && found.to_vec()? == expected, "{layout:?} from {start}");
+            let least = array.iter().enumerate().map(|(index, value)| (value, index)).reduce(lamellae::Min)?;
+            assert_eq!(least, model.iter().copied().zip(0..).min());
+            assert!(array.iter().filter(|_| false).zip(&other).map(|(_, weight)| weight).collect(layout)?.is_empty());
+        }
+        Ok(())
+    });
+}
+
+/// The other array's elements are so wide that each PE takes them in several steps.
+#[test]
+fn zip_mut_reaches_a_long_array_that_is_laid_out_otherwise() {
+    job(|world| {
+        let len = 600 * world.num_pes();
+        for layouts in [[Layout::Block; 2], [Layout::Block, Layout::Cyclic], [Layout::Cyclic, Layout::Block]] {
+            let (array, other) = (world.array::<u64>(len, layouts[0])?, world.array::<[u64; 64]>(len + 5, layouts[1])?);
+            other.for_each_mut(|index, wide| wide[63] = index as u64)?;
+            array.zip_mut(&other.sub_array(5..)?, |element, wide| *element += wide[63])?;
+            assert!(array.to_vec()?.into_iter().eq(5..len as u64 + 5), "{layouts:?}");
+            world.barrier()?;
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn a_failure_on_one_pe_fails_the_iteration_on_all() {
     job(|world| {
