@@ -80,6 +80,15 @@ pub(crate) async fn stream<D: Sorter>(team: &Team, mut sorter: D, results: &mut 
     }
 }
 
+/// How many bytes of requests a call should hold, when there are up to `waiting` for one PE.
+///
+/// Usually a call fits in one message. Over a network, a rendezvous costs about as much as three of those, so a call that can be
+/// longer takes up to so many `messages`. A job that routes keeps its calls short, because a rendezvous goes direct.
+pub(crate) fn call_size(rt: &Runtime, waiting: usize, messages: usize) -> usize {
+    let one = rt.max_message * 15 / 16;
+    if rt.all_mapped() || rt.routes.is_some() || waiting < 3 * one { one } else { messages * one }
+}
+
 /// Awaits every call, even after one has failed, and passes each output to `take`.
 pub(crate) async fn finish_all<K, R>(calls: Vec<(K, Pending<R>)>, mut take: impl FnMut(K, R)) -> Result<()> {
     let mut outcome = Ok(());

@@ -7,7 +7,7 @@ use super::layout::{Simple, Spread};
 use super::plain::{Offsets, Plain};
 use super::request::{FEW, access};
 use super::shard::View;
-use crate::batch::Sorter;
+use crate::batch::{Sorter, call_size};
 use crate::region::Access;
 use crate::update::Update;
 use crate::{Element, Pending, Result};
@@ -103,7 +103,7 @@ pub(super) struct Buckets<'a, T, U: Update<T>, const FETCH: bool> {
     view: &'a View<T>,
     requests: &'a mut dyn Source<T, U>,
     rows: Box<Rows<U::Operand>>,
-    /// The most that a row may hold, if it needs an operand for each request and if it does not.
+    /// The most that a row may hold, if it needs an operand for each request and if it does not. The second is no less.
     limits: [usize; 2],
     /// A shorter row is kept for the next round, so that a few busy owners do not make every other's messages short.
     least: usize,
@@ -113,14 +113,15 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
     pub(super) fn new(view: &'a View<T>, requests: &'a mut dyn Source<T, U>) -> Self {
         let (pes, is_wide) = (view.team().num_pes(), view.shard.longest >> 32 > 0);
         let width = if is_wide { 8 } else { 4 };
-        // A full row, and its answers, each fit in one message beside a little else.
-        let most = (ROUND / pes).clamp(FEW, 1 << 14) / size_of::<U::Operand>().div_ceil(16).max(1);
+        // A full row, and its answers, each fit in one call.
+        let most = (ROUND / pes).clamp(FEW, 1 << 15) / size_of::<U::Operand>().div_ceil(16).max(1);
         let most = most.min(requests.most());
-        let limits = [size_of::<U::Operand>(), 0].map(|operand| {
+        let [each, same] = [size_of::<U::Operand>(), 0].map(|operand| {
             let bytes = (width + operand).max(if FETCH { size_of::<T>() } else { 0 });
-            (view.rt().max_message * 15 / 16 / bytes).min(most).max(1)
+            (call_size(view.rt(), most * bytes, 4) / bytes).min(most).max(1)
         });
-        let shift = limits[1].next_power_of_two().ilog2();
+        let limits = [each.min(same), same];
+        let shift = same.next_power_of_two().ilog2();
         let [low, high] = [true, is_wide].map(|is_used| vec![0; if is_used { pes << shift } else { 0 }]);
         let (offsets, ends) = (Offsets(low, high), (0..pes as u32).map(|pe| pe << shift).collect());
         let rows = Box::new(Rows { offsets, operands: Vec::new(), ends, shift, slots: [0; BLOCK], same: None });

@@ -77,14 +77,15 @@ impl<I: Element> Found<I> {
 impl<I: Element> Iter<'_, I> {
     /// Makes an array of the items, in the order of the indices that they came from.
     #[track_caller]
-    pub fn collect(self, layout: Layout) -> Result<Array<I>> {
+    pub fn collect(mut self, layout: Layout) -> Result<Array<I>> {
         let team = self.team;
         if !self.is_filtered {
             // Each item keeps its index, so it can go straight to its place.
             let array = team.array(self.len, layout)?;
+            self.prepare_to_reach(&array);
             return self.drain(|(): &mut (), items| store(&array, items)).map(|_| array);
         }
-        let is_in_order = self.is_in_order;
+        let is_in_order = self.source.is_none_or(|(spread, _)| spread.is_in_order());
         let found = Found::join(self.drain(|found: &mut Found<I>, Items { indices, values, .. }| {
             found.add(indices.rank(), &values, &if is_in_order { Vec::new() } else { indices.list() });
             Ok(())

@@ -8,7 +8,7 @@ use crate::pages::{LINE, prefetch};
 use crate::team::{Private, Unpacking};
 use crate::{Element, Op, Result, Scalar};
 
-/// How many elements go through the stages together, and how many futures run at once.
+/// How many elements usually go through the stages together, and how many futures run at once.
 pub(super) const BATCH: usize = 1024;
 
 /// Items, and the index that each came from, in ascending order.

@@ -1,7 +1,7 @@
 //! Iterating over an array on all of its PEs at once.
 //!
 //! A pipeline is a function from a range of this PE's positions to the items that they give. It works on a thousand
-//! positions at a time, so a stage costs one indirect call for all of them, and no lock is held while the program's code runs.
+//! positions or more at a time, so a stage costs one indirect call for all of them, and no lock is held while the program's code runs.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -14,8 +14,10 @@ use std::task::Poll;
 use super::collective::share;
 use super::indices::Indices;
 use super::items::{Ahead, BATCH, Item, Items};
+use super::layout::Spread;
 use super::{Array, Mode};
 use crate::base::{CallSite, WaitPolicy};
+use crate::pages::CACHED;
 use crate::region::Access;
 use crate::team::{Call, Private, pairwise};
 use crate::{Element, Error, Op, Result, Sum, Team};
@@ -48,10 +50,10 @@ pub struct Iter<'a, I> {
     pub(super) len: usize,
     positions: usize,
     batch: usize,
+    /// The layout that it walks, if any, and the size of an element.
+    pub(super) source: Option<(Spread, usize)>,
     /// Whether some indices may give no item.
     pub(super) is_filtered: bool,
-    /// Whether each PE's indices all come before the next PE's.
-    pub(super) is_in_order: bool,
     /// Fails if the calling thread may not use one of the arrays, or they do not fit together.
     check: Box<dyn Fn() -> Result<()> + Sync + 'a>,
     pipeline: Pipeline<'a, I>,
@@ -76,7 +78,7 @@ impl<T: Element, M: Mode> Array<T, M> {
             let (values, ahead) = view.wait("iter", copy)?;
             Ok(Items { indices: Indices::Own(view.place(), offsets), values, ahead })
         });
-        iter.is_in_order = view.shard.spread.is_in_order();
+        iter.source = Some((view.shard.spread, size_of::<T>()));
         iter.lender = Some(Box::new(move |positions, visit| {
             let offsets = offsets(positions);
             view.try_with_own(offsets.clone(), |own| visit(Indices::Own(view.place(), offsets), own));
@@ -120,8 +122,8 @@ impl<T: Element, M: Mode> Array<T, M> {
             len,
             positions,
             batch,
+            source: None,
             is_filtered: false,
-            is_in_order: true,
             check,
             pipeline: Box::new(pipeline),
             lender: None,
@@ -132,9 +134,18 @@ impl<T: Element, M: Mode> Array<T, M> {
 /// Stages.
 impl<'a, I: 'a> Iter<'a, I> {
     fn then<J>(self, stage: impl Fn(Items<I>) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
-        let Self { team, call, len, positions, batch, is_filtered, is_in_order, check, pipeline, .. } = self;
+        let Self { team, call, len, positions, batch, source, is_filtered, check, pipeline, .. } = self;
         let pipeline = Box::new(move |positions| stage(pipeline(positions)?));
-        Iter { team, call, len, positions, batch, is_filtered, is_in_order, check, pipeline, lender: None }
+        Iter { team, call, len, positions, batch, source, is_filtered, check, pipeline, lender: None }
+    }
+
+    /// Makes the batches longer, if each may take a round trip over a network to reach `other`.
+    pub(super) fn prepare_to_reach<U: Element, N: Mode>(&mut self, other: &Array<U, N>) {
+        if let Some((_, size)) = self.source.filter(|(spread, _)| *spread != other.view.shard.spread)
+            && !self.team.rt.all_mapped()
+        {
+            self.batch = self.batch.max(CACHED / size.max(size_of::<(I, U)>()).max(8));
+        }
     }
 
     /// Replaces each item with what `change` makes of it.
@@ -163,6 +174,7 @@ impl<'a, I: 'a> Iter<'a, I> {
         };
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
+        self.prepare_to_reach(other);
         let lender = self.lender.take();
         let mut zipped = self.then(|Items { indices, mut values, ahead }| {
             let mut pair = |others: &[U]| {
@@ -234,8 +246,8 @@ impl<I> Iter<'_, I> {
     #[doc(alias = "for_each_async")]
     #[track_caller]
     pub fn for_each_concurrent(self, visit: impl AsyncFn(I) -> Result<()> + Sync) -> Result<()> {
-        let take = |(): &mut (), items: Items<I>| {
-            let mut futures: Vec<Pin<Box<_>>> = items.values.into_iter().map(|item| Box::pin(visit(item))).collect();
+        let run_together = |items: &mut dyn Iterator<Item = I>| {
+            let mut futures: Vec<Pin<Box<_>>> = items.map(|item| Box::pin(visit(item))).collect();
             let mut outcome = Ok(());
             self.team.world().block_on(poll_fn(|cx| {
                 futures.retain_mut(|future| {
@@ -244,6 +256,10 @@ impl<I> Iter<'_, I> {
                 if futures.is_empty() { Poll::Ready(()) } else { Poll::Pending }
             }))?;
             outcome
+        };
+        let take = |(): &mut (), Items { values, .. }: Items<I>| {
+            let (rounds, mut items) = (values.len().div_ceil(BATCH), values.into_iter());
+            (0..rounds).try_for_each(|_| run_together(&mut items.by_ref().take(BATCH)))
         };
         self.drain(take).map(drop)
     }

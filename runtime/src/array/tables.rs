@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::plain::Plain;
 use super::shard::{Shard, View};
 use crate::base::{Inside, Place, Progress};
-use crate::batch::{finish_all, yield_now};
+use crate::batch::{call_size, finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
 use crate::update::{Combine, Update};
 use crate::{Am, Element, Error, Pending, Result, World};
 
-/// The most messages that are under way.
+/// The most calls that are under way.
 const WINDOW: usize = 8;
 
 impl<O: Copy> Combine<O> {
@@ -149,7 +149,8 @@ impl<T: Element> View<T> {
         entries_of: impl Fn(Range<usize>) -> I,
         is_idle: impl Fn(&R::Entry) -> bool,
     ) -> Result<()> {
-        let (team, step) = (self.team(), (self.rt().max_message * 15 / 16).div_ceil(size_of::<R::Entry>().max(1)));
+        let (team, size) = (self.team(), size_of::<R::Entry>().max(1));
+        let step = call_size(self.rt(), self.shard.longest.saturating_mul(size), 16).div_ceil(size);
         let (mut calls, mut outcome, mut entries) = (VecDeque::<Pending<()>>::new(), Ok(()), Vec::new());
         // Each PE starts with its neighbour, and does its own share while the others' travel.
         for pe in (team.my_pe() + 1..team.num_pes()).chain(0..=team.my_pe()) {

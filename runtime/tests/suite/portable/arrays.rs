@@ -34,6 +34,22 @@ pub fn filled(
     Ok((array.sub_array(range.clone())?, model[range].to_vec()))
 }
 
+/// Each owner's share of these is worth a rendezvous with an operand for each request, and for some not without.
+#[test]
+fn batches_for_one_owner_arrive_whole_at_every_length() {
+    job(|world| {
+        let (len, target) = (34_000, (world.my_pe() + 1) % world.num_pes());
+        let array = world.array::<u64>(len * world.num_pes(), Layout::Block)?;
+        for count in [7_000, 12_000, len] {
+            let indices = target * len..target * len + count;
+            array.batch_update(Store, indices.clone().map(|index| (index, (index + count) as u64)))?;
+            array.batch_update(Add, indices.clone().map(|index| (index, 3)))?;
+            assert!(array.batch_load(indices.clone())?.into_iter().eq(indices.map(|index| (index + count + 3) as u64)));
+        }
+        Ok(())
+    });
+}
+
 /// Does `update` in each of its forms, and `plain` to the model. Only the PE whose turn it is touches the array.
 fn check_update<T: Element + Debug + PartialEq, M: Writable, U: Update<T, Operand: Element> + Copy>(
     (array, model, random, is_my_turn): (&Array<T, M>, &mut [T], &mut Rng, bool),
