@@ -1,14 +1,12 @@
-//! Vectors of plain numbers, which the compact format moves as one copy. Their bytes are those that serde would give.
+//! Vectors of plain numbers, and of the usual short rows of them, which the compact format moves as one copy. Their bytes are those that serde would give.
 //!
-//! Serde has no way to say that a sequence is one. But the type that asks for it can be recognised, and each comparison of
-//! types here folds to a constant.
+//! Serde has no way to say that a sequence is one. But the type that asks for it can be recognised, by comparing types.
 
 use std::any::TypeId;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use bytemuck::Pod;
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 
 /// Tries `$attempt` with each type of number.
@@ -22,26 +20,55 @@ macro_rules! each_number {
     })*};
 }
 
-/// If `sequence` is a reference to a vector or slice of numbers, their count and their bytes.
+/// The same with each type of row. Its bytes are its numbers' in order, with no padding.
+macro_rules! each_row {
+    ($attempt:expr, $row:ident) => {
+        each_row!($attempt, $row: u32 u64 usize i32 i64 isize f32 f64; (u32, f32) (u64, f64) (usize, f64) (usize, u64))
+    };
+    ($attempt:expr, $row:ident: $($ty:ty)*; $($mixed:ty)*) => {
+        each_number!($attempt, $row: $([$ty; 2])* $([$ty; 3])*);
+        each_number!(if const { std::mem::offset_of!($row, 0) == 0 } { $attempt }, $row: $(($ty, $ty))* $($mixed)*);
+    };
+}
+
+/// # Safety
+/// `place` must hold a value of the type `ty`, and every byte of an `N` must be initialised.
+#[inline(always)]
+unsafe fn as_bytes_of<'a, N: 'static>(ty: TypeId, place: *const ()) -> Option<(usize, &'a [u8])> {
+    // SAFETY: the caller's promise. Only a lifetime can differ, and that is at least as long as the borrow of the place.
+    unsafe {
+        let all: &[N] = match () {
+            () if ty == TypeId::of::<&[N]>() => *place.cast::<&[N]>(),
+            () if ty == TypeId::of::<&Vec<N>>() => *place.cast::<&Vec<N>>(),
+            () => return None,
+        };
+        Some((all.len(), std::slice::from_raw_parts(all.as_ptr().cast(), size_of_val(all))))
+    }
+}
+
+/// # Safety
+/// `place` must hold a value of the type `ty`.
+#[inline(never)]
+unsafe fn recognise<'a>(ty: TypeId, place: *const ()) -> Option<(usize, &'a [u8])> {
+    macro_rules! attempt {
+        () => {
+            // SAFETY: the caller's promise, and neither a number nor a row has padding.
+            if let found @ Some(_) = unsafe { as_bytes_of::<N>(ty, place) } {
+                return found;
+            }
+        };
+    }
+    each_number!(attempt!(), N);
+    each_row!(attempt!(), N);
+    None
+}
+
+/// If `sequence` is a reference to a vector or slice of numbers or rows, their count and their bytes.
 #[inline(always)]
 pub(super) fn as_bytes<S>(sequence: &S) -> Option<(usize, &[u8])> {
-    if const { cfg!(target_endian = "little") && !std::mem::needs_drop::<S>() } {
-        let (ty, place) = (typeid::of::<S>(), std::ptr::from_ref(sequence));
-        each_number!(
-            if ty == TypeId::of::<&Vec<N>>() || ty == TypeId::of::<&[N]>() {
-                // SAFETY: that is its type, but for a lifetime, which is at least that of the borrow.
-                let numbers: &[N] = unsafe {
-                    if ty == TypeId::of::<&[N]>() { *place.cast::<&[N]>() } else { *place.cast::<&Vec<N>>() }
-                };
-                // SAFETY: every byte of a number is initialised.
-                return Some((numbers.len(), unsafe {
-                    std::slice::from_raw_parts(numbers.as_ptr().cast(), size_of_val(numbers))
-                }));
-            },
-            N
-        );
-    }
-    None
+    let is_likely = const { cfg!(target_endian = "little") && !std::mem::needs_drop::<S>() };
+    // SAFETY: that is its type.
+    is_likely.then(|| unsafe { recognise(typeid::of::<S>(), std::ptr::from_ref(sequence).cast()) })?
 }
 
 /// Proof that `T` is a number or `()`, whose bytes are its encoding, and which hashes alike everywhere.
@@ -117,8 +144,8 @@ impl<'de> Deserializer<'de> for Probe {
 type Read = unsafe fn(usize, &mut &[u8], *mut ()) -> bool;
 
 /// # Safety
-/// `place` must be valid for a write of a `Vec<N>`.
-unsafe fn read<N: Pod>(len: usize, input: &mut &[u8], place: *mut ()) -> bool {
+/// `place` must be valid for a write of a `Vec<N>`, and `N` must be a number or a row.
+unsafe fn read<N>(len: usize, input: &mut &[u8], place: *mut ()) -> bool {
     let Some(bytes) = len.checked_mul(size_of::<N>()).and_then(|size| input.split_off(..size)) else { return false };
     let mut numbers = crate::pages::with_capacity::<N>(len);
     // SAFETY: the vector has room for these bytes, any of which are numbers; and the caller's promise.
@@ -130,37 +157,28 @@ unsafe fn read<N: Pod>(len: usize, input: &mut &[u8], place: *mut ()) -> bool {
     true
 }
 
-#[inline(always)]
-fn is_vector(ty: TypeId) -> bool {
-    each_number!(
-        if ty == TypeId::of::<Vec<N>>() {
-            return true;
-        },
-        N
-    );
-    false
-}
-
 #[inline(never)]
 fn reader(visitor: TypeId, value: TypeId) -> Option<Read> {
-    each_number!(
-        if value == TypeId::of::<Vec<N>>() {
-            // Another visitor that makes such a vector may check or change the numbers.
-            return (Vec::<N>::deserialize(Probe).err()?.0 == Some(visitor)).then_some(read::<N> as Read);
-        },
-        N
-    );
+    macro_rules! attempt {
+        () => {
+            if value == TypeId::of::<Vec<N>>() {
+                // Another visitor that makes such a vector may check or change the numbers.
+                return (Vec::<N>::deserialize(Probe).err()?.0 == Some(visitor)).then_some(read::<N> as Read);
+            }
+        };
+    }
+    each_number!(attempt!(), N);
+    each_row!(attempt!(), N);
     None
 }
 
-/// If `V` is serde's own visitor for a vector of numbers, what it would make of `len` of them; `Some(None)` if the input
+/// If `V` is serde's own visitor for a vector of numbers or rows, what it would make of `len` of them; `Some(None)` if the input
 /// has too few.
 #[inline(always)]
 pub(super) fn take<'de, V: Visitor<'de>>(len: usize, input: &mut &[u8]) -> Option<Option<V::Value>> {
     if const { cfg!(target_endian = "big") || size_of::<V::Value>() != size_of::<Vec<u8>>() } {
         return None;
     }
-    is_vector(typeid::of::<V::Value>()).then_some(())?;
     let (read, mut place) = (reader(typeid::of::<V>(), typeid::of::<V::Value>())?, MaybeUninit::<V::Value>::uninit());
     // SAFETY: the value is a vector of the type that `read` is for, and `read` has written it if it says so.
     Some(unsafe { read(len, input, place.as_mut_ptr().cast()).then(|| place.assume_init()) })
@@ -191,6 +209,22 @@ mod tests {
             }
         }
         deserializer.deserialize_seq(Sorter)
+    }
+
+    #[test]
+    fn vectors_of_rows_are_recognised_and_keep_their_bytes() {
+        fn check<T: crate::Wire + PartialEq + fmt::Debug>(rows: Vec<T>, is_row: bool) {
+            let mut bytes = Vec::new();
+            encode_to_vec(&rows, &mut bytes).unwrap();
+            assert_eq!((&bytes[1..], as_bytes(&&rows).is_some()), (&to_vec(&rows)[..], is_row), "{rows:?}");
+            assert_eq!(decode_whole::<Vec<T>>(&bytes), Ok(rows));
+            assert!(decode_whole::<Vec<T>>(&bytes[..bytes.len() - 1]).is_err());
+        }
+        check(vec![(1u32, 2u32), (3, u32::MAX)], true);
+        check(vec![(7usize, -0.5f64); 3], true);
+        check(vec![[1.0f32, 2.0, 3.0], [4.0, 5.0, 6.0]], true);
+        check(Vec::<[i64; 2]>::new(), true);
+        check(vec![(1u32, 2.0f64); 2], false);
     }
 
     #[test]
