@@ -16,7 +16,7 @@ pub(crate) trait Sorter {
     /// How many rounds may be under way. With one, each owner gets its requests in order.
     fn window() -> usize;
 
-    /// Takes requests until an owner has enough for a message, and returns whether there may be more. If they have
+    /// Takes requests until an owner has enough for a call, and returns whether there may be more. If they have
     /// answers, it notes in `order` where each went. After an error, those taken before it are still to be sent.
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool>;
 
@@ -83,10 +83,11 @@ pub(crate) async fn stream<D: Sorter>(team: &Team, mut sorter: D, results: &mut 
 /// How many bytes of requests a call should hold, when there are up to `waiting` for one PE.
 ///
 /// Usually a call fits in one message. Over a network, a rendezvous costs about as much as three of those, so a call that can be
-/// longer takes up to so many `messages`. A job that routes keeps its calls short, because a rendezvous goes direct.
+/// longer takes up to so many `messages`. A job that routes keeps its calls short, because a rendezvous goes direct;
+/// and so does a batch in the background, whose calls count against the backlog limit.
 pub(crate) fn call_size(rt: &Runtime, waiting: usize, messages: usize) -> usize {
     let one = rt.max_message * 15 / 16;
-    if rt.all_mapped() || rt.routes.is_some() || waiting < 3 * one { one } else { messages * one }
+    if rt.all_mapped() || rt.routes.is_some() || !may_wait() || waiting < 3 * one { one } else { messages * one }
 }
 
 /// Awaits every call, even after one has failed, and passes each output to `take`.

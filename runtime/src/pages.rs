@@ -31,8 +31,8 @@ fn prefer_huge(first: *mut u8, len: usize) {
 }
 
 pub(crate) fn with_capacity<T>(capacity: usize) -> Vec<T> {
-    let mut vector = Vec::new();
-    reserve(&mut vector, capacity);
+    let mut vector = Vec::<T>::with_capacity(capacity);
+    prefer_huge(vector.as_mut_ptr().cast(), capacity * size_of::<T>());
     vector
 }
 

@@ -19,8 +19,12 @@ use crate::{DistributedLockGuard, Element, Op, Pending, Result, pages};
 #[repr(C, packed)]
 pub(super) struct Maybe<T> {
     value: T,
-    is_some: u8,
+    state: u8,
 }
+
+/// The states of a [`Maybe`] but zero, which is for nothing. A failure outweighs any value.
+const SOME: u8 = 1;
+const FAILED: u8 = 2;
 
 // SAFETY: it is packed, and both fields are plain data.
 unsafe impl<T: Pod> Zeroable for Maybe<T> {}
@@ -29,11 +33,11 @@ unsafe impl<T: Pod> Pod for Maybe<T> {}
 
 impl<T: Pod> Maybe<T> {
     pub(super) fn new(value: Option<T>) -> Self {
-        value.map_or_else(Self::zeroed, |value| Self { value, is_some: 1 })
+        value.map_or_else(Self::zeroed, |value| Self { value, state: SOME })
     }
 
     pub(super) fn get(self) -> Option<T> {
-        (self.is_some != 0).then_some(self.value)
+        (self.state == SOME).then_some(self.value)
     }
 }
 
@@ -42,7 +46,10 @@ pub(super) struct Present<O>(pub(super) O);
 
 impl<T: Pod, O: Op<T>> Op<Maybe<T>> for Present<O> {
     fn combine(&self, left: Maybe<T>, right: Maybe<T>) -> Maybe<T> {
-        Maybe::new(left.get().into_iter().chain(right.get()).reduce(|left, right| self.0.combine(left, right)))
+        match left.get().zip(right.get()) {
+            Some((left, right)) => Maybe::new(Some(self.0.combine(left, right))),
+            None => std::cmp::max_by_key(left, right, |maybe| maybe.state),
+        }
     }
 }
 
@@ -114,22 +121,23 @@ impl CollectiveOp<'_> {
         })
     }
 
-    /// Combines the values of those PEs that have one.
+    /// Combines the values of those PEs that have one. If one has failed instead, all do.
     pub(super) async fn reduce_present<T: Element, O: Op<T>>(
         &mut self,
         call: Call,
-        mine: Option<T>,
+        mine: Result<Option<T>>,
         op: O,
     ) -> Result<Option<T>> {
-        let mut all = [Maybe::new(mine)];
-        self.all_reduce_slice(call, None, &mut all, &Present(op)).await.map(|()| all[0].get())
+        let mut all = [mine.as_ref().map_or(Maybe { value: T::zeroed(), state: FAILED }, |&mine| Maybe::new(mine))];
+        self.all_reduce_slice(call, None, &mut all, &Present(op)).await?;
+        if all[0].state == FAILED { self.settle(call, "the iteration", mine).await } else { Ok(all[0].get()) }
     }
 
     async fn reduce_array<T: Element, O: Op<T>>(&mut self, view: &View<T>, op: O) -> Result<Option<T>> {
         let call = view.call("reduce").by::<O>();
         let _lock = self.enter(call, view, Access::Read).await?;
         let mine = view.with_own(view.part(self.team.my_pe()), |own| pairwise::fold(own, &op)).await?;
-        self.reduce_present(call, mine, op).await
+        self.reduce_present(call, Ok(mine), op).await
     }
 
     /// This PE's block of the indices, whatever the layout, and the elements that it holds.
@@ -220,8 +228,8 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Has each PE call `change` with each of its elements, and the element of `other` at the same index, as that was
     /// before the call. `other` must have an element for every index. Collective.
     ///
-    /// If the two have one length and layout, this is a loop over two slices; otherwise each PE copies what it needs.
-    /// Other operations on a PE's elements wait meanwhile, so `change` must not use either array.
+    /// If the two have one length and layout, this is a loop over two slices; otherwise each PE copies what it needs, and
+    /// may go piece by piece. Other operations on a PE's elements wait while `change` runs, so `change` must not use either array.
     ///
     /// ```
     /// # use lamellae::array::Layout;
@@ -235,11 +243,14 @@ impl<T: Element, M: Writable> Array<T, M> {
     #[doc(alias = "axpy")]
     #[track_caller]
     pub fn zip_mut<U: Element, N: Mode>(&self, other: &Array<U, N>, mut change: impl FnMut(&mut T, U)) -> Result<()> {
-        let (view, theirs, call, me) = (&self.view, &other.view, self.view.call("zip_mut"), self.team().my_pe());
+        let (view, theirs, me) = (&self.view, &other.view, self.team().my_pe());
         // Elements that this call may change, or that need a lock of the whole team, are copied before it starts.
         let is_copied = theirs.rules == Rules::GloballyLocked || theirs.shard.id() == view.shard.id();
+        // Then the PEs meet twice more, so they have to agree on that.
+        let is_plain = !is_copied && view.rules != Rules::GloballyLocked;
+        let call = view.call(if is_plain { "zip_mut" } else { "zip_mut (with a copy or the team's lock)" });
         let (offsets, is_beside) = (view.part(me), view.place() == theirs.place() && !is_copied);
-        let load = |offsets| Indices::Own(view.place(), offsets).load(other);
+        let load = |offsets| Indices::Own(view.place(), offsets).load("zip_mut", other);
         let fits = if other.len() < self.len() {
             Err(CallSite::new("zip_mut").blame(theirs.outside(0, self.len())))
         } else {
@@ -247,26 +258,28 @@ impl<T: Element, M: Writable> Array<T, M> {
         };
         let settle = |outcome| view.run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await);
         settle(fits.and_then(|()| theirs.check_may_wait("zip_mut")).map(|()| Vec::new()))?;
-        let copy = settle(if is_copied && !offsets.is_empty() { load(offsets.clone()) } else { Ok(Vec::new()) })?;
-        let _lock = view.run("zip_mut", async |coll| coll.enter(call, view, Access::Write).await)?;
+        let (mut copy, mut _lock) = (Vec::new(), None);
+        if !is_plain {
+            copy = settle(if is_copied && !offsets.is_empty() { load(offsets.clone()) } else { Ok(Vec::new()) })?;
+            _lock = view.run("zip_mut", async |coll| coll.enter(call, view, Access::Write).await)?;
+        }
         let take = |locks, access| RawGuard::take(&locks, "zip_mut", Scope::Local, access);
-        let holds =
-            (take(view.locks(), Access::Write)?, is_beside.then(|| take(theirs.locks(), Access::Read)).transpose()?);
         let step = if is_beside || is_copied { usize::MAX } else { pages::CACHED / size_of::<U>() + 1 };
         let outcome = offsets.clone().step_by(step).try_for_each(|first| {
             let some = first..offsets.end.min(first.saturating_add(step));
-            let others = match () {
-                // SAFETY: its lock is held, and whatever does not take that is ruled out by the mode.
-                () if is_beside => unsafe { &*theirs.shard.own(some.clone()) },
-                () if is_copied => &copy[..],
-                () => &load(some.clone())?[..],
+            // No lock is held while it waits for other PEs.
+            if !is_beside && !is_copied {
+                copy = load(some.clone())?;
+            }
+            let _own = take(view.locks(), Access::Write)?;
+            let _theirs = is_beside.then(|| take(theirs.locks(), Access::Read)).transpose()?;
+            // SAFETY: the locks are held, they are those of two arrays, and whatever does not take them is ruled out by the modes.
+            let (own, others) = unsafe {
+                (&mut *view.shard.own(some.clone()), if is_beside { &*theirs.shard.own(some) } else { &copy[..] })
             };
-            // SAFETY: the same holds for this array, whose elements those are not.
-            let own = unsafe { &mut *view.shard.own(some) };
             own.iter_mut().zip(others).for_each(|(element, &other)| change(element, other));
             Ok(())
         });
-        drop(holds);
         self.team().run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await)
     }
 }

@@ -3,12 +3,16 @@
 use std::ops::Range;
 
 use super::layout::Place;
+use super::mode::Rules;
 use super::shard::RawView;
 use super::{Array, Mode};
 use crate::{Element, Result};
 
 /// If at least one in this many elements of a range is wanted, it is cheaper to get them all.
 const DENSE: usize = 4;
+
+/// That is done for up to about this many wanted ones.
+const LONGEST: usize = 1 << 16;
 
 /// A bit for each position in a batch. Unlike a branch for each, it is never mispredicted.
 pub(super) struct Mask(pub(super) Vec<u64>);
@@ -98,20 +102,31 @@ impl Indices {
         }
     }
 
-    /// The elements of `array` at these indices, wherever they are.
-    pub(super) fn load<T: Element, M: Mode>(&self, array: &Array<T, M>) -> Result<Vec<T>> {
+    /// Whether `view` is laid out as the array that they come from is.
+    fn is_beside(&self, view: &RawView) -> bool {
+        match self {
+            Self::Run(_) => false,
+            Self::Own(place, _) => *place == view.place(),
+            Self::Kept(all, _) => all.is_beside(view),
+        }
+    }
+
+    /// The elements of `array` at these indices, wherever they are, for `call`.
+    pub(super) fn load<T: Element, M: Mode>(&self, call: &'static str, array: &Array<T, M>) -> Result<Vec<T>> {
         let view = &array.view;
         if let Self::Kept(all, mask) = self
             && let Some(found) = all.offsets_in(view).and_then(|all| view.try_with_own(all, |own| mask.pick(own)))
         {
             return Ok(found);
         }
-        let get = |run: Range<usize>| view.wait("zip", view.get(run.start, run.len()));
+        let get = |run: Range<usize>| view.wait(call, view.get(run.start, run.len()));
         if let Some(run) = self.as_run() {
             return get(run);
         }
+        // The elements in between may be other PEs', and in an unchecked array those may be writing them.
+        let may_span = !self.is_beside(view) && view.rules != Rules::Trusted;
         match self.list()[..] {
-            ref list @ [first, .., last] if last - first < DENSE * list.len() => {
+            ref list @ [first, .., last] if may_span && last - first < DENSE * list.len().min(LONGEST) => {
                 get(first..last + 1).map(|all| list.iter().map(|index| all[index - first]).collect())
             }
             ref list => array.batch_load(list),

@@ -114,7 +114,7 @@ impl<I> Items<I> {
 pub trait Item<Kind>: Copy + Send {
     #[doc(hidden)]
     fn reduce_present<O: Op<Self>>(
-        mine: Option<Self>,
+        mine: Result<Option<Self>>,
         op: O,
         iter: &Iter<'_, Self>,
         _: Private,
@@ -123,7 +123,7 @@ pub trait Item<Kind>: Copy + Send {
 
 impl<T: Element> Item<()> for T {
     #[track_caller]
-    fn reduce_present<O: Op<T>>(mine: Option<T>, op: O, iter: &Iter<'_, T>, _: Private) -> Result<Option<T>> {
+    fn reduce_present<O: Op<T>>(mine: Result<Option<T>>, op: O, iter: &Iter<'_, T>, _: Private) -> Result<Option<T>> {
         iter.team.run("reduce", async |coll| coll.reduce_present(iter.call.by::<O>(), mine, op).await)
     }
 }
@@ -132,8 +132,8 @@ macro_rules! items {
     ($([$($field:ident)*] $ty:ty),*) => {$(
         impl<$($field: Scalar),*> Item<bool> for $ty {
             #[track_caller]
-            fn reduce_present<O: Op<Self>>(mine: Option<Self>, op: O, iter: &Iter<'_, Self>, _: Private) -> Result<Option<Self>> {
-                let (call, mine, op) = (iter.call.by::<O>(), mine.map(|mine| mine.pack(Private)), Unpacking::<Self, O>::new(op));
+            fn reduce_present<O: Op<Self>>(mine: Result<Option<Self>>, op: O, iter: &Iter<'_, Self>, _: Private) -> Result<Option<Self>> {
+                let (call, mine, op) = (iter.call.by::<O>(), mine.map(|mine| mine.map(|mine| mine.pack(Private))), Unpacking::<Self, O>::new(op));
                 let all = iter.team.run("reduce", async |coll| coll.reduce_present(call, mine, op).await)?;
                 Ok(all.map(|all| Self::unpack(all, Private)))
             }

@@ -144,7 +144,9 @@ impl<'a, I: 'a> Iter<'a, I> {
         if let Some((_, size)) = self.source.filter(|(spread, _)| *spread != other.view.shard.spread)
             && !self.team.rt.all_mapped()
         {
-            self.batch = self.batch.max(CACHED / size.max(size_of::<(I, U)>()).max(8));
+            // Enough batches are left for the workers. Their number must not decide, since it would change sums.
+            let longer = (CACHED / size.max(size_of::<(I, U)>()).max(8)).min(self.positions / 64);
+            self.batch = self.batch.max(longer);
         }
     }
 
@@ -186,7 +188,7 @@ impl<'a, I: 'a> Iter<'a, I> {
                 .offsets_in(&other.view)
                 .and_then(|offsets| other.view.try_with_own(offsets, |others| (pair(others), ahead.and_after(others))));
             let (values, ahead) =
-                beside.map_or_else(|| indices.load(other).map(|others| (pair(&others), ahead)), Ok)?;
+                beside.map_or_else(|| indices.load("zip", other).map(|others| (pair(&others), ahead)), Ok)?;
             Ok(Items { indices, values, ahead })
         });
         let Some(lend) = lender else { return zipped };
@@ -211,12 +213,19 @@ impl<'a, I: 'a> Iter<'a, I> {
 
 /// Consuming. Each of these is collective.
 impl<I> Iter<'_, I> {
-    /// Passes each batch to `take` with its thread's state.
+    /// Passes each batch to `take` with its thread's state, and fails on every PE if that does on any.
     #[track_caller]
     pub(super) fn drain<S: Default + Send>(
         &self,
         take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
     ) -> Result<Vec<S>> {
+        settle(self.team, self.call, (self.check)())?;
+        let states = self.drain_own(take);
+        settle(self.team, self.call, states.as_ref().map(drop).map_err(Error::clone)).and(states)
+    }
+
+    /// This PE's part of that. The PEs must meet before it and after it.
+    fn drain_own<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
         let (next, states) = (AtomicUsize::new(0), parking_lot::Mutex::new(Vec::new()));
         let work = || {
             let mut state = S::default();
@@ -227,8 +236,7 @@ impl<I> Iter<'_, I> {
             states.lock().push(state);
             Ok(())
         };
-        run_everywhere(self.team, self.call, (self.check)(), self.positions / self.batch, &work)
-            .map(|()| states.into_inner())
+        run_on_threads(self.team, self.positions / self.batch, &work).map(|()| states.into_inner())
     }
 
     /// Calls `visit` on every item, in no particular order, and returns when every PE has done so.
@@ -283,29 +291,29 @@ impl<I> Iter<'_, I> {
     where
         I: Item<Kind>,
     {
-        let totals = self.drain(|totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
+        settle(self.team, self.call, (self.check)())?;
+        let totals = self.drain_own(|totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
             totals.extend(pairwise::fold_with(&values, &op, &mut || ahead.step()).map(|total| (indices.rank(), total)));
             Ok(())
-        })?;
-        let mut totals = totals.concat();
-        totals.sort_unstable_by_key(|&(rank, _)| rank);
-        let mine = pairwise::fold(&Vec::from_iter(totals.into_iter().map(|(_, total)| total)), &op);
+        });
+        let mine = totals.map(|totals| {
+            let mut totals = totals.concat();
+            totals.sort_unstable_by_key(|&(rank, _)| rank);
+            pairwise::fold(&Vec::from_iter(totals.into_iter().map(|(_, total)| total)), &op)
+        });
         I::reduce_present(mine, op, &self, Private)
     }
 }
 
-/// Meets the other PEs, runs `work` on this thread and as many more as pay for so many `batches`, and meets them again.
 #[track_caller]
-fn run_everywhere(
-    team: &Team,
-    call: Call,
-    check: Result<()>,
-    batches: usize,
-    work: &(dyn Fn() -> Result<()> + Sync),
-) -> Result<()> {
-    team.run(call.name, async |coll| coll.settle(call, "the iteration", check).await)?;
+fn settle(team: &Team, call: Call, outcome: Result<()>) -> Result<()> {
+    team.run(call.name, async |coll| coll.settle(call, "the iteration", outcome).await)
+}
+
+/// Runs `work` on this thread, and on as many more as pay for so many `batches`.
+fn run_on_threads(team: &Team, batches: usize, work: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
     let helpers = if team.rt.wait_policy() == WaitPolicy::Sleep { 0 } else { team.rt.settings.workers };
-    let outcome = std::thread::scope(|scope| {
+    std::thread::scope(|scope| {
         // If there are no more threads to be had, the others do the work.
         let start = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
         let helpers: Vec<_> = (0..helpers.min(batches)).map_while(start).collect();
@@ -314,8 +322,7 @@ fn run_everywhere(
             .into_iter()
             .map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .fold(mine, Result::and)
-    });
-    team.run(call.name, async |coll| coll.settle(call, "the iteration", outcome).await)
+    })
 }
 
 impl<I> fmt::Debug for Iter<'_, I> {

@@ -38,6 +38,8 @@ impl Team {
     /// Sorts the `values` of all PEs by their keys, and gives each PE its run of the result: PE 0 the least. The runs are
     /// about equally long, however many keys are equal. Equal keys keep their order, by PE and then by position. Collective.
     ///
+    /// It may call `key` many times for a value, unless the key owns memory.
+    ///
     /// ```
     /// # lamellae::run(|world| {
     /// let words = vec!["three".to_owned(), "a".to_owned(), "to".to_owned()];

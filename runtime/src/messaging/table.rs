@@ -1,6 +1,6 @@
 //! Handler ids, without registration.
 //!
-//! Each message type that the program can send puts its entry function in one linker section, and the id is the index
+//! Each message type puts an entry function for its sends, and one for its calls, if the program makes any, in one linker section, and the id is the index
 //! there. It is the same on every PE because they all run one binary, and no address ever travels.
 
 use std::any::type_name;

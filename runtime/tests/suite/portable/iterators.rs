@@ -1,5 +1,7 @@
 //! Iterating over arrays.
 
+use std::any::Any;
+use std::cell::RefCell;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -102,6 +104,21 @@ fn zip_mut_reaches_a_long_array_that_is_laid_out_otherwise() {
 }
 
 #[test]
+fn a_zip_of_one_layout_waits_for_no_other_pe() {
+    job(|world| {
+        let array = world.array::<u8>(40, Layout::Cyclic)?;
+        let other = world.array::<u8>(40, Layout::Cyclic)?.into_mode::<LocalLock>()?;
+        // The first PE has a guard on its part, and gives up all its items.
+        let (guard, pes) =
+            ((world.my_pe() == 0).then(|| other.write_local_async().wait()).transpose()?, world.num_pes());
+        let others = array.iter().enumerate().filter(|(index, _)| index % pes > 0).filter(|_| true).zip(&other);
+        assert_eq!(others.count()?, 40 - 40usize.div_ceil(pes));
+        drop(guard);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_failure_on_one_pe_fails_the_iteration_on_all() {
     job(|world| {
         let (array, short) = (world.array::<u8>(9, Layout::Block)?, world.array::<u8>(8, Layout::Block)?);
@@ -111,6 +128,20 @@ fn a_failure_on_one_pe_fails_the_iteration_on_all() {
         assert!(walk.unwrap_err().to_string().contains("index 8"));
         array.for_each_mut(|index, _| assert_error!(array.load(index), Error::WouldDeadlock { .. }, "guard"))?;
         assert_eq!(short.reduce(Sum)?, Some(8));
+
+        // The last PE keeps a guard from its first batch, so it cannot read its second.
+        thread_local!(static KEPT: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) });
+        let long = world.array::<u8>(1500 * world.num_pes(), Layout::Block)?.into_mode::<LocalLock>()?;
+        let keep = |(index, value)| {
+            if index == long.len() - 1500 {
+                KEPT.set(Some(Box::new(long.read_local().unwrap())));
+            }
+            value
+        };
+        let refusal = long.iter().enumerate().map(keep).reduce(Sum).unwrap_err();
+        assert!(refusal.to_string().contains("guard"), "{refusal}");
+        KEPT.take();
+        assert_eq!(long.iter().reduce(Sum)?, Some(0));
         Ok(())
     });
 }
