@@ -28,15 +28,25 @@ struct Owners {
     others: Option<Arc<Members>>,
 }
 
+struct SetOnDrop<'a>(&'a mut bool);
+
+impl Drop for SetOnDrop<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        *self.0 = true;
+    }
+}
+
 /// One thread's recent writes of one kind to a map.
 pub(super) struct Writer<K, V, C: Change<V>> {
     map: DistributedMap<K, V>,
     owners: Owners,
     /// Writes that are held back, to be combined with later ones.
     hot: HashMap<K, C::Operand, MapHasher>,
-    /// How many writes it has combined, and has begun to. They differ if that has panicked, which loses a total.
+    /// How many writes it has combined.
     hits: usize,
-    tries: usize,
+    /// Whether that has ever panicked, which loses a total.
+    has_panicked: bool,
     /// How many writes are still to pass it by.
     rest: u32,
 }
@@ -45,7 +55,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
     pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
         let members = map.team().state().hierarchy.all.clone();
         let owners = Owners { count: members.len(), others: (!map.team().is_world()).then_some(members) };
-        Self { map: map.clone(), owners, hot: HashMap::default(), hits: 0, tries: 0, rest: 0 }
+        Self { map: map.clone(), owners, hot: HashMap::default(), hits: 0, has_panicked: false, rest: 0 }
     }
 
     /// Returns what [`Rows::pop`] needs.
@@ -87,8 +97,10 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         if let Some(Combine { combine, nothing }) = combine
             && let Some(total) = self.hot.get_mut(&write.0)
         {
-            self.tries += 1;
-            (*total, self.hits) = (combine(std::mem::replace(total, nothing), write.1), self.hits + 1);
+            let unwinding = SetOnDrop(&mut self.has_panicked);
+            *total = combine(std::mem::replace(total, nothing), write.1);
+            std::mem::forget(unwinding);
+            self.hits += 1;
             return Ok(None);
         }
         let Some((pe, check, len)) = self.push(rows, &write)? else { return Ok(Some(write)) };
@@ -109,10 +121,10 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         if C::COMBINE.is_none() || self.hot.is_empty() {
             return Ok(());
         }
-        if self.hits != self.tries {
+        if self.has_panicked {
             return Err(Error::Encode("combining a map's updates panicked, which lost earlier ones".into()).into());
         }
-        (self.hits, self.tries, self.rest) = (0, 0, REST);
+        (self.hits, self.rest) = (0, REST);
         for write in std::mem::take(&mut self.hot) {
             self.push(rows, &write)?.ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
         }

@@ -167,7 +167,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         let owner = |write: &(K, _)| key::world_owner(key::hash(&write.0), self.team());
         let open = || table.writes.opening(Writer::<K, V, C>::new(self));
         let subject = std::ptr::from_ref(table).addr();
-        let left = rt.messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), owner, &open)?;
+        let left = rt.messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), owner, open)?;
         left.map_or(Ok(()), |write| self.write_alone::<C>(write))
     }
 

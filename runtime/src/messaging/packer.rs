@@ -220,7 +220,7 @@ impl Messaging {
         subject: usize,
         request: P::Request,
         owner: impl FnOnce(&P::Request) -> Pe,
-        open: &dyn Fn() -> Opening,
+        open: impl Fn() -> Opening,
     ) -> ThinResult<Option<P::Request>> {
         let kind = TypeId::of::<P>();
         let is_ready = |packer: &Packer| packer.subject == subject && packer.parts.kind == kind && packer.budget > 0;
@@ -230,7 +230,8 @@ impl Messaging {
             Some(packer) => packer,
             None => {
                 outbox = None;
-                let (index, claimed) = self.prepare_packer(rt, (subject, kind), owner(&request), open)?;
+                // Moved here, the closure is built only when it is needed.
+                let (index, claimed) = self.prepare_packer(rt, (subject, kind), owner(&request), &{ open })?;
                 &mut outbox.insert(claimed).packers[index]
             }
         };
