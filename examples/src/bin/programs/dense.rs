@@ -55,19 +55,16 @@ pub(crate) fn transpose(stage: &Stage<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Two vectors of 20 million elements, as arrays and, on PE 0, as they are.
-fn vectors(stage: &Stage<'_>) -> Result<[(Array<f64>, Vec<f64>); 2]> {
+/// One of several vectors of 20 million elements, as an array and, on PE 0, as it is.
+fn vector(stage: &Stage<'_>, number: usize) -> Result<(Array<f64>, Vec<f64>)> {
     let len = 20_000_000 / stage.scale;
-    let vector = |first: usize| {
-        let array = stage.world.array(len, Layout::Block)?;
-        array.for_each_mut(|index, element| *element = entry(first + index))?;
-        anyhow::Ok((array, stage.whole(len).map(|index| entry(first + index)).collect()))
-    };
-    Ok([vector(0)?, vector(len)?])
+    let array = stage.world.array(len, Layout::Block)?;
+    array.for_each_mut(|index, element| *element = entry(number * len + index))?;
+    Ok((array, stage.whole(len).map(|index| entry(number * len + index)).collect()))
 }
 
 pub(crate) fn dot(stage: &Stage<'_>) -> Result<()> {
-    let [(x, all_x), (y, all_y)] = vectors(stage)?;
+    let [(x, all_x), (y, all_y)] = [vector(stage, 0)?, vector(stage, 1)?];
     let serial = || all_x.iter().zip(&all_y).map(|(x, y)| x * y).sum::<f64>();
     let expected =
         stage.references(serial, || all_x.par_iter().zip(&all_y).map(|(x, y)| x * y).sum(), PartialEq::eq)?;
@@ -78,7 +75,7 @@ pub(crate) fn dot(stage: &Stage<'_>) -> Result<()> {
 
 /// Into a new vector, and then in place.
 pub(crate) fn axpy(stage: &Stage<'_>) -> Result<()> {
-    let [(x, all_x), (y, mut all_y)] = vectors(stage)?;
+    let [(x, all_x), (y, mut all_y)] = [vector(stage, 0)?, vector(stage, 1)?];
     let serial = || Vec::from_iter(all_x.iter().zip(&all_y).map(|(x, y)| 2.0 * x + y));
     let expected =
         stage.references(serial, || all_x.par_iter().zip(&all_y).map(|(x, y)| 2.0 * x + y).collect(), PartialEq::eq)?;
@@ -91,5 +88,15 @@ pub(crate) fn axpy(stage: &Stage<'_>) -> Result<()> {
     if let Some(expected) = expected {
         ensure!([new.to_vec()?, y.to_vec()?, all_y, other].iter().all(|found| *found == expected), "wrong sum");
     }
+    Ok(())
+}
+
+/// Keeps about half of a vector's elements, in a new one.
+pub(crate) fn select(stage: &Stage<'_>) -> Result<()> {
+    let ((array, all), is_small) = (vector(stage, 0)?, |value: &f64| *value < 8.0);
+    let serial = || Vec::from_iter(all.iter().copied().filter(is_small));
+    let expected = stage.references(serial, || all.par_iter().copied().filter(is_small).collect(), PartialEq::eq)?;
+    let found = stage.together("filter", || array.iter().filter(is_small).collect(Layout::Block))?;
+    ensure!(expected.is_none() || expected == Some(found.to_vec()?), "wrong selection");
     Ok(())
 }

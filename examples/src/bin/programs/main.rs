@@ -20,7 +20,7 @@ use lamellae::{Max, World};
 
 type Program = fn(&Stage<'_>) -> Result<()>;
 
-const PROGRAMS: [(&str, Program); 16] = [
+const PROGRAMS: [(&str, Program); 17] = [
     ("kmers", counting::kmers),
     ("hot_keys", counting::hot_keys),
     ("threads", counting::threads),
@@ -32,6 +32,7 @@ const PROGRAMS: [(&str, Program); 16] = [
     ("transpose", dense::transpose),
     ("dot", dense::dot),
     ("axpy", dense::axpy),
+    ("select", dense::select),
     ("heat2d", heat::plate),
     ("heat3d", heat::cube),
     ("uts", tree::search),
