@@ -147,9 +147,12 @@ impl<T: Element> View<T> {
         &self,
         requests: &mut Intake<I>,
     ) -> Result<()> {
-        let (mut before, mut after) = (pages::zeroed(self.len), pages::with_capacity(self.len));
-        self.read(0, &mut before).await?;
-        after.extend_from_slice(&before);
+        // The allocator keeps one block for the next batch, where it might give two back to the system.
+        let mut both = pages::with_capacity(2 * self.len);
+        both.resize(self.len, T::zeroed());
+        self.read(0, &mut both).await?;
+        both.extend_from_within(..);
+        let (before, after) = both.split_at_mut(self.len);
         let step = || {
             let after = &mut after[..];
             // SAFETY: `visit` gives indices in the view, which is as long as the copy.
