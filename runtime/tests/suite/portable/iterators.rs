@@ -103,6 +103,23 @@ fn zip_mut_reaches_a_long_array_that_is_laid_out_otherwise() {
     });
 }
 
+/// Over a network, so long an iteration takes longer batches.
+#[test]
+fn a_long_zip_of_two_layouts_pairs_every_element() {
+    job(|world| {
+        let (len, seen) = (70_000 * world.num_pes(), AtomicI64::new(0));
+        let (array, other) = (world.array::<u8>(len, Layout::Block)?, world.array::<u8>(len, Layout::Cyclic)?);
+        array.for_each_mut(|index, element| *element = (index % 251) as u8)?;
+        other.for_each_mut(|index, element| *element = (index % 251) as u8)?;
+        array.iter().zip(&other).filter(|(a, b)| a == b).for_each_concurrent(async |_| {
+            seen.fetch_add(1, Relaxed);
+            Ok(())
+        })?;
+        assert_eq!(world.all_reduce(seen.into_inner(), Sum)?, len as i64);
+        Ok(())
+    });
+}
+
 #[test]
 fn a_zip_of_one_layout_waits_for_no_other_pe() {
     job(|world| {
