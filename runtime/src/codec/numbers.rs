@@ -1,4 +1,5 @@
-//! Vectors of plain numbers, and of the usual short rows of them, which the compact format moves as one copy. Their bytes are those that serde would give.
+//! Vectors of plain numbers, and of the usual short rows of them, which the compact format moves as one copy. Their bytes
+//! are those that serde would give.
 //!
 //! Serde has no way to say that a sequence is one. But the type that asks for it can be recognised, by comparing types.
 

@@ -28,6 +28,7 @@ struct Owners {
     others: Option<Arc<Members>>,
 }
 
+/// Sets a flag if a panic unwinds past it. It is forgotten otherwise.
 struct SetOnDrop<'a>(&'a mut bool);
 
 impl Drop for SetOnDrop<'_> {

@@ -43,6 +43,7 @@ impl AtDepth {
 impl Drop for AtDepth {
     #[inline(always)]
     fn drop(&mut self) {
+        // Unlike `set`, this is inlined.
         DEPTH.replace(self.0);
     }
 }

@@ -1,7 +1,8 @@
 //! Handler ids, without registration.
 //!
-//! Each message type puts an entry function for its sends, and one for its calls, if the program makes any, in one linker section, and the id is the index
-//! there. It is the same on every PE because they all run one binary, and no address ever travels.
+//! Each message type puts an entry function for its sends, and one for its calls, in one linker section, if the program
+//! makes any. The id is the index there. It is the same on every PE because they all run one binary, and no address ever
+//! travels.
 
 use std::any::type_name;
 use std::arch::asm;
