@@ -39,12 +39,14 @@ impl Completion {
     }
 
     /// Counts one more operation, until the token is used. A transport calls this once it has accepted the operation.
+    #[inline]
     pub fn begin(&self) -> Token {
         self.0.pending.fetch_add(1, Relaxed);
         Token { shared: self.0.clone(), is_used: false }
     }
 
     /// Ready when no operation is unfinished, with the first failure, or else the bits that an atomic fetched.
+    #[inline]
     pub fn status(&self) -> Poll<Result<u64>> {
         if self.0.pending.load(SeqCst) != 0 {
             return Poll::Pending;
@@ -111,47 +113,61 @@ pub struct Epoch(u64);
 /// those issued before it, and is not held up by later ones. Dropping the ledger fails its watchers.
 #[derive(Debug, Default)]
 pub struct Ledger {
+    /// The number of the oldest epoch.
     first: u64,
-    epochs: VecDeque<(usize, Vec<Token>)>,
+    /// The epochs that have watchers, each with its count of unfinished operations.
+    watched: VecDeque<(usize, Vec<Token>)>,
+    /// That count for the epoch after them.
+    open: usize,
 }
 
 impl Ledger {
     /// Counts an operation.
+    #[inline]
     pub fn issue(&mut self) -> Epoch {
-        match self.epochs.back_mut() {
-            Some((open, watchers)) if watchers.is_empty() => *open += 1,
-            _ => self.epochs.push_back((1, Vec::new())),
-        }
-        Epoch(self.first + self.epochs.len() as u64 - 1)
+        self.open += 1;
+        Epoch(self.first + self.watched.len() as u64)
     }
 
     /// Notes that an operation is visible at its target.
     ///
     /// # Panics
     /// If `epoch` has no unfinished operation in this ledger.
+    #[inline]
     pub fn retire(&mut self, epoch: Epoch) {
-        self.epochs[(epoch.0 - self.first) as usize].0 -= 1;
-        while let Some((_, watchers)) = self.epochs.pop_front_if(|(open, _)| *open == 0) {
+        match epoch.0.wrapping_sub(self.first) as usize {
+            index if index == self.watched.len() => self.open = self.open.checked_sub(1).expect("it was issued"),
+            index => self.retire_watched(index),
+        }
+    }
+
+    fn retire_watched(&mut self, index: usize) {
+        self.watched[index].0 -= 1;
+        while let Some((_, watchers)) = self.watched.pop_front_if(|(open, _)| *open == 0) {
             self.first += 1;
             watchers.into_iter().for_each(Token::finish);
         }
     }
 
     /// Holds `done` until every operation issued so far has been retired.
+    #[inline]
     pub fn watch(&mut self, done: &Completion) {
-        if let Some((_, watchers)) = self.epochs.back_mut() {
+        if self.open > 0 {
+            self.watched.push_back((std::mem::take(&mut self.open), Vec::new()));
+        }
+        if let Some((_, watchers)) = self.watched.back_mut() {
             watchers.push(done.begin());
         }
     }
 
     /// Fails every watcher with `error`.
     pub fn fail(self, error: &Error) {
-        self.epochs.into_iter().flat_map(|(_, watchers)| watchers).for_each(|token| token.fail(error.clone()));
+        self.watched.into_iter().flat_map(|(_, watchers)| watchers).for_each(|token| token.fail(error.clone()));
     }
 
     /// Whether every operation has been retired.
     pub fn is_idle(&self) -> bool {
-        self.epochs.is_empty()
+        self.open == 0 && self.watched.is_empty()
     }
 }
 

@@ -56,6 +56,7 @@ impl FabricContext {
         Ok(taken)
     }
 
+    #[inline]
     pub(crate) fn take(&self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
         if self.shared.engine.may_receive(lane) { self.shared.with(|engine| engine.receive(lane)) } else { Ok(None) }
     }
@@ -115,7 +116,7 @@ unsafe impl Context for FabricContext {
     }
 
     fn quiet(&self, done: &Completion) -> Result<()> {
-        self.shared.with(|_| Ok(()))?;
+        self.shared.engine.check()?;
         self.stream.watch(done)
     }
 }

@@ -52,13 +52,15 @@ impl backend::Request for Request {
     fn complete(self, outcome: Result<Option<u64>, &Error>) {
         // A future takes its buffer back as soon as the token is used.
         drop(self.keep);
-        self.token.into_iter().for_each(|token| token.complete(outcome));
-        for (stream, epoch) in self.entries.into_iter().flatten() {
+        if let Some(token) = self.token {
+            token.complete(outcome);
+        }
+        for (stream, epoch) in self.entries.iter().flatten() {
             if let Err(error) = outcome {
                 let ledger = mem::replace(&mut *stream.0.lock(), Err(error.clone()));
                 ledger.into_iter().for_each(|ledger| ledger.fail(error));
             } else if let Ok(ledger) = &mut *stream.0.lock() {
-                ledger.retire(epoch);
+                ledger.retire(*epoch);
             }
         }
     }

@@ -37,6 +37,7 @@ const OPEN: &str = "a closed engine is not used";
 impl backend::Engine for UntilClosed {
     type Request = Request;
 
+    #[inline]
     fn report(&mut self) -> Report<Request> {
         let engine = self.0.as_mut().expect(OPEN);
         Report::new(&mut engine.finished, mem::take(&mut engine.wake), engine.queues.waiting_lanes())
@@ -89,12 +90,18 @@ impl Shared {
     }
 
     /// See [`EngineLock::with`].
+    #[inline]
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let wake_tasks = |_: Option<&Error>| {
-            let Tasks { receivers, retriers, drivers } = mem::take(&mut *self.tasks.lock());
+        self.engine.with(|engine| work(engine.0.as_mut().expect(OPEN)), |_| self.wake_tasks())
+    }
+
+    fn wake_tasks(&self) {
+        let mut tasks = self.tasks.lock();
+        if !(tasks.receivers.is_empty() && tasks.retriers.is_empty() && tasks.drivers.is_empty()) {
+            let Tasks { receivers, retriers, drivers } = mem::take(&mut *tasks);
+            drop(tasks);
             [receivers, retriers, drivers].into_iter().flatten().for_each(Waker::wake);
-        };
-        self.engine.with(|engine| work(engine.0.as_mut().expect(OPEN)), wake_tasks)
+        }
     }
 
     pub(crate) fn poll(&self) -> Result<bool> {

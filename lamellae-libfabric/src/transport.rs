@@ -151,7 +151,7 @@ unsafe impl CommMem for Libfabric {
 
 impl CommProgress for Libfabric {
     fn open_context(&self) -> Result<Box<dyn Context>> {
-        self.shared.with(|_| Ok(()))?;
+        self.shared.engine.check()?;
         Ok(Box::new(FabricContext::new(&self.shared)))
     }
 
@@ -172,7 +172,7 @@ impl CommProgress for Libfabric {
     }
 
     fn quiet_all(&self, done: &Completion) -> Result<()> {
-        self.shared.with(|_| Ok(()))?;
+        self.shared.engine.check()?;
         self.shared.all.watch(done)
     }
 

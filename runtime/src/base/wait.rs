@@ -32,6 +32,9 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
 /// The longest sleep otherwise.
 pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
 
+/// A foreign waker or log subscriber can panic inside the transport, and the caller's buffers go with the unwinding.
+const IN_FLIGHT: &str = "it panicked while a transfer was in flight";
+
 thread_local! {
     /// Set by a pending condition that has [`Wakeup::Poll`](super::Wakeup::Poll).
     pub(super) static MUST_POLL: Cell<bool> = const { Cell::new(false) };
@@ -151,8 +154,7 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 
     /// Blocks on a `future` that needs only the transport. Any error ends the job.
     fn drive<T>(&self, call: &'static str, future: impl Future<Output = Result<T>>) -> Result<T> {
-        // A foreign waker or log subscriber can panic in here, and the caller's buffers go with the unwinding.
-        let unwinding = Unwinding(self, "it panicked while a transfer was in flight");
+        let unwinding = Unwinding(self, IN_FLIGHT);
         // This may be part of the poll of a longer wait, which is to describe itself.
         let (outer, result) = (OVERDUE.take(), self.block(Mode::Transport, Some(call), future));
         OVERDUE.set(outer);
@@ -167,6 +169,12 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
 
     /// Drives the transport until `attempt` finds room for an operation on `pe`.
     fn submit(&self, pe: Pe, mut attempt: impl FnMut() -> Result<bool>) -> Result<()> {
+        let unwinding = Unwinding(self, IN_FLIGHT);
+        let first = attempt();
+        unwinding.disarm();
+        if first.map_err(|error| self.fail(self.explain(error)))? {
+            return Ok(());
+        }
         // A poll of a lock comes through here. So, unlike `until`, this neither stirs the PE nor shows in a deadlock.
         let accepted = poll_fn(|_| {
             if attempt()? {
@@ -188,7 +196,8 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
             return Ok(None);
         }
         let done = Completion::new();
-        self.start_quiet(stream, &done).map(|()| Some(done)).map_err(|error| self.explain(error))
+        self.start_quiet(stream, &done).map_err(|error| self.explain(error))?;
+        Ok(Some(done).filter(|done| !matches!(done.status(), Poll::Ready(Ok(_)))))
     }
 
     /// Completes `stream`, or every stream.
@@ -200,7 +209,12 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
     /// Completes every stream.
     async fn quiet_all_async(&self) -> Result<()> {
         let Some(done) = self.begin_quiet(None)? else { return Ok(()) };
-        let mut completed = pin!(self.completed(&done));
+        self.finish_quiet(&done).await
+    }
+
+    /// Awaits a quiet that has begun.
+    async fn finish_quiet(&self, done: &Completion) -> Result<()> {
+        let mut completed = pin!(self.completed(done));
         poll_fn(|cx| name_unacknowledged(self, completed.as_mut().poll(cx))).await.map(drop)
     }
 }

@@ -1,7 +1,8 @@
 //! The messages that collectives are made of, which travel in fragments: on the control lane, or as payloads.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use foldhash::fast::FixedState;
 use lamellae_core::{Combine, Pe};
 use parking_lot::Mutex;
 
@@ -78,6 +79,31 @@ impl Message {
     pub(crate) fn read_u64(&mut self) -> Result<u64> {
         let mut bytes = [0; 8];
         self.read_into(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+    }
+}
+
+/// An offer starts with its address, whose last word numbers the exchange, and its sender's signature.
+pub(crate) type OfferHeader = [u64; 4];
+
+/// A signature, and the data that came with it.
+type Offer = (u64, Vec<u8>);
+
+/// The offers of signature exchanges that have arrived and have not been matched.
+#[derive(Default)]
+pub(crate) struct Offers(Mutex<HashMap<(Address, Pe), Offer, FixedState>>);
+
+impl Offers {
+    pub(super) fn add(&self, from: Pe, [team, number, exchange, digest]: OfferHeader, data: &[u8]) -> Result<()> {
+        match self.0.lock().insert(([team, number, exchange], from), (digest, data.to_vec())) {
+            None => Ok(()),
+            Some(_) => Err(Error::Decode("a collective's signature has come twice".into())),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take(&self, address: Address, from: Pe) -> Option<Offer> {
+        let mut offers = self.0.lock();
+        if offers.is_empty() { None } else { offers.remove(&(address, from)) }
     }
 }
 

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use hierarchy::Hierarchy;
 use lamellae_core::Pe;
-pub(crate) use matching::{Address, Header, Message};
+pub(crate) use matching::{Address, Header, Message, OfferHeader};
 use parking_lot::Mutex;
 pub(crate) use team_state::{Native, Race, TeamState};
 
@@ -35,6 +35,8 @@ pub(crate) const RENDEZVOUS: u8 = 1;
 const LEAVING: u8 = 2;
 /// An arrival query, or its answer.
 const QUERY: u8 = 3;
+/// An [`OfferHeader`], and then the data that travels with the signature.
+pub(crate) const OFFER: u8 = 4;
 
 pub(crate) struct Collectives {
     base: Arc<Base>,
@@ -46,6 +48,7 @@ pub(crate) struct Collectives {
     pub(crate) world: TeamState,
     teams_proposed: AtomicU64,
     unexpected: matching::UnexpectedQueue,
+    pub(crate) offers: matching::Offers,
     /// For each team that a member has finished with: how many collectives that member made, and who it is.
     leavers: Mutex<BTreeMap<u64, (u64, Pe)>>,
     has_leavers: AtomicBool,
@@ -63,7 +66,7 @@ impl Collectives {
     ) -> Result<Self> {
         let everyone = Members::new((0..base.pes).collect(), base.me);
         let world = TeamState::new(base, memory, 0, everyone.ok_or(Error::InvalidPe { pe: base.me, size: base.pes })?);
-        let (teams_proposed, unexpected, leavers, has_leavers, queries) = Default::default();
+        let (teams_proposed, unexpected, offers, leavers, has_leavers, queries) = Default::default();
         let (base, rendezvous, lifetimes) = (base.clone(), rendezvous.clone(), lifetimes.clone());
         Ok(Self {
             base,
@@ -74,6 +77,7 @@ impl Collectives {
             world,
             teams_proposed,
             unexpected,
+            offers,
             leavers,
             has_leavers,
             queries,
@@ -151,6 +155,12 @@ impl Collectives {
 impl Service for Collectives {
     fn receive(&self, from: Pe, kind: u8, mut body: &[u8]) -> Result<()> {
         match kind {
+            OFFER => {
+                let header: OfferHeader = take(&mut body)?;
+                self.offers.add(from, header, body)?;
+                self.with_team(header[0], |team| team.news.signal());
+                Ok(())
+            }
             EAGER => self.add_fragment(from, take(&mut body)?, body.to_vec()),
             RENDEZVOUS => self.rendezvous.receive_ready_to_send(from, Some(take(&mut body)?), body).map(drop),
             LEAVING => {

@@ -1,16 +1,18 @@
 //! One collective call in progress: its place in the team's sequence, and its messages.
 
+use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::Ordering::Acquire;
 
-use lamellae_core::{Lane, Pe};
+use foldhash::fast::FixedState;
+use lamellae_core::{Completion, Lane, Pe};
 
 use super::{Call, Team};
 use crate::base::{
     Boxed, CONTROL_HEADER, ObjectId, Progress, Site, Wakeup, in_handler, is_stall_report, list_pes, note_want,
 };
-use crate::collectives::{EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
+use crate::collectives::{Address, EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
 use crate::rendezvous::{Account, Payload};
 use crate::runtime::Runtime;
@@ -32,7 +34,9 @@ pub(crate) struct CollectiveOp<'t> {
     /// What the PEs last agreed on, or are trying to.
     pub(super) call: Call,
     /// Messages sent to each PE, and received from it, so far.
-    messages: foldhash::HashMap<Pe, [u64; 2]>,
+    messages: HashMap<Pe, [u64; 2], FixedState>,
+    /// How many numbers its signature exchanges have used.
+    exchanges: u64,
     /// Where the program made it, if that was a blocking call.
     pub(crate) site: Option<Site>,
     /// By the recorder's clock, if there is one.
@@ -64,7 +68,8 @@ impl<'t> CollectiveOp<'t> {
             objects: 0,
             site: None,
             call: Call::new(""),
-            messages: foldhash::HashMap::default(),
+            messages: HashMap::default(),
+            exchanges: 0,
             began: rt.observer.recorder().map_or(0, Recorder::now),
         })
     }
@@ -99,9 +104,8 @@ impl<'t> CollectiveOp<'t> {
         format!("in {}{team}{missing}", self.call)
     }
 
-    /// Completes this PE's puts and atomics, which `call` starts with. A stopped target can hold them up, so a stall here
-    /// asks who is missing too.
-    pub(super) fn quiet(&self, call: Call) -> Boxed<'_, ()> {
+    /// Awaits the quiet that `call` starts with. A stopped target can hold that up, so a stall here asks who is missing too.
+    pub(super) fn finish_quiet(&self, call: Call, done: Completion) -> Boxed<'_, ()> {
         let describe = move || {
             if is_stall_report() {
                 self.rt.collectives.plan_query(self.state, self.number, call.to_string());
@@ -109,7 +113,7 @@ impl<'t> CollectiveOp<'t> {
             format!("in {call} for its puts and atomics to complete")
         };
         Box::pin(async move {
-            let mut quiet = pin!(self.rt.quiet_all_async());
+            let mut quiet = pin!(self.rt.finish_quiet(&done));
             poll_fn(|cx| {
                 let polled = quiet.as_mut().poll(cx);
                 polled.is_pending().then(|| self.rt.describe_stall(&describe));
@@ -117,6 +121,17 @@ impl<'t> CollectiveOp<'t> {
             })
             .await
         })
+    }
+
+    /// The first of `count` new numbers for exchanges of offers.
+    pub(super) fn next_exchanges(&mut self, count: u64) -> u64 {
+        self.exchanges += count;
+        self.exchanges - count
+    }
+
+    /// Where its message or exchange with this `ordinal` is matched.
+    pub(super) fn address(&self, ordinal: u64) -> Address {
+        [self.state.id, self.number, ordinal]
     }
 
     fn next_message(&mut self, pe: Pe, direction: usize) -> u64 {
@@ -179,7 +194,8 @@ impl<'t> CollectiveOp<'t> {
     /// Receives the next message that `pe` sent in this collective.
     pub(super) fn receive(&mut self, pe: Pe) -> Boxed<'_, Message> {
         Box::pin(async move {
-            let address = [self.state.id, self.number, self.next_message(pe, 1)];
+            let ordinal = self.next_message(pe, 1);
+            let address = self.address(ordinal);
             let arrived = || self.check_leavers().map(|()| self.rt.collectives.take_message(address, pe));
             self.rt.until(Wakeup::By(&self.state.news), || self.waiting_for(&[pe]), arrived).await
         })

@@ -6,12 +6,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
-use lamellae_core::{AllReduce, Combine, Verdict};
+use lamellae_core::{AllReduce, Combine, Lane, Verdict};
 
 use super::race::race_call;
 use super::{Call, CollectiveOp, Members};
 use crate::base::{Boxed, Wakeup};
-use crate::collectives::Native;
+use crate::collectives::{Native, OFFER, OfferHeader};
+use crate::observe::Flow;
 use crate::{Error, Result};
 
 /// The most bytes that travel with the signature.
@@ -23,6 +24,39 @@ const POISON: u64 = 0;
 /// Merges data of which only one side is not zero.
 pub(super) fn or(mine: &mut [u8], other: &[u8]) {
     mine.iter_mut().zip(other).for_each(|(mine, other)| *mine |= other);
+}
+
+/// What a member does with its partner in one round.
+#[derive(Clone, Copy)]
+enum Round {
+    /// It sends its data, and receives the final result.
+    Delegate,
+    /// It receives the data of a member that delegates, and combines it with its own.
+    Collect,
+    /// Each sends its data, and combines the two.
+    Swap,
+    /// It sends the final result to the member that delegated.
+    Return,
+}
+
+/// Recursive doubling: the partners of `rank` among `size` members, in order. If that is not a power of two, the first members
+/// pair up beforehand, and one of each pair acts for both.
+#[inline]
+fn rounds(rank: usize, size: usize) -> impl Iterator<Item = (usize, Round)> {
+    let (swaps, pairs) = (size.ilog2(), size - (1 << size.ilog2()));
+    let steps = match rank < 2 * pairs {
+        true if rank % 2 == 1 => 0..1,
+        true => 0..swaps + 2,
+        false => 1..swaps + 1,
+    };
+    steps.map(move |step| match step {
+        0 => (rank ^ 1, if rank % 2 == 1 { Round::Delegate } else { Round::Collect }),
+        _ if step > swaps => (rank ^ 1, Round::Return),
+        _ => {
+            let seat = (rank - pairs.min(rank / 2)) ^ 1 << (step - 1);
+            (seat + pairs.min(seat), Round::Swap)
+        }
+    })
 }
 
 impl Native {
@@ -52,17 +86,33 @@ impl CollectiveOp<'_> {
         Box::pin(async move {
             self.call = call;
             self.check_leavers()?;
-            let mut agreed = self.exchange_on_host(call.digest, data, element, combine).await?;
-            if self.hierarchy.spans_hosts() {
-                agreed = Box::pin(self.exchange_across_hosts(agreed, data, combine)).await?;
+            let (hierarchy, len, first) = (self.hierarchy, data.len(), self.next_exchanges(3));
+            let (is_alone, mut agreed) = (hierarchy.host.len() == 1 && !self.has_native(), true);
+            if !is_alone {
+                agreed = self.exchange_on_host(first, call.digest, data, element, combine).await?;
             }
-            if agreed { call.check(self.hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
+            // The hosts' leaders meet, and each passes the outcome to its host.
+            if hierarchy.spans_hosts() {
+                let offer = |agreed| if agreed { (call.digest, len) } else { (POISON, 0) };
+                match (&hierarchy.leaders, offer(agreed)) {
+                    (Some(leaders), (digest, len)) => {
+                        agreed &= self.exchange_offers(leaders, first + 1, digest, &mut data[..len], combine).await?
+                    }
+                    (None, _) => data.fill(0),
+                }
+                if !is_alone {
+                    let (digest, len) = offer(agreed);
+                    agreed &= self.exchange_on_host(first + 2, digest, &mut data[..len], 1, &or).await?;
+                }
+            }
+            if agreed { call.check(hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
         })
     }
 
     #[inline]
     async fn exchange_on_host(
-        &mut self,
+        &self,
+        exchange: u64,
         digest: u64,
         data: &mut [u8],
         element: usize,
@@ -75,22 +125,7 @@ impl CollectiveOp<'_> {
                 verdict => return Ok(verdict == Verdict::Done),
             }
         }
-        let host = &self.hierarchy.host;
-        Ok(host.len() == 1 || Box::pin(self.exchange_by_messages(host, digest, data, combine)).await?)
-    }
-
-    /// The hosts' leaders meet, and each passes the outcome to its host.
-    async fn exchange_across_hosts(&mut self, mut agreed: bool, data: &mut [u8], combine: Combine<'_>) -> Result<bool> {
-        let (digest, len) = (self.call.digest, data.len());
-        let offer = |agreed| if agreed { (digest, len) } else { (POISON, 0) };
-        match (&self.hierarchy.leaders, offer(agreed)) {
-            (Some(leaders), (digest, len)) => {
-                agreed &= self.exchange_by_messages(leaders, digest, &mut data[..len], combine).await?
-            }
-            (None, _) => data.fill(0),
-        }
-        let (digest, len) = offer(agreed);
-        Ok(self.exchange_on_host(digest, &mut data[..len], 1, &or).await? && agreed)
+        Box::pin(self.exchange_offers(&self.hierarchy.host, exchange, digest, data, combine)).await
     }
 
     #[inline]
@@ -114,56 +149,51 @@ impl CollectiveOp<'_> {
         self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step)
     }
 
-    /// Recursive doubling. If the group's size is not a power of two, its first members pair up beforehand. Partners put
-    /// the lower rank's data on the left, so both get the same bits.
-    async fn exchange_by_messages(
-        &mut self,
+    /// Runs the [`rounds`] of `group`, and returns whether all had the same `digest`. An offer is one message with a queue of
+    /// its own, because over a network every instruction here adds to the time of every collective.
+    async fn exchange_offers(
+        &self,
         group: &Members,
+        exchange: u64,
         mut digest: u64,
         data: &mut [u8],
         combine: Combine<'_>,
     ) -> Result<bool> {
-        let (rank, core) = (group.rank, 1 << group.len().ilog2());
-        let paired = 2 * (group.len() - core);
-        if rank < paired && rank % 2 == 1 {
-            self.send(group.below(1), &[&digest.to_le_bytes(), data]).await?;
-            let Some(result) = self.receive_offer(group.below(1), &mut digest, data.len()).await? else {
-                return Ok(false);
-            };
-            data.copy_from_slice(&result);
-            return Ok(true);
-        }
-        if rank < paired
-            && let Some(other) = self.receive_offer(group.above(1), &mut digest, data.len()).await?
-        {
-            combine(data, &other);
-        }
-        let seat = if rank < paired { rank / 2 } else { rank - paired / 2 };
-        for other_seat in (0..core.ilog2()).map(|round| seat ^ 1 << round) {
-            let partner = group.pes[if 2 * other_seat < paired { 2 * other_seat } else { other_seat + paired / 2 }];
-            self.send(partner, &[&digest.to_le_bytes(), data]).await?;
-            match self.receive_offer(partner, &mut digest, data.len()).await? {
-                Some(other) if seat < other_seat => combine(data, &other),
-                Some(mut other) => {
+        let (rt, [team, number, _]) = (self.rt, self.address(exchange));
+        for (rank, round) in rounds(group.rank, group.len()) {
+            let partner = group.pes[rank];
+            let describe = move || self.waiting_for(&[partner]);
+            if !matches!(round, Round::Collect) {
+                let (kind, header) = (rt.collectives.channel.header(OFFER), [team, number, exchange, digest]);
+                let parts = [&kind, bytemuck::bytes_of::<OfferHeader>(&header), data];
+                let sent = || Ok(rt.sends.context.try_send(partner, Lane::Control, &parts)?.then_some(()));
+                rt.count(Flow::Collective, partner, 1, size_of_val(&digest) + data.len())?;
+                rt.engine.count_control(1);
+                if sent()?.is_none() {
+                    rt.until(Wakeup::Poll, describe, sent).await?;
+                }
+            }
+            if matches!(round, Round::Return) {
+                continue;
+            }
+            let arrived =
+                || self.check_leavers().map(|()| rt.collectives.offers.take([team, number, exchange], partner));
+            let (theirs, mut other) = rt.until(Wakeup::By(&self.state.news), describe, arrived).await?;
+            if theirs != digest || other.len() != data.len() {
+                digest = POISON;
+            }
+            // The lower rank's data goes on the left, so that both partners get the same bits.
+            match round {
+                _ if digest == POISON || data.is_empty() => {}
+                Round::Delegate => data.copy_from_slice(&other),
+                _ if group.rank < rank => combine(data, &other),
+                _ => {
                     combine(&mut other, data);
                     data.copy_from_slice(&other);
                 }
-                None => {}
             }
         }
-        if rank < paired {
-            self.send(group.above(1), &[&digest.to_le_bytes(), data]).await?;
-        }
         Ok(digest != POISON)
-    }
-
-    /// A partner's data, if its signature matches; otherwise `digest` becomes the poison.
-    async fn receive_offer(&mut self, from: usize, digest: &mut u64, len: usize) -> Result<Option<Vec<u8>>> {
-        let mut message = self.receive(from).await?;
-        if message.read_u64()? != *digest || message.len() != len {
-            *digest = POISON;
-        }
-        (*digest != POISON).then(|| message.read(len)).transpose()
     }
 
     /// After every PE has learnt of a mismatch: finds two that differ, and what they called.

@@ -6,7 +6,7 @@ use lamellae_core::AllReduce;
 use super::data::Private;
 use super::ops::fold;
 use super::{Call, CollectiveOp, Data, DataMut, Element, Op};
-use crate::base::Service;
+use crate::base::Progress;
 use crate::{Error, Result};
 
 /// Runs `$body` on the elements of `$data` as the mutable slice `$slice`, through a copy if they cannot be lent.
@@ -60,8 +60,8 @@ pub(super) fn all_reduce_call<T: Element, O: Op<T>>(data: &[T]) -> Call {
 impl CollectiveOp<'_> {
     #[inline]
     pub(super) async fn barrier(&mut self) -> Result<()> {
-        if !self.rt.is_quiet() {
-            self.quiet(barrier_call()).await?;
+        if let Some(done) = self.rt.begin_quiet(None)? {
+            self.finish_quiet(barrier_call(), done).await?;
         }
         self.agree(barrier_call()).await
     }
