@@ -339,6 +339,7 @@ impl Endpoint {
     }
 
     /// Drives the provider, and reads completions into `entries`.
+    #[inline]
     pub(crate) fn reap<'a>(&mut self, entries: &'a mut [MaybeUninit<fi_cq_msg_entry>]) -> Result<Reaped<'a>> {
         // SAFETY: the queue has this entry format, and writes no more entries than fit.
         let mut code = unsafe { ffi::fi_cq_read(self.cq, entries.as_mut_ptr().cast(), entries.len()) } as c_int;

@@ -192,6 +192,7 @@ impl Engine {
     }
 
     /// Starts a read behind the puts that have none. Their own completions bring the poll that calls this.
+    #[inline(never)]
     fn flush(&mut self) -> Result<()> {
         let mut from = 0;
         while let Some(pe) = self.flushes.due(from) {
@@ -254,9 +255,11 @@ impl Engine {
 
     pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
         let message = self.queues.take(lane);
-        self.return_credit()?;
-        // A thread that is asleep must shorten its sleep, to try again.
-        self.wake |= self.queues.has_credit();
+        if self.queues.has_credit() {
+            self.return_credit()?;
+            // A thread that is asleep must shorten its sleep, to try again.
+            self.wake |= self.queues.has_credit();
+        }
         Ok(message)
     }
 
@@ -271,6 +274,7 @@ impl Engine {
     }
 
     /// Returns whether anything happened.
+    #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
         // Posting the buffers that the last poll emptied has waited until their messages were answered.
         if !self.port.slots.unposted.is_empty() {
@@ -326,6 +330,7 @@ impl Engine {
         Ok(())
     }
 
+    #[cold]
     fn failed(&mut self, context: *mut std::ffi::c_void, code: i32, cause: String) -> Result<()> {
         match self.port.slots.of_context(context) {
             // No PE of this job sends more than a buffer holds. A receive is cancelled when its sender hangs up, and
@@ -350,6 +355,7 @@ impl Engine {
         targets.next().filter(|&first| targets.all(|pe| pe == first))
     }
 
+    #[inline(never)]
     fn post_receives(&mut self) -> Result<()> {
         let Port { endpoint, slots, .. } = &mut self.port;
         while let Some(&slot) = slots.unposted.last() {

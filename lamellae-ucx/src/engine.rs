@@ -247,6 +247,14 @@ impl Engine {
     /// Deals with what the callbacks have seen.
     #[inline]
     pub(crate) fn reap(&mut self) -> Result<()> {
+        let events = self.worker.events.borrow();
+        let is_empty = events.completed.is_empty() && events.lost.is_none() && events.corrupt.is_none();
+        drop(events);
+        if is_empty { Ok(()) } else { self.reap_events() }
+    }
+
+    #[inline(never)]
+    fn reap_events(&mut self) -> Result<()> {
         loop {
             let mut events = self.worker.events.borrow_mut();
             // A lost endpoint comes first, because UCX reports its flushes as having succeeded.

@@ -79,7 +79,8 @@ impl MainWorker {
 
     pub(crate) fn receive(&mut self, lane: Lane) -> Result<Option<(Pe, Vec<u8>)>> {
         let mut events = self.engine.worker.events.borrow_mut();
-        let (message, due) = (events.queues.take(lane), events.queues.take_credit());
+        let (message, due) =
+            (events.queues.take(lane), events.queues.has_credit().then(|| events.queues.take_credit()).flatten());
         drop(events);
         if let Some((pe, credit)) = due.filter(|_| !self.leaving) {
             self.send_frame(pe, credit, &[], 0)?;

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Error, FdSleeper, Lane, Result, Token};
 
@@ -44,12 +44,15 @@ impl Request for Token {
     }
 }
 
+/// An operation, with what it fetched.
+type Finished<R> = (R, Option<u64>);
+
 /// What an [`Engine`] has to report once its lock is released.
 #[derive(Debug)]
 #[must_use]
 pub struct Report<R> {
-    earlier: Vec<(R, Option<u64>)>,
-    last: Option<(R, Option<u64>)>,
+    /// The operations before the last, if there are any, and the last.
+    finished: Option<(Vec<Finished<R>>, Finished<R>)>,
     wake: bool,
     lanes: u8,
 }
@@ -61,15 +64,23 @@ impl<R: Request> Report<R> {
     pub fn new(finished: &mut Vec<(R, Option<u64>)>, wake: bool, lanes: u8) -> Self {
         // One operation is the usual case, and leaves the list its allocation.
         let last = finished.pop();
-        Self { earlier: if finished.is_empty() { Vec::new() } else { std::mem::take(finished) }, last, wake, lanes }
+        let finished = last.map(|last| (if finished.is_empty() { Vec::new() } else { std::mem::take(finished) }, last));
+        Self { finished, wake, lanes }
     }
 
     /// Completes the operations, and then wakes `sleeper` if that was asked for.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(self, sleeper: &FdSleeper) {
-        if let Some((last, fetched)) = self.last {
-            self.earlier.into_iter().for_each(|(request, fetched)| request.complete(Ok(fetched)));
+        #[inline(never)]
+        fn complete<R: Request>((earlier, (last, fetched)): (Vec<Finished<R>>, Finished<R>)) {
+            if !earlier.is_empty() {
+                earlier.into_iter().for_each(|(request, fetched)| request.complete(Ok(fetched)));
+            }
             last.complete(Ok(fetched));
+        }
+
+        if let Some(finished) = self.finished {
+            complete(finished);
         }
         if self.wake {
             sleeper.wake();
@@ -102,24 +113,13 @@ impl<E: Engine> EngineLock<E> {
     #[inline]
     pub fn with<T>(&self, work: impl FnOnce(&mut E) -> Result<T>, notify: impl FnOnce(Option<&Error>)) -> Result<T> {
         let mut engine = self.engine.lock();
-        if let Some(error) = self.closed.get() {
-            drop(engine);
-            notify(Some(error));
-            return Err(error.clone());
+        if self.closed.get().is_some() {
+            return Err(self.close(engine, Error::Closed, notify));
         }
-        match (work(&mut engine), engine.report()) {
-            (Err(error), report) if E::is_fatal(&error) => {
-                let (error, unfinished) = engine.close(error);
-                let error = self.closed.get_or_init(|| error);
-                self.lanes.store(u8::MAX, Release);
-                drop(engine);
-                notify(Some(error));
-                Report { wake: false, ..report }.deliver(&self.sleeper);
-                unfinished.into_iter().for_each(|request| request.complete(Err(error)));
-                self.sleeper.wake();
-                Err(error.clone())
-            }
-            (result, report) => {
+        match work(&mut engine) {
+            Err(error) if E::is_fatal(&error) => Err(self.close(engine, error, notify)),
+            result => {
+                let report = engine.report();
                 self.lanes.store(report.lanes, Release);
                 drop(engine);
                 if report.wake {
@@ -129,6 +129,25 @@ impl<E: Engine> EngineLock<E> {
                 result
             }
         }
+    }
+
+    /// Closes the engine because of `error`, unless it is closed already, and returns the error of every later call.
+    #[cold]
+    fn close(&self, mut engine: MutexGuard<'_, E>, error: Error, notify: impl FnOnce(Option<&Error>)) -> Error {
+        if let Some(error) = self.closed.get() {
+            drop(engine);
+            notify(Some(error));
+            return error.clone();
+        }
+        let (report, (error, unfinished)) = (engine.report(), engine.close(error));
+        let error = self.closed.get_or_init(|| error);
+        self.lanes.store(u8::MAX, Release);
+        drop(engine);
+        notify(Some(error));
+        Report { wake: false, ..report }.deliver(&self.sleeper);
+        unfinished.into_iter().for_each(|request| request.complete(Err(error)));
+        self.sleeper.wake();
+        error.clone()
     }
 
     /// Fails if the engine is closed. It takes no lock.

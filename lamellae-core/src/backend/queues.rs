@@ -62,12 +62,14 @@ impl MessageQueues {
     }
 
     /// The frame in which `len` bytes may go to `pe` now, or `None` for "would block".
+    #[inline]
     pub fn frame_for(&self, pe: Pe, lane: Lane, len: usize) -> Option<Frame> {
         let account = self.accounts[pe][lane as usize];
         (account.spent + cost(len) <= self.window).then_some(Frame::Message { lane, credit: account.owed })
     }
 
     /// Records that `frame` is on its way to `pe` with a payload of `len` bytes.
+    #[inline]
     pub fn sent(&mut self, pe: Pe, frame: Frame, len: usize) {
         let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
         let account = &mut self.accounts[pe][lane as usize];
@@ -77,6 +79,7 @@ impl MessageQueues {
     }
 
     /// Takes in a frame from `pe`, whose payload is the concatenation of `parts`.
+    #[inline]
     pub fn accept(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]]) -> Result<()> {
         let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
         let account = &mut self.accounts[pe][lane as usize];
@@ -95,6 +98,7 @@ impl MessageQueues {
     }
 
     /// Keeps the memory of a message that has been read, for a later one.
+    #[inline]
     pub fn recycle(&mut self, mut message: Vec<u8>) {
         if self.spare.len() < 32 {
             message.clear();
@@ -103,6 +107,7 @@ impl MessageQueues {
     }
 
     /// The oldest message on `lane`, with its sender. Credit may then be [due](Self::take_credit).
+    #[inline]
     pub fn take(&mut self, lane: Lane) -> Option<(Pe, Vec<u8>)> {
         let (pe, message) = self.queues[lane as usize].pop_front()?;
         let owed = &mut self.accounts[pe][lane as usize].owed;

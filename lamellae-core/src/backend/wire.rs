@@ -39,9 +39,11 @@ pub enum Frame {
 /// Two running sums, the second of which notices words that change places. It detects accidents, not forgery.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     let (words, tail) = bytes.as_chunks::<8>();
-    let words = words.iter().map(|word| u64::from_le_bytes(*word)).chain(tail.iter().map(|&byte| byte.into()));
-    let (sum, weighted) = words
-        .fold((bytes.len() as u64, 0u64), |(sum, weighted), word| (sum.wrapping_add(word), weighted.wrapping_add(sum)));
+    let add = |(sum, weighted): (u64, u64), word| (sum.wrapping_add(word), weighted.wrapping_add(sum));
+    let sums = words.iter().map(|word| u64::from_le_bytes(*word)).fold((bytes.len() as u64, 0), add);
+    // The bytes after the last whole word are the top of the last eight. A header alone has more than eight.
+    let last = bytes.last_chunk().map_or(0, |last| u64::from_le_bytes(*last));
+    let (sum, weighted) = add(sums, last.unbounded_shr(64 - 8 * tail.len() as u32));
     let mix = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     ((mix(mix(sum) ^ weighted) >> 32) as u32).to_le_bytes()
 }
@@ -50,6 +52,7 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 ///
 /// # Panics
 /// If `bytes` is shorter than [`HEADER`].
+#[inline]
 pub fn write_header(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
     let (kind, lane, value) = match frame {
         Frame::Message { lane, credit } => (0, lane as u8, credit),
@@ -64,6 +67,7 @@ pub fn write_header(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
 }
 
 /// The sender, frame and payload. Returns `None` for a message without the job's `key`, and an error for a damaged one.
+#[inline]
 pub fn parse(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Frame, &[u8])>> {
     if !bytes.starts_with(&key.to_le_bytes()) {
         return Ok(None);

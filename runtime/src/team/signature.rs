@@ -125,7 +125,7 @@ impl CollectiveOp<'_> {
                 verdict => return Ok(verdict == Verdict::Done),
             }
         }
-        Box::pin(self.exchange_offers(&self.hierarchy.host, exchange, digest, data, combine)).await
+        self.exchange_offers(&self.hierarchy.host, exchange, digest, data, combine).await
     }
 
     #[inline]
