@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
+use foldhash::fast::FixedState;
 use lamellae::{Max, Or, World};
 
 use lamellae::file::Progress;
@@ -45,14 +45,12 @@ impl IdList {
 }
 
 impl EdgeList {
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, from: u64, to: u64) -> Result<()> {
         self.largest = self.largest.max(from).max(to);
         let mut ends = [from as u32, to as u32];
         if self.largest > u32::MAX.into() {
-            let list = self.list_ids();
-            ensure!(list.ids.len() < u32::MAX as usize - 1, TOO_MANY);
-            ends = [from, to].map(|id| list.position(id));
+            ends = self.positions([from, to])?;
         }
         if from == to {
             self.loners.push(ends[0])
@@ -62,7 +60,12 @@ impl EdgeList {
         Ok(())
     }
 
-    #[inline]
+    fn positions(&mut self, ids: [u64; 2]) -> Result<[u32; 2]> {
+        let list = self.list_ids();
+        ensure!(list.ids.len() < u32::MAX as usize - 1, TOO_MANY);
+        Ok(ids.map(|id| list.position(id)))
+    }
+
     fn list_ids(&mut self) -> &mut IdList {
         self.list.get_or_insert_with(|| {
             let mut list = IdList::default();
@@ -76,21 +79,25 @@ impl EdgeList {
     }
 }
 
-/// How many numbers there are, that of the root if it is a vertex, and that of each id or position in an [`EdgeList`].
-type Numbering = (usize, Option<Vertex>, Vec<Vertex>);
+/// The PE of a vertex, and its position there.
+type Place = [u32; 2];
+
+#[inline]
+fn number([pe, position]: Place, pes: u32) -> Vertex {
+    position * pes + pe
+}
 
 /// For ids with few gaps, which can stay in their order. Those of one position go round the PEs from a random start,
 /// because graphs often favour some remainders.
-fn number_dense(world: &World, list: &EdgeList, largest: u64, root: u64) -> Result<Numbering> {
-    let pes = world.num_pes();
-    let mut numbers = Vec::with_capacity(largest as usize + pes);
-    for position in 0..=largest as usize / pes {
-        let start = FixedState::default().hash_one(position) as usize % pes;
-        numbers.extend((start..pes).chain(0..start).map(|pe| (position * pes + pe) as Vertex));
-    }
-    let is_here = list.loners.iter().chain(list.edges.as_flattened()).any(|&id| u64::from(id) == root);
-    Ok((numbers.len(), world.all_reduce(is_here, Or)?.then(|| numbers[root as usize]), numbers))
+#[inline]
+fn dense_place(id: u32, pes: u32) -> Place {
+    let position = id / pes;
+    let pe = id % pes + ((FixedState::default().hash_one(position) >> 32) * u64::from(pes) >> 32) as u32;
+    [if pe < pes { pe } else { pe - pes }, position]
 }
+
+/// How many numbers there are, that of the root if it is a vertex, and that of each position in an [`IdList`].
+type Numbering = (usize, Option<Vertex>, Vec<Vertex>);
 
 /// Each id goes to one PE, which gives it a number that lives there.
 fn number_sparse(world: &World, list: &mut EdgeList, root: u64, progress: &Progress) -> Result<Numbering> {
@@ -112,6 +119,28 @@ fn number_sparse(world: &World, list: &mut EdgeList, root: u64, progress: &Progr
     ))
 }
 
+/// Sends each edge to the PEs of both of its ends. Returns blocks of this PE's arcs, each a position and a neighbour.
+fn share_edges(
+    world: &World,
+    edges: Vec<[u32; 2]>,
+    place: impl Fn(u32) -> Place,
+    progress: &Progress,
+) -> Result<Vec<Vec<[u32; 2]>>> {
+    let (pes, rounds) = (world.num_pes(), world.all_reduce(edges.len().div_ceil(ROUND), Max)?);
+    let (mut chunks, mut arcs) = (edges.chunks(ROUND), Vec::new());
+    for round in 0..rounds {
+        progress.show("sharing edges", round as u64, Some(rounds as u64));
+        let mut outgoing = Vec::from_iter((0..pes).map(|_| Vec::with_capacity(2 * ROUND / pes * 9 / 8)));
+        for &[from, to] in chunks.next().unwrap_or_default() {
+            let (from, to) = (place(from), place(to));
+            outgoing[from[0] as usize].push([from[1], number(to, pes as u32)]);
+            outgoing[to[0] as usize].push([to[1], number(from, pes as u32)]);
+        }
+        arcs.extend(world.all_to_all_varying(outgoing)?);
+    }
+    Ok(arcs)
+}
+
 /// This PE's part of a graph.
 pub struct Graph {
     /// Every vertex's number is less than this. A few numbers have no vertex.
@@ -125,39 +154,32 @@ impl Graph {
     /// Returns the graph, and the number of the vertex whose id is `root`, if there is one. Collective.
     pub fn build(world: &World, mut list: EdgeList, root: u64, progress: &Progress) -> Result<(Self, Option<Vertex>)> {
         let (pes, largest) = (world.num_pes(), world.all_reduce(list.largest, Max)?);
-        // Every PE keeps a number for every dense id, which should cost no more than its edges do.
+        // Every dense id takes room in the arrays, which should be no more than the edges do.
         let is_dense = largest < (world.all_reduce(list.edges.len(), Max)? as u64).min(1 << 31);
-        let (size, root, numbers) = match is_dense {
-            true => number_dense(world, &list, largest, root)?,
-            false => number_sparse(world, &mut list, root, progress)?,
+        let (size, root, arcs) = if is_dense {
+            let place = |id| dense_place(id, pes as u32);
+            let is_here = list.loners.iter().chain(list.edges.as_flattened()).any(|&id| u64::from(id) == root);
+            let root = world.all_reduce(is_here, Or)?.then(|| number(place(root as u32), pes as u32));
+            ((largest as usize / pes + 1) * pes, root, share_edges(world, list.edges, place, progress)?)
+        } else {
+            let (size, root, numbers) = number_sparse(world, &mut list, root, progress)?;
+            let place = |at: u32| [numbers[at as usize] % pes as u32, numbers[at as usize] / pes as u32];
+            (size, root, share_edges(world, list.edges, place, progress)?)
         };
-        let edges = list.edges;
-
-        // Each edge goes to the PEs of both of its ends.
-        let (rounds, mut arcs) = (world.all_reduce(edges.len().div_ceil(ROUND), Max)?, Vec::new());
-        let mut chunks = edges.chunks(ROUND);
-        for round in 0..rounds {
-            progress.show("sharing edges", round as u64, Some(rounds as u64));
-            let mut outgoing = Vec::from_iter((0..pes).map(|_| Vec::with_capacity(2 * ROUND / pes * 9 / 8)));
-            for ends in chunks.next().unwrap_or_default() {
-                let ([a, b], pes) = (ends.map(|end| numbers[end as usize]), pes as Vertex);
-                outgoing[(a % pes) as usize].push([a / pes, b]);
-                outgoing[(b % pes) as usize].push([b / pes, a]);
-            }
-            arcs.extend(world.all_to_all_varying(outgoing)?);
-        }
-        drop((edges, numbers));
 
         // A counting sort, which leaves each count at the start of its list.
         let mut starts = vec![0; size / pes + 1];
-        arcs.iter().flatten().for_each(|&[from, _]| starts[from as usize] += 1);
+        for block in &arcs {
+            block.iter().for_each(|&[from, _]| starts[from as usize] += 1);
+        }
         (1..starts.len()).for_each(|at| starts[at] += starts[at - 1]);
         let (mut neighbours, blocks) = (vec![0; starts[size / pes]], arcs.len() as u64);
         for (done, block) in arcs.into_iter().enumerate() {
             progress.show("listing neighbours", done as u64, Some(blocks));
             for [from, to] in block {
-                starts[from as usize] -= 1;
-                neighbours[starts[from as usize]] = to;
+                let start = &mut starts[from as usize];
+                *start -= 1;
+                neighbours[*start] = to;
             }
         }
         world.sync()?;
