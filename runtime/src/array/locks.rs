@@ -8,8 +8,10 @@ use crate::rwlock::{Guarded, Scope};
 use crate::{Element, Pending, ReadGuard, Result, WriteGuard};
 
 impl<T: Element> View<T> {
+    /// Programs ask for it inside loops, so the whole array's takes no division.
+    #[inline]
     fn own(&self) -> *mut [T] {
-        self.shard.own(self.part(self.team().my_pe()))
+        if self.len == self.shard.len { self.shard.all_own() } else { self.shard.own(self.part(self.team().my_pe())) }
     }
 }
 
@@ -28,6 +30,7 @@ impl<T: Element> Array<T, ReadOnly> {
     ///
     /// # Panics
     /// If the job failed in the middle of a change of mode, which gave this handle back.
+    #[inline]
     pub fn local(&self) -> &[T] {
         assert!(self.view.shard.allows(self.view.rules), "the job failed while the array's mode was changing");
         // SAFETY: nobody writes until the mode changes, which takes the only handle.

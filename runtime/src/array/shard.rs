@@ -47,6 +47,7 @@ unsafe impl Send for Shard {}
 unsafe impl Sync for Shard {}
 
 /// Rules of one kind can be mixed without a data race.
+#[inline]
 fn kind(rules: Rules) -> u8 {
     (if rules == Rules::GloballyLocked { Rules::Locked } else { rules }) as u8
 }
@@ -101,6 +102,7 @@ impl Shard {
         self.handles.load(SeqCst) as usize + self.locks.holds()
     }
 
+    #[inline]
     pub(super) fn allows(&self, rules: Rules) -> bool {
         self.kind.load(Relaxed) == kind(rules)
     }
@@ -120,6 +122,7 @@ impl Shard {
     }
 
     /// Their bytes.
+    #[inline]
     pub(super) fn own_bytes(&self, offsets: Range<usize>) -> *mut [u8] {
         assert!(offsets.start <= offsets.end && offsets.end <= self.own.1, "the request is outside the array");
         std::ptr::slice_from_raw_parts_mut(

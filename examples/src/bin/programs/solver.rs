@@ -36,7 +36,7 @@ impl Matrix {
     }
 
     /// One row's product, where `columns` say where in `vector` each entry's factor is.
-    #[inline]
+    #[inline(always)]
     fn row(&self, row: usize, columns: &[u32], vector: &[f64]) -> f64 {
         let entries = self.starts[row]..self.starts[row + 1];
         self.values[entries.clone()].iter().zip(&columns[entries]).map(|(value, &at)| value * vector[at as usize]).sum()
