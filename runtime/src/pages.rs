@@ -6,6 +6,9 @@ use rustix::mm::{Advice, madvise};
 
 const HUGE: usize = 2 << 20;
 
+/// The most bytes that [`expect`] makes room for.
+const EXPECTED: usize = 256 << 20;
+
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
@@ -36,7 +39,12 @@ pub(crate) fn with_capacity<T>(capacity: usize) -> Vec<T> {
     vector
 }
 
-pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) {
+/// Makes room for the results of a batch that claims to have so many, and may end early.
+pub(crate) fn expect<T>(results: &mut Vec<T>, claimed: usize) {
+    reserve(results, claimed.min(EXPECTED / size_of::<T>().max(1)));
+}
+
+fn reserve<T>(vector: &mut Vec<T>, more: usize) {
     if more > vector.capacity() - vector.len() {
         vector.reserve(more);
         let spare = vector.spare_capacity_mut();

@@ -77,6 +77,12 @@ fn check_all_read<A>(records: &[u8]) -> ThinResult<()> {
     if records.is_empty() { Ok(()) } else { Err(codec::left_over(records.len(), type_name::<A>()).into()) }
 }
 
+/// Whether a handler is left to the workers, instead of running where it is received.
+#[inline(always)]
+fn needs_worker(rt: &Runtime, is_serial: bool) -> bool {
+    rt.settings.workers > 0 && !is_serial
+}
+
 /// A panic here has no caller to go to, so it is an error.
 #[inline(always)]
 fn run_sends<A: Am, F: Future<Output = A::Output> + Send + 'static>(
@@ -88,7 +94,7 @@ fn run_sends<A: Am, F: Future<Output = A::Output> + Send + 'static>(
         #[inline(always)]
         || {
             let (mut place, mut records) = (take_place(run.spares), run.records);
-            let needs_worker = rt.settings.workers > 0 && !A::IS_SERIAL;
+            let needs_worker = needs_worker(rt, A::IS_SERIAL);
             for _ in 0..run.count {
                 execute::<A, F>(rt, run, needs_worker, &mut place, start(codec::decode(&mut records)?), None)?;
             }
@@ -107,7 +113,7 @@ fn run_calls<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     start: impl Fn(A) -> F,
 ) -> ThinResult<()> {
     let (mut left, mut records, mut caller) = (run.count, run.records, None);
-    let needs_worker = rt.settings.workers > 0 && !A::IS_SERIAL;
+    let needs_worker = needs_worker(rt, A::IS_SERIAL);
     loop {
         let until_panic = AssertUnwindSafe(|| {
             let mut place = take_place(run.spares);
@@ -164,7 +170,7 @@ fn suspend(
     // Replies from tasks gather until the PE is idle.
     let caller = caller.map(|caller| Caller { is_last: false, ..*caller });
     let (bytes, is_serial) = (size_of_val(&*started) + run.records.len() / run.count as usize, started.is_serial());
-    let needs_worker = rt.settings.workers > 0 && !is_serial;
+    let needs_worker = needs_worker(rt, is_serial);
     let mut handler = Suspended { started, rt: rt.share(), thread: None, bytes };
     rt.messaging.charge(bytes)?;
     if may_start && !needs_worker {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::collective::share;
+use super::indices::Mask;
 use super::items::Items;
 use super::{Array, Iter, Layout};
 use crate::region::Access;
@@ -53,22 +54,11 @@ impl<I: Element> Found<I> {
         let indices = team.all_to_all_varying(cuts.clone().map(|cut| self.indices[cut].to_vec()).collect())?;
         let values = team.all_to_all_varying(cuts.map(|cut| self.values[cut].to_vec()).collect())?;
         drop(self);
-        // An item's place is the number of indices before its own, which a bit for each index tells.
-        let (block, bits) = (share(len, me, pes), u64::BITS as usize);
-        let (mut marks, mut count) = (vec![0u64; block.len().div_ceil(bits)], 0);
-        let word_and_bit = |index: usize| ((index - block.start) / bits, 1 << ((index - block.start) % bits));
-        indices.iter().flatten().map(|&index| word_and_bit(index)).for_each(|(word, bit)| marks[word] |= bit);
-        let mut count_up = |word: &u64| {
-            let earlier = count;
-            count += word.count_ones() as usize;
-            earlier
-        };
-        let earlier = Vec::from_iter(marks.iter().map(&mut count_up));
-        let mut mine = pages::zeroed(count);
+        let block = share(len, me, pes);
+        let mask = Mask::of(block.len(), indices.iter().flatten().map(|index| index - block.start));
+        let (rank_of, mut mine) = (mask.ranks(), pages::zeroed(values.iter().map(Vec::len).sum()));
         for (indices, values) in indices.iter().zip(&values) {
-            for ((word, bit), &value) in indices.iter().map(|&index| word_and_bit(index)).zip(values) {
-                mine[earlier[word] + (marks[word] & (bit - 1)).count_ones() as usize] = value;
-            }
+            indices.iter().zip(values).for_each(|(index, &value)| mine[rank_of(index - block.start)] = value);
         }
         Ok(mine)
     }

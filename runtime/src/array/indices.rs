@@ -28,6 +28,24 @@ impl Mask {
         u64::from_le_bytes(bytemuck::cast::<_, [[u8; 8]; 8]>(flags).map(byte))
     }
 
+    /// That of some `positions` below `len`.
+    pub(super) fn of(len: usize, positions: impl Iterator<Item = usize>) -> Self {
+        let mut words = vec![0; len.div_ceil(Self::WORD)];
+        positions.for_each(|position| words[position / Self::WORD] |= 1 << (position % Self::WORD));
+        Self(words)
+    }
+
+    /// A function that says how many of its positions come before one of them.
+    pub(super) fn ranks(&self) -> impl Fn(usize) -> usize {
+        let count_up =
+            |count: &mut usize, word: &u64| Some(std::mem::replace(count, *count + word.count_ones() as usize));
+        let earlier = Vec::from_iter(self.0.iter().scan(0, count_up));
+        move |position| {
+            let (number, below) = (position / Self::WORD, (1 << (position % Self::WORD)) - 1);
+            earlier[number] + (self.0[number] & below).count_ones() as usize
+        }
+    }
+
     pub(super) fn has(&self, position: usize) -> bool {
         self.0[position / Self::WORD] >> (position % Self::WORD) & 1 == 1
     }

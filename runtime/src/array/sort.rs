@@ -7,6 +7,7 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ops::Range;
+use std::panic::Location;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -14,7 +15,7 @@ use super::collective::{Maybe, Present, share};
 use super::shard::View;
 use super::{Array, Writable};
 use crate::region::Access;
-use crate::rwlock::{Mark, Permit, Scope};
+use crate::rwlock::{Held, Mark, Scope};
 use crate::team::{Call, CollectiveOp, spawn_collective};
 use crate::{Element, Min, Pending, Result, Sum};
 
@@ -134,11 +135,11 @@ impl CollectiveOp<'_> {
         &mut self,
         call: Call,
         view: &'v View<T>,
-    ) -> Result<Option<(Permit<'v>, &'v mut [T])>> {
-        let (me, shard) = (self.team.my_pe(), &*view.shard);
+    ) -> Result<Option<(Held<'v>, &'v mut [T])>> {
+        let (shard, site) = (&*view.shard, self.site.unwrap_or(Location::caller()));
         // The lock covers more than a sub-array, and keeps out no one-sided write.
         let offsets = view.own_share().filter(|_| view.len == shard.len && !view.rules.are_one_sided());
-        let permit = if offsets.is_some() { shard.locks.try_acquire(me, Access::Write)? } else { None };
+        let permit = if offsets.is_some() { shard.locks.try_hold(site)? } else { None };
         let mut all_have = [u8::from(permit.is_some())];
         self.all_reduce_slice(call, None, &mut all_have, &Min).await?;
         // SAFETY: the lock is held, and the caller uses the elements only while it has the permit.

@@ -29,9 +29,6 @@ const TABLE_BYTES: usize = 4 << 20;
 /// How many bytes of updates that a table of counts cannot hold are gathered before they are sent.
 const SPILL: usize = 1 << 20;
 
-/// The most bytes of results that room is made for at the start of a batch, which may end early.
-const RESERVED: usize = 256 << 20;
-
 /// How many requests go by before other PEs are served.
 const BREATH: usize = 64 * BLOCK;
 
@@ -44,7 +41,7 @@ impl<T: Element> View<T> {
         let results = &mut Lent(results);
         let (_lock, (least, most)) = (self.lock(access::<U>()).await?, requests.size_hint());
         if FETCH && let Some(vector) = results.as_vec::<T>() {
-            pages::reserve(vector, least.min(RESERVED / size_of::<T>().max(1)));
+            pages::expect(vector, least);
         }
         let (requests, has_room) = (&mut Intake::new(requests), |bytes: usize, limit| self.len <= limit / bytes.max(1));
         let is_long = self.len < least / REUSE;

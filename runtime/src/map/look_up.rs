@@ -99,10 +99,8 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
 impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     pub(super) async fn look_up(&self, keys: impl Iterator<Item = K>) -> Result<Vec<Option<V>>> {
         self.0.quiet().await?;
-        let (buckets, mut values) = (
-            (0..self.team().num_pes()).map(|_| Vec::new()).collect(),
-            pages::with_capacity(keys.size_hint().0.min(1 << 24)),
-        );
+        let (buckets, mut values) = ((0..self.team().num_pes()).map(|_| Vec::new()).collect(), Vec::new());
+        pages::expect(&mut values, keys.size_hint().0);
         stream(self.team(), LookUps { map: self, keys, buckets }, &mut values).await.map(|()| values)
     }
 }

@@ -282,9 +282,21 @@ impl Frame {
         self.close_run();
         let start = self.buffer.len;
         self.buffer.extend_from_slice(service, &[0; size_of::<Header>()])?;
-        (self.earlier, self.run_start) = (self.earlier + u64::from(self.count), start);
-        (self.tag, self.count, self.limit) = (tag, 0, 0);
+        self.note_run(tag, start);
+        self.limit = 0;
         Ok(())
+    }
+
+    /// Makes the run whose header is at `start` the open one.
+    #[inline(always)]
+    fn note_run(&mut self, tag: u32, start: usize) {
+        (self.earlier, self.run_start, self.tag, self.count) = (self.earlier + u64::from(self.count), start, tag, 0);
+    }
+
+    /// The header of the open run, if it ended now.
+    #[inline(always)]
+    fn header(&self) -> Header {
+        [self.tag, self.count, (self.buffer.len - self.run_start - size_of::<Header>()) as u32]
     }
 
     /// [`open_run`](Self::open_run), with its code kept out of a loop of sends.
@@ -296,8 +308,8 @@ impl Frame {
     #[inline(always)]
     fn close_run(&mut self) {
         if self.tag != NO_RUN {
-            let len = self.buffer.len - self.run_start - size_of::<Header>();
-            self.buffer.patch(self.run_start, bytemuck::bytes_of::<Header>(&[self.tag, self.count, len as u32]));
+            let header = self.header();
+            self.buffer.patch(self.run_start, bytemuck::bytes_of(&header));
         }
     }
 
@@ -354,14 +366,13 @@ impl Frame {
         if len > self.limit as usize {
             return false;
         }
-        let header = [self.tag, self.count, (start - self.run_start - size_of::<Header>()) as u32];
         // SAFETY: there is a limit only while a run is open, and both headers are below it.
         unsafe {
-            self.buffer.base.add(self.run_start).cast::<Header>().write_unaligned(header);
+            self.buffer.base.add(self.run_start).cast::<Header>().write_unaligned(self.header());
             self.buffer.base.add(start).cast::<Header>().write_unaligned([0; 3]);
         }
-        (self.earlier, self.run_start, self.buffer.len) = (self.earlier + u64::from(self.count), start, len);
-        (self.tag, self.count) = (tag, 0);
+        self.note_run(tag, start);
+        self.buffer.len = len;
         true
     }
 

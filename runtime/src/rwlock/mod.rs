@@ -14,7 +14,7 @@ pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
 
-use crate::base::{Boxed, Hold, WaitQueue, Wakeup, check_may_wait, is_in_program, thread_mark};
+use crate::base::{Boxed, Hold, Site, WaitQueue, Wakeup, check_may_wait, is_in_program, thread_mark};
 use crate::region::Access;
 use crate::team::CollectiveOp;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
@@ -60,6 +60,18 @@ impl<'a> Permit<'a> {
             fence(Release);
         }
         Self(counts, access)
+    }
+}
+
+/// A [`Permit`] that reports know of.
+pub(crate) struct Held<'a> {
+    hold: &'a Hold,
+    _permit: Permit<'a>,
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        self.hold.end();
     }
 }
 
@@ -146,6 +158,12 @@ impl RwLocks {
         let is_mine = access.admits(ticket, over.load(Acquire))
             && requests.compare_exchange(ticket, ticket.wrapping_add(access as u64), Acquire, Relaxed).is_ok();
         Ok(is_mine.then(|| Permit::new(counts, access)))
+    }
+
+    /// Takes this PE's lock for writing, if it is free, to keep it across waits. Reports then name the call at `site`.
+    pub(crate) fn try_hold(&self, site: Site) -> Result<Option<Held<'_>>> {
+        let permit = self.try_acquire(self.team().my_pe(), Access::Write)?;
+        Ok(permit.inspect(|_| self.local.begin(site)).map(|_permit| Held { hold: &self.local, _permit }))
     }
 
     /// Waits for this PE's lock. Those behind never get it unless the future, once polled, is run to its end.

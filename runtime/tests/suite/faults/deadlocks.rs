@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use lamellae::array::{Layout, LocalLock};
-use lamellae::{Builder, DistributedLockGuard, Sum, World};
+use lamellae::{Array, Builder, DistributedLockGuard, Sum, World};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::{check_nothing_is_left, introduce, is_ours};
@@ -97,6 +97,20 @@ fn two_teams_in_opposite_orders() {
             Ok(world.barrier()?)
         },
     );
+}
+
+message!(Peek(array: Array<u64>) -> bool = |_| array.store_async(0, 1).await.is_ok());
+
+#[test]
+fn a_comparison_that_waits_for_the_array_that_is_being_sorted() {
+    ends(impatient(), 2, &[&["PEs [0, 1] holds its own lock", "Array", "since", &line(6)]], |world| {
+        let array = introduce(world).and_then(|()| world.array::<u64>(8, Layout::Block))?;
+        let compare = |left: &u64, right: &u64| {
+            assert!(world.my_pe() == 1 || world.call(1, Peek(array.clone())).is_ok());
+            left.cmp(right)
+        };
+        Ok(array.sort_by(compare)?)
+    });
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use lamellae::array::{Layout, LocalLock, ReadOnly};
 use lamellae::update::Add;
-use lamellae::{Builder, Error, Sum};
+use lamellae::{Array, Builder, Error, Sum};
 use rayon::prelude::*;
 
 use super::arrays::{LAYOUTS, filled, shapes};
@@ -192,6 +192,30 @@ fn float_sums_are_accurate_and_do_not_depend_on_the_threads() {
         }
         array.scan(lamellae::Sum)?;
         array.iter().enumerate().for_each(|(index, sum)| assert!(is_close(sum, index + 1), "{sum} at {index}"))?;
+        Ok(())
+    });
+}
+
+message!(Cross(held: Array<[u64; 64], LocalLock>, wanted: Array<u64>) -> () = |_| {
+    let _guard = held.write_local_async().await.unwrap();
+    wanted.update_async(Add, 0, 100).await.unwrap();
+});
+
+/// A handler on the last PE holds the other array while it waits for the first PE's part of this one.
+#[test]
+fn zip_mut_holds_no_lock_while_it_waits_for_the_other_array() {
+    job(|world| {
+        let (len, mut is_first) = (3000 * world.num_pes(), world.my_pe() == 0);
+        let (array, other) = (world.array::<u64>(len, Layout::Block)?, world.array::<[u64; 64]>(len, Layout::Cyclic)?);
+        let other = other.into_mode::<LocalLock>()?;
+        array.zip_mut(&other, |element, _| {
+            if std::mem::take(&mut is_first) {
+                world.send(world.num_pes() - 1, Cross(other.clone(), array.clone())).unwrap();
+            }
+            *element += 1;
+        })?;
+        world.quiesce()?;
+        assert_eq!(array.to_vec()?, [&[101][..], &vec![1; len - 1]].concat());
         Ok(())
     });
 }
