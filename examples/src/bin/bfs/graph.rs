@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use foldhash::fast::FixedState;
+use foldhash::quality::FixedState;
 use lamellae::{Max, Or, World};
 
 use lamellae::file::Progress;
