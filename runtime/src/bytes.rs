@@ -9,8 +9,8 @@ use std::sync::Arc;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// A buffer for large message payloads. Serde walks a `Vec<u8>` byte by byte; this is encoded with at most one copy and
-/// decoded with at most one. Cloning it copies nothing.
+/// A buffer for large message payloads. It is encoded with at most one copy and decoded with at most one, and unlike a
+/// `Vec<u8>` it can cross a network with neither. Cloning it copies nothing.
 #[derive(Clone, Default)]
 pub struct Bytes {
     buffer: Arc<Vec<u8>>,

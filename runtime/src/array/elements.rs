@@ -130,7 +130,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[inline]
     #[track_caller]
     pub fn load(&self, index: usize) -> Result<T> {
-        match self.view.peek_own(index) {
+        match self.view.peek_near(index) {
             Some(element) => Ok(element),
             None => self.view.load(index),
         }

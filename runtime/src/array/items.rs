@@ -96,14 +96,19 @@ impl<I> Items<I> {
             let mut positions = 0..;
             values.retain(|_| positions.next().is_some_and(|position| mask.has(position)));
         } else {
-            let (first, mut kept) = (values.as_mut_ptr(), 0);
-            mask.for_each(|position| {
-                // SAFETY: the mask has only positions of items, in order, so each moves once, to a place that is no later.
-                // What is overwritten or cut off needs no drop.
-                unsafe { first.add(kept).write(first.add(position).read()) };
-                kept += 1;
-            });
-            values.truncate(kept);
+            // In place, the CPU would have each load wait for the stores before it.
+            let (mut kept, mut count) = (Vec::<I>::with_capacity(values.len()), 0);
+            let (from, to) = (values.as_ptr(), kept.as_mut_ptr());
+            // SAFETY: the mask has only positions of items, so each moves at most once, and there is room for all. Dropping
+            // the old vector does nothing with them.
+            unsafe {
+                mask.for_each(|position| {
+                    to.add(count).write(from.add(position).read());
+                    count += 1;
+                });
+                kept.set_len(count);
+            }
+            values = kept;
         }
         Self { indices: Indices::Kept(Box::new(indices), mask), values, ahead }
     }

@@ -69,7 +69,9 @@ impl<T: Element, M: Mode> Array<T, M> {
         let (view, part) = (&self.view, self.view.part(self.team().my_pe()));
         let first = part.start;
         let offsets = move |positions: Range<usize>| first + positions.start..first + positions.end;
-        let mut iter = self.source("iter", view.len, part.len(), BATCH, move |positions| {
+        // Narrow elements go in longer batches, as far as that leaves enough for the workers.
+        let batch = (BATCH * (16 / size_of::<T>().max(1)).min(4)).min(part.len() / 64).max(BATCH);
+        let mut iter = self.source("iter", view.len, part.len(), batch, move |positions| {
             let offsets = offsets(positions);
             let copy = async {
                 let _lock = view.lock(Access::Read).await?;

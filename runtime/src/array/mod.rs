@@ -30,6 +30,7 @@ mod intake;
 mod items;
 mod iter;
 mod layout;
+mod loads;
 mod locks;
 mod mode;
 mod peek;

@@ -1,9 +1,10 @@
-//! Loading one element without its PE's lock, which works whenever no writer has that lock meanwhile.
+//! Loading one element, or a few, without their PE's lock, which works whenever no writer has that lock meanwhile.
 //!
 //! Such a load does not queue behind writers that wait. So a thread with a read guard can make one: those writers may be
 //! waiting for it, directly or through a peer that does the same.
 
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
@@ -46,16 +47,34 @@ impl<T: Element> Am for Peek<T> {
 }
 
 impl<T: Element> View<T> {
-    /// The element at `index`, if it is this PE's and nothing is in the way.
+    /// Whether a blocking call may read mapped elements at once: it needs no team's lock, no record and no error.
     #[inline(always)]
-    pub(super) fn peek_own(&self, index: usize) -> Option<T> {
-        let (shard, team) = (&*self.shard, self.team());
-        let is_plain = index < self.len && self.rules != Rules::GloballyLocked && !team.rt.has_ended();
-        let (pe, offset) = is_plain.then(|| shard.spread.locate(self.start + index))?;
-        let is_unobserved = team.rt.observer.recorder().is_none();
-        (pe == team.my_pe() && is_unobserved && (self.rules != Rules::Locked || may_wait())).then_some(())?;
-        // SAFETY: it is one of this PE's elements. If the mode lets a writer do without the lock, it rules out this race.
-        unsafe { read(shard.version(), shard.first_own().cast::<T>().add(offset)) }
+    fn may_peek(&self) -> bool {
+        let is_plain = self.rules != Rules::GloballyLocked && !self.rt().has_ended();
+        is_plain && self.rt().observer.recorder().is_none() && (self.rules != Rules::Locked || may_wait())
+    }
+
+    /// The element at `index`, if it is mapped here and nothing is in the way. No branch depends on which PE has it.
+    #[inline(always)]
+    pub(super) fn peek_near(&self, index: usize) -> Option<T> {
+        // If this PE's lock has a writer, that may be the caller, which is to be told.
+        (index < self.len && self.may_peek() && self.shard.version().load(Relaxed).is_multiple_of(2)).then_some(())?;
+        let (pe, offset) = self.shard.spread.locate(self.start + index);
+        let (first, version) = self.shard.near(pe)?;
+        // SAFETY: it is one of that PE's elements. If the mode lets a writer do without the lock, it rules out this race.
+        unsafe { read(version, first.cast::<T>().add(offset)) }
+    }
+
+    /// Fills a short `target` from `index` on, if one mapped PE has that range and nothing is in the way. Otherwise it may
+    /// leave anything there.
+    #[inline]
+    pub(super) fn peek_range(&self, index: usize, target: &mut [T]) -> Option<()> {
+        let (pe, offset) = self.short_run(index, target.len()).filter(|_| self.may_peek())?;
+        let ((first, version), target) = (self.shard.near(pe)?, bytemuck::cast_slice_mut::<T, u8>(target));
+        // SAFETY: as above, for each element; and this copy may race.
+        unless_written(version, || unsafe {
+            lamellae_core::racy::copy(first.add(offset * size_of::<T>()), target.as_mut_ptr(), target.len());
+        })
     }
 
     /// The element at `index`, unless it has to be loaded under its PE's lock.

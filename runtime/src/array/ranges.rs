@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::mode::Rules;
 use super::shard::{RawView, Shard, View};
 use super::{Array, Mode, Writable};
 use crate::base::{Boxed, CallSite, Progress};
@@ -14,6 +15,9 @@ use crate::{Am, Element, Pending, Result, World, pages};
 
 /// A longer range is copied in steps of this many bytes.
 const STEP: usize = 2 << 20;
+
+/// A range of up to this many bytes costs less to copy than a wait does to set up.
+const SHORT: usize = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Read(Handle<Shard>, Range<usize>);
@@ -49,6 +53,21 @@ impl RawView {
     fn check_range(&self, start: usize, len: usize) -> Result<usize> {
         self.rt().check()?;
         if len <= self.len && start <= self.len - len { Ok(self.start + start) } else { Err(self.outside(start, len)) }
+    }
+
+    /// What a blocking call does first, even if it turns out to need no wait.
+    #[inline]
+    fn begin_short(&self, call: &'static str) -> Result<()> {
+        self.check_may_wait(call).and_then(|()| self.rt().flush())
+    }
+
+    /// The owner and the first offset of a range, if it is short, inside this view, and one run of that PE's.
+    #[inline(always)]
+    pub(super) fn short_run(&self, start: usize, len: usize) -> Option<(usize, usize)> {
+        let is_short = (1..=SHORT).contains(&len) && len.saturating_mul(self.shard.size) <= SHORT;
+        let first = (is_short && len <= self.len && start <= self.len - len).then(|| self.start + start)?;
+        let (pe, offset) = self.shard.spread.locate(first);
+        (self.shard.spread.locate(first + len - 1) == (pe, offset + len - 1)).then_some((pe, offset))
     }
 
     /// Calls `copy` on each run among the `offsets` of `pe`, with where its bytes are in a range from the index `first`,
@@ -166,6 +185,18 @@ impl<T: Element> View<T> {
         Pending::begin(self.rt(), async move { call.check(view.get(start, len).await) })
     }
 
+    /// Writes a short range, if one mapped PE has it and its lock is free.
+    #[inline]
+    fn try_put(&self, start: usize, source: &[T]) -> Option<()> {
+        let is_plain = self.rules != Rules::GloballyLocked && !self.rules.are_one_sided();
+        let (pe, offset) = self.short_run(start, source.len()).filter(|_| is_plain)?;
+        let reach = self.reach(pe, Access::Write, false).ok()??;
+        self.count_direct(pe, source.len());
+        // SAFETY: the reach is leave to do so.
+        unsafe { &mut *reach.at(&(offset..offset + source.len())) }.copy_from_slice(source);
+        Some(())
+    }
+
     async fn put(&self, start: usize, source: &[T]) -> Result<()> {
         let _lock = self.lock(Access::Write).await?;
         self.write(start, source).await
@@ -177,6 +208,10 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// Fills `target` with the elements from `index` on.
     #[track_caller]
     pub fn get(&self, index: usize, target: &mut [T]) -> Result<()> {
+        self.view.begin_short("get")?;
+        if self.view.peek_range(index, target).is_some() {
+            return Ok(());
+        }
         self.view.wait("get", async {
             let _lock = self.view.lock(Access::Read).await?;
             self.view.read(index, target).await
@@ -201,7 +236,11 @@ impl<T: Element, M: Writable> Array<T, M> {
     /// Copies `source` to the elements from `index` on.
     #[track_caller]
     pub fn put(&self, index: usize, source: &[T]) -> Result<()> {
-        self.view.wait("put", self.view.put(index, source))
+        self.view.begin_short("put")?;
+        match self.view.try_put(index, source) {
+            Some(()) => Ok(()),
+            None => self.view.wait("put", self.view.put(index, source)),
+        }
     }
 
     /// Starts a [`put`](Self::put), and gives `source` back.

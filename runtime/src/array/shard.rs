@@ -35,13 +35,18 @@ pub(super) struct Shard {
     own: (*mut u8, usize),
     /// The version of this PE's lock.
     version: *const AtomicU64,
+    /// A run of the PEs that are mapped here, this one among them: the first one's rank, and each one's part.
+    near: (usize, Box<[Near]>),
     /// The [`kind`] of the rules that every handle follows.
     kind: AtomicU8,
     /// How many `Array`s there are on this PE.
     handles: AtomicIsize,
 }
 
-// SAFETY: `own` points into `data`, and is followed only as the mode allows; `version` is an atomic of `locks`.
+/// The first element of a PE's part, and the version of its lock.
+type Near = (*mut u8, *const AtomicU64);
+
+// SAFETY: `own` and `near` point into `data`, and are followed only as the mode allows; versions are atomics of `locks`.
 unsafe impl Send for Shard {}
 // SAFETY: as above.
 unsafe impl Sync for Shard {}
@@ -82,12 +87,14 @@ impl CollectiveOp<'_> {
             let longest = spread.part(0, 0..len).len();
             let room = room(longest, 1)?;
             let (data, locks) = (self.region::<u8>(room.size(), room.align()).await?, RwLocks::new(self, name).await?);
-            let first = data.at(me).mapped()?.expect("a PE maps its own part");
-            let own = (first, spread.part(me, 0..len).len());
-            let version = std::ptr::from_ref(locks.version(me)?.expect("a PE maps its own part"));
-            let (kind, handles) = (kind(Rules::Locked).into(), 0.into());
-            self.publish(call, Shard { data, element, size, longest, locks, spread, len, own, version, kind, handles })
-                .await
+            let part = |pe| Some((data.at(pe).mapped().ok()??, std::ptr::from_ref(locks.version(pe).ok()??)));
+            let lowest = me - (0..me).rev().map_while(part).count();
+            let near = (lowest, Box::from_iter((lowest..self.team.num_pes()).map_while(part)));
+            // A PE finds its own part, unless the job has ended.
+            let (first, version) = near.1.get(me - lowest).copied().ok_or_else(|| self.rt.ending())?;
+            let (own, kind, handles) = ((first, spread.part(me, 0..len).len()), kind(Rules::Locked).into(), 0.into());
+            let shard = Shard { data, element, size, longest, locks, spread, len, own, version, near, kind, handles };
+            self.publish(call, shard).await
         })
     }
 }
@@ -131,9 +138,12 @@ impl Shard {
         )
     }
 
+    /// The first element of `pe` and the version of its lock, if they are known to be mapped here.
     #[inline(always)]
-    pub(super) fn first_own(&self) -> *mut u8 {
-        self.own.0
+    pub(super) fn near(&self, pe: usize) -> Option<(*mut u8, &AtomicU64)> {
+        let &(first, version) = self.near.1.get(pe.wrapping_sub(self.near.0))?;
+        // SAFETY: `locks` keeps it mapped.
+        Some((first, unsafe { &*version }))
     }
 
     #[inline(always)]

@@ -50,10 +50,10 @@ impl<T: Element> View<T> {
             () if const { U::IS_LOAD.0 } => {
                 // A copy that stays in the nearest caches saves even working out each element's owner.
                 if !(is_long && has_room(size_of::<T>(), pages::CACHED))
-                    && self.rules.are_one_sided()
-                    && let Some(parts) = self.mapped_parts()?
+                    && let Some((parts, layout)) = self.readable_parts()
                 {
-                    return self.gather::<U>(&parts, requests, results).await;
+                    // SAFETY: those are its parts.
+                    return unsafe { self.load_in_place::<U, _>((&parts, layout), requests, results) }.await;
                 }
                 has_room(size_of::<T>(), COPY_BYTES)
             }
@@ -102,7 +102,7 @@ impl<T: Element> View<T> {
     }
 
     /// Calls `step`, which takes up to `most` requests, until there are no more. Other PEs are served in between.
-    async fn drain(&self, most: usize, mut step: impl FnMut() -> Taken) -> Result<()> {
+    pub(super) async fn drain(&self, most: usize, mut step: impl FnMut() -> Taken) -> Result<()> {
         loop {
             for _ in 0..BREATH / most {
                 let (count, refused) = step();
@@ -112,30 +112,6 @@ impl<T: Element> View<T> {
             }
             yield_now(self.rt()).await?;
         }
-    }
-
-    async fn load_from_copy<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
-        &self,
-        requests: &mut Intake<I>,
-        results: &mut Lent<'_, impl Extend<T>>,
-    ) -> Result<()> {
-        let (mut copy, mut block) = (pages::zeroed(self.len), bytemuck::zeroed_vec::<T>(BLOCK));
-        self.read(0, &mut copy).await?;
-        let step = || {
-            let mut vector = results.as_vec::<T>().filter(|vector| vector.capacity() - vector.len() >= BLOCK);
-            let spare = vector.as_mut().map(|vector| vector.spare_capacity_mut().as_mut_ptr().cast::<T>());
-            let (copy, places) = (&copy[..], spare.unwrap_or(block.as_mut_ptr()));
-            // SAFETY: `visit` gives positions below `BLOCK`, and indices in the view, which is as long as the copy.
-            let load = move |at: usize, index: usize, _| unsafe { places.add(at).write(*copy.get_unchecked(index)) };
-            let taken = requests.visit::<T, U>(self, BLOCK, load);
-            match vector {
-                // SAFETY: so many have been written, in order.
-                Some(vector) => unsafe { vector.set_len(vector.len() + taken.0) },
-                None => results.extend(block[..taken.0].iter().copied()),
-            }
-            taken
-        };
-        self.drain(BLOCK, step).await
     }
 
     /// Applies the updates to a copy, in order, and has the owners make the same changes. So the rounding is that of one
@@ -220,39 +196,5 @@ impl<T: Element> View<T> {
             }
             yield_now(self.rt()).await?;
         }
-    }
-
-    /// The address of each PE's elements, if all are mapped here.
-    fn mapped_parts(&self) -> Result<Option<Vec<usize>>> {
-        let address = |pe| Ok(self.shard.data.at(pe).mapped()?.map(|first| first.expose_provenance()));
-        (0..self.team().num_pes()).map(address).collect()
-    }
-
-    /// Loads straight from every PE's memory, which the mode must allow.
-    fn gather<'a, U: Update<T, Operand: Element>>(
-        &'a self,
-        parts: &'a [usize],
-        requests: &'a mut dyn Source<T, U>,
-        results: &'a mut (impl Extend<T> + Send),
-    ) -> Boxed<'a, ()> {
-        if const { !U::IS_LOAD.0 } {
-            unreachable!("only loads are one-sided");
-        }
-        let (mut indices, mut places, mut operands) = (vec![0; BLOCK], vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
-        let step = move || {
-            let taken = requests.fill(self, &mut indices, &mut operands);
-            let indices = &indices[..taken.0];
-            if self.rt().observer.recorder().is_some() {
-                self.shard.spread.locate_each(indices, &mut places, |_, pe, _| self.count_direct(pe, 1));
-            }
-            self.shard.spread.locate_each(indices, &mut places, |place, pe, offset| {
-                *place = parts[pe] + offset * size_of::<T>();
-                pages::prefetch(*place as *const T);
-            });
-            // SAFETY: each is the place of an element of the array, which the mode says that nobody is writing.
-            results.extend(places[..indices.len()].iter().map(|&place| unsafe { (place as *const T).read() }));
-            taken
-        };
-        Box::pin(self.drain(BLOCK, step))
     }
 }

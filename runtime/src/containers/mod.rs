@@ -35,7 +35,7 @@ pub(crate) fn check_same(team: &Team, call: &str, arguments: &str) -> Result<()>
 
 impl Team {
     /// Makes an array of every PE's `elements`, joined in order, in the [`Block`](Layout::Block) layout. They may differ in
-    /// number, and are shared out evenly. Collective.
+    /// number. Collective.
     #[track_caller]
     pub fn array_from_local<T: Element>(&self, elements: &[T]) -> Result<Array<T>> {
         self.join_into_array("array_from_local", elements, Layout::Block)

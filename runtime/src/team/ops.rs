@@ -21,6 +21,13 @@ pub trait Op<T>: Sync + 'static {
     fn is_choice(&self, _: Private) -> bool {
         false
     }
+
+    /// Whether it is a commutative operation on numbers, which vector instructions can do.
+    #[doc(hidden)]
+    #[inline]
+    fn is_arithmetic(&self, _: Private) -> bool {
+        false
+    }
 }
 
 impl<T, F: Fn(T, T) -> T + Sync + 'static> Op<T> for F {
@@ -44,6 +51,11 @@ macro_rules! operator {
             #[inline]
             fn combine(&self, $a: $ty, $b: $ty) -> $ty {
                 $body
+            }
+
+            #[inline]
+            fn is_arithmetic(&self, _: Private) -> bool {
+                true
             }
         }
     )*};

@@ -1,12 +1,17 @@
 //! Folds and scans of one PE's elements whose rounding error grows with the logarithm of their number.
 //!
-//! They keep the elements' order, and combine them in a tree that depends on nothing but their number.
+//! They combine the elements in a tree that depends on nothing but their number and the operator. It keeps their order, unless
+//! the operator is known to commute.
 
 use super::{Op, Private};
 
 /// The most elements that are combined without splitting them in two.
 const LEAF: usize = 64;
 const SCAN_LEAF: usize = 8;
+
+/// Numbers are combined in so many lanes side by side, each of which takes up to so many in a row.
+const LANES: usize = 16;
+const DEPTH: usize = 16;
 
 /// Combines all of `values`.
 pub(crate) fn fold<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
@@ -20,14 +25,42 @@ pub(crate) fn fold_with<T: Copy>(values: &[T], op: &impl Op<T>, on_leaf: &mut im
         let leaves = values.chunks(LEAF).inspect(|_| on_leaf());
         return leaves.flatten().copied().reduce(both);
     }
-    if values.len() > LEAF {
-        let (left, right) = values.split_at((values.len() / 2).next_multiple_of(8));
+    let (longest, unit) = if op.is_arithmetic(Private) { (LANES * DEPTH, LEAF) } else { (LEAF, 8) };
+    if values.len() > longest {
+        let (left, right) = values.split_at((values.len() / 2).next_multiple_of(unit));
         return Some(both(fold_with(left, op, on_leaf)?, fold_with(right, op, on_leaf)?));
+    }
+    if op.is_arithmetic(Private)
+        && let (leaves @ [_, ..], rest) = values.as_chunks()
+    {
+        leaves.iter().for_each(|_| on_leaf());
+        let total = fold_lanes(leaves, op);
+        return Some(if rest.is_empty() { total } else { both(total, fold_with(rest, op, on_leaf)?) });
     }
     on_leaf();
     let four = |part: &[T]| both(both(part[0], part[1]), both(part[2], part[3]));
     let (eights, rest) = values.as_chunks::<8>();
     eights.iter().map(|eight| both(four(&eight[..4]), four(&eight[4..]))).chain(rest.iter().copied()).reduce(both)
+}
+
+/// Folds every [`LANES`]th value into one, which the compiler does with vectors, and then those.
+#[inline(always)]
+fn fold_lanes<T: Copy>(leaves: &[[T; LEAF]], op: &impl Op<T>) -> T {
+    let fold_in = |lanes: &mut [T], row: &[T]| {
+        for at in 0..lanes.len() {
+            lanes[at] = op.combine(lanes[at], row[at]);
+        }
+    };
+    let (rows, _) = leaves.as_flattened().as_chunks::<LANES>();
+    let mut lanes = rows[0];
+    for row in &rows[1..] {
+        fold_in(&mut lanes, row);
+    }
+    for half in [8, 4, 2, 1] {
+        let (lower, upper) = lanes.split_at_mut(half);
+        fold_in(lower, upper);
+    }
+    lanes[0]
 }
 
 /// Replaces each value with the combination of `before` and the values up to it. Returns that of the values alone.
@@ -61,6 +94,15 @@ mod tests {
             let whole = (len > 0).then_some([1, len + 1]);
             assert_eq!((fold(&spans, &join), scan(&mut spans, Some([0, 1]), &join)), (whole, whole));
             assert!(spans.into_iter().eq((1..=len).map(|at| [0, at + 1])));
+        }
+    }
+
+    #[test]
+    fn numbers_of_every_length_are_each_taken_once() {
+        for len in 1..1100u64 {
+            let (numbers, mut leaves) = (Vec::from_iter((1..=len).map(|at| at * at)), 0);
+            assert_eq!(fold_with(&numbers, &Sum, &mut || leaves += 1), Some(len * (len + 1) * (2 * len + 1) / 6));
+            assert_eq!(leaves, numbers.len().div_ceil(LEAF));
         }
     }
 

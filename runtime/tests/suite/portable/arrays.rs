@@ -460,3 +460,58 @@ fn a_sort_moves_each_pes_share_and_no_more_even_if_all_keys_are_equal() {
         Ok(())
     });
 }
+
+/// The array is too large for a cache, and the batch changes between the ways to load from one.
+#[test]
+fn a_long_batch_loads_neighbours_and_scattered_elements_in_order() {
+    const LEN: usize = 9000;
+    type Wide = [u64; 32];
+
+    fn check<M: Mode>(array: &Array<Wide, M>, count: usize) -> Result<()> {
+        let (view, random) = (array.sub_array(7..)?, &mut Rng::with_seed(3));
+        let index = |at: usize| if at / 17_000 == 1 { at / 8 % view.len() } else { random.usize(..view.len()) };
+        let (indices, mut found) = (Vec::from_iter((0..count).map(index)), Vec::new());
+        assert_error!(view.batch_load_into(indices.iter().chain(&[LEN, 0]), &mut found), Error::OutOfBounds { .. });
+        assert!(found.iter().map(|wide| wide[31] as usize - 7).eq(indices));
+        Ok(())
+    }
+
+    job(|world| {
+        for layout in [Layout::Block, Layout::Cyclic] {
+            let array = world.array::<Wide>(LEN, layout)?;
+            array.for_each_mut(|index, wide| wide[31] = index as u64)?;
+            check(&array, 52_000)?;
+            let array = array.into_mode::<ReadOnly>()?;
+            [300, 52_000].into_iter().try_for_each(|count| check(&array, count))?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_short_range_of_one_pe_is_never_seen_half_written() {
+    job(|world| {
+        let array = world.array::<u64>(200 * world.num_pes(), Layout::Block)?;
+        let mut seen = [0; 200];
+        for round in 0..300 {
+            array.put(0, &[(round * world.num_pes() + world.my_pe()) as u64; 200])?;
+            array.get(0, &mut seen)?;
+            assert_eq!(seen, [seen[0]; 200]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_guard_refuses_short_ranges_and_a_write_guard_every_load() {
+    job(|world| {
+        let array = world.array::<u64>(4 * world.num_pes(), Layout::Block)?.into_mode::<LocalLock>()?;
+        let (index, guard) = (4 * ((world.my_pe() + 1) % world.num_pes()), array.read_local()?);
+        assert_error!(array.get(index, &mut [0; 2]), Error::WouldDeadlock { .. });
+        assert_error!(array.put(index, &[0; 2]), Error::WouldDeadlock { .. });
+        drop(guard);
+        let _guard = array.write_local()?;
+        assert_error!(array.load(index), Error::WouldDeadlock { .. });
+        Ok(())
+    });
+}
