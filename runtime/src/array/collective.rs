@@ -153,8 +153,8 @@ impl CollectiveOp<'_> {
         let own = view.own_share().filter(|_| !view.rules.are_one_sided());
         let (start, mut copy) = if own.is_some() { (0, Vec::new()) } else { self.read_share(view).await? };
         let total = match own.clone() {
-            Some(offsets) => view.with_own(offsets, |own| pairwise::fold(own, &op)).await?,
-            None => pairwise::fold(&copy, &op),
+            Some(offsets) => view.with_own(offsets, |own| pairwise::fold_in_order(own, &op)).await?,
+            None => pairwise::fold_in_order(&copy, &op),
         };
         let before = self.exclusive_scan([Maybe::new(total)], Present(op.clone())).await?;
         let before = before.and_then(|[before]| before.get());

@@ -34,15 +34,14 @@ impl<T: Element> View<T> {
         unsafe { self.load_each::<U, I>(requests, results, move |index| first + index * size_of::<T>()) }.await
     }
 
-    /// The address of each PE's elements, and how to find one, if all are mapped here and may be read with no lock and no record.
-    pub(super) fn readable_parts(&self) -> Option<(Vec<usize>, Simple)> {
-        (self.rules.are_one_sided() && self.rt().observer.recorder().is_none()).then_some(())?;
-        let address = |pe| Some(self.shard.near(pe)?.0.expose_provenance());
-        (0..self.team().num_pes()).map(address).collect::<Option<_>>().zip(self.shard.spread.simple())
+    /// The address of each PE's elements, if all are mapped here and may be read with no lock.
+    pub(super) fn readable_parts(&self) -> Option<Vec<usize>> {
+        self.rules.are_one_sided().then_some(())?;
+        (0..self.team().num_pes()).map(|pe| Some(self.shard.near(pe)?.0.expose_provenance())).collect()
     }
 
     /// # Safety
-    /// `parts` and `layout` must be the [`readable_parts`](Self::readable_parts).
+    /// `parts` must be the [`readable_parts`](Self::readable_parts), and `layout` the array's.
     pub(super) unsafe fn load_in_place<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
         &'a self,
         (parts, layout): (&'a [usize], Simple),

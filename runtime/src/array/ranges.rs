@@ -189,7 +189,8 @@ impl<T: Element> View<T> {
     #[inline]
     fn try_put(&self, start: usize, source: &[T]) -> Option<()> {
         let is_plain = self.rules != Rules::GloballyLocked && !self.rules.are_one_sided();
-        let (pe, offset) = self.short_run(start, source.len()).filter(|_| is_plain)?;
+        let (pe, offset) =
+            self.short_run(start, source.len()).filter(|_| is_plain && self.rt().observer.recorder().is_none())?;
         let reach = self.reach(pe, Access::Write, false).ok()??;
         self.count_direct(pe, source.len());
         // SAFETY: the reach is leave to do so.

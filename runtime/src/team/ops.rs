@@ -22,10 +22,11 @@ pub trait Op<T>: Sync + 'static {
         false
     }
 
-    /// Whether it is a commutative operation on numbers, which vector instructions can do.
+    /// Whether a reduction may take every so many elements together, as vector instructions do. A floating-point product may
+    /// not, since factors that alternate between large and small would overflow.
     #[doc(hidden)]
     #[inline]
-    fn is_arithmetic(&self, _: Private) -> bool {
+    fn has_lanes(&self, _: Private) -> bool {
         false
     }
 }
@@ -38,15 +39,15 @@ impl<T, F: Fn(T, T) -> T + Sync + 'static> Op<T> for F {
 }
 
 macro_rules! operator {
-    ($(#[$doc:meta])* $name:ident, |$a:ident, $b:ident| $integer:expr $(, $float:expr)?) => {
+    ($(#[$doc:meta])* $name:ident, |$a:ident, $b:ident| $integer:expr $(, $float:expr, $has_lanes:literal)?) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         pub struct $name;
 
-        operator!(@for $name, $a, $b, $integer, u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
-        $(operator!(@for $name, $a, $b, $float, f32 f64);)?
+        operator!(@for $name, true, $a, $b, $integer, u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+        $(operator!(@for $name, $has_lanes, $a, $b, $float, f32 f64);)?
     };
-    (@for $name:ident, $a:ident, $b:ident, $body:expr, $($ty:ty)*) => {$(
+    (@for $name:ident, $has_lanes:literal, $a:ident, $b:ident, $body:expr, $($ty:ty)*) => {$(
         impl Op<$ty> for $name {
             #[inline]
             fn combine(&self, $a: $ty, $b: $ty) -> $ty {
@@ -54,8 +55,8 @@ macro_rules! operator {
             }
 
             #[inline]
-            fn is_arithmetic(&self, _: Private) -> bool {
-                true
+            fn has_lanes(&self, _: Private) -> bool {
+                $has_lanes
             }
         }
     )*};
@@ -63,19 +64,19 @@ macro_rules! operator {
 
 operator!(
     /// Addition. Integers wrap.
-    Sum, |a, b| a.wrapping_add(b), a + b
+    Sum, |a, b| a.wrapping_add(b), a + b, true
 );
 operator!(
     /// Multiplication. Integers wrap.
-    Product, |a, b| a.wrapping_mul(b), a * b
+    Product, |a, b| a.wrapping_mul(b), a * b, false
 );
 operator!(
     /// The least. A NaN loses to any number.
-    Min, |a, b| a.min(b), a.min(b)
+    Min, |a, b| a.min(b), a.min(b), true
 );
 operator!(
     /// The greatest. A NaN loses to any number.
-    Max, |a, b| a.max(b), a.max(b)
+    Max, |a, b| a.max(b), a.max(b), true
 );
 operator!(
     /// Bitwise and.
@@ -90,11 +91,11 @@ operator!(
     Xor, |a, b| a ^ b
 );
 
-operator!(@for Min, a, b, a & b, bool);
-operator!(@for Max, a, b, a | b, bool);
-operator!(@for And, a, b, a & b, bool);
-operator!(@for Or, a, b, a | b, bool);
-operator!(@for Xor, a, b, a ^ b, bool);
+operator!(@for Min, true, a, b, a & b, bool);
+operator!(@for Max, true, a, b, a | b, bool);
+operator!(@for And, true, a, b, a & b, bool);
+operator!(@for Or, true, a, b, a | b, bool);
+operator!(@for Xor, true, a, b, a ^ b, bool);
 
 /// Folds the elements of `right` into those of `left`, with the widest vectors that this CPU has.
 #[inline]

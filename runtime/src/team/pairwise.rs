@@ -1,7 +1,7 @@
 //! Folds and scans of one PE's elements whose rounding error grows with the logarithm of their number.
 //!
-//! They combine the elements in a tree that depends on nothing but their number and the operator. It keeps their order, unless
-//! the operator is known to commute.
+//! They combine the elements in a tree that depends on nothing but their number and the operator. It keeps their order, except
+//! in a reduction by an operator that [has lanes](Op::has_lanes).
 
 use super::{Op, Private};
 
@@ -20,22 +20,30 @@ pub(crate) fn fold<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
 
 /// The same, with a call of `on_leaf` for every [`LEAF`] values or fewer.
 pub(crate) fn fold_with<T: Copy>(values: &[T], op: &impl Op<T>, on_leaf: &mut impl FnMut()) -> Option<T> {
+    fold_tree::<T, true>(values, op, on_leaf)
+}
+
+/// Combines all of `values` in order, as a scan of them does.
+pub(crate) fn fold_in_order<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
+    fold_tree::<T, false>(values, op, &mut || ())
+}
+
+fn fold_tree<T: Copy, const MAY_REORDER: bool>(values: &[T], op: &impl Op<T>, on_leaf: &mut impl FnMut()) -> Option<T> {
+    let (has_lanes, fold_part) = (MAY_REORDER && op.has_lanes(Private), fold_tree::<T, MAY_REORDER>);
     let both = |left, right| op.combine(left, right);
     if op.is_choice(Private) {
         let leaves = values.chunks(LEAF).inspect(|_| on_leaf());
         return leaves.flatten().copied().reduce(both);
     }
-    let (longest, unit) = if op.is_arithmetic(Private) { (LANES * DEPTH, LEAF) } else { (LEAF, 8) };
+    let (longest, unit) = if has_lanes { (LANES * DEPTH, LEAF) } else { (LEAF, 8) };
     if values.len() > longest {
         let (left, right) = values.split_at((values.len() / 2).next_multiple_of(unit));
-        return Some(both(fold_with(left, op, on_leaf)?, fold_with(right, op, on_leaf)?));
+        return Some(both(fold_part(left, op, on_leaf)?, fold_part(right, op, on_leaf)?));
     }
-    if op.is_arithmetic(Private)
-        && let (leaves @ [_, ..], rest) = values.as_chunks()
-    {
+    if has_lanes && let (leaves @ [_, ..], rest) = values.as_chunks() {
         leaves.iter().for_each(|_| on_leaf());
         let total = fold_lanes(leaves, op);
-        return Some(if rest.is_empty() { total } else { both(total, fold_with(rest, op, on_leaf)?) });
+        return Some(if rest.is_empty() { total } else { both(total, fold_part(rest, op, on_leaf)?) });
     }
     on_leaf();
     let four = |part: &[T]| both(both(part[0], part[1]), both(part[2], part[3]));
@@ -104,6 +112,12 @@ mod tests {
             assert_eq!(fold_with(&numbers, &Sum, &mut || leaves += 1), Some(len * (len + 1) * (2 * len + 1) / 6));
             assert_eq!(leaves, numbers.len().div_ceil(LEAF));
         }
+    }
+
+    #[test]
+    fn values_that_cancel_their_neighbours_do_not_overflow() {
+        assert_eq!(fold(&[2f32, 0.5].repeat(512), &crate::Product), Some(1.0));
+        assert_eq!(fold_in_order(&[f32::MAX, -f32::MAX].repeat(512), &Sum), Some(0.0));
     }
 
     #[test]
