@@ -92,7 +92,7 @@ fn number([pe, position]: Place, pes: u32) -> Vertex {
 #[inline]
 fn dense_place(id: u32, pes: u32) -> Place {
     let position = id / pes;
-    let pe = id % pes + ((FixedState::default().hash_one(position) >> 32) * u64::from(pes) >> 32) as u32;
+    let pe = id % pes + (((FixedState::default().hash_one(position) >> 32) * u64::from(pes)) >> 32) as u32;
     [if pe < pes { pe } else { pe - pes }, position]
 }
 
