@@ -1,8 +1,7 @@
 //! Batches of loads from memory that this PE can read: a private copy of the array, or the parts that it maps.
 
 use super::buckets::BLOCK;
-use super::intake::{Intake, Lent};
-use super::layout::Simple;
+use super::intake::{Intake, Lent, Source};
 use super::shard::View;
 use crate::base::Boxed;
 use crate::update::Update;
@@ -41,16 +40,21 @@ impl<T: Element> View<T> {
     }
 
     /// # Safety
-    /// `parts` must be the [`readable_parts`](Self::readable_parts), and `layout` the array's.
+    /// `parts` must be the [`readable_parts`](Self::readable_parts).
     pub(super) unsafe fn load_in_place<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
         &'a self,
-        (parts, layout): (&'a [usize], Simple),
+        parts: &'a [usize],
         requests: &'a mut Intake<I>,
         results: &'a mut Lent<'_, impl Extend<T>>,
     ) -> Boxed<'a, ()> {
         if const { !U::IS_LOAD.0 } {
             unreachable!("only loads are one-sided");
         }
+        let is_recorded = self.rt().observer.recorder().is_some();
+        let Some(layout) = self.shard.spread.simple().filter(|_| !is_recorded) else {
+            // SAFETY: the caller's promise.
+            return Box::pin(unsafe { self.load_by_blocks::<U>(parts, requests, results) });
+        };
         let start = self.start;
         let address = move |index| {
             let (pe, offset) = layout.locate(start + index);
@@ -59,6 +63,34 @@ impl<T: Element> View<T> {
         };
         // SAFETY: each is the address of an element of the array, which the mode says that nobody is writing.
         Box::pin(unsafe { self.load_each::<U, I>(requests, results, address) })
+    }
+
+    /// The way for any layout, and for loads that are recorded. It finds the owners of a block of indices in a pass of its own.
+    ///
+    /// # Safety
+    /// As for [`load_in_place`](Self::load_in_place).
+    async unsafe fn load_by_blocks<U: Update<T, Operand: Element>>(
+        &self,
+        parts: &[usize],
+        requests: &mut dyn Source<T, U>,
+        results: &mut Lent<'_, impl Extend<T>>,
+    ) -> Result<()> {
+        let (mut indices, mut addresses, mut operands) = (vec![0; BLOCK], vec![0; BLOCK], bytemuck::zeroed_vec(BLOCK));
+        let step = || {
+            let taken = requests.fill(self, &mut indices, &mut operands);
+            let indices = &indices[..taken.0];
+            if self.rt().observer.recorder().is_some() {
+                self.shard.spread.locate_each(indices, &mut addresses, |_, pe, _| self.count_direct(pe, 1));
+            }
+            self.shard.spread.locate_each(indices, &mut addresses, |address, pe, offset| {
+                *address = parts[pe] + offset * size_of::<T>();
+                pages::prefetch(*address as *const T);
+            });
+            // SAFETY: each is the address of an element of the array, which the mode says that nobody is writing.
+            results.extend(addresses[..taken.0].iter().map(|&address| unsafe { (address as *const T).read() }));
+            taken
+        };
+        self.drain(BLOCK, step).await
     }
 
     /// Scattered loads go in two passes over a block, of which the first prefetches. In one pass, the program's iterator would

@@ -48,18 +48,14 @@ impl<T: Element> View<T> {
         let has_table = match () {
             () if const { FETCH && !U::IS_LOAD.0 } => false,
             () if const { U::IS_LOAD.0 } => {
-                // Parts that can be read in place are worth copying only if the copy stays in the nearest caches, which saves
-                // even working out each element's owner. The buckets read in place too, with any layout and with a record.
-                let parts = self.readable_parts();
-                let has_table = has_room(size_of::<T>(), if parts.is_some() { pages::CACHED } else { COPY_BYTES });
-                if let Some((parts, layout)) = parts.zip(self.shard.spread.simple())
-                    && !(has_table && is_long)
-                    && self.rt().observer.recorder().is_none()
+                // A copy that stays in the nearest caches saves even working out each element's owner.
+                if !(is_long && has_room(size_of::<T>(), pages::CACHED))
+                    && let Some(parts) = self.readable_parts()
                 {
-                    // SAFETY: those are its parts and its layout.
-                    return unsafe { self.load_in_place::<U, _>((&parts, layout), requests, results) }.await;
+                    // SAFETY: those are its parts.
+                    return unsafe { self.load_in_place::<U, _>(&parts, requests, results) }.await;
                 }
-                has_table
+                has_room(size_of::<T>(), COPY_BYTES)
             }
             // Its table reads and writes every element, which is harmless only if all others take the locks.
             () if const { U::ROUNDED.is_some() } => {

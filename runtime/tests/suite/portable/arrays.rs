@@ -477,7 +477,7 @@ fn a_long_batch_loads_neighbours_and_scattered_elements_in_order() {
     }
 
     job(|world| {
-        for layout in [Layout::Block, Layout::Cyclic] {
+        for layout in [Layout::Block, Layout::Cyclic, Layout::BlockCyclic(7)] {
             let array = world.array::<Wide>(LEN, layout)?;
             array.for_each_mut(|index, wide| wide[31] = index as u64)?;
             check(&array, 52_000)?;
