@@ -39,6 +39,8 @@ impl<T: Element> View<T> {
         (0..self.team().num_pes()).map(|pe| Some(self.shard.near(pe)?.0.expose_provenance())).collect()
     }
 
+    /// Loads straight from every PE's memory.
+    ///
     /// # Safety
     /// `parts` must be the [`readable_parts`](Self::readable_parts).
     pub(super) unsafe fn load_in_place<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(

@@ -50,6 +50,7 @@ impl Am for Write {
 /// The team's lock is the caller's concern.
 impl RawView {
     /// The first index in the whole array of a range that lies inside this view.
+    #[inline]
     fn check_range(&self, start: usize, len: usize) -> Result<usize> {
         self.rt().check()?;
         if len <= self.len && start <= self.len - len { Ok(self.start + start) } else { Err(self.outside(start, len)) }
@@ -64,8 +65,8 @@ impl RawView {
     /// The owner and the first offset of a range, if it is short, inside this view, and one run of that PE's.
     #[inline(always)]
     pub(super) fn short_run(&self, start: usize, len: usize) -> Option<(usize, usize)> {
-        let is_short = (1..=SHORT).contains(&len) && len.saturating_mul(self.shard.size) <= SHORT;
-        let first = (is_short && len <= self.len && start <= self.len - len).then(|| self.start + start)?;
+        let is_short = (1..=SHORT).contains(&len.saturating_mul(self.shard.size));
+        let first = self.check_range(start, len).ok().filter(|_| is_short)?;
         let (pe, offset) = self.shard.spread.locate(first);
         (self.shard.spread.locate(first + len - 1) == (pe, offset + len - 1)).then_some((pe, offset))
     }
@@ -192,7 +193,6 @@ impl<T: Element> View<T> {
         let (pe, offset) =
             self.short_run(start, source.len()).filter(|_| is_plain && self.rt().observer.recorder().is_none())?;
         let reach = self.reach(pe, Access::Write, false).ok()??;
-        self.count_direct(pe, source.len());
         // SAFETY: the reach is leave to do so.
         unsafe { &mut *reach.at(&(offset..offset + source.len())) }.copy_from_slice(source);
         Some(())

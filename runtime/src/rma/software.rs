@@ -202,7 +202,7 @@ impl Rma {
         let (pe, operands) = (target.route.segment.pe, [operand, expected]);
         let record = [region[0], region[1], target.offset as u64, ATOMIC | (op as u64) << 8 | ty as u64];
         let attempt = || self.try_request(rt, stream, pe, record, bytemuck::bytes_of(&operands), fetch);
-        if attempt()? { Ok(()) } else { rt.submit(pe, attempt) }
+        rt.submit(pe, attempt)
     }
 
     pub(super) fn receive_software(&self, from: Pe, kind: u8, mut body: &[u8]) -> Result<()> {
