@@ -15,13 +15,20 @@ pub struct Need {
     besides: &'static str,
 }
 
+/// A probe that also looks for libclang. Many programs bring in `libclang-cpp`, which is of no use to bindgen.
+macro_rules! with_libclang {
+    ($probe:literal) => {
+        concat!($probe, r" && /sbin/ldconfig -p | grep -q 'libclang[-0-9]*\.so'")
+    };
+}
+
 pub const LIBFABRIC: Need = Need {
-    probe: "pkg-config --exists libfabric && cc --version && /sbin/ldconfig -p | grep -q libclang",
+    probe: with_libclang!("pkg-config --exists libfabric && cc --version"),
     packages: "libfabric-dev libclang-dev pkg-config gcc",
     besides: "",
 };
 pub const UCX: Need = Need {
-    probe: "pkg-config --exists ucx && /sbin/ldconfig -p | grep -q libclang",
+    probe: with_libclang!("pkg-config --exists ucx"),
     packages: "libucx-dev libclang-dev pkg-config",
     besides: "",
 };
@@ -40,15 +47,14 @@ pub const NFTABLES: Need = Need { probe: "command -v nft", packages: "nftables",
 pub const NUMPY: Need = Need { probe: "/usr/bin/python3 -c 'import numpy'", packages: "python3-numpy", besides: "" };
 pub const VALGRIND: Need = Need { probe: "command -v valgrind", packages: "valgrind", besides: "" };
 pub const ROFI: Need = Need {
-    probe: "pkg-config --exists libfabric && /sbin/ldconfig -p | grep -q libclang \
-            && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so",
+    probe: with_libclang!("pkg-config --exists libfabric && ls \"${ROFI_DIR:-target/rofi}\"/lib*/librofi.so"),
     packages: LIBFABRIC.packages,
     besides: ", and run `cargo xtask setup rofi` (it does that too) or set ROFI_DIR",
 };
 pub const HYDRA: Need = Need { probe: "command -v mpiexec.hydra", packages: "mpich", besides: "" };
 pub const OPEN_MPI: Need = Need { probe: "command -v mpirun.openmpi", packages: "openmpi-bin libpmix2", besides: "" };
 pub const MPICH_HEADERS: Need = Need {
-    probe: "echo '#include <mpi.h>' | mpicc.mpich -x c -E - && /sbin/ldconfig -p | grep -q libclang",
+    probe: with_libclang!("echo '#include <mpi.h>' | mpicc.mpich -x c -E -"),
     packages: "",
     besides: "install mpich, libmpich-dev and libclang-dev",
 };
