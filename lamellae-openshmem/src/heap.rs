@@ -1,6 +1,7 @@
 //! The symmetric heap. Every PE makes the same calls in the same order, so each works out the same offsets by itself.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::ptr::null_mut;
 
 use lamellae::raw::Signature;
@@ -72,12 +73,7 @@ impl Heap {
         }
         match self.grow(job, len, align) {
             Ok(()) => Ok(self.take(len, align)),
-            Err(error @ Error::OutOfMemory { .. }) => {
-                if job.world.my_pe() == 0 {
-                    eprintln!("lamellae: `{}` of {size} bytes returns NULL: {error}", call.name());
-                }
-                Ok(None)
-            }
+            Err(error @ Error::OutOfMemory { .. }) => Ok(refuse(job, call, size, error)),
             Err(error) => Err(error),
         }
     }
@@ -102,6 +98,14 @@ impl Heap {
     }
 }
 
+/// Has one PE say why all get `NULL`.
+fn refuse<T>(job: &Job, call: &Call, size: usize, cause: impl Display) -> Option<T> {
+    if job.world.my_pe() == 0 {
+        eprintln!("lamellae: `{}` of {size} bytes returns NULL: {cause}", call.name());
+    }
+    None
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_allocate(count: usize, size: usize, align: usize, is_zeroed: bool, call: &Call) -> *mut u8 {
     call.run(|job| {
@@ -109,10 +113,10 @@ extern "C" fn lamellae_allocate(count: usize, size: usize, align: usize, is_zero
         if size == 0 {
             return Ok(null_mut());
         }
-        if !align.is_power_of_two() {
-            return invalid(format!("`alignment` is {align}, but must be a power of two"));
-        }
-        let block = job.heap.lock().allocate(job, size, align, call)?;
+        let block = match align.is_power_of_two() {
+            true => job.heap.lock().allocate(job, size, align, call)?,
+            false => refuse(job, call, size, format_args!("`alignment` is {align}, but must be a power of two")),
+        };
         if let Some((first, dirty)) = block.filter(|_| is_zeroed) {
             // SAFETY: the block is new, and no peer may use it before the barrier.
             unsafe { first.write_bytes(0, dirty) };

@@ -31,6 +31,7 @@ static void heap(void) {
   }
   for (int at = 0; at < BLOCKS; at++) CHECK(!blocks[at] || (blocks[at][0] == at && blocks[at][lens[at] - 1] == at));
   CHECK(!shmem_malloc(0) && !shmem_malloc(SIZE_MAX) && !shmem_calloc(SIZE_MAX / 2, 4));
+  CHECK(!shmem_align(0, 100) && !shmem_align(24, 100));
   CHECK(!shmem_realloc(blocks[1], (size_t)1 << 50) && shmem_addr_accessible(blocks[1], next));
   CHECK(!shmem_addr_accessible(&seed, next) && !shmem_ptr(&seed, next) && shmem_ptr(sparse, me) == sparse);
 }
