@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::Poll;
 
 use lamellae_core::Completion;
 
@@ -15,7 +16,14 @@ pub(crate) fn stream<'a>(rt: &'a Runtime, context: Option<&'a Context>) -> Resul
     match context {
         Some(context) if std::ptr::eq(&*context.rt, rt) => Ok(context.stream()),
         Some(_) => Err(Error::InvalidArgument("the context belongs to another PE or an earlier job".into())),
-        None => rt.rma.stream(),
+        None => {
+            let stream = rt.rma.stream()?;
+            if ![0, stream.id].contains(&rt.rma.lone_fence.load(Acquire)) {
+                quiet_other_threads(rt)?;
+                rt.rma.lone_fence.store(0, Release);
+            }
+            Ok(stream)
+        }
     }
 }
 
@@ -34,15 +42,24 @@ pub(crate) fn fence(rt: &Runtime, stream: &Stream) -> Result<()> {
 }
 
 fn slow_fence(rt: &Runtime, stream: &Stream) -> Result<()> {
-    // Even the first atomic after this fence may take another path than the puts before it. So may a transfer
-    // of GPU memory, on either side of it, and the first put that goes as a message.
-    let may_mix = rt.gpu.is_open() || rt.software_rma || !rt.rma.has_network_atomics;
-    if rt.all_mapped() || may_mix || stream.mixed.load(Relaxed) {
+    // A transfer of GPU memory, on either side of this fence, may take another path than the operations on the other.
+    if rt.all_mapped() || rt.gpu.is_open() || stream.mixed.load(Relaxed) {
         return rt.quiet(Some(stream));
     }
-    let done = Completion::new();
-    stream.context.fence(&done).map_err(|error| rt.explain(error.into()))?;
-    rt.settle("fence", &done).map(drop)
+    let (done, explain) = (Completion::new(), |error: lamellae_core::Error| rt.explain(error.into()));
+    if !rt.software_rma && rt.rma.has_network_atomics {
+        stream.context.fence(&done).map_err(explain)?;
+        return rt.settle("fence", &done).map(drop);
+    }
+    // The next operation may be a request of software RMA, which the transport's fence does not hold back.
+    stream.context.quiet(&done).map_err(explain)?;
+    if !matches!(done.status(), Poll::Ready(Ok(_))) {
+        // The acks come during the same round trip, and then nothing later has to wait for them.
+        rt.rma.start_quiet_of_requests(Some(stream), &done)?;
+        rt.settle("fence", &done)?;
+    }
+    rt.rma.fence_requests(stream);
+    rt.check()
 }
 
 /// A stream of puts, gets and atomics that is ordered and completed apart from all others.
@@ -101,6 +118,11 @@ impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Context").finish_non_exhaustive()
     }
+}
+
+/// Completes the other threads' operations, if the caller may be a task that has moved here from one of them.
+pub(crate) fn quiet_other_threads(rt: &Runtime) -> Result<()> {
+    start_quiet_of_other_threads(rt)?.map_or(Ok(()), |done| rt.settle("quiet", &done).map(drop))
 }
 
 /// Starts to complete the other threads' operations, for a caller that may be a task. It leaves out what they have queued on

@@ -139,6 +139,11 @@ impl<T: Cached> PerThread<T> {
         self.slots.read().clone()
     }
 
+    /// Gives `visit` the number of values. None is added before it returns.
+    pub(crate) fn with_len<R>(&self, visit: impl FnOnce(usize) -> R) -> R {
+        visit(self.slots.read().len())
+    }
+
     pub(crate) fn at(&self, index: usize) -> Arc<Slot<T>> {
         self.slots.read()[index].clone()
     }

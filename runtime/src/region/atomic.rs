@@ -10,7 +10,7 @@ use crate::base::CallSite;
 use crate::base::{Progress, WaitPolicy};
 use crate::context::fence;
 use crate::observe::Flow;
-use crate::rma::Target;
+use crate::rma::{Operation, Request, Target};
 use crate::team::Private;
 use crate::{Element, Error, Pending, Result, World};
 
@@ -221,24 +221,26 @@ impl<T: Element> Part<'_, T> {
     #[inline(never)]
     pub(super) fn start_remote(self, place: Target<'_>, atomic: Atomic, fetch: Option<&Completion>) -> Result<()> {
         let (rt, stream) = (&*self.block.rt, self.stream()?);
-        if self.block.mechanism == Mechanism::Owner {
+        let is_by_owner = self.block.mechanism == Mechanism::Owner;
+        if let Some(word) = place.direct() {
             // Where the transport schedules the PEs, a loop that reads a mapped word would never let its writer run.
-            if let Some(word) = place.direct().filter(|_| rt.wait_policy() != WaitPolicy::Sleep) {
+            if is_by_owner && rt.wait_policy() != WaitPolicy::Sleep {
                 // SAFETY: a checked, aligned element, on which all atomics are a CPU's and have this width.
                 let bits = unsafe { atomic.apply(word) };
                 // Such a loop may be waiting for a request to be served.
                 return fetch.map_or(Ok(()), |fetch| rt.poll_transport().map(|()| fetch.begin().finish_with(bits)));
             }
-            // The library's own round trip is shorter, and requests pay only when there are several.
-            let is_lone_fetch = fetch.is_some() && rt.rma.are_atomics_software && !rt.rma.has_requests();
-            if !is_lone_fetch || native(rt.transport.caps(), atomic).is_none() {
-                return rt.rma.send_atomic(rt, stream, self.block.id(), place, atomic, fetch);
-            }
-        }
-        if place.route.direct.is_some() {
             stream.mixed.store(true, Relaxed);
         }
-        if let Some(atomic) = native(rt.transport.caps(), atomic) {
+        let (pe, native) = (place.route.segment.pe, native(rt.transport.caps(), atomic));
+        if is_by_owner && !(fetch.is_some() && rt.rma.are_atomics_software && native.is_some() && rt.rma.take_lone(pe))
+        {
+            let request =
+                Request { region: self.block.id(), target: place, operation: Operation::Atomic(atomic, fetch) };
+            // SAFETY: it is no get.
+            return rt.submit(pe, || unsafe { rt.rma.try_request(rt, stream, &request) });
+        }
+        if let Some(atomic) = native {
             // SAFETY: a checked, aligned element, whose memory is not reused before this PE has completed its operations.
             return unsafe { rt.rma.start_atomic(rt, stream, place, atomic, fetch) };
         }

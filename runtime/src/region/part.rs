@@ -12,7 +12,7 @@ use super::block::{Block, Window};
 use crate::base::{CallSite, Direction, Progress, Stream, TaskKind};
 use crate::lifetimes::Handle;
 use crate::observe::{Flow, LARGE_COPY};
-use crate::rma::{SHORT_PUT, Target};
+use crate::rma::{Operation, Request, Target};
 use crate::{Context, Element, Error, Pending, Result, context};
 
 /// The elements that one PE has of a region: the target of puts, gets and atomics.
@@ -121,22 +121,41 @@ impl<'a, T: Element> Part<'a, T> {
                 }
                 (Some(remote), Direction::Put) => racy::copy(local, remote, len),
                 (Some(remote), Direction::Get) => racy::copy(remote, local, len),
-                (None, Direction::Put) if self.send_short(place, std::slice::from_raw_parts(local, len))? => {}
                 (None, _) => {
-                    let (rt, local) = (&*self.block.rt, std::ptr::slice_from_raw_parts_mut(local, len));
-                    rt.rma.start_transfer(rt, self.stream()?, direction, place, local, done.get_or_insert_default())?;
+                    self.start_unmapped(direction, place, std::ptr::slice_from_raw_parts_mut(local, len), done)?
                 }
             }
         }
         Ok(())
     }
 
-    /// Sends a put as a message, where that is quicker, and returns whether it did.
+    /// Starts a transfer as a request of software RMA where that is quicker, and otherwise on the transport.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
     #[inline(never)]
-    fn send_short(self, place: Target<'_>, bytes: &[u8]) -> Result<bool> {
-        let rt = &*self.block.rt;
-        let fits = rt.software_rma && (1..=SHORT_PUT).contains(&bytes.len());
-        Ok(fits && rt.rma.try_send_put(rt, self.stream()?, self.block.id(), place, bytes)?)
+    unsafe fn start_unmapped(
+        self,
+        direction: Direction,
+        target: Target<'_>,
+        local: *mut [u8],
+        done: &mut Option<Completion>,
+    ) -> Result<()> {
+        let (rt, stream) = (&*self.block.rt, self.stream()?);
+        let is_short = rt.software_rma && (1..=rt.rma.longest_request()).contains(&local.len());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_short && (direction == Direction::Put || !rt.rma.take_lone(target.route.segment.pe)) {
+                let operation = match direction {
+                    Direction::Put => Operation::Put(&*local),
+                    Direction::Get => Operation::Get(local, done.get_or_insert_default()),
+                };
+                if rt.rma.try_request(rt, stream, &Request { region: self.block.id(), target, operation })? {
+                    return Ok(());
+                }
+            }
+            rt.rma.start_transfer(rt, stream, direction, target, local, done.get_or_insert_default())
+        }
     }
 
     /// Runs `start`, and returns only when the transfers that it started have let go of their local buffers.

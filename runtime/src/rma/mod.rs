@@ -1,15 +1,16 @@
 //! Remote memory access: starting puts, gets and atomics on the transport, and completing them.
 
+mod batches;
 mod software;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use lamellae_core::{Atomic, AtomicType, Completion, Pe, racy};
 use parking_lot::Mutex;
-pub(crate) use software::{Exposed, SHORT_PUT};
+pub(crate) use software::{Exposed, Operation, Request};
 
 use crate::base::{Base, Channel, Direction, Mode, PerThread, Progress, Service, Stream, in_handler, thread_mark};
 use crate::error::ThinResult;
@@ -26,19 +27,22 @@ pub(crate) struct Rma {
     contexts: Mutex<(usize, Vec<Stream>)>,
     /// The mark of the thread that runs the job's closure, if there is one.
     pub(crate) home_thread: AtomicUsize,
+    /// The stream on which a possible task made a fence while no other thread had one, or 0. The first other thread to start
+    /// an operation completes that stream's, since the task may have moved to it.
+    pub(crate) lone_fence: AtomicU64,
     /// Whether the transport can serve every atomic, if need be through a compare-exchange loop.
     pub(crate) has_network_atomics: bool,
     /// Whether those are atomics of the target's CPU, so that requests, and any CPU that maps the word, may join in.
     pub(crate) are_atomics_software: bool,
     software: Mutex<software::State>,
     windows: software::Windows,
-    /// Whether the next pass has batches or acks to send, or a stream of requests to end.
+    /// Whether the next pass has batches to send, or a stream of requests to end.
     has_messages: AtomicBool,
 }
 
 impl Rma {
     pub(crate) fn new(base: &Arc<Base>, channel: Channel) -> Arc<Self> {
-        let (streams, contexts, home_thread, software, windows, has_messages) = Default::default();
+        let (streams, contexts, home_thread, lone_fence, software, windows, has_messages) = Default::default();
         let (base, has_network_atomics) =
             (base.clone(), AtomicType::ALL.iter().all(|&ty| base.transport.atomic_avail(ty)));
         Arc::new(Self {
@@ -48,6 +52,7 @@ impl Rma {
             streams,
             contexts,
             home_thread,
+            lone_fence,
             has_network_atomics,
             software,
             windows,
@@ -94,15 +99,29 @@ impl Rma {
         unsafe { racy::copy(source, target, len) }
     }
 
+    /// Whether the caller is the job's closure, on its own thread. Any other may be a task that moves between threads.
+    #[inline]
+    fn is_at_home(&self) -> bool {
+        self.home_thread.load(Relaxed) == thread_mark() && !in_handler()
+    }
+
+    /// Whether a fence on the calling thread's `stream` orders all that the caller does. A task that has moved here, or is about
+    /// to move on, needs a quiet instead, unless no other thread has a stream yet.
+    pub(crate) fn may_fence(&self, stream: &Stream) -> bool {
+        if self.is_at_home() {
+            return true;
+        }
+        self.streams.with_len(|len| (len == 1).then(|| self.lone_fence.store(stream.id, Relaxed)).is_some())
+    }
+
     /// Starts to complete the other threads' operations, if the caller may be a task that has moved here from one of them.
-    /// Only the job's closure, on its own thread, is known not to be.
     /// It calls `also` for each of their streams.
     #[inline]
     pub(crate) fn start_quiet_of_other_threads(
         &self,
         also: impl Fn(&Stream, &Completion) -> Result<()>,
     ) -> Result<Option<Completion>> {
-        if self.home_thread.load(Relaxed) == thread_mark() && !in_handler() {
+        if self.is_at_home() {
             return Ok(None);
         }
         let (done, own, streams) = (Completion::new(), self.stream()?.id, self.streams.all());
@@ -145,8 +164,7 @@ impl Service for Rma {
         }
         stream.map_or_else(|| self.base.transport.quiet_all(done), |stream| stream.context.quiet(done))?;
         if stream.is_none_or(|stream| stream.uses_messages.load(Relaxed)) {
-            self.software.lock().watch(stream, done);
-            self.flush()?;
+            self.start_quiet_of_requests(stream, done)?;
         }
         // A failure on another thread empties the ledger.
         self.base.check()
@@ -190,6 +208,7 @@ impl Rma {
     ) -> Result<()> {
         let (context, segment, len, mut at) = (&stream.context, &route.segment, local.len(), 0);
         let _span = self.time_transfer(direction, segment.pe, len);
+        self.follow_requests(rt, stream, segment.pe)?;
         rt.submit(segment.pe, || {
             while at < len {
                 let (offset, local) = (route.skew + offset + at, local.cast::<u8>().wrapping_add(at));
@@ -219,6 +238,7 @@ impl Rma {
         atomic: Atomic,
         fetch: Option<&Completion>,
     ) -> Result<()> {
+        self.follow_requests(rt, stream, route.segment.pe)?;
         // SAFETY: the caller's promise.
         let attempt = || Ok(unsafe { stream.context.try_atomic(&route.segment, route.skew + offset, atomic, fetch) }?);
         rt.submit(route.segment.pe, attempt)

@@ -1,42 +1,39 @@
-//! Software RMA: operations that travel as control messages, which the target's CPU performs and acknowledges.
+//! Software RMA: operations that travel in batches on the control lane, which the target's CPU performs and acknowledges.
 //!
-//! Atomics go this way on a network that has none. They and short puts do where the target's CPU has to perform them anyway,
-//! which saves packets in two ways. The first operation after a pass leaves at once, and those that follow it are
-//! aggregated until the next pass. And an ack is left for the target's next pass, where it covers many batches, or rides on
-//! a batch the other way.
+//! Atomics go this way on a network that has none. They and short puts and gets do where the target's CPU has to perform them
+//! anyway. The batches from one PE to another are numbered, and performed in that order, so a fence between them waits for
+//! nothing. Only the transport's own operations have to wait, on either side of a fence.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Epoch, Ledger, Pe, Token, racy};
+use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Pe, racy};
 
+use super::batches::{Added, Batches, Sealed, WINDOW};
 use super::{Rma, Target};
-use crate::base::{CONTROL_HEADER, ObjectId, Progress, Registered, Registry, Stream, Tickets, unknown_kind};
+use crate::base::{CONTROL_HEADER, ObjectId, Progress, Registered, Registry, Stream, unknown_kind};
 use crate::codec::{take, take_slice};
 use crate::memory::Pool;
 use crate::{Error, Result};
 
-/// The longest put that goes this way.
-pub(crate) const SHORT_PUT: usize = 1024;
-
-/// The most bytes in a batch, and how many batches may be unacknowledged, which bounds what their targets may have to queue.
-const BATCH: usize = 16 << 10;
-const WINDOW: usize = 240;
+/// The most bytes in a batch. A put or get that goes this way has at most half as many.
+const BATCH: usize = 32 << 10;
 
 /// A [`Header`], and then records. Each is a [`Record`] and its bytes.
 const REQUESTS: u8 = 0;
-/// Pairs of a ticket and the bits that the batch's last operation fetched.
+/// The number of the last batch that has been performed, and what that one fetched.
 const ACK: u8 = 1;
 
-/// The batch's ticket; the ticket of one that it acknowledges, or zero; and whether to acknowledge it at once.
-type Header = [u64; 3];
+/// The batch's number; that of the last one that its sender has performed for its receiver; and whether it asks for an ack.
+pub(super) type Header = [u64; 3];
 
-/// The region, the offset in its pool, and what to do. That is a put's length, or else [`ATOMIC`] with the type and the
-/// operation in its two lowest bytes, and then the bytes are the operand and the expected bits.
+/// The region, the offset in its pool, and what to do. That is the length of a put, or with [`FETCH`] of a get. Or else it is
+/// [`ATOMIC`] with the type and the operation in its two lowest bytes, and then the bytes are the operand and the expected bits.
 type Record = [u64; 4];
 const ATOMIC: u64 = 1 << 32;
+const FETCH: u64 = 1 << 33;
 
 /// This PE's part of each region: its pool, and its bytes there.
 pub(super) type Windows = Registry<ObjectId, (Arc<Pool>, Range<usize>)>;
@@ -44,82 +41,54 @@ pub(super) type Windows = Registry<ObjectId, (Arc<Pool>, Range<usize>)>;
 /// Peers' requests can reach a region while this lives.
 pub(crate) type Exposed = Registered<ObjectId, (Arc<Pool>, Range<usize>)>;
 
-/// A batch that has not been sent: room for its header, and its records.
-struct Batch {
-    bytes: Vec<u8>,
-    ticket: u64,
-}
-
-/// A batch that has not been acknowledged.
-struct Unacknowledged {
-    pe: Pe,
-    stream: u64,
-    epoch: Epoch,
-    fetch: Option<Token>,
-}
-
 #[derive(Default)]
 pub(super) struct State {
-    /// By stream and target.
-    open: BTreeMap<(u64, Pe), Batch>,
-    /// A batch has left since the last pass.
-    is_streaming: bool,
-    unacknowledged: Tickets<Unacknowledged>,
-    count: usize,
-    /// By stream. There are no more of those than threads and contexts at one time.
-    ledgers: BTreeMap<u64, Ledger>,
-    /// A quiet had to wait for the last batch, so one will probably wait for the next, whose target may then go away to
-    /// compute.
-    is_urgent: bool,
-    /// The batches that have been performed here and not acknowledged.
-    owed: Vec<(Pe, u64)>,
+    batches: Batches,
+    /// Batches that have overtaken an earlier one, by origin and number.
+    early: BTreeMap<(Pe, u64), Vec<u8>>,
 }
 
-impl State {
-    /// Holds `done` until every operation so far of `stream`, or of all, is acknowledged.
-    pub(super) fn watch(&mut self, stream: Option<&Stream>, done: &Completion) {
-        self.is_urgent |= self.count > 0;
-        let ids = stream.map_or(0..=u64::MAX, |stream| stream.id..=stream.id);
-        self.ledgers.range_mut(ids).for_each(|(_, ledger)| ledger.watch(done));
-    }
+pub(crate) enum Operation<'a> {
+    Put(&'a [u8]),
+    Get(*mut [u8], &'a Completion),
+    Atomic(Atomic, Option<&'a Completion>),
+}
 
-    /// `None` if the window is full.
-    fn batch(&mut self, stream: u64, pe: Pe) -> Option<&mut Batch> {
-        use std::collections::btree_map::Entry::{Occupied, Vacant};
-        match self.open.entry((stream, pe)) {
-            Occupied(batch) => Some(batch.into_mut()),
-            Vacant(place) => {
-                self.count = Some(self.count + 1).filter(|&count| count <= WINDOW)?;
-                let epoch = self.ledgers.entry(stream).or_default().issue();
-                let (ticket, mut bytes) = (
-                    self.unacknowledged.issue(Unacknowledged { pe, stream, epoch, fetch: None }),
-                    Vec::with_capacity(128),
-                );
-                bytes.resize(size_of::<Header>(), 0);
-                Some(place.insert(Batch { bytes, ticket }))
+pub(crate) struct Request<'a> {
+    pub(crate) region: ObjectId,
+    pub(crate) target: Target<'a>,
+    pub(crate) operation: Operation<'a>,
+}
+
+impl Request<'_> {
+    pub(super) fn encode(&self, batch: &mut Vec<u8>) {
+        let mut add = |action: u64, bytes: &[u8]| {
+            let fetches = if self.fetch().is_some() { FETCH } else { 0 };
+            let record: Record = [self.region[0], self.region[1], self.target.offset as u64, action | fetches];
+            batch.extend_from_slice(bytemuck::bytes_of(&record));
+            batch.extend_from_slice(bytes);
+        };
+        match self.operation {
+            Operation::Put(bytes) => add(bytes.len() as u64, bytes),
+            Operation::Get(target, _) => add(target.len() as u64, &[]),
+            Operation::Atomic(Atomic { ty, op, operand, expected, .. }, _) => {
+                add(ATOMIC | (op as u64) << 8 | ty as u64, bytemuck::bytes_of(&[operand, expected]))
             }
         }
     }
 
-    /// The message for a batch that is no longer open.
-    fn seal(&mut self, pe: Pe, Batch { mut bytes, ticket }: Batch, fetch: Option<&Completion>) -> Vec<u8> {
-        if let Some(entry) = self.unacknowledged.get_mut(ticket) {
-            entry.fetch = fetch.map(Completion::begin);
+    /// If it fetches: what counts it, how many bytes it gets, and where a get's go.
+    pub(super) fn fetch(&self) -> Option<(&Completion, usize, Option<*mut u8>)> {
+        match self.operation {
+            Operation::Put(_) => None,
+            Operation::Get(target, done) => Some((done, target.len(), Some(target.cast()))),
+            Operation::Atomic(_, done) => done.map(|done| (done, size_of::<u64>(), None)),
         }
-        let ack = self.owed.pop_if(|owed| owed.0 == pe).map_or(0, |owed| owed.1);
-        let header: Header = [ticket, ack, (std::mem::take(&mut self.is_urgent) || fetch.is_some()).into()];
-        bytes[..size_of::<Header>()].copy_from_slice(bytemuck::bytes_of(&header));
-        bytes
     }
 
-    fn retire(&mut self, ticket: u64, bits: u64) -> Result<()> {
-        let found = self.unacknowledged.redeem(ticket);
-        let Unacknowledged { stream, epoch, fetch, .. } =
-            found.ok_or_else(|| Error::Decode("it acknowledges no put or atomic".into()))?;
-        fetch.into_iter().for_each(|fetch| fetch.finish_with(bits));
-        self.count -= 1;
-        self.ledgers.get_mut(&stream).expect("a batch's stream has a ledger").retire(epoch);
-        Ok(())
+    /// Whether it is a put of more than one word.
+    pub(super) fn is_data(&self) -> bool {
+        matches!(self.operation, Operation::Put(bytes) if bytes.len() > size_of::<u64>())
     }
 }
 
@@ -128,159 +97,167 @@ impl Rma {
         self.windows.insert(region, (pool.clone(), range))
     }
 
-    /// Whether any request of this PE has yet to be acknowledged.
-    pub(crate) fn has_requests(&self) -> bool {
-        self.software.lock().count > 0
+    /// The longest put or get that can be a request.
+    #[inline]
+    pub(crate) fn longest_request(&self) -> usize {
+        BATCH.min(self.base.max_message) / 2
+    }
+
+    /// Whether a get or a fetching atomic on `pe` is better left to the transport. Its round trip is the shorter, so requests
+    /// pay only when there are several.
+    pub(crate) fn take_lone(&self, pe: Pe) -> bool {
+        let mut state = self.software.lock();
+        self.has_messages.store(true, Relaxed);
+        state.batches.take_lone(pe)
     }
 
     /// The PEs that have yet to acknowledge a request of this one.
     pub(crate) fn unacknowledged(&self) -> Vec<Pe> {
-        Vec::from_iter(BTreeSet::from_iter(self.software.lock().unacknowledged.values_mut().map(|batch| batch.pe)))
+        self.software.lock().batches.awaited()
     }
 
-    /// Adds a record to the batch of `stream` for `pe`, and sends that if it is due. Returns `false` if the window is full.
-    fn try_request(
+    /// Adds `request` to a batch of `stream`, and sends that if it is due. Returns `false` if the window is full.
+    ///
+    /// # Safety
+    /// The target of a get must stay writable until its completion is ready or the job has failed.
+    pub(crate) unsafe fn try_request(
         &self,
         rt: &impl Progress,
         stream: &Stream,
-        pe: Pe,
-        record: Record,
-        bytes: &[u8],
-        fetch: Option<&Completion>,
+        request: &Request<'_>,
     ) -> Result<bool> {
         let mut state = self.software.lock();
         // A failure on another thread empties the state for good.
         self.base.check()?;
-        let Some(batch) = state.batch(stream.id, pe) else { return Ok(false) };
+        // A batch that is not full has room for any request.
+        let full = self.longest_request() - CONTROL_HEADER - size_of::<Record>();
+        // SAFETY: the caller's promise, and a failure drops the batches.
+        let added = unsafe { state.batches.add(stream.id, request.target.route.segment.pe, request, full) };
         stream.uses_messages.store(true, Relaxed);
-        batch.bytes.extend_from_slice(bytemuck::bytes_of(&record));
-        batch.bytes.extend_from_slice(bytes);
-        let longest_next = CONTROL_HEADER + batch.bytes.len() + size_of::<Record>() + SHORT_PUT;
-        let is_full = longest_next > BATCH.min(self.base.max_message);
-        let is_due = !std::mem::replace(&mut state.is_streaming, true) || is_full || fetch.is_some();
-        let due = is_due.then(|| state.open.remove(&(stream.id, pe))).flatten();
-        let message = due.map(|batch| state.seal(pe, batch, fetch));
         if !self.has_messages.load(Relaxed) {
             self.has_messages.store(true, SeqCst);
         }
         drop(state);
-        match message {
-            Some(message) => self.send(pe, REQUESTS, &message)?,
-            None => self.base.engine.wake_progress_thread(),
+        match added {
+            Added::Refused => return Ok(false),
+            Added::Waiting => self.base.engine.wake_progress_thread(),
+            Added::Due(batch) => self.send_batches([batch])?,
+            // Its peers may be doing the same, and need their acks.
+            Added::Full(batch) => self.send_batches([batch]).and_then(|()| rt.poll_transport())?,
         }
-        // Its peers may be doing the same, and need their acks.
-        if is_full { rt.poll_transport().map(|()| true) } else { Ok(true) }
+        Ok(true)
     }
 
     fn send(&self, pe: Pe, kind: u8, body: &[u8]) -> Result<()> {
         self.channel.send(&self.base, pe, kind, body).map_err(|error| self.base.fail(error))
     }
 
-    /// Sends a put, unless there is no room.
-    pub(crate) fn try_send_put(
-        &self,
-        rt: &impl Progress,
-        stream: &Stream,
-        region: ObjectId,
-        target: Target<'_>,
-        bytes: &[u8],
-    ) -> Result<bool> {
-        let record = [region[0], region[1], target.offset as u64, bytes.len() as u64];
-        self.try_request(rt, stream, target.route.segment.pe, record, bytes, None)
+    fn send_batches(&self, batches: impl IntoIterator<Item = Sealed>) -> Result<()> {
+        batches.into_iter().try_for_each(|(pe, batch)| self.send(pe, REQUESTS, &batch))
     }
 
-    /// Sends an atomic, and drives `rt` if it must wait for room.
-    pub(crate) fn send_atomic(
-        &self,
-        rt: &impl Progress,
-        stream: &Stream,
-        region: ObjectId,
-        target: Target<'_>,
-        Atomic { ty, op, operand, expected, .. }: Atomic,
-        fetch: Option<&Completion>,
-    ) -> Result<()> {
-        let (pe, operands) = (target.route.segment.pe, [operand, expected]);
-        let record = [region[0], region[1], target.offset as u64, ATOMIC | (op as u64) << 8 | ty as u64];
-        let attempt = || self.try_request(rt, stream, pe, record, bytemuck::bytes_of(&operands), fetch);
-        rt.submit(pe, attempt)
+    /// Orders the requests of `stream`, which must have no other operation under way, before all its later operations.
+    pub(crate) fn fence_requests(&self, stream: &Stream) {
+        self.software.lock().batches.fence(stream.id);
+    }
+
+    /// Waits until an operation of the transport's on `pe` cannot overtake a fence.
+    #[inline]
+    pub(super) fn follow_requests(&self, rt: &impl Progress, stream: &Stream, pe: Pe) -> Result<()> {
+        let must_wait = stream.uses_messages.load(Relaxed) && self.software.lock().batches.is_fenced(stream.id, pe);
+        if must_wait { rt.quiet(Some(stream)) } else { Ok(()) }
+    }
+
+    /// Holds `done` until every request so far of `stream`, or of all, is acknowledged.
+    pub(crate) fn start_quiet_of_requests(&self, stream: Option<&Stream>, done: &Completion) -> Result<()> {
+        let asking = self.software.lock().batches.quiet(stream.map(|stream| stream.id), done);
+        self.send_batches(asking)
+    }
+
+    /// Sends the open batches, if there are any.
+    #[inline]
+    pub(crate) fn flush(&self) -> Result<()> {
+        if self.has_messages.load(SeqCst) { self.send_open() } else { Ok(()) }
+    }
+
+    fn send_open(&self) -> Result<()> {
+        let mut state = self.software.lock();
+        self.has_messages.store(false, Relaxed);
+        let open = state.batches.seal_all(false);
+        drop(state);
+        self.send_batches(open)
     }
 
     pub(super) fn receive_software(&self, from: Pe, kind: u8, mut body: &[u8]) -> Result<()> {
-        if kind == ACK {
-            let mut state = self.software.lock();
-            while !body.is_empty() {
-                let [ticket, bits] = take(&mut body)?;
-                state.retire(ticket, bits)?;
-            }
+        let (mut state, mut acks) = (self.software.lock(), Vec::new());
+        // As in `try_request`.
+        self.base.check()?;
+        let State { batches, early } = &mut *state;
+        match kind {
+            REQUESTS => {}
+            ACK => return batches.acknowledge(from, take(&mut body)?, body),
+            _ => return Err(unknown_kind(kind)),
+        }
+        let [number, acknowledged, _]: Header = take(&mut { body })?;
+        batches.acknowledge(from, acknowledged, &[])?;
+        let performed = batches.performed(from);
+        if !(*performed + 1..=*performed + 2 * WINDOW as u64).contains(&number) || early.contains_key(&(from, number)) {
+            return Err(Error::Decode("a batch of puts, gets and atomics is out of sequence".into()));
+        }
+        if number > *performed + 1 {
+            early.insert((from, number), body.to_vec());
             return Ok(());
         }
-        if kind != REQUESTS {
-            return Err(unknown_kind(kind));
+        acks.extend(self.perform(body)?);
+        *performed += 1;
+        while let Some(next) = early.remove(&(from, *performed + 1)) {
+            acks.extend(self.perform(&next)?);
+            *performed += 1;
         }
-        let [ticket, ack, is_urgent]: Header = take(&mut body)?;
-        let (bits, mut state) = (self.perform(body)?, self.software.lock());
-        if ack != 0 {
-            state.retire(ack, 0)?;
-        }
-        if is_urgent != 0 {
-            drop(state);
-            return self.send(from, ACK, bytemuck::bytes_of(&[ticket, bits]));
-        }
-        state.owed.push((from, ticket));
-        self.has_messages.store(true, Relaxed);
-        Ok(())
+        drop(state);
+        acks.into_iter().try_for_each(|ack| self.send(from, ACK, &ack))
     }
 
-    /// Performs a batch's records, and returns what the last one fetched.
-    fn perform(&self, mut records: &[u8]) -> Result<u64> {
-        let (windows, mut bits) = (self.windows.lock(), 0);
-        while !records.is_empty() {
-            let [scope, number, offset, action]: Record = take(&mut records)?;
+    /// Performs a batch, and returns its ack if it asks for one.
+    fn perform(&self, mut batch: &[u8]) -> Result<Option<Vec<u8>>> {
+        let ([number, _, asks], windows): (Header, _) = (take(&mut batch)?, self.windows.lock());
+        let mut ack = if asks == 0 { Vec::new() } else { number.to_ne_bytes().to_vec() };
+        while !batch.is_empty() {
+            let [scope, number, offset, action]: Record = take(&mut batch)?;
             let locate = |len: usize| {
                 let ((pool, range), offset) = (windows.get(&[scope, number])?, offset as usize);
                 let is_inside = range.start <= offset && offset.checked_add(len)? <= range.end;
                 Some(pool.local().filter(|_| is_inside)?.as_ptr().wrapping_add(offset))
             };
-            let outcome = if action & ATOMIC == 0 {
-                let bytes = take_slice(&mut records, action as usize)?;
-                // SAFETY: a range of this PE's part.
-                locate(bytes.len()).map(|target| unsafe { store(bytes, target) }).map(|()| 0)
-            } else {
-                let ([operand, expected], [ty, op, ..]) = (take(&mut records)?, action.to_le_bytes().map(usize::from));
+            let (len, fetches) = (action as u32 as usize, action & FETCH != 0);
+            let outcome = if action & ATOMIC != 0 {
+                let ([operand, expected], [ty, op, ..]) = (take(&mut batch)?, action.to_le_bytes().map(usize::from));
                 AtomicType::ALL.get(ty).zip(AtomicOp::ALL.get(op)).and_then(|(&ty, &op)| {
                     let mut atomic = Atomic::new(ty, op, operand);
                     atomic.expected = expected;
                     // SAFETY: an aligned word of this PE's part, on which all atomics are a CPU's and have one width.
-                    locate(ty.size())
-                        .filter(|word| word.addr() % ty.size() == 0)
-                        .map(|word| unsafe { atomic.apply(word) })
+                    let bits = unsafe { atomic.apply(locate(ty.size()).filter(|word| word.addr() % ty.size() == 0)?) };
+                    ack.extend_from_slice(if fetches { bytemuck::bytes_of(&bits) } else { &[] });
+                    Some(())
                 })
+            } else if fetches {
+                let fits = CONTROL_HEADER + ack.len() + len <= self.base.max_message;
+                locate(len).filter(|_| fits).map(|source| {
+                    ack.reserve(len);
+                    // SAFETY: a range of this PE's part, and there is room for it.
+                    unsafe {
+                        racy::copy(source, ack.spare_capacity_mut().as_mut_ptr().cast(), len);
+                        ack.set_len(ack.len() + len);
+                    }
+                })
+            } else {
+                let bytes = take_slice(&mut batch, len)?;
+                // SAFETY: a range of this PE's part.
+                locate(len).map(|target| unsafe { store(bytes, target) })
             };
-            bits = outcome.ok_or_else(|| Error::Decode("a put or atomic lies outside this PE's regions".into()))?;
+            outcome.ok_or_else(|| Error::Decode("a put, get or atomic lies outside this PE's regions".into()))?;
         }
-        Ok(bits)
-    }
-
-    /// Sends the open batches, and the acks that are owed, if there are any.
-    #[inline]
-    pub(crate) fn flush(&self) -> Result<()> {
-        if self.has_messages.load(SeqCst) { self.send_messages() } else { Ok(()) }
-    }
-
-    fn send_messages(&self) -> Result<()> {
-        let mut state = self.software.lock();
-        self.has_messages.store(false, Relaxed);
-        state.is_streaming = false;
-        let open = std::mem::take(&mut state.open);
-        let batches = Vec::from_iter(open.into_iter().map(|((_, pe), batch)| (pe, state.seal(pe, batch, None))));
-        let mut owed = std::mem::take(&mut state.owed);
-        drop(state);
-        batches.into_iter().try_for_each(|(pe, message)| self.send(pe, REQUESTS, &message))?;
-        owed.sort_unstable();
-        owed.chunk_by(|a, b| a.0 == b.0).flat_map(|same| same.chunks(WINDOW)).try_for_each(|same| {
-            let acks: Vec<_> = same.iter().map(|owed| [owed.1, 0]).collect();
-            self.send(same[0].0, ACK, bytemuck::cast_slice(&acks))
-        })
+        Ok((asks != 0).then_some(ack))
     }
 }
 

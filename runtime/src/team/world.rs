@@ -10,7 +10,7 @@ use lamellae_core::Collective;
 
 use super::spawn_collective;
 use crate::base::{Base, Progress, Service, TaskKind, catching_task, check_may_wait};
-use crate::context::{fence, quiet_async, start_quiet_of_other_threads};
+use crate::context::{fence, quiet_async, quiet_other_threads, start_quiet_of_other_threads};
 use crate::pending::Filler;
 use crate::runtime::Runtime;
 use crate::{Context, Pending, Result, Team};
@@ -40,12 +40,6 @@ impl World {
         // SAFETY: only `new` sets the context, to a `World` in a transparent wrapper; and the runtime keeps its base.
         unsafe { &*std::ptr::from_ref(&**context).cast() }
     }
-
-    /// Completes the other threads' operations, if the caller may be a task that has moved here from one of them.
-    #[inline]
-    fn quiet_other_threads(&self) -> Result<()> {
-        start_quiet_of_other_threads(&self.rt)?.map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))
-    }
 }
 
 impl Deref for World {
@@ -73,8 +67,8 @@ impl World {
     /// Orders this thread's or task's puts and atomics: at each PE, those before the fence take effect before those after it.
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        self.quiet_other_threads()?;
-        fence(&self.rt, self.rt.rma.stream()?)
+        let (rt, stream) = (&*self.rt, self.rt.rma.stream()?);
+        if rt.is_quiet() || rt.rma.may_fence(stream) { fence(rt, stream) } else { self.quiet() }
     }
 
     /// Waits until this thread's or task's puts and atomics are visible at their targets, and its gets have arrived.
@@ -86,7 +80,7 @@ impl World {
 
     #[inline(never)]
     fn quiet_transfers(&self) -> Result<()> {
-        self.quiet_other_threads()?;
+        quiet_other_threads(&self.rt)?;
         self.rt.quiet(Some(self.rt.rma.stream()?))
     }
 

@@ -270,6 +270,26 @@ fn a_quiet_covers_what_its_task_did_on_another_thread() {
     });
 }
 
+/// The first thread stands for a task that then moves, to a thread that has made no call yet.
+#[test]
+fn a_fence_covers_what_its_task_goes_on_to_do_on_another_thread() {
+    job(|world| {
+        let (next, words) = (ring(world).1, world.region::<u64>(50)?);
+        let raise_flag = || words.at(next).put_value(0, 1);
+        let task = || {
+            (1..50).try_for_each(|index| words.at(next).put_value(index, 1))?;
+            world.fence()?;
+            std::thread::scope(|scope| scope.spawn(raise_flag).join().unwrap())
+        };
+        std::thread::scope(|scope| {
+            let task = scope.spawn(task);
+            words.local().wait_until(0, |flag| flag == 1)?;
+            assert_eq!(words.local().to_vec()?, [1; 50]);
+            Ok(task.join().unwrap()?)
+        })
+    });
+}
+
 #[test]
 fn a_child_process_does_not_disturb_traffic() {
     job(|world| {

@@ -52,9 +52,9 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
             let (first, solo) = (1 << 32, 1 << 63);
             // Each service's channel, a kind of message, and its words.
             let control: [([u8; 2], &[u64]); 15] = [
-                ([0, 0], &[0, 2, 8, first, 0, 1, 7]),
-                ([0, 1], &[0, 2, 8, first, 0, 0, 3, 3, 1, 0]),
-                ([0, 2], &[first, 5]),
+                ([0, 0], &[1, 0, 1, 0, 2, 0, 8, 7, 0, 2, 8, 2 << 32 | 8]),
+                ([0, 0], &[2, 0, 0, 0, 2, 8, 3 << 32 | 1, 1, 0]),
+                ([0, 1], &[0]),
                 ([1, 0], &[0, 0, 0, 2, 0, 8]),
                 ([3, 0], &[0, 1]),
                 ([3, 1], &[]),

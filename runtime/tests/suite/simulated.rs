@@ -25,7 +25,8 @@ fn simulate<T: Send>(
 fn each_litmus_test_fails_without_the_call_that_it_tests() {
     for atomics in [Atomics::None, Atomics::All] {
         for (promise, litmus) in ordering::ALL {
-            let mut options = Options::new(1);
+            // An odd seed has software RMA, which keeps short operations in order even with no fence.
+            let mut options = Options::new(2);
             options.atomics = atomics;
             let broken: usize = simulate(3, &options, |world, _| litmus(world, false)).results.iter().sum();
             assert!(broken > 0, "{promise}, {atomics:?}");
@@ -85,6 +86,25 @@ fn availability_tells_native_from_emulated() {
 type Named = (&'static str, fn(&Team) -> lamellae::Result<()>);
 
 const LATENCY: Duration = Duration::from_millis(10);
+
+#[test]
+fn with_software_rma_a_fence_between_short_puts_waits_for_nothing() {
+    let mut options = Options::new(1);
+    (options.hosts, options.steady_latency, options.time_limit) = (2, Some(LATENCY), Duration::from_secs(60));
+    simulate(2, &options, |world, transport| {
+        let (words, other) = (world.region::<u64>(100)?, 1 - world.my_pe());
+        let start = transport.now();
+        for round in 1..=4 {
+            words.at(other).put(1, &[round; 99])?;
+            world.fence()?;
+            words.at(other).put_value(0, round)?;
+        }
+        assert!(transport.now() - start < LATENCY);
+        words.local().wait_until(0, |flag| flag == 4)?;
+        assert_eq!(words.local().to_vec()?, [4; 100]);
+        Ok(())
+    });
+}
 
 /// For each PE of 64: the network crossings that `collective` took, and the messages and bytes that the PE sent.
 fn cost(hosts: usize, collectives: &[Named]) -> Vec<Vec<[u64; 3]>> {

@@ -26,6 +26,8 @@ pub const ALL: &[(&str, Litmus)] = &[
         })
     }),
     ("fence orders a put after an atomic", put_after_atomic),
+    ("fence orders a long put after short ones", long_after_short),
+    ("fence orders a fetch after a put", fetch_after_put),
     ("a signal follows its data", signal),
     ("quiet completes", |world, on| third_party_sees(world, None, || if on { world.quiet() } else { Ok(()) })),
     ("quiet_async completes", |world, on| {
@@ -91,6 +93,31 @@ fn put_after_atomic(world: &World, on: bool) -> Result<usize> {
         world.barrier()?;
     }
     Ok(broken)
+}
+
+/// Where short puts travel as messages, a long one takes another path.
+fn long_after_short(world: &World, on: bool) -> Result<usize> {
+    let (next, data, mut broken) = (ring(world).1, world.region::<u64>(3000)?, 0);
+    for round in 1..=ROUNDS {
+        (0..LEN).try_for_each(|index| data.at(next).put_value(index, 0))?;
+        if on {
+            world.fence()?;
+        }
+        data.at(next).put(0, &[round; 3000])?;
+        world.barrier()?;
+        broken += stale(data.local().to_vec()?, round);
+        world.barrier()?;
+    }
+    Ok(broken)
+}
+
+fn fetch_after_put(world: &World, on: bool) -> Result<usize> {
+    flag_follows_data(world, |flag, _| {
+        if on {
+            world.fence()?
+        }
+        flag.fetch_add(0, 1).map(drop)
+    })
 }
 
 fn signal(world: &World, on: bool) -> Result<usize> {
@@ -163,6 +190,26 @@ fn every_promise_holds() {
             assert_eq!(world.all_reduce(litmus(world, true)?, Sum)?, 0, "{promise}");
         }
         Ok(())
+    });
+}
+
+/// Over TCP these share messages, in more batches than may be unacknowledged at once.
+#[test]
+fn many_gets_and_fetches_at_once_each_get_their_own_answer() {
+    job(|world| {
+        let ((_, next, _), words, count) = (ring(world), world.region::<u32>(5000)?, world.region::<u64>(1)?);
+        words.local().put(0, &Vec::from_iter(0..5000))?;
+        world.barrier()?;
+        let spans = (0..1200).map(|at| (at % 900, [1, 3, 500, 4096, 4097][at % 5]));
+        let start = |(first, len)| (words.at(next).get_async(first, len), count.at(next).fetch_add_async(0, 1));
+        let (started, mut tickets) = (Vec::from_iter(spans.clone().map(start)), Vec::new());
+        for ((first, len), (get, ticket)) in spans.zip(started) {
+            assert!(get.wait()?.into_iter().eq(first as u32..(first + len) as u32), "{len} from {first}");
+            tickets.push(ticket.wait()?);
+        }
+        tickets.sort_unstable();
+        assert!(tickets.into_iter().eq(0..1200));
+        Ok(world.barrier()?)
     });
 }
 
