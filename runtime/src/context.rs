@@ -19,7 +19,7 @@ pub(crate) fn stream<'a>(rt: &'a Runtime, context: Option<&'a Context>) -> Resul
         None => {
             let stream = rt.rma.stream()?;
             if ![0, stream.id].contains(&rt.rma.lone_fence.load(Acquire)) {
-                quiet_other_threads(rt)?;
+                rt.settle("fence", &rt.rma.start_quiet_of_other_threads(|_, _| Ok(()))?)?;
                 rt.rma.lone_fence.store(0, Release);
             }
             Ok(stream)
@@ -43,7 +43,7 @@ pub(crate) fn fence(rt: &Runtime, stream: &Stream) -> Result<()> {
 
 fn slow_fence(rt: &Runtime, stream: &Stream) -> Result<()> {
     // A transfer of GPU memory, on either side of this fence, may take another path than the operations on the other.
-    if rt.all_mapped() || rt.gpu.is_open() || stream.mixed.load(Relaxed) {
+    if rt.all_mapped() || rt.gpu.is_open() || stream.mixed.load(Relaxed) || rt.rma.has_mixed_routes.load(Relaxed) {
         return rt.quiet(Some(stream));
     }
     let (done, explain) = (Completion::new(), |error: lamellae_core::Error| rt.explain(error.into()));
@@ -120,17 +120,12 @@ impl fmt::Debug for Context {
     }
 }
 
-/// Completes the other threads' operations, if the caller may be a task that has moved here from one of them.
-pub(crate) fn quiet_other_threads(rt: &Runtime) -> Result<()> {
-    start_quiet_of_other_threads(rt)?.map_or(Ok(()), |done| rt.settle("quiet", &done).map(drop))
-}
-
 /// Starts to complete the other threads' operations, for a caller that may be a task. It leaves out what they have queued on
 /// the program's GPU streams, where a kernel may be waiting for the caller.
 #[inline]
 pub(crate) fn start_quiet_of_other_threads(rt: &Runtime) -> Result<Option<Completion>> {
-    if rt.is_quiet() {
+    if rt.is_quiet() || rt.rma.is_at_home() {
         return Ok(None);
     }
-    rt.rma.start_quiet_of_other_threads(|stream, done| rt.gpu.start_quiet_off_streams(stream, done))
+    rt.rma.start_quiet_of_other_threads(|stream, done| rt.gpu.start_quiet_off_streams(stream, done)).map(Some)
 }

@@ -32,7 +32,7 @@ impl Group {
             copy(&mut output[rank * len..][range.clone()], &buffer[..range.len()]);
         });
         if poll == Poll::Ready(Verdict::Done) {
-            output[me * len..][..len].copy_from_slice(input);
+            copy(&mut output[me * len..][..len], input);
         }
         poll
     }
@@ -56,7 +56,7 @@ impl Group {
             copy(&mut output[from * len..][range.clone()], &buffer[place(from, me)..][..range.len()]);
         });
         if poll == Poll::Ready(Verdict::Done) {
-            output[me * len..][..len].copy_from_slice(&input[me * len..][..len]);
+            copy(&mut output[me * len..][..len], &input[me * len..][..len]);
         }
         poll
     }

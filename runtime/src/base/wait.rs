@@ -167,12 +167,18 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
         self.drive(call, poll_fn(|_| name_unacknowledged(self, done.status().map_err(Into::into))))
     }
 
+    /// Tries once to start an operation. An error or a panic ends the job, so that the caller's buffer is let go.
+    #[inline]
+    fn attempt(&self, attempt: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let unwinding = Unwinding(self, IN_FLIGHT);
+        let outcome = attempt();
+        unwinding.disarm();
+        outcome.map_err(|error| self.fail(self.explain(error)))
+    }
+
     /// Drives the transport until `attempt` finds room for an operation on `pe`.
     fn submit(&self, pe: Pe, mut attempt: impl FnMut() -> Result<bool>) -> Result<()> {
-        let unwinding = Unwinding(self, IN_FLIGHT);
-        let first = attempt();
-        unwinding.disarm();
-        if first.map_err(|error| self.fail(self.explain(error)))? {
+        if self.attempt(&mut attempt)? {
             return Ok(());
         }
         // A poll of a lock comes through here. So, unlike `until`, this neither stirs the PE nor shows in a deadlock.
@@ -226,7 +232,7 @@ fn name_unacknowledged<T>(rt: &impl Progress, polled: Poll<T>) -> Poll<T> {
         && OVERDUE.get().is_some()
         && let pes @ [_, ..] = &rt.unacknowledged()[..]
     {
-        rt.describe_stall(&|| format!("for {} to acknowledge its puts and atomics", list_pes(pes)));
+        rt.describe_stall(&|| format!("for {} to acknowledge its puts, gets and atomics", list_pes(pes)));
     }
     polled
 }

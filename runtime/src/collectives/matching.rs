@@ -82,19 +82,21 @@ impl Message {
     }
 }
 
-/// An offer starts with its address, whose last word numbers the exchange, and its sender's signature.
-pub(crate) type OfferHeader = [u64; 4];
+/// An offer starts with its address, whose last word numbers the exchange; its sender's signature; and how many zeros have been
+/// left out before its data. Those after it are left out too.
+pub(crate) type OfferHeader = [u64; 5];
 
-/// A signature, and the data that came with it.
-type Offer = (u64, Vec<u8>);
+/// A signature, that number of zeros, and the data.
+type Offer = (u64, usize, Vec<u8>);
 
 /// The offers of signature exchanges that have arrived and have not been matched.
 #[derive(Default)]
 pub(crate) struct Offers(Mutex<HashMap<(Address, Pe), Offer, FixedState>>);
 
 impl Offers {
-    pub(super) fn add(&self, from: Pe, [team, number, exchange, digest]: OfferHeader, data: &[u8]) -> Result<()> {
-        match self.0.lock().insert(([team, number, exchange], from), (digest, data.to_vec())) {
+    pub(super) fn add(&self, from: Pe, header: OfferHeader, data: &[u8]) -> Result<()> {
+        let [team, number, exchange, digest, start] = header;
+        match self.0.lock().insert(([team, number, exchange], from), (digest, start as usize, data.to_vec())) {
             None => Ok(()),
             Some(_) => Err(Error::Decode("a collective's signature has come twice".into())),
         }

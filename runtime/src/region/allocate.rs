@@ -202,6 +202,7 @@ impl CollectiveOp<'_> {
         state.mapped.store(mapped == [1], Relaxed);
         if self.team.part.is_none() {
             rt.is_all_mapped.store(mapped == [1], Relaxed);
+            rt.rma.note_routes(&pool);
         }
         state.heap.add(pool);
         Ok(())

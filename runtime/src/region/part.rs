@@ -150,7 +150,8 @@ impl<'a, T: Element> Part<'a, T> {
                     Direction::Put => Operation::Put(&*local),
                     Direction::Get => Operation::Get(local, done.get_or_insert_default()),
                 };
-                if rt.rma.try_request(rt, stream, &Request { region: self.block.id(), target, operation })? {
+                let request = Request { region: self.block.id(), target, operation };
+                if rt.attempt(|| rt.rma.try_request(rt, stream, &request))? {
                     return Ok(());
                 }
             }

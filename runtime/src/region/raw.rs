@@ -31,7 +31,9 @@ impl CollectiveOp<'_> {
         let connected = offers.iter().enumerate().try_for_each(|(pe, (address, key))| {
             pool.connect_over(pe, key, (pe != rt.me && !rt.is_far(pe)).then(|| FileMapping::new(*address)))
         });
-        self.exchange_outcome(connected).await.map(|_| pool)
+        self.exchange_outcome(connected).await?;
+        rt.rma.note_routes(&pool);
+        Ok(pool)
     }
 }
 

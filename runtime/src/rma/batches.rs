@@ -1,7 +1,7 @@
 //! The origin's side of software RMA: which batches are open, when they leave, and which have yet to be acknowledged.
 //!
-//! A packet costs far more than an operation, so there are few of them. The first operation after a pass leaves at once, and
-//! those that follow it wait for the next pass. An ack covers all earlier batches, and rides on any batch the other way. One
+//! A packet costs far more than an operation, so there are few of them. As a rule the first operation after a pass leaves at
+//! once, and those that follow it wait for the next pass. An ack covers all earlier batches, and rides on any batch the other way. One
 //! is sent by itself only if a batch asks for it.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -13,10 +13,10 @@ use crate::codec::take_slice;
 use crate::{Error, Result};
 
 /// How many batches may be unacknowledged, which bounds what their targets may have to queue. Past half of that, each asks
-/// for an ack. A quiet may add an empty batch after each.
+/// for an ack.
 pub(super) const WINDOW: usize = 240;
 
-/// The stream of those empty batches. Only a quiet of every stream waits for them.
+/// A quiet asks for a missing ack with an empty batch, which has this stream. Only a quiet of every stream waits for those.
 const NO_STREAM: u64 = 0;
 
 /// A batch that is ready to be sent, and its target.
@@ -95,8 +95,11 @@ pub(super) struct Batches {
 pub(super) enum Added {
     /// The window is full.
     Refused,
+    /// It is in a batch that stays open.
     Waiting,
+    /// Its batch is to be sent now, because somebody may be waiting for it.
     Due(Sealed),
+    /// Its batch is to be sent now, because it has no room for another.
     Full(Sealed),
 }
 
@@ -163,7 +166,8 @@ impl Batches {
         std::iter::from_fn(next).collect()
     }
 
-    /// Whether an operation on `pe` has none to share a packet with, and none to follow. If so, the next is taken to have.
+    /// Whether an operation on `pe` has none to share a packet with, and no earlier request to stay behind. It counts as
+    /// an operation either way, so that one which follows before the next pass is not lone.
     pub(super) fn take_lone(&mut self, pe: Pe) -> bool {
         let is_lone = self.pace == Pace::Idle && !self.has_any_for(pe);
         self.pace = if is_lone { Pace::Streaming { has_data: false } } else { self.pace };
@@ -216,8 +220,11 @@ impl Batches {
 
     /// Notes that `pe` has performed the batches up to `number`. One that fetches waits for its own ack, which has `fetched`.
     pub(super) fn acknowledge(&mut self, pe: Pe, number: u64, mut fetched: &[u8]) -> Result<()> {
-        let peer = self.peers.entry(pe).or_default();
-        let mut at = 0;
+        let stray = || Error::Decode("it acknowledges no put, get or atomic".into());
+        let (peer, mut at) = (self.peers.entry(pe).or_default(), 0);
+        if number > peer.sent {
+            return Err(stray());
+        }
         while let Some(batch) = peer.unacknowledged.get(at).filter(|batch| batch.number <= number) {
             if !batch.fetches.is_empty() && (batch.number, batch.fetched_len) != (number, fetched.len()) {
                 at += 1;
@@ -236,9 +243,6 @@ impl Batches {
             stream.is_fenced &= !stream.ledger.is_idle();
             self.count -= 1;
         }
-        match number <= peer.sent && fetched.is_empty() {
-            true => Ok(()),
-            false => Err(Error::Decode("it acknowledges no put, get or atomic".into())),
-        }
+        if fetched.is_empty() { Ok(()) } else { Err(stray()) }
     }
 }

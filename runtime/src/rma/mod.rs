@@ -14,7 +14,7 @@ pub(crate) use software::{Exposed, Operation, Request};
 
 use crate::base::{Base, Channel, Direction, Mode, PerThread, Progress, Service, Stream, in_handler, thread_mark};
 use crate::error::ThinResult;
-use crate::memory::Route;
+use crate::memory::{Pool, Route};
 use crate::observe::{Kind, Span};
 use crate::{Error, Result};
 
@@ -30,19 +30,23 @@ pub(crate) struct Rma {
     /// The stream on which a possible task made a fence while no other thread had one, or 0. The first other thread to start
     /// an operation completes that stream's, since the task may have moved to it.
     pub(crate) lone_fence: AtomicU64,
+    /// How many PEs the world's last pool mapped here, and whether two pools have ever differed in that.
+    mapped_pes: AtomicUsize,
+    pub(crate) has_mixed_routes: AtomicBool,
     /// Whether the transport can serve every atomic, if need be through a compare-exchange loop.
     pub(crate) has_network_atomics: bool,
     /// Whether those are atomics of the target's CPU, so that requests, and any CPU that maps the word, may join in.
     pub(crate) are_atomics_software: bool,
     software: Mutex<software::State>,
     windows: software::Windows,
-    /// Whether the next pass has batches to send, or a stream of requests to end.
+    /// Whether there has been an operation since the last pass, which may have left batches to send.
     has_messages: AtomicBool,
 }
 
 impl Rma {
     pub(crate) fn new(base: &Arc<Base>, channel: Channel) -> Arc<Self> {
-        let (streams, contexts, home_thread, lone_fence, software, windows, has_messages) = Default::default();
+        let (streams, contexts, home_thread, lone_fence, mapped_pes, has_mixed_routes, software, windows, has_messages) =
+            Default::default();
         let (base, has_network_atomics) =
             (base.clone(), AtomicType::ALL.iter().all(|&ty| base.transport.atomic_avail(ty)));
         Arc::new(Self {
@@ -53,11 +57,21 @@ impl Rma {
             contexts,
             home_thread,
             lone_fence,
+            mapped_pes,
+            has_mixed_routes,
             has_network_atomics,
             software,
             windows,
             has_messages,
         })
+    }
+
+    /// Notes a pool of the world. A PE that is mapped in one and not in another is reached by two paths, which only a quiet orders.
+    pub(crate) fn note_routes(&self, pool: &Pool) {
+        let mapped = pool.routes.iter().filter(|route| route.direct.is_some()).count();
+        if ![0, mapped].contains(&self.mapped_pes.swap(mapped, Relaxed)) {
+            self.has_mixed_routes.store(true, Relaxed);
+        }
     }
 
     /// The calling thread's default stream.
@@ -101,7 +115,7 @@ impl Rma {
 
     /// Whether the caller is the job's closure, on its own thread. Any other may be a task that moves between threads.
     #[inline]
-    fn is_at_home(&self) -> bool {
+    pub(crate) fn is_at_home(&self) -> bool {
         self.home_thread.load(Relaxed) == thread_mark() && !in_handler()
     }
 
@@ -114,22 +128,17 @@ impl Rma {
         self.streams.with_len(|len| (len == 1).then(|| self.lone_fence.store(stream.id, Relaxed)).is_some())
     }
 
-    /// Starts to complete the other threads' operations, if the caller may be a task that has moved here from one of them.
-    /// It calls `also` for each of their streams.
-    #[inline]
+    /// Starts to complete the other threads' operations. It calls `also` for each of their streams.
     pub(crate) fn start_quiet_of_other_threads(
         &self,
         also: impl Fn(&Stream, &Completion) -> Result<()>,
-    ) -> Result<Option<Completion>> {
-        if self.is_at_home() {
-            return Ok(None);
-        }
+    ) -> Result<Completion> {
         let (done, own, streams) = (Completion::new(), self.stream()?.id, self.streams.all());
         let started = streams
             .iter()
             .filter(|it| it.id != own)
             .try_for_each(|it| self.start_quiet(Some(it), &done).and_then(|()| also(it, &done)));
-        started.map(|()| Some(done)).map_err(|error| self.base.explain(error))
+        started.map(|()| done).map_err(|error| self.base.explain(error))
     }
 }
 

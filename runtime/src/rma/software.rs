@@ -111,7 +111,7 @@ impl Rma {
         state.batches.take_lone(pe)
     }
 
-    /// The PEs that have yet to acknowledge a request of this one.
+    /// The PEs that have yet to send an ack that this one has asked for.
     pub(crate) fn unacknowledged(&self) -> Vec<Pe> {
         self.software.lock().batches.awaited()
     }

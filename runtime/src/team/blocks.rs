@@ -9,22 +9,22 @@ use crate::members::doublings;
 pub(super) const SMALL_BLOCK: usize = 256;
 
 /// A PE's place in a binomial tree over `group` whose root is `root`. Distances are counted upward from this PE.
-struct Tree {
+pub(super) struct Tree {
     /// How far below this PE its parent is.
-    parent: Option<usize>,
+    pub(super) parent: Option<usize>,
     /// How many PEs are in its subtree: itself and those just above it.
-    size: usize,
+    pub(super) size: usize,
 }
 
 impl Tree {
-    fn new(group: &Members, root: usize) -> Self {
+    pub(super) fn new(group: &Members, root: usize) -> Self {
         let place = (group.rank + group.len() - root) % group.len();
         let parent = (place > 0).then(|| 1 << place.trailing_zeros());
         Self { parent, size: parent.unwrap_or(usize::MAX).min(group.len() - place) }
     }
 
     /// The distance to each child and the size of its subtree, nearest first.
-    fn children(&self) -> Vec<(usize, usize)> {
+    pub(super) fn children(&self) -> Vec<(usize, usize)> {
         doublings(self.size).map(|distance| (distance, distance.min(self.size - distance))).collect()
     }
 }

@@ -49,7 +49,7 @@ impl Team {
         fn sync, sync_async []() -> () = sync_quickly;
 
         /// Replaces `data` with the root's.
-        fn broadcast, broadcast_async [D: DataMut](root: usize, data: D) -> D;
+        fn broadcast, broadcast_async [D: DataMut](root: usize, data: D) -> D = broadcast_quickly;
 
         /// An [`all_reduce`](Self::all_reduce) of `source` whose result goes to `target`.
         fn all_reduce_into, all_reduce_into_async
@@ -77,10 +77,11 @@ impl Team {
         fn gather_varying, gather_varying_async [D: Data](root: usize, data: D) -> Option<Vec<Vec<D::Element>>>;
 
         /// Gives every PE every PE's data, joined in order.
-        fn all_gather, all_gather_async [D: Data](data: D) -> Vec<D::Element>;
+        fn all_gather, all_gather_async [D: Data](data: D) -> Vec<D::Element> = all_gather_quickly;
 
         /// An [`all_gather`](Self::all_gather) whose result goes to `target`.
-        fn all_gather_into, all_gather_into_async [S: Data, D: DataMut<Element = S::Element>](source: S, target: D) -> D;
+        fn all_gather_into, all_gather_into_async [S: Data, D: DataMut<Element = S::Element>](source: S, target: D) -> D
+            = all_gather_into_quickly;
 
         /// Gives every PE every PE's data, whose lengths may differ.
         fn all_gather_varying, all_gather_varying_async [D: Data](data: D) -> Vec<Vec<D::Element>>;
@@ -93,10 +94,11 @@ impl Team {
         fn scatter_into, scatter_into_async [S: Data, D: DataMut<Element = S::Element>](root: usize, source: S, target: D) -> D;
 
         /// Cuts `data` into an equal block for each PE, and returns the blocks that were meant for this one, joined.
-        fn all_to_all, all_to_all_async [D: Data](data: D) -> Vec<D::Element>;
+        fn all_to_all, all_to_all_async [D: Data](data: D) -> Vec<D::Element> = all_to_all_quickly;
 
         /// An [`all_to_all`](Self::all_to_all) whose result goes to `target`.
-        fn all_to_all_into, all_to_all_into_async [S: Data, D: DataMut<Element = S::Element>](source: S, target: D) -> D;
+        fn all_to_all_into, all_to_all_into_async [S: Data, D: DataMut<Element = S::Element>](source: S, target: D) -> D
+            = all_to_all_into_quickly;
 
         /// Sends each PE its block, of any length, and returns the block from each.
         fn all_to_all_varying, all_to_all_varying_async [T: Element](blocks: Vec<Vec<T>>) -> Vec<Vec<T>>;

@@ -23,6 +23,12 @@ pub trait Data {
 
     #[doc(hidden)]
     fn elements(&self, _: Private) -> Result<Cow<'_, [Self::Element]>>;
+
+    /// The elements, if they need not be copied.
+    #[doc(hidden)]
+    fn borrowed(&self, _: Private) -> Option<&[Self::Element]> {
+        None
+    }
 }
 
 /// [`Data`] that a collective can replace with its result, and then hands back.
@@ -47,6 +53,12 @@ macro_rules! data {
             fn elements(&self, _: Private) -> Result<Cow<'_, [$element]>> {
                 let $this = self;
                 Ok(Cow::Borrowed($view))
+            }
+
+            #[inline]
+            fn borrowed(&self, _: Private) -> Option<&[$element]> {
+                let $this = self;
+                Some($view)
             }
         }
 

@@ -3,7 +3,7 @@
 //! Short blocks are bundled, so that a PE sends few messages. Long ones go straight from their source to their target.
 
 use super::data::Private;
-use super::signature::{SMALL, or};
+use super::merge::{Merge, pick_blocks};
 use super::typed::{bytes, bytes_mut, in_place, typed};
 use super::vectors::{MEDIUM, Shares, fill};
 use super::{Call, CollectiveOp, Data, DataMut, Element};
@@ -78,15 +78,9 @@ impl CollectiveOp<'_> {
     fn all_gather_bytes<'a>(&'a mut self, call: Call, mine: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let all = &*self.hierarchy.all;
-            if target.len() <= SMALL {
-                let mut merged = vec![0; target.len()];
-                merged[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
-                return self
-                    .exchange_signature(call, &mut merged, 1, &or)
-                    .await
-                    .map(|()| target.copy_from_slice(&merged));
+            if let Some(whole) = self.agree_or_merge(Merge::of_all(call, all, mine)).await? {
+                return fill(target, &whole);
             }
-            self.agree(call).await?;
             if self.native_all_gather(mine, target).await? {
                 return Ok(());
             }
@@ -98,10 +92,15 @@ impl CollectiveOp<'_> {
         })
     }
 
-    fn all_to_all_bytes<'a>(&'a mut self, source: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
+    /// So does this.
+    fn all_to_all_bytes<'a>(&'a mut self, call: Call, source: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let all = &*self.hierarchy.all;
             let (len, size) = (source.len() / all.len(), all.len());
+            if let Some(whole) = self.agree_or_merge(Merge::of_all(call, all, source)).await? {
+                pick_blocks(all, &whole, target);
+                return Ok(());
+            }
             if self.native_all_to_all(source, target).await? {
                 return Ok(());
             }
@@ -123,7 +122,10 @@ impl CollectiveOp<'_> {
 impl CollectiveOp<'_> {
     pub(super) async fn gather<D: Data>(&mut self, root: usize, data: D) -> Result<Option<Vec<D::Element>>> {
         let (mine, all) = (data.elements(Private)?, &*self.hierarchy.all);
-        self.agree(Call::new("gather").on(&mine).root(root)).await?;
+        let merge = Merge::of_all(Call::new("gather").on(&mine).root(root), all, bytes(&mine));
+        if let Some(whole) = self.agree_or_merge(merge).await? {
+            return Ok((all.rank == root).then(|| bytemuck::pod_collect_to_vec(&whole)));
+        }
         let mut joined = pages::zeroed(if all.rank == root { mine.len() * all.len() } else { 0 });
         self.gather_bytes(root, bytes(&mine), bytes_mut(&mut joined)).await?;
         Ok((all.rank == root).then_some(joined))
@@ -212,8 +214,7 @@ impl CollectiveOp<'_> {
         if source.len() != target.len() {
             return self.refuse(call, "its source and target must be equally long").await;
         }
-        self.agree(call).await?;
-        self.all_to_all_bytes(bytes(source), bytes_mut(target)).await
+        self.all_to_all_bytes(call, bytes(source), bytes_mut(target)).await
     }
 
     pub(super) async fn all_to_all<D: Data>(&mut self, data: D) -> Result<Vec<D::Element>> {

@@ -1,4 +1,4 @@
-//! The fast path through a barrier or a small all-reduce on one host.
+//! The fast path through a barrier or a small collective on one host.
 //!
 //! Building and polling a collective's future costs as much as the exchange itself. So a blocking call first runs the
 //! transport's own all-reduce directly, for as long as a punctual peer takes. If that is not the end of it, the future
@@ -10,10 +10,12 @@ use std::task::Poll;
 use lamellae_core::{AllReduce, Verdict};
 
 use super::data::Private;
+use super::merge::{Merge, pick_blocks};
 use super::ops::fold;
 use super::signature::{SMALL, or};
-use super::typed::{all_reduce_call, barrier_call, bytes_mut, sync_call};
-use super::{DataMut, Op, Team};
+use super::typed::{all_reduce_call, barrier_call, broadcast_call, bytes, bytes_mut, sync_call};
+use super::vectors::fill;
+use super::{Call, Data, DataMut, Op, Team};
 use crate::Result;
 use crate::base::{Mode, Progress, RAN_HANDLERS, Service, Unwinding};
 
@@ -96,5 +98,104 @@ impl Team {
         });
         let Some(number) = self.try_quickly("all_reduce", call)? else { return Ok(data) };
         self.run_at("all_reduce", number, async |coll| coll.all_reduce(data, op).await)
+    }
+}
+
+/// Collectives that [merge](super::merge). Each must make the same call as its future, which may have to finish it.
+impl Team {
+    /// Tries `merge`, which leaves the whole vector at the start of `whole`. The result is that of `try_quickly`.
+    #[inline(never)]
+    #[track_caller]
+    fn try_merge(&self, name: &'static str, merge: Option<Merge<'_>>, whole: &mut [u8; SMALL]) -> Result<Option<u64>> {
+        let merge = merge.filter(|merge| merge.len <= SMALL && merge.call.check(self.num_pes()).is_ok());
+        merge.inspect(|merge| merge.write(whole));
+        self.try_quickly(name, merge.map(|merge| AllReduce::new(merge.call.digest, &mut whole[..merge.len], 1, &or)))
+    }
+
+    /// `call` is that of an all-gather or an all-to-all of `source`, unless it is one that will be refused.
+    #[inline(always)]
+    #[track_caller]
+    fn try_merge_all<S: Data>(
+        &self,
+        name: &'static str,
+        source: &S,
+        whole: &mut [u8; SMALL],
+        call: impl FnOnce(Call, &[S::Element]) -> Option<Call>,
+    ) -> Result<Option<u64>> {
+        let merge = |mine| Some(Merge::of_all(call(Call::new(name), mine)?, &self.state().hierarchy.all, bytes(mine)));
+        self.try_merge(name, source.borrowed(Private).and_then(merge), whole)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn broadcast_quickly<D: DataMut>(&self, root: usize, mut data: D) -> Result<D> {
+        let (all, slice, mut whole) = (&self.state().hierarchy.all, data.lend(Private), [0; SMALL]);
+        let merge = slice.as_deref().map(|slice| Merge::of_root(broadcast_call(slice, root), all, root, bytes(slice)));
+        match self.try_merge("broadcast", merge, &mut whole)? {
+            Some(number) => self.run_at("broadcast", number, async |coll| coll.broadcast(root, data).await),
+            None => fill(bytes_mut(slice.unwrap_or_default()), &whole).map(|()| data),
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn all_gather_quickly<D: Data>(&self, data: D) -> Result<Vec<D::Element>> {
+        let (mut whole, len) = ([0; SMALL], data.borrowed(Private).map_or(0, size_of_val));
+        match self.try_merge_all("all_gather", &data, &mut whole, |call, mine| Some(call.on(mine)))? {
+            Some(number) => self.run_at("all_gather", number, async |coll| coll.all_gather(data).await),
+            None => Ok(bytemuck::pod_collect_to_vec(&whole[..len * self.num_pes()])),
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn all_gather_into_quickly<S: Data, D: DataMut<Element = S::Element>>(
+        &self,
+        source: S,
+        mut target: D,
+    ) -> Result<D> {
+        let (slice, mut whole) = (target.lend(Private), [0; SMALL]);
+        let call = |call: Call, mine: &[_]| {
+            let slice = slice.as_deref().filter(|slice| slice.len() == mine.len().saturating_mul(self.num_pes()))?;
+            Some(call.into_target(mine, slice))
+        };
+        match self.try_merge_all("all_gather_into", &source, &mut whole, call)? {
+            Some(number) => {
+                self.run_at("all_gather_into", number, async |coll| coll.all_gather_into(source, target).await)
+            }
+            None => fill(bytes_mut(slice.unwrap_or_default()), &whole).map(|()| target),
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn all_to_all_quickly<D: Data>(&self, data: D) -> Result<Vec<D::Element>> {
+        let (mut whole, len) = ([0; SMALL], data.borrowed(Private).map_or(0, <[_]>::len));
+        let call = |call: Call, mine: &[_]| len.is_multiple_of(self.num_pes()).then(|| call.on(mine));
+        if let Some(number) = self.try_merge_all("all_to_all", &data, &mut whole, call)? {
+            return self.run_at("all_to_all", number, async |coll| coll.all_to_all(data).await);
+        }
+        let mut joined = bytemuck::zeroed_vec(len);
+        pick_blocks(&self.state().hierarchy.all, &whole, bytes_mut(&mut joined));
+        Ok(joined)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn all_to_all_into_quickly<S: Data, D: DataMut<Element = S::Element>>(
+        &self,
+        source: S,
+        mut target: D,
+    ) -> Result<D> {
+        let (slice, mut whole) = (target.lend(Private), [0; SMALL]);
+        let call = |call: Call, mine: &[_]| {
+            let slice = slice.as_deref().filter(|slice| slice.len() == mine.len())?;
+            mine.len().is_multiple_of(self.num_pes()).then(|| call.into_target(mine, slice))
+        };
+        if let Some(number) = self.try_merge_all("all_to_all_into", &source, &mut whole, call)? {
+            return self.run_at("all_to_all_into", number, async |coll| coll.all_to_all_into(source, target).await);
+        }
+        pick_blocks(&self.state().hierarchy.all, &whole, bytes_mut(slice.unwrap_or_default()));
+        Ok(target)
     }
 }

@@ -7,6 +7,7 @@ mod data;
 mod exchange;
 mod fast_path;
 mod gateways;
+mod merge;
 mod native;
 mod operation;
 mod ops;

@@ -71,8 +71,8 @@ impl Team {
         let AllReduce { input, data, element, combine, .. } = reduction;
         input.inspect(|input| data.copy_from_slice(input));
         self.unless_raced(self.run(call.name, async |coll| {
-            coll.scan_bytes(call, AllReduce::new(0, data, element, combine)).await?;
-            if is_exclusive { coll.shift_up(&self.state().hierarchy.all, data).await.map(drop) } else { Ok(()) }
+            let count = self.my_pe() + usize::from(!is_exclusive);
+            coll.scan_bytes(call, AllReduce::new(0, data, element, combine), count).await
         }))
     }
 }

@@ -10,12 +10,12 @@ use lamellae_core::{AllReduce, Combine, Lane, Verdict};
 
 use super::race::race_call;
 use super::{Call, CollectiveOp, Members};
-use crate::base::{Boxed, Wakeup};
+use crate::base::{Boxed, CONTROL_HEADER, Wakeup};
 use crate::collectives::{Native, OFFER, OfferHeader};
 use crate::observe::Flow;
 use crate::{Error, Result};
 
-/// The most bytes that travel with the signature.
+/// The most bytes that travel with the signature on any transport.
 pub(super) const SMALL: usize = 1000;
 
 /// The signature of a PE that already knows of a mismatch.
@@ -24,6 +24,19 @@ const POISON: u64 = 0;
 /// Merges data of which only one side is not zero.
 pub(super) fn or(mine: &mut [u8], other: &[u8]) {
     mine.iter_mut().zip(other).for_each(|(mine, other)| *mine |= other);
+}
+
+/// Where the part of `data` that is not zero starts, and that part. Little of what is [merged](super::merge) is anything else.
+#[inline]
+fn trim(data: &[u8]) -> (usize, &[u8]) {
+    const BLANK: [u8; 64] = [0; 64];
+    if data.len() <= SMALL {
+        return (0, data);
+    }
+    let blank = |chunk: &[u8]| (*chunk == BLANK[..chunk.len()]).then_some(chunk.len());
+    let start = data.chunks(BLANK.len()).map_while(blank).sum();
+    let after: usize = data[start..].rchunks(BLANK.len()).map_while(blank).sum();
+    (start, &data[start..data.len() - after])
 }
 
 /// What a member does with its partner in one round.
@@ -75,7 +88,15 @@ impl CollectiveOp<'_> {
         self.exchange_signature(call, &mut [], 1, &or)
     }
 
-    /// All-reduces at most [`SMALL`] bytes. Every PE gets the same bits.
+    /// The most bytes that travel with the signature. Over TCP a whole message costs less than one more round of short ones.
+    /// Every PE gets the same answer.
+    #[inline]
+    pub(super) fn longest_with_signature(&self) -> usize {
+        let has_packets = self.rt.software_rma && (self.hierarchy.spans_hosts() || !self.has_native());
+        if has_packets { self.rt.max_message - CONTROL_HEADER - size_of::<OfferHeader>() } else { SMALL }
+    }
+
+    /// All-reduces at most [so many](Self::longest_with_signature) bytes. Every PE gets the same bits.
     pub(super) fn exchange_signature<'a>(
         &'a mut self,
         call: Call,
@@ -164,8 +185,9 @@ impl CollectiveOp<'_> {
             let partner = group.pes[rank];
             let describe = move || self.waiting_for(&[partner]);
             if !matches!(round, Round::Collect) {
-                let (kind, header) = (rt.collectives.channel.header(OFFER), [team, number, exchange, digest]);
-                let parts = [&kind, bytemuck::bytes_of::<OfferHeader>(&header), data];
+                let (kind, (start, data)) = (rt.collectives.channel.header(OFFER), trim(data));
+                let header: OfferHeader = [team, number, exchange, digest, start as u64];
+                let parts = [&kind, bytemuck::bytes_of(&header), data];
                 let sent = || Ok(rt.sends.context.try_send(partner, Lane::Control, &parts)?.then_some(()));
                 rt.count(Flow::Collective, partner, 1, size_of_val(&digest) + data.len())?;
                 rt.engine.count_control(1);
@@ -178,9 +200,12 @@ impl CollectiveOp<'_> {
             }
             let arrived =
                 || self.check_leavers().map(|()| rt.collectives.offers.take([team, number, exchange], partner));
-            let (theirs, mut other) = rt.until(Wakeup::By(&self.state.news), describe, arrived).await?;
-            if theirs != digest || other.len() != data.len() {
+            let (theirs, start, mut other) = rt.until(Wakeup::By(&self.state.news), describe, arrived).await?;
+            if theirs != digest || start.saturating_add(other.len()) > data.len() {
                 digest = POISON;
+            } else if other.len() < data.len() {
+                let trimmed = std::mem::replace(&mut other, vec![0; data.len()]);
+                other[start..][..trimmed.len()].copy_from_slice(&trimmed);
             }
             // The lower rank's data goes on the left, so that both partners get the same bits.
             match round {

@@ -57,6 +57,11 @@ pub(super) fn all_reduce_call<T: Element, O: Op<T>>(data: &[T]) -> Call {
     Call::new("all_reduce").on(data).by::<O>()
 }
 
+#[inline(always)]
+pub(super) fn broadcast_call<T: Element>(data: &[T], root: usize) -> Call {
+    Call::new("broadcast").on(data).root(root)
+}
+
 impl CollectiveOp<'_> {
     #[inline]
     pub(super) async fn barrier(&mut self) -> Result<()> {
@@ -83,7 +88,7 @@ impl CollectiveOp<'_> {
     }
 
     async fn broadcast_slice<T: Element>(&mut self, root: usize, data: &mut [T]) -> Result<()> {
-        self.broadcast_bytes(Call::new("broadcast").on(data).root(root), root, bytes_mut(data)).await
+        self.broadcast_bytes(broadcast_call(data, root), root, bytes_mut(data)).await
     }
 
     #[inline]
@@ -151,26 +156,29 @@ impl CollectiveOp<'_> {
         Ok(pod_collect_to_vec(&bytes(&copy)[share]))
     }
 
-    async fn scan_slice<T: Element, O: Op<T>>(&mut self, call: Call, data: &mut [T], op: &O) -> Result<()> {
-        let (call, combine) = (call.on(data).by::<O>(), |left: &mut [u8], right: &[u8]| fold(op, left, right));
-        self.scan_bytes(call, AllReduce::new(0, bytes_mut(data), size_of::<T>(), &combine)).await
-    }
-
-    pub(super) async fn scan<D: DataMut, O: Op<D::Element>>(&mut self, mut data: D, op: O) -> Result<D> {
-        in_place!(data, |slice| self.scan_slice(Call::new("scan"), slice, &op).await?);
+    /// Combines the data of the first `count` ranks.
+    async fn scan_data<D: DataMut, O: Op<D::Element>>(
+        &mut self,
+        call: Call,
+        mut data: D,
+        op: O,
+        count: usize,
+    ) -> Result<D> {
+        let combine = |left: &mut [u8], right: &[u8]| fold(&op, left, right);
+        in_place!(data, |slice| {
+            let call = call.on(slice).by::<O>();
+            self.scan_bytes(call, AllReduce::new(0, bytes_mut(slice), size_of::<D::Element>(), &combine), count).await?
+        });
         Ok(data)
     }
 
-    pub(crate) async fn exclusive_scan<D: DataMut, O: Op<D::Element>>(
-        &mut self,
-        mut data: D,
-        op: O,
-    ) -> Result<Option<D>> {
-        let has_result = in_place!(data, |slice| {
-            self.scan_slice(Call::new("exclusive_scan"), slice, &op).await?;
-            self.shift_up(&self.hierarchy.all, bytes_mut(slice)).await?
-        });
-        Ok(has_result.then_some(data))
+    pub(super) async fn scan<D: DataMut, O: Op<D::Element>>(&mut self, data: D, op: O) -> Result<D> {
+        self.scan_data(Call::new("scan"), data, op, self.hierarchy.all.rank + 1).await
+    }
+
+    pub(crate) async fn exclusive_scan<D: DataMut, O: Op<D::Element>>(&mut self, data: D, op: O) -> Result<Option<D>> {
+        let rank = self.hierarchy.all.rank;
+        Ok(Some(self.scan_data(Call::new("exclusive_scan"), data, op, rank).await?).filter(|_| rank > 0))
     }
 
     /// Fails on every PE, because of arguments that are part of the signature.

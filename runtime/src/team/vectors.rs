@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use lamellae_core::{AllReduce, Combine, Verdict};
 
+use super::blocks::Tree;
+use super::merge::Merge;
 use super::signature::{SMALL, or};
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
@@ -15,6 +17,9 @@ use crate::members::doublings;
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
+
+/// A scan combines no more PEs' data than this one after another, unless that is exact, since it rounds once for each.
+const IN_A_ROW: usize = 8;
 
 /// How a vector of `count` elements is shared among `members`: evenly, to within one element.
 #[derive(Clone, Copy)]
@@ -49,7 +54,9 @@ impl CollectiveOp<'_> {
     /// All-reduces `input`, or else `data` in place. Every PE gets the same bits, and gets them again in the next run.
     pub(super) fn all_reduce_bytes<'a>(&'a mut self, call: Call, mut reduction: AllReduce<'a>) -> Boxed<'a, ()> {
         Box::pin(async move {
-            if reduction.data.len() > SMALL {
+            let longest =
+                if reduction.element > AllReduce::MAX_ELEMENT { SMALL } else { self.longest_with_signature() };
+            if reduction.data.len() > longest {
                 return Box::pin(self.all_reduce_large(call, reduction)).await;
             }
             take_input(&mut reduction);
@@ -111,7 +118,7 @@ impl CollectiveOp<'_> {
         Box::pin(async move {
             let (all, AllReduce { data, element, combine, .. }) = (&*self.hierarchy.all, reduction);
             // Where PEs share hosts, the all-reduce's cheaper paths outweigh the bytes that it moves in vain.
-            if data.len() <= SMALL || self.hierarchy.has_two() || self.has_native() {
+            if data.len() <= self.longest_with_signature() || self.hierarchy.has_two() || self.has_native() {
                 self.all_reduce_bytes(call, AllReduce::new(0, data, element, combine)).await?;
             } else {
                 self.agree(call).await?;
@@ -188,14 +195,9 @@ impl CollectiveOp<'_> {
     pub(super) fn broadcast_bytes<'a>(&'a mut self, call: Call, root: usize, data: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let hierarchy = self.hierarchy;
-            if data.len() <= SMALL {
-                let mut merged = if hierarchy.all.rank == root { data.to_vec() } else { vec![0; data.len()] };
-                return self
-                    .exchange_signature(call, &mut merged, 1, &or)
-                    .await
-                    .map(|()| data.copy_from_slice(&merged));
+            if let Some(whole) = self.agree_or_merge(Merge::of_root(call, &hierarchy.all, root, data)).await? {
+                return fill(data, &whole);
             }
-            self.agree(call).await?;
             if !hierarchy.has_two() {
                 return self.broadcast_in(&hierarchy.all, root, data).await;
             }
@@ -212,19 +214,25 @@ impl CollectiveOp<'_> {
     }
 
     async fn broadcast_in(&mut self, group: &Members, root: usize, data: &mut [u8]) -> Result<()> {
-        let is_root = group.rank == root;
         if group.len() == 1 || self.native_broadcast(group, root, data).await? {
             return Ok(());
         }
-        if data.len() <= MEDIUM || group.len() == 2 {
-            let bytes = self.broadcast_block(group, root, if is_root { data.to_vec() } else { Vec::new() }).await?;
-            return fill(data, &bytes);
+        // Each subtree gets all of a short vector, and otherwise its members' shares.
+        let (tree, shares) = (Tree::new(group, root), Shares::new(data, 1, group));
+        let is_whole = data.len() <= MEDIUM || group.len() == 2;
+        let ranges = |rank, size| if is_whole { shares.run(0, group.len()) } else { shares.run(rank, size) };
+        if let Some(parent) = tree.parent.map(|distance| group.below(distance)) {
+            for range in ranges(group.rank, tree.size) {
+                self.send_and_receive((parent, &[]), (parent, &mut data[range])).await?;
+            }
         }
-        let shares = Shares::new(data, 1, group);
-        let blocks = (0..group.len()).map(|rank| &data[shares.of(rank)]).collect();
-        let mine = self.scatter_blocks(group, root, blocks).await?;
-        fill(&mut data[shares.of(group.rank)], &mine)?;
-        self.gather_shares(group, data, 1).await
+        for (distance, size) in tree.children().into_iter().rev() {
+            for range in ranges(group.rank + distance, size) {
+                let child = group.above(distance);
+                self.send_and_receive((child, &data[range]), (child, &mut [])).await?;
+            }
+        }
+        if is_whole { Ok(()) } else { self.gather_shares(group, data, 1).await }
     }
 
     /// Gives every PE the root's bytes, whose length only the root knows.
@@ -247,35 +255,49 @@ impl CollectiveOp<'_> {
         })
     }
 
-    /// Replaces `data` with the reduction over the ranks up to this one, in rank order.
-    pub(super) fn scan_bytes<'a>(&'a mut self, call: Call, reduction: AllReduce<'a>) -> Boxed<'a, ()> {
+    /// Replaces `data` with the reduction, in rank order, over the first `count` ranks: those up to this one, or those before it.
+    pub(super) fn scan_bytes<'a>(&'a mut self, call: Call, reduction: AllReduce<'a>, count: usize) -> Boxed<'a, ()> {
         Box::pin(async move {
-            let (hierarchy, AllReduce { data, element, combine, .. }) = (self.hierarchy, reduction);
-            self.agree(call).await?;
-            // Two levels keep the order only if each host's ranks are consecutive.
-            if !(hierarchy.has_two() && hierarchy.by_host.iter().flatten().is_sorted()) {
-                return self.scan_in(&hierarchy.all, data, element, combine).await;
+            let (all, AllReduce { data, element, combine, .. }) = (&*self.hierarchy.all, reduction);
+            let whole = match call.is_exact || all.len() <= IN_A_ROW {
+                true => self.agree_or_merge(Merge::of_all(call, all, data)).await?,
+                false => self.agree(call).await.map(|()| None)?,
+            };
+            if let Some(whole) = whole {
+                let mut blocks = whole.chunks(data.len().max(1)).take(count);
+                blocks.next().inspect(|first| data.copy_from_slice(first));
+                blocks.for_each(|block| combine(data, block));
+                return Ok(());
             }
-            self.scan_in(&hierarchy.host, data, element, combine).await?;
-            // Each host's last member now has its total, and finds that of the hosts before.
-            let lasts = hierarchy.by_host.iter().filter_map(|ranks| Some(hierarchy.all.pes[*ranks.last()?])).collect();
-            let mut earlier = data.to_vec();
-            if let Some(lasts) = Members::new(lasts, self.rt.me) {
-                self.scan_in(&lasts, &mut earlier, element, combine).await?;
-                self.shift_up(&lasts, &mut earlier).await?;
-            }
-            if hierarchy.all.rank >= hierarchy.by_host[0].len() {
-                self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
-                absorb(data, earlier, combine);
-            }
-            Ok(())
+            self.scan_on_team(data, element, combine).await?;
+            if count > all.rank { Ok(()) } else { self.shift_up(all, data).await }
         })
     }
 
+    async fn scan_on_team(&mut self, data: &mut [u8], element: usize, combine: Combine<'_>) -> Result<()> {
+        let hierarchy = self.hierarchy;
+        // Two levels keep the order only if each host's ranks are consecutive.
+        if !(hierarchy.has_two() && hierarchy.by_host.iter().flatten().is_sorted()) {
+            return self.scan_in(&hierarchy.all, data, element, combine).await;
+        }
+        self.scan_in(&hierarchy.host, data, element, combine).await?;
+        // Each host's last member now has its total, and finds that of the hosts before.
+        let lasts = hierarchy.by_host.iter().filter_map(|ranks| Some(hierarchy.all.pes[*ranks.last()?])).collect();
+        let mut earlier = data.to_vec();
+        if let Some(lasts) = Members::new(lasts, self.rt.me) {
+            self.scan_in(&lasts, &mut earlier, element, combine).await?;
+            self.shift_up(&lasts, &mut earlier).await?;
+        }
+        if hierarchy.all.rank >= hierarchy.by_host[0].len() {
+            self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
+            absorb(data, earlier, combine);
+        }
+        Ok(())
+    }
+
     async fn scan_in(&mut self, all: &Members, data: &mut [u8], element: usize, combine: Combine<'_>) -> Result<()> {
-        // A pipeline pays once there is about a piece for each PE; before that, double the distance each round. It also
-        // rounds once for each PE, so it is not for many of them.
-        if data.len() < MEDIUM * all.len().max(2) || all.len() > 8 && !self.call.is_exact {
+        // A pipeline pays once there is about a piece for each PE; before that, double the distance each round.
+        if data.len() < MEDIUM * all.len().max(2) || all.len() > IN_A_ROW && !self.call.is_exact {
             for distance in doublings(all.len()) {
                 if all.rank + distance < all.len() {
                     self.send(all.above(distance), &[data]).await?;
@@ -297,17 +319,12 @@ impl CollectiveOp<'_> {
         Ok(())
     }
 
-    /// Passes `data` one rank up. Returns whether this PE got any, which the first does not.
-    pub(super) fn shift_up<'a>(&'a mut self, all: &'a Members, data: &'a mut [u8]) -> Boxed<'a, bool> {
-        Box::pin(async move {
-            if all.rank + 1 < all.len() {
-                self.send(all.above(1), &[data]).await?;
-            }
-            if all.rank > 0 {
-                self.receive(all.below(1)).await?.read_into(data)?;
-            }
-            Ok(all.rank > 0)
-        })
+    /// Passes `data` one rank up. The first keeps its own.
+    async fn shift_up(&mut self, all: &Members, data: &mut [u8]) -> Result<()> {
+        if all.rank + 1 < all.len() {
+            self.send(all.above(1), &[data]).await?;
+        }
+        if all.rank > 0 { self.receive(all.below(1)).await?.read_into(data) } else { Ok(()) }
     }
 }
 

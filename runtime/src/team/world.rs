@@ -10,7 +10,7 @@ use lamellae_core::Collective;
 
 use super::spawn_collective;
 use crate::base::{Base, Progress, Service, TaskKind, catching_task, check_may_wait};
-use crate::context::{fence, quiet_async, quiet_other_threads, start_quiet_of_other_threads};
+use crate::context::{fence, quiet_async, start_quiet_of_other_threads};
 use crate::pending::Filler;
 use crate::runtime::Runtime;
 use crate::{Context, Pending, Result, Team};
@@ -80,7 +80,7 @@ impl World {
 
     #[inline(never)]
     fn quiet_transfers(&self) -> Result<()> {
-        quiet_other_threads(&self.rt)?;
+        start_quiet_of_other_threads(&self.rt)?.map_or(Ok(()), |done| self.rt.settle("quiet", &done).map(drop))?;
         self.rt.quiet(Some(self.rt.rma.stream()?))
     }
 

@@ -51,7 +51,7 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
             let bulk = [sends, calls, replies, staged].map(|frame| [&[0xff], &frame[..]].concat());
             let (first, solo) = (1 << 32, 1 << 63);
             // Each service's channel, a kind of message, and its words.
-            let control: [([u8; 2], &[u64]); 15] = [
+            let control: [([u8; 2], &[u64]); 16] = [
                 ([0, 0], &[1, 0, 1, 0, 2, 0, 8, 7, 0, 2, 8, 2 << 32 | 8]),
                 ([0, 0], &[2, 0, 0, 0, 2, 8, 3 << 32 | 1, 1, 0]),
                 ([0, 1], &[0]),
@@ -65,6 +65,7 @@ fn with_samples<T: Send>(rest: impl Fn(&World, &dyn Transport, Vec<Vec<u8>>) -> 
                 ([6, 1], &[0, 9, 0, 4, 0, first, 1, 1 | 4 << 32, 7 << 32]),
                 ([6, 2], &[0, 9, 0]),
                 ([6, 3], &[0, 0, 3]),
+                ([6, 4], &[0, 9, 0, 5, 8, 7]),
                 ([7, 0], &[2]),
                 ([7, 1], &[1]),
             ];
