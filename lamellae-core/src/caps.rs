@@ -6,7 +6,7 @@ use crate::{AtomicOp, AtomicType, Collective};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Caps {
-    /// The longest message that [`Context::try_send`](crate::Context::try_send) takes; at least 4,000.
+    /// The longest message that [`Context::try_send`](crate::Context::try_send) takes; at least 4,000, and the same on every PE.
     pub max_message: usize,
     /// Whether the transport's atomics are atomic with respect to the CPU's own on the same word.
     pub atomics_match_cpu: bool,

@@ -3,7 +3,7 @@
 //! | For | Here | At the crate's root |
 //! |---|---|---|
 //! | Start-up | [`rdma`], [`random_u64`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
-//! | Memory | [`Ranges`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`](crate::racy) |
+//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`](crate::racy) |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
 //! | Failure detection | | [`Lifeline`](crate::Lifeline) |
@@ -29,4 +29,16 @@ pub fn random_u64() -> Result<u64> {
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
         .map_err(|errno| Error::os("getrandom", errno))?;
     Ok(u64::from_le_bytes(bytes))
+}
+
+/// A `copy_from_slice` for the blocks of collectives. The C library copies from 2 KiB to about 1 MiB by `rep movsb`, which is
+/// several times slower on some CPUs when the two ends are not equally aligned. So this cuts such a block into shorter pieces.
+///
+/// # Panics
+/// If the lengths differ.
+#[inline]
+pub fn copy(target: &mut [u8], source: &[u8]) {
+    let piece = if source.len() < 1 << 20 { 2048 } else { source.len() };
+    assert_eq!(target.len(), source.len(), "both must be equally long");
+    target.chunks_mut(piece).zip(source.chunks(piece)).for_each(|(target, source)| target.copy_from_slice(source));
 }

@@ -20,6 +20,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::task::Poll;
 
+use lamellae_core::backend::copy;
 use lamellae_core::{AllReduce, Collectives, Error, Pe, Result, Verdict};
 
 use crate::node::Node;
@@ -33,8 +34,7 @@ const SCRATCH: usize = 4096;
 const BUFFERS: usize = SCRATCH + CHUNK;
 const BLOCK: usize = BUFFERS + 2 * CHUNK;
 
-/// Data is copied and reduced in pieces of this size, which stay in the first cache. They are also too short for
-/// the C library's `rep movsb`, which is several times slower on some CPUs when the two ends are not equally aligned.
+/// Data is reduced in pieces of this size, which stay in the first cache.
 const PIECE: usize = 2048;
 
 #[repr(C, align(128))]
@@ -196,10 +196,6 @@ impl Group {
         self.phase = Phase::Idle;
         Poll::Ready(verdict)
     }
-}
-
-fn copy(target: &mut [u8], source: &[u8]) {
-    target.chunks_mut(PIECE).zip(source.chunks(PIECE)).for_each(|(target, source)| target.copy_from_slice(source));
 }
 
 impl Collectives for Group {

@@ -152,6 +152,13 @@ impl Base {
         self.is_all_mapped.load(Relaxed)
     }
 
+    /// The length at which a message that is being filled leaves. It is a little under half the limit, so that with a short last
+    /// record it fits in the 16 KiB that libfabric's `ofi_rxm` sends in one piece.
+    #[inline]
+    pub(crate) fn full_message(&self) -> usize {
+        self.max_message / 2 - self.max_message / 64
+    }
+
     /// Whether `pe` is reached over a network, and not through shared memory.
     pub(crate) fn is_far(&self, pe: Pe) -> bool {
         let hosts = self.transport.hosts();

@@ -98,10 +98,10 @@ impl Frames {
 }
 
 impl Messaging {
-    /// At most half a message, so that the record that fills a frame seldom pushes it into staging. Every record has a
-    /// byte, so no run gets too many.
+    /// A [full message](crate::base::Base::full_message), so that the record that fills a frame seldom pushes it into staging.
+    /// Every record has a byte, so no run gets too many.
     fn longest_batch(&self) -> usize {
-        (self.base.max_message / 2).min(MAX_COUNT as usize)
+        self.base.full_message().min(MAX_COUNT as usize)
     }
 
     #[inline(always)]

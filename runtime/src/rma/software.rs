@@ -18,8 +18,8 @@ use crate::codec::{take, take_slice};
 use crate::memory::Pool;
 use crate::{Error, Result};
 
-/// The most bytes in a batch. A put or get that goes this way has at most half as many.
-const BATCH: usize = 32 << 10;
+/// The longest put or get that goes this way, if that is no more than half a message.
+const SHORT: usize = 16 << 10;
 
 /// A [`Header`], and then records. Each is a [`Record`] and its bytes.
 const REQUESTS: u8 = 0;
@@ -100,7 +100,7 @@ impl Rma {
     /// The longest put or get that can be a request.
     #[inline]
     pub(crate) fn longest_request(&self) -> usize {
-        BATCH.min(self.base.max_message) / 2
+        SHORT.min(self.base.max_message / 2)
     }
 
     /// Whether a get or a fetching atomic on `pe` is better left to the transport. Its round trip is the shorter, so requests
@@ -130,7 +130,7 @@ impl Rma {
         // A failure on another thread empties the state for good.
         self.base.check()?;
         // A batch that is not full has room for any request.
-        let full = self.longest_request() - CONTROL_HEADER - size_of::<Record>();
+        let full = self.base.full_message().min(SHORT);
         // SAFETY: the caller's promise, and a failure drops the batches.
         let added = unsafe { state.batches.add(stream.id, request.target.route.segment.pe, request, full) };
         stream.uses_messages.store(true, Relaxed);

@@ -162,12 +162,12 @@ fn keep_freed_buffers() {
 async fn agree_on_settings(coll: &mut CollectiveOp<'_>) -> Result<()> {
     let (rt, call) = (coll.rt, Call::new("start-up"));
     let (settings, is_routed) = (&rt.settings, rt.routes.is_some());
-    // A gateway must be able to pass on whatever it is given.
-    let sizes = [build_identity() as i64, settings.heap_size as i64, if is_routed { rt.max_message as i64 } else { 0 }];
+    // Collectives choose their algorithms by the longest message, and a gateway must be able to pass on whatever it is given.
+    let sizes = [build_identity() as i64, settings.heap_size as i64, rt.max_message as i64];
     let switches = [settings.stats, settings.trace.is_some(), is_routed].map(i64::from);
     for call in [
         call.with(&["LAMELLAE_STATS", "LAMELLAE_TRACE", "LAMELLAE_ROUTING"], switches),
-        call.with(&["binary", "LAMELLAE_HEAP_SIZE", "longest routed message, by LAMELLAE_QUEUE_SIZE,"], sizes),
+        call.with(&["binary", "LAMELLAE_HEAP_SIZE", "longest message, by LAMELLAE_QUEUE_SIZE,"], sizes),
     ] {
         coll.agree(call).await.map_err(|error| match error {
             Error::Mismatch { first, second } => Error::Startup(format!(

@@ -42,7 +42,7 @@ impl CollectiveOp<'_> {
             }
             for (rank, block) in target.chunks_mut(mine.len()).enumerate() {
                 match rank == root {
-                    true => block.copy_from_slice(mine),
+                    true => fill(block, mine)?,
                     false => self.send_and_receive((all.pes[rank], &[]), (all.pes[rank], block)).await?,
                 }
             }
@@ -87,7 +87,7 @@ impl CollectiveOp<'_> {
             if self.hierarchy.has_two() {
                 return self.all_gather_on_team(mine.to_vec()).await.map(|all| join_into(target, all));
             }
-            target[all.rank * mine.len()..][..mine.len()].copy_from_slice(mine);
+            fill(&mut target[all.rank * mine.len()..][..mine.len()], mine)?;
             self.gather_shares(all, target, mine.len()).await
         })
     }

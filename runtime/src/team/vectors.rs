@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use lamellae_core::backend::copy;
 use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::blocks::Tree;
@@ -147,7 +148,7 @@ impl CollectiveOp<'_> {
             let landed = if is_zero_copy { count } else { 0 };
             for (input, kept) in first_input.into_iter().cycle().zip(shares.run(group.rank + landed, distance - landed))
             {
-                data[kept.clone()].copy_from_slice(&input[kept]);
+                copy(&mut data[kept.clone()], &input[kept]);
             }
             if is_zero_copy {
                 for (sent, range) in [first, second].into_iter().zip(folded) {
@@ -342,6 +343,6 @@ fn take_input(reduction: &mut AllReduce<'_>) {
 }
 
 pub(super) fn fill(target: &mut [u8], mut bytes: &[u8]) -> Result<()> {
-    target.copy_from_slice(crate::codec::take_slice(&mut bytes, target.len())?);
+    copy(target, crate::codec::take_slice(&mut bytes, target.len())?);
     Ok(())
 }

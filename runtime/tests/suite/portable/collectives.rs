@@ -4,7 +4,7 @@ use crate::harness::{job, pattern};
 
 /// Lengths in words on both sides of each algorithm's threshold.
 fn lengths(team: &Team) -> Vec<usize> {
-    vec![0, 1, team.num_pes() - 1, team.num_pes() + 1, 125, 126, 2048, 2049, 16_384 + 700]
+    vec![0, 1, team.num_pes() - 1, team.num_pes() + 1, 125, 126, 490, 510, 2048, 2049, 4080, 4096, 16_384 + 700]
 }
 
 fn sum_over(pes: std::ops::Range<usize>, len: usize) -> Vec<u64> {
@@ -67,6 +67,48 @@ fn data_movement_at_every_size() {
     });
 }
 
+/// Over TCP, the zeros at both ends of a vector that travels with the signature are left out.
+#[test]
+fn zeros_count_wherever_they_are() {
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        for (len, ones) in [(1500, 0..0), (1500, 0..1), (1501, 1500..1501), (3900, 63..129), (3900, 700..3835)] {
+            let bytes =
+                |pe: usize| Vec::from_iter((0..len).map(|at| u8::from(ones.contains(&at) || at == 70 * pe + 9)));
+            let fold = |op: fn(u8, u8) -> u8| {
+                (0..pes).map(bytes).reduce(|all, one| all.into_iter().zip(one).map(|(a, b)| op(a, b)).collect())
+            };
+            assert!(Some(world.all_reduce(bytes(me), Min)?) == fold(u8::min), "{ones:?}");
+            assert!(Some(world.all_reduce(bytes(me), Sum)?) == fold(u8::wrapping_add), "{ones:?}");
+            assert!(world.broadcast(pes - 1, bytes(me))? == bytes(pes - 1), "{ones:?}");
+        }
+        assert!(world.broadcast(0, vec![u8::from(me > 0); 2000])? == [0; 2000]);
+        Ok(())
+    });
+}
+
+/// A call that has waited for a moment hands over to its future, which must carry on from the same point.
+#[test]
+fn short_exchanges_wait_for_a_late_pe() {
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        let late = || std::thread::sleep(std::time::Duration::from_millis(if me == 0 { 3 } else { 0 }));
+        let (outgoing, incoming) =
+            (Vec::from_iter((0..pes).map(|to| 10 * me + to)), (0..pes).map(|from| 10 * from + me));
+        late();
+        assert_eq!(world.broadcast(pes - 1, me)?, pes - 1);
+        late();
+        assert!(world.all_gather(me)?.into_iter().eq(0..pes));
+        late();
+        assert!(world.all_gather_into(me, vec![9; pes])?.into_iter().eq(0..pes));
+        late();
+        assert!(world.all_to_all(&outgoing)?.into_iter().eq(incoming.clone()));
+        late();
+        assert!(world.all_to_all_into(&outgoing, vec![9; pes])?.into_iter().eq(incoming));
+        Ok(())
+    });
+}
+
 /// Over a network, each half of this vector takes more rendezvous payloads than may be unread at once.
 #[test]
 fn a_long_vector_keeps_its_order() {
@@ -99,14 +141,17 @@ fn long_exchanges_follow_each_other() {
 fn different_exchanges_fail_on_every_pe() {
     job(|world| {
         let (is_odd, pes) = (world.my_pe() == 1, world.num_pes());
-        let data = |blocks: usize| vec![1u64; blocks * pes * 500];
-        if pes > 1 {
-            let other_call = if is_odd { world.all_gather(data(1)) } else { world.all_to_all(data(1)) };
-            assert_error!(other_call, Error::Mismatch { .. });
-            assert_error!(world.all_to_all(data(1 + usize::from(is_odd))), Error::Mismatch { .. });
-            assert_error!(world.broadcast(usize::from(is_odd), data(1)), Error::Mismatch { .. });
+        for len in [1, 100, 5000] {
+            let data = |blocks: usize| vec![1u64; blocks * pes * len];
+            if pes > 1 {
+                let other_call = if is_odd { world.all_gather(data(1)) } else { world.all_to_all(data(1)) };
+                assert_error!(other_call, Error::Mismatch { .. });
+                assert_error!(world.all_to_all(data(1 + usize::from(is_odd))), Error::Mismatch { .. });
+                assert_error!(world.all_gather(data(if is_odd { 1 } else { 7 })), Error::Mismatch { .. });
+                assert_error!(world.broadcast(usize::from(is_odd), data(1)), Error::Mismatch { .. });
+            }
+            assert!(world.all_to_all(data(1))? == data(1));
         }
-        assert!(world.all_to_all(data(1))? == data(1));
         Ok(())
     });
 }
