@@ -14,7 +14,7 @@ use crate::call::{Call, invalid};
 use crate::job::{Job, is_direct};
 use crate::team::{Team, TeamHandle};
 
-/// The most bytes that travel with the signature.
+/// The most bytes that this library sends with the signature. The runtime would take more.
 const SHORT: usize = 512;
 
 /// Gives every PE the bitwise or of all their `bytes`.

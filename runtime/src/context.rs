@@ -42,7 +42,7 @@ pub(crate) fn fence(rt: &Runtime, stream: &Stream) -> Result<()> {
 }
 
 fn slow_fence(rt: &Runtime, stream: &Stream) -> Result<()> {
-    // A transfer of GPU memory, on either side of this fence, may take another path than the operations on the other.
+    // In each of these cases, operations on the two sides of this fence may reach one PE by paths that nothing orders.
     if rt.all_mapped() || rt.gpu.is_open() || stream.mixed.load(Relaxed) || rt.rma.has_mixed_routes.load(Relaxed) {
         return rt.quiet(Some(stream));
     }

@@ -114,7 +114,8 @@ impl Batches {
         })
     }
 
-    /// Adds `request` to the batch of `stream` for `pe`. That is full when it, or its ack, has more than `full` bytes.
+    /// Adds `request` to the batch of `stream` for `pe`. That is full when another such request would take it, or its ack, past
+    /// `full` bytes.
     ///
     /// # Safety
     /// The target of a get must stay writable until its completion is ready, or this has been dropped.
@@ -123,12 +124,14 @@ impl Batches {
             return Added::Refused;
         }
         let batch = self.open(stream, pe);
+        let before = [batch.bytes.len(), batch.fetched_len];
         request.encode(&mut batch.bytes);
         if let Some((done, len, target)) = request.fetch() {
             batch.fetches.push(Fetch { token: done.begin(), len, target: target.map(<*mut u8>::expose_provenance) });
             batch.fetched_len += len;
         }
-        let (is_full, is_data) = (batch.bytes.len().max(batch.fetched_len) > full, request.is_data());
+        let is_full = 2 * batch.bytes.len() - before[0] > full || 2 * batch.fetched_len - before[1] > full;
+        let is_data = request.is_data();
         let (is_due, had_data) = match self.pace {
             Pace::Idle => (!(is_data && self.holds_data), false),
             Pace::Streaming { has_data } => (false, has_data),

@@ -18,8 +18,9 @@ use crate::codec::{take, take_slice};
 use crate::memory::Pool;
 use crate::{Error, Result};
 
-/// The longest put or get that goes this way, if that is no more than half a message.
-const SHORT: usize = 16 << 10;
+/// The longest put or get that goes this way, if that is no more than half a message. Longer ones lose more by the copies than they
+/// gain by sharing a packet.
+const SHORT: usize = 4 << 10;
 
 /// A [`Header`], and then records. Each is a [`Record`] and its bytes.
 const REQUESTS: u8 = 0;
@@ -130,7 +131,7 @@ impl Rma {
         // A failure on another thread empties the state for good.
         self.base.check()?;
         // A batch that is not full has room for any request.
-        let full = self.base.full_message().min(SHORT);
+        let full = self.base.full_message();
         // SAFETY: the caller's promise, and a failure drops the batches.
         let added = unsafe { state.batches.add(stream.id, request.target.route.segment.pe, request, full) };
         stream.uses_messages.store(true, Relaxed);

@@ -92,7 +92,7 @@ impl CollectiveOp<'_> {
         })
     }
 
-    /// So does this.
+    /// This one makes the agreement itself.
     fn all_to_all_bytes<'a>(&'a mut self, call: Call, source: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let all = &*self.hierarchy.all;

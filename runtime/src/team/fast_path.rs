@@ -101,18 +101,26 @@ impl Team {
     }
 }
 
-/// Collectives that [merge](super::merge). Each must make the same call as its future, which may have to finish it.
+/// Collectives that [merge](super::merge). Each must have the same signature as its future, which a peer may be using.
 impl Team {
-    /// Tries `merge`, which leaves the whole vector at the start of `whole`. The result is that of `try_quickly`.
+    /// Takes a place in the team's order, and returns it unless `merge` is short and sound. Then this runs it, which leaves the whole
+    /// vector at the start of `whole`.
     #[inline(never)]
     #[track_caller]
     fn try_merge(&self, name: &'static str, merge: Option<Merge<'_>>, whole: &mut [u8; SMALL]) -> Result<Option<u64>> {
-        let merge = merge.filter(|merge| merge.len <= SMALL && merge.call.check(self.num_pes()).is_ok());
-        merge.inspect(|merge| merge.write(whole));
-        self.try_quickly(name, merge.map(|merge| AllReduce::new(merge.call.digest, &mut whole[..merge.len], 1, &or)))
+        let Some(merge) = merge.filter(|merge| merge.len <= SMALL && merge.call.check(self.num_pes()).is_ok()) else {
+            return self.enqueue_blocking(name).map(Some);
+        };
+        let whole = &mut whole[..merge.len];
+        merge.write(whole);
+        if let Some(number) = self.try_quickly(name, Some(AllReduce::new(merge.call.digest, whole, 1, &or)))? {
+            self.run_at(name, number, async |coll| coll.exchange_signature(merge.call, whole, 1, &or).await)?;
+        }
+        Ok(None)
     }
 
-    /// `call` is that of an all-gather or an all-to-all of `source`, unless it is one that will be refused.
+    /// The same for an all-gather or an all-to-all of `source`. `call` completes the signature, or gives `None` for arguments that
+    /// the future will refuse.
     #[inline(always)]
     #[track_caller]
     fn try_merge_all<S: Data>(

@@ -15,7 +15,7 @@ use crate::collectives::{Native, OFFER, OfferHeader};
 use crate::observe::Flow;
 use crate::{Error, Result};
 
-/// The most bytes that travel with the signature on any transport.
+/// So many bytes can travel with the signature on every transport, and [on some](CollectiveOp::longest_with_signature) more.
 pub(super) const SMALL: usize = 1000;
 
 /// The signature of a PE that already knows of a mismatch.
@@ -26,7 +26,7 @@ pub(super) fn or(mine: &mut [u8], other: &[u8]) {
     mine.iter_mut().zip(other).for_each(|(mine, other)| *mine |= other);
 }
 
-/// Where the part of `data` that is not zero starts, and that part. Little of what is [merged](super::merge) is anything else.
+/// Long `data` without the zeros at its ends, and where that starts. A [merged](super::merge) vector is mostly zeros.
 #[inline]
 fn trim(data: &[u8]) -> (usize, &[u8]) {
     const BLANK: [u8; 64] = [0; 64];

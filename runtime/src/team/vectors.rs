@@ -19,7 +19,8 @@ use crate::members::doublings;
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
 
-/// A scan combines no more PEs' data than this one after another, unless that is exact, since it rounds once for each.
+/// Combining PEs' data one after another rounds once for each. So a scan does that for at most this many PEs, unless its elements
+/// are integers.
 const IN_A_ROW: usize = 8;
 
 /// How a vector of `count` elements is shared among `members`: evenly, to within one element.

@@ -152,7 +152,7 @@ fn float_collectives_over_many_pes_are_as_accurate_as_pairwise_sums() {
     let sums = Job::new(32).run(|world| {
         let mine = if world.my_pe() == 0 { (1 << 24) as f32 } else { 1.0 };
         let (small, large) = (world.all_reduce(mine, Sum)?, world.all_reduce(vec![mine; 1000], Sum)?);
-        Ok([small, large[0], large[999], world.scan(vec![mine; 132_000], Sum)?[0]])
+        Ok([small, large[0], large[999], world.scan(mine, Sum)?, world.scan(vec![mine; 132_000], Sum)?[0]])
     });
     assert!(sums[31].iter().all(|sum| (sum - (1 << 24) as f32 - 31.0).abs() <= 9.0), "{:?}", sums[31]);
 }

@@ -193,14 +193,14 @@ fn every_promise_holds() {
     });
 }
 
-/// Over TCP these share messages, in more batches than may be unacknowledged at once.
+/// With software RMA these share messages, and on the simulated fabric they take more batches than may be unacknowledged at once.
 #[test]
 fn many_gets_and_fetches_at_once_each_get_their_own_answer() {
     job(|world| {
         let ((_, next, _), words, count) = (ring(world), world.region::<u32>(5000)?, world.region::<u64>(1)?);
         words.local().put(0, &Vec::from_iter(0..5000))?;
         world.barrier()?;
-        let spans = (0..1200).map(|at| (at % 900, [1, 3, 500, 4096, 4097][at % 5]));
+        let spans = (0..1200).map(|at| (at % 900, [1, 3, 500, 1024, 1025][at % 5]));
         let start = |(first, len)| (words.at(next).get_async(first, len), count.at(next).fetch_add_async(0, 1));
         let (started, mut tickets) = (Vec::from_iter(spans.clone().map(start)), Vec::new());
         for ((first, len), (get, ticket)) in spans.zip(started) {
