@@ -55,7 +55,7 @@ fn output(script: &str) -> Result<String> {
     ensure!(
         output.status.success(),
         "`{script}` failed; the benchmarks need root, and Debian's libopenmpi-dev, openmpi-bin, libmpich-dev, mpich, \
-         libfabric-dev, libucx-dev and iproute2"
+         libfabric-dev, libucx-dev, libclang-dev and iproute2"
     );
     Ok(String::from_utf8(output.stdout)?)
 }
