@@ -71,8 +71,7 @@ impl Team {
         let AllReduce { input, data, element, combine, .. } = reduction;
         input.inspect(|input| data.copy_from_slice(input));
         self.unless_raced(self.run(call.name, async |coll| {
-            let count = self.my_pe() + usize::from(!is_exclusive);
-            coll.scan_bytes(call, AllReduce::new(0, data, element, combine), count).await
+            coll.scan_bytes(call, AllReduce::new(0, data, element, combine), is_exclusive).await
         }))
     }
 }

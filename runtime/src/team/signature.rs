@@ -201,7 +201,8 @@ impl CollectiveOp<'_> {
             let arrived =
                 || self.check_leavers().map(|()| rt.collectives.offers.take([team, number, exchange], partner));
             let (theirs, start, mut other) = rt.until(Wakeup::By(&self.state.news), describe, arrived).await?;
-            if theirs != digest || start.saturating_add(other.len()) > data.len() {
+            let is_cut_short = data.len() <= SMALL && other.len() < data.len();
+            if theirs != digest || is_cut_short || start.saturating_add(other.len()) > data.len() {
                 digest = POISON;
             } else if other.len() < data.len() {
                 let trimmed = std::mem::replace(&mut other, vec![0; data.len()]);

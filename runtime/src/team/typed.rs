@@ -156,29 +156,29 @@ impl CollectiveOp<'_> {
         Ok(pod_collect_to_vec(&bytes(&copy)[share]))
     }
 
-    /// Combines the data of the first `count` ranks.
     async fn scan_data<D: DataMut, O: Op<D::Element>>(
         &mut self,
         call: Call,
         mut data: D,
         op: O,
-        count: usize,
+        is_exclusive: bool,
     ) -> Result<D> {
         let combine = |left: &mut [u8], right: &[u8]| fold(&op, left, right);
         in_place!(data, |slice| {
             let call = call.on(slice).by::<O>();
-            self.scan_bytes(call, AllReduce::new(0, bytes_mut(slice), size_of::<D::Element>(), &combine), count).await?
+            self.scan_bytes(call, AllReduce::new(0, bytes_mut(slice), size_of::<D::Element>(), &combine), is_exclusive)
+                .await?
         });
         Ok(data)
     }
 
     pub(super) async fn scan<D: DataMut, O: Op<D::Element>>(&mut self, data: D, op: O) -> Result<D> {
-        self.scan_data(Call::new("scan"), data, op, self.hierarchy.all.rank + 1).await
+        self.scan_data(Call::new("scan"), data, op, false).await
     }
 
     pub(crate) async fn exclusive_scan<D: DataMut, O: Op<D::Element>>(&mut self, data: D, op: O) -> Result<Option<D>> {
-        let rank = self.hierarchy.all.rank;
-        Ok(Some(self.scan_data(Call::new("exclusive_scan"), data, op, rank).await?).filter(|_| rank > 0))
+        let scanned = self.scan_data(Call::new("exclusive_scan"), data, op, true).await?;
+        Ok((self.hierarchy.all.rank > 0).then_some(scanned))
     }
 
     /// Fails on every PE, because of arguments that are part of the signature.

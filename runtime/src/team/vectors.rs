@@ -257,8 +257,13 @@ impl CollectiveOp<'_> {
         })
     }
 
-    /// Replaces `data` with the reduction, in rank order, over the first `count` ranks: those up to this one, or those before it.
-    pub(super) fn scan_bytes<'a>(&'a mut self, call: Call, reduction: AllReduce<'a>, count: usize) -> Boxed<'a, ()> {
+    /// Replaces `data` with the reduction, in rank order, over the ranks before this one, and this one unless it `is_exclusive`.
+    pub(super) fn scan_bytes<'a>(
+        &'a mut self,
+        call: Call,
+        reduction: AllReduce<'a>,
+        is_exclusive: bool,
+    ) -> Boxed<'a, ()> {
         Box::pin(async move {
             let (all, AllReduce { data, element, combine, .. }) = (&*self.hierarchy.all, reduction);
             let whole = match call.is_exact || all.len() <= IN_A_ROW {
@@ -266,13 +271,13 @@ impl CollectiveOp<'_> {
                 false => self.agree(call).await.map(|()| None)?,
             };
             if let Some(whole) = whole {
-                let mut blocks = whole.chunks(data.len().max(1)).take(count);
+                let mut blocks = whole.chunks(data.len().max(1)).take(all.rank + usize::from(!is_exclusive));
                 blocks.next().inspect(|first| data.copy_from_slice(first));
                 blocks.for_each(|block| combine(data, block));
                 return Ok(());
             }
             self.scan_on_team(data, element, combine).await?;
-            if count > all.rank { Ok(()) } else { self.shift_up(all, data).await }
+            if is_exclusive { self.shift_up(all, data).await } else { Ok(()) }
         })
     }
 
