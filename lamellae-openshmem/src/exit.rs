@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::fmt::Display;
-use std::io::Write;
 use std::pin::Pin;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -12,6 +11,7 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use lamellae::{Am, World, WorldGuard};
+use lamellae_core::backend::print_line;
 use serde::{Deserialize, Serialize};
 
 use crate::job::Job;
@@ -89,7 +89,7 @@ pub(crate) fn fail(name: &str, cause: &dyn Display) -> ! {
     if let Some(job) = Job::get() {
         job.world.fail(&message);
     }
-    let _ = std::io::stderr().write_all(format!("lamellae: {message}\n").as_bytes());
+    print_line(&format!("lamellae: {message}"));
     // SAFETY: ending the process at once is always sound.
     unsafe { libc::_exit(1) }
 }

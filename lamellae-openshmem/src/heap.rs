@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use lamellae::raw::Signature;
 use lamellae::{Error, Result};
 use lamellae_core::backend::Ranges;
+use lamellae_core::backend::print_line;
 
 use crate::address::{Area, GRANULE, Place};
 use crate::call::{Call, invalid};
@@ -101,7 +102,7 @@ impl Heap {
 /// Has one PE say why all get `NULL`.
 fn refuse<T>(job: &Job, call: &Call, size: usize, cause: impl Display) -> Option<T> {
     if job.world.my_pe() == 0 {
-        eprintln!("lamellae: `{}` of {size} bytes returns NULL: {cause}", call.name());
+        print_line(&format!("lamellae: `{}` of {size} bytes returns NULL: {cause}", call.name()));
     }
     None
 }

@@ -1,6 +1,7 @@
 //! The `SHMEM_` environment variables.
 
 use lamellae::{Result, World};
+use lamellae_core::backend::print_line;
 
 use crate::call::invalid;
 
@@ -37,21 +38,29 @@ pub(crate) fn check() -> Result<()> {
 pub(crate) fn announce(world: &World) {
     let (me, is_set) = (world.my_pe(), |suffix| variable(suffix).is_some());
     if me == 0 && (is_set("VERSION") || is_set("INFO")) {
-        eprintln!("Lamellae {}, OpenSHMEM 1.5", env!("CARGO_PKG_VERSION"));
+        print_line(&format!("Lamellae {}, OpenSHMEM 1.5", env!("CARGO_PKG_VERSION")));
     }
     if me == 0 && is_set("INFO") {
-        eprintln!("{HELP}");
+        print_line(HELP);
     }
     if is_set("DEBUG") {
         let way = if world.is_direct() { "by loads and stores" } else { "through the runtime" };
-        eprintln!("lamellae: PE {me} of {} uses {}, and reaches memory {way}", world.num_pes(), world.backend());
+        print_line(&format!(
+            "lamellae: PE {me} of {} uses {}, and reaches memory {way}",
+            world.num_pes(),
+            world.backend()
+        ));
     }
 }
 
 /// Prints what they ask for at the end.
 pub(crate) fn sum_up(world: &World) {
     if variable("DEBUG").is_some() {
-        eprintln!("lamellae: PE {} is done; the backend carried {} bytes for it", world.my_pe(), world.backend_bytes());
+        print_line(&format!(
+            "lamellae: PE {} is done; the backend carried {} bytes for it",
+            world.my_pe(),
+            world.backend_bytes()
+        ));
     }
 }
 

@@ -5,9 +5,12 @@
 //! backend that must carry the traffic.
 
 use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 use std::sync::Mutex;
+use std::time::Duration;
 
 const WARNINGS: &str = "-Wall -Wextra -Wno-misleading-indentation -Werror";
 
@@ -109,6 +112,27 @@ fn the_network_carries_the_traffic_that_it_is_meant_to() {
     let carried =
         report.lines().find_map(|line| line.split_once("the backend carried ")?.1.split(' ').next()?.parse().ok());
     assert!(backend == "shmem" || carried > Some(3 << 20), "{report}");
+}
+
+#[test]
+fn installed_library_writes_each_line_at_once() {
+    // Each write to such a socket arrives as one message.
+    let (writes, stderr) = UnixDatagram::pair().unwrap();
+    let mut command = Command::new("timeout");
+    command.args(["180", &build("process"), "heap"]).envs([("SHMEM_INFO", "1"), ("SHMEM_DEBUG", "1")]);
+    let mut child = command.stdout(Stdio::null()).stderr(OwnedFd::from(stderr)).spawn().unwrap();
+    writes.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    let (mut lines, mut buffer) = (Vec::new(), [0; 4096]);
+    loop {
+        let status = child.try_wait().unwrap();
+        while let Ok(len) = writes.recv(&mut buffer) {
+            lines.push(String::from_utf8_lossy(&buffer[..len]).into_owned());
+        }
+        if let Some(status) = status {
+            assert!(status.success() && lines.iter().any(|line| line.contains("is done")), "{lines:?}");
+            return assert!(lines.iter().all(|line| line.len() > 1 && line.ends_with('\n')), "{lines:?}");
+        }
+    }
 }
 
 #[test]

@@ -78,6 +78,9 @@
 //! Version 1 of `serde` and of `bytemuck` is part of that. These may change: hidden items, the texts of errors and
 //! reports, the formats of statistics and timelines, the order of events that a seed gives, and what PEs send each other.
 
+// PEs share their streams, and these macros write a line in pieces.
+#![warn(clippy::print_stderr, clippy::print_stdout)]
+
 mod am;
 pub mod array;
 mod base;

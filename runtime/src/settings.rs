@@ -6,6 +6,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use lamellae_core::backend::print_line;
+
 use crate::{Error, Result};
 
 /// The variable, default and meaning of each setting.
@@ -103,7 +105,7 @@ impl LogLevel {
             tracing::info!("{message}")
         }
         if self >= level {
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("lamellae: {message}\n").as_bytes());
+            print_line(&format!("lamellae: {message}"));
         }
     }
 }

@@ -6,7 +6,7 @@
 //! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`](crate::racy) |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
-//! | Failure detection | | [`Lifeline`](crate::Lifeline) |
+//! | Failures | [`print_line`] | [`Lifeline`](crate::Lifeline) |
 
 mod engine;
 #[cfg(feature = "load")]
@@ -29,6 +29,12 @@ pub fn random_u64() -> Result<u64> {
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
         .map_err(|errno| Error::os("getrandom", errno))?;
     Ok(u64::from_le_bytes(bytes))
+}
+
+/// Prints `text` and a newline on standard error in one write, and ignores a failure. `eprintln!` writes each piece of its
+/// format apart, so the lines of PEs that share the stream get spliced; and it panics if the stream is closed.
+pub fn print_line(text: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{text}\n").as_bytes());
 }
 
 /// A `copy_from_slice` for the blocks of collectives. The C library copies from 2 KiB to about 1 MiB by `rep movsb`, which is

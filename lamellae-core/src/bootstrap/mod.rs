@@ -73,6 +73,6 @@ pub fn all_gather_outcome(
 /// Prints the message of an abort, for a launcher that does not.
 fn show(message: &str) {
     if !message.is_empty() {
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{message}\n").as_bytes());
+        crate::backend::print_line(message);
     }
 }

@@ -6,6 +6,8 @@ use std::io::Write as _;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use lamellae_core::backend::print_line;
+
 use crate::Backend;
 use crate::settings::{self, LaunchSettings, Overrides, SETTINGS, Settings};
 
@@ -46,7 +48,7 @@ pub fn launcher_main(job: Check) -> ExitCode {
         _ => Err((2, format!("give the number of PEs and a program\n\n{USAGE}"))),
     };
     ExitCode::from(outcome.unwrap_or_else(|(status, message)| {
-        eprintln!("lamellae-run: {message}");
+        print_line(&format!("lamellae-run: {message}"));
         status
     }))
 }

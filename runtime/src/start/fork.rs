@@ -4,8 +4,9 @@
 //! used. So in the child every job has ended, and nothing there tells the transport or the launcher so.
 
 use std::cell::Cell;
-use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+
+use lamellae_core::backend::print_line;
 
 use super::life::Cause;
 use crate::base::{Base, panic_message};
@@ -54,7 +55,7 @@ pub(super) fn exit_child<E>(pe: usize, failure: Option<&Cause<E>>) -> ! {
         Some(Cause::Panic(panic)) => (101, format!("panicked: {}", panic_message(&**panic))),
     };
     if status != 0 {
-        let _ = std::io::stderr().write_all(format!("lamellae: a forked child of PE {pe} {what}\n").as_bytes());
+        print_line(&format!("lamellae: a forked child of PE {pe} {what}"));
     }
     // SAFETY: ending the process without the exit handlers of the parent's libraries is always sound.
     unsafe { libc::_exit(status) }

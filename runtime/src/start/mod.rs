@@ -15,13 +15,13 @@ mod seat;
 pub mod testing;
 
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 pub use backend::provider_in_use;
 pub use builder::Builder;
 pub use guard::{WorldGuard, init};
+use lamellae_core::backend::print_line;
 use lamellae_core::bootstrap::Threads;
 use lamellae_core::{Bootstrap, Transport};
 use life::{Cause, Failure, live};
@@ -167,11 +167,11 @@ fn run_threads<T, E: From<Error> + Display>(
 fn exit_if_held_up(running: Weak<()>) -> OnFault {
     Box::new(move |error| {
         let Error::Deadlock { report } = error else { return };
-        let (running, message) = (running.clone(), format!("lamellae: PE 0 failed: {error}\n"));
+        let (running, message) = (running.clone(), format!("lamellae: PE 0 failed: {error}"));
         let exit = move || {
             std::thread::sleep(Duration::from_secs(1));
             if running.strong_count() > 0 {
-                let _ = std::io::stderr().write_all(message.as_bytes());
+                print_line(&message);
                 std::process::exit(1);
             }
         };

@@ -9,6 +9,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use lamellae_core::Bootstrap;
+use lamellae_core::backend::print_line;
 use lamellae_core::bootstrap::{Launcher, Pmi};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getppid, parent_process_death_signal, set_parent_process_death_signal};
@@ -170,9 +171,8 @@ fn refuse_clean_exit(pe: usize) {
         }
         extern "C" fn exiting(status: c_int, pe: *mut c_void) {
             if status == 0 && NEEDED.load(Relaxed) == std::process::id() {
-                let message =
-                    format!("lamellae: PE {} exited with status 0 while the job still needed it\n", pe.addr());
-                let _ = std::io::stderr().write_all(message.as_bytes());
+                let message = format!("lamellae: PE {} exited with status 0 while the job still needed it", pe.addr());
+                print_line(&message);
                 // SAFETY: ending the process at once is always sound.
                 unsafe { libc::_exit(1) }
             }
@@ -183,7 +183,7 @@ fn refuse_clean_exit(pe: usize) {
 
 /// Reports `error`, and lets the process go on to its exit. The other PEs have failed too, and end the job.
 pub(super) fn fail_at_exit(pe: usize, error: &Error) {
-    let _ = std::io::stderr().write_all(format!("lamellae: PE {pe} left the job early: {error}\n").as_bytes());
+    print_line(&format!("lamellae: PE {pe} left the job early: {error}"));
 }
 
 /// Asks the launcher to end the job, and waits to be ended with it. With none, the job is this process.
@@ -205,7 +205,7 @@ pub(super) fn abort(launcher: Option<&dyn Bootstrap>, secondary: bool, status: u
         launcher.abort(status, &message);
         std::thread::sleep(Duration::from_millis(500));
     } else if !message.is_empty() {
-        let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+        print_line(&message);
     }
     // SAFETY: ending the process without running exit handlers, which other threads' locks could block, is always sound.
     unsafe { libc::_exit(status.into()) }
