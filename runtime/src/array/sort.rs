@@ -14,6 +14,7 @@ use bytemuck::{Pod, Zeroable};
 use super::collective::{Maybe, Present, share};
 use super::shard::View;
 use super::{Array, Writable};
+use crate::codec::Number;
 use crate::region::Access;
 use crate::rwlock::{Held, Mark, Scope};
 use crate::team::{Call, CollectiveOp, spawn_collective};
@@ -41,6 +42,15 @@ fn higher<T: Pod>(left: Pivot<T>, right: Pivot<T>) -> Pivot<T> {
 fn scramble(counter: u64) -> u64 {
     let fold = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
     fold(fold(fold(counter)))
+}
+
+fn in_order<T>(values: &mut [T], compare: &impl Fn(&T, &T) -> Ordering) {
+    values.sort_by(compare);
+}
+
+/// Equal numbers have no order to keep, and the sort that keeps none is faster and needs no memory.
+fn ascending<T: Ord + 'static>(values: &mut [T], _: &impl Fn(&T, &T) -> Ordering) {
+    if Number::<T>::new().is_some() { values.sort_unstable() } else { values.sort() }
 }
 
 /// Joins sorted runs into one. The standard sort finds them, and only merges.
@@ -149,7 +159,13 @@ impl CollectiveOp<'_> {
             .map(|(permit, offsets)| (permit, unsafe { &mut *shard.own(offsets) })))
     }
 
-    async fn sort<T: Element>(&mut self, view: &View<T>, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
+    /// `sort_run` sorts one PE's elements as a stable sort by `compare` would.
+    async fn sort<T: Element, C: Fn(&T, &T) -> Ordering>(
+        &mut self,
+        view: &View<T>,
+        compare: C,
+        sort_run: fn(&mut [T], &C),
+    ) -> Result<()> {
         let (call, me) = (view.call("sort"), self.team.my_pe());
         let _lock = self.enter(call, view, Access::Write).await?;
         let mut copy = Vec::new();
@@ -166,7 +182,7 @@ impl CollectiveOp<'_> {
             let _mark = is_in_place.then(|| Mark::new(view.locks(), Scope::Local));
             body();
         };
-        marked(&mut || values.sort_by(&compare));
+        marked(&mut || sort_run(values, &compare));
         let compare_marked = |left: &T, right: &T| {
             let mut order = Ordering::Equal;
             marked(&mut || order = compare(left, right));
@@ -211,7 +227,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     where
         T: Ord,
     {
-        self.sort_by(T::cmp)
+        self.view.run("sort", async |coll| coll.sort(&self.view, T::cmp, ascending).await)
     }
 
     /// Starts a [`sort`](Self::sort).
@@ -220,20 +236,21 @@ impl<T: Element, M: Writable> Array<T, M> {
     where
         T: Ord,
     {
-        self.sort_by_async(T::cmp)
+        let array = self.unmarked();
+        spawn_collective!(self.team(), |coll| coll.sort(&array.into_view(), T::cmp, ascending))
     }
 
     /// Puts the elements in the order of `compare`, which must be total, and the same on every PE. The sort may hold the
     /// array's locks, so `compare` must not use its elements, or wait for anything that does.
     #[track_caller]
     pub fn sort_by(&self, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
-        self.view.run("sort", async |coll| coll.sort(&self.view, compare).await)
+        self.view.run("sort", async |coll| coll.sort(&self.view, compare, in_order).await)
     }
 
     /// Starts a [`sort_by`](Self::sort_by).
     #[track_caller]
     pub fn sort_by_async(&self, compare: impl Fn(&T, &T) -> Ordering + Send + Sync + 'static) -> Pending<()> {
         let array = self.unmarked();
-        spawn_collective!(self.team(), |coll| coll.sort(&array.into_view(), compare))
+        spawn_collective!(self.team(), |coll| coll.sort(&array.into_view(), compare, in_order))
     }
 }

@@ -111,6 +111,8 @@ pub(crate) fn decode_whole<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
 }
 
 /// About how many bytes `value` takes. Handles must be able to be encoded meanwhile.
+///
+/// A value is measured before it is copied, so this also starts to bring its strings and vectors of numbers into the cache.
 #[inline]
 pub(crate) fn size<T: Serialize>(value: &T) -> usize {
     struct Counter(usize);
@@ -118,6 +120,7 @@ pub(crate) fn size<T: Serialize>(value: &T) -> usize {
     impl Sink for Counter {
         #[inline(always)]
         fn append(&mut self, bytes: &[u8]) -> bool {
+            crate::pages::prefetch(bytes.as_ptr());
             self.0 += bytes.len();
             true
         }

@@ -4,11 +4,14 @@
 //! Serde has no way to say that a sequence is one. But the type that asks for it can be recognised, by comparing types.
 
 use std::any::TypeId;
+use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, needs_drop};
+use std::sync::LazyLock;
 
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use foldhash::fast::FixedState;
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
 
 /// Tries `$attempt` with each type of number.
 macro_rules! each_number {
@@ -32,58 +35,86 @@ macro_rules! each_row {
     };
 }
 
+/// Gives the count and the bytes of the numbers that the reference at a place leads to.
+type View = unsafe fn(*const ()) -> (usize, *const [u8]);
+
 /// # Safety
-/// `place` must hold a value of the type `ty`, and every byte of an `N` must be initialised.
-#[inline(always)]
-unsafe fn as_bytes_of<'a, N: 'static>(ty: TypeId, place: *const ()) -> Option<(usize, &'a [u8])> {
-    // SAFETY: the caller's promise. Only a lifetime can differ, and that is at least as long as the borrow of the place.
-    unsafe {
-        let all: &[N] = match () {
-            () if ty == TypeId::of::<&[N]>() => *place.cast::<&[N]>(),
-            () if ty == TypeId::of::<&Vec<N>>() => *place.cast::<&Vec<N>>(),
-            () => return None,
-        };
-        Some((all.len(), std::slice::from_raw_parts(all.as_ptr().cast(), size_of_val(all))))
+/// `place` must hold a reference to an `S`.
+unsafe fn view<S: AsRef<[N]> + ?Sized, N>(place: *const ()) -> (usize, *const [u8]) {
+    // SAFETY: the caller's promise.
+    let all = unsafe { *place.cast::<&S>() }.as_ref();
+    (all.len(), std::ptr::slice_from_raw_parts(all.as_ptr().cast(), size_of_val(all)))
+}
+
+/// The types that are recognised. Comparing with each in turn would take longer than encoding a short vector does.
+#[derive(Default)]
+struct Known {
+    /// By the type of a reference to a vector or slice.
+    views: HashMap<TypeId, View, FixedState>,
+    /// By the type of a vector: that of serde's own visitor for it, and what can stand in for that.
+    readers: HashMap<TypeId, (Option<TypeId>, Read), FixedState>,
+}
+
+impl Known {
+    /// `N` must be a number or a row.
+    fn add<N: DeserializeOwned + 'static>(&mut self) {
+        self.views.insert(TypeId::of::<&[N]>(), view::<[N], N>);
+        self.views.insert(TypeId::of::<&Vec<N>>(), view::<Vec<N>, N>);
+        let visitor = Vec::<N>::deserialize(Probe).err().and_then(|found| found.0);
+        self.readers.insert(TypeId::of::<Vec<N>>(), (visitor, read::<N>));
     }
 }
+
+static KNOWN: LazyLock<Known> = LazyLock::new(|| {
+    let mut known = Known::default();
+    each_number!(known.add::<N>(), N);
+    each_row!(known.add::<N>(), N);
+    known
+});
 
 /// # Safety
 /// `place` must hold a value of the type `ty`.
 #[inline(never)]
 unsafe fn recognise<'a>(ty: TypeId, place: *const ()) -> Option<(usize, &'a [u8])> {
-    macro_rules! attempt {
-        () => {
-            // SAFETY: the caller's promise, and neither a number nor a row has padding.
-            if let found @ Some(_) = unsafe { as_bytes_of::<N>(ty, place) } {
-                return found;
-            }
-        };
-    }
-    each_number!(attempt!(), N);
-    each_row!(attempt!(), N);
-    None
+    // SAFETY: the caller's promise. Only a lifetime can differ, and that is at least as long as the borrow of the place. Neither a
+    // number nor a row has padding.
+    unsafe { KNOWN.views.get(&ty).map(|view| view(place)).map(|(len, bytes)| (len, &*bytes)) }
 }
 
 /// If `sequence` is a reference to a vector or slice of numbers or rows, their count and their bytes.
 #[inline(always)]
 pub(super) fn as_bytes<S>(sequence: &S) -> Option<(usize, &[u8])> {
-    let is_likely = const { cfg!(target_endian = "little") && !std::mem::needs_drop::<S>() };
+    let is_likely = const { cfg!(target_endian = "little") && !needs_drop::<S>() };
     // SAFETY: that is its type.
     is_likely.then(|| unsafe { recognise(typeid::of::<S>(), std::ptr::from_ref(sequence).cast()) })?
 }
 
-/// Proof that `T` is a number or `()`, whose bytes are its encoding, and which hashes alike everywhere.
+/// Proof that `T` is a number, a row or `()`. Its bytes are its encoding, it hashes alike everywhere, and two that are equal by
+/// `Ord` cannot be told apart.
 pub(crate) struct Number<T>(PhantomData<T>);
 
 impl<T: 'static> Number<T> {
     #[inline(always)]
     pub(crate) fn new() -> Option<Self> {
-        (is_number(TypeId::of::<T>()) || TypeId::of::<T>() == TypeId::of::<()>()).then_some(Self(PhantomData))
+        macro_rules! attempt {
+            () => {
+                // Types of another shape are ruled out before any code is made for them.
+                if const { size_of::<T>() == size_of::<N>() && align_of::<T>() == align_of::<N>() && !needs_drop::<T>() } {
+                    if TypeId::of::<T>() == TypeId::of::<N>() {
+                        return Some(Self(PhantomData));
+                    }
+                }
+            };
+        }
+        each_number!(attempt!(), N);
+        each_row!(attempt!(), N);
+        each_number!(attempt!(), N: ());
+        None
     }
 
     #[inline(always)]
     pub(crate) fn bytes<'a>(&self, number: &'a T) -> &'a [u8] {
-        // SAFETY: every byte of a number is initialised.
+        // SAFETY: every byte of such a type is initialised.
         unsafe { std::slice::from_raw_parts(std::ptr::from_ref(number).cast(), size_of::<T>()) }
     }
 
@@ -91,20 +122,9 @@ impl<T: 'static> Number<T> {
     /// If there are too few bytes.
     #[inline(always)]
     pub(crate) fn read(&self, bytes: &[u8]) -> T {
-        // SAFETY: there are enough bytes, and any are a number.
+        // SAFETY: there are enough bytes, and any are a value of such a type.
         unsafe { bytes[..size_of::<T>()].as_ptr().cast::<T>().read_unaligned() }
     }
-}
-
-#[inline(always)]
-fn is_number(ty: TypeId) -> bool {
-    each_number!(
-        if ty == TypeId::of::<N>() {
-            return true;
-        },
-        N
-    );
-    false
 }
 
 /// Answers a request for a sequence with the type of the visitor that made it.
@@ -160,17 +180,8 @@ unsafe fn read<N>(len: usize, input: &mut &[u8], place: *mut ()) -> bool {
 
 #[inline(never)]
 fn reader(visitor: TypeId, value: TypeId) -> Option<Read> {
-    macro_rules! attempt {
-        () => {
-            if value == TypeId::of::<Vec<N>>() {
-                // Another visitor that makes such a vector may check or change the numbers.
-                return (Vec::<N>::deserialize(Probe).err()?.0 == Some(visitor)).then_some(read::<N> as Read);
-            }
-        };
-    }
-    each_number!(attempt!(), N);
-    each_row!(attempt!(), N);
-    None
+    // Another visitor that makes such a vector may check or change the numbers.
+    KNOWN.readers.get(&value).filter(|(own, _)| *own == Some(visitor)).map(|&(_, read)| read)
 }
 
 /// If `V` is serde's own visitor for a vector of numbers or rows, what it would make of `len` of them; `Some(None)` if the input

@@ -2,10 +2,12 @@
 
 use std::any::type_name;
 use std::hash::{BuildHasher, Hash};
+use std::marker::PhantomData;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::Team;
+use crate::codec::Number;
 
 #[inline]
 pub(super) fn hash(key: &impl Hash) -> u64 {
@@ -38,36 +40,35 @@ pub(super) fn unstable_hash<K>() -> String {
     )
 }
 
-/// A key in a message. It is refused on arrival if it hashes to something else there.
-pub(super) struct Key<K> {
-    pub(super) value: K,
-    /// Part of the sender's hash.
-    check: u32,
+/// A key `K` in a message, or a vector of them. It is refused on arrival if it hashes to something else there.
+pub(super) struct Key<K, T = K> {
+    pub(super) value: T,
+    key: PhantomData<fn() -> K>,
 }
 
-impl<K: Hash> Key<K> {
-    /// Returns its owner too.
+impl<K: 'static, T: Hash> Key<K, T> {
     #[inline]
-    pub(super) fn new(value: K, team: &Team) -> (usize, Self) {
-        let hash = hash(&value);
-        (owner(hash, team), Self { value, check: hash as u32 })
+    pub(super) fn new(value: T) -> Self {
+        Self { value, key: PhantomData }
+    }
+
+    #[inline]
+    fn check(&self) -> u32 {
+        if Number::<K>::new().is_some() { 0 } else { hash(&self.value) as u32 }
     }
 }
 
-impl<K: Serialize> Serialize for Key<K> {
+impl<K: 'static, T: Serialize + Hash> Serialize for Key<K, T> {
     #[inline]
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (&self.value, self.check).serialize(serializer)
+        (&self.value, self.check()).serialize(serializer)
     }
 }
 
-impl<'de, K: Deserialize<'de> + Hash> Deserialize<'de> for Key<K> {
+impl<'de, K: 'static, T: Deserialize<'de> + Hash> Deserialize<'de> for Key<K, T> {
     #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (value, check) = <(K, u32)>::deserialize(deserializer)?;
-        if hash(&value) as u32 != check {
-            return Err(de::Error::custom(unstable_hash::<K>()));
-        }
-        Ok(Self { value, check })
+        let (value, check) = <(T, u32)>::deserialize(deserializer)?;
+        Some(Self::new(value)).filter(|key| key.check() == check).ok_or_else(|| de::Error::custom(unstable_hash::<K>()))
     }
 }

@@ -1,98 +1,142 @@
 //! Looking keys up, in messages of bounded size however large the keys and values are.
 
 use std::hash::Hash;
+use std::mem::needs_drop;
 
 use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
 use super::key::Key;
 use super::prefetch::{AHEAD, Prefetcher};
+use super::table::Entries;
 use crate::batch::{Sorter, stream};
-use crate::lifetimes::Exports;
+use crate::lifetimes::{Exports, Lifetimes};
 use crate::{Am, Pending, Result, Wire, World, pages};
 
-/// The most keys that one look-up sends to one PE, and to all of them.
-const KEYS_PER_PE: usize = 512;
+/// The most keys that one round sends to all PEs.
 const KEYS_PER_ROUND: usize = 1 << 16;
 
 /// A round ends with the key that takes it past this many bytes, and an answer with such a value.
 const BYTES: usize = 1 << 20;
 
-/// Its answer has the values of the first keys: at least one, and all if they fit.
+/// The most keys that one round sends to one PE. Those that own memory, or whose values do, should stay in the cache.
+const fn keys_per_pe<K, V>() -> usize {
+    if needs_drop::<(K, V)>() { 512 } else { 1536 }
+}
+
+/// About how many bytes `value` takes in a message.
+#[inline(always)]
+fn weigh<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
+    if needs_drop::<T>() { Exports::measure(lifetimes, value) } else { size_of::<T>() }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire + Hash, V: Wire")]
-pub(super) struct Get<K, V>(pub(super) DistributedMap<K, V>, pub(super) Vec<Key<K>>);
+pub(super) struct Get<K, V>(pub(super) DistributedMap<K, V>, pub(super) Key<K>);
 
 impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
-    type Output = Vec<Option<V>>;
+    type Output = Option<V>;
 
     const IS_SERIAL: bool = true;
 
-    async fn run(self, world: &World) -> Self::Output {
-        let (Self(map, keys), rt) = (self, world.rt.clone());
-        let look_up = move |entries: &mut std::collections::HashMap<K, V, _>| {
-            let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
-            let prefetcher = Prefetcher::new(entries, keys.len());
-            let find = |at: usize| {
-                prefetcher.prefetch(keys.get(at + AHEAD).map(|later| &later.value));
-                entries.get(&keys[at].value)
-            };
-            // Finding them all first lets their cache misses overlap.
-            for found in Vec::from_iter((0..keys.len()).map(find)) {
-                let value = values.push_mut(found.cloned());
-                bytes += if keys.len() > 1 { Exports::measure(&rt.lifetimes, value) } else { 0 };
-                if bytes > BYTES {
-                    break;
-                }
-            }
-            values
-        };
-        map.0.with_entries(look_up).await.unwrap_or_default()
+    async fn run(self, _: &World) -> Option<V> {
+        let Self(map, key) = self;
+        map.0.with_entries(move |entries| entries.get(&key.value).cloned()).await.flatten()
     }
+}
+
+/// For each key a 1 if it is present, and otherwise a 0; and the values of those that are. Kept apart, both travel as one copy if
+/// the values are numbers.
+type Found<V> = (Vec<u8>, Vec<V>);
+
+/// Its answer is for the first keys: at least one, and all if their values fit.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "K: Wire + Hash, V: Wire")]
+struct BatchGet<K, V>(DistributedMap<K, V>, Key<K, Vec<K>>);
+
+impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for BatchGet<K, V> {
+    type Output = Found<V>;
+
+    const IS_SERIAL: bool = true;
+
+    async fn run(self, world: &World) -> Found<V> {
+        let (Self(map, keys), lifetimes) = (self, world.rt.lifetimes.clone());
+        map.0.with_entries(move |entries| find_all(entries, &keys.value, &lifetimes)).await.unwrap_or_default()
+    }
+}
+
+/// Each step is done for all keys before the next, which lets their cache misses overlap.
+fn find_all<K: Hash + Eq, V: Wire + Clone>(entries: &Entries<K, V>, keys: &[K], lifetimes: &Lifetimes) -> Found<V> {
+    let prefetcher = Prefetcher::new(entries, keys.len());
+    keys.iter().take(AHEAD).for_each(|key| prefetcher.prefetch(Some(key)));
+    let find = |(at, key)| {
+        prefetcher.prefetch(keys.get(at + AHEAD));
+        entries.get::<K>(key)
+    };
+    let (mut found, mut bytes) = (Vec::from_iter(keys.iter().enumerate().map(find)), 0);
+    let is_last = |value: &Option<&V>| {
+        bytes += value.map_or(0, |value| weigh(lifetimes, value));
+        bytes > BYTES
+    };
+    found.truncate(found.iter().position(is_last).map_or(keys.len(), |last| last + 1));
+    let mut values = Vec::with_capacity(found.len());
+    values.extend(found.iter().flatten().copied().cloned());
+    (found.iter().map(|value| u8::from(value.is_some())).collect(), values)
 }
 
 struct LookUps<'a, K, V, I> {
     map: &'a DistributedMap<K, V>,
     keys: I,
-    buckets: Vec<Vec<Key<K>>>,
+    buckets: Vec<Vec<K>>,
 }
 
 impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for LookUps<'_, K, V, I> {
     type Answer = Option<V>;
-    type Answers = Vec<Option<V>>;
+    type Answers = Found<V>;
 
     fn window() -> usize {
         4
     }
 
     fn sort_round(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
-        let (team, mut bytes) = (self.map.team(), 0);
-        Ok(self.keys.any(|key| {
-            bytes += Exports::measure(&team.rt.lifetimes, &key);
-            let (pe, key) = Key::new(key, team);
+        let (Self { map, keys, buckets }, mut bytes) = (self, 0);
+        Ok(keys.any(|key| {
+            bytes += weigh(&map.team().rt.lifetimes, &key);
+            let pe = map.owner(&key);
             owners.push(pe as u32);
-            self.buckets[pe].push(key);
-            self.buckets[pe].len() == KEYS_PER_PE || owners.len() == KEYS_PER_ROUND || bytes > BYTES
+            buckets[pe].push(key);
+            buckets[pe].len() == keys_per_pe::<K, V>() || owners.len() == KEYS_PER_ROUND || bytes > BYTES
         }))
     }
 
-    fn send(&mut self, pe: usize) -> Option<Pending<Self::Answers>> {
-        let keys = Some(std::mem::take(&mut self.buckets[pe])).filter(|keys| !keys.is_empty())?;
-        let (mut request, mut values) = (Get(self.map.clone(), keys), Vec::new());
+    fn send(&mut self, pe: usize) -> Option<Pending<Found<V>>> {
+        let bucket = Some(&mut self.buckets[pe]).filter(|keys| !keys.is_empty())?;
+        let keys = std::mem::replace(bucket, Vec::with_capacity(bucket.len().next_power_of_two()));
+        let mut request = BatchGet(self.map.clone(), Key::new(keys));
         Some(Pending::begin(&self.map.team().rt, async move {
-            while !request.1.is_empty() {
+            let mut found = Found::default();
+            while !request.1.value.is_empty() {
                 let answer = request.0.team().call_borrowed(pe, &request);
-                let answer = answer.await?;
-                request.1.drain(..answer.len().min(request.1.len()));
-                if values.is_empty() { values = answer } else { values.extend(answer) }
+                let ((present, values), keys) = (answer.await?, &mut request.1.value);
+                keys.drain(..present.len().min(keys.len()));
+                if found.0.is_empty() {
+                    found = (present, values);
+                } else {
+                    found.0.extend(present);
+                    found.1.extend(values);
+                }
             }
-            Ok(values)
+            Ok(found)
         }))
     }
 
-    fn merge(&self, owners: &[u32], answers: Vec<Self::Answers>, results: &mut impl Extend<Option<V>>) {
-        let mut answers: Vec<_> = answers.into_iter().map(Vec::into_iter).collect();
-        results.extend(owners.iter().map(|&pe| answers[pe as usize].next().flatten()));
+    fn merge(&self, owners: &[u32], answers: Vec<Found<V>>, results: &mut impl Extend<Option<V>>) {
+        let mut answers =
+            Vec::from_iter(answers.into_iter().map(|(present, values)| (present.into_iter(), values.into_iter())));
+        results.extend(owners.iter().map(|&pe| {
+            let (present, values) = &mut answers[pe as usize];
+            if present.next() == Some(1) { values.next() } else { None }
+        }));
     }
 }
 

@@ -105,14 +105,14 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
 
     /// Sends a request after this PE's writes, and before this thread's later ones. Its answer also waits for those writes.
     #[track_caller]
-    fn ask<A: Am, R: 'static>(&self, pe: usize, request: A, finish: fn(A::Output) -> R) -> Pending<R> {
+    fn ask<A: Am>(&self, pe: usize, request: A) -> Pending<A::Output> {
         let (map, rt) = (self.clone(), &self.team().rt);
         Pending::start(rt, || {
             self.0.flush_others()?;
             let answer = self.team().call_async(pe, request);
             Ok(Pending::watch(rt, async move {
                 let answer = answer.await.map_err(|error| Unread::new(&map.team().rt.base, error));
-                map.0.quiet().await.and(answer.map_err(Unread::read)).map(finish)
+                map.0.quiet().await.and(answer.map_err(Unread::read))
             }))
         })
     }
@@ -198,8 +198,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     /// Starts a [`remove`](Self::remove).
     #[track_caller]
     pub fn remove_async(&self, key: K) -> Pending<Option<V>> {
-        let (pe, key) = Key::new(key, self.team());
-        self.ask(pe, Remove(self.clone(), key), |value| value)
+        self.ask(self.owner(&key), Remove(self.clone(), Key::new(key)))
     }
 }
 
@@ -209,14 +208,23 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     #[track_caller]
     pub fn get(&self, key: K) -> Result<Option<V>> {
         check_may_wait("get")?;
-        self.get_async(key).wait()
+        let (team, owner) = (self.team(), self.owner(&key));
+        if owner == team.my_pe() {
+            // A loop of these must still serve the other PEs.
+            team.rt.poll_once().and_then(|_| self.quiet())?;
+            if let Some(entries) = self.0.lock_if_current() {
+                return Ok(team.rt.guard("a map's `get`", || entries.get(&key).cloned())?);
+            }
+        }
+        self.0.flush_others()?;
+        let answer = team.call(owner, Get(self.clone(), Key::new(key)));
+        self.quiet().and(answer)
     }
 
     /// Starts a [`get`](Self::get).
     #[track_caller]
     pub fn get_async(&self, key: K) -> Pending<Option<V>> {
-        let (pe, key) = Key::new(key, self.team());
-        self.ask(pe, Get(self.clone(), vec![key]), |mut values| values.pop().flatten())
+        self.ask(self.owner(&key), Get(self.clone(), Key::new(key)))
     }
 
     /// The value of each key, in order. The keys are taken as they are needed.

@@ -181,7 +181,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     /// If every PE took a key for its own, none would ever see another's hash of it. So each shows one to its neighbour.
     #[cold]
     fn probe(&self, key: K) -> Result<K> {
-        let (team, probe) = (self.team(), Probe(Key::new(key, self.team()).1));
+        let (team, probe) = (self.team(), Probe(Key::new(key)));
         self.0.writes.send_borrowed((team.my_pe() + 1) % team.num_pes(), &probe)?;
         self.0.is_probed.store(true, Relaxed);
         Ok(probe.0.value)

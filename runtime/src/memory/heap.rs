@@ -15,7 +15,7 @@ use crate::Result;
 /// Blocks never share a cache line.
 const GRAIN: usize = 64;
 
-/// A heap doubles until a step would be larger than this.
+/// A heap grows in steps that double, up to this.
 const LARGEST_STEP: usize = 256 << 20;
 
 impl Shape {
@@ -110,10 +110,16 @@ impl Heap {
     }
 
     /// The pool to add for `block`, and the smallest that would do if that one cannot be had.
+    ///
+    /// Every page of a pool is reserved at once. So the step doubles with the number of pools, and not with their size, or a small
+    /// block that follows a large one would cost as much time and memory as that did.
     pub(crate) fn growth(&self, block: Shape) -> [Shape; 2] {
-        let total: usize = self.state.lock().pools.values().map(|entry| entry.pool.shape.len).sum();
+        let step = match self.state.lock().pools.len() {
+            0 => self.first_pool,
+            pools => self.first_pool.max(PAGE).saturating_mul(1 << (pools - 1).min(32)).min(LARGEST_STEP),
+        };
         let shape = |len: usize| Shape { len: len.next_multiple_of(PAGE), align: block.align.max(PAGE) };
-        [shape(block.len.max(if total == 0 { self.first_pool } else { total.min(LARGEST_STEP) })), shape(block.len)]
+        [shape(block.len.max(step)), shape(block.len)]
     }
 
     /// Retires the pools whose blocks have all been freed, except for a first one of the usual size and `reserve` bytes of

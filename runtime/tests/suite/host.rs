@@ -276,6 +276,10 @@ fn a_key_whose_hash_differs_between_processes_is_an_error() {
             keys.filter(|_| world.my_pe() == 0).try_for_each(|key| map.insert(key, ()))?;
             assert_error!(map.count(), Error::Decode(_) | Error::InvalidArgument(_), "the `Hash` of", "Salted");
         }
+        let map = world.distributed_map::<_, ()>()?;
+        let far = (0..).map(Salted).find(|key| map.owner(key) != world.my_pe()).unwrap();
+        assert_error!(map.get(far), Error::Decode(_), "the `Hash` of", "Salted");
+        assert_error!(map.batch_get((0..1000).map(Salted)), Error::Decode(_), "the `Hash` of", "Salted");
         Ok(())
     });
     assert!(job.status.success(), "{job:?}");

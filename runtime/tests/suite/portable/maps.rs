@@ -79,6 +79,38 @@ fn a_batch_of_large_keys_and_values_comes_in_several_answers() {
 }
 
 #[test]
+fn rows_of_numbers_are_keys_and_values_in_batches_with_gaps() {
+    job(|world| {
+        let (map, me, pes) = (world.distributed_map::<(u32, u32), [f64; 2]>()?, world.my_pe(), world.num_pes());
+        let (key, value) = (|at: u32| (at % 70, at / 70), |at: u32| [f64::from(at), -0.5]);
+        map.batch_insert((0..9000).step_by(3).skip(me).step_by(pes).map(|at| (key(at), value(at))))?;
+        assert_eq!(map.count()?, 3000);
+        let expected = (0..9000).map(|at| (at % 3 == 0).then(|| value(at)));
+        assert!(map.batch_get((0..9000).map(key))?.into_iter().eq(expected.clone()));
+        assert!((0..30).map(|at| map.get(key(at)).unwrap()).eq(expected.take(30)));
+        assert!(map.local().iter().all(|(&(x, y), found)| *found == value(x + 70 * y)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_loop_that_gets_its_own_key_serves_the_writer_and_hears_of_failed_writes() {
+    job(|world| {
+        let ((me, next, _), map) = (ring(world), world.distributed_map::<u64, Vec<String>>()?);
+        let key_of = |pe| (0..).find(|key| map.owner(key) == pe).unwrap();
+        map.update(Push, key_of(next), "here".into())?;
+        while map.get(key_of(me))?.is_none() {}
+        world.quiesce()?;
+        for owner in [me, next] {
+            map.update(Push, key_of(next), String::new())?;
+            assert_error!(map.get(key_of(owner)), Error::Panicked { .. }, "an empty word");
+            assert_eq!(map.get(key_of(owner))?.unwrap(), ["here"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wait_under_the_guard_of_a_map_blames_that_guard() {
     job(|world| {
         let [a, b] = [world.distributed_map::<u32, u32>()?, world.distributed_map()?];

@@ -241,6 +241,19 @@ fn heaps_grow_report_and_reuse() {
 }
 
 #[test]
+fn a_small_block_after_a_large_one_gets_a_small_pool_and_many_get_few() {
+    job_with(Builder::new().heap_size(4096), |world| {
+        let reserved = |report: lamellae::HeapReport| report.pools().iter().map(|pool| pool.bytes()).sum::<usize>();
+        let held = [world.region::<u8>(1 << 20)?, world.region(10_000)?];
+        assert!(reserved(world.symmetric_heap()?) < (1 << 20) + (1 << 18));
+        let many = (0..1000).map(|_| world.one_sided_region::<u8>(1000)).collect::<lamellae::Result<Vec<_>>>()?;
+        assert!(world.one_sided_heap()?.pools().len() < 12);
+        drop((held, many));
+        Ok(())
+    });
+}
+
+#[test]
 fn the_job_goes_on_after_memory_runs_out() {
     job(|world| {
         assert_error!(world.region::<u8>(1 << 50), Error::OutOfMemory { .. }, "1125899906842624 bytes");
