@@ -8,12 +8,35 @@ use std::arch::asm;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
+/// The C library copies more than this, up to about 1 MiB, by `rep movsb`.
+pub(crate) const PIECE: usize = 2048;
+
 /// Copies `len` bytes; the ranges may overlap.
 ///
 /// # Safety
 /// `source` must be valid for reads and `target` for writes of `len` bytes.
 #[inline]
 pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { if len > PIECE { copy_long(source, target, len) } else { copy_at_once(source, target, len) } }
+}
+
+/// On AMD's Zen 3, `rep movsb` is 15 times slower if the target is 1 to 31 bytes further into its page than the source. That is
+/// the usual case from the start of a segment to the start of a large vector, so such a copy goes in pieces.
+#[inline(never)]
+unsafe fn copy_long(source: *const u8, target: *mut u8, len: usize) {
+    let distance = target.addr().wrapping_sub(source.addr());
+    let is_slow = (1..32).contains(&(distance % 4096)) && len < 1 << 20;
+    // Pieces go upward, so they must not overwrite what later ones read.
+    let piece = if is_slow && distance >= len { PIECE } else { len };
+    for at in (0..len).step_by(piece) {
+        // SAFETY: the caller vouches for `len` bytes at both pointers.
+        unsafe { copy_at_once(source.add(at), target.add(at), piece.min(len - at)) };
+    }
+}
+
+#[inline]
+unsafe fn copy_at_once(source: *const u8, target: *mut u8, len: usize) {
     if cfg!(lamellae_portable) {
         // SAFETY: the caller's promise.
         return unsafe { copy_portably(source, target, len) };
@@ -66,8 +89,11 @@ mod tests {
     #[test]
     fn assembly_and_portable_copies_agree_however_they_overlap() {
         for copy in [copy, copy_portably] {
-            for (from, to, len) in (0..20).flat_map(|from| [0, 1, 9, 200].map(|len| (from, 10, len))) {
-                let mut expected = Vec::from_iter(0..=255);
+            let short = (0..20).flat_map(|from| [0, 1, 9, 200].map(|len| (from, 10, len)));
+            // These go in pieces, unless the target starts inside the source.
+            let long = [(0, 16), (0, 4112), (0, 8208), (4080, 0), (8176, 0)].map(|(from, to)| (from, to, 7000));
+            for (from, to, len) in short.chain(long) {
+                let mut expected = Vec::from_iter((0..16_000).map(|at| (at % 251) as u8));
                 let mut bytes = expected.clone();
                 expected.copy_within(from..from + len, to);
                 let base = bytes.as_mut_ptr();

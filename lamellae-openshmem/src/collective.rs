@@ -8,6 +8,7 @@ use std::ffi::c_int;
 
 use lamellae::Result;
 use lamellae::raw::{AllReduce, Signature};
+use lamellae_core::backend::copy;
 
 use crate::address::Place;
 use crate::call::{Call, invalid};
@@ -101,7 +102,7 @@ fn pull(
     for (rank, offset, len) in pieces {
         let (first, piece) = (place.on(team.pes[rank]).expect("the job is direct"), dest.split_off_mut(..len));
         // SAFETY: the member has checked its source, which is at the same place, and leaves it alone until the next meeting.
-        piece.expect("the pieces fit").copy_from_slice(unsafe { std::slice::from_raw_parts(first.add(offset), len) });
+        copy(piece.expect("the pieces fit"), unsafe { std::slice::from_raw_parts(first.add(offset), len) });
     }
     agree(&team.team, signature).map(|()| true)
 }

@@ -3,7 +3,7 @@
 //! | For | Here | At the crate's root |
 //! |---|---|---|
 //! | Start-up | [`rdma`], [`random_u64`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
-//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`](crate::racy) |
+//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
 //! | Failures | [`print_line`] | [`Lifeline`](crate::Lifeline) |
@@ -21,7 +21,7 @@ pub use queues::MessageQueues;
 pub use ranges::Ranges;
 
 pub use crate::mapping::discard_shared_pages;
-use crate::{Error, Result};
+use crate::{Error, Result, racy};
 
 /// Eight random bytes from the kernel, for job keys, memory keys and unique names.
 pub fn random_u64() -> Result<u64> {
@@ -37,14 +37,16 @@ pub fn print_line(text: &str) {
     let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{text}\n").as_bytes());
 }
 
-/// A `copy_from_slice` for the blocks of collectives. The C library copies from 2 KiB to about 1 MiB by `rep movsb`, which is
-/// several times slower on some CPUs when the two ends are not equally aligned. So this cuts such a block into shorter pieces.
+/// A `copy_from_slice` between a segment and the program's memory. As [`racy::copy`] does, it avoids an alignment at which the C
+/// library's copy is many times slower.
 ///
 /// # Panics
 /// If the lengths differ.
-#[inline]
+#[inline(always)]
 pub fn copy(target: &mut [u8], source: &[u8]) {
-    let piece = if source.len() < 1 << 20 { 2048 } else { source.len() };
-    assert_eq!(target.len(), source.len(), "both must be equally long");
-    target.chunks_mut(piece).zip(source.chunks(piece)).for_each(|(target, source)| target.copy_from_slice(source));
+    if source.len() <= racy::PIECE || source.len() != target.len() {
+        return target.copy_from_slice(source);
+    }
+    // SAFETY: both are that long.
+    unsafe { racy::copy(source.as_ptr(), target.as_mut_ptr(), source.len()) }
 }

@@ -78,14 +78,14 @@ impl Group {
         for piece in mine.clone().step_by(step).map(|at| at..mine.end.min(at + step)) {
             let result = &mut call.data[chunk.clone()][piece.clone()];
             if let Some(input) = call.input {
-                result.copy_from_slice(&input[chunk.clone()][piece.clone()]);
+                copy(result, &input[chunk.clone()][piece.clone()]);
             }
             // SAFETY: the owner reserved and filled the area before it posted, and leaves it until this member posts.
             let input_of = |rank: usize| unsafe { &*self.scratch(rank % self.members.len(), &piece) };
             fold(call.combine, result, self.rank..self.rank + self.members.len(), &input_of);
             for rank in self.others() {
                 // SAFETY: as above, and the other members keep to their own shares.
-                unsafe { &mut *self.scratch(rank, &piece) }.copy_from_slice(result);
+                copy(unsafe { &mut *self.scratch(rank, &piece) }, result);
             }
         }
         self.post(self.has_scratch, call.signature, &[]);

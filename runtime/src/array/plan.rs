@@ -6,6 +6,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use lamellae_core::racy;
+
 use super::buckets::BLOCK;
 use super::plain::{OffsetSlice, Plain};
 use super::request::{FEW, Load, access, apply_all};
@@ -203,7 +205,7 @@ unsafe fn copy_out<T: Element>(elements: *mut [T], offsets: OffsetSlice<'_>, tar
     // SAFETY: the caller's promise, and no offset is greater than the last.
     unsafe {
         if last - first == offsets.len() - 1 {
-            return elements.cast::<T>().add(first).copy_to_nonoverlapping(target.as_mut_ptr(), target.len());
+            return racy::copy(elements.cast::<T>().add(first).cast(), target.as_mut_ptr().cast(), size_of_val(target));
         }
         target.iter_mut().enumerate().for_each(|(at, place)| *place = elements.cast::<T>().add(offsets.get(at)).read());
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use lamellae_core::backend::copy;
 use serde::{Deserialize, Serialize};
 
 use super::mode::Rules;
@@ -71,16 +72,16 @@ impl RawView {
         (self.shard.spread.locate(first + len - 1) == (pe, offset + len - 1)).then_some((pe, offset))
     }
 
-    /// Calls `copy` on each run among the `offsets` of `pe`, with where its bytes are in a range from the index `first`,
+    /// Calls `visit` on each run among the `offsets` of `pe`, with where its bytes are in a range from the index `first`,
     /// where they are among those at `offsets`, and how many they are.
     #[inline(always)]
-    fn for_each_run(&self, pe: usize, offsets: Range<usize>, first: usize, mut copy: impl FnMut(usize, usize, usize)) {
+    fn for_each_run(&self, pe: usize, offsets: Range<usize>, first: usize, mut visit: impl FnMut(usize, usize, usize)) {
         // With a constant size, the copy of one element is one move.
         macro_rules! with {
             ($size:expr) => {
                 self.shard
                     .spread
-                    .for_each_run(pe, offsets, |index, at, len| copy((index - first) * $size, at * $size, len * $size))
+                    .for_each_run(pe, offsets, |index, at, len| visit((index - first) * $size, at * $size, len * $size))
             };
         }
         match self.shard.size {
@@ -102,7 +103,7 @@ impl RawView {
                 let parts = self.shard.spread.parts(first..first + target.len() / size);
                 let mut weave = |(pe, offsets), part: &[u8]| {
                     self.for_each_run(pe, offsets, first, |to, at, len| {
-                        target[to..][..len].copy_from_slice(&part[at..][..len])
+                        copy(&mut target[to..][..len], &part[at..][..len])
                     });
                 };
                 for (pe, offsets) in parts {
@@ -139,7 +140,7 @@ impl RawView {
                     let bytes = offsets.start * size..offsets.end * size;
                     let unweave = |part: &mut [u8]| {
                         self.for_each_run(pe, offsets.clone(), first, |from, at, len| {
-                            part[at..][..len].copy_from_slice(&source[from..][..len]);
+                            copy(&mut part[at..][..len], &source[from..][..len]);
                         });
                     };
                     if let Some(reach) = self.reach_bytes(pe, Access::Write, one_sided)? {
