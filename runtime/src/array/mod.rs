@@ -37,6 +37,7 @@ mod peek;
 mod plain;
 mod plan;
 mod ranges;
+mod replay;
 mod request;
 mod routes;
 mod shard;

@@ -1,27 +1,19 @@
 //! Routing a list of indices once, to gather from them or scatter to them many times.
 
 use std::borrow::Borrow;
-use std::collections::VecDeque;
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
-use lamellae_core::racy;
-
 use super::buckets::BLOCK;
-use super::plain::{OffsetSlice, Plain};
-use super::request::{FEW, Load, access, apply_all};
-use super::routes::{Builder, PIECE, Routes};
+use super::request::Load;
+use super::routes::{Builder, Routes};
 use super::shard::View;
 use super::{Array, Index, Mode, Writable};
-use crate::base::{CallSite, Progress};
-use crate::batch::{Discard, finish_all};
+use crate::base::CallSite;
+use crate::batch::Discard;
 use crate::team::Private;
 use crate::update::{Combine, Update};
 use crate::{Element, Error, Pending, Result};
-
-/// The most elements that are under way. A message counts as at least [`FEW`].
-const WINDOW: usize = 32 * PIECE;
 
 /// A list of indices that has been checked, rid of duplicates and sorted by owner. Make one with [`Array::plan`].
 ///
@@ -124,53 +116,10 @@ impl<T: Element> View<T> {
         ))
     }
 
-    /// Applies an operand to each distinct element of `plan`, or loads them into `found`.
-    async fn run_plan<U: Update<T, Operand: Element>, const FETCH: bool>(
-        &self,
-        plan: &Plan,
-        operands: &[U::Operand],
-        found: &mut [T],
-    ) -> Result<()> {
-        self.check_plan(plan)?;
-        let (_lock, mut calls, mut outcome) = (self.lock(access::<U>()).await?, VecDeque::new(), Ok(()));
-        let store = |found: &mut [T], piece: Range<usize>, Plain(values): Plain<T>| {
-            found.get_mut(piece).into_iter().flatten().zip(values).for_each(|(place, value)| *place = value);
-        };
-        let (mut under_way, mut unflushed) = (0, 0);
-        for (pe, piece) in plan.0.pieces.iter().cloned() {
-            let (offsets, operands) = (plan.0.offsets.slice(piece.clone()), &operands[piece.clone()]);
-            // The offsets ascend, so even a peer's elements are cheap to reach in place.
-            if let Ok(Some(reach)) = self.reach(pe, access::<U>(), self.is_one_sided::<U>()) {
-                self.count_direct(pe, offsets.len());
-                // SAFETY: the reach is leave to do so.
-                let apply = || unsafe {
-                    match FETCH {
-                        true => copy_out(reach.elements, offsets, &mut found[piece]),
-                        false => drop(apply_all::<T, U, false>(reach.elements, offsets, operands)),
-                    }
-                };
-                outcome = outcome.and(self.rt().guard(std::any::type_name::<U>(), apply).map_err(Error::from));
-                continue;
-            }
-            (under_way, unflushed) = (under_way + piece.len().max(FEW), unflushed + piece.len());
-            calls.push_back((piece, self.submit::<U, FETCH>(pe, offsets, operands)));
-            // Short pieces leave together, which lets routing bundle them.
-            if unflushed >= PIECE || self.rt().routes.is_none() {
-                (outcome, unflushed) = (outcome.and(self.rt().flush()), 0);
-            }
-            while under_way > WINDOW
-                && let Some((piece, oldest)) = calls.pop_front()
-            {
-                under_way -= piece.len().max(FEW);
-                outcome = outcome.and(oldest.await.map(|values| store(found, piece, values)));
-            }
-        }
-        outcome.and(finish_all(calls.into(), |piece, values| store(found, piece, values)).await)
-    }
-
     async fn gather_distinct(&self, plan: &Plan, target: &mut [T]) -> Result<()> {
         fits("places for distinct elements", target.len(), plan.distinct_len())?;
-        self.run_plan::<Load, true>(plan, &vec![(); target.len()], target).await
+        self.check_plan(plan)?;
+        self.replay::<Load, true>(&plan.0, &vec![(); target.len()], target).await
     }
 
     async fn gather_each(&self, plan: &Plan, target: &mut [T]) -> Result<()> {
@@ -182,32 +131,18 @@ impl<T: Element> View<T> {
     }
 
     async fn scatter<U: Update<T, Operand: Element>>(&self, plan: &Plan, operands: Operands<U::Operand>) -> Result<()> {
+        self.check_plan(plan)?;
         let each = match operands {
-            Operands::Merged(totals) => return self.run_plan::<U, false>(plan, &totals, &mut []).await,
+            Operands::Merged(totals) => return self.replay::<U, false>(&plan.0, &totals, &mut []).await,
             Operands::Each(_) if const { U::COMBINE.is_some() || U::ROUNDED.is_some() } => unreachable!("they merge"),
             Operands::Each(each) => each,
         };
-        self.check_plan(plan)?;
-        let (Routes { offsets, pieces, positions, .. }, mut indices) = (&*plan.0, vec![0; plan.distinct_len()]);
-        for (pe, at) in pieces.iter().flat_map(|(pe, piece)| piece.clone().map(|at| (*pe, at))) {
+        let (Routes { offsets, owners, positions, .. }, mut indices) = (&*plan.0, vec![0; plan.distinct_len()]);
+        for (pe, at) in owners.iter().flat_map(|(pe, all)| all.clone().map(|at| (*pe, at))) {
             indices[at] = self.shard.spread.index(pe, offsets.slice(at..at + 1).get(0)) - self.start;
         }
         let indices = Vec::from_iter(positions.iter().map(|&position| indices[position as usize]));
         self.batch::<U, false>(indices.into_iter().zip(each), &mut Discard).await
-    }
-}
-
-/// # Safety
-/// The elements must be valid, and the caller's to read. `offsets` must ascend, and not be empty.
-unsafe fn copy_out<T: Element>(elements: *mut [T], offsets: OffsetSlice<'_>, target: &mut [T]) {
-    let (first, last) = (offsets.get(0), offsets.get(offsets.len() - 1));
-    assert!(last < elements.len() && offsets.len() == target.len(), "the request is outside the array");
-    // SAFETY: the caller's promise, and no offset is greater than the last.
-    unsafe {
-        if last - first == offsets.len() - 1 {
-            return racy::copy(elements.cast::<T>().add(first).cast(), target.as_mut_ptr().cast(), size_of_val(target));
-        }
-        target.iter_mut().enumerate().for_each(|(at, place)| *place = elements.cast::<T>().add(offsets.get(at)).read());
     }
 }
 

@@ -12,7 +12,7 @@ use crate::base::{Boxed, CallSite, Progress};
 use crate::batch::{finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
-use crate::{Am, Element, Pending, Result, World, pages};
+use crate::{Am, Bytes, Element, Pending, Result, World, pages};
 
 /// A longer range is copied in steps of this many bytes.
 const STEP: usize = 2 << 20;
@@ -24,18 +24,18 @@ const SHORT: usize = 16 << 10;
 struct Read(Handle<Shard>, Range<usize>);
 
 impl Am for Read {
-    type Output = Vec<u8>;
+    type Output = Bytes;
 
-    async fn run(self, _: &World) -> Vec<u8> {
+    async fn run(self, _: &World) -> Bytes {
         // This fails only when the job has ended, and then no reply leaves.
-        let Ok(_permit) = self.0.locks.acquire(Access::Read).await else { return Vec::new() };
+        let Ok(_permit) = self.0.locks.acquire(Access::Read).await else { return Bytes::default() };
         // SAFETY: the lock is held.
-        unsafe { &*self.0.own_bytes(self.1) }.to_vec()
+        unsafe { &*self.0.own_bytes(self.1) }.to_vec().into()
     }
 }
 
 #[derive(Serialize, Deserialize)]
-struct Write(Handle<Shard>, Range<usize>, Vec<u8>);
+struct Write(Handle<Shard>, Range<usize>, Bytes);
 
 impl Am for Write {
     type Output = ();
@@ -115,7 +115,7 @@ impl RawView {
                         continue;
                     }
                     let call = match one_sided {
-                        true => self.shard.data.at(pe).get_async(bytes.start, bytes.len()),
+                        true => self.shard.data.at(pe).get_async(bytes.start, bytes.len()).map(self.rt(), Bytes::from),
                         false => self.team().call_async(pe, Read(self.shard.clone(), offsets.clone())),
                     };
                     calls.push(((pe, offsets), call));
@@ -153,7 +153,7 @@ impl RawView {
                     unweave(&mut part);
                     let call = match one_sided {
                         true => self.shard.data.at(pe).put_async(bytes.start, part).map(self.rt(), drop),
-                        false => self.team().call_async(pe, Write(self.shard.clone(), offsets, part)),
+                        false => self.team().call_async(pe, Write(self.shard.clone(), offsets, part.into())),
                     };
                     calls.push(((), call));
                 }

@@ -10,16 +10,13 @@ use super::plain::Offsets;
 use super::shard::RawView;
 use crate::{Error, Result, pages};
 
-/// The most elements in one message.
-pub(super) const PIECE: usize = 2048;
-
 pub(super) struct Routes {
     /// The layout, and the indices of the whole array that the plan's stand for.
     pub(super) shape: (Spread, Range<usize>),
     /// The offsets of the distinct elements, ascending for each owner.
     pub(super) offsets: Offsets,
-    /// Runs of them that have one owner. This PE's come last, so that it does its own share while the others' travel.
-    pub(super) pieces: Vec<(usize, Range<usize>)>,
+    /// Each owner, and which of them it has. This PE's come last, so that it does its own share while the others' travel.
+    pub(super) owners: Vec<(usize, Range<usize>)>,
     pub(super) positions: Vec<u32>,
 }
 
@@ -86,15 +83,15 @@ impl<'a> Builder<'a> {
         let ((mut offsets, positions), view) = (self.number(), self.view);
         self.entries.iter_mut().for_each(|entry| *entry = positions[*entry as usize]);
         let (part, me, pes) = (view.shard.longest, view.team().my_pe(), view.team().num_pes());
-        let (mut pieces, mut start) = (Vec::new(), 0);
+        let (mut owners, mut start) = (Vec::new(), 0);
         while let Some(pe) = offsets.get(start).map(|key| key / part) {
-            let len = offsets[start..].partition_point(|&key| key < (pe + 1) * part).min(PIECE);
+            let len = offsets[start..].partition_point(|&key| key < (pe + 1) * part);
             offsets[start..][..len].iter_mut().for_each(|key| *key -= pe * part);
-            pieces.push((pe, start..start + len));
+            owners.push((pe, start..start + len));
             start += len;
         }
-        pieces.sort_by_key(|&(pe, _)| (pe + pes - me - 1) % pes);
+        owners.sort_by_key(|&(pe, _)| (pe + pes - me - 1) % pes);
         let shape = (view.shard.spread, view.start..view.start + view.len);
-        Routes { shape, offsets: offsets[..].into(), pieces, positions: self.entries }
+        Routes { shape, offsets: offsets[..].into(), owners, positions: self.entries }
     }
 }

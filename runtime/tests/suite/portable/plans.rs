@@ -42,6 +42,26 @@ fn a_plan_gathers_and_scatters_as_a_loop_does() {
 }
 
 #[test]
+fn a_long_plan_goes_in_several_calls_with_gaps_or_without() {
+    job(|world| {
+        let (pes, part) = (world.num_pes(), 45_000);
+        for (layout, gap) in [(Layout::Block, usize::MAX), (Layout::Block, 40_001), (Layout::Cyclic, 7)] {
+            let array = world.array::<u64>(pes * part, layout)?;
+            // Each PE leaves out its own part, or much of it.
+            let is_listed = |pe: usize, index: usize| !index.is_multiple_of(gap) && (index / part != pe || pes == 1);
+            let indices = Vec::from_iter((0..array.len()).rev().filter(|&index| is_listed(world.my_pe(), index)));
+            let plan = array.plan(&indices)?;
+            array.scatter(Add, &plan, indices.iter().map(|&index| index as u64))?;
+            let (array, mut found) = (array.into_mode::<ReadOnly>()?, vec![0; indices.len()]);
+            array.gather(&plan, &mut found)?;
+            let total = |&index: &usize| (index * (0..pes).filter(|&pe| is_listed(pe, index)).count()) as u64;
+            assert!(found.into_iter().eq(indices.iter().map(total)), "{layout:?} with gaps of {gap}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_plan_serves_arrays_of_its_shape_and_refuses_all_else() {
     job(|world| {
         let (sums, other) = (world.array::<f32>(5000, Layout::Block)?, world.array::<u8>(5000, Layout::Block)?);
