@@ -8,7 +8,7 @@ use lamellae_core::racy;
 use serde::{Deserialize, Serialize};
 
 use super::plain::{OffsetSlice, Plain};
-use super::request::{FEW, access, apply_all};
+use super::request::{access, apply_all};
 use super::routes::Routes;
 use super::shard::{Shard, View};
 use crate::base::{Inside, Place, Progress};
@@ -20,8 +20,9 @@ use crate::{Am, Element, Error, Pending, Result, World, pages};
 /// Over a network, a call may be as long as this many messages.
 const MESSAGES: usize = 8;
 
-/// The most bytes that are under way, in calls of the longest kind. A call counts as at least [`FEW`] elements.
+/// The most bytes that are under way, in messages; and the least that a call counts as.
 const WINDOW: usize = 4 * MESSAGES;
+const SHORTEST: usize = 512;
 
 /// In a job that routes, requests leave when they have this many bytes between them, which lets routing bundle them.
 const BUNDLE: usize = 8 << 10;
@@ -81,25 +82,27 @@ impl<T: Element> View<T> {
             let (step, end) = ((call_size(rt, all.len() * size, MESSAGES) / size).max(1), all.end);
             all.clone().step_by(step).map(move |first| (pe, first..end.min(first + step), first + step >= end))
         };
+        let (window, weight) = (WINDOW * rt.max_message, |piece: &Range<usize>| SHORTEST.max(piece.len() * size));
         let (mut pieces, mut under_way, mut unflushed) = (Vec::new(), 0, 0);
         routes.owners.iter().for_each(|owner| pieces.extend(cut(owner)));
         for (pe, piece, is_last) in pieces {
             let (offsets, operands) = (routes.offsets.slice(piece.clone()), &operands[piece.clone()]);
             let target = found.get_mut(piece.clone()).unwrap_or_default();
-            if let Some(applied) = self.replay_in_place::<U, FETCH>(pe, offsets, operands, target) {
-                outcome = outcome.and(applied);
-                continue;
+            match self.replay_in_place::<U, FETCH>(pe, offsets, operands, target) {
+                Some(applied) => outcome = outcome.and(applied),
+                None => {
+                    (under_way, unflushed) = (under_way + weight(&piece), unflushed + piece.len() * size);
+                    calls.push_back((piece, self.replay_by_call::<U, FETCH>(pe, offsets, operands)));
+                }
             }
-            (under_way, unflushed) = (under_way + piece.len().max(FEW) * size, unflushed + piece.len() * size);
-            calls.push_back((piece, self.replay_by_call::<U, FETCH>(pe, offsets, operands)));
-            // An owner's long calls leave as they are made, and its short ones together.
-            if is_last && (unflushed >= BUNDLE || rt.routes.is_none()) {
+            // The calls to one owner leave together, unless they fill the window first.
+            if (is_last || under_way > window) && unflushed >= if rt.routes.is_some() { BUNDLE } else { 1 } {
                 (outcome, unflushed) = (outcome.and(rt.flush()), 0);
             }
-            while under_way > WINDOW * rt.max_message
+            while under_way > window
                 && let Some((piece, oldest)) = calls.pop_front()
             {
-                under_way -= piece.len().max(FEW) * size;
+                under_way -= weight(&piece);
                 outcome = outcome.and(oldest.await.map(|values| store(found, piece, values)));
             }
         }

@@ -208,16 +208,12 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     #[track_caller]
     pub fn get(&self, key: K) -> Result<Option<V>> {
         check_may_wait("get")?;
-        let (team, owner) = (self.team(), self.owner(&key));
-        if owner == team.my_pe() {
-            // A loop of these must still serve the other PEs.
-            team.rt.poll_once().and_then(|_| self.quiet())?;
-            if let Some(entries) = self.0.lock_if_current() {
-                return Ok(team.rt.guard("a map's `get`", || entries.get(&key).cloned())?);
-            }
+        // A blocking call is quicker, but goes direct, and so would connect a job that routes to every owner.
+        if self.team().rt.routes.is_some() {
+            return self.get_async(key).wait();
         }
         self.0.flush_others()?;
-        let answer = team.call(owner, Get(self.clone(), Key::new(key)));
+        let answer = self.team().call(self.owner(&key), Get(self.clone(), Key::new(key)));
         self.quiet().and(answer)
     }
 

@@ -60,12 +60,6 @@ impl<K, V> Table<K, V> {
         Ok(())
     }
 
-    /// The entries, if they are free and no request is waiting for them.
-    #[inline]
-    pub(super) fn lock_if_current(&self) -> Option<MutexGuard<'_, Entries<K, V>>> {
-        self.entries.try_lock().filter(|_| !self.has_deferred.load(Relaxed))
-    }
-
     /// For a handler: runs `request` on the entries, after all earlier ones. `None` means that the job has ended.
     #[inline]
     pub(super) async fn with_entries<R: Send + 'static>(

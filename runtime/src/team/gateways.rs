@@ -37,7 +37,12 @@ impl CollectiveOp<'_> {
 
     /// The longest block that an all-to-all bundles with others.
     pub(super) fn short_block(&self) -> usize {
-        if self.has_gateways() { ROUTED_BLOCK } else { SMALL_BLOCK }
+        match self.hierarchy.has_two() {
+            true if self.has_gateways() => ROUTED_BLOCK,
+            true => SMALL_BLOCK,
+            // Each round carries half of the blocks, which costs no more than short ones do while they fit in a message.
+            false => SMALL_BLOCK.max(self.rt.full_message() / (self.hierarchy.all.len() / 2).max(1)),
+        }
     }
 
     /// Sends each of these ranks its bytes, and returns what each sent back.

@@ -106,6 +106,9 @@ fn a_loop_that_gets_its_own_key_serves_the_writer_and_hears_of_failed_writes() {
             assert_error!(map.get(key_of(owner)), Error::Panicked { .. }, "an empty word");
             assert_eq!(map.get(key_of(owner))?.unwrap(), ["here"]);
         }
+        world.quiesce()?;
+        let removed = map.remove_async(key_of(me));
+        assert_eq!((map.get(key_of(me))?, removed.wait()?), (None, Some(vec!["here".into()])));
         Ok(())
     });
 }
