@@ -25,11 +25,13 @@ pub(crate) fn prefetch<T>(_address: *const T) {
     }
 }
 
+/// The advice covers every page that the vector touches. Advice for only some would split the allocator's mapping, which could then
+/// grow only by a copy.
 fn prefer_huge(first: *mut u8, len: usize) {
-    let skip = first.addr().wrapping_neg() % HUGE;
-    if let len @ 1.. = len.saturating_sub(skip) / HUGE * HUGE {
-        // SAFETY: the range is inside a vector's memory, and this advice changes no contents. It may be refused.
-        let _ = unsafe { madvise(first.wrapping_add(skip).cast(), len, Advice::LinuxHugepage) };
+    if len >= first.addr().wrapping_neg() % HUGE + HUGE {
+        let before = first.addr() % rustix::param::page_size();
+        // SAFETY: those pages are mapped, and this advice changes no contents. It may be refused.
+        let _ = unsafe { madvise(first.wrapping_sub(before).cast(), before + len, Advice::LinuxHugepage) };
     }
 }
 
@@ -44,14 +46,21 @@ pub(crate) fn expect<T>(results: &mut Vec<T>, claimed: usize) {
     reserve(results, claimed.min(EXPECTED / size_of::<T>().max(1)));
 }
 
+#[inline]
 fn reserve<T>(vector: &mut Vec<T>, more: usize) {
+    #[cold]
+    fn grow<T>(vector: &mut Vec<T>, more: usize) {
+        // Something short often follows something long, and should not make all of it move.
+        vector.reserve(more + more / 16);
+        prefer_huge(vector.as_mut_ptr().cast(), vector.capacity() * size_of::<T>());
+    }
+
     if more > vector.capacity() - vector.len() {
-        vector.reserve(more);
-        let spare = vector.spare_capacity_mut();
-        prefer_huge(spare.as_mut_ptr().cast(), size_of_val(spare));
+        grow(vector, more);
     }
 }
 
+#[inline]
 pub(crate) fn extend<T: Copy>(vector: &mut Vec<T>, more: &[T]) {
     reserve(vector, more.len());
     vector.extend_from_slice(more);

@@ -34,7 +34,7 @@ pub(crate) trait Sink {
 impl Sink for Vec<u8> {
     #[inline]
     fn append(&mut self, bytes: &[u8]) -> bool {
-        self.extend_from_slice(bytes);
+        crate::pages::extend(self, bytes);
         true
     }
 }

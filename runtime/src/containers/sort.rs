@@ -1,6 +1,10 @@
 //! Sorting serde values, by sampling their keys for splitters.
 
+use std::cmp::Reverse;
+use std::collections::binary_heap::PeekMut;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::hash::BuildHasher;
+use std::iter::Peekable;
 
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +36,25 @@ impl<T: Wire> Am for Deliver<T> {
 /// A key that owns memory is made only once for each value.
 fn sort_by_key<T, K: Ord>(values: &mut [T], key: impl Fn(&T) -> K) {
     if const { std::mem::needs_drop::<K>() } { values.sort_by_cached_key(key) } else { values.sort_by_key(key) }
+}
+
+/// Joins the senders' sorted values, which are in the order of their places. It makes each key once, and holds one for each sender.
+fn merge<T, K: Ord>(runs: Vec<([usize; 2], Vec<T>)>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let (mut merged, mut by_sender) =
+        (pages::with_capacity(runs.iter().map(|run| run.1.len()).sum()), BTreeMap::<_, Vec<_>>::new());
+    runs.into_iter().for_each(|([sender, _], run)| by_sender.entry(sender).or_default().push(run));
+    let mut senders = Vec::from_iter(by_sender.into_values().map(|runs| runs.into_iter().flatten().peekable()));
+    let first = |(at, values): (usize, &mut Peekable<_>)| Some(Reverse((key(values.peek()?), at)));
+    let mut heads = BinaryHeap::from_iter(senders.iter_mut().enumerate().filter_map(first));
+    while let Some(mut least) = heads.peek_mut() {
+        let values = &mut senders[least.0.1];
+        merged.extend(values.next());
+        match values.peek() {
+            Some(next) => least.0.0 = key(next),
+            None => drop(PeekMut::pop(least)),
+        }
+    }
+    merged
 }
 
 impl Team {
@@ -96,9 +119,6 @@ impl Team {
         agree(self, "sort_by_key", sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);
-        let mut mine = pages::with_capacity(runs.iter().map(|(_, run)| run.len()).sum());
-        runs.into_iter().for_each(|(_, run)| mine.extend(run));
-        sort_by_key(&mut mine, key);
-        Ok(mine)
+        Ok(merge(runs, key))
     }
 }

@@ -4,15 +4,11 @@
 
 use super::data::Private;
 use super::merge::{Merge, pick_blocks};
-use super::typed::{bytes, bytes_mut, in_place, typed};
+use super::typed::{bytes, bytes_mut, in_place};
 use super::vectors::{MEDIUM, Shares, fill};
 use super::{Call, CollectiveOp, Data, DataMut, Element};
 use crate::base::Boxed;
-use crate::codec::take;
 use crate::{Error, Max, Result, pages};
-
-/// The last byte of what stands for a long block among short ones.
-const LONG: u8 = 1;
 
 fn join_into(mut target: &mut [u8], blocks: Vec<Vec<u8>>) {
     for block in blocks {
@@ -233,62 +229,5 @@ impl CollectiveOp<'_> {
             self.all_to_all_slice(Call::new("all_to_all_into").into_target(&source, slice), &source, slice).await?
         });
         Ok(target)
-    }
-
-    pub(super) async fn gather_varying<D: Data>(
-        &mut self,
-        root: usize,
-        data: D,
-    ) -> Result<Option<Vec<Vec<D::Element>>>> {
-        let mine = data.elements(Private)?;
-        self.agree(Call::new("gather_varying").of_elements::<D::Element>().root(root)).await?;
-        Ok(self.gather_on_team(root, bytes(&mine).to_vec()).await?.map(typed))
-    }
-
-    pub(super) async fn all_gather_varying<D: Data>(&mut self, data: D) -> Result<Vec<Vec<D::Element>>> {
-        let mine = data.elements(Private)?;
-        self.agree(Call::new("all_gather_varying").of_elements::<D::Element>()).await?;
-        self.all_gather_on_team(bytes(&mine).to_vec()).await.map(typed)
-    }
-
-    pub(crate) async fn all_to_all_varying<T: Element>(&mut self, mut blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
-        let me = self.hierarchy.all.rank;
-        let kept = blocks.get_mut(me).map(std::mem::take).unwrap_or_default();
-        let mut received = self.all_to_all_slices(&Vec::from_iter(blocks.iter().map(Vec::as_slice))).await?;
-        received[me] = kept;
-        Ok(received)
-    }
-
-    /// This PE's block for itself must be empty.
-    pub(crate) async fn all_to_all_slices<T: Element>(&mut self, blocks: &[&[T]]) -> Result<Vec<Vec<T>>> {
-        let all = &*self.hierarchy.all;
-        let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
-        if blocks.len() != all.len() {
-            return self.refuse(call, "give one block for each").await;
-        }
-        self.agree(call).await?;
-        // A short block goes in the first exchange, and so does the length of a long one. Then only the PEs that have a long
-        // block for each other need talk.
-        let (limit, size) = (self.short_block(), all.len());
-        let head = |block: &&[T]| match bytes(block) {
-            [] => Vec::new(),
-            short if short.len() <= limit => [short, &[0]].concat(),
-            _ => [&block.len().to_le_bytes()[..], &[LONG]].concat(),
-        };
-        let heads = Vec::from_iter(blocks.iter().map(head));
-        let mut heads = self.all_to_all_on_team(heads.iter().map(Vec::as_slice).collect()).await?;
-        let mut received = vec![Vec::new(); size];
-        for distance in 1..size {
-            let (to, from) = ((all.rank + distance) % size, (all.rank + size - distance) % size);
-            let (mut head, place) = (std::mem::take(&mut heads[from]), &mut received[from]);
-            let is_long = head.pop() == Some(LONG);
-            *place = if is_long { pages::zeroed(take(&mut &head[..])?) } else { bytemuck::pod_collect_to_vec(&head) };
-            let source = Some(bytes(blocks[to])).filter(|block| block.len() > limit).unwrap_or_default();
-            if is_long || !source.is_empty() {
-                let target = if is_long { bytes_mut(place) } else { &mut [] };
-                self.send_and_receive((all.pes[to], source), (all.pes[from], target)).await?;
-            }
-        }
-        Ok(received)
     }
 }

@@ -22,6 +22,7 @@ mod transfer;
 mod two_level;
 mod typed;
 mod values;
+mod varying;
 mod vectors;
 mod world;
 

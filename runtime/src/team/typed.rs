@@ -38,10 +38,6 @@ pub(super) fn bytes_mut<T: Element>(elements: &mut [T]) -> &mut [u8] {
     if size_of::<T>() == 0 { &mut [] } else { cast_slice_mut(elements) }
 }
 
-pub(super) fn typed<T: Element>(blocks: Vec<Vec<u8>>) -> Vec<Vec<T>> {
-    blocks.iter().map(|block| pod_collect_to_vec(block)).collect()
-}
-
 #[inline(always)]
 pub(super) fn barrier_call() -> Call {
     Call::new("barrier")

@@ -10,11 +10,11 @@ use crate::codec::{self, take, take_slice};
 use crate::lifetimes::{Exports, Imports, Recipients};
 use crate::{Error, Min, Result, Wire};
 
-/// In place of a table's length: the value could not be encoded, and the reason follows.
+/// In place of a table's length: the value could not be encoded, and the reason stands for it.
 const FAILED: u64 = u64::MAX;
 
 impl CollectiveOp<'_> {
-    /// A table's length, the table, and the value. The PEs must have agreed to deliver it.
+    /// The value, the table of its handles, and the table's length. The PEs must have agreed to deliver it.
     fn pack<T: Wire>(&self, value: Option<T>, to: Recipients) -> Vec<u8> {
         let (mut exports, mut bytes) = (Exports::new(&self.rt.lifetimes, to), Vec::new());
         let encoded = value.ok_or_else(|| Error::Encode("the root gave no value".into())).and_then(|value| {
@@ -24,18 +24,23 @@ impl CollectiveOp<'_> {
         match encoded {
             Ok(()) => {
                 let table = exports.commit(&self.rt.lifetimes);
-                [&(table.len() as u64).to_le_bytes()[..], &table, &bytes].concat()
+                bytes.extend(table.iter().chain(&(table.len() as u64).to_le_bytes()));
+                bytes
             }
-            Err(Error::Encode(cause)) => [&FAILED.to_le_bytes(), cause.as_bytes()].concat(),
-            Err(other) => [&FAILED.to_le_bytes(), other.to_string().as_bytes()].concat(),
+            Err(Error::Encode(cause)) => [cause.as_bytes(), &FAILED.to_le_bytes()].concat(),
+            Err(other) => [other.to_string().as_bytes(), &FAILED.to_le_bytes()].concat(),
         }
     }
 
     fn unpack<T: Wire>(&self, rank: usize, mut bytes: &[u8]) -> Result<T> {
         let from = self.hierarchy.all.pes[rank];
-        let table = match take(&mut bytes)? {
+        let mut take_last = |len: usize| {
+            let start = bytes.len().saturating_sub(len);
+            take_slice(&mut bytes.split_off(start..).unwrap_or_default(), len)
+        };
+        let table = match take(&mut take_last(size_of::<u64>())?)? {
             FAILED => return Err(Error::Encode(format!("on PE {from}: {}", String::from_utf8_lossy(bytes)))),
-            len => take_slice(&mut bytes, len as usize)?,
+            len => take_last(len as usize)?,
         };
         let _inside = Inside::new(Place::Collective);
         Imports::new(&self.rt.lifetimes, from, table)?.lend(|| codec::decode_whole(bytes))
@@ -75,7 +80,7 @@ impl CollectiveOp<'_> {
     /// All-gathers once the PEs have agreed.
     pub(crate) async fn exchange<T: Wire>(&mut self, value: T) -> Result<Vec<T>> {
         let mine = self.pack(Some(value), Recipients::All(self.hierarchy.all.clone()));
-        let blocks = self.all_gather_on_team(mine).await?;
+        let blocks = self.all_gather_slices(mine.into()).await?;
         self.unpack_all(blocks)
     }
 
@@ -105,7 +110,7 @@ impl CollectiveOp<'_> {
     pub(super) async fn gather_value<T: Wire>(&mut self, root: usize, value: T) -> Result<Option<Vec<T>>> {
         self.agree(Call::new("gather_value").of::<T>().root(root)).await?;
         let mine = self.pack(Some(value), Recipients::One(self.hierarchy.all.pes[root]));
-        let blocks = self.gather_on_team(root, mine).await?;
+        let blocks = self.gather_slices(root, mine.into()).await?;
         blocks.map(|blocks| self.unpack_all(blocks)).transpose()
     }
 

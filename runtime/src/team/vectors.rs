@@ -12,9 +12,9 @@ use super::blocks::Tree;
 use super::merge::Merge;
 use super::signature::{SMALL, or};
 use super::{Call, CollectiveOp, Members};
-use crate::Result;
 use crate::base::Boxed;
 use crate::members::doublings;
+use crate::{Result, pages};
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
@@ -252,7 +252,9 @@ impl CollectiveOp<'_> {
             if len <= inline {
                 return Ok(head[8..][..len].to_vec());
             }
-            bytes.resize(len, 0);
+            if self.hierarchy.all.rank != root {
+                bytes = pages::zeroed(len);
+            }
             self.broadcast_bytes(call, root, &mut bytes).await.map(|()| bytes)
         })
     }

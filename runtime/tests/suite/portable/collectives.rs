@@ -397,3 +397,20 @@ fn a_tuple_that_holds_a_nan_loses_wherever_it_is() {
         Ok(world.barrier()?)
     });
 }
+
+#[test]
+fn long_short_and_empty_blocks_are_gathered_together() {
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        // The third length is the longest that travels with the others, and the last goes with no copy over TCP.
+        let lengths = [16_385, 0, 16_384, 3, 40_000];
+        for shift in 0..lengths.len() {
+            let block = |pe: usize| Vec::from_iter((0..lengths[(pe + shift) % 5]).map(|at| 7 * at + pe as u32));
+            let (all, root) = (Vec::from_iter((0..pes).map(block)), shift % pes);
+            assert!(world.all_gather_varying(&all[me])? == all && world.all_gather_value(block(me))? == all, "{shift}");
+            let gathered = [world.gather_varying(root, &all[me])?, world.gather_value(root, block(me))?];
+            assert!(gathered.iter().all(|found| found.as_ref() == (me == root).then_some(&all)), "{shift}");
+        }
+        Ok(())
+    });
+}

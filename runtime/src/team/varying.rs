@@ -1,0 +1,146 @@
+//! The collectives whose blocks differ in length.
+//!
+//! The members first exchange *heads*: a short block itself, or the length of a long one. Then each long block goes straight
+//! from its source to its own vector.
+
+use std::borrow::Cow;
+
+use super::data::Private;
+use super::typed::{bytes, bytes_mut};
+use super::{Call, CollectiveOp, Data, Element};
+use crate::codec::take;
+use crate::members::doublings;
+use crate::{Result, pages};
+
+/// The last byte of the head of a long block.
+const LONG: u8 = 1;
+
+/// In a gather, copying a longer block along with the others costs more than a message of its own does.
+const GATHERED: usize = 64 << 10;
+
+/// The head of a block, which is short if it has up to `limit` bytes.
+fn head<T: Element>(block: &[T], limit: usize) -> Vec<u8> {
+    match bytes(block) {
+        [] => Vec::new(),
+        short if short.len() <= limit => [short, &[0]].concat(),
+        _ => [&block.len().to_le_bytes()[..], &[LONG]].concat(),
+    }
+}
+
+/// The block that `head` stands for, which is all zeros if it is long.
+fn open<T: Element>(mut head: Vec<u8>) -> Result<Vec<T>> {
+    if head.pop() == Some(LONG) {
+        return Ok(pages::zeroed(take(&mut &head[..])?));
+    }
+    Ok(bytemuck::try_cast_vec(head).unwrap_or_else(|(_, head)| bytemuck::pod_collect_to_vec(&head)))
+}
+
+/// The bytes of `block` that its head has left out.
+fn tail<T: Element>(block: &[T], limit: usize) -> &[u8] {
+    if size_of_val(block) > limit { bytes(block) } else { &[] }
+}
+
+fn tail_mut<T: Element>(block: &mut [T], limit: usize) -> &mut [u8] {
+    if size_of_val(block) > limit { bytes_mut(block) } else { &mut [] }
+}
+
+/// `into_owned`, with huge pages for a long copy.
+fn into_vec<T: Element>(block: Cow<'_, [T]>) -> Vec<T> {
+    let Cow::Borrowed(block) = block else { return block.into_owned() };
+    let mut copy = pages::with_capacity(block.len());
+    copy.extend_from_slice(block);
+    copy
+}
+
+/// Once the PEs have agreed.
+impl CollectiveOp<'_> {
+    pub(super) async fn gather_slices<T: Element>(
+        &mut self,
+        root: usize,
+        mine: Cow<'_, [T]>,
+    ) -> Result<Option<Vec<Vec<T>>>> {
+        let all = &*self.hierarchy.all;
+        let Some(heads) = self.gather_on_team(root, head(&mine, GATHERED)).await? else {
+            return self.swap_tails((root, tail(&mine, GATHERED)), (root, &mut [])).await.map(|()| None);
+        };
+        let mut blocks = heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?;
+        blocks[root] = into_vec(mine);
+        for rank in (0..all.len()).filter(|&rank| rank != root) {
+            self.swap_tails((rank, &[]), (rank, tail_mut(&mut blocks[rank], GATHERED))).await?;
+        }
+        Ok(Some(blocks))
+    }
+
+    /// Long blocks take the hops of Bruck's algorithm. Where PEs share hosts, all blocks go through the leaders instead, so that each
+    /// reaches a host only once.
+    pub(super) async fn all_gather_slices<T: Element>(&mut self, mine: Cow<'_, [T]>) -> Result<Vec<Vec<T>>> {
+        let (all, limit) = (&*self.hierarchy.all, if self.hierarchy.has_two() { usize::MAX } else { GATHERED });
+        let heads = self.all_gather_on_team(head(&mine, limit)).await?;
+        let (mut blocks, size) = (heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?, all.len());
+        blocks[all.rank] = into_vec(mine);
+        for distance in doublings(size) {
+            let (to, from) = ((all.rank + size - distance) % size, (all.rank + distance) % size);
+            for step in 0..distance.min(size - distance) {
+                let pair = blocks.get_disjoint_mut([all.rank, from].map(|first| (first + step) % size));
+                let [source, target] = pair.expect("a PE lacks what it gets");
+                self.swap_tails((to, tail(source, limit)), (from, tail_mut(target, limit))).await?;
+            }
+        }
+        Ok(blocks)
+    }
+
+    /// Sends `source` to one rank while it fills `target` from another. Usually both are empty.
+    #[inline]
+    async fn swap_tails(&mut self, (to, source): (usize, &[u8]), (from, target): (usize, &mut [u8])) -> Result<()> {
+        if source.is_empty() && target.is_empty() {
+            return Ok(());
+        }
+        let pes = &self.hierarchy.all.pes;
+        self.send_and_receive((pes[to], source), (pes[from], target)).await
+    }
+}
+
+impl CollectiveOp<'_> {
+    pub(super) async fn gather_varying<D: Data>(
+        &mut self,
+        root: usize,
+        data: D,
+    ) -> Result<Option<Vec<Vec<D::Element>>>> {
+        let mine = data.elements(Private)?;
+        self.agree(Call::new("gather_varying").of_elements::<D::Element>().root(root)).await?;
+        self.gather_slices(root, mine).await
+    }
+
+    pub(super) async fn all_gather_varying<D: Data>(&mut self, data: D) -> Result<Vec<Vec<D::Element>>> {
+        let mine = data.elements(Private)?;
+        self.agree(Call::new("all_gather_varying").of_elements::<D::Element>()).await?;
+        self.all_gather_slices(mine).await
+    }
+
+    pub(crate) async fn all_to_all_varying<T: Element>(&mut self, mut blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
+        let me = self.hierarchy.all.rank;
+        let kept = blocks.get_mut(me).map(std::mem::take).unwrap_or_default();
+        let mut received = self.all_to_all_slices(&Vec::from_iter(blocks.iter().map(Vec::as_slice))).await?;
+        received[me] = kept;
+        Ok(received)
+    }
+
+    /// This PE's block for itself must be empty. Only the PEs that have a long block for each other talk directly.
+    pub(crate) async fn all_to_all_slices<T: Element>(&mut self, blocks: &[&[T]]) -> Result<Vec<Vec<T>>> {
+        let all = &*self.hierarchy.all;
+        let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
+        if blocks.len() != all.len() {
+            return self.refuse(call, "give one block for each").await;
+        }
+        self.agree(call).await?;
+        let (limit, size) = (self.short_block(), all.len());
+        let heads = Vec::from_iter(blocks.iter().map(|block| head(block, limit)));
+        let heads = self.all_to_all_on_team(heads.iter().map(Vec::as_slice).collect()).await?;
+        let mut received = heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?;
+        for distance in 1..size {
+            let (to, from) = ((all.rank + distance) % size, (all.rank + size - distance) % size);
+            self.swap_tails((to, tail(blocks[to], limit)), (from, tail_mut(&mut received[from], limit))).await?;
+        }
+        Ok(received)
+    }
+}
