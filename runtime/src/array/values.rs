@@ -5,10 +5,11 @@ use std::fmt;
 
 use super::{Array, Mode};
 use crate::base::Progress;
+use crate::batch::call_size;
 use crate::{Element, Pending, Result};
 
-/// How many bytes one fetch brings, and how many fetches are under way.
-const FETCH: usize = 32 << 10;
+/// Over a network, a fetch may be as long as this many messages; and so many fetches are made ahead.
+const MESSAGES: usize = 8;
 const AHEAD: usize = 4;
 
 /// The elements of every PE, in order. See [`Array::values`].
@@ -22,7 +23,8 @@ pub struct Values<T, M> {
 }
 
 impl<T: Element, M: Mode> Array<T, M> {
-    /// Iterates over the elements of every PE, in order, while the next 128 KiB are being fetched. It is not collective.
+    /// Iterates over the elements of every PE, in order, while the next are being fetched: about 128 KiB or, far into a
+    /// walk over a network, up to 1 MiB. It is not collective.
     /// It ends after an error.
     #[doc(alias = "onesided_iter")]
     pub fn values(&self) -> Values<T, M> {
@@ -37,7 +39,9 @@ impl<T: Element, M: Mode> Values<T, M> {
         let view = &self.array.view;
         view.check_may_wait("values")?;
         while self.fetches.len() <= AHEAD && self.next < view.len {
-            let len = FETCH.div_ceil(size_of::<T>()).min(view.len - self.next);
+            // A walk that has come far is likely to go on, so its fetches grow.
+            let bytes = call_size(view.rt(), self.next * size_of::<T>(), MESSAGES);
+            let len = (bytes / size_of::<T>()).max(1).min(view.len - self.next);
             self.fetches.push_back(view.get_async(self.next, len));
             self.next += len;
         }
