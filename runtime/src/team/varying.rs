@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use super::data::Private;
 use super::typed::{bytes, bytes_mut};
+use super::vectors::fill;
 use super::{Call, CollectiveOp, Data, Element};
 use crate::codec::take;
 use crate::members::doublings;
@@ -44,12 +45,19 @@ fn tail_mut<T: Element>(block: &mut [T], limit: usize) -> &mut [u8] {
     if size_of_val(block) > limit { bytes_mut(block) } else { &mut [] }
 }
 
-/// `into_owned`, with huge pages for a long copy.
-fn into_vec<T: Element>(block: Cow<'_, [T]>) -> Vec<T> {
-    let Cow::Borrowed(block) = block else { return block.into_owned() };
-    let mut copy = pages::with_capacity(block.len());
-    copy.extend_from_slice(block);
-    copy
+fn keep_if_long<T: Element>(block: Cow<'_, [T]>, limit: usize) -> Option<Cow<'_, [T]>> {
+    Some(block).filter(|block| size_of_val(&block[..]) > limit)
+}
+
+/// Opens every member's head, and puts this one's block in its place at `rank`, if that is `long`.
+fn open_all<T: Element>(heads: Vec<Vec<u8>>, rank: usize, long: Option<Cow<'_, [T]>>) -> Result<Vec<Vec<T>>> {
+    let mut blocks = heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?;
+    match long {
+        Some(Cow::Owned(own)) => blocks[rank] = own,
+        Some(Cow::Borrowed(own)) => fill(bytes_mut(&mut blocks[rank]), bytes(own))?,
+        None => {}
+    }
+    Ok(blocks)
 }
 
 /// Once the PEs have agreed.
@@ -59,14 +67,16 @@ impl CollectiveOp<'_> {
         root: usize,
         mine: Cow<'_, [T]>,
     ) -> Result<Option<Vec<Vec<T>>>> {
-        let all = &*self.hierarchy.all;
-        let Some(heads) = self.gather_on_team(root, head(&mine, GATHERED)).await? else {
-            return self.swap_tails((root, tail(&mine, GATHERED)), (root, &mut [])).await.map(|()| None);
+        // In a job that routes, a root should not be connected to every member.
+        let (all, is_routed) = (&*self.hierarchy.all, self.rt.routes.is_some() && self.hierarchy.has_two());
+        let limit = if is_routed { usize::MAX } else { GATHERED };
+        let (head, long) = (head(&mine, limit), keep_if_long(mine, limit));
+        let Some(heads) = self.gather_on_team(root, head).await? else {
+            return self.swap_tails((root, long.as_deref().map_or(&[], bytes)), (root, &mut [])).await.map(|()| None);
         };
-        let mut blocks = heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?;
-        blocks[root] = into_vec(mine);
+        let mut blocks = open_all(heads, root, long)?;
         for rank in (0..all.len()).filter(|&rank| rank != root) {
-            self.swap_tails((rank, &[]), (rank, tail_mut(&mut blocks[rank], GATHERED))).await?;
+            self.swap_tails((rank, &[]), (rank, tail_mut(&mut blocks[rank], limit))).await?;
         }
         Ok(Some(blocks))
     }
@@ -74,10 +84,15 @@ impl CollectiveOp<'_> {
     /// Long blocks take the hops of Bruck's algorithm. Where PEs share hosts, all blocks go through the leaders instead, so that each
     /// reaches a host only once.
     pub(super) async fn all_gather_slices<T: Element>(&mut self, mine: Cow<'_, [T]>) -> Result<Vec<Vec<T>>> {
-        let (all, limit) = (&*self.hierarchy.all, if self.hierarchy.has_two() { usize::MAX } else { GATHERED });
-        let heads = self.all_gather_on_team(head(&mine, limit)).await?;
-        let (mut blocks, size) = (heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?, all.len());
-        blocks[all.rank] = into_vec(mine);
+        let (all, size) = (&*self.hierarchy.all, self.hierarchy.all.len());
+        let limit = match self.hierarchy.spans_hosts() {
+            true if self.hierarchy.has_two() => usize::MAX,
+            // Long blocks move one after another, and each waits for the network.
+            true => GATHERED * size.div_ceil(8),
+            false => GATHERED,
+        };
+        let (head, long) = (head(&mine, limit), keep_if_long(mine, limit));
+        let mut blocks = open_all(self.all_gather_on_team(head).await?, all.rank, long)?;
         for distance in doublings(size) {
             let (to, from) = ((all.rank + size - distance) % size, (all.rank + distance) % size);
             for step in 0..distance.min(size - distance) {
@@ -136,7 +151,7 @@ impl CollectiveOp<'_> {
         let (limit, size) = (self.short_block(), all.len());
         let heads = Vec::from_iter(blocks.iter().map(|block| head(block, limit)));
         let heads = self.all_to_all_on_team(heads.iter().map(Vec::as_slice).collect()).await?;
-        let mut received = heads.into_iter().map(open).collect::<Result<Vec<Vec<T>>>>()?;
+        let mut received = open_all::<T>(heads, all.rank, None)?;
         for distance in 1..size {
             let (to, from) = ((all.rank + distance) % size, (all.rank + size - distance) % size);
             self.swap_tails((to, tail(blocks[to], limit)), (from, tail_mut(&mut received[from], limit))).await?;

@@ -411,6 +411,12 @@ fn long_short_and_empty_blocks_are_gathered_together() {
             let gathered = [world.gather_varying(root, &all[me])?, world.gather_value(root, block(me))?];
             assert!(gathered.iter().all(|found| found.as_ref() == (me == root).then_some(&all)), "{shift}");
         }
+        let (team, darc) = (world.split(Some(me % 2), me as i64)?.unwrap(), world.darc(me)?);
+        let values = team.all_gather_value((vec![me as u8; 70_000], darc))?;
+        let is_right = |(rank, (bytes, darc)): (usize, &(Vec<u8>, lamellae::Darc<usize>))| {
+            **darc == me && *bytes == vec![(2 * rank + me % 2) as u8; 70_000]
+        };
+        assert!(values.len() == team.num_pes() && values.iter().enumerate().all(is_right));
         Ok(())
     });
 }
