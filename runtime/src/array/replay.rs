@@ -20,14 +20,16 @@ use crate::{Am, Element, Error, Pending, Result, World, pages};
 /// Over a network, a call may be as long as this many messages.
 const MESSAGES: usize = 8;
 
-/// The most bytes that are under way, in messages; and the least that a call counts as.
+/// The calls under way hold at most as many bytes as this many messages do.
 const WINDOW: usize = 4 * MESSAGES;
+
+/// A call counts as at least this many bytes, which bounds their number.
 const SHORTEST: usize = 512;
 
 /// In a job that routes, requests leave when they have this many bytes between them, which lets routing bundle them.
 const BUNDLE: usize = 8 << 10;
 
-/// The range that ascending `offsets` fill, if they leave no gap. A halo's seldom do.
+/// The range that ascending `offsets` fill, if they have no gap, as those of a halo often do not.
 fn as_run(offsets: OffsetSlice<'_>) -> Option<Range<usize>> {
     Some(offsets.get(0)..offsets.get(offsets.len() - 1) + 1).filter(|run| run.len() == offsets.len())
 }

@@ -8,8 +8,10 @@ use crate::base::Progress;
 use crate::batch::call_size;
 use crate::{Element, Pending, Result};
 
-/// Over a network, a fetch may be as long as this many messages; and so many fetches are made ahead.
+/// Over a network, a fetch may be as long as this many messages.
 const MESSAGES: usize = 8;
+
+/// How many fetches are under way.
 const AHEAD: usize = 4;
 
 /// The elements of every PE, in order. See [`Array::values`].
