@@ -6,8 +6,7 @@ use std::ptr::null_mut;
 
 use lamellae::raw::Signature;
 use lamellae::{Error, Result};
-use lamellae_core::backend::Ranges;
-use lamellae_core::backend::print_line;
+use lamellae_core::backend::{Ranges, print_line};
 
 use crate::address::{Area, GRANULE, Place};
 use crate::call::{Call, invalid};

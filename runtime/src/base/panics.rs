@@ -6,13 +6,13 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, PanicHookInfo, catch_unwind};
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use lamellae_core::Pe;
+use lamellae_core::backend::print_line;
 use parking_lot::Mutex;
 
 use super::thread_mark;
@@ -43,7 +43,7 @@ fn take_unreported(is_due: impl Fn(usize, Instant) -> bool) -> String {
 }
 
 fn print(lines: &str) {
-    let _ = (!lines.is_empty()).then(|| std::io::stderr().write_all(lines.as_bytes()));
+    lines.strip_suffix('\n').into_iter().for_each(print_line);
 }
 
 /// Prints this thread's unreported panic, if it has one.

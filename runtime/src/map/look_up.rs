@@ -10,6 +10,7 @@ use super::key::Key;
 use super::prefetch::{AHEAD, Prefetcher};
 use super::table::Entries;
 use crate::batch::{Sorter, stream};
+use crate::codec::Number;
 use crate::lifetimes::{Exports, Lifetimes};
 use crate::{Am, Pending, Result, Wire, World, pages};
 
@@ -27,7 +28,7 @@ const fn keys_per_pe<K, V>() -> usize {
 /// About how many bytes `value` takes in a message.
 #[inline(always)]
 fn weigh<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
-    if needs_drop::<T>() { Exports::measure(lifetimes, value) } else { size_of::<T>() }
+    if Number::<T>::new().is_some() { size_of::<T>() } else { Exports::measure(lifetimes, value) }
 }
 
 #[derive(Serialize, Deserialize)]

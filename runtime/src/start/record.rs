@@ -1,6 +1,6 @@
 //! Opening the job's trace, and bringing what the PEs have recorded to PE 0 at the end.
 
-use std::io::Write;
+use lamellae_core::backend::print_line;
 
 use crate::memory::{Heap, PoolReport};
 use crate::observe::{Recorder, Report, Share, TraceFile};
@@ -60,7 +60,7 @@ async fn collect(coll: &mut CollectiveOp<'_>, recorder: &Recorder, mut blocks: V
         written = written.and_then(|()| file.map_or(Ok(()), |file| file.append(&blocks[1])));
     }
     if rt.settings.stats {
-        let _ = std::io::stderr().write_all(format!("lamellae: {report}").as_bytes());
+        print_line(format!("lamellae: {report}").trim_end_matches('\n'));
     }
     let warning = match written {
         Err(error) => format!("is incomplete: {error}"),
