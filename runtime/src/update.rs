@@ -47,6 +47,9 @@ pub trait Update<T>: 'static {
     const IS_LOAD: IsLoad = IsLoad(false);
 
     #[doc(hidden)]
+    const IS_PURE: IsPure = IsPure(false);
+
+    #[doc(hidden)]
     const ROUNDED: Option<Rounded<T, Self::Operand>> = None;
 
     /// Makes the change. If it panics, the caller gets [`Error::Panicked`](crate::Error::Panicked).
@@ -79,6 +82,10 @@ mod hidden {
     #[derive(Debug)]
     pub struct IsLoad(pub(crate) bool);
 
+    /// Whether an update only computes a value, so that it can be tried again.
+    #[derive(Debug)]
+    pub struct IsPure(pub(crate) bool);
+
     /// What lets floating-point sums be gathered at the sender, although their order changes their rounding.
     #[derive(Debug)]
     pub struct Rounded<T, O> {
@@ -87,7 +94,7 @@ mod hidden {
         pub(crate) shift: fn(T, [T; 2]) -> T,
     }
 }
-pub(crate) use hidden::{IsLoad, Rounded};
+pub(crate) use hidden::{IsLoad, IsPure, Rounded};
 
 macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -121,6 +128,8 @@ updates! {
 impl<T: Send + 'static> Update<T> for Store {
     type Operand = T;
 
+    const IS_PURE: IsPure = IsPure(true);
+
     #[inline(always)]
     fn apply(value: &mut T, operand: T) {
         *value = operand;
@@ -129,6 +138,8 @@ impl<T: Send + 'static> Update<T> for Store {
 
 impl<T: Pod + Send> Update<T> for CompareExchange {
     type Operand = [T; 2];
+
+    const IS_PURE: IsPure = IsPure(true);
 
     #[inline(always)]
     fn apply(value: &mut T, [expected, new]: [T; 2]) {
@@ -145,6 +156,7 @@ macro_rules! update {
             type Operand = $operand;
 
             const COMMUTES: bool = $commutes;
+            const IS_PURE: IsPure = IsPure(true);
             $(const COMBINE: Option<Combine<$ty>> = Some(Combine::new($nothing, |a, b| $op.combine(a, b)));)?
             $(const ROUNDED: Option<Rounded<$ty, $ty>> = Some(Rounded {
                 combine: Combine::new($zero, |a, b| a + b),

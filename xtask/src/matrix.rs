@@ -87,10 +87,10 @@ fn one_host(full: &Build) -> Vec<Row> {
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     vec![
         Row::new(
-            "loom: ring, doorbell, buffer hand-over",
+            "loom: ring, doorbell, buffer hand-over, open lock",
             "export RUSTFLAGS='--cfg loom' CARGO_TARGET_DIR=target/loom && \
              cargo clippy -q -p lamellae-shmem -p lamellae --lib --tests -- -D warnings && \
-             cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim::",
+             cargo test -q -p lamellae-shmem -p lamellae --lib -- ring:: doorbell:: claim:: words::",
         ),
         Row::new("shmem, and the units", "unset TEST_LAUNCHER; cargo test -q").on("1 2 3", RUN),
         Row::new("shmem, a sample", plain.suite(SAMPLE)).on("8", RUN),

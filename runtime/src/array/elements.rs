@@ -6,8 +6,9 @@ use super::mode::Rules;
 use super::plain::Offsets;
 use super::request::{Load, access, apply};
 use super::shard::View;
+use super::word::is_word;
 use super::{Array, Index, Mode, Request, Writable};
-use crate::base::{CallSite, Inside, Place, Progress};
+use crate::base::{CallSite, Inside, Place, Progress, may_wait};
 use crate::batch::Discard;
 use crate::team::Private;
 use crate::update::{CompareExchange, Store, Update};
@@ -16,20 +17,62 @@ use crate::{Element, Pending, Result};
 impl<T: Element> View<T> {
     /// Applies an update here and now if that is possible, and returns the element as it was.
     #[inline(always)]
-    fn try_update<U: Update<T>>(&self, pe: usize, offset: usize, operand: U::Operand) -> Result<Option<T>> {
+    fn try_update<U: Update<T, Operand: Element>>(
+        &self,
+        pe: usize,
+        offset: usize,
+        operand: U::Operand,
+    ) -> Result<Option<T>> {
         if self.rules == Rules::GloballyLocked {
             return Ok(None);
+        }
+        // SAFETY: the offset was admitted, and only a handle whose mode allows `U` calls this.
+        if !self.rt().has_ended()
+            && let Some(old) = unsafe { self.update_word::<U>(pe, offset, operand) }
+        {
+            self.count_direct(pe, 1);
+            return Ok(Some(old));
         }
         let Some(reach) = self.reach(pe, access::<U>(), self.is_one_sided::<U>())? else { return Ok(None) };
         self.count_direct(pe, 1);
         let _inside = Inside::new(Place::Array);
         // SAFETY: the reach is leave to do so.
-        Ok(Some(self.rt().guard(type_name::<U>(), || unsafe { apply::<T, U>(reach.elements, offset, operand) })?))
+        let old = self.rt().guard(type_name::<U>(), || unsafe { apply::<T, U>(reach.elements, offset, operand) })?;
+        if const { is_word::<T, U>() }
+            && let Some(permit) = reach.permit
+        {
+            permit.end_update();
+        }
+        Ok(Some(old))
     }
 
     #[inline(always)]
     #[track_caller]
     fn update<U: Update<T, Operand: Element>>(
+        &self,
+        call: &'static str,
+        index: usize,
+        operand: U::Operand,
+    ) -> Result<T> {
+        if const { is_word::<T, U>() }
+            && index < self.len
+            && U::refuse(&operand).is_none()
+            && self.may_peek()
+            && may_wait()
+            && !self.shard.locks.has_marks()
+        {
+            let (pe, offset) = self.shard.spread.locate(self.start + index);
+            // SAFETY: the index is in the view, and only a handle whose mode allows `U` calls this.
+            if let Some(old) = unsafe { self.update_word::<U>(pe, offset, operand) } {
+                return Ok(old);
+            }
+        }
+        self.update_slowly::<U>(call, index, operand)
+    }
+
+    #[inline(never)]
+    #[track_caller]
+    fn update_slowly<U: Update<T, Operand: Element>>(
         &self,
         call: &'static str,
         index: usize,
@@ -58,7 +101,7 @@ impl<T: Element> View<T> {
     fn load(&self, index: usize) -> Result<T> {
         match CallSite::new("load").check(self.peek(index))? {
             Some(element) => Ok(element),
-            None => self.update::<Load>("load", index, ()),
+            None => self.update_slowly::<Load>("load", index, ()),
         }
     }
 

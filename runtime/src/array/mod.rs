@@ -45,6 +45,7 @@ mod sort;
 mod strategy;
 mod tables;
 mod values;
+mod word;
 
 use std::any::TypeId;
 use std::fmt;

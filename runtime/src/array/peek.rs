@@ -4,8 +4,8 @@
 //! waiting for it, directly or through a peer that does the same.
 
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering::Relaxed;
 
+use lamellae_core::racy;
 use serde::{Deserialize, Serialize};
 
 use super::mode::Rules;
@@ -13,17 +13,17 @@ use super::plain::Plain;
 use super::shard::{Shard, View};
 use crate::base::{Wakeup, check_may_wait, may_wait};
 use crate::lifetimes::Handle;
-use crate::rwlock::unless_written;
+use crate::rwlock::Words;
 use crate::{Am, Element, Result, World};
 
 /// # Safety
-/// `element` must be valid, and written only under the lock that has `version`.
+/// `element` must be valid, and written only under `lock`, or as a whole word while that is open.
 #[inline(always)]
-unsafe fn read<T: Element>(version: &std::sync::atomic::AtomicU64, element: *const T) -> Option<T> {
-    unless_written(version, || {
+unsafe fn read<T: Element>(lock: &Words, element: *const T) -> Option<T> {
+    lock.unless_written(|| {
         let mut copy = T::zeroed();
         // SAFETY: the caller's promise; this copy may race.
-        unsafe { lamellae_core::racy::copy_one(element, &raw mut copy) };
+        unsafe { racy::copy_one(element, &raw mut copy) };
         copy
     })
 }
@@ -39,7 +39,7 @@ impl<T: Element> Am for Peek<T> {
         let Self(shard, offset, _) = &self;
         // SAFETY: `own` checks the offset, and only a handle whose mode has every writer take the lock sends this.
         let look =
-            || Ok(unsafe { read(shard.version(), shard.own::<T>(*offset..offset.saturating_add(1)).cast::<T>()) });
+            || Ok(unsafe { read(shard.own_lock(), shard.own::<T>(*offset..offset.saturating_add(1)).cast::<T>()) });
         // This fails only when the job has ended, and then no reply leaves.
         let found = world.rt.until(Wakeup::Poll, || "for a writer of its part of an array".into(), look).await;
         Plain(found.into_iter().collect())
@@ -49,7 +49,7 @@ impl<T: Element> Am for Peek<T> {
 impl<T: Element> View<T> {
     /// Whether a blocking call may read mapped elements at once: it needs no team's lock, no record and no error.
     #[inline(always)]
-    fn may_peek(&self) -> bool {
+    pub(super) fn may_peek(&self) -> bool {
         let is_plain = self.rules != Rules::GloballyLocked && !self.rt().has_ended();
         is_plain && self.rt().observer.recorder().is_none() && (self.rules != Rules::Locked || may_wait())
     }
@@ -58,11 +58,11 @@ impl<T: Element> View<T> {
     #[inline(always)]
     pub(super) fn peek_near(&self, index: usize) -> Option<T> {
         // If this PE's lock has a writer, that may be the caller, which is to be told.
-        (index < self.len && self.may_peek() && self.shard.version().load(Relaxed).is_multiple_of(2)).then_some(())?;
+        (index < self.len && self.may_peek() && !self.shard.own_lock().is_written()).then_some(())?;
         let (pe, offset) = self.shard.spread.locate(self.start + index);
-        let (first, version) = self.shard.near(pe)?;
+        let (first, lock) = self.shard.near(pe)?;
         // SAFETY: it is one of that PE's elements. If the mode lets a writer do without the lock, it rules out this race.
-        unsafe { read(version, first.cast::<T>().add(offset)) }
+        unsafe { read(lock, first.cast::<T>().add(offset)) }
     }
 
     /// Fills a short `target` from `index` on, if one mapped PE has that range and nothing is in the way. Otherwise it may
@@ -70,11 +70,17 @@ impl<T: Element> View<T> {
     #[inline]
     pub(super) fn peek_range(&self, index: usize, target: &mut [T]) -> Option<()> {
         let (pe, offset) = self.short_run(index, target.len()).filter(|_| self.may_peek())?;
-        let ((first, version), target) = (self.shard.near(pe)?, bytemuck::cast_slice_mut::<T, u8>(target));
-        // SAFETY: as above, for each element; and this copy may race.
-        unless_written(version, || unsafe {
-            lamellae_core::racy::copy(first.add(offset * size_of::<T>()), target.as_mut_ptr(), target.len());
-        })
+        let (first, lock) = self.shard.near(pe)?;
+        let source = first.cast::<T>().wrapping_add(offset);
+        // SAFETY: as above, for each element; and these copies may race.
+        unsafe {
+            // A general copy could tear an element that is being updated.
+            if lock.is_open() {
+                let whole = |(at, element)| racy::copy_one(source.add(at), std::ptr::from_mut(element));
+                return lock.unless_written(|| target.iter_mut().enumerate().for_each(whole));
+            }
+            lock.unless_changed(|| racy::copy(source.cast(), target.as_mut_ptr().cast(), size_of_val(target)))
+        }
     }
 
     /// The element at `index`, unless it has to be loaded under its PE's lock.
@@ -86,9 +92,9 @@ impl<T: Element> View<T> {
         let (locks, is_guarded) = (&self.shard.locks, self.shard.locks.is_read_here()?);
         if is_guarded { check_may_wait("load") } else { self.check_may_wait("load") }?;
         let (pe, offset) = self.locate(index)?;
-        if let Some((version, first)) = locks.version(pe)?.zip(self.shard.data.at(pe).mapped()?)
+        if let Some((lock, first)) = locks.of(pe)?.zip(self.shard.data.at(pe).mapped()?)
             // SAFETY: it is an element of that PE's, and in this mode every writer takes the lock.
-            && let Some(element) = unsafe { read(version, first.cast::<T>().add(offset)) }
+            && let Some(element) = unsafe { read(lock, first.cast::<T>().add(offset)) }
         {
             self.count_direct(pe, 1);
             return Ok(Some(element));

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicIsize, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicIsize, AtomicU8};
 
 use super::global::TeamLock;
 use super::layout::{Place, Spread};
@@ -15,7 +15,7 @@ use crate::base::{Boxed, Progress};
 use crate::lifetimes::Handle;
 use crate::region::{self, Access};
 use crate::runtime::Runtime;
-use crate::rwlock::{Mark, Permit, RwLocks, Scope};
+use crate::rwlock::{Mark, Permit, RwLocks, Scope, Words};
 use crate::team::{Call, CollectiveOp};
 use crate::{DistributedLockGuard, Element, Error, Result, SharedRegion, Team};
 
@@ -33,8 +33,8 @@ pub(super) struct Shard {
     pub(super) len: usize,
     /// This PE's first element, and how many it has. Unlike the region's calls, it serves after the job has ended too.
     own: (*mut u8, usize),
-    /// The version of this PE's lock.
-    version: *const AtomicU64,
+    /// This PE's lock.
+    own_lock: *const Words,
     /// A run of the PEs that are mapped here, this one among them: the first one's rank, and each one's part.
     near: (usize, Box<[Near]>),
     /// The [`kind`] of the rules that every handle follows.
@@ -43,10 +43,10 @@ pub(super) struct Shard {
     handles: AtomicIsize,
 }
 
-/// The first element of a PE's part, and the version of its lock.
-type Near = (*mut u8, *const AtomicU64);
+/// The first element of a PE's part, and its lock.
+type Near = (*mut u8, *const Words);
 
-// SAFETY: `own` and `near` point into `data`, and are followed only as the mode allows; versions are atomics of `locks`.
+// SAFETY: `own` and `near` point into `data`, and are followed only as the mode allows; the words are atomics of `locks`.
 unsafe impl Send for Shard {}
 // SAFETY: as above.
 unsafe impl Sync for Shard {}
@@ -87,13 +87,13 @@ impl CollectiveOp<'_> {
             let longest = spread.part(0, 0..len).len();
             let room = room(longest, 1)?;
             let (data, locks) = (self.region::<u8>(room.size(), room.align()).await?, RwLocks::new(self, name).await?);
-            let part = |pe| Some((data.at(pe).mapped().ok()??, std::ptr::from_ref(locks.version(pe).ok()??)));
+            let part = |pe| Some((data.at(pe).mapped().ok()??, std::ptr::from_ref(locks.of(pe).ok()??)));
             let lowest = me - (0..me).rev().map_while(part).count();
             let near = (lowest, Box::from_iter((lowest..self.team.num_pes()).map_while(part)));
             // A PE finds its own part, unless the job has ended.
-            let (first, version) = near.1.get(me - lowest).copied().ok_or_else(|| self.rt.ending())?;
+            let (first, own_lock) = near.1.get(me - lowest).copied().ok_or_else(|| self.rt.ending())?;
             let (own, kind, handles) = ((first, spread.part(me, 0..len).len()), kind(Rules::Locked).into(), 0.into());
-            let shard = Shard { data, element, size, longest, locks, spread, len, own, version, near, kind, handles };
+            let shard = Shard { data, element, size, longest, locks, spread, len, own, own_lock, near, kind, handles };
             self.publish(call, shard).await
         })
     }
@@ -138,18 +138,18 @@ impl Shard {
         )
     }
 
-    /// The first element of `pe` and the version of its lock, if they are known to be mapped here.
+    /// The first element of `pe` and its lock, if they are known to be mapped here.
     #[inline(always)]
-    pub(super) fn near(&self, pe: usize) -> Option<(*mut u8, &AtomicU64)> {
-        let &(first, version) = self.near.1.get(pe.wrapping_sub(self.near.0))?;
+    pub(super) fn near(&self, pe: usize) -> Option<(*mut u8, &Words)> {
+        let &(first, lock) = self.near.1.get(pe.wrapping_sub(self.near.0))?;
         // SAFETY: `locks` keeps it mapped.
-        Some((first, unsafe { &*version }))
+        Some((first, unsafe { &*lock }))
     }
 
     #[inline(always)]
-    pub(super) fn version(&self) -> &AtomicU64 {
+    pub(super) fn own_lock(&self) -> &Words {
         // SAFETY: `locks` keeps it mapped.
-        unsafe { &*self.version }
+        unsafe { &*self.own_lock }
     }
 
     #[inline]
@@ -197,9 +197,9 @@ impl<T: Element> View<T> {
     /// See [`reach_bytes`](RawView::reach_bytes).
     #[inline(always)]
     pub(super) fn reach(&self, pe: usize, access: Access, one_sided: bool) -> Result<Option<Reach<'_, T>>> {
-        Ok(self.reach_bytes(pe, access, one_sided)?.map(|Reach { elements, _permit }| Reach {
+        Ok(self.reach_bytes(pe, access, one_sided)?.map(|Reach { elements, permit }| Reach {
             elements: std::ptr::slice_from_raw_parts_mut(elements.cast(), self.shard.longest),
-            _permit,
+            permit,
         }))
     }
 }
@@ -207,7 +207,7 @@ impl<T: Element> View<T> {
 /// A PE's elements, with leave to touch them here and now.
 pub(super) struct Reach<'a, T> {
     pub(super) elements: *mut [T],
-    _permit: Option<Permit<'a>>,
+    pub(super) permit: Option<Permit<'a>>,
 }
 
 impl<T> Reach<'_, T> {
@@ -253,7 +253,7 @@ impl RawView {
         let Some(first) = self.shard.data.at(pe).mapped()? else { return Ok(None) };
         let permit = if one_sided { None } else { self.shard.locks.try_acquire(pe, access)? };
         let elements = std::ptr::slice_from_raw_parts_mut(first, self.shard.data.len());
-        Ok((one_sided || permit.is_some()).then_some(Reach { elements, _permit: permit }))
+        Ok((one_sided || permit.is_some()).then_some(Reach { elements, permit }))
     }
 
     /// Adds `count` elements of `pe` that were reached in place to the statistics, if they are kept.

@@ -104,14 +104,14 @@ impl RawGuard {
 impl Drop for RawGuard {
     fn drop(&mut self) {
         let locks = &*self.locks;
-        // Once the job has ended there are no counts, and nobody gets the lock again.
+        // Once the job has ended there are no words, and nobody gets the lock again.
         let is_local = self.global.take().is_none();
         if is_local {
             locks.local.end();
         }
-        if is_local && let Ok(counts) = locks.own_counts() {
-            drop(Permit(counts, self.access));
-            if counts[0].load(Relaxed) != counts[1].load(Relaxed) {
+        if is_local && let Ok(words) = locks.own() {
+            drop(Permit(words, self.access));
+            if words.is_wanted() {
                 locks.team().rt.engine.notify();
             }
         }

@@ -1,26 +1,27 @@
 //! The fair reader-writer locks of arrays and `RwDarc`s: one on each PE, and one for the team.
 //!
-//! A PE's lock is a few counts in a region, which only CPUs touch. Its owner queues for it. A peer that maps it may take it
-//! while it is free, and so do a short operation without the owner's help, but never queues. A reader of one
-//! element needs no lock if no writer comes meanwhile.
+//! A PE's lock is a few [`Words`] in a region, which only CPUs touch. Its owner queues for it. A peer that maps it may take it
+//! while it is free, and so do a short operation without the owner's help, but never queues.
 
 mod guard;
+mod words;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 pub(crate) use guard::{Guarded, Mark, RawGuard};
 pub use guard::{ReadGuard, WriteGuard};
 use parking_lot::Mutex;
+pub(crate) use words::{Permit, Words};
 
 use crate::base::{Boxed, Hold, Site, WaitQueue, Wakeup, check_may_wait, is_in_program, thread_mark};
 use crate::region::Access;
 use crate::team::CollectiveOp;
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
 
-/// Where the team's lock starts among the words, clear of the cache lines of the first PE's own.
-const GLOBAL: usize = 16;
+/// Where the team's lock starts among the words, after the first PE's own.
+const GLOBAL: usize = size_of::<Words>() / size_of::<u64>();
 
 /// Which of an object's locks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,27 +43,6 @@ pub(crate) struct RwLocks {
     waiters: WaitQueue,
 }
 
-/// The sums of the requests that have been made and of those that are over, as [`Access`] says; and a *version*, which
-/// goes up when a writer gets the lock and when it lets go.
-type Counts = [AtomicU64; 3];
-
-/// The holding of one PE's lock.
-pub(crate) struct Permit<'a>(&'a Counts, Access);
-
-impl<'a> Permit<'a> {
-    /// For a request that has just been admitted.
-    #[inline(always)]
-    fn new(counts: &'a Counts, access: Access) -> Self {
-        if access == Access::Write {
-            // A plain store could wait in the CPU's buffer while this thread goes on to load another element. Two PEs that
-            // each store one element and load the other's could then both see old values.
-            counts[2].fetch_add(1, SeqCst);
-            fence(Release);
-        }
-        Self(counts, access)
-    }
-}
-
 /// A [`Permit`] that reports know of.
 pub(crate) struct Held<'a> {
     hold: &'a Hold,
@@ -75,34 +55,11 @@ impl Drop for Held<'_> {
     }
 }
 
-/// Runs `read`, which may race with a writer, and returns its result if it has not.
-#[inline(always)]
-pub(crate) fn unless_written<R>(version: &AtomicU64, read: impl FnOnce() -> R) -> Option<R> {
-    let before = version.load(SeqCst);
-    let result = read();
-    fence(Acquire);
-    (version.load(Relaxed) == before & !1).then_some(result)
-}
-
-impl Drop for Permit<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let [_, over, version] = self.0;
-        match self.1 {
-            Access::Read => drop(over.fetch_add(Access::Read as u64, Release)),
-            Access::Write => {
-                version.store(version.load(Relaxed) + 1, Release);
-                over.store(over.load(Relaxed).wrapping_add(Access::Write as u64), Release);
-            }
-        }
-    }
-}
-
 impl RwLocks {
     /// `name` is the type that it is for.
     pub(crate) fn new<'a>(coll: &'a mut CollectiveOp<'_>, name: &'static str) -> Boxed<'a, Self> {
         Box::pin(async move {
-            let words = coll.region(GLOBAL + DistributedLock::WORDS, 128).await?;
+            let words = coll.region(GLOBAL + DistributedLock::WORDS, align_of::<Words>()).await?;
             let made = coll.site.filter(|site| is_in_program(site)).map(|site| format!(" made at {site}"));
             let owner = format!("the `{name}`{}", made.unwrap_or_default());
             let global = DistributedLock::new(words.sub_region(GLOBAL..)?, format!("the lock of {owner}"));
@@ -124,40 +81,37 @@ impl RwLocks {
         self.words.team()
     }
 
+    /// The lock of `pe`, if it is mapped here.
     #[inline(always)]
-    fn counts(&self, pe: usize) -> Result<Option<&Counts>> {
-        // SAFETY: the first three words of a part of a live region, which nothing touches but through these atomics.
+    pub(crate) fn of(&self, pe: usize) -> Result<Option<&Words>> {
+        // SAFETY: the aligned start of a part of a live region, which began as zeros, and which nothing else touches.
         Ok(self.words.at(pe).mapped()?.map(|words| unsafe { &*words.cast() }))
     }
 
-    fn own_counts(&self) -> Result<&Counts> {
-        Ok(self.counts(self.team().my_pe())?.expect("a PE maps its own part"))
-    }
-
-    /// For [`unless_written`], if the lock of `pe` is mapped here. It is odd while a writer has the lock.
-    #[inline(always)]
-    pub(crate) fn version(&self, pe: usize) -> Result<Option<&AtomicU64>> {
-        Ok(self.counts(pe)?.map(|counts| &counts[2]))
+    fn own(&self) -> Result<&Words> {
+        Ok(self.of(self.team().my_pe())?.expect("a PE maps its own part"))
     }
 
     /// Whether this thread has a read guard on this PE's lock, from a blocking call.
     pub(crate) fn is_read_here(&self) -> Result<bool> {
-        Ok(self.has_mark(Scope::Local) && self.own_counts()?[2].load(Relaxed).is_multiple_of(2))
+        Ok(self.has_mark(Scope::Local) && !self.own()?.is_written())
+    }
+
+    /// Whether any thread has a guard from a blocking call.
+    #[inline(always)]
+    pub(crate) fn has_marks(&self) -> bool {
+        self.marks.load(Relaxed) > 0
     }
 
     #[inline]
     fn has_mark(&self, scope: Scope) -> bool {
-        self.marks.load(Relaxed) > 0 && self.holders.lock().contains(&(thread_mark(), scope))
+        self.has_marks() && self.holders.lock().contains(&(thread_mark(), scope))
     }
 
     /// Takes the lock of `pe`, if it is mapped here and that needs no waiting.
     #[inline(always)]
     pub(crate) fn try_acquire(&self, pe: usize, access: Access) -> Result<Option<Permit<'_>>> {
-        let Some(counts @ [requests, over, _]) = self.counts(pe)? else { return Ok(None) };
-        let ticket = requests.load(Acquire);
-        let is_mine = access.admits(ticket, over.load(Acquire))
-            && requests.compare_exchange(ticket, ticket.wrapping_add(access as u64), Acquire, Relaxed).is_ok();
-        Ok(is_mine.then(|| Permit::new(counts, access)))
+        Ok(self.of(pe)?.and_then(|words| words.try_acquire(access)))
     }
 
     /// Takes this PE's lock for writing, if it is free, to keep it across waits. Reports then name the call at `site`.
@@ -176,10 +130,9 @@ impl RwLocks {
 
     fn queue(&self, access: Access) -> Boxed<'_, Permit<'_>> {
         Box::pin(async move {
-            let counts @ [requests, over, _] = self.own_counts()?;
-            let ticket = requests.fetch_add(access as u64, Relaxed);
-            let admitted =
-                || Result::Ok(access.admits(ticket, over.load(Acquire)).then(|| Permit::new(counts, access)));
+            let words = self.own()?;
+            let ticket = words.take_ticket(access);
+            let admitted = || Result::Ok(words.admit(ticket, access));
             let describe = || format!("for {}, which one of its guards holds", self.local.name);
             if let Some(permit) = admitted()? {
                 return Ok(permit);

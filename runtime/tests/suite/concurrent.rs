@@ -353,3 +353,69 @@ fn a_value_that_pes_have_sent_each_other_goes_while_they_compute() {
         Ok(())
     });
 }
+
+#[test]
+fn single_updates_lose_nothing_beside_batches_guards_and_updates_of_the_programs_own() {
+    use lamellae::array::{Layout, LocalLock};
+    use lamellae::update::{Add, Update};
+
+    /// It is in both halves of an element, so that a torn one shows.
+    const STEP: u64 = 0x0000_0001_0000_0001;
+    const ROUNDS: u64 = 12;
+    const RUN: u64 = 1200;
+    static RUNS: AtomicUsize = AtomicUsize::new(0);
+    struct Counted;
+    impl Update<u64> for Counted {
+        type Operand = ();
+
+        fn apply(value: &mut u64, (): ()) {
+            let seen = *value;
+            RUNS.fetch_add(1, SeqCst);
+            std::thread::yield_now();
+            *value = seen + STEP;
+        }
+    }
+
+    job(|world| {
+        let (me, next, _) = ring(world);
+        let array = world.array::<u64>(world.num_pes(), Layout::Cyclic)?.into_mode::<LocalLock>()?;
+        let (is_done, before) = (AtomicBool::new(false), RUNS.load(SeqCst));
+        world.sync()?;
+        let flood = |index, times| (0..times).try_for_each(|_| array.update(Add, index, STEP));
+        let endless = || -> lamellae::Result<u64> {
+            let turns = std::iter::repeat(()).take_while(|()| !is_done.load(SeqCst));
+            turns.map(|()| flood(me, 20).and_then(|()| flood(next, 1)).map(|()| 21)).sum()
+        };
+        let disturb = |round| {
+            let mut seen = [0];
+            flood(me, RUN).and_then(|()| array.get(me, &mut seen))?;
+            assert!(seen[0].is_multiple_of(STEP));
+            match round % 4 {
+                0 => array.update(Counted, me, ())?,
+                1 => array.batch_update(Add, [(next, STEP)])?,
+                2 => Counted::apply(&mut array.write_local()?[0], ()),
+                _ => {
+                    let guard = array.read_local()?;
+                    let first = *std::hint::black_box(&guard[0]);
+                    std::thread::sleep(Duration::from_millis(1));
+                    assert_eq!(*std::hint::black_box(&guard[0]), first);
+                    drop(guard);
+                    flood(me, 1)?;
+                }
+            }
+            lamellae::Result::Ok(())
+        };
+        let flooded = std::thread::scope(|scope| {
+            let other = scope.spawn(endless);
+            let disturbed =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (0..ROUNDS).try_for_each(disturb)));
+            is_done.store(true, SeqCst);
+            disturbed.unwrap().and(other.join().unwrap())
+        })?;
+        let expected = world.all_reduce(flooded + ROUNDS * (RUN + 1), Sum)?;
+        assert_eq!(array.reduce(Sum)?, Some(expected * STEP));
+        // PEs that are threads share the count.
+        assert!([1, world.num_pes()].map(|pes| pes * ROUNDS as usize / 2).contains(&(RUNS.load(SeqCst) - before)));
+        Ok(())
+    });
+}

@@ -31,6 +31,7 @@ mod portable {
     mod sequence;
     mod teams;
     mod values;
+    mod words;
 }
 
 /// These need real threads and real time.
