@@ -65,19 +65,24 @@ unsafe fn copy_portably(source: *const u8, target: *mut u8, len: usize) {
 /// Both pointers must be valid and aligned for `T`, which must have no padding and no invalid bit patterns.
 #[inline(always)]
 pub unsafe fn copy_one<T>(source: *const T, target: *mut T) {
-    macro_rules! whole {
-        ($atomic:ty) => {
-            (*target.cast::<$atomic>()).store((*source.cast::<$atomic>()).load(Relaxed), Relaxed)
-        };
+    /// So many words cost less than a call.
+    const FEW: usize = 8;
+    macro_rules! words {
+        ($atomic:ty) => {{
+            let (source, target, mut held) = (source.cast::<$atomic>(), target.cast::<$atomic>(), [0; FEW]);
+            let held = &mut held[..size_of::<T>() / size_of::<$atomic>()];
+            held.iter_mut().enumerate().for_each(|(at, word)| *word = (*source.add(at)).load(Relaxed));
+            held.iter().enumerate().for_each(|(at, &word)| (*target.add(at)).store(word, Relaxed));
+        }};
     }
-    // SAFETY: the caller vouches for both pointers, and each arm matches the size and alignment of `T`.
+    // SAFETY: the caller vouches for both pointers, and each arm's words are aligned in a `T`, and fill it.
     unsafe {
-        match (size_of::<T>(), align_of::<T>()) {
-            (1, 1) => whole!(AtomicU8),
-            (2, 2) => whole!(AtomicU16),
-            (4, 4) => whole!(AtomicU32),
-            (8, 8) => whole!(AtomicU64),
-            (len, _) => copy(source.cast(), target.cast(), len),
+        match align_of::<T>().min(8) {
+            word if size_of::<T>() > FEW * word => copy(source.cast(), target.cast(), size_of::<T>()),
+            1 => words!(AtomicU8),
+            2 => words!(AtomicU16),
+            4 => words!(AtomicU32),
+            _ => words!(AtomicU64),
         }
     }
 }
@@ -85,6 +90,25 @@ pub unsafe fn copy_one<T>(source: *const T, target: *mut T) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_value_of_any_size_is_copied_and_nothing_beside_it() {
+        fn check<T: Copy + Default + PartialEq + std::fmt::Debug>(value: T) {
+            let mut row = [T::default(); 3];
+            // SAFETY: both are values of a type of plain numbers.
+            unsafe { copy_one(&raw const value, &raw mut row[1]) };
+            assert_eq!(row, [T::default(), value, T::default()]);
+        }
+        (
+            check([1u8, 2, 3]),
+            check([7u8; 9]),
+            check([-1i16; 8]),
+            check([1u32, 2]),
+            check([u64::MAX; 9]),
+            check(u128::MAX),
+            check(()),
+        );
+    }
 
     #[test]
     fn assembly_and_portable_copies_agree_however_they_overlap() {

@@ -7,7 +7,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The job can go on after any of these except [`PeerFailed`](Self::PeerFailed),
 /// [`Deadlock`](Self::Deadlock), [`Transport`](Self::Transport) and [`Closed`](Self::Closed).
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A PE number is too large for its team.
@@ -241,6 +241,21 @@ impl From<Thin> for Error {
     }
 }
 
+/// `unwrap`, and a `main` that returns an error, print this form, so it has the cause and the fix too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        macro_rules! name {
+            ($($variant:ident)*) => { match self { $(Self::$variant { .. } => stringify!($variant),)* } };
+        }
+        let name = name!(
+            InvalidPe OutOfBounds InvalidArgument NotLocal HandleShared OutOfMemory Gpu Mismatch Panicked WouldDeadlock Deadlock
+            ConcurrentCollectives BacklogFull TooManySuspended ContextsExhausted Encode Decode File Setting Startup PeerFailed
+            Closed Forked Transport
+        );
+        write!(f, "{name}: {self}")
+    }
+}
+
 /// A cast or a change of mode that failed, with the handle that it was given.
 pub struct CastError<H> {
     pub(crate) handle: H,
@@ -267,7 +282,7 @@ impl<H> From<CastError<H>> for Error {
 
 impl<H> fmt::Debug for CastError<H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("CastError").field(&self.error).finish()
+        fmt::Debug::fmt(&self.error, f)
     }
 }
 

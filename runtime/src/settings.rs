@@ -24,7 +24,11 @@ pub(crate) const SETTINGS: &[(&str, &str, &str)] = &[
     ("LAMELLAE_HEAP_SIZE", "1M", "the first pool of each heap for regions; more are added on demand"),
     ("LAMELLAE_WORKERS", "0", "threads that run handlers in parallel; 0: whichever thread is waiting"),
     ("LAMELLAE_QUEUE_SIZE", "512K", "each shared-memory message queue"),
-    ("LAMELLAE_BACKLOG_LIMIT", "256M", "messages that handlers may queue while a peer has no room"),
+    (
+        "LAMELLAE_BACKLOG_LIMIT",
+        "",
+        "messages that handlers may queue; unset: a PE's share of a quarter of memory, or 256M",
+    ),
     ("LAMELLAE_CONTEXT_LIMIT", "64", "explicit contexts that may be open at once"),
     ("LAMELLAE_GPU", "", "the GPU driver, cuda or hip; unset: the first that has a device"),
     ("LAMELLAE_GPU_DEVICE", "", "the GPU's number; unset: the PEs of a host take its devices in turn"),
@@ -146,7 +150,10 @@ pub(crate) struct Settings {
     pub(crate) workers: usize,
     #[cfg_attr(not(feature = "shmem"), expect(dead_code))]
     pub(crate) queue_size: usize,
+    /// The windows of flow control are parts of this.
     pub(crate) backlog_limit: usize,
+    /// Whether the program has set that.
+    pub(crate) is_backlog_limited: bool,
     pub(crate) context_limit: usize,
     #[cfg_attr(not(feature = "gpu"), expect(dead_code))]
     pub(crate) gpu: GpuSettings,
@@ -198,6 +205,7 @@ impl Settings {
         static READINGS: AtomicU64 = AtomicU64::new(0);
         let launch = LaunchSettings::read(overrides)?;
         let levels = [("off", LogLevel::Off), ("warn", LogLevel::Warn), ("info", LogLevel::Info)];
+        let backlog_limit = optional(overrides, "LAMELLAE_BACKLOG_LIMIT", |text| size(text, "64K", "1T"))?;
         Ok(Self {
             pes: optional(overrides, "LAMELLAE_PES", pe_count)?,
             backend: optional(overrides, "LAMELLAE_BACKEND", Backend::parse)?,
@@ -216,7 +224,8 @@ impl Settings {
             heap_size: get(overrides, "LAMELLAE_HEAP_SIZE", |text| size(text, "4K", "1T"))?,
             workers: launch.workers,
             queue_size: get(overrides, "LAMELLAE_QUEUE_SIZE", |text| size(text, "16K", "64M"))?,
-            backlog_limit: get(overrides, "LAMELLAE_BACKLOG_LIMIT", |text| size(text, "64K", "1T"))?,
+            backlog_limit: backlog_limit.unwrap_or(256 << 20),
+            is_backlog_limited: backlog_limit.is_some(),
             context_limit: get(overrides, "LAMELLAE_CONTEXT_LIMIT", |text| number(text, 0, 65_536))?,
             gpu: GpuSettings {
                 hip: optional(overrides, "LAMELLAE_GPU", |text| choice(text, &[("cuda", false), ("hip", true)]))?,

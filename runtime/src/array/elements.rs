@@ -27,8 +27,11 @@ impl<T: Element> View<T> {
             return Ok(None);
         }
         // SAFETY: the offset was admitted, and only a handle whose mode allows `U` calls this.
+        let unlocked = || unsafe {
+            if const { U::IS_LOAD.0 } { self.peek_at(pe, offset) } else { self.update_word::<U>(pe, offset, operand) }
+        };
         if !self.rt().has_ended()
-            && let Some(old) = unsafe { self.update_word::<U>(pe, offset, operand) }
+            && let Some(old) = unlocked()
         {
             self.count_direct(pe, 1);
             return Ok(Some(old));
@@ -57,7 +60,7 @@ impl<T: Element> View<T> {
         if const { is_word::<T, U>() }
             && index < self.len
             && U::refuse(&operand).is_none()
-            && self.may_peek()
+            && self.is_plain()
             && may_wait()
             && !self.shard.locks.has_marks()
         {

@@ -47,21 +47,29 @@ impl<T: Element> Am for Peek<T> {
 }
 
 impl<T: Element> View<T> {
-    /// Whether a blocking call may read mapped elements at once: it needs no team's lock, no record and no error.
+    /// Whether mapped elements may be used at once: that needs no team's lock, no record and no error.
     #[inline(always)]
-    pub(super) fn may_peek(&self) -> bool {
-        let is_plain = self.rules != Rules::GloballyLocked && !self.rt().has_ended();
-        is_plain && self.rt().observer.recorder().is_none() && (self.rules != Rules::Locked || may_wait())
+    pub(super) fn is_plain(&self) -> bool {
+        self.rules != Rules::GloballyLocked && !self.rt().has_ended() && self.rt().observer.recorder().is_none()
     }
 
-    /// The element at `index`, if it is mapped here and nothing is in the way. No branch depends on which PE has it.
+    /// For a blocking call: the element at `index`, if it is mapped here and nothing is in the way. No branch depends on which PE has it.
     #[inline(always)]
     pub(super) fn peek_near(&self, index: usize) -> Option<T> {
+        (index < self.len && self.is_plain() && (self.rules != Rules::Locked || may_wait())).then_some(())?;
         // If this PE's lock has a writer, that may be the caller, which is to be told.
-        (index < self.len && self.may_peek() && !self.shard.own_lock().is_written()).then_some(())?;
+        (!self.shard.own_lock().is_written()).then_some(())?;
         let (pe, offset) = self.shard.spread.locate(self.start + index);
+        // SAFETY: the index is in the view.
+        unsafe { self.peek_at(pe, offset) }
+    }
+
+    /// # Safety
+    /// `offset` must be that of an element of `pe`.
+    #[inline(always)]
+    pub(super) unsafe fn peek_at(&self, pe: usize, offset: usize) -> Option<T> {
         let (first, lock) = self.shard.near(pe)?;
-        // SAFETY: it is one of that PE's elements. If the mode lets a writer do without the lock, it rules out this race.
+        // SAFETY: the caller's promise. If the mode lets a writer do without the lock, it rules out this race.
         unsafe { read(lock, first.cast::<T>().add(offset)) }
     }
 
@@ -69,10 +77,10 @@ impl<T: Element> View<T> {
     /// leave anything there.
     #[inline]
     pub(super) fn peek_range(&self, index: usize, target: &mut [T]) -> Option<()> {
-        let (pe, offset) = self.short_run(index, target.len()).filter(|_| self.may_peek())?;
+        let (pe, offset) = self.short_run(index, target.len()).filter(|_| self.is_plain())?;
         let (first, lock) = self.shard.near(pe)?;
         let source = first.cast::<T>().wrapping_add(offset);
-        // SAFETY: as above, for each element; and these copies may race.
+        // SAFETY: they are that PE's elements, as in `peek_at`; and these copies may race.
         unsafe {
             // A general copy could tear an element that is being updated.
             if lock.is_open() {

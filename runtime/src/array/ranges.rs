@@ -183,6 +183,12 @@ impl<T: Element> View<T> {
 
     #[track_caller]
     pub(super) fn get_async(&self, start: usize, len: usize) -> Pending<Vec<T>> {
+        if self.short_run(start, len).is_some_and(|(pe, _)| self.shard.near(pe).is_some())
+            && let mut target = bytemuck::zeroed_vec(len)
+            && self.peek_range(start, &mut target).is_some()
+        {
+            return Pending::ready(target);
+        }
         let (view, call) = (self.clone(), CallSite::new("get_async"));
         Pending::begin(self.rt(), async move { call.check(view.get(start, len).await) })
     }

@@ -7,6 +7,7 @@ use std::fmt;
 use std::hash::Hash;
 
 use super::agree;
+use crate::base::check_may_wait;
 use crate::map::{AHEAD, Prefetcher};
 use crate::update::Add;
 use crate::{DistributedMap, MapHasher, Result, Sum, Team, Wire};
@@ -45,6 +46,7 @@ impl Team {
     /// Makes an empty [`Counter`]. Collective.
     #[track_caller]
     pub fn counter<K: Wire + Hash + Eq>(&self) -> Result<Counter<K>> {
+        check_may_wait("counter")?;
         Ok(Counter { map: self.distributed_map()?, held: HashMap::default(), queued: Vec::new() })
     }
 }
@@ -114,6 +116,7 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     /// How many different keys there are. Collective.
     #[track_caller]
     pub fn distinct(&mut self) -> Result<usize> {
+        check_may_wait("distinct")?;
         let sent = self.send_held();
         agree(self.map.team(), "sending a counter's keys", sent).and_then(|()| self.map.count())
     }
@@ -121,12 +124,14 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     /// The counts, to look keys up in, to walk, to join or to save. Collective.
     #[track_caller]
     pub fn map(&mut self) -> Result<&DistributedMap<K, u64>> {
+        check_may_wait("map")?;
         self.distinct().map(|_| &self.map)
     }
 
     /// The sum of all the counts. Collective.
     #[track_caller]
     pub fn total(&mut self) -> Result<u64> {
+        check_may_wait("total")?;
         let mine = self.map()?.local().values().copied().fold(0, u64::wrapping_add);
         self.map.team().all_reduce(mine, Sum)
     }
@@ -139,6 +144,7 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     where
         K: Ord + Clone,
     {
+        check_may_wait("top_k")?;
         let entries = self.map()?.local();
         let mine = best(entries.iter().map(|(key, &count)| (key, count)), k);
         let mine = Vec::from_iter(mine.into_iter().map(|(key, count)| (key.clone(), count)));

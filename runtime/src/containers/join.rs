@@ -3,6 +3,7 @@
 use std::hash::Hash;
 
 use super::agree;
+use crate::base::check_may_wait;
 use crate::map::{AHEAD, Prefetcher};
 use crate::update::Update;
 use crate::{DistributedMap, Error, Result, Team, Wire};
@@ -36,6 +37,7 @@ impl Team {
         &self,
         pairs: impl IntoIterator<Item = (K, V)>,
     ) -> Result<DistributedMap<K, Vec<V>>> {
+        check_may_wait("group_by")?;
         let groups = self.distributed_map()?;
         let sent = groups.batch_update(Push, pairs);
         agree(self, "group_by", sent.and(groups.quiet())).map(|()| groups)
@@ -53,6 +55,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         other: &DistributedMap<K, W>,
         mut combine: impl FnMut(&K, &V, &W) -> R,
     ) -> Result<Vec<R>> {
+        check_may_wait("join")?;
         self.match_up(other, |key, left, right| Some(combine(key, left, right?)))
     }
 
@@ -63,6 +66,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         other: &DistributedMap<K, W>,
         mut combine: impl FnMut(&K, &V, Option<&W>) -> R,
     ) -> Result<Vec<R>> {
+        check_may_wait("left_join")?;
         self.match_up(other, |key, left, right| Some(combine(key, left, right)))
     }
 

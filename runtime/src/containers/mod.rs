@@ -11,6 +11,7 @@ pub use pool::Tasks;
 pub use set::DistributedSet;
 
 use crate::array::Layout;
+use crate::base::check_may_wait;
 use crate::team::Call;
 use crate::{Array, Element, Result, Sum, Team};
 
@@ -48,6 +49,7 @@ impl Team {
         own: &[T],
         layout: Layout,
     ) -> Result<Array<T>> {
+        check_may_wait(call)?;
         let start = self.exclusive_scan(own.len(), Sum)?.unwrap_or(0);
         let array = self.array(self.all_reduce(own.len(), Sum)?, layout)?;
         agree(self, call, array.put(start, own)).map(|()| array)

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agree;
 use crate::base::Progress;
+use crate::base::check_may_wait;
 use crate::lifetimes::Exports;
 use crate::{Am, Darc, Error, Mutex, Result, SharedRegion, Team, Wire, World};
 
@@ -141,6 +142,7 @@ impl Team {
         tasks: impl IntoIterator<Item = T>,
         mut run: impl FnMut(T, &mut Tasks<T>) -> Result<(), E>,
     ) -> Result<(), E> {
+        check_may_wait("work_pool")?;
         let busy = self.region(1)?;
         if self.my_pe() == 0 {
             busy.at(0).fetch_add(0, self.num_pes() as i64)?;

@@ -5,6 +5,7 @@ use std::hash::Hash;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::check_may_wait;
 use crate::update::{Combine, Update};
 use crate::{DistributedMap, Result, Team, Wire};
 
@@ -31,6 +32,7 @@ impl Team {
     /// Makes an empty [`DistributedSet`]. Collective.
     #[track_caller]
     pub fn distributed_set<K: Send + 'static>(&self) -> Result<DistributedSet<K>> {
+        check_may_wait("distributed_set")?;
         self.distributed_map().map(DistributedSet)
     }
 }
@@ -45,12 +47,14 @@ impl<K: Wire + Hash + Eq> DistributedSet<K> {
     /// Whether it has `key`.
     #[track_caller]
     pub fn contains(&self, key: K) -> Result<bool> {
+        check_may_wait("contains")?;
         Ok(self.0.get(key)?.is_some())
     }
 
     /// Whether it has each key, in order.
     #[track_caller]
     pub fn batch_contains(&self, keys: impl IntoIterator<Item = K>) -> Result<Vec<bool>> {
+        check_may_wait("batch_contains")?;
         Ok(self.0.batch_get(keys)?.iter().map(Option::is_some).collect())
     }
 

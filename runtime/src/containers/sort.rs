@@ -9,6 +9,7 @@ use std::iter::Peekable;
 use serde::{Deserialize, Serialize};
 
 use super::agree;
+use crate::base::check_may_wait;
 use crate::lifetimes::Exports;
 use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World, pages};
 
@@ -72,6 +73,7 @@ impl Team {
     /// ```
     #[track_caller]
     pub fn sort_by_key<T: Wire, K: Wire + Ord>(&self, mut values: Vec<T>, key: impl Fn(&T) -> K) -> Result<Vec<T>> {
+        check_may_wait("sort_by_key")?;
         let (me, pes) = (self.my_pe(), self.num_pes());
         sort_by_key(&mut values, &key);
         let (before, all) = (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), self.all_reduce(values.len(), Sum)?);

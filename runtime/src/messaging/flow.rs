@@ -8,7 +8,7 @@ use lamellae_core::Pe;
 
 use super::Messaging;
 use crate::base::{
-    Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, in_handler, is_only_locked, list_pes, may_wait,
+    Base, Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, in_handler, is_only_locked, list_pes, may_wait,
 };
 use crate::error::ThinResult;
 use crate::rendezvous::Account;
@@ -29,14 +29,27 @@ const LOCKED_WINDOW: usize = 512 << 10;
 const STANDSTILL: Duration = Duration::from_millis(50);
 const LAST_STANDSTILL: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub(super) struct FlowControl {
+    /// What may be queued before the sends of handlers fail.
+    pub(super) handler_limit: usize,
     /// The window of sends under a lock, if it has grown.
     widened: AtomicUsize,
     /// How many threads hold a lock and wait for room.
     locked_waiters: AtomicUsize,
     /// The program has returned on every PE.
     is_closing: AtomicBool,
+}
+
+impl FlowControl {
+    /// Unless the program has set a limit, a host's PEs may fill a quarter of its memory.
+    pub(super) fn new(base: &Base) -> Self {
+        let (hosts, memory) = (base.transport.hosts(), rustix::system::sysinfo());
+        let neighbours = hosts.neighbours(base.me).count();
+        let share = (memory.totalram as usize).saturating_mul(memory.mem_unit as usize) / 4 / neighbours;
+        let handler_limit = base.settings.backlog_limit.max(if base.settings.is_backlog_limited { 0 } else { share });
+        let (widened, locked_waiters, is_closing) = Default::default();
+        Self { handler_limit, widened, locked_waiters, is_closing }
+    }
 }
 
 /// A unit of work that the end of the job waits for, for as long as this lives.
@@ -158,7 +171,7 @@ impl Messaging {
         if self.may_wait_under_lock() {
             return Ok(self.make_room_under_lock(rt)?);
         }
-        let limit = self.base.settings.backlog_limit;
+        let limit = self.flow.handler_limit;
         if self.queued() > limit { Err(Error::BacklogFull { limit }.into()) } else { Ok(()) }
     }
 

@@ -79,7 +79,7 @@ impl Messaging {
             inbox: inbox::Inbox::new(base.pes),
             deferred: deferred::Queue::default(),
             throttle: receive::Throttle::default(),
-            flow: flow::FlowControl::default(),
+            flow: flow::FlowControl::new(base),
             suspended: suspended::Suspended::new(base),
             quiescing: AtomicBool::new(false),
         }

@@ -1,7 +1,7 @@
 //! Taking frames off the bulk lane, and deciding when not to.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use lamellae_core::Lane;
 
@@ -29,8 +29,8 @@ const LOOK_AHEAD: usize = 64;
 enum Intake {
     /// It takes every frame.
     Open,
-    /// Its handlers have queued an eighth of the backlog limit, although it has paused its senders. It takes one frame for each message that leaves its send queue. It also
-    /// takes one every [`TICK`], so that PEs that are congested with each other's messages cannot deadlock.
+    /// Its handlers have queued more than its [ceiling](Throttle::ceiling), although it has paused its senders. It takes a frame
+    /// only every [`TICK`], so that PEs that are congested with each other's messages cannot deadlock.
     Congested,
     /// It has tasks to run first. It takes a frame only every [`LONG_SLEEP`], in case they spin until a message comes.
     Busy,
@@ -39,8 +39,9 @@ enum Intake {
 /// What a PE that is not [`Intake::Open`] remembers.
 #[derive(Default)]
 pub(super) struct Throttle {
-    /// How many of the messages that have left its send queue it has taken a frame for.
-    spent: AtomicU64,
+    /// What its handlers may queue before it is congested, if that is over an eighth of the backlog limit. It rises with each tick
+    /// of congestion, because a search whose frontier is in the queues can go on only by making them longer.
+    ceiling: AtomicUsize,
     /// When it last took a frame, in nanoseconds.
     time: AtomicU64,
 }
@@ -61,25 +62,34 @@ impl Messaging {
     fn intake(&self) -> Intake {
         match () {
             () if self.base.tasks.ready() >= READY_TASKS => Intake::Busy,
-            () if self.queued() > self.base.settings.backlog_limit / 8 => Intake::Congested,
+            () if self.queued() > self.base.settings.backlog_limit / 8 && self.is_over_ceiling() => Intake::Congested,
             () => Intake::Open,
         }
+    }
+
+    /// The ceiling comes down again with the queue.
+    #[cold]
+    fn is_over_ceiling(&self) -> bool {
+        let queued = self.queued();
+        queued > self.throttle.ceiling.fetch_min(2 * queued, Relaxed)
     }
 
     /// Whether a PE that is not [`Intake::Open`] may take a frame now. If so, it is counted as taken.
     #[cold]
     fn take_credit(&self, intake: Intake) -> bool {
-        let Throttle { spent, time } = &self.throttle;
-        let (now, earned) = (self.base.transport.now().as_nanos() as u64, self.base.sends.drained.load(Relaxed));
-        // Only the latest credits count.
-        let used = spent.load(Relaxed).max(earned.saturating_sub(8));
-        let (has_credit, period) = if intake == Intake::Busy { (false, LONG_SLEEP) } else { (used < earned, TICK) };
-        let may_take = has_credit || now.saturating_sub(time.load(Relaxed)) >= period.as_nanos() as u64;
-        if may_take {
-            spent.store(earned.min(used + 1), Relaxed);
-            time.store(now, Relaxed);
+        let (Throttle { ceiling, time }, now) = (&self.throttle, self.base.transport.now().as_nanos() as u64);
+        let period = if intake == Intake::Busy { LONG_SLEEP } else { TICK };
+        if now.saturating_sub(time.load(Relaxed)) < period.as_nanos() as u64 {
+            return false;
         }
-        may_take
+        time.store(now, Relaxed);
+        // Near the limit it rises slowly, which gives a peer that has stopped some seconds to come back.
+        let (queued, limit) = (self.queued(), self.flow.handler_limit);
+        ceiling.fetch_max(
+            queued + if queued < limit / 2 { queued / 128 } else { limit.saturating_sub(queued) / 2048 },
+            Relaxed,
+        );
+        true
     }
 
     /// Whether a frame that arrived now would be taken at once.

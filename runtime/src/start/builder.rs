@@ -104,7 +104,8 @@ impl Builder {
         self.set("LAMELLAE_QUEUE_SIZE", bytes)
     }
 
-    /// `LAMELLAE_BACKLOG_LIMIT`: how much handlers may queue for peers that have no room, 256 MiB by default.
+    /// `LAMELLAE_BACKLOG_LIMIT`: how much a PE's handlers may queue for PEs that have no room. By default a host's PEs share a
+    /// quarter of its memory, and each has at least 256 MiB.
     pub fn backlog_limit(self, bytes: usize) -> Self {
         self.set("LAMELLAE_BACKLOG_LIMIT", bytes)
     }

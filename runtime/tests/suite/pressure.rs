@@ -199,3 +199,22 @@ fn idle_pools_go_back_before_an_allocation_fails() {
     let job = observe(Builder::new(), 2, program);
     assert!(job.status.success(), "{job:?}");
 }
+
+message!(Wide(taken: Darc<AtomicUsize>, more: usize, _ballast: Bytes) -> () = |world| {
+    taken.fetch_add(1, SeqCst);
+    (0..more).for_each(|_| world.send(0, Wide(taken.clone(), 0, vec![0; 20_000].into())).unwrap());
+});
+
+#[test]
+fn by_default_a_frontier_of_300_megabytes_fits_in_the_queues() {
+    let memory = rustix::system::sysinfo();
+    if (memory.totalram * u64::from(memory.mem_unit)) < 2 << 30 {
+        return println!("not run: it needs 2 GiB of memory");
+    }
+    let taken = Builder::new().pes(1).run(|world| {
+        let taken = world.darc(AtomicUsize::new(0))?;
+        world.send(0, Wide(taken.clone(), 15_000, Bytes::default()))?;
+        world.quiesce().map(|()| taken.load(SeqCst))
+    });
+    assert_eq!(taken, Ok(15_001));
+}

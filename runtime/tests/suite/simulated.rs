@@ -204,3 +204,28 @@ fn replies_do_not_pile_up_past_the_backlog_limit() {
     });
     assert_eq!(MADE.load(SeqCst), 100);
 }
+
+message!(Branch(leaves: lamellae::Darc<AtomicUsize>, path: usize, depth: u32, _ballast: lamellae::Bytes) -> () = |world| {
+    leaves.fetch_add((depth == 0).into(), SeqCst);
+    for path in (0..4).map(|child| 4 * path + child).filter(|_| depth > 0) {
+        let pe = fastrand::Rng::with_seed(path as u64).usize(..world.num_pes());
+        world.send(pe, Branch(leaves.clone(), path, depth - 1, vec![0; 200].into())).unwrap();
+    }
+});
+
+/// The clock is the fabric's, so this counts waits, and no work.
+#[test]
+fn pes_that_are_congested_with_each_others_messages_seldom_wait() {
+    let outcome = sim::run(3, &Options::new(4), |transport| {
+        let program = |world: &World| {
+            let (leaves, start) = (world.darc(AtomicUsize::new(0))?, transport.now());
+            world.send(0, Branch(leaves.clone(), world.my_pe(), 7, lamellae::Bytes::default()))?;
+            world.quiesce()?;
+            assert_eq!(world.all_reduce(leaves.load(SeqCst), Sum)?, 3 << 14);
+            anyhow::Ok(transport.now() - start)
+        };
+        Builder::new().backlog_limit(8 << 20).run_on(transport.clone(), program).unwrap()
+    });
+    // At one frame a millisecond it takes about 450.
+    assert!(outcome.results[0] < Duration::from_millis(150), "{:?}", outcome.results);
+}

@@ -118,6 +118,8 @@ fn a_wait_under_the_guard_of_a_map_blames_that_guard() {
     job(|world| {
         let [a, b] = [world.distributed_map::<u32, u32>()?, world.distributed_map()?];
         assert_error!(b.batch_get(a.local().keys().copied()), Error::WouldDeadlock { .. }, "map's `local()`");
+        let refused = world.group_by(a.local().keys().map(|&key| (key, ())));
+        assert!(format!("{:?}", refused.unwrap_err()).starts_with("WouldDeadlock: `group_by` cannot wait while"));
         Ok(())
     });
 }
