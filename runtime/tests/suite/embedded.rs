@@ -53,7 +53,7 @@ fn every_wait_of_an_embedded_job_fails_when_a_peer_dies() {
         std::process::exit(0)
     });
     for result in results {
-        assert_eq!(result.matches("Err(PeerFailed { pe: 0").count(), 4, "{result}");
+        assert_eq!(result.matches("Err(PeerFailed: PE 0 failed").count(), 4, "{result}");
     }
 }
 
@@ -79,7 +79,7 @@ fn long_transfers_fail_when_their_peer_dies() {
         }
     });
     for result in results {
-        assert_eq!(result.matches("Err(PeerFailed { pe: 0").count(), 4, "{result}");
+        assert_eq!(result.matches("Err(PeerFailed: PE 0 failed").count(), 4, "{result}");
     }
 }
 
@@ -92,6 +92,9 @@ fn a_corrupt_frame_from_another_process_fails_every_pe() {
         world.block_on(std::future::pending())
     });
     for result in results {
-        assert!(result.contains("PE 1: Err(Decode(") && result.matches("PeerFailed { pe: 1").count() == 4, "{result}");
+        assert!(
+            result.contains("PE 1: Err(Decode: ") && result.matches("PeerFailed: PE 1 failed").count() == 4,
+            "{result}"
+        );
     }
 }

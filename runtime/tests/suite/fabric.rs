@@ -62,7 +62,7 @@ fn the_others_hear_that_a_pe_was_killed() {
     }
     for pes in pe_counts() {
         let job = finish(command(&program, pes).spawn().unwrap(), b"");
-        let survivors = job.stdout.matches("Err(PeerFailed { pe: 1").count();
+        let survivors = job.stdout.matches("Err(PeerFailed: PE 1 failed").count();
         assert!(job.stdout.contains("SIGKILL") && survivors == pes - 1, "{job:?}");
     }
 }
