@@ -79,16 +79,11 @@ impl<T: Element> View<T> {
     pub(super) fn peek_range(&self, index: usize, target: &mut [T]) -> Option<()> {
         let (pe, offset) = self.short_run(index, target.len()).filter(|_| self.is_plain())?;
         let (first, lock) = self.shard.near(pe)?;
-        let source = first.cast::<T>().wrapping_add(offset);
-        // SAFETY: they are that PE's elements, as in `peek_at`; and these copies may race.
-        unsafe {
-            // A general copy could tear an element that is being updated.
-            if lock.is_open() {
-                let whole = |(at, element)| racy::copy_one(source.add(at), std::ptr::from_mut(element));
-                return lock.unless_written(|| target.iter_mut().enumerate().for_each(whole));
-            }
-            lock.unless_changed(|| racy::copy(source.cast(), target.as_mut_ptr().cast(), size_of_val(target)))
-        }
+        let (source, target) = (first.wrapping_add(offset * size_of::<T>()), bytemuck::cast_slice_mut::<T, u8>(target));
+        // SAFETY: they are that PE's elements, as in `peek_at`; and this copy may race.
+        let copy = || unsafe { racy::copy(source, target.as_mut_ptr(), target.len()) };
+        // In such a mode no update runs beside a read, and no read would ever close an open lock.
+        if self.rules.are_one_sided() { lock.unless_written(copy) } else { lock.unless_changed(copy) }
     }
 
     /// The element at `index`, unless it has to be loaded under its PE's lock.

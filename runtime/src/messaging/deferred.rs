@@ -124,11 +124,6 @@ impl Queue {
 }
 
 impl Messaging {
-    #[inline]
-    fn has_room_for_replies(&self) -> bool {
-        self.queued() <= self.base.settings.backlog_limit / 2
-    }
-
     /// Whether the handler of a send, or of the call with this `ticket`, may start now.
     #[inline(always)]
     pub(crate) fn may_start(&self, ticket: Option<u64>) -> bool {

@@ -8,7 +8,8 @@ use lamellae_core::Pe;
 
 use super::Messaging;
 use crate::base::{
-    Base, Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, in_handler, is_only_locked, list_pes, may_wait,
+    Base, Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, host_memory, in_handler, is_only_locked, list_pes,
+    may_wait,
 };
 use crate::error::ThinResult;
 use crate::rendezvous::Account;
@@ -32,6 +33,8 @@ const LAST_STANDSTILL: Duration = Duration::from_secs(5);
 pub(super) struct FlowControl {
     /// What may be queued before the sends of handlers fail.
     pub(super) handler_limit: usize,
+    /// About how much of the queue handlers have sent, and is not replies: its length at their last send, or its least since.
+    sent: AtomicUsize,
     /// The window of sends under a lock, if it has grown.
     widened: AtomicUsize,
     /// How many threads hold a lock and wait for room.
@@ -43,12 +46,10 @@ pub(super) struct FlowControl {
 impl FlowControl {
     /// Unless the program has set a limit, a host's PEs may fill a quarter of its memory.
     pub(super) fn new(base: &Base) -> Self {
-        let (hosts, memory) = (base.transport.hosts(), rustix::system::sysinfo());
-        let neighbours = hosts.neighbours(base.me).count();
-        let share = (memory.totalram as usize).saturating_mul(memory.mem_unit as usize) / 4 / neighbours;
+        let share = host_memory() / 4 / base.transport.hosts().neighbours(base.me).count();
         let handler_limit = base.settings.backlog_limit.max(if base.settings.is_backlog_limited { 0 } else { share });
-        let (widened, locked_waiters, is_closing) = Default::default();
-        Self { handler_limit, widened, locked_waiters, is_closing }
+        let (sent, widened, locked_waiters, is_closing) = Default::default();
+        Self { handler_limit, sent, widened, locked_waiters, is_closing }
     }
 }
 
@@ -171,8 +172,21 @@ impl Messaging {
         if self.may_wait_under_lock() {
             return Ok(self.make_room_under_lock(rt)?);
         }
-        let limit = self.flow.handler_limit;
-        if self.queued() > limit { Err(Error::BacklogFull { limit }.into()) } else { Ok(()) }
+        let (queued, limit) = (self.queued(), self.flow.handler_limit);
+        self.flow.sent.store(queued, Relaxed);
+        if queued > limit { Err(Error::BacklogFull { limit }.into()) } else { Ok(()) }
+    }
+
+    /// Replies may fill half of the backlog limit, beside what handlers have sent, as far as that leaves as much for more sends.
+    #[inline]
+    pub(super) fn has_room_for_replies(&self) -> bool {
+        let (FlowControl { handler_limit, sent, .. }, queued) = (&self.flow, self.queued());
+        let half = self.base.settings.backlog_limit / 2;
+        let before = sent.load(Relaxed);
+        if queued < before {
+            sent.store(queued, Relaxed);
+        }
+        queued <= (half + before).min(handler_limit - half)
     }
 
     /// A handler that waits for this thread keeps its PE from reading, and the same may be true of the peer. So while one

@@ -39,9 +39,11 @@ enum Intake {
 /// What a PE that is not [`Intake::Open`] remembers.
 #[derive(Default)]
 pub(super) struct Throttle {
-    /// What its handlers may queue before it is congested, if that is over an eighth of the backlog limit. It rises with each tick
-    /// of congestion, because a search whose frontier is in the queues can go on only by making them longer.
+    /// What its handlers may queue before it is congested, if that is over an eighth of the backlog limit. It rises while the queue
+    /// stands still, because a search whose frontier is in the queues can go on only by making them longer.
     ceiling: AtomicUsize,
+    /// How many messages had left the queue when it last took a frame.
+    drained: AtomicU64,
     /// When it last took a frame, in nanoseconds.
     time: AtomicU64,
 }
@@ -77,18 +79,21 @@ impl Messaging {
     /// Whether a PE that is not [`Intake::Open`] may take a frame now. If so, it is counted as taken.
     #[cold]
     fn take_credit(&self, intake: Intake) -> bool {
-        let (Throttle { ceiling, time }, now) = (&self.throttle, self.base.transport.now().as_nanos() as u64);
+        let (Throttle { ceiling, drained, time }, now) = (&self.throttle, self.base.transport.now().as_nanos() as u64);
         let period = if intake == Intake::Busy { LONG_SLEEP } else { TICK };
         if now.saturating_sub(time.load(Relaxed)) < period.as_nanos() as u64 {
             return false;
         }
         time.store(now, Relaxed);
-        // Near the limit it rises slowly, which gives a peer that has stopped some seconds to come back.
-        let (queued, limit) = (self.queued(), self.flow.handler_limit);
-        ceiling.fetch_max(
-            queued + if queued < limit / 2 { queued / 128 } else { limit.saturating_sub(queued) / 2048 },
-            Relaxed,
-        );
+        let (queued, limit, left) = (self.queued(), self.flow.handler_limit, self.base.sends.drained.load(Relaxed));
+        // A peer that is congested too takes one message in a tick.
+        if left - drained.swap(left, Relaxed) > 1 {
+            ceiling.update(Relaxed, Relaxed, |ceiling| ceiling - ceiling / 2048);
+        } else {
+            // Near the limit it rises slowly, which gives a peer that has stopped some seconds to come back.
+            let step = if queued < limit / 2 { queued / 128 } else { limit.saturating_sub(queued) / 2048 };
+            ceiling.fetch_max(queued + step, Relaxed);
+        }
         true
     }
 

@@ -152,7 +152,7 @@ fn shared_memory_notices_a_dead_process() {
         }
     }
     let job = finish(command(&test, 3).spawn().unwrap(), b"");
-    assert_eq!(job.stdout.matches("PeerFailed: PE 0 failed").count(), 2, "{job:?}");
+    assert_eq!(job.stdout.matches("PeerFailed { pe: 0").count(), 2, "{job:?}");
 }
 
 #[test]

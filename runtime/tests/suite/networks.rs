@@ -67,6 +67,6 @@ fn ucx_notices_a_dead_process() {
     }
     for transports in ["tcp,self", "sm,self"] {
         let job = finish(command(&test, 4).env("UCX_TLS", transports).spawn().unwrap(), b"");
-        assert_eq!(job.stdout.matches("PeerFailed: PE 0 failed").count(), 3, "{job:?}");
+        assert_eq!(job.stdout.matches("PeerFailed { pe: 0").count(), 3, "{job:?}");
     }
 }

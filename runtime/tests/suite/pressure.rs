@@ -201,20 +201,26 @@ fn idle_pools_go_back_before_an_allocation_fails() {
 }
 
 message!(Wide(taken: Darc<AtomicUsize>, more: usize, _ballast: Bytes) -> () = |world| {
-    taken.fetch_add(1, SeqCst);
-    (0..more).for_each(|_| world.send(0, Wide(taken.clone(), 0, vec![0; 20_000].into())).unwrap());
+    // It weighs as many small handlers would, if it had to wait behind the call.
+    let weight = std::mem::MaybeUninit::<[u8; 40_000]>::uninit();
+    std::future::ready(()).await;
+    std::hint::black_box(&weight);
+    if taken.fetch_add(1, SeqCst) == 0 {
+        drop(world.call_async(0, Ballast(Bytes::default())));
+    }
+    (0..more).for_each(|_| world.send(0, Wide(taken.clone(), 0, vec![0; 4000].into())).unwrap());
 });
 
 #[test]
-fn by_default_a_frontier_of_300_megabytes_fits_in_the_queues() {
+fn by_default_a_frontier_of_300_megabytes_fits_in_the_queues_with_a_call_among_it() {
     let memory = rustix::system::sysinfo();
     if (memory.totalram * u64::from(memory.mem_unit)) < 2 << 30 {
         return println!("not run: it needs 2 GiB of memory");
     }
     let taken = Builder::new().pes(1).run(|world| {
         let taken = world.darc(AtomicUsize::new(0))?;
-        world.send(0, Wide(taken.clone(), 15_000, Bytes::default()))?;
+        world.send(0, Wide(taken.clone(), 75_000, Bytes::default()))?;
         world.quiesce().map(|()| taken.load(SeqCst))
     });
-    assert_eq!(taken, Ok(15_001));
+    assert_eq!(taken, Ok(75_001));
 }

@@ -229,3 +229,44 @@ fn pes_that_are_congested_with_each_others_messages_seldom_wait() {
     // At one frame a millisecond it takes about 450.
     assert!(outcome.results[0] < Duration::from_millis(150), "{:?}", outcome.results);
 }
+
+message!(Produce(gauge: lamellae::Darc<AtomicUsize>, left: usize) -> () = |world| {
+    let ahead = PRODUCED.fetch_add(1, SeqCst) - CONSUMED.load(SeqCst);
+    gauge.fetch_max(ahead, SeqCst);
+    world.send(1, Consume(vec![0; 2000].into())).unwrap();
+    if left > 0 {
+        world.send(0, Produce(gauge.clone(), left - 1)).and_then(|()| world.flush()).unwrap();
+    }
+});
+
+message!(Consume(_ballast: lamellae::Bytes) -> () = |_| _ = CONSUMED.fetch_add(1, SeqCst));
+
+static PRODUCED: AtomicUsize = AtomicUsize::new(0);
+static CONSUMED: AtomicUsize = AtomicUsize::new(0);
+
+#[test]
+fn a_handler_that_feeds_a_slower_pe_stays_near_the_first_ceiling() {
+    const CHUNKS: usize = 6000;
+    let outcome = sim::run(2, &Options::new(4), |transport| {
+        let program = |world: &World| {
+            let gauge = world.darc(AtomicUsize::new(0))?;
+            if world.my_pe() == 0 {
+                world.send(0, Produce(gauge.clone(), CHUNKS - 1))?;
+            }
+            while world.my_pe() == 1 && CONSUMED.load(SeqCst) < CHUNKS {
+                let (before, until) = (CONSUMED.load(SeqCst), transport.now() + Duration::from_micros(200));
+                while transport.now() < until {
+                    transport.poll()?;
+                }
+                while CONSUMED.load(SeqCst) == before {
+                    world.poll()?;
+                }
+            }
+            world.quiesce()?;
+            anyhow::Ok(gauge.load(SeqCst))
+        };
+        Builder::new().backlog_limit(4 << 20).run_on(transport.clone(), program).unwrap()
+    });
+    // The first ceiling holds about 250 of them.
+    assert!((200..500).contains(&outcome.results[0]), "{:?} were ahead", outcome.results);
+}
