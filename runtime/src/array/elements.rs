@@ -64,7 +64,7 @@ impl<T: Element> View<T> {
             && may_wait()
             && !self.shard.locks.has_marks()
         {
-            let (pe, offset) = self.shard.spread.locate(self.start + index);
+            let (pe, offset) = self.shard.locate(self.start + index);
             // SAFETY: the index is in the view, and only a handle whose mode allows `U` calls this.
             if let Some(old) = unsafe { self.update_word::<U>(pe, offset, operand) } {
                 return Ok(old);
@@ -176,7 +176,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     #[inline]
     #[track_caller]
     pub fn load(&self, index: usize) -> Result<T> {
-        match self.view.peek_near(index) {
+        match self.view.peek_near(M::rules(Private), index) {
             Some(element) => Ok(element),
             None => self.view.load(index),
         }

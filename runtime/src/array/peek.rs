@@ -46,22 +46,37 @@ impl<T: Element> Am for Peek<T> {
     }
 }
 
+impl Shard {
+    /// Whether an access needs no record and no error.
+    #[inline(always)]
+    fn is_unwatched(&self) -> bool {
+        !self.base.has_ended() && self.base.observer.recorder().is_none()
+    }
+}
+
 impl<T: Element> View<T> {
     /// Whether mapped elements may be used at once: that needs no team's lock, no record and no error.
     #[inline(always)]
     pub(super) fn is_plain(&self) -> bool {
-        self.rules != Rules::GloballyLocked && !self.rt().has_ended() && self.rt().observer.recorder().is_none()
+        self.rules != Rules::GloballyLocked && self.shard.is_unwatched()
     }
 
-    /// For a blocking call: the element at `index`, if it is mapped here and nothing is in the way. No branch depends on which PE has it.
+    /// For a blocking call: the element at `index`, if it is mapped here and nothing is in the way. No branch depends on which PE
+    /// has it. `rules` are this view's, as a constant.
     #[inline(always)]
-    pub(super) fn peek_near(&self, index: usize) -> Option<T> {
-        (index < self.len && self.is_plain() && (self.rules != Rules::Locked || may_wait())).then_some(())?;
+    pub(super) fn peek_near(&self, rules: Rules, index: usize) -> Option<T> {
+        debug_assert_eq!(rules, self.rules);
+        (index < self.len && rules != Rules::GloballyLocked && self.shard.is_unwatched()).then_some(())?;
         // If this PE's lock has a writer, that may be the caller, which is to be told.
-        (!self.shard.own_lock().is_written()).then_some(())?;
-        let (pe, offset) = self.shard.spread.locate(self.start + index);
-        // SAFETY: the index is in the view.
-        unsafe { self.peek_at(pe, offset) }
+        (rules != Rules::Locked || may_wait() && !self.shard.own_lock().is_written()).then_some(())?;
+        let (pe, offset) = self.shard.locate(self.start + index);
+        // SAFETY: the index is in the view, and nobody writes to a frozen one.
+        unsafe {
+            match rules {
+                Rules::Frozen => Some(self.shard.near(pe)?.0.cast::<T>().add(offset).read()),
+                _ => self.peek_at(pe, offset),
+            }
+        }
     }
 
     /// # Safety

@@ -68,8 +68,8 @@ impl RawView {
     pub(super) fn short_run(&self, start: usize, len: usize) -> Option<(usize, usize)> {
         let is_short = (1..=SHORT).contains(&len.saturating_mul(self.shard.size));
         let first = self.check_range(start, len).ok().filter(|_| is_short)?;
-        let (pe, offset) = self.shard.spread.locate(first);
-        (self.shard.spread.locate(first + len - 1) == (pe, offset + len - 1)).then_some((pe, offset))
+        let (pe, offset) = self.shard.locate(first);
+        (self.shard.locate(first + len - 1) == (pe, offset + len - 1)).then_some((pe, offset))
     }
 
     /// Calls `visit` on each run among the `offsets` of `pe`, with where its bytes are in a range from the index `first`,

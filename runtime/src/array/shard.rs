@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicIsize, AtomicU8};
 
 use super::global::TeamLock;
-use super::layout::{Place, Spread};
+use super::layout::{Place, Simple, Spread};
 use super::mode::Rules;
 use super::{Array, Layout};
-use crate::base::{Boxed, Progress};
+use crate::base::{Base, Boxed, Progress};
 use crate::lifetimes::Handle;
 use crate::region::{self, Access};
 use crate::runtime::Runtime;
@@ -30,6 +30,9 @@ pub(super) struct Shard {
     pub(super) longest: usize,
     pub(super) locks: RwLocks,
     pub(super) spread: Spread,
+    /// These two are copies, which spare a single load a chain of pointers. The fewer its instructions, the more of its cache misses overlap.
+    simple: Option<Simple>,
+    pub(super) base: Arc<Base>,
     pub(super) len: usize,
     /// This PE's first element, and how many it has. Unlike the region's calls, it serves after the job has ended too.
     own: (*mut u8, usize),
@@ -93,7 +96,23 @@ impl CollectiveOp<'_> {
             // A PE finds its own part, unless the job has ended.
             let (first, own_lock) = near.1.get(me - lowest).copied().ok_or_else(|| self.rt.ending())?;
             let (own, kind, handles) = ((first, spread.part(me, 0..len).len()), kind(Rules::Locked).into(), 0.into());
-            let shard = Shard { data, element, size, longest, locks, spread, len, own, own_lock, near, kind, handles };
+            let (simple, base) = (spread.simple(), self.rt.base.clone());
+            let shard = Shard {
+                data,
+                element,
+                size,
+                longest,
+                locks,
+                spread,
+                simple,
+                base,
+                len,
+                own,
+                own_lock,
+                near,
+                kind,
+                handles,
+            };
             self.publish(call, shard).await
         })
     }
@@ -136,6 +155,17 @@ impl Shard {
             self.own.0.wrapping_add(offsets.start * self.size),
             offsets.len() * self.size,
         )
+    }
+
+    /// [`Spread::locate`], with no jump table and little code.
+    #[inline(always)]
+    pub(super) fn locate(&self, index: usize) -> (usize, usize) {
+        #[inline(never)]
+        fn in_blocks(spread: &Spread, index: usize) -> (usize, usize) {
+            spread.locate(index)
+        }
+
+        if let Some(simple) = &self.simple { simple.locate(index) } else { in_blocks(&self.spread, index) }
     }
 
     /// The first element of `pe` and its lock, if they are known to be mapped here.
@@ -230,7 +260,7 @@ impl RawView {
 
     #[inline(always)]
     pub(super) fn locate(&self, index: usize) -> Result<(usize, usize)> {
-        if index < self.len { Ok(self.shard.spread.locate(self.start + index)) } else { Err(self.outside(index, 1)) }
+        if index < self.len { Ok(self.shard.locate(self.start + index)) } else { Err(self.outside(index, 1)) }
     }
 
     #[cold]
