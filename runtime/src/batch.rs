@@ -56,7 +56,10 @@ pub(crate) async fn stream<D: Sorter>(team: &Team, mut sorter: D, results: &mut 
                 let some = (first..pes.min(first + FAN)).map(|distance| (me + distance) % pes);
                 let earlier =
                     std::mem::replace(&mut calls, some.filter_map(|pe| Some((pe, sorter.send(pe)?))).collect());
-                failure = failure.or(team.rt.flush().err());
+                // The last calls of a batch in the background share their frames, as other messages of handlers do.
+                if may_wait() || more == Ok(true) || pes > FAN {
+                    failure = failure.or(team.rt.flush().err());
+                }
                 let keep = |pe, answer| answers.extend((!order.is_empty()).then_some((pe, answer)));
                 failure = failure.or(finish_all(earlier, keep).await.err());
             }

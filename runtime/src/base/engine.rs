@@ -14,7 +14,7 @@ pub(super) const DROVE_TRANSPORT: u8 = 2;
 
 /// As a waker, it ends the sleep of every waiting thread.
 pub(crate) struct Engine {
-    transport: Arc<dyn Transport>,
+    pub(super) transport: Arc<dyn Transport>,
     /// Threads that have armed the transport or are asleep in it.
     pub(super) sleepers: AtomicUsize,
     /// Those of them that will run handlers when they wake, the progress thread apart.

@@ -12,7 +12,7 @@ use async_task::Runnable;
 use crossbeam_queue::SegQueue;
 use parking_lot::Mutex;
 
-use super::{Engine, Event, Inside, Place, reactor};
+use super::{Engine, Event, Inside, Place, TICK, reactor};
 use crate::Result;
 
 /// Who waits for a task.
@@ -31,7 +31,12 @@ pub(crate) type Boxed<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + '
 thread_local! {
     /// Set while the thread wakes tasks for no reason but that they poll.
     static WAKES_POLLERS: Cell<bool> = const { Cell::new(false) };
+    /// Set when the thread has woken the next waiter in a queue.
+    pub(super) static HANDED_OVER: Cell<bool> = const { Cell::new(false) };
 }
+
+/// How many waiters of a queue may follow each other in one pass, if they do so within a [`TICK`].
+const HAND_OVERS: usize = 4096;
 
 pub(crate) struct Tasks {
     engine: Arc<Engine>,
@@ -103,12 +108,28 @@ impl Tasks {
     /// One pass's share of the tasks. Returns whether it ran any that had been woken. While the PE `is_busy`, pollers get
     /// one poll a pass between them, on average.
     pub(super) fn run_some(&self, is_busy: bool) -> bool {
-        let (worked, pollers) = (self.run(self.ready().min(64)), self.poller_count.load(Relaxed));
+        let worked = self.run(self.ready().min(64));
+        if HANDED_OVER.take() {
+            self.run_waiters();
+        }
+        let pollers = self.poller_count.load(Relaxed);
         if pollers > 0 && (!(is_busy || worked) || self.skipped.fetch_add(1, Relaxed) + 1 >= pollers) {
             // Polling is not work: if it finds something, a task finishes or a message follows.
             self.run_pollers();
         }
         worked
+    }
+
+    /// One frame can add hundreds to a lock's queue, and each is woken only by the one before. If a pass ran just one, the queue would
+    /// never end, and all later users of the lock would have to join it.
+    #[cold]
+    fn run_waiters(&self) {
+        let end = self.engine.transport.now() + TICK;
+        for _ in 0..HAND_OVERS {
+            if !(self.run(self.ready().min(64)) && HANDED_OVER.take() && self.engine.transport.now() < end) {
+                break;
+            }
+        }
     }
 
     /// Runs up to `count` tasks, and returns whether it ran any.

@@ -326,7 +326,8 @@ pub(crate) fn wait_loop(
     let _span = call.and_then(|(call, _)| rt.observer.span(Kind::Wait, call, None, 0));
     let cx = &mut Context::from_waker(&rt.waker);
     let (mut backoff, mut rounds) = (Backoff::new(rt.wait_policy()), 0u8);
-    let mut slow = SlowPath { rt, mode, call, timer: Timer::default(), has_slept: false, witness: None };
+    let mut slow =
+        SlowPath { rt, mode, call, timer: Timer::default(), idle_since: None, has_slept: false, witness: None };
     loop {
         // This wait may be inside the poll of another.
         let (outer, polled) = (MUST_POLL.replace(false), poll(cx));
@@ -348,6 +349,7 @@ pub(crate) fn wait_loop(
         }
         if worked {
             backoff.reset();
+            slow.idle_since = None;
         }
         // A wait that others keep from sleeping looks at the clock now and then too.
         rounds = (rounds + 1) % 64;
@@ -397,6 +399,8 @@ struct SlowPath<'a, P: Progress> {
     mode: Mode,
     call: Option<(&'static str, Site)>,
     timer: Timer,
+    /// When it first went to sleep after the last pass that did work.
+    idle_since: Option<Duration>,
     has_slept: bool,
     witness: Option<Witness<'a>>,
 }
@@ -437,11 +441,13 @@ impl<P: Progress> SlowPath<'_, P> {
         }
         // A failure has ended the job, which the next pass finds.
         let (_, mut _counted) = ((self.mode == Mode::Handlers).then(|| rt.flush_idle()), None);
+        let idle = now - *self.idle_since.get_or_insert(now);
         sleep(rt, self.mode, || {
             MUST_POLL.set(false);
             poll().is_pending().then(|| {
                 _counted = (self.mode == Mode::Handlers).then(|| Counted::new(&rt.engine.handler_sleepers));
-                if MUST_POLL.get() { (waited / 4).clamp(SHORTEST_SLEEP, TICK) } else { LONG_SLEEP }
+                let must_poll = MUST_POLL.get() || self.mode == Mode::Handlers && rt.tasks.has_pollers();
+                if must_poll { (idle / 4).clamp(SHORTEST_SLEEP, TICK) } else { LONG_SLEEP }
             })
         });
     }

@@ -14,6 +14,7 @@ use lamellae_core::Completion;
 use parking_lot::Mutex;
 
 use super::Base;
+use super::tasks::HANDED_OVER;
 use super::wait::MUST_POLL;
 use crate::Result;
 
@@ -76,6 +77,10 @@ impl WaitQueue {
         Waiter(self, ticket)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     fn index(waiters: &VecDeque<(u64, Option<Waker>)>, ticket: u64) -> usize {
         let is_earlier = |(other, _): &(u64, _)| (other.wrapping_sub(ticket) as i64) < 0;
         // Nearly every search ends at the front or the back.
@@ -105,7 +110,7 @@ impl Drop for Waiter<'_> {
         let (own, next) =
             (waiters.remove(index), waiters.front_mut().filter(|_| index == 0).and_then(|it| it.1.take()));
         drop((waiters, own));
-        next.into_iter().for_each(Waker::wake);
+        next.into_iter().inspect(|_| HANDED_OVER.set(true)).for_each(Waker::wake);
     }
 }
 

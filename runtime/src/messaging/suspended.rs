@@ -35,12 +35,17 @@ const OVERHEAD: usize = 512;
 /// window takes longer, in proportion.
 const STANDSTILL: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
 
+/// How long the load may fail to fall while many handlers are finishing, as it does while the frames that were on their way arrive.
+const BUSY_STANDSTILL: Duration = Duration::from_secs(2);
+
 /// How long a waiting program lets nothing finish at the limit, before it ends the job.
 const LAST_STANDSTILL: Duration = Duration::from_secs(30);
 
 pub(super) struct Suspended {
     /// What this PE's unfinished handlers hold, in bytes.
     held: AtomicUsize,
+    /// What those that have finished held, since the load was last at its lowest.
+    finished: AtomicUsize,
     /// What its handlers have sent to PEs that have paused it. Each that resumes takes an equal share off.
     relayed: AtomicUsize,
     first_window: usize,
@@ -68,9 +73,20 @@ impl Suspended {
     pub(super) fn new(base: &Base) -> Self {
         let backlog_limit = base.settings.backlog_limit;
         let (first_window, limit) = ((backlog_limit / 4).max(1 << 20), backlog_limit.saturating_mul(4).max(1 << 30));
-        let (held, relayed, has_paused_any, paused, pauses) = Default::default();
+        let (held, finished, relayed, has_paused_any, paused, pauses) = Default::default();
         let heard = (0..base.pes).map(|_| AtomicU64::new(0)).collect();
-        Self { held, relayed, first_window, window: first_window.into(), limit, has_paused_any, paused, heard, pauses }
+        Self {
+            held,
+            finished,
+            relayed,
+            first_window,
+            window: first_window.into(),
+            limit,
+            has_paused_any,
+            paused,
+            heard,
+            pauses,
+        }
     }
 
     #[inline]
@@ -132,6 +148,9 @@ impl Messaging {
 
     pub(crate) fn release(&self, bytes: usize) {
         self.suspended.held.fetch_sub(bytes + OVERHEAD, Relaxed);
+        if self.suspended.has_paused_any() {
+            self.suspended.finished.fetch_add(bytes + OVERHEAD, Relaxed);
+        }
     }
 
     /// For a frame of `sender` that has been handled.
@@ -164,6 +183,7 @@ impl Messaging {
         let (paused, load, now) = (&mut *self.suspended.paused.lock(), self.load(), self.base.transport.now());
         if load < paused.lowest.0 {
             paused.lowest = (load, now);
+            self.suspended.finished.store(0, Relaxed);
         }
         if load > window.load(Relaxed) / 4 * 3 {
             let (standstill, is_waiting) = (now - paused.lowest.1, self.base.engine.blocked_calls.load(Relaxed) > 0);
@@ -177,8 +197,9 @@ impl Messaging {
                 };
             }
             let step = (first_window / 4).max(load / 32);
-            if standstill < STANDSTILL[usize::from(!is_waiting)].mul_f64((load as f64 / *first_window as f64).min(16.0))
-            {
+            let patience = STANDSTILL[usize::from(!is_waiting)].mul_f64((load as f64 / *first_window as f64).min(16.0));
+            let is_busy = self.suspended.finished.load(Relaxed) > load / 256;
+            if standstill < patience || is_busy && standstill < BUSY_STANDSTILL {
                 return Ok(());
             }
             window.store(load + step, Relaxed);

@@ -131,6 +131,16 @@ impl RwLocks {
     fn queue(&self, access: Access) -> Boxed<'_, Permit<'_>> {
         Box::pin(async move {
             let words = self.own()?;
+            // A holder that is no guard is about to let go. One waiter would make all that come after it wait too.
+            let times = if self.holds() == 0 && self.waiters.is_empty() {
+                self.team().rt.wait_policy().first_spins()
+            } else {
+                0
+            };
+            if let Some(permit) = (0..times).inspect(|_| std::hint::spin_loop()).find_map(|_| words.try_acquire(access))
+            {
+                return Ok(permit);
+            }
             let ticket = words.take_ticket(access);
             let admitted = || Result::Ok(words.admit(ticket, access));
             let describe = || format!("for {}, which one of its guards holds", self.local.name);

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use lamellae::{AtomicOp, Builder, Error, Sum, Team, World};
@@ -269,4 +270,37 @@ fn a_handler_that_feeds_a_slower_pe_stays_near_the_first_ceiling() {
     });
     // The first ceiling holds about 250 of them.
     assert!((200..500).contains(&outcome.results[0]), "{:?} were ahead", outcome.results);
+}
+
+message!(Nothing() -> () = |_| ());
+
+#[test]
+fn a_locks_queue_ends_in_a_few_passes() {
+    use lamellae::array::{Layout, LocalLock};
+
+    let outcome = simulate(1, &Options::new(0), |world, _| {
+        let array = world.array::<u64>(1, Layout::Block)?.into_mode::<LocalLock>()?;
+        let guard = array.write_local()?;
+        (0..1000).for_each(|_| drop(array.update_async(lamellae::update::Add, 0, 1)));
+        // This is answered only after all of those have joined the queue.
+        world.call(0, Nothing())?;
+        drop(guard);
+        (0..5).try_for_each(|_| world.poll().map(drop))?;
+        let next = std::pin::pin!(array.read_local_async()).poll(&mut Context::from_waker(Waker::noop()));
+        Ok(next.map(|guard| guard.unwrap()[0]))
+    });
+    assert_eq!(outcome.results, [Poll::Ready(1000)]);
+}
+
+#[test]
+fn short_batches_in_the_background_share_their_frames() {
+    let outcome = simulate(2, &Options::new(0), |world, _| {
+        let array = world.array::<u64>(1000, lamellae::array::Layout::Cyclic)?;
+        let start = |at| array.batch_update_async(lamellae::update::Add, [(at, 1), (at + 1, 1)]);
+        Vec::from_iter((0..999usize).map(start)).into_iter().try_for_each(lamellae::Pending::wait)?;
+        world.sync()?;
+        Ok(array.reduce(Sum)?)
+    });
+    assert_eq!(outcome.results, [Some(4 * 999); 2]);
+    assert!(outcome.network.iter().all(|used| used.messages < 300), "{:?}", outcome.network);
 }
