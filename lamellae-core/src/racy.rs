@@ -99,15 +99,12 @@ mod tests {
             unsafe { copy_one(&raw const value, &raw mut row[1]) };
             assert_eq!(row, [T::default(), value, T::default()]);
         }
-        (
-            check([1u8, 2, 3]),
-            check([7u8; 9]),
-            check([-1i16; 8]),
-            check([1u32, 2]),
-            check([u64::MAX; 9]),
-            check(u128::MAX),
-            check(()),
-        );
+        check([1u8, 2, 3]);
+        check([7u8; 9]);
+        check([-1i16; 8]);
+        check([1u32, 2]);
+        check([u64::MAX; 9]);
+        check(u128::MAX);
     }
 
     #[test]

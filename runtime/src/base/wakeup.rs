@@ -71,6 +71,8 @@ pub(crate) struct Waiter<'a>(&'a WaitQueue, u64);
 impl WaitQueue {
     /// No other waiter may have the same `ticket`.
     pub(crate) fn join(&self, ticket: u64) -> Waiter<'_> {
+        // A queue that tasks join again and again has no end to run to.
+        HANDED_OVER.set(false);
         let mut waiters = self.0.lock();
         let index = Self::index(&waiters, ticket);
         waiters.insert(index, (ticket, None));
@@ -110,7 +112,10 @@ impl Drop for Waiter<'_> {
         let (own, next) =
             (waiters.remove(index), waiters.front_mut().filter(|_| index == 0).and_then(|it| it.1.take()));
         drop((waiters, own));
-        next.into_iter().inspect(|_| HANDED_OVER.set(true)).for_each(Waker::wake);
+        if let Some(next) = next {
+            HANDED_OVER.set(true);
+            next.wake();
+        }
     }
 }
 

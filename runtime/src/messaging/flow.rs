@@ -33,7 +33,7 @@ const LAST_STANDSTILL: Duration = Duration::from_secs(5);
 pub(super) struct FlowControl {
     /// What may be queued before the sends of handlers fail.
     pub(super) handler_limit: usize,
-    /// About how much of the queue handlers have sent, and is not replies: its length at their last send, or its least since.
+    /// About how much of the queue handlers have sent, and is not replies. Each frame that they open counts as full, up to the queue's length.
     sent: AtomicUsize,
     /// The window of sends under a lock, if it has grown.
     widened: AtomicUsize,
@@ -173,7 +173,7 @@ impl Messaging {
             return Ok(self.make_room_under_lock(rt)?);
         }
         let (queued, limit) = (self.queued(), self.flow.handler_limit);
-        self.flow.sent.store(queued, Relaxed);
+        self.flow.sent.update(Relaxed, Relaxed, |sent| queued.min(sent + self.max_frame));
         if queued > limit { Err(Error::BacklogFull { limit }.into()) } else { Ok(()) }
     }
 

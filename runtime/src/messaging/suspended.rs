@@ -44,7 +44,7 @@ const LAST_STANDSTILL: Duration = Duration::from_secs(30);
 pub(super) struct Suspended {
     /// What this PE's unfinished handlers hold, in bytes.
     held: AtomicUsize,
-    /// What those that have finished held, since the load was last at its lowest.
+    /// What those that have finished held, since it was last busy.
     finished: AtomicUsize,
     /// What its handlers have sent to PEs that have paused it. Each that resumes takes an equal share off.
     relayed: AtomicUsize,
@@ -65,6 +65,8 @@ struct Paused {
     serial: u64,
     /// The lowest load since they were paused, and when it was reached.
     lowest: (usize, Duration),
+    /// The last time at which many handlers had just finished.
+    was_busy: Duration,
     /// The last time at which the program was seen not to be waiting.
     was_active: Duration,
 }
@@ -183,7 +185,6 @@ impl Messaging {
         let (paused, load, now) = (&mut *self.suspended.paused.lock(), self.load(), self.base.transport.now());
         if load < paused.lowest.0 {
             paused.lowest = (load, now);
-            self.suspended.finished.store(0, Relaxed);
         }
         if load > window.load(Relaxed) / 4 * 3 {
             let (standstill, is_waiting) = (now - paused.lowest.1, self.base.engine.blocked_calls.load(Relaxed) > 0);
@@ -198,8 +199,11 @@ impl Messaging {
             }
             let step = (first_window / 4).max(load / 32);
             let patience = STANDSTILL[usize::from(!is_waiting)].mul_f64((load as f64 / *first_window as f64).min(16.0));
-            let is_busy = self.suspended.finished.load(Relaxed) > load / 256;
-            if standstill < patience || is_busy && standstill < BUSY_STANDSTILL {
+            if self.suspended.finished.load(Relaxed) > load / 256 {
+                self.suspended.finished.store(0, Relaxed);
+                paused.was_busy = now;
+            }
+            if standstill < patience || now - paused.was_busy < patience && standstill < BUSY_STANDSTILL {
                 return Ok(());
             }
             window.store(load + step, Relaxed);

@@ -304,3 +304,23 @@ fn short_batches_in_the_background_share_their_frames() {
     assert_eq!(outcome.results, [Some(4 * 999); 2]);
     assert!(outcome.network.iter().all(|used| used.messages < 300), "{:?}", outcome.network);
 }
+
+#[test]
+fn tasks_that_loop_on_a_lock_take_few_turns_in_a_pass() {
+    let outcome = simulate(1, &Options::new(0), |world, _| {
+        let (turns, group) = (world.local_rw_darc(0)?, world.task_group());
+        let (guard, seen) = (turns.write()?, std::sync::Arc::new(AtomicUsize::new(0)));
+        for (turns, seen) in [(); 2].map(|()| (turns.clone(), seen.clone())) {
+            group.spawn(async move {
+                while seen.load(SeqCst) < 20_000 {
+                    *turns.write_async().await.unwrap() = seen.fetch_add(1, SeqCst);
+                }
+            })?;
+        }
+        world.poll().map(|_| drop(guard))?;
+        (0..10).try_for_each(|_| world.poll().map(drop))?;
+        let early = seen.load(SeqCst);
+        Ok(group.wait().map(|()| early)?)
+    });
+    assert!((1..100).contains(&outcome.results[0]), "{:?}", outcome.results);
+}
