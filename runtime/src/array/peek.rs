@@ -4,7 +4,10 @@
 //! waiting for it, directly or through a peer that does the same.
 
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
+use bytemuck::bytes_of;
 use lamellae_core::racy;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +29,26 @@ unsafe fn read<T: Element>(lock: &Words, element: *const T) -> Option<T> {
         unsafe { racy::copy_one(element, &raw mut copy) };
         copy
     })
+}
+
+/// A longer range is worth closing an open lock for.
+const FEW_WORDS: usize = 64;
+
+/// Reads words that others may be updating, and then again. If none differs, they were all so at one moment, unless one has
+/// changed and changed back.
+///
+/// # Safety
+/// `source` must be valid for as many elements as `target` has.
+unsafe fn read_steady<T: Element>(source: *const T, target: &mut [T]) -> Option<()> {
+    let word = |at| {
+        let mut copy = T::zeroed();
+        // SAFETY: the caller's promise; this copy may race.
+        unsafe { racy::copy_one(source.add(at), &raw mut copy) };
+        copy
+    };
+    target.iter_mut().enumerate().for_each(|(at, element)| *element = word(at));
+    fence(Acquire);
+    target.iter().enumerate().all(|(at, element)| bytes_of(element) == bytes_of(&word(at))).then_some(())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,6 +117,10 @@ impl<T: Element> View<T> {
     pub(super) fn peek_range(&self, index: usize, target: &mut [T]) -> Option<()> {
         let (pe, offset) = self.short_run(index, target.len()).filter(|_| self.is_plain())?;
         let (first, lock) = self.shard.near(pe)?;
+        if lock.is_open() && target.len() <= FEW_WORDS {
+            // SAFETY: they are that PE's elements, as in `peek_at`.
+            return lock.unless_written(|| unsafe { read_steady(first.cast::<T>().add(offset), target) }).flatten();
+        }
         let (source, target) = (first.wrapping_add(offset * size_of::<T>()), bytemuck::cast_slice_mut::<T, u8>(target));
         // SAFETY: they are that PE's elements, as in `peek_at`; and this copy may race.
         let copy = || unsafe { racy::copy(source, target.as_mut_ptr(), target.len()) };

@@ -106,6 +106,11 @@ impl Words {
         self.version.load(Relaxed) & WRITTEN != 0
     }
 
+    #[inline(always)]
+    pub(crate) fn is_open(&self) -> bool {
+        self.version.load(Relaxed) & OPEN != 0
+    }
+
     /// Runs `read`, which may race with a writer, and returns its result if it has not. It may still have raced with updates of words.
     #[inline(always)]
     pub(crate) fn unless_written<R>(&self, read: impl FnOnce() -> R) -> Option<R> {
@@ -129,7 +134,7 @@ impl Words {
     /// Goes inside the lock, if it is open. Updaters that start from different `seat`s share no cache line.
     #[inline(always)]
     pub(crate) fn enter(&self, seat: usize) -> Option<Entry<'_>> {
-        (self.version.load(Relaxed) & OPEN != 0).then_some(())?;
+        self.is_open().then_some(())?;
         let mut slots = (0..SLOTS).map(|step| &self.slots[seat.wrapping_add(step) % SLOTS]);
         let entry = Entry(slots.find(|slot| slot.0.swap(1, SeqCst) == 0)?);
         order_for_loom();

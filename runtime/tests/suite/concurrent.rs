@@ -355,6 +355,27 @@ fn a_value_that_pes_have_sent_each_other_goes_while_they_compute() {
 }
 
 #[test]
+fn a_short_get_never_sees_a_flag_without_the_data_stored_before_it() {
+    job(|world| {
+        let (first, is_done) = (16 * world.my_pe(), AtomicBool::new(false));
+        let array = world.array::<u64>(16 * world.num_pes(), lamellae::array::Layout::Block)?;
+        let write = || {
+            let written = (1..30_000).try_for_each(|step| array.store(first, step).and(array.store(first + 15, step)));
+            is_done.store(true, SeqCst);
+            written
+        };
+        std::thread::scope(|scope| {
+            let (writer, mut seen) = (scope.spawn(write), [0; 16]);
+            while !is_done.load(SeqCst) {
+                array.get(first, &mut seen)?;
+                assert!((seen[15]..=seen[15] + 1).contains(&seen[0]), "{seen:?}");
+            }
+            Ok(writer.join().unwrap()?)
+        })
+    });
+}
+
+#[test]
 fn single_updates_lose_nothing_beside_batches_guards_and_updates_of_the_programs_own() {
     use lamellae::array::{Layout, LocalLock};
     use lamellae::update::{Add, Update};
