@@ -273,7 +273,10 @@ mod tests {
             shared.0.try_acquire(Access::Write).unwrap().end_update();
             let (for_updater, for_writer) = (shared.clone(), shared.clone());
             let write = |(words, cell): &(Words, UnsafeCell<()>)| {
-                words.try_acquire(Access::Write).inspect(|_| cell.with_mut(drop)).map(Permit::end_update);
+                if let Some(permit) = words.try_acquire(Access::Write) {
+                    cell.with_mut(drop);
+                    permit.end_update();
+                }
             };
             let threads = [
                 loom::thread::spawn(move || _ = for_updater.0.enter(0).inspect(|_| for_updater.1.with(drop))),
