@@ -23,12 +23,18 @@ use crate::{Am, Element, Result, World};
 /// `element` must be valid, and written only under `lock`, or as a whole word while that is open.
 #[inline(always)]
 unsafe fn read<T: Element>(lock: &Words, element: *const T) -> Option<T> {
-    lock.unless_written(|| {
-        let mut copy = T::zeroed();
-        // SAFETY: the caller's promise; this copy may race.
-        unsafe { racy::copy_one(element, &raw mut copy) };
-        copy
-    })
+    // SAFETY: the caller's promise.
+    lock.unless_written(|| unsafe { read_racing(element) })
+}
+
+/// # Safety
+/// `element` must be valid. Others may be writing it.
+#[inline(always)]
+unsafe fn read_racing<T: Element>(element: *const T) -> T {
+    let mut copy = T::zeroed();
+    // SAFETY: the caller's promise.
+    unsafe { racy::copy_one(element, &raw mut copy) };
+    copy
 }
 
 /// A longer range is worth closing an open lock for.
@@ -40,12 +46,8 @@ const FEW_WORDS: usize = 64;
 /// # Safety
 /// `source` must be valid for as many elements as `target` has.
 unsafe fn read_steady<T: Element>(source: *const T, target: &mut [T]) -> Option<()> {
-    let word = |at| {
-        let mut copy = T::zeroed();
-        // SAFETY: the caller's promise; this copy may race.
-        unsafe { racy::copy_one(source.add(at), &raw mut copy) };
-        copy
-    };
+    // SAFETY: the caller's promise.
+    let word = |at| unsafe { read_racing(source.add(at)) };
     target.iter_mut().enumerate().for_each(|(at, element)| *element = word(at));
     fence(Acquire);
     target.iter().enumerate().all(|(at, element)| bytes_of(element) == bytes_of(&word(at))).then_some(())
