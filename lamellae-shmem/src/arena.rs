@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use lamellae_core::backend::discard_shared_pages;
+use lamellae_core::backend::{discard_shared_pages, host_memory, spare_memory};
 use lamellae_core::{Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -16,6 +16,9 @@ use shared_memory::{ShmemConf, ShmemError};
 /// The size of a huge page, and the shortest range that is worth making of them.
 pub(crate) const HUGE: usize = 2 << 20;
 pub(crate) const LARGE: usize = 3 * HUGE;
+
+/// Pages are reserved in steps of this many bytes, because a signal can undo the whole of one call.
+const STEP: usize = 8 * HUGE;
 
 const MAPPING: &str = "mapping shared memory";
 
@@ -140,45 +143,44 @@ impl Backing {
         format!("/proc/{}/fd/{} {file}", std::process::id(), self.file.as_raw_fd()).into()
     }
 
-    /// Gives an unused range real pages, so that touching it cannot raise SIGBUS.
+    /// Gives an unused range real pages, so that touching it cannot raise SIGBUS. A long one for which there is no memory is
+    /// refused, where the kernel would kill a process.
     pub(crate) fn reserve(&self, offset: usize, len: usize) -> Result<()> {
-        // In steps, because a signal can undo the whole of one call.
-        const STEP: usize = 16 << 20;
-        let reserve = |at: usize| {
-            let call = || {
-                rustix::fs::fallocate(
-                    &self.file,
-                    FallocateFlags::empty(),
-                    (offset + at) as u64,
-                    STEP.min(len - at) as u64,
-                )
-            };
-            rustix::io::retry_on_intr(call)
-        };
         // Asking first spares the host from filling its memory only to find that out.
-        let fits = self.room().is_none_or(|(free, _)| len as u64 <= free);
-        if fits && len >= LARGE && offset.is_multiple_of(HUGE) {
-            // The kernel may have no such pages, or no such call. Small ones then fill the gaps.
-            let _ = (offset..offset + len - len % HUGE).step_by(HUGE).try_for_each(|at| self.make_huge(at));
+        if self.room().is_some_and(|(free, _)| len as u64 > free) {
+            return Err(self.exhausted(len, true));
         }
-        let result = if fits { (0..len).step_by(STEP).try_for_each(reserve) } else { Err(Errno::NOSPC) };
-        result.map_err(|errno| {
-            self.discard(offset, len);
-            match errno {
+        let mut is_huge = len >= LARGE && offset.is_multiple_of(HUGE);
+        let result = (0..len).step_by(STEP).try_for_each(|done| {
+            // It asks at every step, because the host's other PEs are often doing the same.
+            if len >= STEP && (len - done) as u64 > spare_memory() {
+                let detail = format!(
+                    "this job may use {} bytes of the host's memory, and too few of them are left; allocate less, use more \
+                     hosts, or raise the job's limit (`srun --mem`, or `docker run --memory`)",
+                    host_memory()
+                );
+                return Err(Error::OutOfMemory { requested: len, detail });
+            }
+            let (start, step) = (offset + done, STEP.min(len - done));
+            // The kernel may have no such pages, or no such call. Small ones then fill the gaps.
+            is_huge = is_huge && (0..step / HUGE).all(|page| self.make_huge(start + page * HUGE));
+            let allocate = || rustix::fs::fallocate(&self.file, FallocateFlags::empty(), start as u64, step as u64);
+            rustix::io::retry_on_intr(allocate).map_err(|errno| match errno {
                 Errno::NOSPC | Errno::NOMEM => self.exhausted(len, errno == Errno::NOSPC),
                 errno => Error::os("fallocate", errno),
-            }
-        })
+            })
+        });
+        result.inspect_err(|_| self.discard(offset, len))
     }
 
     /// Turns an empty range into a huge page, which is several times quicker to get, touch and free than small ones.
     /// `/dev/shm` is seldom mounted to give them, but any range that has a page can be collapsed into one.
-    fn make_huge(&self, offset: usize) -> Result<(), ()> {
+    fn make_huge(&self, offset: usize) -> bool {
         const MADV_COLLAPSE: libc::c_int = 25;
-        let first = self.arena.range(offset, HUGE).ok_or(())?;
-        rustix::io::pwrite(&self.file, &[0], offset as u64).map_err(drop)?;
+        let has_page = |_: &_| rustix::io::pwrite(&self.file, &[0], offset as u64).is_ok();
         // SAFETY: the range is inside the arena, and this advice changes no contents.
-        if unsafe { libc::madvise(first.as_ptr().cast(), HUGE, MADV_COLLAPSE) } == 0 { Ok(()) } else { Err(()) }
+        let collapse = |first: NonNull<u8>| unsafe { libc::madvise(first.as_ptr().cast(), HUGE, MADV_COLLAPSE) } == 0;
+        self.arena.range(offset, HUGE).filter(has_page).is_some_and(collapse)
     }
 
     /// Gives back the pages of a range that starts on a page and that nobody uses; it reads as zeroes when next reserved.

@@ -53,7 +53,7 @@ impl Drop for Names {
     }
 }
 
-fn host_memory() -> u64 {
+fn memory_and_swap() -> u64 {
     let info = rustix::system::sysinfo();
     (info.totalram + info.totalswap) * u64::from(info.mem_unit)
 }
@@ -84,7 +84,7 @@ impl Meeting<'_> {
     ) -> Result<Option<Node>> {
         let (me, mut address) = (self.bootstrap.rank(), Vec::new());
         let (near, mut arenas) = (Vec::from_iter(self.hosts.neighbours(me)), vec![None; self.hosts.num_pes()]);
-        let own = make(span(near.len(), host_memory())).inspect(|own| address = own.address());
+        let own = make(span(near.len(), memory_and_swap())).inspect(|own| address = own.address());
         let own = own.and_then(|own| init_arena(own, &self.layout));
         let Some(addresses) = agree(own.as_ref().map(|_| address).map_err(Clone::clone))? else { return Ok(None) };
         let ((own, space), path) = (own?, |pe: Pe| find(pe, &addresses[pe]));
@@ -145,7 +145,7 @@ impl Shmem {
 
     /// Makes a job of `pes` PEs inside this process, in order, each for a thread of its own. It uses no file.
     pub fn local(pes: usize, options: &Options) -> Result<Vec<Self>> {
-        let (layout, len) = (Layout::new(options.queue_size), span(pes.max(1), host_memory()));
+        let (layout, len) = (Layout::new(options.queue_size), span(pes.max(1), memory_and_swap()));
         let parts = (0..pes).map(|_| init_arena(Arena::anonymous(len)?, &layout)).collect::<Result<Vec<_>>>()?;
         let arenas: Vec<_> = parts.iter().map(|(arena, _)| Some(arena.clone())).collect();
         let hosts = Hosts::from_labels(vec![(); pes]);

@@ -85,6 +85,9 @@ fn one_host(full: &Build) -> Vec<Row> {
     let emulated = "xtask/aarch64 -p lamellae-core -p lamellae-shmem -p lamellae --lib --test suite -- \
         portable:: assembly_and_portable both_ways";
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
+    // Only the files are there, so nothing is killed if the limit is passed.
+    let small_group = "unshare --mount sh -c 'mount -t tmpfs tmpfs /sys/fs/cgroup && (cd /sys/fs/cgroup && mkdir memory && \
+        echo 268435456 | tee memory.max > memory/memory.limit_in_bytes) && exec \"$@\"' sh";
     vec![
         Row::new(
             "loom: ring, doorbell, buffer hand-over, open lock",
@@ -101,6 +104,12 @@ fn one_host(full: &Build) -> Vec<Row> {
         Row::new("files, a full disk", format!("unshare --mount {}", plain.suite("--ignored files::a_full_disk")))
             .on("3", RUN)
             .needs(&[NAMESPACES]),
+        Row::new(
+            "shmem, a memory limit",
+            format!("TEST_SMALL_GROUP=1 {small_group} {}", plain.suite("memory_runs_out")),
+        )
+        .on("2", RUN)
+        .needs(&[NAMESPACES]),
         embedded("shmem"),
         Row::new("shmem, a sample", plain.suite(SAMPLE)).on("2", "self"),
         Row::new("shmem", plain.suite(EVERYTHING)).on("2 8", "self").long(),

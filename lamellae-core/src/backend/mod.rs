@@ -3,7 +3,7 @@
 //! | For | Here | At the crate's root |
 //! |---|---|---|
 //! | Start-up | [`rdma`], [`random_u64`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
-//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
+//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`], [`host_memory`], [`spare_memory`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
 //! | Failures | [`print_line`] | [`Lifeline`](crate::Lifeline) |
@@ -11,12 +11,14 @@
 mod engine;
 #[cfg(feature = "load")]
 pub mod load;
+mod memory;
 mod queues;
 mod ranges;
 pub mod rdma;
 pub mod wire;
 
 pub use engine::{Engine, EngineLock, Report, Request};
+pub use memory::{host_memory, spare_memory};
 pub use queues::MessageQueues;
 pub use ranges::Ranges;
 

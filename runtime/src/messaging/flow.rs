@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use lamellae_core::Pe;
+use lamellae_core::backend::host_memory;
 
 use super::Messaging;
 use crate::base::{
-    Base, Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, host_memory, in_handler, is_only_locked, list_pes,
-    may_wait,
+    Base, Engine, Mode, Progress, TaskKind, WaitPolicy, Wakeup, in_handler, is_only_locked, list_pes, may_wait,
 };
 use crate::error::ThinResult;
 use crate::rendezvous::Account;
@@ -46,7 +46,7 @@ pub(super) struct FlowControl {
 impl FlowControl {
     /// Unless the program has set a limit, a host's PEs may fill a quarter of its memory.
     pub(super) fn new(base: &Base) -> Self {
-        let share = host_memory() / 4 / base.transport.hosts().neighbours(base.me).count();
+        let share = host_memory() as usize / 4 / base.transport.hosts().neighbours(base.me).count();
         let handler_limit = base.settings.backlog_limit.max(if base.settings.is_backlog_limited { 0 } else { share });
         let (sent, widened, locked_waiters, is_closing) = Default::default();
         Self { handler_limit, sent, widened, locked_waiters, is_closing }
