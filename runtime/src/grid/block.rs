@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Dim, Dimension, Slice};
+use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, AxisDescription, Dim, Dimension, Slice};
 
 use super::layout::{Geometry, Patch};
 use crate::{Element, Error, Result, Team, pages};
@@ -26,19 +26,13 @@ pub(crate) fn cut_mut<'a, T>(mut cells: ArrayViewMutD<'a, T>, patch: &Patch) -> 
     cells
 }
 
-/// Copies `source` to a `target` of its shape, a row at a time where rows lie together.
-pub(super) fn copy<T: Element>(mut target: ArrayViewMutD<'_, T>, source: ArrayViewD<'_, T>) {
-    if target.shape().last().is_some_and(|&len| len < 16) || target.strides().last() != source.strides().last() {
-        return target.assign(&source);
-    }
-    for (mut to, from) in target.rows_mut().into_iter().zip(source.rows()) {
-        to.assign(&from);
-    }
+fn inside(ghosts: usize) -> impl Fn(AxisDescription) -> Slice {
+    move |axis| Slice::from(ghosts..axis.len - ghosts)
 }
 
 impl<T: Element, const N: usize> Block<T, N> {
     pub(super) fn new(geometry: &Geometry, team: &Team) -> Result<Self> {
-        let shape = Vec::from_iter(geometry.block(team.my_pe()).iter().map(|range| range.len() + 2 * geometry.ghosts));
+        let shape = geometry.padded(team.my_pe());
         let len = shape.iter().product();
         let cells = pages::try_zeroed(len).ok_or_else(|| Error::OutOfMemory {
             pe: team.world().my_pe(),
@@ -48,17 +42,12 @@ impl<T: Element, const N: usize> Block<T, N> {
         Ok(Self { padded: ArrayD::from_shape_vec(shape, cells).expect("it has so many"), ghosts: geometry.ghosts })
     }
 
-    fn inside(&self) -> Patch {
-        self.padded.shape().iter().map(|len| self.ghosts..len - self.ghosts).collect()
-    }
-
     pub(crate) fn cells(&self) -> ArrayViewD<'_, T> {
-        cut(self.padded.view(), &self.inside())
+        self.padded.slice_each_axis(inside(self.ghosts))
     }
 
     pub(crate) fn cells_mut(&mut self) -> ArrayViewMutD<'_, T> {
-        let inside = self.inside();
-        cut_mut(self.padded.view_mut(), &inside)
+        self.padded.slice_each_axis_mut(inside(self.ghosts))
     }
 }
 

@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ndarray::{ArrayD, ArrayViewD, ArrayViewMutD};
+use ndarray::ArrayD;
 use parking_lot::Mutex;
 
 use super::Grid;
-use super::block::{copy, cut, cut_mut};
 use super::layout::{Axis, Geometry, Patch, volume};
+use super::strided::Loops;
 use crate::{Element, Error, Max, Result, SharedRegion, Signal, Team};
 
 /// What one PE gets from another in each update.
@@ -20,17 +20,42 @@ struct Transfer {
     /// Where it goes among the receiver's signals, and in its inbox.
     signal: usize,
     start: usize,
-    /// Its cells in this PE's padded block.
-    patches: Vec<Patch>,
+    /// How many cells it has, and their boxes.
+    len: usize,
+    faces: Vec<Face>,
+}
+
+/// A box of cells that is copied between this PE's padded block and a transfer, where it lies in C order.
+struct Face {
+    in_block: usize,
+    in_transfer: usize,
+    loops: Loops,
+}
+
+/// The strides of a box of `shape` in C order.
+fn strides(shape: &[usize]) -> Vec<isize> {
+    (1..=shape.len()).map(|next| shape[next..].iter().product::<usize>() as isize).collect()
 }
 
 impl Transfer {
-    fn len(&self) -> usize {
-        self.patches.iter().map(volume).sum()
+    /// One that fills `patches` of a block of the shape `padded`, or that `is_sent` from them.
+    fn new(pe: usize, [signal, start]: [usize; 2], patches: Vec<Patch>, padded: &[usize], is_sent: bool) -> Self {
+        let (mut len, outer) = (0, strides(padded));
+        let faces = Vec::from_iter(patches.iter().map(|patch| {
+            assert!(patch.len() == padded.len() && patch.iter().zip(padded).all(|(range, &len)| range.end <= len));
+            let shape = Vec::from_iter(patch.iter().map(ExactSizeIterator::len));
+            let (to, from) = if is_sent { (&strides(&shape), &outer) } else { (&outer, &strides(&shape)) };
+            let in_block = patch.iter().zip(&outer).map(|(range, &stride)| range.start * stride as usize).sum();
+            len += volume(patch);
+            Face { in_block, in_transfer: len - volume(patch), loops: Loops::new(&shape, to, from) }
+        }));
+        Self { pe, signal, start, len, faces }
     }
 }
 
 pub(super) struct Exchange<T> {
+    /// The shape of this PE's padded block.
+    padded: Vec<usize>,
     sends: Vec<Transfer>,
     receives: Vec<Transfer>,
     /// Each has a half for even updates and one for odd ones.
@@ -71,10 +96,19 @@ fn runs(axis: Axis, own: &Range<usize>, ghosts: usize) -> Vec<(usize, Run)> {
 impl<T: Element> Exchange<T> {
     #[track_caller]
     pub(super) fn new(team: &Team, geometry: &Geometry) -> Result<Self> {
-        let (sends, receives) = route(team, geometry)?;
-        let [cells, signals] = team.all_reduce([receives.iter().map(Transfer::len).sum(), receives.len()], Max)?;
+        let padded = geometry.padded(team.my_pe());
+        let (sends, receives) = route(team, geometry, &padded)?;
+        let [cells, signals] =
+            team.all_reduce([receives.iter().map(|transfer| transfer.len).sum(), receives.len()], Max)?;
         let state = Mutex::new(State { started: 0, is_open: false, is_held: false, buffer: Vec::new() });
-        Ok(Self { sends, receives, inboxes: team.region(2 * cells)?, signals: team.region(2 * signals)?, state })
+        Ok(Self {
+            padded,
+            sends,
+            receives,
+            inboxes: team.region(2 * cells)?,
+            signals: team.region(2 * signals)?,
+            state,
+        })
     }
 
     /// Where the signal and the cells of `transfer` go in an update.
@@ -83,39 +117,50 @@ impl<T: Element> Exchange<T> {
         [half * self.signals.len() / 2 + transfer.signal, half * self.inboxes.len() / 2 + transfer.start]
     }
 
+    /// A program can swap the blocks of two grids through their guards.
+    fn check(&self, padded: &ArrayD<T>) -> Result<()> {
+        if padded.shape() == self.padded {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument("the grid has the block of one with another shape; swap the grids instead".into()))
+    }
+
     fn send(&self, padded: &ArrayD<T>, State { started, buffer, .. }: &mut State<T>) -> Result<()> {
+        self.check(padded)?;
         for transfer in &self.sends {
-            buffer.resize(transfer.len(), T::zeroed());
-            let mut rest = &mut buffer[..];
-            for cells in transfer.patches.iter().map(|patch| cut(padded.view(), patch)) {
-                let room = rest.split_off_mut(..cells.len()).expect("the buffer has room for all");
-                copy(ArrayViewMutD::from_shape(cells.shape(), room).expect("it has so many"), cells);
+            let cells = room(buffer, transfer.len);
+            for Face { in_block, in_transfer, loops } in &transfer.faces {
+                // SAFETY: the face lies inside both, since a block is in C order and this has the shape that it was made for.
+                unsafe { loops.copy(cells.as_mut_ptr().add(*in_transfer), padded.as_ptr().add(*in_block)) };
             }
             let ([signal, start], pe) = (self.place(transfer, *started), transfer.pe);
-            self.inboxes.at(pe).put_signal(start, buffer, self.signals.at(pe), signal, Signal::Store(*started))?;
+            self.inboxes.at(pe).put_signal(start, cells, self.signals.at(pe), signal, Signal::Store(*started))?;
         }
         Ok(())
     }
 
     fn unpack(&self, padded: &mut ArrayD<T>, State { started, buffer, .. }: &mut State<T>) -> Result<()> {
+        self.check(padded)?;
         for transfer in &self.receives {
-            buffer.resize(transfer.len(), T::zeroed());
-            self.inboxes.local().get(self.place(transfer, *started)[1], buffer)?;
-            let mut rest = &buffer[..];
-            for patch in &transfer.patches {
-                let ghosts = cut_mut(padded.view_mut(), patch);
-                let cells = rest.split_off(..ghosts.len()).expect("the buffer has all");
-                let cells = ArrayViewD::from_shape(ghosts.shape(), cells).expect("it has so many");
-                copy(ghosts, cells);
+            let cells = room(buffer, transfer.len);
+            self.inboxes.local().get(self.place(transfer, *started)[1], cells)?;
+            for Face { in_block, in_transfer, loops } in &transfer.faces {
+                // SAFETY: as in `send`.
+                unsafe { loops.copy(padded.as_mut_ptr().add(*in_block), cells.as_ptr().add(*in_transfer)) };
             }
         }
         Ok(())
     }
 }
 
+fn room<T: Element>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    buffer.resize(len.max(buffer.len()), T::zeroed());
+    &mut buffer[..len]
+}
+
 /// Works out what this PE receives, and tells the senders. Returns what it sends, and what it receives.
 #[track_caller]
-fn route(team: &Team, geometry: &Geometry) -> Result<(Vec<Transfer>, Vec<Transfer>)> {
+fn route(team: &Team, geometry: &Geometry, padded: &[usize]) -> Result<(Vec<Transfer>, Vec<Transfer>)> {
     let (own, mut by_owner) = (geometry.block(team.my_pe()), BTreeMap::<usize, Vec<Vec<Run>>>::new());
     for (pe, runs) in geometry.combine(|number, axis| runs(axis, &own[number], geometry.ghosts)) {
         let outside = runs.iter().filter(|run| run.2).count();
@@ -128,13 +173,13 @@ fn route(team: &Team, geometry: &Geometry) -> Result<(Vec<Transfer>, Vec<Transfe
         requests[pe].push([signal, start]);
         requests[pe].extend(boxes.iter().flatten().map(|(_, there, _)| [there.start, there.end]));
         let patches = boxes.iter().map(|runs| runs.iter().map(|run| run.0.clone()).collect()).collect();
-        start += receives.push_mut(Transfer { pe, signal, start, patches }).len();
+        start += receives.push_mut(Transfer::new(pe, [signal, start], patches, padded, false)).len;
     }
     let transfer = |(pe, request): (usize, Vec<[usize; 2]>)| {
-        let (&[signal, start], ranges) = request.split_first()?;
+        let (&place, ranges) = request.split_first()?;
         let patches =
             ranges.chunks(own.len()).map(|patch| patch.iter().map(|&[start, end]| start..end).collect()).collect();
-        Some(Transfer { pe, signal, start, patches })
+        Some(Transfer::new(pe, place, patches, padded, true))
     };
     Ok((team.all_to_all_varying(requests)?.into_iter().enumerate().filter_map(transfer).collect(), receives))
 }

@@ -114,6 +114,11 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
+    /// The shape of the block of `pe`, with its ghosts.
+    pub(super) fn padded(&self, pe: usize) -> Vec<usize> {
+        self.block(pe).iter().map(|range| range.len() + 2 * self.ghosts).collect()
+    }
+
     pub(super) fn block(&self, mut pe: usize) -> Patch {
         let mut block: Patch =
             self.axes.iter().rev().map(|axis| axis.block((pe % axis.blocks, pe /= axis.blocks).0)).collect();

@@ -26,6 +26,7 @@ mod block;
 mod halo;
 mod layout;
 mod patch;
+mod strided;
 
 use std::fmt;
 use std::ops::Range;

@@ -7,8 +7,9 @@ use std::ops::Range;
 use ndarray::{Array, ArrayD, ArrayView, ArrayViewD, ArrayViewMutD, Dim, Dimension};
 use serde::{Deserialize, Serialize};
 
-use super::block::{copy, cut, cut_mut};
+use super::block::{cut, cut_mut};
 use super::layout::{Patch, volume, within};
+use super::strided::copy;
 use super::{Block, Grid, GridLayout};
 use crate::array::Plain;
 use crate::containers::{agree, check_same};
@@ -23,6 +24,10 @@ fn to_plain<T: Element>(cells: ArrayViewD<'_, T>) -> Plain<T> {
     let mut plain = vec![T::zeroed(); cells.len()];
     copy(ArrayViewMutD::from_shape(cells.shape(), &mut plain).expect("it has so many"), cells);
     Plain(plain)
+}
+
+fn apply<T, U: Update<T, Operand: Element>>(mut cells: ArrayViewMutD<'_, T>, operands: ArrayViewD<'_, U::Operand>) {
+    cells.zip_mut_with(&operands, |cell, &operand| U::apply(cell, operand));
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,9 +53,9 @@ impl<T: Element, U: Update<T, Operand: Element>, const N: usize> Am for Change<T
     async fn run(self, _: &World) {
         let Self(block, patch, Plain(operands), _) = self;
         let Ok(mut block) = block.write_async().await else { return };
-        let mut cells = cut_mut(block.cells_mut(), &patch);
+        let cells = cut_mut(block.cells_mut(), &patch);
         let operands = ArrayViewD::from_shape(cells.shape(), &operands).expect("there is an operand for each cell");
-        cells.zip_mut_with(&operands, |cell, &operand| U::apply(cell, operand));
+        apply::<T, U>(cells, operands);
     }
 }
 
@@ -62,19 +67,30 @@ impl<T: Element, const N: usize> Grid<T, N> {
         Err(Error::InvalidArgument(format!("the patch {patch:?} does not fit in a grid of {:?}", self.shape())))
     }
 
-    /// Cuts `patch` into pieces for one message each, with cells of `size` bytes. `send` gets the owner of each, and where it
-    /// is in that one's block and in `patch`; `take` gets the latter, and the answer.
+    /// The part of `patch` that each other PE has. `own` is first given this PE's part, if it has one, as a patch of its block
+    /// and of `patch`.
+    fn split(&self, patch: &Patch, own: impl FnOnce(Patch, Patch) -> Result<()>) -> Result<Vec<(usize, Patch)>> {
+        let (mut pieces, me) = (self.geometry.split(patch), self.team.my_pe());
+        if let Some((_, piece)) = pieces.iter().position(|&(pe, _)| pe == me).map(|at| pieces.remove(at)) {
+            own(within(&piece, &self.geometry.block(me)), within(&piece, patch))?;
+        }
+        Ok(pieces)
+    }
+
+    /// Cuts the `pieces` of `patch` into ones for a message each, with cells of `size` bytes. `send` gets the owner of each, and
+    /// where it is in that one's block and in `patch`; `take` gets the latter, and the answer.
     #[track_caller]
     fn visit<R>(
         &self,
         patch: &Patch,
+        mut pieces: Vec<(usize, Patch)>,
         size: usize,
         send: &dyn Fn(usize, Patch, &Patch) -> Pending<R>,
         take: &mut dyn FnMut(&Patch, R),
     ) -> Result<()> {
         // A handler would wait for ever for a guard of this thread's.
         drop(self.read()?);
-        let (mut pieces, mut calls, mut outcome) = (self.geometry.split(patch), VecDeque::new(), Ok(()));
+        let (mut calls, mut outcome) = (VecDeque::new(), Ok(()));
         while !(pieces.is_empty() && calls.is_empty()) {
             match pieces.pop_if(|_| calls.len() < WINDOW) {
                 Some((pe, mut piece)) if volume(&piece) > PIECE.div_ceil(size.max(1)) => {
@@ -99,7 +115,10 @@ impl<T: Element, const N: usize> Grid<T, N> {
     #[track_caller]
     fn fetch(&self, patch: &Patch, mut target: ArrayViewMutD<'_, T>) -> Result<()> {
         let send = |pe, there, _: &Patch| self.team.call_async(pe, Get(self.block.clone(), there));
-        self.visit(patch, size_of::<T>(), &send, &mut |here, Plain(cells)| {
+        let own =
+            |there, here| self.read().map(|block| copy(cut_mut(target.view_mut(), &here), cut(block.cells(), &there)));
+        let others = self.split(patch, own)?;
+        self.visit(patch, others, size_of::<T>(), &send, &mut |here, Plain(cells)| {
             let target = cut_mut(target.view_mut(), here);
             let cells = ArrayViewD::from_shape(target.shape(), &cells).expect("the answer has every cell");
             copy(target, cells);
@@ -194,6 +213,11 @@ where
                 Change::<T, U, N>(self.block.clone(), there, to_plain(cut(operands.view(), here)), PhantomData),
             )
         };
-        self.visit(&patch, size_of::<U::Operand>(), &send, &mut |_, ()| ())
+        let own = |there, here| {
+            self.write().map(|mut block| apply::<T, U>(cut_mut(block.cells_mut(), &there), cut(operands.view(), &here)))
+        };
+        // The program's own update runs in a handler even here, so that a panic in it is an error wherever the cell is.
+        let pieces = if U::IS_PURE.0 { self.split(&patch, own)? } else { self.geometry.split(&patch) };
+        self.visit(&patch, pieces, size_of::<U::Operand>(), &send, &mut |_, ()| ())
     }
 }

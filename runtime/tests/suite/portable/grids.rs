@@ -18,6 +18,17 @@ fn labelled(world: &World, layout: GridLayout<3>) -> Result<Grid<u32, 3>> {
 }
 
 #[test]
+fn a_block_of_another_shape_has_no_halo_update() {
+    job(|world| {
+        let layout = |len| GridLayout::new([len * world.num_pes()]).ghosts(1).periodic([true]);
+        let (long, short) = (world.grid::<u8, 1>(layout(50))?, world.grid::<u8, 1>(layout(2))?);
+        std::mem::swap(&mut *long.write()?, &mut *short.write()?);
+        assert_error!(long.update_halo(), Error::InvalidArgument(_), "swap the grids");
+        Ok(())
+    });
+}
+
+#[test]
 fn ghosts_hold_the_cells_that_they_stand_for() {
     job(|world| {
         let mut random = Rng::with_seed(1);
