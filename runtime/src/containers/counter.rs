@@ -1,8 +1,8 @@
 //! Counting keys.
 
 use std::borrow::Borrow;
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::cmp::Ordering;
+use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
 
@@ -149,22 +149,44 @@ impl<K: Wire + Hash + Eq> Counter<K> {
         let mine = best(entries.iter().map(|(key, &count)| (key, count)), k);
         let mine = Vec::from_iter(mine.into_iter().map(|(key, count)| (key.clone(), count)));
         drop(entries);
-        let all = self.map.team().gather_value(0, mine).map(|all| all.map(|all| best(all.into_iter().flatten(), k)));
+        let all = self.map.team().gather_value(0, mine).map(|all| all.map(|all| merge(all, k)));
         self.map.team().broadcast_value(0, agree(self.map.team(), "top_k", all)?)
     }
 }
 
+/// The order of a ranking.
+fn rank<K: Ord>(left: &(K, u64), right: &(K, u64)) -> Ordering {
+    right.1.cmp(&left.1).then_with(|| left.0.cmp(&right.0))
+}
+
+/// The first `k` of `counts`, in order. It holds at most about twice as many.
 fn best<K: Ord>(counts: impl Iterator<Item = (K, u64)>, k: usize) -> Vec<(K, u64)> {
-    // The worst of those so far is on top.
-    let mut kept = BinaryHeap::new();
-    for entry in counts.map(|(key, count)| (Reverse(count), key)) {
-        if kept.len() < k {
+    // Once it has been cut, `k` entries beat the one after them, which turns away nearly all the rest.
+    let (mut kept, mut is_cut) = (Vec::new(), false);
+    for entry in counts {
+        if !is_cut || rank(&entry, &kept[k]).is_lt() {
             kept.push(entry);
-        } else if let Some(mut worst) = kept.peek_mut().filter(|worst| entry < **worst) {
-            *worst = entry;
+        }
+        if kept.len() > k.saturating_mul(2).saturating_add(64) {
+            kept.select_nth_unstable_by(k, rank);
+            kept.truncate(k + 1);
+            is_cut = true;
         }
     }
-    kept.into_sorted_vec().into_iter().map(|(Reverse(count), key)| (key, count)).collect()
+    if kept.len() > k {
+        kept.select_nth_unstable_by(k, rank);
+        kept.truncate(k);
+    }
+    kept.sort_unstable_by(rank);
+    kept
+}
+
+/// The first `k` of several rankings. A stable sort merges runs that are in order.
+fn merge<K: Ord>(rankings: Vec<Vec<(K, u64)>>, k: usize) -> Vec<(K, u64)> {
+    let mut all = Vec::from_iter(rankings.into_iter().flatten());
+    all.sort_by(rank);
+    all.truncate(k);
+    all
 }
 
 impl<K> fmt::Debug for Counter<K> {

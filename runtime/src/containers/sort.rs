@@ -16,11 +16,20 @@ use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World, pages};
 /// About how many samples stand for each PE's share.
 const SAMPLES: usize = 128;
 
+/// One PE gathers the samples. With long keys it takes fewer: this many bytes of them, or a quarter of a share if that is more,
+/// but at least so many for each PE.
+const SAMPLE_BYTES: usize = 32 << 20;
+const FEWEST_SAMPLES: usize = 8;
+
 /// A message ends before the value that would take it past this many bytes.
 const BYTES: usize = 256 << 10;
 
-/// Sorted runs, each with its sender and its place among that one's values.
-type Inbox<T> = Darc<Mutex<Vec<([usize; 2], Vec<T>)>>>;
+/// So few values are not worth sharing out before they are sorted.
+const FEW: usize = 4096;
+
+/// Runs of values, each with its sender and its place among that one's values.
+type Runs<T> = Vec<([usize; 2], Vec<T>)>;
+type Inbox<T> = Darc<Mutex<Runs<T>>>;
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Wire")]
@@ -39,10 +48,24 @@ fn sort_by_key<T, K: Ord>(values: &mut [T], key: impl Fn(&T) -> K) {
     if const { std::mem::needs_drop::<K>() } { values.sort_by_cached_key(key) } else { values.sort_by_key(key) }
 }
 
+fn room_for<T>(runs: &Runs<T>) -> Vec<T> {
+    pages::with_capacity(runs.iter().map(|run| run.1.len()).sum())
+}
+
+fn concat<T>(runs: Runs<T>) -> Vec<T> {
+    let mut all = room_for(&runs);
+    runs.into_iter().for_each(|(_, run)| all.extend(run));
+    all
+}
+
 /// Joins the senders' sorted values, which are in the order of their places. It makes each key once, and holds one for each sender.
-fn merge<T, K: Ord>(runs: Vec<([usize; 2], Vec<T>)>, key: impl Fn(&T) -> K) -> Vec<T> {
-    let (mut merged, mut by_sender) =
-        (pages::with_capacity(runs.iter().map(|run| run.1.len()).sum()), BTreeMap::<_, Vec<_>>::new());
+fn merge<T, K: Ord>(runs: Runs<T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let mut borders = runs.array_windows().filter(|[(left, _), (right, _)]| left[0] != right[0]);
+    if borders.all(|[(_, left), (_, right)]| left.last().map(&key) <= right.first().map(&key)) {
+        return concat(runs);
+    }
+    let mut merged = room_for(&runs);
+    let mut by_sender = BTreeMap::<_, Vec<_>>::new();
     runs.into_iter().for_each(|([sender, _], run)| by_sender.entry(sender).or_default().push(run));
     let mut senders = Vec::from_iter(by_sender.into_values().map(|runs| runs.into_iter().flatten().peekable()));
     let first = |(at, values): (usize, &mut Peekable<_>)| Some(Reverse((key(values.peek()?), at)));
@@ -75,10 +98,24 @@ impl Team {
     pub fn sort_by_key<T: Wire, K: Wire + Ord>(&self, mut values: Vec<T>, key: impl Fn(&T) -> K) -> Result<Vec<T>> {
         check_may_wait("sort_by_key")?;
         let (me, pes) = (self.my_pe(), self.num_pes());
+        let (mut before, step) =
+            (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), values.len().div_ceil(16).max(1));
+        let weigh = |some: &[T]| some.len() * Exports::measure(&self.rt.lifetimes, &key(&some[0]));
+        let mine = (values.len(), values.chunks(step).map(weigh).sum::<usize>(), values.len());
+        let (all, key_bytes, most) = self.all_reduce(mine, |a: (usize, usize, usize), b: (usize, usize, usize)| {
+            (a.0 + b.0, a.1 + b.1, a.2.max(b.2))
+        })?;
+        // A PE that has much more than its share would sort while the others wait.
+        let share = all.div_ceil(pes);
+        if most > FEW.max(share + share * 3 / 4) {
+            let cuts = Vec::from_iter((1..=pes).map(|pe| (pe * share).saturating_sub(before).min(values.len())));
+            (values, before) = (concat(self.deal(values, &cuts)?), me * share);
+        }
         sort_by_key(&mut values, &key);
-        let (before, all) = (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), self.all_reduce(values.len(), Sum)?);
+        let affordable = (SAMPLE_BYTES / (key_bytes / all.max(1)).max(1)).max(share / 4);
+        let stride = all.div_ceil(affordable.clamp(FEWEST_SAMPLES * pes, SAMPLES * pes)).max(1);
         // A value's number among those of all PEs tells it from others with its key.
-        let (stride, ranked) = (all.div_ceil(SAMPLES * pes).max(1), |at: usize| (key(&values[at]), before + at));
+        let ranked = |at: usize| (key(&values[at]), before + at);
         let start = |at: usize| at + foldhash::quality::FixedState::default().hash_one((me, at)) as usize % stride;
         let samples =
             Vec::from_iter((0..values.len()).step_by(stride).map(start).filter(|&at| at < values.len()).map(ranked));
@@ -103,6 +140,12 @@ impl Team {
         };
         let cuts = Vec::from_iter(self.broadcast_value(0, splitters)?.iter().map(cut).chain([values.len()]));
 
+        Ok(merge(self.deal(values, &cuts)?, key))
+    }
+
+    /// Gives each PE the `values` before its place in `cuts`, after those of the PEs before it.
+    #[track_caller]
+    fn deal<T: Wire>(&self, values: Vec<T>, cuts: &[usize]) -> Result<Runs<T>> {
         let (inbox, group) = (self.darc(Mutex::new(Vec::new()))?, self.task_group());
         let (mut values, mut first, mut sent) = (values.into_iter(), 0, Ok(()));
         for (pe, &end) in cuts.iter().enumerate() {
@@ -113,7 +156,8 @@ impl Team {
                     bytes <= BYTES
                 };
                 let len = values.as_slice()[..end - first].iter().take_while(fits).count().max(1);
-                sent = group.send(pe, Deliver(inbox.clone(), [me, first], values.by_ref().take(len).collect()));
+                sent =
+                    group.send(pe, Deliver(inbox.clone(), [self.my_pe(), first], values.by_ref().take(len).collect()));
                 first += len;
             }
         }
@@ -121,6 +165,6 @@ impl Team {
         agree(self, "sort_by_key", sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);
-        Ok(merge(runs, key))
+        Ok(runs)
     }
 }

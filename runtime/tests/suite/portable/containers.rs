@@ -87,6 +87,36 @@ fn groups_keep_each_pes_order_and_join_where_they_are() {
 }
 
 #[test]
+fn the_top_of_many_counts_matches_a_sort() {
+    job(|world| {
+        let (mut counter, count) = (world.counter::<u64>()?, |key: u64| 1 + key * key % 97);
+        (0..3000).filter(|_| world.my_pe() == 0).try_for_each(|key| counter.add_times(key, count(key)))?;
+        let mut ranked = Vec::from_iter((0..3000).map(|key| (key, count(key))));
+        ranked.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+        for k in [0, 1, 100, 700, 2999] {
+            assert_eq!(counter.top_k(k)?, ranked[..k], "{k}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sort_by_key_takes_values_in_order_or_on_one_pe() {
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        let keys: [fn(usize) -> usize; 3] = [|at| at / 3, |at| !(at / 3), |at| at * 7919 % 1000];
+        for (key, lopsided) in keys.into_iter().flat_map(|key| [(key, false), (key, true)]) {
+            let (len, each) = (20_000 / pes * pes, 20_000 / pes);
+            let mine = if lopsided { 0..len * usize::from(me == pes - 1) } else { me * each..(me + 1) * each };
+            let (mut all, sorted) = (Vec::from_iter(0..len), world.sort_by_key(mine.collect(), |&at| key(at))?);
+            all.sort_by_key(|&at| key(at));
+            assert!(sorted.len() <= each * 5 / 4 && world.all_gather_varying(sorted)?.concat() == all);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sort_by_key_is_stable_and_even() {
     job(|world| {
         for divisor in [1, 255] {
