@@ -6,7 +6,8 @@ use super::layout::Place;
 use super::mode::Rules;
 use super::shard::RawView;
 use super::{Array, Mode};
-use crate::{Element, Result};
+use crate::region::Access;
+use crate::{Element, Result, pages};
 
 /// If at least one in this many elements of a range is wanted, it is cheaper to get them all.
 const DENSE: usize = 4;
@@ -143,8 +144,29 @@ impl Indices {
         }
         // The elements in between may be other PEs', and in an unchecked array those may be writing them.
         let may_span = !self.is_beside(view) && view.rules != Rules::Trusted;
+        let is_dense = |first: usize, last: usize, len: usize| may_span && last - first < DENSE * len.min(LONGEST);
+        if let Self::Own(place, offsets) = self
+            && let [first, last] = [offsets.start, offsets.end - 1].map(|offset| place.index(offset))
+            && last < view.len
+        {
+            if place.is_in_step(&view.place()) {
+                let ((pe, offset), mut found) = (view.locate(first)?, pages::zeroed(offsets.len()));
+                let read = async {
+                    let _lock = view.lock(Access::Read).await?;
+                    view.read_offsets(pe, offset, bytemuck::cast_slice_mut(&mut found)).await
+                };
+                return view.wait(call, read).map(|()| found);
+            }
+            if is_dense(first, last, offsets.len()) {
+                let (all, mut found) = (get(first..last + 1)?, pages::zeroed(offsets.len()));
+                place.spread.for_each_run(place.pe, offsets.clone(), |index, at, len| {
+                    found[at..][..len].copy_from_slice(&all[index - place.start - first..][..len]);
+                });
+                return Ok(found);
+            }
+        }
         match self.list()[..] {
-            ref list @ [first, .., last] if may_span && last - first < DENSE * list.len().min(LONGEST) => {
+            ref list @ [first, .., last] if is_dense(first, last, list.len()) => {
                 get(first..last + 1).map(|all| list.iter().map(|index| all[index - first]).collect())
             }
             ref list => array.batch_load(list),

@@ -198,6 +198,12 @@ pub(super) struct Place {
 }
 
 impl Place {
+    /// Whether elements at consecutive offsets here are so in a view of `other` too, though perhaps on another PE.
+    pub(super) fn is_in_step(&self, other: &Self) -> bool {
+        let (Spread { block, pes, .. }, theirs) = (self.spread, other.spread);
+        (block, pes) == (theirs.block, theirs.pes) && self.start.abs_diff(other.start).is_multiple_of(block.value)
+    }
+
     /// The index in the view of the element at `offset`.
     #[inline]
     pub(super) fn index(&self, offset: usize) -> usize {

@@ -91,8 +91,38 @@ impl RawView {
         }
     }
 
-    fn read_bytes<'a>(&'a self, start: usize, target: &'a mut [u8]) -> Boxed<'a, ()> {
+    /// Gives the elements of `pe` at `offsets` to `take` if they can be reached now, or else starts to fetch them.
+    #[inline]
+    fn read_part(&self, pe: usize, offsets: Range<usize>, take: impl FnOnce(&[u8])) -> Result<Option<Pending<Bytes>>> {
         let (size, one_sided) = (self.shard.size, self.rules.are_one_sided());
+        let bytes = offsets.start * size..offsets.end * size;
+        if let Some(reach) = self.reach_bytes(pe, Access::Read, one_sided)? {
+            self.count_direct(pe, offsets.len());
+            // SAFETY: the reach is leave to do so.
+            take(unsafe { &*reach.at(&bytes) });
+            return Ok(None);
+        }
+        Ok(Some(match one_sided {
+            true => self.shard.data.at(pe).get_async(bytes.start, bytes.len()).map(self.rt(), Bytes::from),
+            false => self.team().call_async(pe, Read(self.shard.clone(), offsets)),
+        }))
+    }
+
+    /// Fills `target` with the elements of `pe` from `offset` on, which must be in this view.
+    pub(super) fn read_offsets<'a>(&'a self, pe: usize, offset: usize, target: &'a mut [u8]) -> Boxed<'a, ()> {
+        let (size, per_step) = (self.shard.size, STEP.div_ceil(self.shard.size));
+        Box::pin(async move {
+            for (first, target) in (offset..).step_by(per_step).zip(target.chunks_mut(per_step * size)) {
+                if let Some(call) = self.read_part(pe, first..first + target.len() / size, |part| copy(target, part))? {
+                    copy(target, &call.await?);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn read_bytes<'a>(&'a self, start: usize, target: &'a mut [u8]) -> Boxed<'a, ()> {
+        let size = self.shard.size;
         Box::pin(async move {
             let (start, per_step) = (self.check_range(start, target.len() / size)?, STEP.div_ceil(size));
             for (step, target) in target.chunks_mut(per_step * size).enumerate() {
@@ -107,18 +137,8 @@ impl RawView {
                     });
                 };
                 for (pe, offsets) in parts {
-                    let bytes = offsets.start * size..offsets.end * size;
-                    if let Some(reach) = self.reach_bytes(pe, Access::Read, one_sided)? {
-                        self.count_direct(pe, offsets.len());
-                        // SAFETY: the reach is leave to do so.
-                        weave((pe, offsets), unsafe { &*reach.at(&bytes) });
-                        continue;
-                    }
-                    let call = match one_sided {
-                        true => self.shard.data.at(pe).get_async(bytes.start, bytes.len()).map(self.rt(), Bytes::from),
-                        false => self.team().call_async(pe, Read(self.shard.clone(), offsets.clone())),
-                    };
-                    calls.push(((pe, offsets), call));
+                    let call = self.read_part(pe, offsets.clone(), |part| weave((pe, offsets.clone()), part))?;
+                    calls.extend(call.map(|call| ((pe, offsets), call)));
                 }
                 finish_all(calls, |place, part| weave(place, &part)).await?;
             }

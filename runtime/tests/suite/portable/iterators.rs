@@ -103,6 +103,23 @@ fn zip_mut_reaches_a_long_array_that_is_laid_out_otherwise() {
     });
 }
 
+#[test]
+fn shifted_parts_of_one_layout_pair_every_element() {
+    job(|world| {
+        for layout in [Layout::Cyclic, Layout::BlockCyclic(3), Layout::Block] {
+            let (array, other) = (world.array::<usize>(100, layout)?, world.array::<usize>(100, layout)?);
+            other.for_each_mut(|index, element| *element = index)?;
+            for [mine, theirs] in [[0, 1], [1, 0], [2, 8], [7, 4], [5, 5], [0, 3 * world.num_pes().min(9)]] {
+                let (part, others) = (array.sub_array(mine..mine + 70)?, other.sub_array(theirs..theirs + 70)?);
+                part.zip_mut(&others, |element, other| *element = other)?;
+                assert!(part.to_vec()?.into_iter().eq(theirs..theirs + 70), "{layout:?} {mine} {theirs}");
+                assert_eq!(part.iter().zip(&others).filter(|(a, b)| a == b).count()?, 70);
+            }
+        }
+        Ok(())
+    });
+}
+
 /// Over a network, so long an iteration takes longer batches.
 #[test]
 fn a_long_zip_of_two_layouts_pairs_every_element() {
