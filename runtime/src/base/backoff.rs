@@ -16,6 +16,9 @@ use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 const SPINNING: Duration = Duration::from_micros(50);
 const YIELDING: Duration = Duration::from_millis(1);
 
+/// It yields until this long if what it awaits wakes nobody, because it would then sleep on after the event.
+const POLLING: Duration = Duration::from_millis(16);
+
 /// Otherwise it yields this often.
 const YIELDS: u32 = 40;
 
@@ -112,18 +115,19 @@ impl Backoff {
 
     /// Passes a moment, or returns `false` if it is time to sleep.
     #[inline]
-    pub(super) fn stay_awake(&mut self) -> bool {
+    pub(super) fn stay_awake(&mut self, must_poll: bool) -> bool {
         self.idle = self.idle.saturating_add(1);
         let is_time = self.idle.is_multiple_of(if IS_BUSY.load(Relaxed) { 16 } else { 64 });
-        self.is_spinning() && !is_time || self.policy != WaitPolicy::Sleep && self.slow_round()
+        self.is_spinning() && !is_time
+            || self.policy != WaitPolicy::Sleep && self.slow_round(if must_poll { POLLING } else { YIELDING })
     }
 
     #[cold]
-    fn slow_round(&mut self) -> bool {
+    fn slow_round(&mut self, yielding: Duration) -> bool {
         let now = now();
         let waited = now - *self.since.get_or_insert(now);
         self.has_spun_out = waited >= SPINNING;
-        let may_yield = if self.policy == WaitPolicy::Spin { waited < YIELDING } else { self.idle <= YIELDS };
+        let may_yield = if self.policy == WaitPolicy::Spin { waited < yielding } else { self.idle <= YIELDS };
         self.is_spinning() || may_yield && try_yield(now)
     }
 }

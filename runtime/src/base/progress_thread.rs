@@ -155,7 +155,7 @@ fn take_over(rt: &impl Progress, may_stay_awake: bool) -> Result<bool> {
         if rt.progress(Mode::Handlers)? {
             worked = true;
             backoff.reset();
-        } else if !(worked && may_stay_awake && backoff.stay_awake()) {
+        } else if !(worked && may_stay_awake && backoff.stay_awake(false)) {
             return Ok(false);
         }
     }

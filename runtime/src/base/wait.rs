@@ -353,7 +353,7 @@ pub(crate) fn wait_loop(
         }
         // A wait that others keep from sleeping looks at the clock now and then too.
         rounds = (rounds + 1) % 64;
-        let is_idle = !worked && !backoff.stay_awake();
+        let is_idle = !worked && !backoff.stay_awake(must_poll);
         if is_idle || rounds == 0 {
             let mut is_ready = false;
             slow.step(is_idle, &mut || poll(cx).map(|()| is_ready = true));
