@@ -4,6 +4,7 @@
 //! Globals are entered too, but two ranges of them may share a granule, and the loser is found by a search.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -57,6 +58,12 @@ impl Area {
             // SAFETY: a leaf starts as null pointers, and is never freed.
             unsafe { &(*leaf.load(Acquire))[granule % LEAF] }
         })
+    }
+
+    /// The [identities](Place::identity) of its places.
+    pub(crate) fn identities(&self) -> Range<u64> {
+        let first = Place { area: self, offset: 0 }.identity();
+        first..first.saturating_add(self.len as u64)
     }
 
     /// The place of `len` bytes at `address`, if they are all in this area.

@@ -18,6 +18,9 @@ use crate::team::{Team, TeamHandle};
 /// The most bytes that this library sends with the signature. The runtime would take more.
 const SHORT: usize = 512;
 
+/// From this mean length, a broadcast of each block of a `collect` into its place costs less than copies of them all.
+const LONG_BLOCK: usize = 128 << 10;
+
 /// Gives every PE the bitwise or of all their `bytes`.
 #[inline(always)]
 fn merge(team: &lamellae::Team, signature: Signature, bytes: &mut [u8]) -> Result<()> {
@@ -203,7 +206,14 @@ unsafe extern "C" fn lamellae_collect(team: TeamHandle, dest: *mut u8, source: *
         if lens.clone().all(|other| other == len) {
             return team.team.all_gather_into(&*own, dest).map(drop);
         }
-        team.team.all_gather_varying(&*own).map(|blocks| dest.copy_from_slice(&blocks.concat()))
+        if total / team.pes.len() < LONG_BLOCK {
+            return team.team.all_gather_varying(&*own).map(|blocks| dest.copy_from_slice(&blocks.concat()));
+        }
+        dest[before..][..len].copy_from_slice(&own);
+        let mut rest = dest;
+        lens.enumerate().try_for_each(|(rank, len)| {
+            team.team.broadcast(rank, rest.split_off_mut(..len).expect("the blocks fit")).map(drop)
+        })
     });
 }
 

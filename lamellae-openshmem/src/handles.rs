@@ -2,6 +2,7 @@
 //!
 //! A handle is a small number, so a bad one is an error and no crash. Numbers are used in turn, so a stale one usually is too.
 
+use std::collections::BTreeSet;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -14,24 +15,25 @@ const CAPACITY: usize = 1 << 16;
 
 pub(crate) struct Handles<T> {
     slots: Box<[AtomicPtr<T>]>,
-    /// How many slots have been tried so far. The lock keeps changes and walks apart.
-    tried: Mutex<usize>,
+    /// How many slots have been tried so far, and the handles in use. The lock keeps changes and walks apart.
+    used: Mutex<(usize, BTreeSet<usize>)>,
 }
 
 impl<T> Default for Handles<T> {
     fn default() -> Self {
         // SAFETY: all zeroes is a null pointer.
-        Self { slots: unsafe { Box::new_zeroed_slice(CAPACITY).assume_init() }, tried: Mutex::new(0) }
+        Self { slots: unsafe { Box::new_zeroed_slice(CAPACITY).assume_init() }, used: Mutex::default() }
     }
 }
 
 impl<T> Handles<T> {
     /// `None` if there is no room.
     pub(crate) fn insert(&self, value: T) -> Option<usize> {
-        let mut tried = self.tried.lock();
+        let (tried, live) = &mut *self.used.lock();
         *tried = (*tried..*tried + CAPACITY).find(|index| self.slots[index % CAPACITY].load(Acquire).is_null())? + 1;
         let index = (*tried - 1) % CAPACITY;
         self.slots[index].store(Box::into_raw(Box::new(value)), Release);
+        live.insert(FIRST + index);
         Some(FIRST + index)
     }
 
@@ -44,7 +46,8 @@ impl<T> Handles<T> {
     /// # Safety
     /// No reference from [`get`](Self::get) to this object may be used again.
     pub(crate) unsafe fn remove(&self, handle: usize) -> Option<Box<T>> {
-        let _tried = self.tried.lock();
+        let mut used = self.used.lock();
+        used.1.remove(&handle);
         let object = self.slots.get(handle.wrapping_sub(FIRST))?.swap(null_mut(), Acquire);
         // SAFETY: it came from a box, and has just left the table.
         (!object.is_null()).then(|| unsafe { Box::from_raw(object) })
@@ -52,8 +55,7 @@ impl<T> Handles<T> {
 
     /// The handles of the objects that `is_wanted`.
     pub(crate) fn select(&self, is_wanted: impl Fn(&T) -> bool) -> Vec<usize> {
-        let tried = self.tried.lock();
-        (FIRST..FIRST + CAPACITY.min(*tried)).filter(|&handle| self.get(handle).is_some_and(&is_wanted)).collect()
+        self.used.lock().1.iter().copied().filter(|&handle| self.get(handle).is_some_and(&is_wanted)).collect()
     }
 }
 

@@ -16,8 +16,14 @@ use crate::{collective, exit};
 /// Blocks never share a cache line.
 const GRAIN: usize = 64;
 
-/// The least that the heap grows by. An empty chunk that is longer goes back to the runtime.
+/// The least that the heap grows by.
 const SMALLEST_CHUNK: usize = 1 << 20;
+
+/// Empty chunks are kept for the next blocks, up to this many bytes. The others go back to the runtime.
+const KEPT: usize = 64 << 20;
+
+/// A block's length is a multiple of its alignment, up to this. The gaps between such blocks would slow every search.
+const PADDED: usize = 4096;
 
 struct Chunk {
     area: Box<Area>,
@@ -50,6 +56,7 @@ impl Heap {
 
     /// Collective.
     fn grow(&mut self, job: &Job, len: usize, align: usize) -> Result<()> {
+        self.trim(job, 0);
         let total: usize = self.chunks.iter().map(|chunk| chunk.area.len).sum();
         let align = align.max(GRANULE);
         let [roomy, tight] = [len.max(SMALLEST_CHUNK).max(total / 8), len].map(|len| len.next_multiple_of(GRANULE));
@@ -64,18 +71,27 @@ impl Heap {
         Ok(())
     }
 
-    /// Collective if the heap has to grow. `None` means that there is no memory, on any PE.
-    fn allocate(&mut self, job: &Job, size: usize, align: usize, call: &Call) -> Result<Option<(*mut u8, usize)>> {
+    /// Gives back the empty chunks, but for `kept` bytes of the newest.
+    fn trim(&mut self, job: &Job, mut kept: usize) {
+        for index in (0..self.chunks.len()).rev() {
+            let Chunk { area, free, .. } = &self.chunks[index];
+            match kept.checked_sub(area.len) {
+                _ if free.iter().next() != Some(0..area.len) => {}
+                Some(left) => kept = left,
+                None => job.teams.forget_active_sets(self.chunks.remove(index).area.identities()),
+            }
+        }
+    }
+
+    /// Collective if the heap has to grow. If there is no memory, every PE gets that error.
+    fn allocate(&mut self, job: &Job, size: usize, align: usize) -> Result<(*mut u8, usize)> {
         // No PE has an address space of this size, and sums of such lengths cannot overflow.
-        let (len, align) = (size.min(1 << 60).next_multiple_of(GRAIN), align.clamp(GRAIN, 1 << 60));
+        let (len, align) =
+            (size.min(1 << 60).next_multiple_of(align.clamp(GRAIN, PADDED)), align.clamp(GRAIN, 1 << 60));
         if let Some(block) = self.take(len, align) {
-            return Ok(Some(block));
+            return Ok(block);
         }
-        match self.grow(job, len, align) {
-            Ok(()) => Ok(self.take(len, align)),
-            Err(error @ Error::OutOfMemory { .. }) => Ok(refuse(job, call, size, error)),
-            Err(error) => Err(error),
-        }
+        self.grow(job, len, align).map(|()| self.take(len, align).expect("the new chunk has room"))
     }
 
     /// The length of the block at `address`, and its identity.
@@ -86,14 +102,14 @@ impl Heap {
         }
     }
 
-    fn release(&mut self, address: *mut u8) {
+    fn release(&mut self, job: &Job, address: *mut u8) {
         let len = self.blocks.remove(&address.addr()).expect("the block was checked");
         let index = self.chunks.iter().position(|chunk| chunk.area.place(address.addr(), len).is_some());
         let index = index.expect("a block lies in a chunk");
         let Chunk { area, free, .. } = &mut self.chunks[index];
         free.give_back(address.addr() - area.start..address.addr() - area.start + len);
-        if area.len > SMALLEST_CHUNK && free.iter().next() == Some(0..area.len) {
-            self.chunks.remove(index);
+        if free.iter().next() == Some(0..area.len) {
+            self.trim(job, KEPT);
         }
     }
 }
@@ -106,6 +122,14 @@ fn refuse<T>(job: &Job, call: &Call, size: usize, cause: impl Display) -> Option
     None
 }
 
+/// `None` if there was no memory for a block.
+fn unless_full<T>(job: &Job, call: &Call, size: usize, block: Result<T>) -> Result<Option<T>> {
+    match block {
+        Err(error @ Error::OutOfMemory { .. }) => Ok(refuse(job, call, size, error)),
+        block => block.map(Some),
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_allocate(count: usize, size: usize, align: usize, is_zeroed: bool, call: &Call) -> *mut u8 {
     call.run(|job| {
@@ -114,7 +138,7 @@ extern "C" fn lamellae_allocate(count: usize, size: usize, align: usize, is_zero
             return Ok(null_mut());
         }
         let block = match align.is_power_of_two() {
-            true => job.heap.lock().allocate(job, size, align, call)?,
+            true => unless_full(job, call, size, job.heap.lock().allocate(job, size, align))?,
             false => refuse(job, call, size, format_args!("`alignment` is {align}, but must be a power of two")),
         };
         if let Some((first, dirty)) = block.filter(|_| is_zeroed) {
@@ -136,7 +160,7 @@ extern "C" fn lamellae_free(address: *mut u8, call: &Call) {
         let mut heap = job.heap.lock();
         let (len, identity) = heap.block(job, address)?;
         collective::barrier(job, Signature::new("free", &["size", "block"], [len as i64, identity]))?;
-        heap.release(address);
+        heap.release(job, address);
         Ok(())
     });
 }
@@ -155,10 +179,16 @@ extern "C" fn lamellae_reallocate(old: *mut u8, size: usize, call: &Call) -> *mu
         if (len / 2..=len).contains(&size) {
             return Ok(old);
         }
-        let Some((new, _)) = heap.allocate(job, size, 1, call)? else { return Ok(null_mut()) };
+        // A block that grows by little gets room to spare, so that many such steps copy it only a few times.
+        let roomy = if size > len { size.max(len + len / 4) } else { size };
+        let block = match heap.allocate(job, roomy, 1) {
+            Err(Error::OutOfMemory { .. }) if size < roomy => heap.allocate(job, size, 1),
+            outcome => outcome,
+        };
+        let Some((new, _)) = unless_full(job, call, size, block)? else { return Ok(null_mut()) };
         // SAFETY: two different blocks, which no peer uses between the barriers.
         unsafe { new.copy_from_nonoverlapping(old, len.min(size)) };
-        heap.release(old);
+        heap.release(job, old);
         collective::agree(&job.world, signature).map(|()| new)
     })
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::Arc;
 
 use lamellae::{Error, Result, World};
@@ -48,8 +49,8 @@ pub(crate) struct Teams {
     world: Team,
     shared: Team,
     made: Handles<Team>,
-    /// By the set and the identity of its `pSync`, where that matters.
-    active_sets: Mutex<BTreeMap<(ActiveSet, u64), TeamHandle>>,
+    /// By one more than the identity of the `pSync`, or zero where that does not matter, and by the set.
+    active_sets: Mutex<BTreeMap<(u64, ActiveSet), TeamHandle>>,
 }
 
 impl Teams {
@@ -82,6 +83,15 @@ impl Teams {
             .map_or_else(|| invalid("`team` is `SHMEM_TEAM_INVALID`; only a team's members may call this"), Ok)
     }
 
+    /// Drops the teams of the `pSync`s with these `identities`, whose memory has gone.
+    pub(crate) fn forget_active_sets(&self, identities: Range<u64>) {
+        let [first, end] = [identities.start, identities.end].map(|it| (it.saturating_add(1), [c_int::MIN; 3]));
+        for (_, handle) in self.active_sets.lock().extract_if(first..end, |_, _| true) {
+            // SAFETY: only a call with that `pSync` uses the handle, and the program has freed the array.
+            drop(unsafe { self.made.remove(handle.0) });
+        }
+    }
+
     fn add(&self, team: lamellae::Team, num_contexts: c_int) -> Result<TeamHandle> {
         let handle = self.made.insert(Team::new(team, num_contexts));
         handle.map_or_else(|| invalid("this PE has too many teams; destroy some"), |handle| Ok(TeamHandle(handle)))
@@ -104,7 +114,7 @@ extern "C" fn lamellae_active_set(
         if set == [0, 0, world.num_pes() as c_int] && tag == 0 {
             return Ok(TeamHandle::WORLD);
         }
-        if let Some(&known) = job.teams.active_sets.lock().get(&(set, tag)) {
+        if let Some(&known) = job.teams.active_sets.lock().get(&(tag, set)) {
             return Ok(known);
         }
         let fits = start >= 0 && (0..31).contains(&set[1]) && (1..=world.num_pes()).contains(&(size as usize));
@@ -117,9 +127,10 @@ extern "C" fn lamellae_active_set(
         if !pes.contains(&world.my_pe()) {
             return invalid(format!("this PE is not in {name}; only its members may call this"));
         }
-        // SAFETY: the team is kept, and no two threads may be in collectives with one `pSync` at once.
+        // SAFETY: the team is kept until its tag can no longer occur, and no two threads may be in collectives with one `pSync`
+        // at once.
         let handle = job.teams.add(unsafe { world.team_of(&pes, tag) }?, 0)?;
-        job.teams.active_sets.lock().insert((set, tag), handle);
+        job.teams.active_sets.lock().insert((tag, set), handle);
         Ok(handle)
     })
 }

@@ -1,6 +1,7 @@
 /* Teams, active sets, and every collective on both sides of each change of algorithm. */
 #include <complex.h>
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include "check.h"
 
@@ -110,6 +111,21 @@ static void *reduce_beside_another(void *which) {
   return NULL;
 }
 
+/* Uses a new `pSync` in each round, and returns by how many KiB the peak of memory rose. */
+static long use_workspaces(int rounds, size_t growth) {
+  struct rusage before, after;
+  getrusage(RUSAGE_SELF, &before);
+  for (int round = 0; round < rounds; round++) {
+    long *work = shmem_malloc((2 << 20) + round * growth);
+    work[0] = round;
+    shmem_long_sum_to_all(work + 1, work, 1, 0, 0, pes, work + 2, work + 100);
+    CHECK(work[1] == pes * round);
+    shmem_free(work);
+  }
+  getrusage(RUSAGE_SELF, &after);
+  return after.ru_maxrss - before.ru_maxrss;
+}
+
 int main(int argc, char **argv) {
   CASE(threads) shmem_init_thread(SHMEM_THREAD_MULTIPLE, &argc);
   else CASE(operators) shmem_init_thread(getenv("PMI_RANK") && atoi(getenv("PMI_RANK")) ? SHMEM_THREAD_MULTIPLE : SHMEM_THREAD_SINGLE, &argc);
@@ -121,6 +137,8 @@ int main(int argc, char **argv) {
     pthread_t thread;
     pthread_create(&thread, NULL, reduce_beside_another, sums);
     reduce_beside_another(NULL), pthread_join(thread, NULL);
+    use_workspaces(6, 300000);
+    CHECK(use_workspaces(2000, 0) < 8000);
   } else return 2;
   return done();
 }

@@ -30,6 +30,15 @@ static void heap(void) {
     CHECK(shmem_uchar_g(blocks[at] + len - 1, next) == at);
   }
   for (int at = 0; at < BLOCKS; at++) CHECK(!blocks[at] || (blocks[at][0] == at && blocks[at][lens[at] - 1] == at));
+  unsigned char *growing = shmem_calloc(4096, 1);
+  int moves = 0;
+  for (size_t pages = 1; pages < 500; pages++) {
+    uintptr_t old = (uintptr_t)growing;
+    growing = shmem_realloc(growing, 4096 * (pages + 1));
+    growing[4096 * pages] = pages, moves += (uintptr_t)growing != old;
+    CHECK(growing[4096 * (pages / 2)] == (unsigned char)(pages / 2));
+  }
+  CHECK(moves < 40);
   CHECK(!shmem_malloc(0) && !shmem_malloc(SIZE_MAX) && !shmem_calloc(SIZE_MAX / 2, 4));
   CHECK(!shmem_align(0, 100) && !shmem_align(24, 100));
   CHECK(!shmem_realloc(blocks[1], (size_t)1 << 50) && shmem_addr_accessible(blocks[1], next));
