@@ -1,6 +1,6 @@
 //! Sorting serde values, by sampling their keys for splitters.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::binary_heap::PeekMut;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::hash::BuildHasher;
@@ -43,9 +43,73 @@ impl<T: Wire> Am for Deliver<T> {
     }
 }
 
-/// A key that owns memory is made only once for each value.
-fn sort_by_key<T, K: Ord>(values: &mut [T], key: impl Fn(&T) -> K) {
-    if const { std::mem::needs_drop::<K>() } { values.sort_by_cached_key(key) } else { values.sort_by_key(key) }
+/// An order of values, and the keys that stand for them in a sample.
+trait Order<T> {
+    type Key: Wire;
+    const CALL: &'static str;
+
+    fn key(&self, value: &T) -> Self::Key;
+    fn compare(&self, left: &Self::Key, right: &Self::Key) -> Ordering;
+    /// It is stable.
+    fn sort(&self, values: &mut [T]);
+
+    /// Joins sorted runs. The standard sort finds them, and only merges.
+    fn merge(&self, runs: Runs<T>) -> Vec<T> {
+        sorted(self, runs)
+    }
+}
+
+fn sorted<T>(order: &(impl Order<T> + ?Sized), runs: Runs<T>) -> Vec<T> {
+    let mut all = concat(runs);
+    order.sort(&mut all);
+    all
+}
+
+struct ByKey<F>(F);
+
+/// A key that owns memory is made only once for each value, in a sort and again in a merge.
+impl<T, K: Wire + Ord, F: Fn(&T) -> K> Order<T> for ByKey<F> {
+    type Key = K;
+    const CALL: &'static str = "sort_by_key";
+
+    fn key(&self, value: &T) -> K {
+        self.0(value)
+    }
+
+    fn compare(&self, left: &K, right: &K) -> Ordering {
+        left.cmp(right)
+    }
+
+    fn sort(&self, values: &mut [T]) {
+        if const { std::mem::needs_drop::<K>() } {
+            values.sort_by_cached_key(&self.0)
+        } else {
+            values.sort_by_key(&self.0)
+        }
+    }
+
+    fn merge(&self, runs: Runs<T>) -> Vec<T> {
+        if const { std::mem::needs_drop::<K>() } { merge(runs, &self.0) } else { sorted(self, runs) }
+    }
+}
+
+struct By<F>(F);
+
+impl<T: Wire + Clone, F: Fn(&T, &T) -> Ordering> Order<T> for By<F> {
+    type Key = T;
+    const CALL: &'static str = "sort_by";
+
+    fn key(&self, value: &T) -> T {
+        value.clone()
+    }
+
+    fn compare(&self, left: &T, right: &T) -> Ordering {
+        self.0(left, right)
+    }
+
+    fn sort(&self, values: &mut [T]) {
+        values.sort_by(&self.0);
+    }
 }
 
 fn room_for<T>(runs: &Runs<T>) -> Vec<T> {
@@ -60,10 +124,6 @@ fn concat<T>(runs: Runs<T>) -> Vec<T> {
 
 /// Joins the senders' sorted values, which are in the order of their places. It makes each key once, and holds one for each sender.
 fn merge<T, K: Ord>(runs: Runs<T>, key: impl Fn(&T) -> K) -> Vec<T> {
-    let mut borders = runs.array_windows().filter(|[(left, _), (right, _)]| left[0] != right[0]);
-    if borders.all(|[(_, left), (_, right)]| left.last().map(&key) <= right.first().map(&key)) {
-        return concat(runs);
-    }
     let mut merged = room_for(&runs);
     let mut by_sender = BTreeMap::<_, Vec<_>>::new();
     runs.into_iter().for_each(|([sender, _], run)| by_sender.entry(sender).or_default().push(run));
@@ -95,12 +155,32 @@ impl Team {
     /// # Ok::<(), lamellae::Error>(()) }).unwrap();
     /// ```
     #[track_caller]
-    pub fn sort_by_key<T: Wire, K: Wire + Ord>(&self, mut values: Vec<T>, key: impl Fn(&T) -> K) -> Result<Vec<T>> {
-        check_may_wait("sort_by_key")?;
+    pub fn sort_by_key<T: Wire, K: Wire + Ord>(&self, values: Vec<T>, key: impl Fn(&T) -> K) -> Result<Vec<T>> {
+        self.sample_sort(values, ByKey(key))
+    }
+
+    /// [`sort_by_key`](Self::sort_by_key) in the order of `compare`, which must be total, and the same on every PE. It suits
+    /// floating-point numbers, and keys that would have to be cloned. Collective.
+    ///
+    /// ```
+    /// # lamellae::run(|world| {
+    /// let scores = vec![("ox".to_owned(), 0.5), ("elk".to_owned(), -1.0f64)];
+    /// let sorted = world.all_gather_value(world.sort_by(scores, |a, b| a.1.total_cmp(&b.1))?)?.concat();
+    /// assert_eq!(sorted[0].0, "elk");
+    /// # Ok::<(), lamellae::Error>(()) }).unwrap();
+    /// ```
+    #[track_caller]
+    pub fn sort_by<T: Wire + Clone>(&self, values: Vec<T>, compare: impl Fn(&T, &T) -> Ordering) -> Result<Vec<T>> {
+        self.sample_sort(values, By(compare))
+    }
+
+    #[track_caller]
+    fn sample_sort<T: Wire, O: Order<T>>(&self, mut values: Vec<T>, order: O) -> Result<Vec<T>> {
+        check_may_wait(O::CALL)?;
         let (me, pes) = (self.my_pe(), self.num_pes());
         let (mut before, step) =
             (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), values.len().div_ceil(16).max(1));
-        let weigh = |some: &[T]| some.len() * Exports::measure(&self.rt.lifetimes, &key(&some[0]));
+        let weigh = |some: &[T]| some.len() * Exports::measure(&self.rt.lifetimes, &order.key(&some[0]));
         let mine = (values.len(), values.chunks(step).map(weigh).sum::<usize>(), values.len());
         let (all, key_bytes, most) = self.all_reduce(mine, |a: (usize, usize, usize), b: (usize, usize, usize)| {
             (a.0 + b.0, a.1 + b.1, a.2.max(b.2))
@@ -109,28 +189,37 @@ impl Team {
         let share = all.div_ceil(pes);
         if most > FEW.max(share + share * 3 / 4) {
             let cuts = Vec::from_iter((1..=pes).map(|pe| (pe * share).saturating_sub(before).min(values.len())));
-            (values, before) = (concat(self.deal(values, &cuts)?), me * share);
+            (values, before) = (concat(self.deal(O::CALL, values, &cuts)?), me * share);
         }
-        sort_by_key(&mut values, &key);
+        order.sort(&mut values);
         let affordable = (SAMPLE_BYTES / (key_bytes / all.max(1)).max(1)).max(share / 4);
         let stride = all.div_ceil(affordable.clamp(FEWEST_SAMPLES * pes, SAMPLES * pes)).max(1);
+        let cuts = self.sample_cuts(&values, before, stride, &order)?;
+        Ok(order.merge(self.deal(O::CALL, values, &cuts)?))
+    }
+
+    /// Where each PE's part of this one's sorted `values` ends. The PEs below have `before` values, and one in `stride` is sampled.
+    #[track_caller]
+    fn sample_cuts<T, O: Order<T>>(&self, values: &[T], before: usize, stride: usize, order: &O) -> Result<Vec<usize>> {
+        let (me, pes) = (self.my_pe(), self.num_pes());
         // A value's number among those of all PEs tells it from others with its key.
-        let ranked = |at: usize| (key(&values[at]), before + at);
+        let ranked = |at: usize| (order.key(&values[at]), before + at);
+        let compare = |a: &(O::Key, usize), b: &(O::Key, usize)| order.compare(&a.0, &b.0).then(a.1.cmp(&b.1));
         let start = |at: usize| at + foldhash::quality::FixedState::default().hash_one((me, at)) as usize % stride;
         let samples =
             Vec::from_iter((0..values.len()).step_by(stride).map(start).filter(|&at| at < values.len()).map(ranked));
-        let choose = |samples: Vec<Vec<(K, usize)>>| {
+        let choose = |samples: Vec<Vec<(O::Key, usize)>>| {
             let mut samples = Vec::from_iter(samples.into_iter().flatten());
-            samples.sort();
+            samples.sort_by(compare);
             let (len, mut samples) = (samples.len(), samples.into_iter().enumerate());
             Vec::from_iter((1..pes).map(|pe| samples.find(|&(at, _)| at >= len * pe / pes).map(|(_, sample)| sample)))
         };
-        let splitters = agree(self, "sort_by_key", self.gather_value(0, samples))?.map(choose);
-        let cut = |splitter: &Option<(K, usize)>| {
+        let splitters = agree(self, O::CALL, self.gather_value(0, samples))?.map(choose);
+        let cut = |splitter: &Option<(O::Key, usize)>| {
             let (mut low, mut high) = (0, values.len());
             while low < high {
                 let middle = low.midpoint(high);
-                if splitter.as_ref().is_none_or(|splitter| ranked(middle) < *splitter) {
+                if splitter.as_ref().is_none_or(|splitter| compare(&ranked(middle), splitter).is_lt()) {
                     low = middle + 1
                 } else {
                     high = middle
@@ -138,14 +227,12 @@ impl Team {
             }
             low
         };
-        let cuts = Vec::from_iter(self.broadcast_value(0, splitters)?.iter().map(cut).chain([values.len()]));
-
-        Ok(merge(self.deal(values, &cuts)?, key))
+        Ok(Vec::from_iter(self.broadcast_value(0, splitters)?.iter().map(cut).chain([values.len()])))
     }
 
     /// Gives each PE the `values` before its place in `cuts`, after those of the PEs before it.
     #[track_caller]
-    fn deal<T: Wire>(&self, values: Vec<T>, cuts: &[usize]) -> Result<Runs<T>> {
+    fn deal<T: Wire>(&self, call: &'static str, values: Vec<T>, cuts: &[usize]) -> Result<Runs<T>> {
         let (inbox, group) = (self.darc(Mutex::new(Vec::new()))?, self.task_group());
         let (mut values, mut first, mut sent) = (values.into_iter(), 0, Ok(()));
         for (pe, &end) in cuts.iter().enumerate() {
@@ -162,7 +249,7 @@ impl Team {
             }
         }
         drop(values);
-        agree(self, "sort_by_key", sent.and(group.wait()))?;
+        agree(self, call, sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);
         Ok(runs)

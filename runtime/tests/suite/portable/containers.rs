@@ -124,6 +124,9 @@ fn a_sort_by_key_is_stable_and_even() {
             all.sort_by_key(|pair| pair.0 / divisor);
             let runs = world.all_gather_value(world.sort_by_key(share(world.my_pe()), |pair| pair.0 / divisor)?)?;
             assert!(runs.concat() == all && runs.iter().all(|run| run.len() <= all.len() * 5 / 4 / runs.len()));
+            let by = world.sort_by(share(world.my_pe()), |a, b| (a.0 / divisor).cmp(&(b.0 / divisor)))?;
+            let owned = world.sort_by_key(share(world.my_pe()), |pair| vec![pair.0 / divisor])?;
+            assert!(by == runs[world.my_pe()] && owned == by);
         }
         assert_eq!(world.sort_by_key(Vec::<u8>::new(), |&byte| byte)?, [0u8; 0]);
         let large = world.sort_by_key(vec![vec![world.my_pe() as u8; 300_000]], |bytes| !bytes[0])?;
