@@ -32,7 +32,7 @@ pub struct Options {
     /// The network interface. By default, loopback if the job is on one host, and else one that the hosts share.
     pub domain: Option<String>,
     /// The bytes that all of a PE's segments may add up to. It is address space: a page takes memory once it is touched.
-    /// By default, half of the job's memory on this host or a quarter of `ulimit -v`. Every PE gets the least that any asks for.
+    /// By default, half of the host's memory or a quarter of `ulimit -v`. Every PE gets the least that any asks for.
     pub arena: Option<usize>,
     /// A peer whose host does not answer for this long, at least 4 seconds, has failed. Start-up may take as long, at least 10.
     /// 60 seconds if unset.
@@ -87,8 +87,9 @@ impl Rofi {
 }
 
 fn arena_len(options: &Options, pes: usize) -> usize {
+    let host = rustix::system::sysinfo();
     let usual =
-        (lamellae_core::backend::host_memory() / 2).min(getrlimit(Resource::As).current.unwrap_or(u64::MAX) / 4);
+        (host.totalram * u64::from(host.mem_unit) / 2).min(getrlimit(Resource::As).current.unwrap_or(u64::MAX) / 4);
     options.arena.unwrap_or(usual as usize).min(1 << 60).next_multiple_of(64 << 10) + rings::reserved(pes)
 }
 

@@ -87,7 +87,7 @@ fn one_host(full: &Build) -> Vec<Row> {
     let small_shm = "unshare --mount sh -c 'mount -t tmpfs -o size=64M tmpfs /dev/shm && exec \"$@\"' sh";
     // Only the files are there, so nothing is killed if the limit is passed.
     let small_group = "unshare --mount sh -c 'mount -t tmpfs tmpfs /sys/fs/cgroup && (cd /sys/fs/cgroup && mkdir memory && \
-        echo 268435456 | tee memory.max > memory/memory.limit_in_bytes) && exec \"$@\"' sh";
+        echo 0 > memory.swap.max && echo 268435456 | tee memory.max memory/memory.limit_in_bytes > memory/memory.memsw.limit_in_bytes) && exec \"$@\"' sh";
     vec![
         Row::new(
             "loom: ring, doorbell, buffer hand-over, open lock",

@@ -2,11 +2,12 @@
 
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 /// The host, or a control group that this process is in, such as a container or a batch job.
 struct Limit {
     bytes: u64,
+    /// The most that it could move to swap besides.
+    swap: u64,
     /// Has a line for each kind of page: a name, and a number of `unit`s.
     statistics: PathBuf,
     unit: u64,
@@ -14,15 +15,16 @@ struct Limit {
     held: [&'static str; 3],
 }
 
-static LIMITS: LazyLock<Vec<Limit>> = LazyLock::new(|| {
+fn own_limits() -> Vec<Limit> {
     let host = rustix::system::sysinfo();
-    limits(Path::new("/"), host.totalram * u64::from(host.mem_unit))
-});
+    let [memory, swap] = [host.totalram, host.freeswap].map(|units| units * u64::from(host.mem_unit));
+    limits(Path::new("/"), memory, swap)
+}
 
 /// The host's limit, and the tighter ones of this process's groups and of those above them, in either version of the hierarchy.
-fn limits(root: &Path, host: u64) -> Vec<Limit> {
+fn limits(root: &Path, host: u64, swap: u64) -> Vec<Limit> {
     let held = ["Active(anon):", "Inactive(anon):", "Unevictable:"];
-    let mut limits = vec![Limit { bytes: host, statistics: root.join("proc/meminfo"), unit: 1024, held }];
+    let mut limits = vec![Limit { bytes: host, swap, statistics: root.join("proc/meminfo"), unit: 1024, held }];
     let groups = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
         let (file, held) = match controllers {
@@ -32,8 +34,11 @@ fn limits(root: &Path, host: u64) -> Vec<Limit> {
         };
         limits.extend(Path::new(group).ancestors().filter_map(|group| {
             let folder = root.join("sys/fs/cgroup").join(controllers).join(group);
-            let bytes = read_to_string(folder.join(file)).ok()?.trim().parse().ok().filter(|&bytes| bytes < host)?;
-            Some(Limit { bytes, statistics: folder.join("memory.stat"), unit: 1, held })
+            let read = |file| read_to_string(folder.join(file)).ok()?.trim().parse::<u64>().ok();
+            let bytes = read(file).filter(|&bytes| bytes < host)?;
+            let allowed = read("memory.swap.max").or_else(|| read("memory.memsw.limit_in_bytes")?.checked_sub(bytes));
+            let swap = allowed.map_or(swap, |allowed| allowed.min(swap));
+            Some(Limit { bytes, swap, statistics: folder.join("memory.stat"), unit: 1, held })
         }));
     }
     limits
@@ -46,19 +51,18 @@ impl Limit {
             let mut words = line.split_whitespace();
             self.held.contains(&words.next()?).then(|| words.next()?.parse::<u64>().ok())?
         });
-        self.bytes.saturating_sub(self.unit * held.sum::<u64>())
+        (self.bytes + self.swap).saturating_sub(self.unit * held.sum::<u64>())
     }
 }
 
 /// The host's memory in bytes, or the limit of this process's control group if that is less.
 pub fn host_memory() -> u64 {
-    LIMITS.iter().map(|limit| limit.bytes).min().unwrap_or(u64::MAX)
+    own_limits().iter().map(|limit| limit.bytes).min().unwrap_or(u64::MAX)
 }
 
 /// The most bytes that this process could still get, with the cache of files emptied and swap filled. It reads files in `/proc`.
 pub fn spare_memory() -> u64 {
-    let host = rustix::system::sysinfo();
-    LIMITS.iter().map(Limit::spare).min().map_or(u64::MAX, |spare| spare + host.freeswap * u64::from(host.mem_unit))
+    own_limits().iter().map(Limit::spare).min().unwrap_or(u64::MAX)
 }
 
 #[cfg(test)]
@@ -75,16 +79,18 @@ mod tests {
         write("proc/meminfo", "Active:   9 kB\nActive(anon):   1 kB\nInactive(anon):   2 kB\nUnevictable:   0 kB\n");
         write("sys/fs/cgroup/job/step/memory.max", "max\n");
         write("sys/fs/cgroup/job/memory.max", "4096\n");
+        write("sys/fs/cgroup/job/memory.swap.max", "0\n");
+        write("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "104\n");
         write("sys/fs/cgroup/job/memory.stat", "file 900\ninactive_anon 90\nactive_anon 4\nunevictable 2\n");
         write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "9223372036854771712\n");
         write("sys/fs/cgroup/memory/memory.limit_in_bytes", "99\n");
         write("sys/fs/cgroup/memory/memory.stat", "active_anon 1\ntotal_active_anon 100\n");
         let found = ["0::/job/step\n", "5:cpu:/job\n4:memory:/job\n0::/\n", "0::/\n", ""].map(|groups| {
             write("proc/self/cgroup", groups);
-            Vec::from_iter(limits(&root, 10_000).iter().map(|limit| (limit.bytes, limit.spare())))
+            Vec::from_iter(limits(&root, 10_000, 50).iter().map(|limit| (limit.bytes, limit.spare())))
         });
         std::fs::remove_dir_all(&root).unwrap();
-        let host = (10_000, 6928);
-        assert_eq!(found, [vec![host, (4096, 4000)], vec![host, (99, 0)], vec![host], vec![host]]);
+        let host = (10_000, 6978);
+        assert_eq!(found, [vec![host, (4096, 4000)], vec![host, (99, 4)], vec![host], vec![host]]);
     }
 }

@@ -16,7 +16,7 @@ use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 const SPINNING: Duration = Duration::from_micros(50);
 const YIELDING: Duration = Duration::from_millis(1);
 
-/// It yields until this long if what it awaits wakes nobody, because it would then sleep on after the event.
+/// A wait for a peer's store yields for this much longer, once. The store wakes nobody, so a sleeper sees it late.
 const POLLING: Duration = Duration::from_millis(16);
 
 /// Otherwise it yields this often.
@@ -73,12 +73,14 @@ pub(super) struct Backoff {
     /// When it first looked at the clock, since the last work.
     since: Option<Duration>,
     has_spun_out: bool,
+    /// When it first outlasted [`YIELDING`], whatever work has come since.
+    began: Option<Duration>,
 }
 
 impl Backoff {
     #[inline]
     pub(super) fn new(policy: WaitPolicy) -> Self {
-        Self { policy, idle: 0, since: None, has_spun_out: false }
+        Self { policy, idle: 0, since: None, has_spun_out: false, began: None }
     }
 
     /// Call it when there has been work, and when the wait is over.
@@ -115,19 +117,19 @@ impl Backoff {
 
     /// Passes a moment, or returns `false` if it is time to sleep.
     #[inline]
-    pub(super) fn stay_awake(&mut self, must_poll: bool) -> bool {
+    pub(super) fn stay_awake(&mut self, is_for_store: bool) -> bool {
         self.idle = self.idle.saturating_add(1);
         let is_time = self.idle.is_multiple_of(if IS_BUSY.load(Relaxed) { 16 } else { 64 });
-        self.is_spinning() && !is_time
-            || self.policy != WaitPolicy::Sleep && self.slow_round(if must_poll { POLLING } else { YIELDING })
+        self.is_spinning() && !is_time || self.policy != WaitPolicy::Sleep && self.slow_round(is_for_store)
     }
 
     #[cold]
-    fn slow_round(&mut self, yielding: Duration) -> bool {
+    fn slow_round(&mut self, is_for_store: bool) -> bool {
         let now = now();
         let waited = now - *self.since.get_or_insert(now);
         self.has_spun_out = waited >= SPINNING;
-        let may_yield = if self.policy == WaitPolicy::Spin { waited < yielding } else { self.idle <= YIELDS };
+        let is_early = waited < YIELDING || is_for_store && now - *self.began.get_or_insert(now) < POLLING;
+        let may_yield = if self.policy == WaitPolicy::Spin { is_early } else { self.idle <= YIELDS };
         self.is_spinning() || may_yield && try_yield(now)
     }
 }

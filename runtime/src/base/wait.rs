@@ -35,9 +35,23 @@ pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
 /// A foreign waker or log subscriber can panic inside the transport, and the caller's buffers go with the unwinding.
 const IN_FLIGHT: &str = "it panicked while a transfer was in flight";
 
+/// What the pending conditions of a wait need of it, by their [`Wakeup`](super::Wakeup)s.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    Nothing,
+    Polls,
+    QuickPolls,
+}
+
 thread_local! {
-    /// Set by a pending condition that has [`Wakeup::Poll`](super::Wakeup::Poll).
-    pub(super) static MUST_POLL: Cell<bool> = const { Cell::new(false) };
+    static NEED: Cell<Need> = const { Cell::new(Need::Nothing) };
+}
+
+impl Need {
+    #[inline]
+    pub(super) fn note(self) {
+        NEED.set(NEED.get().max(self));
+    }
 }
 
 /// Ends the job, for the reason that it holds, if a panic unwinds past it.
@@ -186,7 +200,7 @@ pub(crate) trait Progress: Service + Deref<Target = Base> + Sized {
             if attempt()? {
                 return Poll::Ready(Ok(()));
             }
-            MUST_POLL.set(true);
+            Need::Polls.note();
             OVERDUE.get().inspect(|_| self.describe_stall(&|| format!("for room to reach PE {pe}")));
             Poll::Pending
         });
@@ -330,15 +344,15 @@ pub(crate) fn wait_loop(
         SlowPath { rt, mode, call, timer: Timer::default(), idle_since: None, has_slept: false, witness: None };
     loop {
         // This wait may be inside the poll of another.
-        let (outer, polled) = (MUST_POLL.replace(false), poll(cx));
-        let must_poll = MUST_POLL.replace(outer);
+        let (outer, polled) = (NEED.replace(Need::Nothing), poll(cx));
+        let need = NEED.replace(outer);
         if polled.is_ready() {
             backoff.reset();
             return Ok(());
         }
         rt.engine.note(if mode == Mode::Handlers { RAN_HANDLERS } else { DROVE_TRANSPORT });
         let mut worked = rt.progress(mode)?;
-        while !worked && !must_poll && backoff.spin() {
+        while !worked && need == Need::Nothing && backoff.spin() {
             // With every PE mapped, only the look for a frame is worth repeating quickly.
             let is_brief = mode == Mode::Handlers && rt.all_mapped();
             let again = || {
@@ -353,7 +367,7 @@ pub(crate) fn wait_loop(
         }
         // A wait that others keep from sleeping looks at the clock now and then too.
         rounds = (rounds + 1) % 64;
-        let is_idle = !worked && !backoff.stay_awake(must_poll);
+        let is_idle = !worked && !backoff.stay_awake(need == Need::QuickPolls);
         if is_idle || rounds == 0 {
             let mut is_ready = false;
             slow.step(is_idle, &mut || poll(cx).map(|()| is_ready = true));
@@ -443,10 +457,10 @@ impl<P: Progress> SlowPath<'_, P> {
         let (_, mut _counted) = ((self.mode == Mode::Handlers).then(|| rt.flush_idle()), None);
         let idle = now - *self.idle_since.get_or_insert(now);
         sleep(rt, self.mode, || {
-            MUST_POLL.set(false);
+            NEED.set(Need::Nothing);
             poll().is_pending().then(|| {
                 _counted = (self.mode == Mode::Handlers).then(|| Counted::new(&rt.engine.handler_sleepers));
-                let must_poll = MUST_POLL.get() || self.mode == Mode::Handlers && rt.tasks.has_pollers();
+                let must_poll = NEED.get() != Need::Nothing || self.mode == Mode::Handlers && rt.tasks.has_pollers();
                 if must_poll { (idle / 4).clamp(SHORTEST_SLEEP, TICK) } else { LONG_SLEEP }
             })
         });

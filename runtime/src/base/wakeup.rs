@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::Base;
 use super::tasks::HANDED_OVER;
-use super::wait::MUST_POLL;
+use super::wait::Need;
 use crate::Result;
 
 /// How a waiter learns that its condition may have changed.
@@ -27,6 +27,8 @@ pub(crate) enum Wakeup<'a> {
     Transport,
     /// Nothing tells it, so it has to poll.
     Poll,
+    /// The same, for a store by a peer, which is worth staying awake for.
+    Store,
 }
 
 /// The tasks that wait for one kind of change.
@@ -156,8 +158,9 @@ impl Base {
     #[inline]
     fn not_yet(&self, cx: &Context<'_>, wakeup: Wakeup<'_>, describe: &dyn Fn() -> String) -> Poll<crate::Error> {
         match (wakeup, self.is_own(cx.waker())) {
-            (Wakeup::Poll, true) => MUST_POLL.set(true),
-            (Wakeup::Poll | Wakeup::Transport, false) => self.tasks.poll_again(cx.waker()),
+            (Wakeup::Poll, true) => Need::Polls.note(),
+            (Wakeup::Store, true) => Need::QuickPolls.note(),
+            (Wakeup::Poll | Wakeup::Store | Wakeup::Transport, false) => self.tasks.poll_again(cx.waker()),
             _ => {}
         }
         self.stay_pending(describe)

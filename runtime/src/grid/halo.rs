@@ -125,8 +125,10 @@ impl<T: Element> Exchange<T> {
         Err(Error::InvalidArgument("the grid has the block of one with another shape; swap the grids instead".into()))
     }
 
-    fn send(&self, padded: &ArrayD<T>, State { started, buffer, .. }: &mut State<T>) -> Result<()> {
+    /// Starts an update.
+    fn send(&self, padded: &ArrayD<T>, State { started, is_open, buffer, .. }: &mut State<T>) -> Result<()> {
         self.check(padded)?;
+        (*started, *is_open) = (*started + 1, true);
         for transfer in &self.sends {
             let cells = room(buffer, transfer.len);
             for Face { in_block, in_transfer, loops } in &transfer.faces {
@@ -242,7 +244,6 @@ impl<T: Element, const N: usize> Grid<T, N> {
             halo.receive()?;
         }
         let (block, mut state) = (self.read()?, state.lock());
-        (state.started, state.is_open) = (state.started + 1, true);
         let sent = self.exchange.send(&block.padded, &mut state);
         drop(state);
         sent.map(|()| halo)

@@ -90,6 +90,10 @@ impl<T: Element, const N: usize> Grid<T, N> {
     ) -> Result<()> {
         // A handler would wait for ever for a guard of this thread's.
         drop(self.read()?);
+        if pieces.is_empty() {
+            // The program may be watching its own cells for a peer's change.
+            self.team.world().poll()?;
+        }
         let (mut calls, mut outcome) = (VecDeque::new(), Ok(()));
         while !(pieces.is_empty() && calls.is_empty()) {
             match pieces.pop_if(|_| calls.len() < WINDOW) {

@@ -108,7 +108,7 @@ fn watch<R>(
     describe: impl Fn() -> String,
     mut look: impl FnMut() -> Option<R>,
 ) -> impl Future<Output = Result<R>> {
-    rt.until(Wakeup::Poll, describe, move || Ok(look()))
+    rt.until(Wakeup::Store, describe, move || Ok(look()))
 }
 
 fn for_a_peer() -> String {

@@ -24,7 +24,18 @@ fn a_block_of_another_shape_has_no_halo_update() {
         let (long, short) = (world.grid::<u8, 1>(layout(50))?, world.grid::<u8, 1>(layout(2))?);
         std::mem::swap(&mut *long.write()?, &mut *short.write()?);
         assert_error!(long.update_halo(), Error::InvalidArgument(_), "swap the grids");
-        Ok(())
+        std::mem::swap(&mut *long.write()?, &mut *short.write()?);
+        Ok(long.update_halo()?)
+    });
+}
+
+#[test]
+fn a_loop_that_gets_its_own_cell_sees_a_peers_put() {
+    job(|world| {
+        let grid = world.grid::<u8, 2>(GridLayout::new([world.num_pes(), 1]))?;
+        grid.put([(world.my_pe() + 1) % world.num_pes(), 0], Array2::ones([1, 1]).view())?;
+        while grid.get(grid.local_ranges())?.sum() == 0 {}
+        Ok(world.barrier()?)
     });
 }
 

@@ -267,8 +267,7 @@ fn the_job_goes_on_after_memory_runs_out() {
                 "--shm-size"
             );
         }
-        // A job with swap can outgrow its limit.
-        if std::env::var_os("TEST_SMALL_GROUP").is_some() && rustix::system::sysinfo().totalswap == 0 {
+        if std::env::var_os("TEST_SMALL_GROUP").is_some() {
             assert_error!(world.region::<u8>(300 << 20), Error::OutOfMemory { .. }, "may use 268435456 bytes", "--mem");
         }
         assert_eq!(world.region::<u8>(3 << 20)?.at(0).get_value((3 << 20) - 1)?, 0);
