@@ -16,6 +16,9 @@ use crate::{Error, Result};
 /// for an ack.
 pub(super) const WINDOW: usize = 240;
 
+/// So many flags to one PE between two passes leave at once. More are a stream, of which ever fewer do.
+const PROMPT_FLAGS: usize = 16;
+
 /// A quiet asks for a missing ack with an empty batch, which has this stream. Only a quiet of every stream waits for those.
 const NO_STREAM: u64 = 0;
 
@@ -55,6 +58,8 @@ struct Peer {
     before_quiet: usize,
     /// The number of the last of its own batches that has been performed here.
     performed: u64,
+    /// The number of a pass, and how many flags have been added for it since then.
+    flags: (u64, usize),
 }
 
 #[derive(Default)]
@@ -87,6 +92,7 @@ pub(super) struct Batches {
     /// There are no more of these than threads and contexts at one time.
     streams: BTreeMap<u64, StreamState>,
     pace: Pace,
+    passes: u64,
     /// The last data was followed by a fence, so the next waits to share a packet with its flag.
     holds_data: bool,
 }
@@ -135,7 +141,7 @@ impl Batches {
         let (is_due, had_data) = match self.pace {
             Pace::Idle => (!(is_data && self.holds_data), false),
             Pace::Streaming { has_data } => (false, has_data),
-            Pace::Fenced => (true, false),
+            Pace::Fenced => (self.is_flag_due(pe), false),
         };
         self.pace = Pace::Streaming { has_data: had_data || is_data };
         match (is_full, is_due) {
@@ -143,6 +149,13 @@ impl Batches {
             (false, true) => Added::Due(self.seal(stream, pe, false)),
             (false, false) => Added::Waiting,
         }
+    }
+
+    /// Counts an operation on `pe` that follows a fence, and returns whether it is to leave at once.
+    fn is_flag_due(&mut self, pe: Pe) -> bool {
+        let (pass, count) = &mut self.peers.entry(pe).or_default().flags;
+        (*pass, *count) = (self.passes, if *pass == self.passes { *count + 1 } else { 1 });
+        *count < PROMPT_FLAGS || count.is_power_of_two()
     }
 
     /// The batch must be open.
@@ -165,6 +178,7 @@ impl Batches {
     /// Seals every open batch, for a pass or a quiet.
     pub(super) fn seal_all(&mut self, must_ask: bool) -> Vec<Sealed> {
         self.holds_data &= std::mem::take(&mut self.pace) != Pace::Streaming { has_data: true };
+        self.passes += 1;
         let next = || self.open.keys().next().copied().map(|(stream, pe)| self.seal(stream, pe, must_ask));
         std::iter::from_fn(next).collect()
     }
@@ -247,5 +261,19 @@ impl Batches {
             self.count -= 1;
         }
         if fetched.is_empty() { Ok(()) } else { Err(stray()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_of_flags_to_one_pe_shares_packets_until_the_next_pass() {
+        let mut batches = Batches::default();
+        assert_eq!((0..1000).filter(|_| batches.is_flag_due(1)).count(), PROMPT_FLAGS + 5);
+        assert!((2..100).all(|pe| batches.is_flag_due(pe)));
+        batches.seal_all(false);
+        assert!(batches.is_flag_due(1));
     }
 }
