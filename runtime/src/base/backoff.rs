@@ -19,7 +19,7 @@ const YIELDING: Duration = Duration::from_millis(1);
 /// A wait for a peer's store yields for this much longer, once. The store wakes nobody, so a sleeper sees it late.
 const POLLING: Duration = Duration::from_millis(16);
 
-/// Otherwise it yields this often.
+/// If PEs share cores, a waiter yields this often.
 const YIELDS: u32 = 40;
 
 /// A yield that takes longer than this shows that the host is busy.

@@ -53,12 +53,13 @@ trait Order<T> {
     /// It is stable.
     fn sort(&self, values: &mut [T]);
 
-    /// Joins sorted runs. The standard sort finds them, and only merges.
+    /// Joins sorted runs.
     fn merge(&self, runs: Runs<T>) -> Vec<T> {
         sorted(self, runs)
     }
 }
 
+/// The standard sort finds the runs, and only merges.
 fn sorted<T>(order: &(impl Order<T> + ?Sized), runs: Runs<T>) -> Vec<T> {
     let mut all = concat(runs);
     order.sort(&mut all);
