@@ -33,6 +33,12 @@ struct Chunk {
     untouched: usize,
 }
 
+impl Chunk {
+    fn is_empty(&self) -> bool {
+        self.free.iter().next() == Some(0..self.area.len)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Heap {
     /// Oldest first.
@@ -74,9 +80,10 @@ impl Heap {
     /// Gives back the empty chunks, but for `kept` bytes of the newest.
     fn trim(&mut self, job: &Job, mut kept: usize) {
         for index in (0..self.chunks.len()).rev() {
-            let Chunk { area, free, .. } = &self.chunks[index];
-            match kept.checked_sub(area.len) {
-                _ if free.iter().next() != Some(0..area.len) => {}
+            if !self.chunks[index].is_empty() {
+                continue;
+            }
+            match kept.checked_sub(self.chunks[index].area.len) {
                 Some(left) => kept = left,
                 None => job.teams.forget_active_sets(self.chunks.remove(index).area.identities()),
             }
@@ -108,7 +115,7 @@ impl Heap {
         let index = index.expect("a block lies in a chunk");
         let Chunk { area, free, .. } = &mut self.chunks[index];
         free.give_back(address.addr() - area.start..address.addr() - area.start + len);
-        if free.iter().next() == Some(0..area.len) {
+        if self.chunks[index].is_empty() {
             self.trim(job, KEPT);
         }
     }

@@ -67,14 +67,10 @@ impl<T: Element, const N: usize> Grid<T, N> {
         Err(Error::InvalidArgument(format!("the patch {patch:?} does not fit in a grid of {:?}", self.shape())))
     }
 
-    /// The part of `patch` that each other PE has. `own` is first given this PE's part, if it has one, as a patch of its block
-    /// and of `patch`.
-    fn split(&self, patch: &Patch, own: impl FnOnce(Patch, Patch) -> Result<()>) -> Result<Vec<(usize, Patch)>> {
-        let (mut pieces, me) = (self.geometry.split(patch), self.team.my_pe());
-        if let Some((_, piece)) = pieces.iter().position(|&(pe, _)| pe == me).map(|at| pieces.remove(at)) {
-            own(within(&piece, &self.geometry.block(me)), within(&piece, patch))?;
-        }
-        Ok(pieces)
+    /// Takes this PE's piece of `patch` out of `pieces`, and returns where it is in the block and in `patch`.
+    fn take_own(&self, patch: &Patch, pieces: &mut Vec<(usize, Patch)>) -> Option<[Patch; 2]> {
+        let (me, piece) = pieces.remove(pieces.iter().position(|&(pe, _)| pe == self.team.my_pe())?);
+        Some([within(&piece, &self.geometry.block(me)), within(&piece, patch)])
     }
 
     /// Cuts the `pieces` of `patch` into ones for a message each, with cells of `size` bytes. `send` gets the owner of each, and
@@ -119,10 +115,11 @@ impl<T: Element, const N: usize> Grid<T, N> {
     #[track_caller]
     fn fetch(&self, patch: &Patch, mut target: ArrayViewMutD<'_, T>) -> Result<()> {
         let send = |pe, there, _: &Patch| self.team.call_async(pe, Get(self.block.clone(), there));
-        let own =
-            |there, here| self.read().map(|block| copy(cut_mut(target.view_mut(), &here), cut(block.cells(), &there)));
-        let others = self.split(patch, own)?;
-        self.visit(patch, others, size_of::<T>(), &send, &mut |here, Plain(cells)| {
+        let mut pieces = self.geometry.split(patch);
+        if let Some([there, here]) = self.take_own(patch, &mut pieces) {
+            copy(cut_mut(target.view_mut(), &here), cut(self.read()?.cells(), &there));
+        }
+        self.visit(patch, pieces, size_of::<T>(), &send, &mut |here, Plain(cells)| {
             let target = cut_mut(target.view_mut(), here);
             let cells = ArrayViewD::from_shape(target.shape(), &cells).expect("the answer has every cell");
             copy(target, cells);
@@ -217,11 +214,13 @@ where
                 Change::<T, U, N>(self.block.clone(), there, to_plain(cut(operands.view(), here)), PhantomData),
             )
         };
-        let own = |there, here| {
-            self.write().map(|mut block| apply::<T, U>(cut_mut(block.cells_mut(), &there), cut(operands.view(), &here)))
-        };
+        let mut pieces = self.geometry.split(&patch);
         // The program's own update runs in a handler even here, so that a panic in it is an error wherever the cell is.
-        let pieces = if U::IS_PURE.0 { self.split(&patch, own)? } else { self.geometry.split(&patch) };
+        if U::IS_PURE.0
+            && let Some([there, here]) = self.take_own(&patch, &mut pieces)
+        {
+            apply::<T, U>(cut_mut(self.write()?.cells_mut(), &there), cut(operands.view(), &here));
+        }
         self.visit(&patch, pieces, size_of::<U::Operand>(), &send, &mut |_, ()| ())
     }
 }
