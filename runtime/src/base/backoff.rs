@@ -3,6 +3,9 @@
 //! Beside a busy process, a yield gives the core away for a whole time slice, while a sleeper gets it back as soon as it is
 //! woken. So after a slow yield the host counts as busy for a while, and waiters sleep instead. They still spin first for as
 //! long as that pays, which it does while the peer is running on another core.
+//!
+//! With a busy process on another core, the kernel may keep two PEs on one. Then each spins for the one that it is holding up,
+//! and no yield is slow. A waiter that keeps being answered while it is off its core moves to another.
 
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,7 +25,10 @@ const POLLING: Duration = Duration::from_millis(16);
 /// If PEs share cores, a waiter yields this often.
 const YIELDS: u32 = 40;
 
-/// A yield that takes longer than this shows that the host is busy.
+/// A yield that takes longer than this has let another thread run.
+const HANDOVER: Duration = Duration::from_micros(20);
+
+/// One that takes longer than this shows that the host is busy.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 
 /// The longest that it then counts as busy.
@@ -38,6 +44,9 @@ const PATIENCE: u32 = 8;
 
 /// A wait that spun in vain but ended within this time probably kept its peer from the core.
 const NEAR_MISS: Duration = Duration::from_micros(250);
+
+/// How many waits in a row, of those that outlasted their spin, have ended during a [handover](HANDOVER).
+static HANDOVERS: AtomicU32 = AtomicU32::new(0);
 
 /// When the latest busy period ends, by [`now`], and how long it is.
 static BUSY_PERIOD: Mutex<(Duration, Duration)> = Mutex::new((Duration::ZERO, Duration::ZERO));
@@ -73,6 +82,8 @@ pub(super) struct Backoff {
     /// When it first looked at the clock, since the last work.
     since: Option<Duration>,
     has_spun_out: bool,
+    /// Its latest round was a brief [handover](HANDOVER).
+    has_handed_over: bool,
     /// When it first outlasted [`YIELDING`], whatever work has come since.
     began: Option<Duration>,
 }
@@ -80,13 +91,13 @@ pub(super) struct Backoff {
 impl Backoff {
     #[inline]
     pub(super) fn new(policy: WaitPolicy) -> Self {
-        Self { policy, idle: 0, since: None, has_spun_out: false, began: None }
+        Self { policy, idle: 0, since: None, has_spun_out: false, has_handed_over: false, began: None }
     }
 
     /// Call it when there has been work, and when the wait is over.
     #[inline]
     pub(super) fn reset(&mut self) {
-        if IS_BUSY.load(Relaxed) && self.idle > 0 && self.policy == WaitPolicy::Spin {
+        if (self.has_spun_out || IS_BUSY.load(Relaxed)) && self.idle > 0 && self.policy == WaitPolicy::Spin {
             self.learn();
         }
         (self.idle, self.since, self.has_spun_out) = (0, None, false);
@@ -94,6 +105,14 @@ impl Backoff {
 
     #[cold]
     fn learn(&self) {
+        if !IS_BUSY.load(Relaxed) {
+            let handovers = if self.has_handed_over { HANDOVERS.load(Relaxed).wrapping_add(1) } else { 0 };
+            HANDOVERS.store(handovers, Relaxed);
+            if handovers >= PATIENCE / 2 && handovers.is_power_of_two() {
+                leave_core();
+            }
+            return;
+        }
         let misses = if self.is_spinning() { 0 } else { MISSES.load(Relaxed).wrapping_add(1) };
         MISSES.store(misses, Relaxed);
         if misses >= PATIENCE / 2 && misses.is_power_of_two() && self.since.is_some_and(|it| now() - it < NEAR_MISS) {
@@ -130,7 +149,12 @@ impl Backoff {
         self.has_spun_out = waited >= SPINNING;
         let is_early = waited < YIELDING || is_for_store && now - *self.began.get_or_insert(now) < POLLING;
         let may_yield = if self.policy == WaitPolicy::Spin { is_early } else { self.idle <= YIELDS };
-        self.is_spinning() || may_yield && try_yield(now)
+        if self.is_spinning() {
+            return true;
+        }
+        let away = may_yield.then(|| try_yield(now)).flatten();
+        self.has_handed_over = away.is_some_and(|away| (HANDOVER..SLOW_YIELD).contains(&away));
+        away.is_some()
     }
 }
 
@@ -150,10 +174,11 @@ pub(super) fn give_way() {
     try_yield(now());
 }
 
-fn try_yield(before: Duration) -> bool {
+/// Returns how long the yield took, if it made one.
+fn try_yield(before: Duration) -> Option<Duration> {
     if IS_BUSY.load(Relaxed) {
         if before < BUSY_PERIOD.lock().0 {
-            return false;
+            return None;
         }
         IS_BUSY.store(false, Relaxed);
     }
@@ -167,7 +192,7 @@ fn try_yield(before: Duration) -> bool {
         *end = after + *length;
         IS_BUSY.store(true, Relaxed);
     }
-    true
+    Some(after - before)
 }
 
 #[cfg(test)]
