@@ -130,6 +130,11 @@ impl<T> Pending<T> {
         Self::new(State::Ready(Some(result.map_err(|error| Unread::new(&rt.base, error)))))
     }
 
+    /// Whether the operation was over when it was started.
+    pub(crate) fn was_immediate(&self) -> bool {
+        matches!(self.state, State::Ready(_))
+    }
+
     /// An operation that may have failed to start.
     #[track_caller]
     pub(crate) fn start(rt: &Runtime, start: impl FnOnce() -> Result<Self>) -> Self {

@@ -109,9 +109,9 @@ updates! {
     Store;
     /// Takes `[expected, new]`, and replaces the value with `new` if its bytes are those of `expected`.
     CompareExchange;
-    /// Adds the operand. Integers wrap.
+    /// Adds the operand, which for an array of numbers is one for each of them. Integers wrap.
     Add;
-    /// Subtracts the operand. Integers wrap.
+    /// Subtracts the operand, likewise. Integers wrap.
     Sub;
     /// Multiplies by the operand. Integers wrap.
     Mul;
@@ -214,5 +214,51 @@ macro_rules! floats {
     )*};
 }
 
+/// Implements `Add` and `Sub` on arrays of each type, as on each of their numbers.
+macro_rules! vectors {
+    (@one $name:ident $ty:ty) => {
+        impl<const N: usize> Update<[$ty; N]> for $name {
+            type Operand = [$ty; N];
+
+            const COMMUTES: bool = <Self as Update<$ty>>::COMMUTES;
+            const COMBINE: Option<Combine<[$ty; N]>> = match <Self as Update<$ty>>::COMBINE {
+                Some(one) => Some(Combine::new([one.nothing; N], |a, b| Sum.combine(a, b))),
+                None => None,
+            };
+            const ROUNDED: Option<Rounded<[$ty; N], [$ty; N]>> = match <Self as Update<$ty>>::ROUNDED {
+                Some(one) => Some(Rounded {
+                    combine: Combine::new([one.combine.nothing; N], |a, b| Sum.combine(a, b)),
+                    shift: |values, [before, after]| {
+                        std::array::from_fn(|at| rebase::<$ty, Self>(values[at], [before[at], after[at]]))
+                    },
+                }),
+                None => None,
+            };
+
+            #[inline(always)]
+            fn apply(values: &mut [$ty; N], operands: [$ty; N]) {
+                *values = std::array::from_fn(|at| {
+                    let mut value = values[at];
+                    <Self as Update<$ty>>::apply(&mut value, operands[at]);
+                    value
+                });
+            }
+        }
+    };
+    ($($ty:ty)*) => {$(
+        vectors!(@one Add $ty);
+        vectors!(@one Sub $ty);
+    )*};
+}
+
+/// Changes `value` as some updates `U` have changed a copy of it from `before` to `after`.
+#[inline(always)]
+pub(crate) fn rebase<T: Pod, U: Update<T>>(value: T, [before, after]: [T; 2]) -> T {
+    let shifted = U::ROUNDED.map_or(after, |rounded| (rounded.shift)(value, [before, after]));
+    let changed = if bytes_of(&value) == bytes_of(&before) { after } else { shifted };
+    if bytes_of(&before) == bytes_of(&after) { value } else { changed }
+}
+
+vectors!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
 integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
 floats!(f32 f64);

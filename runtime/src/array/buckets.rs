@@ -1,13 +1,21 @@
 //! Sorting a batch of requests by owner.
+//!
+//! On a mesh or a banded matrix nearly all of a PE's requests are its own. While they are, updates that fetch nothing are *sifted*:
+//! its own are applied at once, and only the rest are sorted.
+
+use std::any::type_name;
 
 use bytemuck::bytes_of;
 
 use super::intake::{Intake, Source, Taken};
 use super::layout::{Simple, Spread};
-use super::plain::{Offsets, Plain};
-use super::request::{FEW, access};
+use super::loads::SMALL;
+use super::plain::{OffsetSlice, Offsets, Plain};
+use super::request::{FEW, access, apply_all};
 use super::shard::View;
+use crate::base::{Inside, Place};
 use crate::batch::{Sorter, call_size};
+use crate::pages::prefetch;
 use crate::region::Access;
 use crate::update::Update;
 use crate::{Element, Pending, Result};
@@ -18,6 +26,9 @@ const ROUND: usize = 1 << 18;
 
 /// Requests are taken this many at a time.
 pub(super) const BLOCK: usize = 256;
+
+/// A round that sifts ends after this many blocks, so that other PEs are served.
+const SIFTED: usize = 64;
 
 /// A row of *slots* for each PE, which hold the offsets and operands of its requests.
 pub(super) struct Rows<O> {
@@ -78,6 +89,13 @@ impl<O: Element> Rows<O> {
         });
     }
 
+    /// Empties the row of `pe`, and returns its offsets, and their operands or the only one.
+    fn drain(&mut self, pe: usize) -> (OffsetSlice<'_>, &[O]) {
+        let slots = pe << self.shift..std::mem::replace(&mut self.ends[pe], (pe << self.shift) as u32) as usize;
+        let operands = self.same.as_ref().map_or_else(|| &self.operands[slots.clone()], std::slice::from_ref);
+        (self.offsets.slice(slots), operands)
+    }
+
     /// Puts the operands of the requests that were taken last in their slots, unless all so far are the same.
     fn place(&mut self, operands: &[O], is_first: bool) {
         if is_first {
@@ -107,6 +125,11 @@ pub(super) struct Buckets<'a, T, U: Update<T>, const FETCH: bool> {
     limits: [usize; 2],
     /// A shorter row is kept for the next round, so that a few busy owners do not make every other's messages short.
     least: usize,
+    /// Whether the next block is to be sifted, and whether any may be: none may overtake a call to this PE.
+    is_sifting: bool,
+    may_sift: bool,
+    /// The PEs that have been called with loads. A later load in place could overtake those, and find an older element.
+    called: Vec<bool>,
 }
 
 impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<'a, T, U, FETCH> {
@@ -125,8 +148,49 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
         let [low, high] = [true, is_wide].map(|is_used| vec![0; if is_used { pes << shift } else { 0 }]);
         let (offsets, ends) = (Offsets(low, high), (0..pes as u32).map(|pe| pe << shift).collect());
         let rows = Box::new(Rows { offsets, operands: Vec::new(), ends, shift, slots: [0; BLOCK], same: None });
-        Self { view, requests, rows, limits, least: 1 }
+        let may_sift = !FETCH && view.shard.spread.is_in_order();
+        Self { view, requests, rows, limits, least: 1, is_sifting: false, may_sift, called: Vec::new() }
     }
+
+    /// Applies this PE's row, and then those of the requests that are its own, unless its lock is taken. It moves the others to the
+    /// front, and returns how many they are.
+    fn sift(&mut self, indices: &mut [usize], operands: &mut [U::Operand]) -> Result<usize> {
+        let (view, rows, me) = (self.view, &mut *self.rows, self.view.team().my_pe());
+        let Some(reach) = view.reach(me, Access::Write, false)? else { return Ok(indices.len()) };
+        // SAFETY: the reach is leave to do so, and only a handle whose mode allows `U` makes a batch of it.
+        let left = view.rt().guard(type_name::<U>(), || unsafe {
+            let earlier = rows.len(me);
+            if earlier > 0 {
+                let (offsets, operands) = rows.drain(me);
+                apply_all::<T, U, FETCH>(reach.elements, offsets, operands);
+            }
+            let left = apply_own::<T, U>(&mut *view.shard.all_own(), view.shard.spread.index(me, 0), indices, operands);
+            view.count_direct(me, earlier + indices.len() - left);
+            left
+        });
+        Ok(left?)
+    }
+}
+
+/// Applies the requests for `elements`, whose first has the index `first`. It moves the others to the front, and counts them.
+#[inline(never)]
+fn apply_own<T, U: Update<T, Operand: Element>>(
+    elements: &mut [T],
+    first: usize,
+    indices: &mut [usize],
+    operands: &mut [U::Operand],
+) -> usize {
+    let (_inside, operands, mut left) = (Inside::new(Place::Array), &mut operands[..indices.len()], 0);
+    if size_of_val(elements) > SMALL {
+        indices.iter().for_each(|index| prefetch(elements.as_ptr().wrapping_add(index.wrapping_sub(first))));
+    }
+    for at in 0..indices.len() {
+        match elements.get_mut(indices[at].wrapping_sub(first)) {
+            Some(element) => U::apply(element, operands[at]),
+            None => (indices[left], operands[left], left) = (indices[at], operands[at], left + 1),
+        }
+    }
+    left
 }
 
 impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for Buckets<'_, T, U, FETCH> {
@@ -140,21 +204,30 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool> {
         // A round ends when some row has no room for a whole block. Among many rows, most are then much shorter.
         let parts = if self.rows.ends.len() > 64 { 8 } else { 2 };
-        let (block, rows) = (BLOCK.min(self.limits[0].div_ceil(parts)), &mut *self.rows);
+        let (block, me) = (BLOCK.min(self.limits[0].div_ceil(parts)), self.view.team().my_pe());
         let (spread, mut operands) = (&self.view.shard.spread, bytemuck::zeroed_vec(block));
-        let mut longest = rows.longest();
-        (rows.same, self.least) = (rows.same.filter(|_| longest > 0), 1);
-        while longest + block <= self.limits[usize::from(rows.same.is_some())] {
-            let (count, refused) = match spread.simple().filter(|_| rows.offsets.1.is_empty()) {
+        let (mut longest, mut sifted, mut indices) = (self.rows.longest(), 0, Vec::new());
+        (self.rows.same, self.least) = (self.rows.same.filter(|_| longest > 0), 1);
+        while longest + block <= self.limits[usize::from(self.rows.same.is_some())] && sifted < SIFTED {
+            let (is_sifting, own) = (!FETCH && self.is_sifting && self.may_sift, self.rows.len(me));
+            let ((taken, refused), count);
+            if let Some(simple) = spread.simple().filter(|_| self.rows.offsets.1.is_empty() && !is_sifting) {
                 // SAFETY: no row is longer than `longest`, and each has as many slots as the greater limit.
-                Some(simple) => unsafe { self.requests.sort((self.view, simple), rows, &mut operands) },
-                None => {
-                    let mut indices = [0; BLOCK];
-                    let taken = self.requests.fill(self.view, &mut indices[..block], &mut operands);
-                    rows.add(spread, &indices[..taken.0]);
+                (taken, refused) = unsafe { self.requests.sort((self.view, simple), &mut self.rows, &mut operands) };
+                count = taken;
+            } else {
+                indices.resize(block, 0);
+                (taken, refused) = self.requests.fill(self.view, &mut indices, &mut operands);
+                count = if const { !FETCH } && is_sifting {
+                    self.sift(&mut indices[..taken], &mut operands)?
+                } else {
                     taken
-                }
-            };
+                };
+                self.rows.add(spread, &indices[..count]);
+            }
+            let rows = &mut *self.rows;
+            self.is_sifting = if is_sifting { count <= taken / 4 } else { rows.len(me) - own >= taken - taken / 8 };
+            sifted += usize::from(is_sifting);
             rows.place(&operands[..count], longest == 0);
             longest = match rows.ends.len() <= count {
                 true => rows.longest(),
@@ -166,7 +239,7 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
             if FETCH {
                 order.extend_from_slice(&rows.slots[..count]);
             }
-            if count < block {
+            if taken < block {
                 return refused.map_or(Ok(false), Err);
             }
         }
@@ -176,13 +249,19 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     }
 
     fn send(&mut self, pe: usize) -> Option<Pending<Plain<T>>> {
-        let rows = &mut *self.rows;
-        let first = pe << rows.shift;
-        let count = Some(rows.len(pe)).filter(|&count| count >= self.least)?;
-        rows.ends[pe] = first as u32;
-        let operands = rows.same.as_ref().map_or_else(|| &rows.operands[first..][..count], std::slice::from_ref);
+        let count = Some(self.rows.len(pe)).filter(|&count| count >= self.least)?;
         self.view.rt().observer.count(move |tally| tally.batch(count));
-        Some(self.view.submit::<U, FETCH>(pe, rows.offsets.slice(first..first + count), operands))
+        let (offsets, operands) = self.rows.drain(pe);
+        if const { U::IS_LOAD.0 } && self.called.get(pe) == Some(&true) {
+            return Some(self.view.submit_by_call::<U, FETCH>(pe, offsets, operands));
+        }
+        let call = self.view.submit::<U, FETCH>(pe, offsets, operands);
+        if const { U::IS_LOAD.0 } && !call.was_immediate() && self.view.shard.near(pe).is_some() {
+            self.called.resize(self.rows.ends.len(), false);
+            self.called[pe] = true;
+        }
+        self.may_sift &= pe != self.view.team().my_pe() || U::COMMUTES || call.was_immediate();
+        Some(call)
     }
 
     fn merge(&self, order: &[u32], answers: Vec<Plain<T>>, results: &mut impl Extend<T>) {

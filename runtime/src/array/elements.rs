@@ -17,7 +17,7 @@ use crate::{Element, Pending, Result};
 impl<T: Element> View<T> {
     /// Applies an update here and now if that is possible, and returns the element as it was.
     #[inline(always)]
-    fn try_update<U: Update<T, Operand: Element>>(
+    pub(super) fn try_update<U: Update<T, Operand: Element>>(
         &self,
         pe: usize,
         offset: usize,
@@ -159,8 +159,34 @@ fn loads(indices: impl Iterator<Item: Index>) -> impl Iterator<Item = (usize, ()
     indices.map(|index| (index.widen(Private), ()))
 }
 
-fn pairs<O>(requests: impl Iterator<Item: Request<O>>) -> impl Iterator<Item = (usize, O)> {
-    requests.map(|request| request.split(Private))
+fn pairs<O: Element>(requests: impl Iterator<Item: Request<O>>) -> impl Iterator<Item = (usize, O)> {
+    requests.map(
+        #[inline(always)]
+        |request| {
+            let (index, operand) = request.split(Private);
+            (index, in_registers(operand))
+        },
+    )
+}
+
+/// Copies an operand of a few words one by one, which makes the compiler keep them in registers. Otherwise it moves a pair through
+/// the stack with its padding, in loads that straddle the stores before them, and each request takes four times as long.
+#[inline(always)]
+fn in_registers<O: Element>(operand: O) -> O {
+    let mut copy = operand;
+    macro_rules! words {
+        ($word:ty: $($at:literal)*) => {{
+            let source: &[$word] = bytemuck::cast_slice(std::slice::from_ref(&operand));
+            let target: &mut [$word] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut copy));
+            $(target.get_mut($at).zip(source.get($at)).into_iter().for_each(|(target, source)| *target = *source);)*
+        }};
+    }
+    if const { size_of::<O>() > 8 && align_of::<O>() >= 8 } {
+        words!(u64: 0 1 2 3 4 5 6 7)
+    } else if const { size_of::<O>() > 8 && align_of::<O>() == 4 } {
+        words!(u32: 0 1 2 3 4 5 6 7)
+    }
+    copy
 }
 
 /// Reading elements.

@@ -72,8 +72,9 @@ impl<I: Iterator> Intake<I> {
         };
         // Iterating from the inside gives each level of a `flat_map` a plain loop.
         let ended = iterator.try_fold(0, move |count, (index, operand)| {
-            if index >= len || U::refuse(&operand).is_some() {
-                return Err((count, Some((index, operand))));
+            let reason = U::refuse(&operand);
+            if index >= len || reason.is_some() {
+                return Err((count, Some((index, reason))));
             }
             visit(count, index, operand);
             if count + 1 == most { Err((most, None)) } else { Ok(count + 1) }
@@ -83,7 +84,7 @@ impl<I: Iterator> Intake<I> {
             self.iterator = moved;
         }
         self.allowed -= count;
-        (count, refused.and_then(|(index, operand)| view.admit::<U>(index, &operand).err()))
+        (count, refused.and_then(|(index, reason)| view.admit_unless(index, reason).err()))
     }
 }
 

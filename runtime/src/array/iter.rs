@@ -95,12 +95,16 @@ impl<T: Element, M: Mode> Array<T, M> {
         let (view, team, step) = (&self.view, self.team(), size.max(1));
         let count = view.len.div_ceil(step);
         let mine = share(count, team.my_pe(), team.num_pes());
-        let mut chunks = self.source("chunks", count, mine.len(), BATCH.div_ceil(step), move |positions| {
-            let numbers = mine.start + positions.start..mine.start + positions.end;
-            let (start, end) = (numbers.start * step, numbers.end.saturating_mul(step).min(view.len));
-            let all = view.wait("chunks", view.get(start, end - start))?;
-            Ok(Items::new(Indices::Run(numbers), all.chunks(step).map(<[T]>::to_vec).collect()))
-        });
+        // A batch may take a round trip over a network, as in `prepare_to_reach`.
+        let is_far = !view.shard.spread.is_in_order() && !team.rt.all_mapped();
+        let elements = if is_far { (CACHED / size_of::<T>().max(1)).min(view.len / team.num_pes() / 64) } else { 0 };
+        let mut chunks =
+            self.source("chunks", count, mine.len(), elements.max(BATCH).div_ceil(step), move |positions| {
+                let numbers = mine.start + positions.start..mine.start + positions.end;
+                let (start, end) = (numbers.start * step, numbers.end.saturating_mul(step).min(view.len));
+                let all = view.wait("chunks", view.get(start, end - start))?;
+                Ok(Items::new(Indices::Run(numbers), all.chunks(step).map(<[T]>::to_vec).collect()))
+            });
         if size == 0 {
             chunks.check = Box::new(|| Err(Error::InvalidArgument("a chunk must hold an element".into())));
         }

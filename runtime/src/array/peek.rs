@@ -30,7 +30,7 @@ unsafe fn read<T: Element>(lock: &Words, element: *const T) -> Option<T> {
 /// # Safety
 /// `element` must be valid. Others may be writing it.
 #[inline(always)]
-unsafe fn read_racing<T: Element>(element: *const T) -> T {
+pub(super) unsafe fn read_racing<T: Element>(element: *const T) -> T {
     let mut copy = T::zeroed();
     // SAFETY: the caller's promise.
     unsafe { racy::copy_one(element, &raw mut copy) };

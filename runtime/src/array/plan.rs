@@ -94,8 +94,9 @@ enum Operands<O> {
 }
 
 fn fits(what: &str, given: usize, wanted: usize) -> Result<()> {
-    let more = if given > wanted { "more" } else { "fewer" };
-    let cause = || Error::InvalidArgument(format!("the plan needs {wanted} {what}, and was given {more}"));
+    // An iterator is not counted to its end.
+    let count = || if given > wanted { "more".into() } else { format!("only {given}") };
+    let cause = || Error::InvalidArgument(format!("the plan needs {wanted} {what}, and was given {}", count()));
     if given == wanted { Ok(()) } else { Err(cause()) }
 }
 
@@ -112,7 +113,7 @@ impl<T: Element> View<T> {
             return Ok(());
         }
         Err(Error::InvalidArgument(
-            "the plan was made for an array of another length or layout; make one for this".into(),
+            "the plan was made for an array of another length or layout, or for another range of one; make one for this".into(),
         ))
     }
 

@@ -85,10 +85,37 @@ impl RawView {
             };
         }
         match self.shard.size {
+            1 => with!(1),
+            2 => with!(2),
             4 => with!(4),
             8 => with!(8),
+            12 => with!(12),
+            16 => with!(16),
+            24 => with!(24),
             size => with!(size),
         }
+    }
+
+    /// Copies the `part` at `offsets` of `pe` to its places in `target`, which is a range from the index `first`.
+    fn weave(&self, (pe, offsets): (usize, Range<usize>), part: &[u8], first: usize, target: &mut [u8]) {
+        self.for_each_run(pe, offsets, first, |to, at, len| copy(&mut target[to..][..len], &part[at..][..len]));
+    }
+
+    /// Copies the whole view, and returns whether it could. Unless it `may_wait`, every part must be within reach now.
+    pub(super) async fn read_all(&self, target: &mut [u8], may_wait: bool) -> Result<bool> {
+        if may_wait { self.read_bytes(0, target).await.map(|()| true) } else { self.try_read_all(target) }
+    }
+
+    fn try_read_all(&self, target: &mut [u8]) -> Result<bool> {
+        let size = self.shard.size;
+        for (pe, offsets) in self.shard.spread.parts(self.start..self.start + self.len) {
+            let Some(reach) = self.reach_bytes(pe, Access::Read, self.rules.are_one_sided())? else { return Ok(false) };
+            self.count_direct(pe, offsets.len());
+            // SAFETY: the reach is leave to do so.
+            let part = unsafe { &*reach.at(&(offsets.start * size..offsets.end * size)) };
+            self.weave((pe, offsets), part, self.start, target);
+        }
+        Ok(true)
     }
 
     /// Gives the elements of `pe` at `offsets` to `take` if they can be reached now, or else starts to fetch them.
@@ -131,11 +158,7 @@ impl RawView {
                 }
                 let (first, mut calls) = (start + step * per_step, Vec::new());
                 let parts = self.shard.spread.parts(first..first + target.len() / size);
-                let mut weave = |(pe, offsets), part: &[u8]| {
-                    self.for_each_run(pe, offsets, first, |to, at, len| {
-                        copy(&mut target[to..][..len], &part[at..][..len])
-                    });
-                };
+                let mut weave = |place, part: &[u8]| self.weave(place, part, first, target);
                 for (pe, offsets) in parts {
                     let call = self.read_part(pe, offsets.clone(), |part| weave((pe, offsets.clone()), part))?;
                     calls.extend(call.map(|call| ((pe, offsets), call)));

@@ -127,16 +127,32 @@ impl<T: Element> View<T> {
                 let apply = || unsafe { apply_all::<T, U, FETCH>(reach.elements, offsets, operands) };
                 return Ok(Pending::finished(&team.rt, team.rt.guard(type_name::<U>(), apply).map_err(Error::from)));
             }
-            let (offsets, operands) = (offsets.to_owned(), Plain(operands.to_vec()));
-            Ok(team.call_async(pe, Apply::<T, U, FETCH>(self.shard.clone(), offsets, operands, PhantomData)))
+            Ok(self.submit_by_call::<U, FETCH>(pe, offsets, operands))
         })
+    }
+
+    /// The same, after any earlier call to `pe`.
+    pub(super) fn submit_by_call<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        pe: usize,
+        offsets: OffsetSlice<'_>,
+        operands: &[U::Operand],
+    ) -> Pending<Plain<T>> {
+        let (offsets, operands) = (offsets.to_owned(), Plain(operands.to_vec()));
+        self.team().call_async(pe, Apply::<T, U, FETCH>(self.shard.clone(), offsets, operands, PhantomData))
     }
 
     /// Where a request goes, if it is sound.
     #[inline(always)]
     pub(super) fn admit<U: Update<T>>(&self, index: usize, operand: &U::Operand) -> Result<(usize, usize)> {
+        self.admit_unless(index, U::refuse(operand))
+    }
+
+    /// The same, given what is wrong with its operand.
+    #[inline(always)]
+    pub(super) fn admit_unless(&self, index: usize, fault: Option<&str>) -> Result<(usize, usize)> {
         let place = self.locate(index)?;
-        U::refuse(operand).map_or(Ok(place), |reason| Err(refusal(index, reason)))
+        fault.map_or(Ok(place), |reason| Err(refusal(index, reason)))
     }
 }
 

@@ -47,12 +47,15 @@ pub(super) struct Shard {
 }
 
 /// The first element of a PE's part, and its lock.
-type Near = (*mut u8, *const Words);
+#[derive(Clone, Copy)]
+pub(super) struct Near(pub(super) *mut u8, *const Words);
 
 // SAFETY: `own` and `near` point into `data`, and are followed only as the mode allows; the words are atomics of `locks`.
 unsafe impl Send for Shard {}
 // SAFETY: as above.
 unsafe impl Sync for Shard {}
+// SAFETY: as above.
+unsafe impl Sync for Near {}
 
 /// Rules of one kind can be mixed without a data race.
 #[inline]
@@ -90,11 +93,11 @@ impl CollectiveOp<'_> {
             let longest = spread.part(0, 0..len).len();
             let room = room(longest, 1)?;
             let (data, locks) = (self.region::<u8>(room.size(), room.align()).await?, RwLocks::new(self, name).await?);
-            let part = |pe| Some((data.at(pe).mapped().ok()??, std::ptr::from_ref(locks.of(pe).ok()??)));
+            let part = |pe| Some(Near(data.at(pe).mapped().ok()??, std::ptr::from_ref(locks.of(pe).ok()??)));
             let lowest = me - (0..me).rev().map_while(part).count();
             let near = (lowest, Box::from_iter((lowest..self.team.num_pes()).map_while(part)));
             // A PE finds its own part, unless the job has ended.
-            let (first, own_lock) = near.1.get(me - lowest).copied().ok_or_else(|| self.rt.ending())?;
+            let Near(first, own_lock) = near.1.get(me - lowest).copied().ok_or_else(|| self.rt.ending())?;
             let (own, kind, handles) = ((first, spread.part(me, 0..len).len()), kind(Rules::Locked).into(), 0.into());
             let (simple, base) = (spread.simple(), self.rt.base.clone());
             let shard = Shard {
@@ -171,9 +174,21 @@ impl Shard {
     /// The first element of `pe` and its lock, if they are known to be mapped here.
     #[inline(always)]
     pub(super) fn near(&self, pe: usize) -> Option<(*mut u8, &Words)> {
-        let &(first, lock) = self.near.1.get(pe.wrapping_sub(self.near.0))?;
+        let &Near(first, lock) = self.near.1.get(pe.wrapping_sub(self.near.0))?;
         // SAFETY: `locks` keeps it mapped.
         Some((first, unsafe { &*lock }))
+    }
+
+    /// Every PE's part, if all are mapped here.
+    #[inline]
+    pub(super) fn parts(&self) -> Option<&[Near]> {
+        Some(&*self.near.1).filter(|parts| parts.len() == self.locks.team().num_pes())
+    }
+
+    /// A number that grows whenever a mapped part's lock has a writer, or `None` while one has.
+    pub(super) fn version(&self) -> Option<u64> {
+        // SAFETY: `locks` keeps them mapped.
+        self.near.1.iter().try_fold(0u64, |sum, part| Some(sum.wrapping_add(unsafe { &*part.1 }.version()?)))
     }
 
     #[inline(always)]

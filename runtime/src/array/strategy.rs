@@ -1,17 +1,21 @@
 //! The ways to do a batch, and the choice among them.
 //!
 //! Any batch can be sorted by owner. One that is several times longer than a small array comes back to the same
-//! elements again and again, so it is cheaper to work on a private table, and move that once.
+//! elements again and again, so it is cheaper to work on a private table, and move that once. Where every part is mapped,
+//! loads are done in place, and a short batch one request at a time.
 
 use std::ops::Range;
 
-use bytemuck::bytes_of;
+use bytemuck::{Zeroable, bytes_of};
 
 use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Lent, Source, Taken};
-use super::request::access;
+use super::loads::SMALL;
+use super::plain::Offsets;
+use super::request::{FEW, access};
 use super::shard::View;
 use super::tables::{Rebase, UnlessNothing};
+use super::word::is_word;
 use crate::base::Boxed;
 use crate::batch::{Discard, stream, yield_now};
 use crate::update::{Combine, Update};
@@ -19,6 +23,12 @@ use crate::{Element, Result, pages};
 
 /// A private table is used only for more than this many requests per element.
 const REUSE: usize = 4;
+
+/// Where every part is mapped, moving this many bytes of a table costs about as much as sorting a request.
+const SORTING: usize = 4;
+
+/// An update that is no [word](is_word) takes a lock each time, so only this many are done singly.
+const FEW_LOCKED: usize = 4;
 
 /// The largest copy to load from. It saves a round trip for each load, so it pays even if it misses the cache.
 const COPY_BYTES: usize = 64 << 20;
@@ -44,26 +54,42 @@ impl<T: Element> View<T> {
             pages::expect(vector, least);
         }
         let (requests, has_room) = (&mut Intake::new(requests), |bytes: usize, limit| self.len <= limit / bytes.max(1));
-        let is_long = self.len < least / REUSE;
-        let has_table = match () {
+        let (parts, is_long) = (self.shard.parts(), self.len < least / REUSE);
+        let few = if const { U::IS_LOAD.0 || is_word::<T, U>() } { FEW } else { FEW_LOCKED };
+        if most.is_some_and(|most| most <= few) && parts.is_some() && self.is_plain() {
+            return self.do_singly::<U, FETCH>(requests, results).await;
+        }
+        let is_fair = parts.is_some() && self.len < least / size_of::<T>().div_ceil(SORTING).max(1);
+        let mut has_table = match () {
             () if const { FETCH && !U::IS_LOAD.0 } => false,
-            () if const { U::IS_LOAD.0 } => {
-                // A copy that stays in the nearest caches saves even working out each element's owner.
-                if !(is_long && has_room(size_of::<T>(), pages::CACHED))
-                    && let Some(parts) = self.readable_parts()
-                {
-                    // SAFETY: those are its parts.
-                    return unsafe { self.load_in_place::<U, _>(&parts, requests, results) }.await;
-                }
-                has_room(size_of::<T>(), COPY_BYTES)
-            }
+            () if const { U::IS_LOAD.0 } => has_room(size_of::<T>(), COPY_BYTES),
             // Its table reads and writes every element, which is harmless only if all others take the locks.
             () if const { U::ROUNDED.is_some() } => {
                 !self.rules.are_one_sided() && has_room(size_of::<T>(), TABLE_BYTES)
             }
             () => U::COMBINE.is_some() && has_room(1, TABLE_BYTES),
         };
-        if !(has_table && is_long) {
+        if const { U::IS_LOAD.0 }
+            && let Some(parts) = parts
+        {
+            // A copy that stays in the cache saves working out each element's owner.
+            let is_copied = is_fair && has_room(size_of::<T>(), SMALL);
+            if is_copied && self.use_table::<U, _, FETCH>(requests, results, false).await?
+                // SAFETY: those are its parts, and the lock is held.
+                || unsafe { self.load_in_place::<U, _>(parts, requests, results) }.await?
+            {
+                return Ok(());
+            }
+        }
+        // A batch that is not long must not wait for the guard of a PE that it does not touch.
+        let (mut is_due, mut may_wait) = (is_long || is_fair && !U::IS_LOAD.0, is_long);
+        loop {
+            if has_table && is_due {
+                if self.use_table::<U, _, FETCH>(requests, results, may_wait).await? {
+                    return Ok(());
+                }
+                has_table = false;
+            }
             // One that may be long is taken to be, once it has cost about as much as a table does.
             let may_be_long = has_table && most.is_none_or(|most| self.len < most / REUSE);
             requests.allowed = if may_be_long { (self.len / 2).max(BREATH) } else { usize::MAX };
@@ -71,20 +97,50 @@ impl<T: Element> View<T> {
             if std::mem::replace(&mut requests.allowed, usize::MAX) > 0 {
                 return Ok(());
             }
+            (is_due, may_wait) = (true, true);
         }
-        self.use_table::<U, _, FETCH>(requests, results).await
     }
 
+    /// The team must have no lock.
+    async fn do_singly<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        requests: &mut dyn Source<T, U>,
+        results: &mut Lent<'_, impl Extend<T>>,
+    ) -> Result<()> {
+        let (mut indices, most) = ([0; FEW + 1], requests.most().min(FEW) + 1);
+        let mut operands = Vec::from_iter(std::iter::repeat_n(Zeroable::zeroed(), most));
+        loop {
+            let (count, refused) = requests.fill(self, &mut indices[..most], &mut operands);
+            for (&index, &operand) in indices[..count].iter().zip(&operands) {
+                let (pe, offset) = self.shard.locate(index);
+                match self.try_update::<U>(pe, offset, operand)? {
+                    Some(old) => results.extend(FETCH.then_some(old)),
+                    None => {
+                        let offsets = Offsets::from(&[offset][..]);
+                        let found = self.submit::<U, FETCH>(pe, offsets.slice(0..1), &[operand]);
+                        results.extend(found.await?.0.into_iter().filter(|_| FETCH));
+                    }
+                }
+            }
+            if count < most {
+                return refused.map_or(Ok(()), Err);
+            }
+        }
+    }
+
+    /// Returns whether it has finished the batch. It leaves the rest if the table does not pay, and all if it needs a copy of a
+    /// locked part, unless it `may_wait`.
     /// Unlike those of an `async fn`, the branches that its constants rule out are not compiled.
     fn use_table<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool>(
         &'a self,
         requests: &'a mut Intake<I>,
         results: &'a mut Lent<'_, impl Extend<T>>,
-    ) -> Boxed<'a, ()> {
+        may_wait: bool,
+    ) -> Boxed<'a, bool> {
         if const { U::IS_LOAD.0 } {
-            Box::pin(self.load_from_copy::<U, _>(requests, results))
+            Box::pin(self.load_from_copy::<U, _>(requests, results, may_wait))
         } else if const { !FETCH && U::ROUNDED.is_some() } {
-            Box::pin(self.update_a_copy::<U, _>(requests))
+            Box::pin(self.update_a_copy::<U, _>(requests, may_wait))
         } else if const { !FETCH && U::COMBINE.is_some() } {
             let combine = U::COMBINE.expect("that was checked");
             match self.len <= TABLE_BYTES / size_of::<U::Operand>().max(1) {
@@ -119,11 +175,14 @@ impl<T: Element> View<T> {
     async fn update_a_copy<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
         &self,
         requests: &mut Intake<I>,
-    ) -> Result<()> {
+        may_wait: bool,
+    ) -> Result<bool> {
         // The allocator keeps one block for the next batch, where it might give two back to the system.
         let mut both = pages::with_capacity(2 * self.len);
         both.resize(self.len, T::zeroed());
-        self.read(0, &mut both).await?;
+        if !self.read_all(bytemuck::cast_slice_mut(&mut both), may_wait).await? {
+            return Ok(false);
+        }
         both.extend_from_within(..);
         let (before, after) = both.split_at_mut(self.len);
         let step = || {
@@ -134,7 +193,8 @@ impl<T: Element> View<T> {
         };
         let taken = self.drain(BREATH, step).await;
         let pairs = |run: Range<usize>| before[run.clone()].iter().zip(&after[run]).map(|(&old, &new)| [old, new]);
-        self.update_all::<Rebase<U>, _>(pairs, |[old, new]| bytes_of(old) == bytes_of(new)).await.and(taken)
+        let is_idle = |[old, new]: &[T; 2]| bytes_of(old) == bytes_of(new);
+        self.update_all::<Rebase<U>, _>(pairs, is_idle).await.and(taken).map(|()| true)
     }
 
     /// Combines the operands for each element, and sends the totals.
@@ -142,7 +202,7 @@ impl<T: Element> View<T> {
         &self,
         requests: &mut Intake<I>,
         nothing: U::Operand,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut totals = pages::with_capacity(self.len);
         totals.resize(self.len, nothing);
         let step = || {
@@ -158,24 +218,27 @@ impl<T: Element> View<T> {
         };
         let taken = self.drain(BREATH, step).await;
         let is_idle = |total: &U::Operand| bytes_of(total) == bytes_of(&nothing);
-        self.update_all::<UnlessNothing<U>, _>(|run| totals[run].iter().copied(), is_idle).await.and(taken)
+        self.update_all::<UnlessNothing<U>, _>(|run| totals[run].iter().copied(), is_idle)
+            .await
+            .and(taken)
+            .map(|()| true)
     }
 
     /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's
-    /// do. Other requests, and counts that wrap round, are sent as they come.
+    /// do. Other requests, and counts that wrap round, are sent as they come. It gives up if most of the first are so.
     async fn count<U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>>(
         &self,
         requests: &mut Intake<I>,
         combine: Combine<U::Operand>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (mut first, mut operand) = ([0], [combine.nothing]);
         if let (0, refused) = Source::<T, U>::fill(requests, self, &mut first, &mut operand) {
-            return refused.map_or(Ok(()), Err);
+            return refused.map_or(Ok(true), Err);
         }
         let ([usual], mut counts) = (operand, pages::zeroed::<u8>(self.len));
         let wrapped = combine.multiples(usual).nth(256).expect("there is no last multiple");
         let mut spill = vec![(first[0] - self.start, usual)];
-        let most = (SPILL / size_of::<(usize, U::Operand)>()).clamp(1, BREATH);
+        let (most, mut counted) = ((SPILL / size_of::<(usize, U::Operand)>()).clamp(1, BREATH), 0);
         loop {
             let (table, others) = (&mut counts[..], &mut spill);
             let (count, refused) = requests.visit::<T, U>(self, most, move |_, index, operand| {
@@ -187,12 +250,14 @@ impl<T: Element> View<T> {
                     others.push((index, wrapped));
                 }
             });
-            if count < most || size_of_val(&spill[..]) >= SPILL {
+            counted += count;
+            let is_over = count < most || spill.len() > counted - counted / 4;
+            if is_over || size_of_val(&spill[..]) >= SPILL {
                 self.send::<U>(&spill).await?;
                 spill.clear();
             }
-            if count < most {
-                return self.repeat::<U>(usual, &counts).await.and(refused.map_or(Ok(()), Err));
+            if is_over {
+                return self.repeat::<U>(usual, &counts).await.and(refused.map_or(Ok(count < most), Err));
             }
             yield_now(self.rt()).await?;
         }

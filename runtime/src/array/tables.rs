@@ -14,7 +14,7 @@ use crate::base::{Inside, Place, Progress};
 use crate::batch::{call_size, finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
-use crate::update::{Combine, Update};
+use crate::update::{Combine, Update, rebase};
 use crate::{Am, Element, Error, Pending, Result, World};
 
 /// The most calls that are under way.
@@ -48,10 +48,8 @@ impl<T: Element, U: Update<T>> Update<T> for Rebase<U> {
     type Operand = [T; 2];
 
     #[inline(always)]
-    fn apply(value: &mut T, [before, after]: [T; 2]) {
-        let shifted = U::ROUNDED.map_or(after, |rounded| (rounded.shift)(*value, [before, after]));
-        let changed = if bytes_of(value) == bytes_of(&before) { after } else { shifted };
-        *value = if bytes_of(&before) == bytes_of(&after) { *value } else { changed };
+    fn apply(value: &mut T, copies: [T; 2]) {
+        *value = rebase::<T, U>(*value, copies);
     }
 }
 

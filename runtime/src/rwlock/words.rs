@@ -111,6 +111,13 @@ impl Words {
         self.version.load(Relaxed) & OPEN != 0
     }
 
+    /// The version, unless a writer has the lock. A read between two that are equal has raced only with updates of words.
+    #[inline(always)]
+    pub(crate) fn version(&self) -> Option<u64> {
+        fence(Acquire);
+        Some(self.version.load(SeqCst)).filter(|version| version & WRITTEN == 0)
+    }
+
     /// Runs `read`, which may race with a writer, and returns its result if it has not. It may still have raced with updates of words.
     #[inline(always)]
     pub(crate) fn unless_written<R>(&self, read: impl FnOnce() -> R) -> Option<R> {

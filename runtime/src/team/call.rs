@@ -51,11 +51,7 @@ impl Call {
     /// On elements of type `T`, however many.
     #[inline(always)]
     pub(crate) fn of_elements<T: 'static>(self) -> Self {
-        macro_rules! is_one_of {
-            ($($ty:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$ty>())||* };
-        }
-        let is_exact = is_one_of!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
-        Self { zero_sized: size_of::<T>() == 0, is_exact, ..self.of::<T>() }
+        Self { zero_sized: size_of::<T>() == 0, is_exact: is_integer::<T>(), ..self.of::<T>() }
     }
 
     /// On as many elements as `data` has.
@@ -97,6 +93,14 @@ impl Call {
             _ => Ok(()),
         }
     }
+}
+
+#[inline(always)]
+pub(super) fn is_integer<T: 'static>() -> bool {
+    macro_rules! is_one_of {
+        ($($ty:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$ty>())||* };
+    }
+    is_one_of!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize)
 }
 
 #[cold]

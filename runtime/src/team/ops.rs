@@ -63,7 +63,7 @@ macro_rules! operator {
 }
 
 operator!(
-    /// Addition. Integers wrap.
+    /// Addition, of numbers or of arrays of them. Integers wrap.
     Sum, |a, b| a.wrapping_add(b), a + b, true
 );
 operator!(
@@ -96,6 +96,19 @@ operator!(@for Max, true, a, b, a | b, bool);
 operator!(@for And, true, a, b, a & b, bool);
 operator!(@for Or, true, a, b, a | b, bool);
 operator!(@for Xor, true, a, b, a ^ b, bool);
+
+macro_rules! vector_sums {
+    ($($ty:ty)*) => {$(
+        impl<const N: usize> Op<[$ty; N]> for Sum {
+            #[inline]
+            fn combine(&self, left: [$ty; N], right: [$ty; N]) -> [$ty; N] {
+                std::array::from_fn(|at| self.combine(left[at], right[at]))
+            }
+        }
+    )*};
+}
+
+vector_sums!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
 
 /// Folds the elements of `right` into those of `left`, with the widest vectors that this CPU has.
 #[inline]

@@ -1,8 +1,9 @@
 //! Folds and scans of one PE's elements whose rounding error grows with the logarithm of their number.
 //!
 //! They combine the elements in a tree that depends on nothing but their number and the operator. It keeps their order, except
-//! in a reduction by an operator that [has lanes](Op::has_lanes).
+//! in a reduction by an operator that [has lanes](Op::has_lanes). Integers do not round, so their scans need no tree.
 
+use super::call::is_integer;
 use super::{Op, Private};
 
 /// The most elements that are combined without splitting them in two.
@@ -24,7 +25,10 @@ pub(crate) fn fold_with<T: Copy>(values: &[T], op: &impl Op<T>, on_leaf: &mut im
 }
 
 /// Combines all of `values` in order, as a scan of them does.
-pub(crate) fn fold_in_order<T: Copy>(values: &[T], op: &impl Op<T>) -> Option<T> {
+pub(crate) fn fold_in_order<T: Copy + 'static>(values: &[T], op: &impl Op<T>) -> Option<T> {
+    if is_integer::<T>() {
+        return values.iter().copied().reduce(|left, right| op.combine(left, right));
+    }
     fold_tree::<T, false>(values, op, &mut || ())
 }
 
@@ -71,13 +75,28 @@ fn fold_lanes<T: Copy>(leaves: &[[T; LEAF]], op: &impl Op<T>) -> T {
     lanes[0]
 }
 
-/// Replaces each value with the combination of `before` and the values up to it. Returns that of the values alone.
-pub(crate) fn scan<T: Copy>(values: &mut [T], before: Option<T>, op: &impl Op<T>) -> Option<T> {
+/// Replaces each value with the combination of `before` and the values up to it.
+pub(crate) fn scan<T: Copy + 'static>(values: &mut [T], before: Option<T>, op: &impl Op<T>) {
+    if is_integer::<T>()
+        && let [first, rest @ ..] = values
+    {
+        *first = before.map_or(*first, |before| op.combine(before, *first));
+        rest.iter_mut().fold(*first, |earlier, value| {
+            *value = op.combine(earlier, *value);
+            *value
+        });
+    } else {
+        scan_tree(values, before, op);
+    }
+}
+
+/// It returns the combination of the values alone.
+fn scan_tree<T: Copy>(values: &mut [T], before: Option<T>, op: &impl Op<T>) -> Option<T> {
     let after = |earlier: Option<T>, value| earlier.map_or(value, |earlier| op.combine(earlier, value));
     if values.len() > SCAN_LEAF {
         let (left, right) = values.split_at_mut((values.len() / 2).next_multiple_of(SCAN_LEAF));
-        let first = scan(left, before, op)?;
-        return Some(op.combine(first, scan(right, Some(after(before, first)), op)?));
+        let first = scan_tree(left, before, op)?;
+        return Some(op.combine(first, scan_tree(right, Some(after(before, first)), op)?));
     }
     let mut total = None;
     for value in values {
@@ -100,7 +119,7 @@ mod tests {
         for len in 0..300 {
             let mut spans = Vec::from_iter((1..=len).map(|at| [at, at + 1]));
             let whole = (len > 0).then_some([1, len + 1]);
-            assert_eq!((fold(&spans, &join), scan(&mut spans, Some([0, 1]), &join)), (whole, whole));
+            assert_eq!((fold(&spans, &join), scan_tree(&mut spans, Some([0, 1]), &join)), (whole, whole));
             assert!(spans.into_iter().eq((1..=len).map(|at| [0, at + 1])));
         }
     }
@@ -123,7 +142,7 @@ mod tests {
     #[test]
     fn ones_are_counted_past_where_a_running_sum_stops() {
         let mut ones = vec![1f32; 17_000_000];
-        assert_eq!((fold(&ones, &Sum), scan(&mut ones, None, &Sum)), (Some(17e6), Some(17e6)));
+        assert_eq!((fold(&ones, &Sum), scan_tree(&mut ones, None, &Sum)), (Some(17e6), Some(17e6)));
         assert_eq!(ones.last(), Some(&17e6));
     }
 }

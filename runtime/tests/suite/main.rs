@@ -10,6 +10,7 @@ mod patterns;
 mod portable {
     mod arrays;
     mod atomics;
+    mod batches;
     mod collectives;
     mod containers;
     #[cfg(feature = "files")]

@@ -67,7 +67,7 @@ fn a_plan_serves_arrays_of_its_shape_and_refuses_all_else() {
         let (sums, other) = (world.array::<f32>(5000, Layout::Block)?, world.array::<u8>(5000, Layout::Block)?);
         let plan = sums.plan((0..10_000u32).map(|index| index / 2))?;
         sums.scatter(Add, &plan, std::iter::repeat_n(0.25, 10_000))?;
-        assert_error!(sums.scatter(Add, &plan, [1.0; 9999]), Error::InvalidArgument(_), "fewer");
+        assert_error!(sums.scatter(Add, &plan, [1.0; 9999]), Error::InvalidArgument(_), "only");
         assert_error!(sums.scatter(Add, &plan, std::iter::repeat(1.0)), Error::InvalidArgument(_), "more");
         assert_error!(other.scatter(Store, &plan, std::iter::repeat(1)), Error::InvalidArgument(_), "more");
         assert_error!(other.scatter(Div, &plan, [0; 10_000]), Error::InvalidArgument(_), "zero");
