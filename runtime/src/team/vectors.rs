@@ -19,6 +19,9 @@ use crate::{Result, pages};
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
 
+/// The longest piece in the pipeline of a scan.
+const LONG_PIECE: usize = 1 << 20;
+
 /// Combining PEs' data one after another rounds once for each. So a scan does that for at most this many PEs, unless its elements
 /// are integers.
 const IN_A_ROW: usize = 8;
@@ -299,7 +302,7 @@ impl CollectiveOp<'_> {
         }
         if hierarchy.all.rank >= hierarchy.by_host[0].len() {
             self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
-            absorb(data, earlier, combine);
+            absorb(data, &mut earlier, combine);
         }
         Ok(())
     }
@@ -312,17 +315,23 @@ impl CollectiveOp<'_> {
                     self.send(all.above(distance), &[data]).await?;
                 }
                 if all.rank >= distance {
-                    absorb(data, self.receive(all.below(distance)).await?.read(data.len())?, combine);
+                    absorb(data, &mut self.receive(all.below(distance)).await?.read(data.len())?, combine);
                 }
             }
             return Ok(());
         }
-        for piece in data.chunks_mut(MEDIUM.next_multiple_of(element)) {
+        // Over a network, pieces are as long as leaves the pipeline mostly full, if that spares them a copy.
+        let longest = (data.len() / (2 * all.len())).min(LONG_PIECE);
+        let len = if self.is_zero_copy(longest) { longest } else { MEDIUM }.next_multiple_of(element);
+        let (below, above, mut earlier) = (all.below(1), all.above(1), vec![0; if all.rank > 0 { len } else { 0 }]);
+        for piece in data.chunks_mut(len) {
             if all.rank > 0 {
-                absorb(piece, self.receive(all.below(1)).await?.read(piece.len())?, combine);
+                let earlier = &mut earlier[..piece.len()];
+                self.send_and_receive((below, &[]), (below, earlier)).await?;
+                absorb(piece, earlier, combine);
             }
             if all.rank + 1 < all.len() {
-                self.send(all.above(1), &[piece]).await?;
+                self.send_and_receive((above, piece), (above, &mut [])).await?;
             }
         }
         Ok(())
@@ -338,9 +347,9 @@ impl CollectiveOp<'_> {
 }
 
 /// Puts what lower ranks contributed in front of `data`.
-fn absorb(data: &mut [u8], mut earlier: Vec<u8>, combine: Combine<'_>) {
-    combine(&mut earlier, data);
-    data.copy_from_slice(&earlier);
+fn absorb(data: &mut [u8], earlier: &mut [u8], combine: Combine<'_>) {
+    combine(earlier, data);
+    data.copy_from_slice(earlier);
 }
 
 #[inline]
