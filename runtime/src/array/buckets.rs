@@ -148,7 +148,7 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
         let [low, high] = [true, is_wide].map(|is_used| vec![0; if is_used { pes << shift } else { 0 }]);
         let (offsets, ends) = (Offsets(low, high), (0..pes as u32).map(|pe| pe << shift).collect());
         let rows = Box::new(Rows { offsets, operands: Vec::new(), ends, shift, slots: [0; BLOCK], same: None });
-        let may_sift = !FETCH && view.shard.spread.is_in_order();
+        let may_sift = !FETCH && view.shard.spread.is_in_order() && !view.rules.are_one_sided();
         Self { view, requests, rows, limits, least: 1, is_sifting: false, may_sift, called: Vec::new() }
     }
 
@@ -157,7 +157,7 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
     fn sift(&mut self, indices: &mut [usize], operands: &mut [U::Operand]) -> Result<usize> {
         let (view, rows, me) = (self.view, &mut *self.rows, self.view.team().my_pe());
         let Some(reach) = view.reach(me, Access::Write, false)? else { return Ok(indices.len()) };
-        // SAFETY: the reach is leave to do so, and only a handle whose mode allows `U` makes a batch of it.
+        // SAFETY: the reach has the lock, which keeps all others out in this mode, and only a handle whose mode allows `U` makes a batch of it.
         let left = view.rt().guard(type_name::<U>(), || unsafe {
             let earlier = rows.len(me);
             if earlier > 0 {
@@ -165,7 +165,9 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
                 apply_all::<T, U, FETCH>(reach.elements, offsets, operands);
             }
             let left = apply_own::<T, U>(&mut *view.shard.all_own(), view.shard.spread.index(me, 0), indices, operands);
-            view.count_direct(me, earlier + indices.len() - left);
+            let applied = earlier + indices.len() - left;
+            view.count_direct(me, applied);
+            view.rt().observer.count(move |tally| tally.batch(applied));
             left
         });
         Ok(left?)
@@ -256,7 +258,7 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
             return Some(self.view.submit_by_call::<U, FETCH>(pe, offsets, operands));
         }
         let call = self.view.submit::<U, FETCH>(pe, offsets, operands);
-        if const { U::IS_LOAD.0 } && !call.was_immediate() && self.view.shard.near(pe).is_some() {
+        if const { U::IS_LOAD.0 } && !call.was_immediate() {
             self.called.resize(self.rows.ends.len(), false);
             self.called[pe] = true;
         }

@@ -40,7 +40,7 @@ struct Block<T> {
 
 impl<T: Element> Block<T> {
     fn new(most: usize, may_race: bool) -> Self {
-        let len = most.clamp(FEW, BLOCK);
+        let len = most.clamp(FEW, BLOCK).min(pages::CACHED.div_ceil(size_of::<T>().max(1)));
         Self { indices: vec![0; len], addresses: Vec::new(), found: Vec::new(), may_race, spoilt: None }
     }
 
@@ -68,12 +68,9 @@ impl<T: Element> View<T> {
         &self,
         requests: &mut Intake<I>,
         results: &mut Lent<'_, impl Extend<T>>,
-        may_wait: bool,
     ) -> Result<bool> {
         let mut copy = pages::zeroed::<T>(self.len);
-        if !self.read_all(bytemuck::cast_slice_mut(&mut copy), may_wait).await? {
-            return Ok(false);
-        }
+        self.read(0, &mut copy).await?;
         let first = copy.as_ptr().expose_provenance();
         let (block, address) = (&mut Block::new(BLOCK, false), move |index| first + index * size_of::<T>());
         // SAFETY: the copy is as long as the view, and outlives the call.

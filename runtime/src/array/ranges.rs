@@ -101,12 +101,8 @@ impl RawView {
         self.for_each_run(pe, offsets, first, |to, at, len| copy(&mut target[to..][..len], &part[at..][..len]));
     }
 
-    /// Copies the whole view, and returns whether it could. Unless it `may_wait`, every part must be within reach now.
-    pub(super) async fn read_all(&self, target: &mut [u8], may_wait: bool) -> Result<bool> {
-        if may_wait { self.read_bytes(0, target).await.map(|()| true) } else { self.try_read_all(target) }
-    }
-
-    fn try_read_all(&self, target: &mut [u8]) -> Result<bool> {
+    /// Copies the whole view, if every part is within reach now, and returns whether it was.
+    pub(super) fn try_read_all(&self, target: &mut [u8]) -> Result<bool> {
         let size = self.shard.size;
         for (pe, offsets) in self.shard.spread.parts(self.start..self.start + self.len) {
             let Some(reach) = self.reach_bytes(pe, Access::Read, self.rules.are_one_sided())? else { return Ok(false) };

@@ -94,6 +94,9 @@ struct Apply<T, U: Update<T>, const FETCH: bool>(Handle<Shard>, Offsets, Plain<U
 impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Am for Apply<T, U, FETCH> {
     type Output = Plain<T>;
 
+    // A batch has several calls of loads under way to one owner, and a later one must not find an older element.
+    const IS_SERIAL: bool = U::IS_LOAD.0;
+
     async fn run(self, _: &World) -> Plain<T> {
         let Self(shard, offsets, Plain(operands), _) = self;
         // This fails only when the job has ended, and then no reply leaves.

@@ -89,10 +89,11 @@ impl CollectiveOp<'_> {
             let Some(spread) = Spread::new(layout, len, self.team.num_pes()) else {
                 return self.refuse(call, "a block must hold an element").await;
             };
-            self.agree(call).await?;
+            self.agree_after_reaping(call).await?;
             let longest = spread.part(0, 0..len).len();
             let room = room(longest, 1)?;
-            let (data, locks) = (self.region::<u8>(room.size(), room.align()).await?, RwLocks::new(self, name).await?);
+            let data = self.region_within::<u8>(call, room.size(), room.align()).await?;
+            let locks = RwLocks::new(self, call, name).await?;
             let part = |pe| Some(Near(data.at(pe).mapped().ok()??, std::ptr::from_ref(locks.of(pe).ok()??)));
             let lowest = me - (0..me).rev().map_while(part).count();
             let near = (lowest, Box::from_iter((lowest..self.team.num_pes()).map_while(part)));

@@ -11,6 +11,7 @@ use bytemuck::{Zeroable, bytes_of};
 use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Lent, Source, Taken};
 use super::loads::SMALL;
+use super::mode::Rules;
 use super::plain::Offsets;
 use super::request::{FEW, access};
 use super::shard::View;
@@ -21,7 +22,7 @@ use crate::batch::{Discard, stream, yield_now};
 use crate::update::{Combine, Update};
 use crate::{Element, Result, pages};
 
-/// A private table is used only for more than this many requests per element.
+/// A batch is *long* if it has more than this many requests per element, which pays for a private table anywhere.
 const REUSE: usize = 4;
 
 /// Where every part is mapped, moving this many bytes of a table costs about as much as sorting a request.
@@ -59,7 +60,11 @@ impl<T: Element> View<T> {
         if most.is_some_and(|most| most <= few) && parts.is_some() && self.is_plain() {
             return self.do_singly::<U, FETCH>(requests, results).await;
         }
-        let is_fair = parts.is_some() && self.len < least / size_of::<T>().div_ceil(SORTING).max(1);
+        // A shorter one may pay too. But no load may miss a write that the program's iterator has waited for, and in an unchecked
+        // array the elements that a batch does not name are not its to touch.
+        let is_fair = parts.is_some()
+            && self.len < least / size_of::<T>().div_ceil(SORTING).max(1)
+            && if const { U::IS_LOAD.0 } { self.rules == Rules::Frozen } else { self.rules != Rules::Trusted };
         let mut has_table = match () {
             () if const { FETCH && !U::IS_LOAD.0 } => false,
             () if const { U::IS_LOAD.0 } => has_room(size_of::<T>(), COPY_BYTES),
@@ -73,8 +78,8 @@ impl<T: Element> View<T> {
             && let Some(parts) = parts
         {
             // A copy that stays in the cache saves working out each element's owner.
-            let is_copied = is_fair && has_room(size_of::<T>(), SMALL);
-            if is_copied && self.use_table::<U, _, FETCH>(requests, results, false).await?
+            let is_copied = (is_long || is_fair) && has_room(size_of::<T>(), SMALL);
+            if is_copied && self.use_table::<U, _, FETCH>(requests, results, true).await?
                 // SAFETY: those are its parts, and the lock is held.
                 || unsafe { self.load_in_place::<U, _>(parts, requests, results) }.await?
             {
@@ -125,11 +130,12 @@ impl<T: Element> View<T> {
             if count < most {
                 return refused.map_or(Ok(()), Err);
             }
+            yield_now(self.rt()).await?;
         }
     }
 
-    /// Returns whether it has finished the batch. It leaves the rest if the table does not pay, and all if it needs a copy of a
-    /// locked part, unless it `may_wait`.
+    /// Returns whether it has finished the batch. It leaves the rest if the table does not pay, and all if updates need a copy of
+    /// a locked part, unless it `may_wait`.
     /// Unlike those of an `async fn`, the branches that its constants rule out are not compiled.
     fn use_table<'a, U: Update<T, Operand: Element>, I: Iterator<Item = (usize, U::Operand)>, const FETCH: bool>(
         &'a self,
@@ -138,7 +144,7 @@ impl<T: Element> View<T> {
         may_wait: bool,
     ) -> Boxed<'a, bool> {
         if const { U::IS_LOAD.0 } {
-            Box::pin(self.load_from_copy::<U, _>(requests, results, may_wait))
+            Box::pin(self.load_from_copy::<U, _>(requests, results))
         } else if const { !FETCH && U::ROUNDED.is_some() } {
             Box::pin(self.update_a_copy::<U, _>(requests, may_wait))
         } else if const { !FETCH && U::COMBINE.is_some() } {
@@ -180,7 +186,9 @@ impl<T: Element> View<T> {
         // The allocator keeps one block for the next batch, where it might give two back to the system.
         let mut both = pages::with_capacity(2 * self.len);
         both.resize(self.len, T::zeroed());
-        if !self.read_all(bytemuck::cast_slice_mut(&mut both), may_wait).await? {
+        if may_wait {
+            self.read(0, &mut both).await?;
+        } else if !self.try_read_all(bytemuck::cast_slice_mut(&mut both))? {
             return Ok(false);
         }
         both.extend_from_within(..);

@@ -57,8 +57,8 @@ impl CollectiveOp<'_> {
     }
 
     async fn rw_darc<T: Send + Sync + 'static>(&mut self, call: Call, scope: Scope, value: T) -> Result<RwDarc<T>> {
-        self.agree(call).await?;
-        let locks = RwLocks::new(self, std::any::type_name::<RwDarc<T>>()).await?;
+        self.agree_after_reaping(call).await?;
+        let locks = RwLocks::new(self, call, std::any::type_name::<RwDarc<T>>()).await?;
         self.publish(call, Locked { locks, scope, value: value.into() }).await.map(RwDarc)
     }
 }

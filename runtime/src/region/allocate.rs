@@ -86,11 +86,21 @@ impl CollectiveOp<'_> {
     pub(crate) async fn region<T: Element>(&mut self, len: usize, align: usize) -> Result<SharedRegion<T>> {
         let call = Call::new("region").of::<T>().with(&["length", "alignment"], [len as i64, align as i64]);
         self.agree_after_reaping(call).await?;
+        let region = self.region_within(call, len, align).await?;
+        self.agree(call).await.map(|()| region)
+    }
+
+    /// A region that is part of what `call` makes. The PEs must meet before any uses it or sends it, so that every part is zeroed
+    /// and known.
+    pub(crate) async fn region_within<T: Element>(
+        &mut self,
+        call: Call,
+        len: usize,
+        align: usize,
+    ) -> Result<SharedRegion<T>> {
         let block = self.allocate(call, layout::<T>(len, align)?, type_digest::<T>()).await?;
         let block = self.rt.lifetimes.add_for_team(self.object_id(), &self.team.state().hierarchy.all, block);
-        let region = SharedRegion(Window::whole(block));
-        // Nobody may put to the region, or send it, until every part is zeroed and known.
-        self.agree(call).await.map(|()| region)
+        Ok(SharedRegion(Window::whole(block)))
     }
 
     /// Takes the next of the [`PAUSES`], of which `taken` are over. Returns `false` if there is none left.

@@ -17,7 +17,7 @@ pub(crate) use words::{Permit, Words};
 
 use crate::base::{Boxed, Hold, Site, WaitQueue, Wakeup, check_may_wait, is_in_program, thread_mark};
 use crate::region::Access;
-use crate::team::CollectiveOp;
+use crate::team::{Call, CollectiveOp};
 use crate::{DistributedLock, Error, Result, SharedRegion, Team};
 
 /// Where the team's lock starts among the words, after the first PE's own.
@@ -56,10 +56,10 @@ impl Drop for Held<'_> {
 }
 
 impl RwLocks {
-    /// `name` is the type that it is for.
-    pub(crate) fn new<'a>(coll: &'a mut CollectiveOp<'_>, name: &'static str) -> Boxed<'a, Self> {
+    /// `name` is the type that it is for, which `call` makes. The PEs must meet before any uses it.
+    pub(crate) fn new<'a>(coll: &'a mut CollectiveOp<'_>, call: Call, name: &'static str) -> Boxed<'a, Self> {
         Box::pin(async move {
-            let words = coll.region(GLOBAL + DistributedLock::WORDS, align_of::<Words>()).await?;
+            let words = coll.region_within(call, GLOBAL + DistributedLock::WORDS, align_of::<Words>()).await?;
             let made = coll.site.filter(|site| is_in_program(site)).map(|site| format!(" made at {site}"));
             let owner = format!("the `{name}`{}", made.unwrap_or_default());
             let global = DistributedLock::new(words.sub_region(GLOBAL..)?, format!("the lock of {owner}"));

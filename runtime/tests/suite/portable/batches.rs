@@ -34,6 +34,16 @@ fn loads_that_a_writer_interrupts_come_once_each_and_in_order() {
 }
 
 #[test]
+fn a_batch_that_is_not_long_loads_what_its_iterator_has_stored() {
+    job(|world| {
+        let array = world.array::<u32>(100, Layout::Block)?;
+        let indices = (0..300).map(|at| at % 100).inspect(|&index| array.store(index, 7).unwrap());
+        assert_eq!(array.batch_load(indices)?, [7; 300]);
+        Ok(())
+    });
+}
+
+#[test]
 fn loads_beside_a_writer_are_whole_and_never_go_back() {
     job(|world| {
         let array = world.array::<[u64; 6]>(2000, Layout::Block)?;

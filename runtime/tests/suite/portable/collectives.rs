@@ -214,7 +214,7 @@ fn a_scan_keeps_its_order_across_hosts() {
             [a * b_scale + b, a_scale * b_scale]
         });
         let digits = |end| (1..=end).fold(0, |digits, next| digits * 10 + next);
-        for len in [1, 5000] {
+        for len in [1, 5000, 70_001] {
             assert!(team.scan(vec![[me + 1, 10]; len], append)?.iter().all(|pair| pair[0] == digits(me + 1)));
         }
         assert_eq!(
