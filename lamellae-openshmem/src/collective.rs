@@ -18,6 +18,9 @@ use crate::team::{Team, TeamHandle};
 /// The most bytes that this library sends with the signature. The runtime would take more.
 const SHORT: usize = 512;
 
+/// Over a network, so many of a `collect` go with it, since blocks of different lengths would take two more exchanges.
+const PACKET: usize = 8 << 10;
+
 /// From this mean length, a broadcast of each block of a `collect` into its place costs less than copies of them all.
 const LONG_BLOCK: usize = 128 << 10;
 
@@ -193,7 +196,7 @@ unsafe extern "C" fn lamellae_collect(team: TeamHandle, dest: *mut u8, source: *
         // SAFETY: the routine's contract.
         let (dest, own) = unsafe { slices(array("dest", dest, total)?, array("source", source, len)?) };
         let signature = Signature::new("collect", &[], []);
-        if total <= SHORT {
+        if total <= if is_direct() { SHORT } else { PACKET } {
             dest.fill(0);
             dest[before..][..len].copy_from_slice(&own);
             return merge(&team.team, signature, dest);
