@@ -138,7 +138,8 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
         let width = if is_wide { 8 } else { 4 };
         // A full row, and its answers, each fit in one call.
         let most = (ROUND / pes).clamp(FEW, 1 << 15) / size_of::<U::Operand>().div_ceil(16).max(1);
-        let most = most.min(requests.most());
+        // The slot to spare lets a short batch find its end in its first round.
+        let most = most.min(requests.most().saturating_add(1));
         let [each, same] = [size_of::<U::Operand>(), 0].map(|operand| {
             let bytes = (width + operand).max(if FETCH { size_of::<T>() } else { 0 });
             (call_size(view.rt(), most * bytes, 4) / bytes).min(most).max(1)
@@ -206,25 +207,26 @@ impl<T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Sorter for B
     fn sort_round(&mut self, order: &mut Vec<u32>) -> Result<bool> {
         // A round ends when some row has no room for a whole block. Among many rows, most are then much shorter.
         let parts = if self.rows.ends.len() > 64 { 8 } else { 2 };
-        let (block, me) = (BLOCK.min(self.limits[0].div_ceil(parts)), self.view.team().my_pe());
-        let (spread, mut operands) = (&self.view.shard.spread, bytemuck::zeroed_vec(block));
+        let (whole, me) = (BLOCK.min(self.limits[0].div_ceil(parts)), self.view.team().my_pe());
+        let (spread, mut operands) = (&self.view.shard.spread, bytemuck::zeroed_vec(whole));
         let (mut longest, mut sifted, mut indices) = (self.rows.longest(), 0, Vec::new());
         (self.rows.same, self.least) = (self.rows.same.filter(|_| longest > 0), 1);
-        while longest + block <= self.limits[usize::from(self.rows.same.is_some())] && sifted < SIFTED {
+        while let block = whole.min(self.requests.most().saturating_add(1))
+            && longest + block <= self.limits[usize::from(self.rows.same.is_some())]
+            && sifted < SIFTED
+        {
+            let operands = &mut operands[..block];
             let (is_sifting, own) = (!FETCH && self.is_sifting && self.may_sift, self.rows.len(me));
             let ((taken, refused), count);
             if let Some(simple) = spread.simple().filter(|_| self.rows.offsets.1.is_empty() && !is_sifting) {
                 // SAFETY: no row is longer than `longest`, and each has as many slots as the greater limit.
-                (taken, refused) = unsafe { self.requests.sort((self.view, simple), &mut self.rows, &mut operands) };
+                (taken, refused) = unsafe { self.requests.sort((self.view, simple), &mut self.rows, operands) };
                 count = taken;
             } else {
                 indices.resize(block, 0);
-                (taken, refused) = self.requests.fill(self.view, &mut indices, &mut operands);
-                count = if const { !FETCH } && is_sifting {
-                    self.sift(&mut indices[..taken], &mut operands)?
-                } else {
-                    taken
-                };
+                (taken, refused) = self.requests.fill(self.view, &mut indices, operands);
+                count =
+                    if const { !FETCH } && is_sifting { self.sift(&mut indices[..taken], operands)? } else { taken };
                 self.rows.add(spread, &indices[..count]);
             }
             let rows = &mut *self.rows;

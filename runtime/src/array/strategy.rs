@@ -116,6 +116,9 @@ impl<T: Element> View<T> {
         let mut operands = Vec::from_iter(std::iter::repeat_n(Zeroable::zeroed(), most));
         loop {
             let (count, refused) = requests.fill(self, &mut indices[..most], &mut operands);
+            for (pe, offset) in indices[..count].iter().map(|&index| self.shard.locate(index)) {
+                self.shard.near(pe).inspect(|part| pages::prefetch(part.0.cast::<T>().wrapping_add(offset)));
+            }
             for (&index, &operand) in indices[..count].iter().zip(&operands) {
                 let (pe, offset) = self.shard.locate(index);
                 match self.try_update::<U>(pe, offset, operand)? {

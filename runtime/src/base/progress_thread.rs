@@ -1,5 +1,6 @@
 //! The threads that make progress when the program does not: the progress thread, its stand-in, and the workers.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Poll;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use super::backoff::Backoff;
 use super::wait::{poll_services, sleep};
 use super::witness::Witness;
-use super::{LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, loading_library, panics};
+use super::{Engine, LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, loading_library, panics};
 use crate::{Error, Result};
 
 /// After this many ticks in a row with nothing to flush or take over, the progress thread is [`Pace::Idle`].
@@ -43,6 +44,17 @@ enum Program {
     Computing,
 }
 
+thread_local! {
+    static IS_RUNTIMES: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Engine {
+    /// Whether a call of the program's cannot return while this thread stays in its handler.
+    pub(crate) fn holds_up_a_call(&self) -> bool {
+        !IS_RUNTIMES.get() || self.blocked_calls.load(Relaxed) > 0
+    }
+}
+
 /// Starts the progress thread and the workers. They stop when the job ends.
 pub(crate) fn start<P: Progress + Send + Sync + 'static>(rt: &Arc<P>) -> Result<Vec<JoinHandle<()>>> {
     if rt.wait_policy() == WaitPolicy::Sleep {
@@ -53,6 +65,7 @@ pub(crate) fn start<P: Progress + Send + Sync + 'static>(rt: &Arc<P>) -> Result<
         // Handlers run on any thread, so each gets the main thread's usual stack.
         let builder = thread::Builder::new().name(format!("lamellae-{name}")).stack_size(8 << 20);
         let thread = builder.spawn(move || {
+            IS_RUNTIMES.set(true);
             if let Err(error) = rt.guard("the progress engine", || body(&rt)).map_err(Error::from).flatten()
                 && !rt.has_ended()
             {

@@ -5,8 +5,8 @@
 
 use std::fmt::Display;
 use std::hash::BuildHasher;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,10 +15,15 @@ use super::agree;
 use crate::base::Progress;
 use crate::base::check_may_wait;
 use crate::lifetimes::Exports;
+use crate::runtime::Runtime;
 use crate::{Am, Darc, Error, Mutex, Result, SharedRegion, Team, Wire, World};
 
 /// A thief takes no more tasks once it has this many bytes.
 const LOOT: usize = 1 << 20;
+
+/// About how often a PE that has tasks looks for thieves, and the most tasks that it runs in between.
+const PERIOD: Duration = Duration::from_micros(100);
+const LONGEST_STRIDE: u32 = 1 << 14;
 
 /// Where a task of a [work pool](Team::work_pool) puts the tasks that it makes.
 #[derive(Debug)]
@@ -45,6 +50,29 @@ struct Shared<T> {
     needs_attention: AtomicBool,
     has_stopped: AtomicBool,
     busy: SharedRegion<i64>,
+    /// While the owner runs tasks, how many collectives of the team it has called. It changes under the lock.
+    collectives: AtomicU64,
+}
+
+/// That count at any other time.
+const OUTSIDE: u64 = u64::MAX;
+
+/// Has a PE receive between its tasks. Otherwise a thief would wait for the progress thread, for as long as many pools last.
+struct Lookout {
+    stride: u32,
+    last: Duration,
+}
+
+impl Lookout {
+    /// Receives, and returns how many tasks to run before the next time.
+    #[inline(never)]
+    fn look(&mut self, rt: &Runtime) -> Result<u32> {
+        rt.poll_in_passing()?;
+        let now = rt.transport.now();
+        let share = PERIOD.div_duration_f32(now.saturating_sub(std::mem::replace(&mut self.last, now)));
+        self.stride = ((self.stride as f32 * share.min(2.0)).ceil() as u32).clamp(1, LONGEST_STRIDE);
+        Ok(self.stride)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +85,11 @@ impl<T: Wire> Am for Steal<T> {
     async fn run(self, world: &World) -> Vec<T> {
         // Under the lock, the owner cannot find the offer empty and count itself out before the thief is counted in.
         let (mut offer, mut bytes) = (self.0.offer.lock(), 0);
+        if ![OUTSIDE, self.0.collectives_now()].contains(&self.0.collectives.load(Relaxed)) {
+            let cause =
+                "a task of a `work_pool` has called a collective, which the other PEs cannot join; call it afterwards";
+            world.rt.fail(Error::InvalidArgument(cause.into()));
+        }
         let fits = |task: &&T| (bytes < LOOT, bytes += Exports::measure(&world.rt.lifetimes, *task)).0;
         let count = offer.iter().take_while(fits).count();
         // This fails only when the job has ended.
@@ -83,6 +116,15 @@ impl<T: Wire> Am for Stop<T> {
 }
 
 impl<T: Wire> Shared<T> {
+    fn collectives_now(&self) -> u64 {
+        self.busy.team().state().called.load(Relaxed)
+    }
+
+    fn note_collectives(&self, count: u64) {
+        let _offer = self.offer.lock();
+        self.collectives.store(count, Relaxed);
+    }
+
     /// Puts the older half of `stack` on offer, if nothing is. Returns whether to go on.
     #[inline(never)]
     fn attend(&self, stack: &mut Vec<T>) -> bool {
@@ -148,9 +190,11 @@ impl Team {
             busy.at(0).fetch_add(0, self.num_pes() as i64)?;
         }
         let needs_attention = AtomicBool::new(self.num_pes() > 1);
-        let shared =
-            self.darc(Shared { offer: Mutex::new(Vec::new()), needs_attention, has_stopped: false.into(), busy })?;
+        let (offer, has_stopped, collectives) = (Mutex::new(Vec::new()), false.into(), OUTSIDE.into());
+        let shared = self.darc(Shared { offer, needs_attention, has_stopped, busy, collectives })?;
         let (mut stack, mut attempts, is_alone) = (Tasks(Vec::from_iter(tasks)), 0, self.num_pes() == 1);
+        let (mut lookout, mut left) = (Lookout { stride: 1, last: self.rt.transport.now() }, 1u32);
+        shared.note_collectives(shared.collectives_now());
         let mut work = || loop {
             while let Some(task) = stack.0.pop() {
                 if shared.needs_attention.load(Relaxed)
@@ -158,6 +202,10 @@ impl Team {
                     && !shared.attend(&mut stack.0)
                 {
                     return Ok(());
+                }
+                left -= 1;
+                if left == 0 {
+                    left = lookout.look(&self.rt)?;
                 }
                 run(task, &mut stack)?;
             }
@@ -167,6 +215,7 @@ impl Team {
             }
         };
         let outcome = work();
+        shared.note_collectives(OUTSIDE);
         if outcome.is_err() {
             self.send_all(Stop(shared))?;
         }

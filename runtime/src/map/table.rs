@@ -11,6 +11,9 @@ use crate::base::{TICK, Wakeup};
 use crate::pending::{Filler, Slot};
 use crate::{Error, Mutex, MutexGuard, Pending, Result, TaskGroup, Team};
 
+/// For so many ticks a handler blocks on the program's guard even if that holds up a call.
+const PATIENCE: u64 = 10;
+
 pub(super) type Entries<K, V> = HashMap<K, V, MapHasher>;
 
 type Request<K, V> = Box<dyn FnOnce(&mut Entries<K, V>) + Send>;
@@ -73,12 +76,13 @@ impl<K, V> Table<K, V> {
     }
 
     /// Blocking on the program's guard holds back the senders, which bounds memory. But the guard's thread may itself be
-    /// waiting for room to send, which it gets only if handlers go on.
+    /// waiting for room to send, which it gets only if handlers go on; or for other threads that are, as in a parallel loop.
     #[inline]
     fn lock_unless_in_the_way(&self) -> Option<MutexGuard<'_, Entries<K, V>>> {
-        let mut entries = self.entries.try_lock();
-        while entries.is_none() && !self.team.rt.messaging.has_locked_waiters() {
-            entries = self.entries.try_lock_for(TICK);
+        let (rt, mut entries, mut ticks) = (&self.team.rt, self.entries.try_lock(), 0);
+        let is_overdue = |ticks| (ticks >= PATIENCE || self.has_deferred.load(Relaxed)) && rt.engine.holds_up_a_call();
+        while entries.is_none() && !rt.messaging.has_locked_waiters() && !is_overdue(ticks) {
+            (entries, ticks) = (self.entries.try_lock_for(TICK), ticks + 1);
         }
         entries
     }

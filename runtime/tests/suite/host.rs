@@ -260,6 +260,23 @@ fn a_map_is_copied_under_its_guard_in_flat_memory() {
 }
 
 #[test]
+fn a_parallel_loop_under_the_guard_of_a_map_may_write_to_it() {
+    use rayon::prelude::*;
+
+    let job = observe(Builder::new(), 2, |world| {
+        let (map, len) = (world.distributed_map::<u64, u64>()?, 200_000);
+        map.batch_insert((0..len).map(|key| (key, 0)))?;
+        map.count()?;
+        let guard = map.local();
+        guard.par_iter().filter(|entry| *entry.0 < len).try_for_each(|(key, _)| map.insert(key + len, *key))?;
+        drop(guard);
+        assert_eq!((map.count()?, map.get(len + 7)?), (2 * len as usize, Some(7)));
+        Ok(())
+    });
+    assert!(job.status.success(), "{job:?}");
+}
+
+#[test]
 fn a_key_whose_hash_differs_between_processes_is_an_error() {
     #[derive(PartialEq, Eq, serde::Serialize, serde::Deserialize)]
     struct Salted(u32);
