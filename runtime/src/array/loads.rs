@@ -179,8 +179,12 @@ impl<T: Element> View<T> {
             }
             let spare = vector.as_mut().map(|vector| vector.spare_capacity_mut().as_mut_ptr().cast::<T>());
             let (places, indices) = (spare.unwrap_or(block.found.as_mut_ptr()), block.indices.as_mut_ptr());
-            // SAFETY: `visit` gives positions below `len`.
-            let note = move |at, index| IS_SHARED.then(|| unsafe { indices.add(at).write(index) }).unwrap_or(());
+            let note = move |at, index| {
+                if IS_SHARED {
+                    // SAFETY: `visit` gives positions below `len`.
+                    unsafe { indices.add(at).write(index) }
+                }
+            };
             let version = block.version(self);
             let taken = if is_sample || is_scattered {
                 let addresses = block.addresses.as_mut_ptr();
