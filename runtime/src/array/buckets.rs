@@ -158,7 +158,8 @@ impl<'a, T: Element, U: Update<T, Operand: Element>, const FETCH: bool> Buckets<
     fn sift(&mut self, indices: &mut [usize], operands: &mut [U::Operand]) -> Result<usize> {
         let (view, rows, me) = (self.view, &mut *self.rows, self.view.team().my_pe());
         let Some(reach) = view.reach(me, Access::Write, false)? else { return Ok(indices.len()) };
-        // SAFETY: the reach has the lock, which keeps all others out in this mode, and only a handle whose mode allows `U` makes a batch of it.
+        // SAFETY: the reach has the lock, which keeps all others out in this mode, and only a handle whose mode allows `U`
+        // makes a batch of it.
         let left = view.rt().guard(type_name::<U>(), || unsafe {
             let earlier = rows.len(me);
             if earlier > 0 {

@@ -60,11 +60,12 @@ impl<T: Element> View<T> {
         if most.is_some_and(|most| most <= few) && parts.is_some() && self.is_plain() {
             return self.do_singly::<U, FETCH>(requests, results).await;
         }
-        // A shorter one may pay too. But no load may miss a write that the program's iterator has waited for, and in an unchecked
-        // array the elements that a batch does not name are not its to touch.
+        // In an unchecked array, the elements that a batch does not name are not its to touch.
+        let is_checked = self.rules != Rules::Trusted;
+        // A shorter one may pay too. But no load may miss a write that the program's iterator has waited for.
         let is_fair = parts.is_some()
             && self.len < least / size_of::<T>().div_ceil(SORTING).max(1)
-            && if const { U::IS_LOAD.0 } { self.rules == Rules::Frozen } else { self.rules != Rules::Trusted };
+            && if const { U::IS_LOAD.0 } { self.rules == Rules::Frozen } else { is_checked };
         let mut has_table = match () {
             () if const { FETCH && !U::IS_LOAD.0 } => false,
             () if const { U::IS_LOAD.0 } => has_room(size_of::<T>(), COPY_BYTES),
@@ -78,11 +79,11 @@ impl<T: Element> View<T> {
             && let Some(parts) = parts
         {
             // A copy that stays in the cache saves working out each element's owner.
-            let is_copied = (is_long || is_fair) && has_room(size_of::<T>(), SMALL);
-            if is_copied && self.use_table::<U, _, FETCH>(requests, results, true).await?
-                // SAFETY: those are its parts, and the lock is held.
-                || unsafe { self.load_in_place::<U, _>(parts, requests, results) }.await?
-            {
+            if (is_long || is_fair) && is_checked && has_room(size_of::<T>(), SMALL) {
+                return self.use_table::<U, _, FETCH>(requests, results, true).await.map(drop);
+            }
+            // SAFETY: those are its parts, and the lock is held.
+            if unsafe { self.load_in_place::<U, _>(parts, requests, results) }.await? {
                 return Ok(());
             }
         }

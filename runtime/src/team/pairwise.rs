@@ -144,5 +144,8 @@ mod tests {
         let mut ones = vec![1f32; 17_000_000];
         assert_eq!((fold(&ones, &Sum), scan_tree(&mut ones, None, &Sum)), (Some(17e6), Some(17e6)));
         assert_eq!(ones.last(), Some(&17e6));
+        ones.fill(1.0);
+        scan(&mut ones, None, &Sum);
+        assert_eq!(ones.last(), Some(&17e6));
     }
 }
