@@ -43,7 +43,8 @@ use lamellae_core::{Pe, Transport};
 pub(crate) use panics::{catching, catching_task, panic_message, take_message};
 pub(crate) use per_thread::{Cache, Cached, PerThread, forget_thread_caches, per_thread};
 pub(crate) use place::{
-    ENCODING, IN_ENCODER, Inside, Place, check_may_wait, in_handler, is_encoding, is_only_locked, may_wait, thread_mark,
+    ENCODING, IN_ENCODER, InPool, Inside, Place, check_may_wait, in_handler, is_encoding, is_only_locked, may_wait,
+    thread_mark,
 };
 pub(crate) use registry::{ObjectId, Registered, Registry};
 pub(crate) use routes::{Routes, rails};

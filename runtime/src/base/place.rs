@@ -21,6 +21,8 @@ pub(crate) enum Place {
 thread_local! {
     /// How deep the thread is in each kind of place.
     static DEPTH: [Cell<u32>; 5] = const { [const { Cell::new(0) }; 5] };
+    /// How many work pools of several PEs the thread is running the tasks of.
+    static POOLS: Cell<u32> = const { Cell::new(0) };
     /// The table of handles of the message that the thread is encoding, if it is. Only `objects` writes or follows it.
     pub(crate) static ENCODING: Cell<*mut ()> = const { Cell::new(std::ptr::null_mut()) };
 }
@@ -53,6 +55,28 @@ impl Drop for Inside {
     #[inline]
     fn drop(&mut self) {
         DEPTH.with(|depth| depth[self.0 as usize].update(|depth| depth - 1));
+    }
+}
+
+/// The thread runs the tasks of a work pool while this lives. Which PE runs one is chance, so it has no place among collectives.
+pub(crate) struct InPool(PhantomData<*const ()>);
+
+impl InPool {
+    pub(crate) fn new() -> Self {
+        POOLS.set(POOLS.get() + 1);
+        Self(PhantomData)
+    }
+
+    /// Whether the thread is in a task, and not in a handler that runs between two or while one waits.
+    #[inline]
+    pub(crate) fn is_in_task() -> bool {
+        POOLS.get() > 0 && !in_handler()
+    }
+}
+
+impl Drop for InPool {
+    fn drop(&mut self) {
+        POOLS.set(POOLS.get() - 1);
     }
 }
 

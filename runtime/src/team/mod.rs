@@ -43,7 +43,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 pub(crate) use typed::bytes;
 pub use world::{Traffic, World};
 
-use crate::base::{Progress, in_handler};
+use crate::base::{InPool, Progress, in_handler};
 use crate::collectives::{Hierarchy, TeamState};
 use crate::lifetimes::{Handle, Imports};
 use crate::members::Members;
@@ -119,7 +119,17 @@ impl Team {
                 "behind a `quiesce`, which waits for this handler; give handlers a team of their own, from `split`";
             return Err(Error::WouldDeadlock { call: "a collective of the world", place });
         }
+        self.check_outside_pool("a collective")?;
         Ok(self.state().enqueue())
+    }
+
+    #[inline(always)]
+    fn check_outside_pool(&self, call: &'static str) -> Result<()> {
+        if InPool::is_in_task() && self.num_pes() > 1 {
+            let place = "inside a task of a `work_pool`, where the other PEs cannot join it; call it afterwards";
+            return Err(Error::WouldDeadlock { call, place });
+        }
+        Ok(())
     }
 
     /// Runs a collective and waits for it.

@@ -33,6 +33,7 @@ impl Team {
     #[track_caller]
     pub(super) fn enqueue_blocking(&self, call: &'static str) -> Result<u64> {
         check_may_wait(call)?;
+        self.check_outside_pool(call)?;
         let (state, number) = (self.state(), self.state().enqueue());
         let (blocked_until, serving) =
             (state.race.blocked_until.swap(number + 1, Relaxed), state.serving.load(Acquire));

@@ -187,3 +187,21 @@ fn tasks_are_stolen_and_a_failure_stops_every_pe() {
         Ok(())
     });
 }
+
+#[test]
+fn a_task_may_call_a_collective_only_on_a_team_of_one() {
+    job(|world| {
+        let (everyone, alone) = (world.split(Some(0), 0)?.unwrap(), world.split(Some(world.my_pe()), 0)?.unwrap());
+        let in_task = |call: &dyn Fn() -> lamellae::Result<()>| {
+            world.work_pool((world.my_pe() == 0).then_some(()), |(), _| call()).map_err(|error| error.to_string())
+        };
+        assert_eq!(in_task(&|| alone.barrier()), Ok(()));
+        let calls: [&dyn Fn() -> lamellae::Result<()>; 4] =
+            [&|| world.barrier(), &|| world.quiesce(), &|| everyone.barrier(), &|| everyone.barrier_async().wait()];
+        for call in calls {
+            let is_refused = in_task(call).is_err_and(|error| error.contains("inside a task of a `work_pool`"));
+            assert_eq!(is_refused, world.num_pes() > 1);
+        }
+        Ok(everyone.barrier()?)
+    });
+}
