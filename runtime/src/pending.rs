@@ -106,6 +106,8 @@ pub struct Pending<T> {
     state: State<T>,
     /// It has the place where the operation was started.
     stopwatch: Stopwatch,
+    /// The outbox that it has left unsent for one turn of its executor.
+    unsent: Option<u32>,
 }
 
 enum State<T> {
@@ -118,7 +120,7 @@ enum State<T> {
 impl<T> Pending<T> {
     #[track_caller]
     fn new(state: State<T>) -> Self {
-        Self { state, stopwatch: Stopwatch::new(Location::caller()) }
+        Self { state, stopwatch: Stopwatch::new(Location::caller()), unsent: None }
     }
 
     pub(crate) fn ready(value: T) -> Self {
@@ -239,7 +241,7 @@ impl<T> Pending<T> {
             State::Ready(result) => State::Ready(result.map(|result| result.map(finish))),
             _ => State::Watch(rt.share(), Box::pin(async move { self.await.map(finish) })),
         };
-        Pending { state, stopwatch }
+        Pending { state, stopwatch, unsent: None }
     }
 
     /// Blocks until the operation is done, running handlers meanwhile.
@@ -264,7 +266,7 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let Self { state, stopwatch } = &mut *self;
+        let Self { state, stopwatch, unsent } = &mut *self;
         let (rt, poll) = match state {
             State::Ready(result) => {
                 return Poll::Ready(result.take().expect("polled after it was ready").map_err(Unread::read));
@@ -272,12 +274,26 @@ impl<T> Future for Pending<T> {
             State::Slot(slot) => (&slot.rt, stopwatch.poll(&slot.rt, cx, |cx| slot.poll(cx.waker()))),
             State::Watch(rt, future) => (&*rt, stopwatch.poll(rt, cx, |cx| future.as_mut().poll(cx))),
         };
-        // Another executor is about to wait for a request that may still be in this thread's outbox.
-        if poll.is_pending() && !rt.is_own(cx.waker()) && may_wait() {
-            rt.flush()?;
+        if (poll.is_pending() || unsent.is_some()) && !rt.is_own(cx.waker()) && may_wait() {
+            leave_to_executor(rt, unsent, cx.waker())?;
         }
         poll
     }
+}
+
+/// Another executor is about to wait for a request that may still be in this thread's outbox. If it has others, they get one turn to add
+/// theirs, so that all leave together. If the task is not polled again, the progress thread ships them.
+fn leave_to_executor(rt: &Runtime, unsent: &mut Option<u32>, waker: &Waker) -> Result<()> {
+    match unsent.take() {
+        Some(outbox) => rt.messaging.flush_outbox(outbox as usize)?,
+        None => *unsent = rt.messaging.filling_outbox()?.map(|outbox| outbox as u32),
+    }
+    if unsent.is_some() {
+        waker.wake_by_ref();
+        return Ok(());
+    }
+    rt.engine.hand_over();
+    rt.flush()
 }
 
 impl<T> fmt::Debug for Pending<T> {

@@ -8,6 +8,8 @@ use std::thread::Thread;
 
 use lamellae_core::Transport;
 
+use super::progress_thread::is_progress_thread;
+
 /// What the program's threads have done since the progress thread's last tick, as bits of [`Engine::activity`].
 pub(crate) const RAN_HANDLERS: u8 = 1;
 pub(super) const DROVE_TRANSPORT: u8 = 2;
@@ -24,6 +26,8 @@ pub(crate) struct Engine {
     pub(super) activity: AtomicU8,
     /// The progress thread is in a sleep of more than one tick, and has to be woken if there is something to flush.
     pub(super) is_parked: AtomicBool,
+    /// The progress thread leaves the work to the program's threads for a tick, unless one [hands it over](Self::hand_over).
+    pub(super) stands_by: AtomicBool,
     pub(super) progress_thread: OnceLock<Thread>,
     /// Counts its beginnings and ends of running handlers, so it is odd in between.
     pub(super) takeovers: AtomicU64,
@@ -40,7 +44,7 @@ impl Engine {
     pub(super) fn new(transport: Arc<dyn Transport>) -> Self {
         let (sleepers, handler_sleepers, blocked_calls, activity, is_parked, progress_thread, created, finished) =
             Default::default();
-        let (control_balance, is_stirred, takeovers) = Default::default();
+        let (control_balance, is_stirred, takeovers, stands_by) = Default::default();
         Self {
             control_balance,
             is_stirred,
@@ -51,6 +55,7 @@ impl Engine {
             blocked_calls,
             activity,
             is_parked,
+            stands_by,
             progress_thread,
             created,
             finished,
@@ -74,9 +79,28 @@ impl Engine {
         }
     }
 
+    /// For a thread that is about to wait in another executor: has the progress thread take over now, whatever progress this one
+    /// has lately made itself.
+    pub(crate) fn hand_over(&self) {
+        if self.activity.load(Relaxed) != 0 {
+            self.activity.store(0, SeqCst);
+        }
+        if self.stands_by.load(SeqCst) && self.stands_by.swap(false, SeqCst) {
+            self.progress_thread.get().inspect(|thread| thread.unpark());
+        }
+    }
+
     #[inline]
     pub(crate) fn note(&self, activity: u8) {
         if self.activity.load(Relaxed) & activity == 0 {
+            self.note_anew(activity);
+        }
+    }
+
+    /// The progress thread must not take the gets and atomics of its own handlers for the program's.
+    #[cold]
+    fn note_anew(&self, activity: u8) {
+        if !is_progress_thread() {
             self.activity.fetch_or(activity, Relaxed);
         }
     }

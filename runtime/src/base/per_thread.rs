@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::Base;
 use crate::{Error, Result};
@@ -54,6 +54,8 @@ pub(crate) struct PerThread<T> {
     /// Unique in the process, and not zero.
     id: u64,
     slots: RwLock<Vec<Arc<Slot<T>>>>,
+    /// The slot that some threads have in common, once there is one. It is never free, and is no thread's own.
+    common: Mutex<Option<Arc<Slot<T>>>>,
 }
 
 /// A thread's hold on a slot, which ends with the thread.
@@ -61,13 +63,16 @@ struct Lease {
     id: u64,
     value: *const (),
     in_use: Arc<AtomicBool>,
+    is_own: bool,
     clear_cache: fn(),
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        (self.clear_cache)();
-        self.in_use.store(false, Release);
+        if self.is_own {
+            (self.clear_cache)();
+            self.in_use.store(false, Release);
+        }
     }
 }
 
@@ -84,7 +89,7 @@ static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 impl<T> Default for PerThread<T> {
     fn default() -> Self {
-        Self { id: NEXT_ID.fetch_add(1, Relaxed), slots: RwLock::default() }
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), slots: RwLock::default(), common: Mutex::default() }
     }
 }
 
@@ -92,8 +97,19 @@ impl<T: Cached> PerThread<T> {
     /// The calling thread's value. If none is free, `make` gets the index of a new one.
     #[inline(always)]
     pub(crate) fn get(&self, base: &Base, make: impl Fn(usize) -> Result<T>) -> Result<&T> {
+        self.get_or_common(base, make, || false)
+    }
+
+    /// The same, but all threads that have no value yet when they find that they `share` get one and the same.
+    #[inline(always)]
+    pub(crate) fn get_or_common(
+        &self,
+        base: &Base,
+        make: impl Fn(usize) -> Result<T>,
+        share: fn() -> bool,
+    ) -> Result<&T> {
         // SAFETY: it is a `T` that `self` keeps for its whole life.
-        self.own().map_or_else(|| Ok(unsafe { &*self.find(base, make)?.cast() }), Ok)
+        self.own().map_or_else(|| Ok(unsafe { &*self.find(base, make, share)?.cast() }), Ok)
     }
 
     /// The value that the calling thread last got, if it has that to itself: no other thread gets it from this call until
@@ -107,32 +123,39 @@ impl<T: Cached> PerThread<T> {
 
     #[cold]
     #[inline(never)]
-    fn find(&self, base: &Base, make: impl Fn(usize) -> Result<T>) -> Result<*const ()> {
+    fn find(&self, base: &Base, make: impl Fn(usize) -> Result<T>, share: fn() -> bool) -> Result<*const ()> {
         if base.is_forked() {
             return Err(Error::Forked);
         }
         let find = |leases: &RefCell<Vec<Lease>>| {
             // A `PerThread` that is gone has dropped its share of the flag.
             leases.borrow_mut().retain(|lease| Arc::strong_count(&lease.in_use) > 1);
-            let known = leases.borrow().iter().find(|lease| lease.id == self.id).map(|lease| lease.value);
-            let value =
-                known.map_or_else(|| self.lease(&make).map(|new| leases.borrow_mut().push_mut(new).value), Ok)?;
-            T::with_cache(|cache| cache.set((self.id, value)));
+            let found = |lease: &Lease| (lease.value, lease.is_own);
+            let known = leases.borrow().iter().find(|lease| lease.id == self.id).map(found);
+            let add = || self.lease(&make, !share()).map(|new| found(leases.borrow_mut().push_mut(new)));
+            let (value, is_own) = known.map_or_else(add, Ok)?;
+            if is_own {
+                T::with_cache(|cache| cache.set((self.id, value)));
+            }
             Ok(value)
         };
         // A thread that is exiting borrows a free value for one call.
-        LEASES.try_with(find).unwrap_or_else(|_| Ok(self.lease(&make)?.value))
+        LEASES.try_with(find).unwrap_or_else(|_| Ok(self.lease(&make, true)?.value))
     }
 
-    fn lease(&self, make: impl Fn(usize) -> Result<T>) -> Result<Lease> {
-        let mut slots = self.slots.write();
-        let index = slots.len();
-        let slot = match slots.iter().find(|slot| !slot.in_use.swap(true, Acquire)) {
-            Some(slot) => slot,
-            None => slots.push_mut(Arc::new(Slot { value: make(index)?, in_use: Arc::new(true.into()) })),
+    fn lease(&self, make: impl Fn(usize) -> Result<T>, is_own: bool) -> Result<Lease> {
+        let (mut slots, mut common) = (self.slots.write(), self.common.lock());
+        let (index, is_free) = (slots.len(), |slot: &&Arc<Slot<T>>| !slot.in_use.swap(true, Acquire));
+        let slot = match common.as_ref().filter(|_| !is_own).or_else(|| slots.iter().find(is_free)) {
+            Some(slot) => slot.clone(),
+            None => slots.push_mut(Arc::new(Slot { value: make(index)?, in_use: Arc::new(true.into()) })).clone(),
         };
+        let (value, in_use) = ((&raw const slot.value).cast(), slot.in_use.clone());
+        if !is_own {
+            *common = Some(slot);
+        }
         let clear_cache = || T::with_cache(|cache| cache.set((0, std::ptr::null())));
-        Ok(Lease { id: self.id, value: (&raw const slot.value).cast(), in_use: slot.in_use.clone(), clear_cache })
+        Ok(Lease { id: self.id, value, in_use, is_own, clear_cache })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Slot<T>>> {

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::backoff::Backoff;
-use super::wait::{poll_services, sleep};
+use super::wait::{poll_services, polling_sleep, sleep};
 use super::witness::Witness;
 use super::{Engine, LONG_SLEEP, Mode, Progress, RAN_HANDLERS, TICK, WaitPolicy, loading_library, panics};
 use crate::{Error, Result};
@@ -46,6 +46,11 @@ enum Program {
 
 thread_local! {
     static IS_RUNTIMES: Cell<bool> = const { Cell::new(false) };
+    static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn is_progress_thread() -> bool {
+    IS_PROGRESS_THREAD.get()
 }
 
 impl Engine {
@@ -84,8 +89,10 @@ pub(crate) fn start<P: Progress + Send + Sync + 'static>(rt: &Arc<P>) -> Result<
 
 /// Each tick ships what has lain in an outbox, and takes over if no other thread is running handlers.
 fn tick_for_ever(rt: &impl Progress) -> Result<()> {
+    IS_PROGRESS_THREAD.set(true);
     let (engine, mut idle_ticks, mut unneeded_ticks) = (&*rt.engine, 0, 0u64);
-    let mut witness = Witness::new(rt);
+    let (mut witness, mut was_called) = (Witness::new(rt), false);
+    let mut last_work = rt.transport.now();
     loop {
         rt.check()?;
         let pace = match () {
@@ -108,12 +115,19 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
         }
         rt.watch_for_deadlock(rt.transport.now());
         let is_calm = has_sent_all && !has_pollers;
-        let program = match engine.activity.swap(0, Relaxed) {
+        // This comes before the look at the activity, so that a hand-over is either seen there or wakes this thread.
+        engine.stands_by.store(true, SeqCst);
+        let program = match engine.activity.swap(0, SeqCst) {
             _ if engine.handler_sleepers.load(SeqCst) > 0 => Program::Waiting,
             0 if engine.sleepers.load(Relaxed) == 0 => Program::Computing,
             activity if activity & RAN_HANDLERS != 0 => Program::Polling,
             _ => Program::Transferring,
         };
+        // If it was called in vain, another thread is making progress, and each await would wake it again.
+        let is_on_call = matches!(program, Program::Polling | Program::Transferring) && !was_called;
+        if !is_on_call {
+            engine.stands_by.store(false, Relaxed);
+        }
         let time_for = |wanted, time| if pace == wanted && is_calm { time } else { TICK };
         let (idle_time, relaxed_time) = (time_for(Pace::Idle, LONG_SLEEP), time_for(Pace::Relaxed, RELAXED_TICK));
         let mut was_needed = program == Program::Computing;
@@ -125,7 +139,7 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
                 engine.takeovers.fetch_add(1, Relaxed);
                 // To contend for the transport's lock costs both threads a time slice on a busy host.
                 let has_work = program == Program::Computing || rt.sends.backlog() > 0 || poll_services(rt)?;
-                let has_more = has_work && take_over(rt, program == Program::Computing)?;
+                let has_more = has_work && take_over(rt, program == Program::Computing, &mut last_work)?;
                 engine.takeovers.fetch_add(1, Relaxed);
                 was_needed |= has_more || engine.finished.load(Relaxed) != finished;
                 if !has_more && program == Program::Computing {
@@ -136,6 +150,7 @@ fn tick_for_ever(rt: &impl Progress) -> Result<()> {
                 }
             }
         }
+        was_called = is_on_call && !engine.stands_by.load(Relaxed);
         let was_woken = pace != Pace::Normal && !engine.is_parked.load(SeqCst);
         let is_idle = is_calm && !was_woken && matches!(program, Program::Waiting | Program::Computing);
         unneeded_ticks = if was_needed || was_woken { 0 } else { unneeded_ticks + 1 };
@@ -161,15 +176,19 @@ fn stand_in_for_ever(rt: &impl Progress) -> Result<()> {
 }
 
 /// Makes progress until there is none to make, a tick is due, or another thread is back. Returns whether there may be
-/// more. If it `may_stay_awake`, it waits a moment after each request for the next.
-fn take_over(rt: &impl Progress, may_stay_awake: bool) -> Result<bool> {
+/// more. If it `may_stay_awake`, it waits a moment after each request for the next, and polls often for a while after the `last_work`.
+fn take_over(rt: &impl Progress, may_stay_awake: bool, last_work: &mut Duration) -> Result<bool> {
     let (tick, mut backoff, mut worked) = (rt.transport.now() + TICK, Backoff::new(WaitPolicy::Yield), false);
     while rt.engine.activity.load(Relaxed) & RAN_HANDLERS == 0 && rt.transport.now() < tick {
         if rt.progress(Mode::Handlers)? {
-            worked = true;
+            (worked, *last_work) = (true, rt.transport.now());
             backoff.reset();
         } else if !(worked && may_stay_awake && backoff.stay_awake(false)) {
-            return Ok(false);
+            let nap = polling_sleep(rt.transport.now() - *last_work);
+            if !(may_stay_awake && nap < TICK && rt.tasks.has_pollers()) {
+                return Ok(false);
+            }
+            sleep(rt, Mode::Handlers, || Some(nap));
         }
     }
     Ok(true)

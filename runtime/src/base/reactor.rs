@@ -27,6 +27,8 @@ mod absent {
         false
     }
 
+    pub(crate) use holds_back_wakers as is_one_of_several_workers;
+
     pub(crate) fn parked_thread() -> i32 {
         0
     }
@@ -98,6 +100,11 @@ mod present {
             Poll::Ready(output) => output,
             Poll::Pending => unreachable!("the future awaits nothing"),
         }
+    }
+
+    /// Whether tokio may move the task that this thread is running to another.
+    pub(crate) fn is_one_of_several_workers() -> bool {
+        Handle::try_current().is_ok_and(|own| own.metrics().num_workers() > 1) && holds_back_wakers()
     }
 
     /// Whether this thread is one of a tokio scheduler's. There, `yield_now` leaves its waker with the scheduler, which

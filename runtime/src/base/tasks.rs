@@ -4,15 +4,15 @@ use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::{Poll, Waker, ready};
 
 use async_task::Runnable;
 use crossbeam_queue::SegQueue;
 use parking_lot::Mutex;
 
-use super::{Engine, Event, Inside, Place, TICK, reactor};
+use super::{Engine, Event, Inside, LONG_SLEEP, Place, TICK, reactor};
 use crate::Result;
 
 /// Who waits for a task.
@@ -38,6 +38,11 @@ thread_local! {
 /// How many waiters of a queue may follow each other in one pass, if they do so within a [`TICK`].
 const HAND_OVERS: usize = 4096;
 
+/// After a pass has woken more pollers than this, they rest for [`REST`] times as long as that took. Otherwise their executor would
+/// have time for nothing else.
+const CROWD: usize = 8;
+const REST: u64 = 16;
+
 pub(crate) struct Tasks {
     engine: Arc<Engine>,
     ready: SegQueue<Runnable>,
@@ -46,6 +51,8 @@ pub(crate) struct Tasks {
     poller_count: AtomicUsize,
     /// How many passes have left them alone.
     skipped: AtomicUsize,
+    /// Before this time, in nanoseconds, a pass leaves a [crowd](CROWD) of them alone.
+    rest_until: AtomicU64,
     live: [AtomicUsize; 2],
     /// Signalled when the last task of a kind ends.
     pub(crate) all_done: Event,
@@ -53,8 +60,8 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     pub(crate) fn new(engine: Arc<Engine>) -> Arc<Self> {
-        let (ready, pollers, poller_count, skipped, live, all_done) = Default::default();
-        Arc::new(Self { engine, ready, pollers, poller_count, skipped, live, all_done })
+        let (ready, pollers, poller_count, skipped, rest_until, live, all_done) = Default::default();
+        Arc::new(Self { engine, ready, pollers, poller_count, skipped, rest_until, live, all_done })
     }
 
     /// Runs `future`, which must not panic, to its end.
@@ -115,9 +122,20 @@ impl Tasks {
         let pollers = self.poller_count.load(Relaxed);
         if pollers > 0 && (!(is_busy || worked) || self.skipped.fetch_add(1, Relaxed) + 1 >= pollers) {
             // Polling is not work: if it finds something, a task finishes or a message follows.
-            self.run_pollers();
+            if pollers > CROWD { self.run_crowd() } else { self.run_pollers() }
         }
         worked
+    }
+
+    #[cold]
+    fn run_crowd(&self) {
+        let now = || self.engine.transport.now().as_nanos() as u64;
+        let began = now();
+        if began >= self.rest_until.load(Relaxed) {
+            self.wake_pollers();
+            self.rest_until.store(began + (REST * (now() - began)).min(LONG_SLEEP.as_nanos() as u64), Relaxed);
+            self.run(self.ready());
+        }
     }
 
     /// One frame can add hundreds to a lock's queue, and each is woken only by the one before. If a pass ran just one, the queue would

@@ -31,6 +31,10 @@ impl<T> Tickets<T> {
         slot.1.take().inspect(|_| self.free.push(ticket as u32))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
     pub(crate) fn get_mut(&mut self, ticket: u64) -> Option<&mut T> {
         self.slots.get_mut(ticket as u32 as usize).filter(|slot| slot.0 == (ticket >> 32) as u32)?.1.as_mut()
     }

@@ -26,8 +26,10 @@ use crate::{Error, Result, codec};
 /// The longest sleep when what is awaited wakes nobody.
 pub(crate) const TICK: Duration = Duration::from_millis(1);
 
-/// The first such sleep. They grow with the wait, so that they add little to it.
-const SHORTEST_SLEEP: Duration = Duration::from_micros(50);
+/// Such a sleep, after being `idle` for so long. They grow with the wait, so that they add little to it.
+pub(super) fn polling_sleep(idle: Duration) -> Duration {
+    (idle / 4).clamp(Duration::from_micros(50), TICK)
+}
 
 /// The longest sleep otherwise.
 pub(crate) const LONG_SLEEP: Duration = Duration::from_millis(50);
@@ -461,7 +463,7 @@ impl<P: Progress> SlowPath<'_, P> {
             poll().is_pending().then(|| {
                 _counted = (self.mode == Mode::Handlers).then(|| Counted::new(&rt.engine.handler_sleepers));
                 let must_poll = NEED.get() != Need::Nothing || self.mode == Mode::Handlers && rt.tasks.has_pollers();
-                if must_poll { (idle / 4).clamp(SHORTEST_SLEEP, TICK) } else { LONG_SLEEP }
+                if must_poll { polling_sleep(idle) } else { LONG_SLEEP }
             })
         });
     }

@@ -2,9 +2,10 @@
 
 use std::io::Read;
 
-use csv::{ByteRecord, ErrorKind, Reader, ReaderBuilder, StringRecord};
+use csv::{ErrorKind, Reader, ReaderBuilder, StringRecord};
 use serde::de::DeserializeOwned;
 
+use super::columns::Columns;
 use super::cut::{Rule, lines};
 use super::input::{Complaint, Input, NOT_UTF8, Survey, Verdict, describe};
 use crate::Result;
@@ -12,13 +13,14 @@ use crate::Result;
 /// The later are the less likely to be part of a column's name.
 const DELIMITERS: [u8; 4] = *b"|,;\t";
 
-/// It starts one byte early, so that it never drops a byte-order mark just because a PE's share starts there.
-fn reader(delimiter: u8, text: &[u8]) -> Reader<impl Read> {
-    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(b"\n".chain(text))
-}
-
-fn first_record(delimiter: u8, text: &[u8]) -> ByteRecord {
-    reader(delimiter, text).byte_records().next().and_then(Result::ok).unwrap_or_default()
+/// Reads `header`, and returns its names and a reader of `text`. That starts one byte early, so that it never drops a byte-order
+/// mark just because a PE's share starts there.
+fn reader<'a>(delimiter: u8, header: &'a [u8], text: &'a [u8]) -> (StringRecord, Reader<impl Read + 'a>) {
+    let all = b"\n".chain(header).chain(text);
+    let mut reader = ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(all);
+    let mut names = reader.records().next().and_then(Result::ok).unwrap_or_default();
+    names.trim();
+    (names, reader)
 }
 
 /// Where the last record of `text` starts, if it leaves a quote open.
@@ -32,20 +34,48 @@ fn unclosed(delimiter: u8, text: &[u8]) -> Option<usize> {
         .map(|(at, _)| at)
 }
 
-/// Adds a line to the header, unless that is whole. Its delimiter is a tab if it has one, or else the one that gives it most
-/// fields.
-fn take_header(Survey { header: (delimiter, header), .. }: &mut Survey, line: &[u8], len: usize) -> Verdict<bool> {
+/// The delimiter that gives `header` most of the `columns`. Among equals it is a tab if there is one, or else the one that gives
+/// most fields. A whole header that cannot be one for those columns is an error.
+fn judge_header(header: &[u8], columns: Columns) -> Verdict<u8> {
+    let wanted = if let Columns::Named(names) = columns { names } else { &[] };
+    let matches = |names: &StringRecord| names.iter().filter(|name| wanted.contains(name)).count();
+    let candidates = DELIMITERS.into_iter().filter(|delimiter| *delimiter == b',' || header.contains(delimiter));
+    let merit = |(delimiter, names): &(u8, StringRecord)| match names.len() {
+        ..2 => (matches(names), usize::from(*delimiter == b','), 0),
+        fields => (matches(names), 2 + usize::from(*delimiter == b'\t'), fields),
+    };
+    let readings = candidates.map(|delimiter| (delimiter, reader(delimiter, header, &[]).0));
+    let (delimiter, names) = readings.max_by_key(merit).expect("a comma is a candidate");
+    let is_number = |name: &str| name.contains(|it: char| it.is_ascii_digit()) && name.parse::<f64>().is_ok();
+    match columns {
+        _ if unclosed(delimiter, header).is_some() => Ok(delimiter),
+        Columns::Named([_, ..]) if matches(&names) == 0 => {
+            Err(format!("the header has {:?}, and none of the columns {wanted:?}", Vec::from_iter(&names)).into())
+        }
+        Columns::InOrder if names.iter().all(is_number) => {
+            Err("it has only numbers, and so is no header; add one, or read the file with `lines`".into())
+        }
+        _ => Ok(delimiter),
+    }
+}
+
+/// Adds a line to the header, unless that is whole. `last` is the one before, which the next file is likely to have too.
+fn take_header(
+    Survey { header: (delimiter, header), .. }: &mut Survey,
+    (line, len): (&[u8], usize),
+    columns: Columns,
+    last: &mut (u8, Vec<u8>),
+) -> Verdict<bool> {
     if !header.is_empty() && unclosed(*delimiter, header).is_none() {
         return Ok(false);
     }
     let is_excels_hint = matches!(line[..len], [b's', b'e', b'p', b'=', _]);
     if !header.is_empty() || !is_excels_hint && line[..len].iter().any(|byte| !b" \"|\t;,".contains(byte)) {
         header.extend_from_slice(str::from_utf8(line).map_err(|_| NOT_UTF8)?.as_bytes());
-        let merit = |&delimiter: &u8| match first_record(delimiter, header).len() {
-            ..2 => (usize::from(delimiter == b','), 0),
-            fields => (2 + usize::from(delimiter == b'\t'), fields),
-        };
-        *delimiter = DELIMITERS.into_iter().max_by_key(merit).unwrap_or(b',');
+        if last.1 != *header {
+            *last = (judge_header(header, columns)?, header.clone());
+        }
+        *delimiter = last.0;
     }
     if header.len() > 16 << 20 { Err("the header has a quote that is never closed".into()) } else { Ok(true) }
 }
@@ -68,12 +98,10 @@ fn read_chunk(
     chunk: &[u8],
     visit: Row<'_>,
 ) -> Result<(), Complaint> {
-    let mut names = StringRecord::from_byte_record_lossy(first_record(*delimiter, header));
-    names.trim();
-    let open = unclosed(*delimiter, chunk);
-    let (mut reader, mut row) = (reader(*delimiter, &chunk[..open.unwrap_or(chunk.len())]), StringRecord::new());
+    let (open, mut row) = (unclosed(*delimiter, chunk), StringRecord::new());
+    let (names, mut reader) = reader(*delimiter, header, &chunk[..open.unwrap_or(chunk.len())]);
     loop {
-        let at = (reader.position().byte() as usize).saturating_sub(1);
+        let at = (reader.position().byte() as usize).saturating_sub(1 + header.len());
         let complain = |cause| (at + chunk[at..].iter().take_while(|byte| b"\r\n".contains(byte)).count(), cause);
         if !reader.read_record(&mut row).map_err(|_| complain(NOT_UTF8.into()))? {
             return open.map_or(Ok(()), |at| Err((at, "a quote is never closed".into())));
@@ -101,15 +129,17 @@ impl Input<'_> {
     ///
     /// Each file starts with a header, whose names are those of `T`'s fields, in any order; use
     /// [`skip_while`](Self::skip_while) for a title above it. Its delimiter may be a comma, a semicolon, a tab or a bar. A
-    /// row of empty fields is passed over unless it makes a `T`.
+    /// row of empty fields is passed over unless it makes a `T`. A header that names none of `T`'s fields is an error, and
+    /// so is one of numbers alone if `T` is a tuple.
     #[track_caller]
     pub fn csv<T: DeserializeOwned>(self, mut visit: impl FnMut(T) -> Verdict) -> Result<()> {
-        self.read_rows(&mut |row, names| row.deserialize(Some(names)).map(&mut visit))
+        self.read_rows(Columns::of::<T>(), &mut |row, names| row.deserialize(Some(names)).map(&mut visit))
     }
 
     #[track_caller]
-    fn read_rows(mut self, visit: Row<'_>) -> Result<()> {
-        self.skip(&mut take_header)?;
+    fn read_rows(mut self, columns: Columns, visit: Row<'_>) -> Result<()> {
+        let mut last = Default::default();
+        self.skip(&mut |survey, line, len| take_header(survey, (line, len), columns, &mut last))?;
         let is_open = |survey: &Survey| unclosed(survey.header.0, &survey.header.1).is_some();
         if let Some(file) = self.surveys.iter().position(is_open) {
             return Err(super::blame(&self.paths[file])("the header has a quote that is never closed"));

@@ -10,6 +10,7 @@
 //! Every call is collective, and every PE must see the files at the same paths. If it fails on one PE, all get the same
 //! [`Error::File`]. A save writes a new file beside its target and renames it at the end, so it is all or nothing.
 
+mod columns;
 mod csv;
 mod cut;
 mod decode;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use lamellae_core::Pe;
 use lamellae_core::backend::host_memory;
+use parking_lot::Mutex;
 
 use super::Messaging;
 use crate::base::{
@@ -13,7 +14,7 @@ use crate::base::{
 };
 use crate::error::ThinResult;
 use crate::rendezvous::Account;
-use crate::{Error, Result};
+use crate::{Error, LogLevel, Result};
 
 /// An application's send waits while the backlog is longer than this.
 const BACKLOG_WINDOW: usize = 32 << 10;
@@ -30,6 +31,9 @@ const LOCKED_WINDOW: usize = 512 << 10;
 const STANDSTILL: Duration = Duration::from_millis(50);
 const LAST_STANDSTILL: Duration = Duration::from_secs(5);
 
+/// How long threads that the program has left behind may go on sending before that is reported.
+const LINGERING: Duration = Duration::from_secs(2);
+
 pub(super) struct FlowControl {
     /// What may be queued before the sends of handlers fail.
     pub(super) handler_limit: usize,
@@ -41,6 +45,8 @@ pub(super) struct FlowControl {
     locked_waiters: AtomicUsize,
     /// The program has returned on every PE.
     is_closing: AtomicBool,
+    /// From this time on, a send by a thread that it has left behind is worth a warning, unless there has been one.
+    warn_from: Mutex<Option<Duration>>,
 }
 
 impl FlowControl {
@@ -48,8 +54,8 @@ impl FlowControl {
     pub(super) fn new(base: &Base) -> Self {
         let share = host_memory() as usize / 4 / base.transport.hosts().neighbours(base.me).count();
         let handler_limit = base.settings.backlog_limit.max(if base.settings.is_backlog_limited { 0 } else { share });
-        let (sent, widened, locked_waiters, is_closing) = Default::default();
-        Self { handler_limit, sent, widened, locked_waiters, is_closing }
+        let (sent, widened, locked_waiters, is_closing, warn_from) = Default::default();
+        Self { handler_limit, sent, widened, locked_waiters, is_closing, warn_from }
     }
 }
 
@@ -66,6 +72,7 @@ impl Drop for Admission<'_> {
 impl Messaging {
     /// From now on, work is [admitted](Self::admit) only on behalf of other work.
     pub(crate) fn close(&self) {
+        *self.flow.warn_from.lock() = Some(self.base.transport.now() + LINGERING);
         self.flow.is_closing.store(true, SeqCst);
     }
 
@@ -75,10 +82,7 @@ impl Messaging {
     /// admitted then, because that handler may be waiting for it.
     #[inline(always)]
     pub(crate) fn admit(&self) -> Result<Admission<'_>> {
-        let is_too_late = || {
-            self.flow.is_closing.load(SeqCst)
-                && !(in_handler() || self.inbox.is_running() || self.base.tasks.live(TaskKind::Work) > 0)
-        };
+        let is_too_late = || self.flow.is_closing.load(SeqCst) && !self.admits_late();
         self.base.check()?;
         // Looking first keeps a thread that tries again and again from upsetting the counts for ever.
         if is_too_late() {
@@ -87,6 +91,23 @@ impl Messaging {
         self.base.engine.begin_work();
         let admission = Admission(&self.base.engine);
         if is_too_late() { Err(Error::Closed) } else { Ok(admission) }
+    }
+
+    #[cold]
+    fn admits_late(&self) -> bool {
+        if in_handler() {
+            return true;
+        }
+        let is_admitted = self.inbox.is_running() || self.base.tasks.live(TaskKind::Work) > 0;
+        if is_admitted && self.flow.warn_from.lock().take_if(|from| self.base.transport.now() >= *from).is_some() {
+            let text = format!(
+                "PE {}: the program has returned, but the job goes on while its other threads or tasks keep handlers busy; stop \
+                 them first, or if they serve the handlers, call `quiesce`",
+                self.base.me
+            );
+            self.base.settings.log.log(LogLevel::Warn, &text);
+        }
+        is_admitted
     }
 
     /// Counts work that follows from work that is still counted.

@@ -11,7 +11,7 @@ use super::flow::Admission;
 use super::frame::Frame;
 use super::packer::{Packer, Rows};
 use super::wire::{MAX_COUNT, NO_RUN, REPLY};
-use crate::base::{BiasedClaim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread};
+use crate::base::{BiasedClaim, Claimed, IN_ENCODER, Progress, is_encoding, may_wait, per_thread, reactor};
 use crate::error::ThinResult;
 use crate::{Error, Result, Wire};
 
@@ -109,7 +109,8 @@ impl Messaging {
         let new = |index| {
             Ok(ThreadOutbox { index, outbox: BiasedClaim::new(Outbox::new(self)), unsent: false.into(), due: 0.into() })
         };
-        self.outboxes.get(&self.base, new)
+        // Tokio moves a task from one worker to another at any await, and its messages must keep their order.
+        self.outboxes.get_or_common(&self.base, new, reactor::is_one_of_several_workers)
     }
 
     /// This thread's outbox, if that is to be had at once.
@@ -295,12 +296,22 @@ impl Messaging {
     #[inline]
     pub(crate) fn follow_task(&self, last: &mut Option<usize>) {
         let Ok(here) = self.thread().map(|thread| thread.index) else { return };
-        if let Some(left) = last.replace(here).filter(|&left| left != here).map(|left| self.outboxes.at(left))
-            && left.unsent.load(SeqCst)
-        {
+        if let Some(left) = last.replace(here).filter(|&left| left != here) {
             // A failure has ended the job.
-            let _ = self.flush_thread(&left);
+            let _ = self.flush_outbox(left);
         }
+    }
+
+    /// The number of this thread's outbox, if that may hold something, and several calls await their replies. Then more are likely.
+    pub(crate) fn filling_outbox(&self) -> Result<Option<usize>> {
+        let thread = self.thread()?;
+        Ok((thread.unsent.load(Relaxed) && self.calls.claim().len() > 1).then_some(thread.index))
+    }
+
+    /// Ships the frames of the outbox with this number.
+    pub(crate) fn flush_outbox(&self, index: usize) -> Result<()> {
+        let thread = self.outboxes.at(index);
+        Ok(if thread.unsent.load(SeqCst) { self.flush_thread(&thread) } else { Ok(()) }?)
     }
 
     /// Empties the outboxes after the job has ended, so that no send finds an open run, and no frame or call holds a handle.

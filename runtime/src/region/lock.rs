@@ -180,7 +180,12 @@ impl DistributedLockGuard {
         let Some((lock, access, is_recorded)) = self.0.take() else { return Ok(()) };
         lock.record().filter(|_| is_recorded).inspect(|hold| hold.end());
         lock.0.team().rt.quiet(None)?;
-        lock.0.at(0).fetch_add(SERVING, access as u64).map(drop)
+        lock.0.at(0).fetch_add(SERVING, access as u64)?;
+        // The next may be a task, and this thread about to sleep in its executor.
+        if !lock.0.0.block.lock_waiters.is_empty() {
+            lock.0.team().rt.engine.hand_over();
+        }
+        Ok(())
     }
 }
 

@@ -83,3 +83,22 @@ fn a_forked_child_gets_errors_and_the_job_goes_on() {
     });
     assert!(job.status.success() && job.stderr.matches("a forked child of PE").count() == 2, "{job:?}");
 }
+
+message!(Occupy() -> () = |world| {
+    let flag = world.one_sided_region::<u64>(1).unwrap();
+    let (own, raised, began) = (world.clone(), flag.clone(), std::time::Instant::now());
+    std::thread::spawn(move || {
+        while began.elapsed() < std::time::Duration::from_secs(3) {
+            own.send(0, Run()).and_then(|()| own.flush()).unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        raised.local().unwrap().store(0, 1).unwrap();
+    });
+    flag.local().unwrap().wait_until_async(0, |flag| flag == 1).await.unwrap();
+});
+
+#[test]
+fn a_thread_that_holds_up_the_end_of_the_job_is_reported_once() {
+    let job = crate::harness::observe(lamellae::Builder::new(), 1, |world| Ok(world.send(0, Occupy())?));
+    assert!(job.status.success() && job.stderr.matches("keep handlers busy").count() == 1, "{job:?}");
+}

@@ -4,6 +4,7 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -178,6 +179,52 @@ fn a_call_that_times_out_still_ends_before_quiesce_does() {
         world.quiesce()?;
         assert_eq!(count.load(SeqCst), 1);
         Ok(())
+    });
+}
+
+message!(Step(done: Darc<AtomicUsize>, step: usize) -> () = |_| assert_eq!(done.fetch_add(1, SeqCst), step));
+
+/// No test can make a task change workers. So two tasks that each hold one take turns at its steps.
+#[test]
+fn a_task_that_changes_workers_keeps_the_order_of_its_writes_and_messages() {
+    job(|world| {
+        let ((me, next, _), runtime, turns) = (ring(world), multi_thread(2), Arc::new(Barrier::new(2)));
+        let (map, done) = (world.distributed_map::<(usize, usize), usize>()?, world.darc(AtomicUsize::new(0))?);
+        let halves = [0, 1].map(|half| {
+            let (world, map, done, turns) = (world.clone(), map.clone(), done.clone(), turns.clone());
+            runtime.spawn(async move {
+                for step in 0..200 {
+                    turns.wait();
+                    match step {
+                        _ if step % 2 != half => {}
+                        ..100 => map.batch_insert([step, step + 1].map(|key| ((me, key), step))).unwrap(),
+                        _ => world.send(next, Step(done.clone(), step - 100)).unwrap(),
+                    }
+                }
+            })
+        });
+        halves.into_iter().try_for_each(|half| runtime.block_on(half))?;
+        world.quiesce()?;
+        assert_eq!(map.batch_get((0..100).map(|key| (me, key)))?, Vec::from_iter((0..100).map(Some)));
+        assert_eq!(done.load(SeqCst), 100);
+        Ok(())
+    });
+}
+
+#[test]
+fn each_of_many_tasks_that_poll_sees_its_store() {
+    job(|world| {
+        let (flags, runtime) = (world.region::<u64>(300)?, multi_thread(2));
+        let waits =
+            Vec::from_iter((0..300).map(|at| runtime.spawn(flags.local().wait_until_async(at, |flag| flag > 0))));
+        world.barrier()?;
+        runtime.block_on(async {
+            for (at, wait) in waits.into_iter().enumerate() {
+                flags.at(ring(world).1).swap_async(at, at as u64 + 1).await?;
+                assert_eq!(wait.await??, at as u64 + 1);
+            }
+            Ok(())
+        })
     });
 }
 

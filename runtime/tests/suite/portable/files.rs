@@ -197,7 +197,12 @@ fn csv_rows_may_span_lines_and_pes() {
             ))?,
             marked
         );
-        for text in ["note\tamount\ta, b, c, d\nx\t1\t\n", "sep=;\nnote;amount;a, b, c\nx;1;\n"] {
+        for text in [
+            "note\tamount\ta, b, c, d\nx\t1\t\n",
+            "sep=;\nnote;amount;a, b, c\nx;1;\n",
+            "note;amount;a, b, c, d\nx;1;\n",
+            "note,amount,\"a\tb\"\nx,1,\n",
+        ] {
             assert_eq!(read(text)?, [Sale { note: "x".into(), amount: 1 }]);
         }
         assert_error!(world.open_files(["/dev/null"; 2]).map(drop), Error::File { .. }, "twice");
@@ -206,9 +211,13 @@ fn csv_rows_may_span_lines_and_pes() {
             ("note,amount\na,1\nb\n", "input:3: it has 1 fields"),
             ("note,amount\na,1\n\"b,2\nc,3\n", "input:3: a quote is never closed"),
             ("note,sum\na,1\n", "input:2: missing field `amount`"),
+            ("Note,Amount\n", "input:1: the header has [\"Note\", \"Amount\"], and none of the columns"),
         ] {
             assert_error!(read(text), Error::File { .. }, words);
         }
+        let pairs = |text: &str| found(world, |keep| folder.open(text)?.csv::<(u32, f32)>(keep));
+        assert_eq!(pairs("from,2026\n1,2.5\n")?, [(1, 2.5)]);
+        assert_error!(pairs("1,2.5\n3,4\n"), Error::File { .. }, "input:1: it has only numbers");
         folder.remove()
     });
 }
