@@ -141,7 +141,7 @@ unsafe extern "C" fn lamellae_broadcast(
         );
         // SAFETY: the routine's contract.
         let (dest, own) = unsafe { slices(dest, named) };
-        if len <= SHORT {
+        if len <= SHORT && is_direct() {
             let merged = &mut [0; SHORT][..len];
             merged[..own.len()].copy_from_slice(&own);
             return merge(&team.team, signature, merged).map(|()| dest.copy_from_slice(&merged[..dest.len()]));
@@ -151,10 +151,10 @@ unsafe extern "C" fn lamellae_broadcast(
             return Ok(());
         }
         if !is_written {
-            return team.team.broadcast(root, own.into_owned()).map(drop);
+            return team.team.broadcast_raw(root, &mut own.into_owned());
         }
         dest[..own.len()].copy_from_slice(&own);
-        team.team.broadcast(root, dest).map(drop)
+        team.team.broadcast_raw(root, dest)
     });
 }
 

@@ -2,6 +2,7 @@
 #include <complex.h>
 #include <pthread.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -53,6 +54,18 @@ static void move(shmem_team_t team, const int set[3]) {
     for (size_t i = 0; i < n; i++) CHECK(dest[i] == element(rank * (rank - 1) / 2, rank * i) && source[i] == dest[i] + element(rank, i));
     if (set[2]) shmem_barrier(set[0], set[1], set[2], sync_array), shmem_sync(set[0], set[1], set[2], sync_array);
     else shmem_sync(team);
+  }
+}
+
+/* Roots run ahead of a slow PE, for longer than broadcasts may go unchecked. */
+static void broadcasts(void) {
+  for (int round = 0; round < 300; round++) {
+    size_t n = round % 50 == 49 ? 11000 : round / 100 * 1500 + round % 3;
+    int root = round / 70 % pes;
+    if (me == pes - 1 && round % 100 == 0) usleep(20000);
+    for (size_t i = 0; i < n; i++) source[i] = element(me, i + round);
+    CHECK(shmem_broadcast(SHMEM_TEAM_WORLD, dest, source, n, root) == 0);
+    for (size_t i = 0; i < n; i++) CHECK(dest[i] == element(root, i + round));
   }
 }
 
@@ -132,6 +145,7 @@ int main(int argc, char **argv) {
   else shmem_init();
   find_place();
   CASE(teams) teams();
+  else CASE(broadcasts) source = shmem_malloc(8 * MOST), dest = shmem_malloc(8 * MOST), broadcasts();
   else CASE(operators) operators();
   else CASE(threads) {
     pthread_t thread;

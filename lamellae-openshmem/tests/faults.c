@@ -17,6 +17,14 @@ int main(int argc, char **argv) {
   CASE(types) is_last ? shmem_long_sum_reduce(SHMEM_TEAM_WORLD, word, word, 1) : shmem_double_sum_reduce(SHMEM_TEAM_WORLD, (double *)heap, (double *)heap, 1);
   CASE(sizes) shmem_malloc(8 + is_last);
   CASE(roots) shmem_broadcast64(word, word + 1, 1, is_last, 0, 0, pes, sync_array);
+  CASE(lengths) shmem_broadcast64(word, word + 2, 1 + is_last, 0, 0, 0, pes, sync_array);
+  CASE(no_root) shmem_broadcast64(word, word + 1, 1, !is_last, 0, 0, pes, sync_array);
+  CASE(skips_broadcast) if (!is_last) shmem_broadcast64(word, word + 1, 1, 0, 0, 0, pes, sync_array);
+  CASE(team_roots) {
+    shmem_team_t team;
+    shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, pes, NULL, 0, &team);
+    shmem_long_broadcast(team, word, word + 1, 1, is_last), shmem_barrier_all();
+  }
   CASE(deadlock) if (is_last) shmem_long_wait_until(word, SHMEM_CMP_EQ, 1);
   if (is_last) {
     CASE(bad_pe) shmem_long_p(word, 1, pes);

@@ -89,6 +89,7 @@ cases! {
     signals_follow_their_data_and_waits_compare_by_type: one_sided waits;
     threads_share_locks_and_any_number_of_contexts: one_sided threads;
     collectives_on_teams_and_active_sets_give_the_right_elements: collectives teams;
+    broadcasts_in_a_row_reach_a_slow_pe: collectives broadcasts;
     operators_keep_the_precision_and_sign_of_their_types: collectives operators;
     threads_use_one_active_set_at_once: collectives threads;
     the_heap_grows_and_keeps_its_blocks_apart: process heap;
@@ -198,6 +199,10 @@ fn a_mistake_ends_the_job_with_one_message_that_names_the_call() {
         ("types", &["mismatched", "PE 0 called `shmem_double_sum_reduce`", "PE 1 called `shmem_long_sum_reduce`"]),
         ("sizes", &["`shmem_malloc` (size 8", "`shmem_malloc` (size 9"]),
         ("roots", &["`shmem_broadcast64` (bytes 8, root 0)", "root 1"]),
+        ("lengths", &["`shmem_broadcast64` (bytes 8, root 0)", "(bytes 16, root 0)"]),
+        ("no_root", &["`shmem_broadcast64` (bytes 8, root 0)", "(bytes 8, root 1)"]),
+        ("skips_broadcast", &["`shmem_broadcast64` (bytes 8, root 0)", "`shmem_barrier_all`"]),
+        ("team_roots", &["mismatched", "broadcast"]),
         ("skips_barrier", &["`shmem_barrier_all`", "`shmem_finalize`"]),
         ("returns_early", &["`shmem_barrier_all`", "PE 1 called `exit`"]),
         ("deadlock", &["deadlock", "`shmem_long_wait_until`", "`shmem_barrier_all`"]),

@@ -9,6 +9,7 @@
 //! | Wait for any condition on memory | [`World::wait_for`](crate::World::wait_for), [`World::relax`](crate::World::relax) |
 //! | Make a team among its members alone | [`World::team_of`](crate::World::team_of) |
 //! | Reduce bytes with a foreign operator | [`Team::all_reduce_raw`](crate::Team::all_reduce_raw), [`Team::scan_raw`](crate::Team::scan_raw) |
+//! | Broadcast without synchronising | [`Team::broadcast_raw`](crate::Team::broadcast_raw) |
 //! | Have messages name the binding's call | [`named`] |
 //! | End the job | [`WorldGuard::allow_exit`](crate::WorldGuard::allow_exit), [`WorldGuard::fail`](crate::WorldGuard::fail), [`WorldGuard::abort`](crate::WorldGuard::abort) |
 //!

@@ -11,6 +11,9 @@ use crate::{Error, Result};
 /// The team, the number of the collective, and how many messages its sender had sent this PE in that collective.
 pub(crate) type Address = [u64; 3];
 
+/// In the message of a one-way broadcast, the last word also has this times its place among those in a row, from 1.
+pub(crate) const ONE_WAY: u64 = 1 << 48;
+
 /// A fragment starts with the address, the message's length and the fragment's offset.
 pub(crate) type Header = [u64; 5];
 
@@ -125,6 +128,10 @@ impl UnexpectedQueue {
         let place = place.ok_or_else(|| Error::Decode("the fragments of a collective's message overlap".into()))?;
         message.fragments.insert(place, (offset, body));
         Ok(message.whole)
+    }
+
+    pub(super) fn one_way_sender(&self) -> Option<Pe> {
+        self.0.lock().keys().find(|([.., ordinal], _)| *ordinal >= ONE_WAY).map(|&(_, pe)| pe)
     }
 
     pub(super) fn take(&self, address: Address, from: Pe) -> Option<Message> {

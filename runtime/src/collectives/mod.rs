@@ -5,6 +5,7 @@ mod arrival_query;
 mod hierarchy;
 mod matching;
 mod team_state;
+mod unchecked;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,9 +14,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use hierarchy::Hierarchy;
 use lamellae_core::Pe;
-pub(crate) use matching::{Address, Header, Message, OfferHeader};
+pub(crate) use matching::{Address, Header, Message, ONE_WAY, OfferHeader};
 use parking_lot::Mutex;
 pub(crate) use team_state::{Native, Race, TeamState};
+pub(crate) use unchecked::OneWay;
 
 use crate::base::{Base, Channel, Mode, Progress, Resource, Service, unknown_kind};
 use crate::codec::take;
@@ -104,6 +106,13 @@ impl Collectives {
     /// Takes a message, if all of it has arrived.
     pub(crate) fn take_message(&self, address: Address, from: Pe) -> Option<Message> {
         self.unexpected.take(address, from)
+    }
+
+    /// For the end of the job: fails if a one-way broadcast has come that this PE did not take part in.
+    pub(crate) fn check_all_matched(&self) -> Result<()> {
+        let Some(pe) = self.unexpected.one_way_sender() else { return Ok(()) };
+        let second = format!("PE {} did not call it, or named another root", self.base.me);
+        Err(Error::Mismatch { first: format!("PE {pe} called a broadcast"), second })
     }
 
     /// Tells the members of every team but the world, this one included, that this PE will make no more collectives.

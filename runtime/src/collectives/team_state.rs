@@ -8,6 +8,7 @@ use lamellae_core::{Collectives, Verdict};
 use parking_lot::Mutex;
 
 use super::Hierarchy;
+use super::unchecked::Unchecked;
 use crate::Result;
 use crate::base::{Base, Claim, Event, ObjectId, WaitQueue, Wakeup};
 use crate::members::Members;
@@ -25,6 +26,7 @@ pub(crate) struct TeamState {
     /// Signalled when a collective finishes, a message is whole, or a member leaves.
     pub(crate) news: Event,
     pub(crate) race: Race,
+    pub(crate) unchecked: Unchecked,
     /// Only the collective that is running uses it.
     pub(crate) native: Claim<Native>,
     pub(crate) has_native: AtomicBool,
@@ -68,8 +70,22 @@ impl TeamState {
     pub(crate) fn new(base: &Base, memory: &Memory, id: u64, members: Members) -> Self {
         let hierarchy = Hierarchy::new(members, base.transport.hosts());
         let (heap, _listed) = memory.new_symmetric_heap(id, &hierarchy.all);
-        let (called, serving, waiting, news, race, native, has_native, mapped) = Default::default();
-        Self { id, hierarchy, called, serving, waiting, news, race, native, has_native, heap, _listed, mapped }
+        let (called, serving, waiting, news, race, unchecked, native, has_native, mapped) = Default::default();
+        Self {
+            id,
+            hierarchy,
+            called,
+            serving,
+            waiting,
+            news,
+            race,
+            unchecked,
+            native,
+            has_native,
+            heap,
+            _listed,
+            mapped,
+        }
     }
 
     /// The object that is the state of the team `id`.

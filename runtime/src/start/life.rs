@@ -215,6 +215,7 @@ fn wait_for_the_end(world: &World) -> Result<()> {
         finish.as_mut().poll(cx)
     });
     rt.wait("the end of the program", finish)?;
+    rt.collectives.check_all_matched().map_err(|error| rt.fail(error))?;
     rt.check_unread()
 }
 

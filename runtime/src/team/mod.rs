@@ -9,6 +9,8 @@ mod fast_path;
 mod gateways;
 mod merge;
 mod native;
+#[cfg(feature = "raw")]
+mod one_way;
 mod operation;
 mod ops;
 pub(crate) mod pairwise;
@@ -155,7 +157,11 @@ impl Team {
         let operation = std::pin::pin!(async {
             let mut coll = CollectiveOp::begin(self, number).await?;
             coll.site = site;
-            body(&mut coll).await
+            let output = body(&mut coll).await?;
+            if coll.has_staged {
+                coll.until_fetched().await?;
+            }
+            Ok(output)
         });
         self.rt.wait(call, operation)
     }

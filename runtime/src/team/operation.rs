@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use foldhash::fast::FixedState;
 use lamellae_core::{Completion, Lane, Pe};
@@ -12,7 +12,7 @@ use super::{Call, Team};
 use crate::base::{
     Boxed, CONTROL_HEADER, ObjectId, Progress, Site, Wakeup, in_handler, is_stall_report, list_pes, note_want,
 };
-use crate::collectives::{Address, EAGER, Header, Hierarchy, Message, RENDEZVOUS, TeamState};
+use crate::collectives::{Address, EAGER, Header, Hierarchy, Message, ONE_WAY, OneWay, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
 use crate::rendezvous::{Account, Payload};
 use crate::runtime::Runtime;
@@ -29,6 +29,14 @@ pub(crate) struct CollectiveOp<'t> {
     pub(super) state: &'t TeamState,
     pub(super) hierarchy: &'t Hierarchy,
     number: u64,
+    /// The number in its messages, which counts no one-way broadcasts.
+    sequence: u64,
+    /// If it is one of those, its place among those in a row, from 1.
+    pub(super) one_way: u64,
+    /// Those that its latest signature exchange has covered.
+    pub(super) covered: Vec<OneWay>,
+    /// Whether it has sent a payload that only this PE's progress can deliver.
+    pub(super) has_staged: bool,
     /// How many object ids it has used.
     objects: u64,
     /// What the PEs last agreed on, or are trying to.
@@ -65,6 +73,10 @@ impl<'t> CollectiveOp<'t> {
             state,
             hierarchy: &state.hierarchy,
             number,
+            sequence: number - state.unchecked.ever.load(Relaxed),
+            one_way: 0,
+            covered: Vec::new(),
+            has_staged: false,
             objects: 0,
             site: None,
             call: Call::new(""),
@@ -131,7 +143,7 @@ impl<'t> CollectiveOp<'t> {
 
     /// Where its message or exchange with this `ordinal` is matched.
     pub(super) fn address(&self, ordinal: u64) -> Address {
-        [self.state.id, self.number, ordinal]
+        [self.state.id, self.sequence, self.one_way * ONE_WAY + ordinal]
     }
 
     fn next_message(&mut self, pe: Pe, direction: usize) -> u64 {
@@ -139,17 +151,28 @@ impl<'t> CollectiveOp<'t> {
         std::mem::replace(count, *count + 1)
     }
 
+    /// The bytes of data in an eager fragment.
+    fn fragment_room(&self) -> usize {
+        2 * self.rt.full_message() - CONTROL_HEADER - size_of::<Header>()
+    }
+
+    /// The longest message that crosses a network in eager fragments. A payload costs more with software RMA.
+    pub(super) fn longest_eager(&self) -> usize {
+        self.fragment_room() * if self.rt.software_rma { 3 } else { 2 }
+    }
+
     /// Sends the concatenation of `parts`. It waits for room, but never for `pe` to reach this collective.
     pub(super) fn send<'a>(&'a mut self, pe: Pe, parts: &'a [&'a [u8]]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let (rt, ordinal) = (self.rt, self.next_message(pe, 0));
+            let [team, sequence, ordinal] = self.address(ordinal);
             let (len, mut offset) = (parts.iter().map(|part| part.len()).sum::<usize>(), 0);
             let (mut rest, mut current) = (parts.iter().copied(), &[][..]);
             rt.count(Flow::Collective, pe, 1, len)?;
-            let room = rt.max_message - CONTROL_HEADER - size_of::<Header>();
+            let (room, longest_eager) = (self.fragment_room(), self.longest_eager());
             loop {
-                let header: Header = [self.state.id, self.number, ordinal, len as u64, offset as u64];
-                let is_long = len - offset > 2 * room && rt.is_far(pe);
+                let header: Header = [team, sequence, ordinal, len as u64, offset as u64];
+                let is_long = len - offset > longest_eager && rt.is_far(pe);
                 let payload = if is_long { Box::pin(self.payload_for(pe, len - offset)).await? } else { None };
                 let kind = rt.collectives.channel.header(if payload.is_some() { RENDEZVOUS } else { EAGER });
                 let (size, rts) = ((len - offset).min(if payload.is_some() { PAYLOAD } else { room }), &mut Vec::new());
@@ -173,6 +196,7 @@ impl<'t> CollectiveOp<'t> {
                         *rts = rt.rendezvous.stage(payload, size, Account::Collective);
                     }
                     fragment.push(rts);
+                    self.has_staged = rt.software_rma;
                 }
                 let sent = || Ok(rt.sends.context.try_send(pe, Lane::Control, &fragment)?.then_some(()));
                 rt.engine.count_control(1);
@@ -189,6 +213,14 @@ impl<'t> CollectiveOp<'t> {
         let has_room = || Ok((self.rt.rendezvous.unread(Account::Collective) < PAYLOAD_WINDOW).then_some(()));
         self.rt.until(Wakeup::By(&self.rt.rendezvous.freed), || self.waiting_for(&[pe]), has_room).await?;
         Ok(self.rt.rendezvous.new_payload(left.min(PAYLOAD), false).ok())
+    }
+
+    /// Waits until its payloads have been read. Were the program to go on and compute, their gets would have to wait for the
+    /// progress thread.
+    pub(super) fn until_fetched(&self) -> Boxed<'_, ()> {
+        let (rt, describe) = (self.rt, || format!("in {} for other PEs to read its data", self.call));
+        let are_read = move || Ok((rt.rendezvous.unread(Account::Collective) == 0).then_some(()));
+        Box::pin(rt.until(Wakeup::By(&rt.rendezvous.freed), describe, are_read))
     }
 
     /// Receives the next message that `pe` sent in this collective.

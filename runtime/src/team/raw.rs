@@ -64,6 +64,19 @@ impl Team {
         self.unless_raced(rest.map_or(Ok(()), run))
     }
 
+    /// A [`broadcast`](Self::broadcast) of bytes that need not synchronise: a PE may return before others have called it. So a
+    /// mismatch may be found only by some PEs, or by a later collective or the end of the job, and the team is then unusable.
+    #[track_caller]
+    pub fn broadcast_raw(&self, root: usize, data: &mut [u8]) -> Result<()> {
+        let call = Call::new("broadcast").with(&["bytes"], [data.len() as i64]).root(root);
+        self.unless_raced(self.run(call.name, async |coll| {
+            if coll.broadcast_one_way(call, root, data).await? {
+                return Ok(());
+            }
+            coll.broadcast_bytes(call, root, data).await
+        }))
+    }
+
     /// A [`scan`](Self::scan) of bytes. If it `is_exclusive`, PE 0's result is unspecified.
     #[track_caller]
     pub fn scan_raw(&self, signature: Signature, reduction: AllReduce<'_>, is_exclusive: bool) -> Result<()> {

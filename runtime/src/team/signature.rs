@@ -12,6 +12,7 @@ use super::race::race_call;
 use super::{Call, CollectiveOp, Members};
 use crate::base::{Boxed, CONTROL_HEADER, Wakeup};
 use crate::collectives::{Native, OFFER, OfferHeader};
+use crate::digest::mix;
 use crate::observe::Flow;
 use crate::{Error, Result};
 
@@ -88,23 +89,31 @@ impl CollectiveOp<'_> {
         self.exchange_signature(call, &mut [], 1, &or)
     }
 
+    /// Whether the signature exchange takes more than the transport's own all-reduce. Every PE gets the same answer.
+    #[inline]
+    pub(super) fn exchanges_messages(&self) -> bool {
+        self.hierarchy.spans_hosts() || !self.has_native()
+    }
+
     /// The most bytes that travel with the signature. Over TCP a whole message costs less than one more round of short ones.
     /// Every PE gets the same answer.
     #[inline]
     pub(super) fn longest_with_signature(&self) -> usize {
-        let has_packets = self.rt.software_rma && (self.hierarchy.spans_hosts() || !self.has_native());
+        let has_packets = self.rt.software_rma && self.exchanges_messages();
         if has_packets { self.rt.max_message - CONTROL_HEADER - size_of::<OfferHeader>() } else { SMALL }
     }
 
     /// All-reduces at most [so many](Self::longest_with_signature) bytes. Every PE gets the same bits.
     pub(super) fn exchange_signature<'a>(
         &'a mut self,
-        call: Call,
+        mut call: Call,
         data: &'a mut [u8],
         element: usize,
         combine: Combine<'a>,
     ) -> Boxed<'a, ()> {
         Box::pin(async move {
+            self.covered = self.state.unchecked.take();
+            call.digest = self.covered.iter().flat_map(|it| [it.len as u64, it.root as u64]).fold(call.digest, mix);
             self.call = call;
             self.check_leavers()?;
             let (hierarchy, len, first) = (self.hierarchy, data.len(), self.next_exchanges(3));
@@ -224,8 +233,12 @@ impl CollectiveOp<'_> {
 
     /// After every PE has learnt of a mismatch: finds two that differ, and what they called.
     pub(super) async fn explain(&mut self) -> Result<Error> {
-        let mine = [&self.call.digest.to_le_bytes()[..], format!("PE {} called {}", self.rt.me, self.call).as_bytes()]
-            .concat();
+        let mut text = format!("PE {} called {}", self.rt.me, self.call);
+        for (at, same) in self.covered.chunk_by(|a, b| a == b).enumerate() {
+            let times = if same.len() > 1 { format!(" {} times", same.len()) } else { String::new() };
+            text += &format!("{} {}{times}", if at == 0 { " after" } else { " and" }, same[0]);
+        }
+        let mine = [&self.call.digest.to_le_bytes(), text.as_bytes()].concat();
         let calls = self.all_gather_blocks(&self.hierarchy.all, mine).await?;
         if let Some(rank) = calls.iter().position(|call| call.starts_with(&race_call().digest.to_le_bytes())) {
             return Ok(Error::ConcurrentCollectives { pe: self.hierarchy.all.pes[rank] });

@@ -3,7 +3,7 @@
 
 use lamellae_core::Pe;
 
-use super::{CollectiveOp, Hierarchy};
+use super::{CollectiveOp, Hierarchy, Members};
 use crate::Result;
 use crate::base::Boxed;
 use crate::codec::{take, take_slice};
@@ -35,6 +35,19 @@ impl Hierarchy {
     pub(super) fn home_of(&self, rank: usize) -> (usize, Pe) {
         let host = self.by_host.iter().position(|ranks| ranks.contains(&rank)).expect("every member is on a host");
         (host, self.all.pes[self.by_host[host][0]])
+    }
+
+    /// The groups in which this PE passes on a broadcast, in order, and the rank in each that has the data. With two levels, the
+    /// root's host gets it first; then the leaders; then the other hosts.
+    pub(super) fn levels(&self, root: usize) -> impl Iterator<Item = (&Members, usize)> {
+        let levels = if self.has_two() {
+            let here = self.host.rank_of(self.all.pes[root]).map(|root| (&self.host, root));
+            let leaders = self.leaders.as_ref().map(|leaders| (leaders, self.home_of(root).0));
+            [here, leaders, here.is_none().then_some((&self.host, 0))]
+        } else {
+            [Some((&*self.all, root)), None, None]
+        };
+        levels.into_iter().flatten()
     }
 }
 

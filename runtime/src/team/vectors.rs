@@ -74,7 +74,7 @@ impl CollectiveOp<'_> {
         let (mut input, element, combine) = (*input, *element, *combine);
         let native = self.has_native() && element <= AllReduce::MAX_ELEMENT;
         // On one host, the transport's own all-reduce checks the signature.
-        if hierarchy.spans_hosts() || !native {
+        if self.exchanges_messages() || !native {
             self.agree(call).await?;
         }
         self.call = call;
@@ -203,18 +203,10 @@ impl CollectiveOp<'_> {
             if let Some(whole) = self.agree_or_merge(Merge::of_root(call, &hierarchy.all, root, data)).await? {
                 return fill(data, &whole);
             }
-            if !hierarchy.has_two() {
-                return self.broadcast_in(&hierarchy.all, root, data).await;
+            for (group, root) in hierarchy.levels(root) {
+                self.broadcast_in(group, root, data).await?;
             }
-            // The root's host gets the data first; then the leaders; then the other hosts.
-            let root_here = hierarchy.host.rank_of(hierarchy.all.pes[root]);
-            if let Some(root) = root_here {
-                self.broadcast_in(&hierarchy.host, root, data).await?;
-            }
-            if let Some(leaders) = &hierarchy.leaders {
-                self.broadcast_in(leaders, hierarchy.home_of(root).0, data).await?;
-            }
-            if root_here.is_none() { self.broadcast_in(&hierarchy.host, 0, data).await } else { Ok(()) }
+            Ok(())
         })
     }
 
