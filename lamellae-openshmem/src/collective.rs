@@ -1,7 +1,8 @@
 //! Collectives.
 //!
 //! Short data travels with the signature, in one exchange. Longer data is copied straight from each peer's `source`, if the
-//! job is direct and every PE has named the same symmetric object. Otherwise the runtime's own algorithms move it.
+//! job is direct and every PE has named the same symmetric object. Otherwise the runtime's own algorithms move it,
+//! as they do any broadcast in a job that is not direct.
 
 use std::borrow::Cow;
 use std::ffi::c_int;

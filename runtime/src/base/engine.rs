@@ -79,7 +79,7 @@ impl Engine {
         }
     }
 
-    /// For a thread that is about to wait in another executor: has the progress thread take over now, whatever progress this one
+    /// For a thread that is about to compute, or to wait in another executor: has the progress thread take over now, whatever progress this one
     /// has lately made itself.
     pub(crate) fn hand_over(&self) {
         if self.activity.load(Relaxed) != 0 {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
-/// The team, the number of the collective, and how many messages its sender had sent this PE in that collective.
+/// The team, the number of the collective among those that are not one-way, and how many messages its sender had sent this PE in that collective.
 pub(crate) type Address = [u64; 3];
 
 /// In the message of a one-way broadcast, the last word also has this times its place among those in a row, from 1.

@@ -5,8 +5,8 @@
 
 use std::fmt::Display;
 use std::hash::BuildHasher;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,13 @@ struct Shared<T> {
     needs_attention: AtomicBool,
     has_stopped: AtomicBool,
     busy: SharedRegion<i64>,
+    /// While the owner runs tasks, how many collectives of the team it has called. That shows one which a task has left to another
+    /// thread, where [`InPool`] cannot refuse it. It changes under the lock.
+    collectives: AtomicU64,
 }
+
+/// That count at any other time.
+const OUTSIDE: u64 = u64::MAX;
 
 /// Has a PE receive between its tasks. Otherwise a thief would wait for the progress thread, for as long as many pools last.
 struct Lookout {
@@ -79,6 +85,11 @@ impl<T: Wire> Am for Steal<T> {
     async fn run(self, world: &World) -> Vec<T> {
         // Under the lock, the owner cannot find the offer empty and count itself out before the thief is counted in.
         let (mut offer, mut bytes) = (self.0.offer.lock(), 0);
+        if ![OUTSIDE, self.0.collectives_now()].contains(&self.0.collectives.load(Relaxed)) {
+            let cause =
+                "a task of a `work_pool` has called a collective, which the other PEs cannot join; call it afterwards";
+            world.rt.fail(Error::InvalidArgument(cause.into()));
+        }
         let fits = |task: &&T| (bytes < LOOT, bytes += Exports::measure(&world.rt.lifetimes, *task)).0;
         let count = offer.iter().take_while(fits).count();
         // This fails only when the job has ended.
@@ -105,6 +116,15 @@ impl<T: Wire> Am for Stop<T> {
 }
 
 impl<T: Wire> Shared<T> {
+    fn collectives_now(&self) -> u64 {
+        self.busy.team().state().called.load(Relaxed)
+    }
+
+    fn note_collectives(&self, count: u64) {
+        let _offer = self.offer.lock();
+        self.collectives.store(count, Relaxed);
+    }
+
     /// Puts the older half of `stack` on offer, if nothing is. Returns whether to go on.
     #[inline(never)]
     fn attend(&self, stack: &mut Vec<T>) -> bool {
@@ -170,10 +190,11 @@ impl Team {
             busy.at(0).fetch_add(0, self.num_pes() as i64)?;
         }
         let needs_attention = AtomicBool::new(self.num_pes() > 1);
-        let (offer, has_stopped) = (Mutex::new(Vec::new()), false.into());
-        let shared = self.darc(Shared { offer, needs_attention, has_stopped, busy })?;
+        let (offer, has_stopped, collectives) = (Mutex::new(Vec::new()), false.into(), OUTSIDE.into());
+        let shared = self.darc(Shared { offer, needs_attention, has_stopped, busy, collectives })?;
         let (mut stack, mut attempts, is_alone) = (Tasks(Vec::from_iter(tasks)), 0, self.num_pes() == 1);
         let (mut lookout, mut left) = (Lookout { stride: 1, last: self.rt.transport.now() }, 1u32);
+        shared.note_collectives(shared.collectives_now());
         let in_pool = (!is_alone).then(InPool::new);
         let mut work = || loop {
             while let Some(task) = stack.0.pop() {
@@ -196,6 +217,7 @@ impl Team {
         };
         let outcome = work();
         drop(in_pool);
+        shared.note_collectives(OUTSIDE);
         if outcome.is_err() {
             self.send_all(Stop(shared))?;
         }

@@ -53,7 +53,8 @@ fn judge_header(header: &[u8], columns: Columns) -> Verdict<u8> {
             Err(format!("the header has {:?}, and none of the columns {wanted:?}", Vec::from_iter(&names)).into())
         }
         Columns::InOrder if names.iter().all(is_number) => {
-            Err("it has only numbers, and so is no header; add one, or read the file with `lines`".into())
+            Err("it has only numbers, and so seems to be no header; name the columns, or read the file with `lines`"
+                .into())
         }
         _ => Ok(delimiter),
     }
@@ -130,7 +131,7 @@ impl Input<'_> {
     /// Each file starts with a header, whose names are those of `T`'s fields, in any order; use
     /// [`skip_while`](Self::skip_while) for a title above it. Its delimiter may be a comma, a semicolon, a tab or a bar. A
     /// row of empty fields is passed over unless it makes a `T`. A header that names none of `T`'s fields is an error, and
-    /// so is one of numbers alone if `T` is a tuple.
+    /// so is one of numbers alone if `T` is a tuple, an array or a vector.
     #[track_caller]
     pub fn csv<T: DeserializeOwned>(self, mut visit: impl FnMut(T) -> Verdict) -> Result<()> {
         self.read_rows(Columns::of::<T>(), &mut |row, names| row.deserialize(Some(names)).map(&mut visit))

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::Grid;
 use super::layout::{Axis, Geometry, Patch, volume};
 use super::strided::Loops;
+use crate::rma::Eager;
 use crate::{Element, Error, Max, Result, SharedRegion, Signal, Team};
 
 /// What one PE gets from another in each update.
@@ -126,7 +127,12 @@ impl<T: Element> Exchange<T> {
     }
 
     /// Starts an update.
-    fn send(&self, padded: &ArrayD<T>, State { started, is_open, buffer, .. }: &mut State<T>) -> Result<()> {
+    fn send(
+        &self,
+        eager: Eager,
+        padded: &ArrayD<T>,
+        State { started, is_open, buffer, .. }: &mut State<T>,
+    ) -> Result<()> {
         self.check(padded)?;
         (*started, *is_open) = (*started + 1, true);
         for transfer in &self.sends {
@@ -136,7 +142,12 @@ impl<T: Element> Exchange<T> {
                 unsafe { loops.copy(cells.as_mut_ptr().add(*in_transfer), padded.as_ptr().add(*in_block)) };
             }
             let ([signal, start], pe) = (self.place(transfer, *started), transfer.pe);
-            self.inboxes.at(pe).put_signal(start, cells, self.signals.at(pe), signal, Signal::Store(*started))?;
+            self.inboxes.at(pe).put_signal_as(
+                eager,
+                (start, cells),
+                (self.signals.at(pe), signal),
+                Signal::Store(*started),
+            )?;
         }
         Ok(())
     }
@@ -226,13 +237,18 @@ impl<T: Element, const N: usize> Grid<T, N> {
     #[doc(alias = "exchange")]
     #[track_caller]
     pub fn update_halo(&self) -> Result<()> {
-        self.start_halo()?.finish()
+        self.start(Eager::Signalled)?.finish()
     }
 
     /// Sends this PE's cells, as they are now, to its neighbours. The program can compute while they travel, and may read
     /// and change the block meanwhile.
     #[track_caller]
     pub fn start_halo(&self) -> Result<Halo<'_, T, N>> {
+        self.start(Eager::Overlapped)
+    }
+
+    #[track_caller]
+    fn start(&self, eager: Eager) -> Result<Halo<'_, T, N>> {
         let state = &self.exchange.state;
         if std::mem::replace(&mut state.lock().is_held, true) {
             return Err(Error::InvalidArgument(
@@ -244,7 +260,7 @@ impl<T: Element, const N: usize> Grid<T, N> {
             halo.receive()?;
         }
         let (block, mut state) = (self.read()?, state.lock());
-        let sent = self.exchange.send(&block.padded, &mut state);
+        let sent = self.exchange.send(eager, &block.padded, &mut state);
         drop(state);
         sent.map(|()| halo)
     }

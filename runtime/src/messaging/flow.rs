@@ -152,6 +152,7 @@ impl Messaging {
     /// A sender that must not wait goes ahead.
     #[cold]
     fn sit_out_pause(&self, rt: &impl Progress, pe: Option<Pe>) -> Result<()> {
+        self.thread()?;
         let mode = match () {
             () if may_wait() => Mode::Handlers,
             () if self.may_wait_under_lock() => Mode::Transport,
@@ -180,6 +181,8 @@ impl Messaging {
     /// Waits for room, receiving meanwhile. A sender that must not wait goes ahead, up to the limit.
     #[cold]
     fn make_room(&self, rt: &impl Progress) -> ThinResult<()> {
+        // Inside a handler, a thread could no longer tell which outbox it should have.
+        self.thread()?;
         if may_wait() {
             let mut stuck_since = None;
             let has_room = || Ok((self.has_room() || self.is_stuck_behind_handler(&mut stuck_since)).then_some(()));

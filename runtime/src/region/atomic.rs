@@ -10,7 +10,7 @@ use crate::base::CallSite;
 use crate::base::{Progress, WaitPolicy};
 use crate::context::fence;
 use crate::observe::Flow;
-use crate::rma::{Operation, Request, Target};
+use crate::rma::{Eager, Operation, Request, Target};
 use crate::team::Private;
 use crate::{Element, Error, Pending, Result, World};
 
@@ -122,9 +122,21 @@ impl<T: Element> Part<'_, T> {
         signal_index: usize,
         signal: Signal,
     ) -> Result<()> {
+        self.put_signal_as(Eager::Signalled, (index, source), (signals, signal_index), signal)
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn put_signal_as(
+        self,
+        eager: Eager,
+        (index, source): (usize, &[T]),
+        (signals, signal_index): (Part<'_, u64>, usize),
+        signal: Signal,
+    ) -> Result<()> {
         let call = CallSite::new("put_signal");
         let signals = call.check(self.signal_target(signals, signal_index))?;
-        call.check(self.put(index, source))?;
+        call.check(Self::put_each([self], eager, index, source))?;
         self.signal(signals, signal_index, signal)
     }
 
@@ -143,7 +155,7 @@ impl<T: Element> Part<'_, T> {
         Pending::start(&self.block.rt, || {
             let signals = call.check(self.signal_target(signals, signal_index))?;
             call.check(self.place(index, source.len()))?;
-            let put = self.put_async(index, source);
+            let put = self.put_each_async(call, [self], Eager::Overlapped, index, source);
             self.signal(signals, signal_index, signal).map(|()| put)
         })
     }

@@ -10,6 +10,7 @@ use super::{Local, Part};
 use crate::base::CallSite;
 use crate::base::Progress;
 use crate::lifetimes::Handle;
+use crate::rma::Eager;
 use crate::team::{Call, CollectiveOp, region_data, spawn_collective};
 use crate::{CastError, Element, Error, Pending, Result, Sum, Team};
 
@@ -109,13 +110,13 @@ impl<T: Element> SharedRegion<T> {
     /// [Puts](Part::put) `source` at `index` on every PE of the team, this one included. It is not collective.
     #[track_caller]
     pub fn put_all(&self, index: usize, source: &[T]) -> Result<()> {
-        CallSite::new("put_all").check(Part::put_each(self.parts(), index, source))
+        CallSite::new("put_all").check(Part::put_each(self.parts(), Eager::No, index, source))
     }
 
     /// Starts a [`put_all`](Self::put_all), and gives `source` back when it is reusable.
     #[track_caller]
     pub fn put_all_async(&self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
-        Part::put_each_async(self.at(0), CallSite::new("put_all_async"), self.parts(), index, source)
+        Part::put_each_async(self.at(0), CallSite::new("put_all_async"), self.parts(), Eager::No, index, source)
     }
 
     /// Every part, starting after this PE's, so that PEs do not all begin with the same target.

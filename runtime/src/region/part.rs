@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 use std::task::Poll;
@@ -12,7 +13,7 @@ use super::block::{Block, Window};
 use crate::base::{CallSite, Direction, Progress, Stream, TaskKind};
 use crate::lifetimes::Handle;
 use crate::observe::{Flow, LARGE_COPY};
-use crate::rma::{Operation, Request, Target};
+use crate::rma::{Eager, Operation, Request, Target};
 use crate::{Context, Element, Error, Pending, Result, context};
 
 /// The elements that one PE has of a region: the target of puts, gets and atomics.
@@ -112,6 +113,22 @@ impl<'a, T: Element> Part<'a, T> {
         len: usize,
         done: &mut Option<Completion>,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_as(direction, Eager::No, place, local, len, done) }
+    }
+
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline(always)]
+    unsafe fn start_as(
+        self,
+        direction: Direction,
+        eager: Eager,
+        place: Target<'_>,
+        local: *const T,
+        len: usize,
+        done: &mut Option<Completion>,
+    ) -> Result<()> {
         let local = local.cast::<u8>().cast_mut();
         // SAFETY: the caller's promise; and the region's memory is not reused before this PE has completed its transfers.
         unsafe {
@@ -122,14 +139,14 @@ impl<'a, T: Element> Part<'a, T> {
                 (Some(remote), Direction::Put) => racy::copy(local, remote, len),
                 (Some(remote), Direction::Get) => racy::copy(remote, local, len),
                 (None, _) => {
-                    self.start_unmapped(direction, place, std::ptr::slice_from_raw_parts_mut(local, len), done)?
+                    self.start_unmapped(direction, eager, place, slice_from_raw_parts_mut(local, len), done)?
                 }
             }
         }
         Ok(())
     }
 
-    /// Starts a transfer as a request of software RMA where that is quicker, and otherwise on the transport.
+    /// Starts a transfer as requests of software RMA where that is quicker, and otherwise on the transport.
     ///
     /// # Safety
     /// As for [`start`](Self::start).
@@ -137,23 +154,35 @@ impl<'a, T: Element> Part<'a, T> {
     unsafe fn start_unmapped(
         self,
         direction: Direction,
-        target: Target<'_>,
-        local: *mut [u8],
+        eager: Eager,
+        mut target: Target<'_>,
+        mut local: *mut [u8],
         done: &mut Option<Completion>,
     ) -> Result<()> {
         let (rt, stream) = (&*self.block.rt, self.stream()?);
-        let is_short = rt.software_rma && (1..=rt.rma.longest_request()).contains(&local.len());
-        // SAFETY: the caller's promise.
+        let piece = match direction {
+            _ if !rt.software_rma || local.is_empty() => None,
+            Direction::Put => rt.rma.piece_of_put(local.len(), eager),
+            Direction::Get => Some(local.len())
+                .filter(|&len| len <= rt.rma.longest_request() && !rt.rma.take_lone(target.route.segment.pe)),
+        };
+        // SAFETY: the caller's promise; and the two ends advance together, to no further than their end.
         unsafe {
-            if is_short && (direction == Direction::Put || !rt.rma.take_lone(target.route.segment.pe)) {
+            while let Some(len) = piece.map(|piece| piece.min(local.len())) {
+                let first = slice_from_raw_parts_mut(local.cast::<u8>(), len);
                 let operation = match direction {
-                    Direction::Put => Operation::Put(&*local),
-                    Direction::Get => Operation::Get(local, done.get_or_insert_default()),
+                    Direction::Put => Operation::Put(&*first),
+                    Direction::Get => Operation::Get(first, done.get_or_insert_default()),
                 };
                 let request = Request { region: self.block.id(), target, operation };
-                if rt.attempt(|| rt.rma.try_request(rt, stream, &request))? {
+                if !rt.attempt(|| rt.rma.try_request(rt, stream, &request))? {
+                    break;
+                }
+                if len == local.len() {
                     return Ok(());
                 }
+                target.offset += len;
+                local = slice_from_raw_parts_mut(local.cast::<u8>().add(len), local.len() - len);
             }
             rt.rma.start_transfer(rt, stream, direction, target, local, done.get_or_insert_default())
         }
@@ -210,44 +239,51 @@ impl<'a, T: Element> Part<'a, T> {
     #[track_caller]
     pub fn put(self, index: usize, source: &[T]) -> Result<()> {
         let call = CallSite::new("put");
-        call.check(Self::put_each([self], index, source))
+        call.check(Self::put_each([self], Eager::No, index, source))
     }
 
     /// Puts to several parts of one region.
     #[inline(always)]
-    pub(super) fn put_each(parts: impl IntoIterator<Item = Self>, index: usize, source: &[T]) -> Result<()> {
+    pub(super) fn put_each(
+        parts: impl IntoIterator<Item = Self>,
+        eager: Eager,
+        index: usize,
+        source: &[T],
+    ) -> Result<()> {
         let mut parts = parts.into_iter().peekable();
         let Some(&first) = parts.peek() else { return Ok(()) };
         // SAFETY: `blocking` outlasts the transfers.
-        first.blocking("put", |done| parts.try_for_each(|part| unsafe { part.start_put(index, source, done) }))
+        first.blocking("put", |done| parts.try_for_each(|part| unsafe { part.start_put(eager, index, source, done) }))
     }
 
     /// # Safety
     /// `source` must stay as it is until `done` is finished or the job has failed.
     #[inline(always)]
-    unsafe fn start_put(self, index: usize, source: &[T], done: &mut Option<Completion>) -> Result<()> {
+    unsafe fn start_put(self, eager: Eager, index: usize, source: &[T], done: &mut Option<Completion>) -> Result<()> {
         let place = self.access(Flow::Put, index, source.len(), source.len())?;
         // SAFETY: the place was just checked, and the caller keeps the source.
-        unsafe { self.start(Direction::Put, place, source.as_ptr(), size_of_val(source), done) }
+        unsafe { self.start_as(Direction::Put, eager, place, source.as_ptr(), size_of_val(source), done) }
     }
 
     /// Starts a [`put`](Self::put), and gives `source` back when it is reusable.
     #[track_caller]
     pub fn put_async(self, index: usize, source: Vec<T>) -> Pending<Vec<T>> {
         let call = CallSite::new("put_async");
-        self.put_each_async(call, [self], index, source)
+        self.put_each_async(call, [self], Eager::No, index, source)
     }
 
     pub(super) fn put_each_async(
         self,
         call: CallSite,
         parts: impl IntoIterator<Item = Self>,
+        eager: Eager,
         index: usize,
         source: Vec<T>,
     ) -> Pending<Vec<T>> {
         let mut done = None;
         // SAFETY: `pending` keeps the vector, whose elements do not move with it.
-        let started = parts.into_iter().try_for_each(|part| unsafe { part.start_put(index, &source, &mut done) });
+        let started =
+            parts.into_iter().try_for_each(|part| unsafe { part.start_put(eager, index, &source, &mut done) });
         self.pending(call.check(started), done, source, |source, _| source)
     }
 

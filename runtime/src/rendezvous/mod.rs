@@ -120,6 +120,14 @@ impl Rendezvous {
         self.bytes[account as usize].load(Relaxed)
     }
 
+    /// For a thread that may be about to compute. With software RMA, a frame's payload cannot be read until this PE makes progress.
+    #[inline]
+    pub(crate) fn serve_in_background(&self) {
+        if self.base.software_rma && self.unread(Account::Waited) + self.unread(Account::Unwaited) > 0 {
+            self.base.engine.hand_over();
+        }
+    }
+
     /// A payload with room for `len` bytes. If it `is_needed`, this waits a moment for other PEs to give memory back.
     pub(crate) fn new_payload(&self, len: usize, is_needed: bool) -> Result<Payload> {
         let (heap, shape) = (&self.memory.staging, Shape { len: len.next_multiple_of(64), align: 64 });

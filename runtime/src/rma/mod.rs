@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use lamellae_core::{Atomic, AtomicType, Completion, Pe, racy};
 use parking_lot::Mutex;
-pub(crate) use software::{Exposed, Operation, Request};
+pub(crate) use software::{Eager, Exposed, Operation, Request};
 
 use crate::base::{Base, Channel, Direction, Mode, PerThread, Progress, Service, Stream, in_handler, thread_mark};
 use crate::error::ThinResult;

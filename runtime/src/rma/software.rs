@@ -22,6 +22,18 @@ use crate::{Error, Result};
 /// gain by sharing a packet.
 const SHORT: usize = 4 << 10;
 
+/// How many messages a longer put may fill even so. A signal that follows an operation of the transport's has to wait for its target,
+/// which may be computing.
+#[derive(Clone, Copy)]
+pub(crate) enum Eager {
+    /// No signal follows.
+    No = 0,
+    /// So many cost about as much as waiting for a target that is not computing.
+    Signalled = 2,
+    /// The caller means to compute meanwhile, and so its target probably does too.
+    Overlapped = 9,
+}
+
 /// A [`Header`], and then records. Each is a [`Record`] and its bytes.
 const REQUESTS: u8 = 0;
 /// The number of the last batch that has been performed, and what that one fetched.
@@ -102,6 +114,12 @@ impl Rma {
     #[inline]
     pub(crate) fn longest_request(&self) -> usize {
         SHORT.min(self.base.max_message / 2)
+    }
+
+    /// The length of the requests into which a put of `len` bytes is cut, if it is to go this way.
+    pub(crate) fn piece_of_put(&self, len: usize, eager: Eager) -> Option<usize> {
+        let piece = (self.base.full_message() / 64 - 1) * 64;
+        (len <= self.longest_request()).then_some(len).or((len <= eager as usize * piece).then_some(piece))
     }
 
     /// Whether a get or a fetching atomic on `pe` is better left to the transport. Its round trip is the shorter, so requests

@@ -158,10 +158,7 @@ impl Team {
             let mut coll = CollectiveOp::begin(self, number).await?;
             coll.site = site;
             let output = body(&mut coll).await?;
-            if coll.has_staged {
-                coll.until_fetched().await?;
-            }
-            Ok(output)
+            coll.until_fetched().await.map(|()| output)
         });
         self.rt.wait(call, operation)
     }
@@ -176,7 +173,8 @@ macro_rules! spawn_collective {
             Ok(number) => {
                 let task = async move {
                     let mut $coll = $crate::team::CollectiveOp::begin(&team, number).await?;
-                    if is_race { $coll.report_race().await } else { $body.await }
+                    let output = if is_race { $coll.report_race().await } else { $body.await }?;
+                    $coll.until_fetched().await.map(|()| output)
                 };
                 $team.note_waits(number, $crate::Pending::spawn(&$team.rt, $crate::base::TaskKind::Collective, task))
             }

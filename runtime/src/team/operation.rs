@@ -10,7 +10,7 @@ use lamellae_core::{Completion, Lane, Pe};
 
 use super::{Call, Team};
 use crate::base::{
-    Boxed, CONTROL_HEADER, ObjectId, Progress, Site, Wakeup, in_handler, is_stall_report, list_pes, note_want,
+    Boxed, CONTROL_HEADER, ObjectId, Progress, Site, TICK, Wakeup, in_handler, is_stall_report, list_pes, note_want,
 };
 use crate::collectives::{Address, EAGER, Header, Hierarchy, Message, ONE_WAY, OneWay, RENDEZVOUS, TeamState};
 use crate::observe::{Flow, Recorder};
@@ -36,7 +36,7 @@ pub(crate) struct CollectiveOp<'t> {
     /// Those that its latest signature exchange has covered.
     pub(super) covered: Vec<OneWay>,
     /// Whether it has sent a payload that only this PE's progress can deliver.
-    pub(super) has_staged: bool,
+    has_staged: bool,
     /// How many object ids it has used.
     objects: u64,
     /// What the PEs last agreed on, or are trying to.
@@ -110,7 +110,10 @@ impl<'t> CollectiveOp<'t> {
             }
             return format!("in {} for {}", self.call, list_pes(pes));
         }
-        note_want((TeamState::object_id(self.state.id), self.number));
+        // A one-way broadcast does not need every member.
+        if self.one_way == 0 {
+            note_want((TeamState::object_id(self.state.id), self.number));
+        }
         let team = if self.state.id == 0 { String::new() } else { format!(" of the team of {}", list_pes(all)) };
         let missing = if knows_all || all.len() == 2 { format!(" for {}", list_pes(pes)) } else { String::new() };
         format!("in {}{team}{missing}", self.call)
@@ -216,11 +219,17 @@ impl<'t> CollectiveOp<'t> {
     }
 
     /// Waits until its payloads have been read. Were the program to go on and compute, their gets would have to wait for the
-    /// progress thread.
-    pub(super) fn until_fetched(&self) -> Boxed<'_, ()> {
+    /// progress thread. The count includes other teams' payloads, so it gives up after as long as that would take.
+    #[inline]
+    pub(crate) async fn until_fetched(&self) -> Result<()> {
+        if self.has_staged { self.serve_gets().await } else { Ok(()) }
+    }
+
+    fn serve_gets(&self) -> Boxed<'_, ()> {
         let (rt, describe) = (self.rt, || format!("in {} for other PEs to read its data", self.call));
-        let are_read = move || Ok((rt.rendezvous.unread(Account::Collective) == 0).then_some(()));
-        Box::pin(rt.until(Wakeup::By(&rt.rendezvous.freed), describe, are_read))
+        let end = rt.transport.now() + 2 * TICK;
+        let is_over = move || rt.rendezvous.unread(Account::Collective) == 0 || rt.transport.now() >= end;
+        Box::pin(rt.until(Wakeup::Poll, describe, move || Ok(is_over().then_some(()))))
     }
 
     /// Receives the next message that `pe` sent in this collective.

@@ -1,6 +1,7 @@
-//! The signature exchange, which every collective starts with: an all-reduce of the call's signature and, if it is small, its data.
+//! The signature exchange, which every collective but a one-way broadcast starts with: an all-reduce of the call's signature and,
+//! if it is small, its data.
 //!
-//! All collectives therefore begin with the same pattern of messages. PEs that make different calls still meet, all of
+//! They therefore begin with the same pattern of messages. PEs that make different calls still meet, all of
 //! them learn of it, and the team stays usable.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -113,7 +114,9 @@ impl CollectiveOp<'_> {
     ) -> Boxed<'a, ()> {
         Box::pin(async move {
             self.covered = self.state.unchecked.take();
-            call.digest = self.covered.iter().flat_map(|it| [it.len as u64, it.root as u64]).fold(call.digest, mix);
+            if !self.covered.is_empty() && call.digest != race_call().digest {
+                call.digest = self.covered.iter().flat_map(|it| [it.len as u64, it.root as u64]).fold(call.digest, mix);
+            }
             self.call = call;
             self.check_leavers()?;
             let (hierarchy, len, first) = (self.hierarchy, data.len(), self.next_exchanges(3));

@@ -107,12 +107,12 @@ impl World {
 
     /// Sends this thread's buffered active messages now, instead of within a millisecond. It does not wait for them.
     pub fn flush(&self) -> Result<()> {
-        self.rt.check().and_then(|()| self.rt.flush())
+        self.rt.check().and_then(|()| self.rt.flush()).map(|()| self.rt.rendezvous.serve_in_background())
     }
 
     /// A [`flush`](Self::flush) for every thread of this PE.
     pub fn flush_all(&self) -> Result<()> {
-        self.rt.check().and_then(|()| self.rt.messaging.flush_all())
+        self.rt.check().and_then(|()| self.rt.messaging.flush_all()).map(|()| self.rt.rendezvous.serve_in_background())
     }
 
     /// The world's [`barrier`](Team::barrier), under OpenSHMEM's name: complete, then meet.

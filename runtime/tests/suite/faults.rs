@@ -101,6 +101,16 @@ fn kill_self() -> anyhow::Result<()> {
 }
 
 #[test]
+fn a_task_of_a_work_pool_has_a_thread_call_a_collective() {
+    ends(1, &["`work_pool`", "has called a collective"], |world| {
+        introduce(world)?;
+        doom();
+        let elsewhere = || std::thread::scope(|scope| scope.spawn(|| world.barrier()).join().unwrap());
+        Ok(world.work_pool((world.my_pe() == 0).then_some(()), |(), _| elsewhere())?)
+    });
+}
+
+#[test]
 fn a_pe_panics() {
     ends(101, &["PE 1 panicked: the sky fell", "faults.rs"], |world| amid_traffic(world, || panic!("the sky fell")));
 }

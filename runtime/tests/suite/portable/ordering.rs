@@ -213,6 +213,29 @@ fn many_gets_and_fetches_at_once_each_get_their_own_answer() {
     });
 }
 
+/// Over TCP these go as one message, as several, by the transport, and partly so once the window is full.
+#[test]
+fn a_flood_of_signalled_puts_of_any_length_arrives_whole() {
+    job(|world| {
+        let ((me, next, previous), flag) = (ring(world), world.region::<u64>(1)?);
+        let lens = [4097, 15_808, 15_809, 31_616, 31_617, 142_273].into_iter().chain([142_272; 30]);
+        let data = world.region::<u8>(1 + lens.clone().sum::<usize>())?;
+        let pattern = |pe: usize| (1..251).cycle().skip(pe).take(data.len() - 1);
+        let (all, mut at) = (Vec::from_iter(pattern(me)), 0);
+        for (number, len) in lens.clone().enumerate() {
+            let (target, source, flag) = (data.at(next), &all[at..][..len], flag.at(next));
+            match number {
+                ..5 => target.put_signal(1 + at, source, flag, 0, Signal::Add(1))?,
+                _ => drop(target.put_signal_async(1 + at, source.to_vec(), flag, 0, Signal::Add(1))),
+            }
+            at += len;
+        }
+        flag.local().wait_until(0, |flag| flag == lens.clone().count() as u64)?;
+        assert!(data.local().to_vec()?.into_iter().eq([0].into_iter().chain(pattern(previous))));
+        Ok(world.barrier()?)
+    });
+}
+
 #[test]
 fn a_signal_must_go_where_the_data_goes() {
     job(|world| {
