@@ -14,8 +14,9 @@ use crate::{Result, codec};
 const PIECE: usize = 256 << 10;
 const AHEAD: usize = 2;
 
-/// Where the transport has software RMA, a block of this many bytes is put straight into its target.
-const ZERO_COPY: usize = 128 << 10;
+/// Where the transport has software RMA, a block of this many bytes is put straight into its target. A shorter one goes in eager
+/// fragments.
+const ZERO_COPY: usize = 92 << 10;
 
 impl CollectiveOp<'_> {
     /// Whether a block of `len` bytes would cross the network with no copy. Every PE gets the same answer.
