@@ -70,22 +70,32 @@ impl<I: Iterator> Intake<I> {
             self.iterator = self.iterator.take().or(moved);
             return (0, None);
         };
-        // Iterating from the inside gives each level of a `flat_map` a plain loop.
+        // Iterating from the inside gives each level of a `flat_map` a plain loop. It carries nothing but the count, to spare
+        // registers: spilling a pointer that the iterator stores through can double the time of the loop.
+        let mut refused = None;
+        let note = &mut refused;
         let ended = iterator.try_fold(0, move |count, (index, operand)| {
             let reason = U::refuse(&operand);
             if index >= len || reason.is_some() {
-                return Err((count, Some((index, reason))));
+                refuse(note, index, reason);
+                return Err(count);
             }
             visit(count, index, operand);
-            if count + 1 == most { Err((most, None)) } else { Ok(count + 1) }
+            if count + 1 == most { Err(most) } else { Ok(count + 1) }
         });
-        let (count, refused) = ended.map_or_else(|stopped| stopped, |count| (count, None));
+        let (Ok(count) | Err(count)) = ended;
         if moved.is_some() {
             self.iterator = moved;
         }
         self.allowed -= count;
         (count, refused.and_then(|(index, reason)| view.admit_unless(index, reason).err()))
     }
+}
+
+#[cold]
+#[inline(never)]
+fn refuse<R>(note: &mut Option<(usize, R)>, index: usize, reason: R) {
+    *note = Some((index, reason));
 }
 
 /// An [`Intake`], whatever its iterator.
