@@ -13,8 +13,8 @@ use crate::Result;
 /// The later are the less likely to be part of a column's name.
 const DELIMITERS: [u8; 4] = *b"|,;\t";
 
-/// Reads `header`, and returns its names and a reader of `text`. That starts one byte early, so that it never drops a byte-order
-/// mark just because a PE's share starts there.
+/// Reads `header`, and returns its names and a reader of `text`. The empty line in front keeps it from taking the first
+/// character for a byte-order mark, since the file's own is gone already.
 fn reader<'a>(delimiter: u8, header: &'a [u8], text: &'a [u8]) -> (StringRecord, Reader<impl Read + 'a>) {
     let all = b"\n".chain(header).chain(text);
     let mut reader = ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(all);

@@ -130,7 +130,7 @@ impl Messaging {
 
     #[inline]
     fn has_room(&self) -> bool {
-        let staged = self.rendezvous.unread(Account::Waited) + self.rendezvous.unread(Account::Unwaited);
+        let staged = self.rendezvous.unread_frames();
         self.backlog() <= BACKLOG_WINDOW && staged <= STAGING_WINDOWS[usize::from(!self.base.all_mapped())]
     }
 
@@ -152,6 +152,7 @@ impl Messaging {
     /// A sender that must not wait goes ahead.
     #[cold]
     fn sit_out_pause(&self, rt: &impl Progress, pe: Option<Pe>) -> Result<()> {
+        // As in `make_room`.
         self.thread()?;
         let mode = match () {
             () if may_wait() => Mode::Handlers,

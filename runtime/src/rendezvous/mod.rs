@@ -120,10 +120,16 @@ impl Rendezvous {
         self.bytes[account as usize].load(Relaxed)
     }
 
+    /// The same for all frames.
+    #[inline]
+    pub(crate) fn unread_frames(&self) -> usize {
+        self.unread(Account::Waited) + self.unread(Account::Unwaited)
+    }
+
     /// For a thread that may be about to compute. With software RMA, a frame's payload cannot be read until this PE makes progress.
     #[inline]
     pub(crate) fn serve_in_background(&self) {
-        if self.base.software_rma && self.unread(Account::Waited) + self.unread(Account::Unwaited) > 0 {
+        if self.base.software_rma && self.unread_frames() > 0 {
             self.base.engine.hand_over();
         }
     }

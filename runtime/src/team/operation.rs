@@ -103,7 +103,7 @@ impl<'t> CollectiveOp<'t> {
 
     /// For a report. `pes` are all that are missing only if the transport runs the collective for the whole team.
     pub(super) fn waiting_for(&self, pes: &[Pe]) -> String {
-        let (all, knows_all) = (&self.hierarchy.all.pes, !self.hierarchy.spans_hosts() && self.has_native());
+        let (all, knows_all) = (&self.hierarchy.all.pes, !self.exchanges_messages());
         if is_stall_report() {
             if !knows_all {
                 self.rt.collectives.plan_query(self.state, self.number, self.call.to_string());

@@ -74,7 +74,7 @@ impl CollectiveOp<'_> {
         let (mut input, element, combine) = (*input, *element, *combine);
         let native = self.has_native() && element <= AllReduce::MAX_ELEMENT;
         // On one host, the transport's own all-reduce checks the signature.
-        if self.exchanges_messages() || !native {
+        if hierarchy.spans_hosts() || !native {
             self.agree(call).await?;
         }
         self.call = call;
