@@ -7,6 +7,7 @@ use super::indices::Mask;
 use super::items::Items;
 use super::{Array, Iter, Layout};
 use crate::region::Access;
+use crate::team::Call;
 use crate::update::Store;
 use crate::{Element, Result, Team, pages};
 
@@ -71,9 +72,10 @@ impl<I: Element> Iter<'_, I> {
         let team = self.team;
         if !self.is_filtered {
             // Each item keeps its index, so it can go straight to its place.
+            self.begin()?;
             let array = team.array(self.len, layout)?;
             self.prepare_to_reach(&array);
-            return self.drain(|(): &mut (), items| store(&array, items)).map(|_| array);
+            return self.finish(|(): &mut (), items| store(&array, items)).map(|_| array);
         }
         let is_in_order = self.source.is_none_or(|(spread, _)| spread.is_in_order());
         let found = Found::join(self.drain(|found: &mut Found<I>, Items { indices, values, .. }| {
@@ -81,7 +83,7 @@ impl<I: Element> Iter<'_, I> {
             Ok(())
         })?);
         let mine = if is_in_order { found.values } else { found.regroup(team, self.len)? };
-        team.join_into_array("collect", &mine, layout)
+        team.join_into_array(Call::new("collect"), &mine, layout)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::base::{Boxed, CallSite, Inside, Place};
 use crate::region::Access;
 use crate::rwlock::{RawGuard, Scope};
 use crate::team::{Call, CollectiveOp, pairwise, spawn_collective};
-use crate::{DistributedLockGuard, Element, Op, Pending, Result, pages};
+use crate::{DistributedLockGuard, Element, Op, Pending, Result, Team, pages};
 
 /// An `Option` that collectives can carry.
 #[derive(Clone, Copy)]
@@ -64,6 +64,11 @@ impl<T: Element> View<T> {
     pub(super) fn call(&self, name: &'static str) -> Call {
         let place = [self.shard.number(), self.start as i64, self.len as i64];
         Call::new(name).of::<T>().with(&["array number", "start", "length"], place)
+    }
+
+    /// Adds these elements to the signature of a collective of `team` on others.
+    pub(super) fn beside(&self, call: Call, team: &Team) -> Call {
+        if team.shares_objects_of(self.team()) { call.beside(self.shard.number(), self.start) } else { call }
     }
 
     /// Runs a collective and waits for it.
@@ -171,6 +176,14 @@ impl CollectiveOp<'_> {
     }
 }
 
+#[cfg(feature = "files")]
+impl<T: Element, M: Mode> Array<T, M> {
+    /// The signature of the collective `name`, and whether this thread may use the elements.
+    pub(crate) fn prepare(&self, name: &'static str) -> (Call, Result<()>) {
+        (self.view.call(name), self.view.check_may_wait(name))
+    }
+}
+
 /// Collectives. Every PE of the team must make the same call on the same elements. It sees all that the PEs' earlier
 /// calls did.
 impl<T: Element, M: Mode> Array<T, M> {
@@ -249,6 +262,7 @@ impl<T: Element, M: Writable> Array<T, M> {
         // Then the PEs meet twice more, so they have to agree on that.
         let is_plain = !is_copied && view.rules != Rules::GloballyLocked;
         let call = view.call(if is_plain { "zip_mut" } else { "zip_mut (with a copy or the team's lock)" });
+        let call = theirs.beside(call, self.team());
         let (offsets, is_beside) = (view.part(me), view.place() == theirs.place() && !is_copied);
         let load = |offsets| Indices::Own(view.place(), offsets).load("zip_mut", other);
         let fits = if other.len() < self.len() {

@@ -180,6 +180,7 @@ impl<'a, I: 'a> Iter<'a, I> {
         } else {
             Ok(())
         };
+        self.call = other.view.beside(self.call, self.team);
         let earlier = self.check;
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         self.prepare_to_reach(other);
@@ -225,9 +226,23 @@ impl<I> Iter<'_, I> {
         &self,
         take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
     ) -> Result<Vec<S>> {
-        settle(self.team, self.call, (self.check)())?;
-        let states = self.drain_own(take);
-        settle(self.team, self.call, states.as_ref().map(drop).map_err(Error::clone)).and(states)
+        self.begin()?;
+        self.finish(take)
+    }
+
+    /// Meets the other PEs, and fails on all unless all can make the same iteration.
+    #[track_caller]
+    pub(super) fn begin(&self) -> Result<()> {
+        self.team.settle(self.call, "the iteration", (self.check)())
+    }
+
+    /// The rest of a [`drain`](Self::drain).
+    #[track_caller]
+    pub(super) fn finish<S: Default + Send>(
+        &self,
+        take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
+    ) -> Result<Vec<S>> {
+        self.team.settle(self.call, "the iteration", self.drain_own(take))
     }
 
     /// This PE's part of that. The PEs must meet before it and after it.
@@ -297,7 +312,7 @@ impl<I> Iter<'_, I> {
     where
         I: Item<Kind>,
     {
-        settle(self.team, self.call, (self.check)())?;
+        self.begin()?;
         let totals = self.drain_own(|totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
             totals.extend(pairwise::fold_with(&values, &op, &mut || ahead.step()).map(|total| (indices.rank(), total)));
             Ok(())
@@ -309,11 +324,6 @@ impl<I> Iter<'_, I> {
         });
         I::reduce_present(mine, op, &self, Private)
     }
-}
-
-#[track_caller]
-fn settle(team: &Team, call: Call, outcome: Result<()>) -> Result<()> {
-    team.run(call.name, async |coll| coll.settle(call, "the iteration", outcome).await)
 }
 
 /// Runs `work` on this thread, and on as many more as pay for so many `batches`.

@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
 
-use super::agree;
 use crate::base::check_may_wait;
 use crate::map::{AHEAD, Prefetcher};
+use crate::team::Call;
 use crate::update::Add;
 use crate::{DistributedMap, MapHasher, Result, Sum, Team, Wire};
 
@@ -46,8 +46,8 @@ impl Team {
     /// Makes an empty [`Counter`]. Collective.
     #[track_caller]
     pub fn counter<K: Wire + Hash + Eq>(&self) -> Result<Counter<K>> {
-        check_may_wait("counter")?;
-        Ok(Counter { map: self.distributed_map()?, held: HashMap::default(), queued: Vec::new() })
+        let map = self.run("counter", async |coll| coll.new_map("counter").await)?;
+        Ok(Counter { map, held: HashMap::default(), queued: Vec::new() })
     }
 }
 
@@ -113,44 +113,51 @@ impl<K: Wire + Hash + Eq> Counter<K> {
         all.map(|(key, times)| self.map.update(Add, key, times)).fold(Ok(()), Result::and)
     }
 
+    /// Starts `call` by completing every PE's counts, and returns how many keys there are.
+    #[track_caller]
+    fn complete(&mut self, call: Call) -> Result<usize> {
+        check_may_wait(call.name)?;
+        let sent = self.send_held();
+        self.map.team().settle(call, "sending a counter's keys", sent)?;
+        self.map.count()
+    }
+
     /// How many different keys there are. Collective.
     #[track_caller]
     pub fn distinct(&mut self) -> Result<usize> {
-        check_may_wait("distinct")?;
-        let sent = self.send_held();
-        agree(self.map.team(), "sending a counter's keys", sent).and_then(|()| self.map.count())
+        self.complete(self.map.call("distinct"))
     }
 
     /// The counts, to look keys up in, to walk, to join or to save. Collective.
     #[track_caller]
     pub fn map(&mut self) -> Result<&DistributedMap<K, u64>> {
-        check_may_wait("map")?;
-        self.distinct().map(|_| &self.map)
+        self.complete(self.map.call("map")).map(|_| &self.map)
     }
 
     /// The sum of all the counts. Collective.
     #[track_caller]
     pub fn total(&mut self) -> Result<u64> {
-        check_may_wait("total")?;
-        let mine = self.map()?.local().values().copied().fold(0, u64::wrapping_add);
+        self.complete(self.map.call("total"))?;
+        let mine = self.map.local().values().copied().fold(0, u64::wrapping_add);
         self.map.team().all_reduce(mine, Sum)
     }
 
     /// Gives every PE the `k` keys with the highest counts, the highest first. Of equal counts, the least key comes first.
-    /// Collective.
+    /// Collective, with one `k`.
     #[doc(alias = "most_common")]
     #[track_caller]
     pub fn top_k(&mut self, k: usize) -> Result<Vec<(K, u64)>>
     where
         K: Ord + Clone,
     {
-        check_may_wait("top_k")?;
-        let entries = self.map()?.local();
+        let call = Call::new("top_k").with(&["map number", "k"], [self.map.number(), k.try_into().unwrap_or(i64::MAX)]);
+        self.complete(call)?;
+        let entries = self.map.local();
         let mine = best(entries.iter().map(|(key, &count)| (key, count)), k);
         let mine = Vec::from_iter(mine.into_iter().map(|(key, count)| (key.clone(), count)));
         drop(entries);
         let all = self.map.team().gather_value(0, mine).map(|all| all.map(|all| merge(all, k)));
-        self.map.team().broadcast_value(0, agree(self.map.team(), "top_k", all)?)
+        self.map.team().broadcast_value(0, self.map.team().settle(call, "`top_k`", all)?)
     }
 }
 

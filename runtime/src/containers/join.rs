@@ -2,8 +2,6 @@
 
 use std::hash::Hash;
 
-use super::agree;
-use crate::base::check_may_wait;
 use crate::map::{AHEAD, Prefetcher};
 use crate::update::Update;
 use crate::{DistributedMap, Error, Result, Team, Wire};
@@ -37,10 +35,9 @@ impl Team {
         &self,
         pairs: impl IntoIterator<Item = (K, V)>,
     ) -> Result<DistributedMap<K, Vec<V>>> {
-        check_may_wait("group_by")?;
-        let groups = self.distributed_map()?;
+        let groups = self.run("group_by", async |coll| coll.new_map("group_by").await)?;
         let sent = groups.batch_update(Push, pairs);
-        agree(self, "group_by", sent.and(groups.quiet())).map(|()| groups)
+        self.settle(groups.call("group_by"), "`group_by`", sent.and(groups.quiet())).map(|()| groups)
     }
 }
 
@@ -55,8 +52,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         other: &DistributedMap<K, W>,
         mut combine: impl FnMut(&K, &V, &W) -> R,
     ) -> Result<Vec<R>> {
-        check_may_wait("join")?;
-        self.match_up(other, |key, left, right| Some(combine(key, left, right?)))
+        self.match_up("join", other, |key, left, right| Some(combine(key, left, right?)))
     }
 
     /// What `combine` makes of each of this PE's entries, and of the value that `other` has for its key, if any.
@@ -66,22 +62,22 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         other: &DistributedMap<K, W>,
         mut combine: impl FnMut(&K, &V, Option<&W>) -> R,
     ) -> Result<Vec<R>> {
-        check_may_wait("left_join")?;
-        self.match_up(other, |key, left, right| Some(combine(key, left, right)))
+        self.match_up("left_join", other, |key, left, right| Some(combine(key, left, right)))
     }
 
     #[track_caller]
     fn match_up<W: Wire, R>(
         &self,
+        name: &'static str,
         other: &DistributedMap<K, W>,
         mut combine: impl FnMut(&K, &V, Option<&W>) -> Option<R>,
     ) -> Result<Vec<R>> {
-        if self.team().state().hierarchy.all.pes != other.team().state().hierarchy.all.pes {
-            return Err(Error::InvalidArgument(
-                "the maps of a join must be of one team; copy one with `batch_insert`".into(),
-            ));
-        }
-        self.count().and(other.count())?;
+        let (team, cause) = (self.team(), "the maps of a join must be of one team; copy one with `batch_insert`");
+        let is_alike = team.state().hierarchy.all.pes == other.team().state().hierarchy.all.pes;
+        let call = if is_alike { self.call(name).beside(other.number(), 0) } else { self.call(name) };
+        team.settle(call, "the join", if is_alike { Ok(()) } else { Err(Error::InvalidArgument(cause.into())) })?;
+        self.count()?;
+        other.count()?;
         let left = self.local();
         let right = (self.id() != other.id()).then(|| other.local());
         // A map that is joined with itself has one lock, and its two types are one.

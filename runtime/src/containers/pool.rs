@@ -2,7 +2,11 @@
 //!
 //! A PE works from the top of a private stack, and keeps the older half of its tasks on *offer*. A count on PE 0 says how many
 //! PEs have tasks. One that gives some away counts their thief first, so the count is zero only when no task is left anywhere.
+//!
+//! A thief that has long found nothing tells every PE, and sleeps until one has an offer. So a pool whose tasks wait for what cannot
+//! happen comes to rest, and is seen to be a deadlock.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,10 +15,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::agree;
-use crate::base::{InPool, Progress, check_may_wait};
+use crate::base::{Event, InPool, Progress, Unwinding, Wakeup};
 use crate::lifetimes::Exports;
 use crate::runtime::Runtime;
+use crate::team::Call;
 use crate::{Am, Darc, Error, Mutex, Result, SharedRegion, Team, Wire, World};
 
 /// A thief takes no more tasks once it has this many bytes.
@@ -23,6 +27,9 @@ const LOOT: usize = 1 << 20;
 /// About how often a PE that has tasks looks for thieves, and the most tasks that it runs in between.
 const PERIOD: Duration = Duration::from_micros(100);
 const LONGEST_STRIDE: u32 = 1 << 14;
+
+/// A thief sleeps after this many attempts in a row, or one for each PE if that is more.
+const PATIENCE: usize = 256;
 
 /// Where a task of a [work pool](Team::work_pool) puts the tasks that it makes.
 #[derive(Debug)]
@@ -49,6 +56,11 @@ struct Shared<T> {
     needs_attention: AtomicBool,
     has_stopped: AtomicBool,
     busy: SharedRegion<i64>,
+    /// The thieves to wake when there is an offer, or `None` if this PE has done the last task. One is added only while the offer is
+    /// locked and empty.
+    sleepers: Mutex<Option<BTreeSet<usize>>>,
+    is_asleep: AtomicBool,
+    woken: Event,
     /// While the owner runs tasks, how many collectives of the team it has called. That shows one which a task has left to another
     /// thread, where [`InPool`] cannot refuse it. It changes under the lock.
     collectives: AtomicU64,
@@ -112,7 +124,42 @@ impl<T: Wire> Am for Stop<T> {
         let _offer = self.0.offer.lock();
         self.0.has_stopped.store(true, Relaxed);
         self.0.needs_attention.store(true, Relaxed);
+        self.0.woken.signal();
     }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "T: Wire")]
+struct Sleeping<T>(Darc<Shared<T>>, usize);
+
+impl<T: Wire> Am for Sleeping<T> {
+    type Output = ();
+
+    async fn run(self, world: &World) {
+        let offer = self.0.offer.lock();
+        let is_noted = offer.is_empty() && self.0.sleepers.lock().as_mut().map(|all| all.insert(self.1)).is_some();
+        drop(offer);
+        if !is_noted && let Err(error) = Shared::wake(&self.0, [self.1]) {
+            world.rt.fail(error);
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "T: Wire")]
+struct Wake<T>(Darc<Shared<T>>);
+
+impl<T: Wire> Am for Wake<T> {
+    type Output = ();
+
+    async fn run(self, _: &World) {
+        self.0.is_asleep.store(false, Relaxed);
+        self.0.woken.signal();
+    }
+}
+
+fn describe() -> String {
+    "for the other PEs' tasks".into()
 }
 
 impl<T: Wire> Shared<T> {
@@ -127,13 +174,28 @@ impl<T: Wire> Shared<T> {
 
     /// Puts the older half of `stack` on offer, if nothing is. Returns whether to go on.
     #[inline(never)]
-    fn attend(&self, stack: &mut Vec<T>) -> bool {
-        let mut offer = self.offer.lock();
+    fn attend(this: &Darc<Self>, stack: &mut Vec<T>) -> Result<bool> {
+        let mut offer = this.offer.lock();
         if offer.is_empty() {
             offer.extend(stack.drain(..stack.len().div_ceil(2)));
         }
-        self.needs_attention.store(offer.is_empty(), Relaxed);
-        !self.has_stopped.load(Relaxed)
+        this.needs_attention.store(offer.is_empty(), Relaxed);
+        let (goes_on, sleepers) = (!this.has_stopped.load(Relaxed), this.sleepers.lock().as_mut().map(std::mem::take));
+        drop(offer);
+        Self::wake(this, sleepers.unwrap_or_default()).map(|()| goes_on)
+    }
+
+    fn wake(this: &Darc<Self>, sleepers: impl IntoIterator<Item = usize>) -> Result<()> {
+        sleepers.into_iter().try_for_each(|pe| this.busy.team().send(pe, Wake(this.clone())))
+    }
+
+    /// Waits until some PE has an offer, or the pool is done or has stopped.
+    #[track_caller]
+    fn sleep(this: &Darc<Self>, team: &Team) -> Result<()> {
+        this.is_asleep.store(true, Relaxed);
+        team.send_all(Sleeping(this.clone(), team.my_pe()))?;
+        let is_woken = || Ok((!this.is_asleep.load(Relaxed) || this.has_stopped.load(Relaxed)).then_some(()));
+        team.rt.wait("work_pool", team.rt.until(Wakeup::By(&this.woken), describe, is_woken))
     }
 
     /// Takes back half of the offer, or else steals. Returns no task only when the pool is done or has stopped.
@@ -145,13 +207,21 @@ impl<T: Wire> Shared<T> {
         this.needs_attention.fetch_or(kept == 0, Relaxed);
         drop(offer);
         let mut is_done = tasks.is_empty() && this.busy.at(0).fetch_sub(0, 1)? == 1;
+        if is_done {
+            let sleepers = this.sleepers.lock().take();
+            Self::wake(this, sleepers.unwrap_or_default())?;
+        }
+        let first = *attempts;
         while tasks.is_empty() && !is_done && !this.has_stopped.load(Relaxed) {
             *attempts += 1;
             let draw = foldhash::quality::FixedState::default().hash_one((team.my_pe(), *attempts)) as usize;
             tasks =
                 team.call((team.my_pe() + 1 + draw % (team.num_pes() - 1)) % team.num_pes(), Steal(this.clone()))?;
             if tasks.is_empty() {
-                team.rt.wait("work_pool", team.rt.pause(pause, || "for the other PEs' tasks".into()))?;
+                match (*attempts - first).is_multiple_of(PATIENCE.max(team.num_pes()) as u64) {
+                    true => Self::sleep(this, team)?,
+                    false => team.rt.wait("work_pool", team.rt.pause(pause, describe))?,
+                }
                 pause = (2 * pause).min(Duration::from_millis(1 + team.num_pes() as u64 / 100));
                 is_done = this.busy.at(0).load(0)? == 0;
             }
@@ -184,14 +254,19 @@ impl Team {
         tasks: impl IntoIterator<Item = T>,
         mut run: impl FnMut(T, &mut Tasks<T>) -> Result<(), E>,
     ) -> Result<(), E> {
-        check_may_wait("work_pool")?;
+        let call = Call::new("work_pool").of::<T>();
+        self.meet(call)?;
         let busy = self.region(1)?;
         if self.my_pe() == 0 {
             busy.at(0).fetch_add(0, self.num_pes() as i64)?;
         }
         let needs_attention = AtomicBool::new(self.num_pes() > 1);
         let (offer, has_stopped, collectives) = (Mutex::new(Vec::new()), false.into(), OUTSIDE.into());
-        let shared = self.darc(Shared { offer, needs_attention, has_stopped, busy, collectives })?;
+        let (sleepers, is_asleep, woken) = (Mutex::new(Some(BTreeSet::new())), false.into(), Event::default());
+        let shared =
+            self.darc(Shared { offer, needs_attention, has_stopped, busy, sleepers, is_asleep, woken, collectives })?;
+        // The others would wait for ever for this PE's tasks.
+        let unwinding = (self.num_pes() > 1).then(|| Unwinding(&self.rt, "it panicked inside `work_pool`"));
         let (mut stack, mut attempts, is_alone) = (Tasks(Vec::from_iter(tasks)), 0, self.num_pes() == 1);
         let (mut lookout, mut left) = (Lookout { stride: 1, last: self.rt.transport.now() }, 1u32);
         shared.note_collectives(shared.collectives_now());
@@ -200,7 +275,7 @@ impl Team {
             while let Some(task) = stack.0.pop() {
                 if shared.needs_attention.load(Relaxed)
                     && (!stack.0.is_empty() || shared.has_stopped.load(Relaxed))
-                    && !shared.attend(&mut stack.0)
+                    && !Shared::attend(&shared, &mut stack.0)?
                 {
                     return Ok(());
                 }
@@ -217,12 +292,13 @@ impl Team {
         };
         let outcome = work();
         drop(in_pool);
+        unwinding.into_iter().for_each(Unwinding::disarm);
         shared.note_collectives(OUTSIDE);
         if outcome.is_err() {
             self.send_all(Stop(shared))?;
         }
         let told = outcome.as_ref().map_err(|error| Error::InvalidArgument(format!("{error:#}")));
-        let agreed = agree(self, "a task", told.map(drop));
+        let agreed = self.settle(call, "a task", told.map(drop));
         outcome.and(agreed.map_err(E::from))
     }
 }

@@ -32,8 +32,7 @@ impl Team {
     /// Makes an empty [`DistributedSet`]. Collective.
     #[track_caller]
     pub fn distributed_set<K: Send + 'static>(&self) -> Result<DistributedSet<K>> {
-        check_may_wait("distributed_set")?;
-        self.distributed_map().map(DistributedSet)
+        self.run("distributed_set", async |coll| coll.new_map("distributed_set").await).map(DistributedSet)
     }
 }
 

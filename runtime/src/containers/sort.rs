@@ -8,9 +8,8 @@ use std::iter::Peekable;
 
 use serde::{Deserialize, Serialize};
 
-use super::agree;
-use crate::base::check_may_wait;
 use crate::lifetimes::Exports;
+use crate::team::Call;
 use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World, pages};
 
 /// About how many samples stand for each PE's share.
@@ -177,7 +176,7 @@ impl Team {
 
     #[track_caller]
     fn sample_sort<T: Wire, O: Order<T>>(&self, mut values: Vec<T>, order: O) -> Result<Vec<T>> {
-        check_may_wait(O::CALL)?;
+        self.meet(Call::new(O::CALL).of::<T>())?;
         let (me, pes) = (self.my_pe(), self.num_pes());
         let (mut before, step) =
             (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), values.len().div_ceil(16).max(1));
@@ -215,7 +214,7 @@ impl Team {
             let (len, mut samples) = (samples.len(), samples.into_iter().enumerate());
             Vec::from_iter((1..pes).map(|pe| samples.find(|&(at, _)| at >= len * pe / pes).map(|(_, sample)| sample)))
         };
-        let splitters = agree(self, O::CALL, self.gather_value(0, samples))?.map(choose);
+        let splitters = self.settle(Call::new(O::CALL), O::CALL, self.gather_value(0, samples))?.map(choose);
         let cut = |splitter: &Option<(O::Key, usize)>| {
             let (mut low, mut high) = (0, values.len());
             while low < high {
@@ -250,7 +249,7 @@ impl Team {
             }
         }
         drop(values);
-        agree(self, call, sent.and(group.wait()))?;
+        self.settle(Call::new(call), call, sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);
         Ok(runs)

@@ -64,7 +64,13 @@ impl CollectiveOp<'_> {
 }
 
 impl<T: Send + Sync + 'static> RwDarc<T> {
-    fn guarded(&self) -> Guarded<T> {
+    /// Tells it from its team's other objects.
+    #[cfg(feature = "grid")]
+    pub(crate) fn number(&self) -> i64 {
+        self.0.number()
+    }
+
+    pub(crate) fn guarded(&self) -> Guarded<T> {
         // SAFETY: the value is in the same object as its lock, and is only ever reached through it with this scope.
         unsafe { Guarded::new(self.0.project(|locked| &locked.locks), self.0.scope, self.0.value.get()) }
     }

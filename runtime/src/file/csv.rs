@@ -139,6 +139,7 @@ impl Input<'_> {
 
     #[track_caller]
     fn read_rows(mut self, columns: Columns, visit: Row<'_>) -> Result<()> {
+        self.begin("csv")?;
         let mut last = Default::default();
         self.skip(&mut |survey, line, len| take_header(survey, (line, len), columns, &mut last))?;
         let is_open = |survey: &Survey| unclosed(survey.header.0, &survey.header.1).is_some();

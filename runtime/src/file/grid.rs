@@ -8,6 +8,7 @@ use super::header::{Number, dtype};
 use super::npy::{Npy, STEP, save_npy};
 use super::{agree, blame};
 use crate::grid::{Grid, GridLayout, Patch, cut, cut_mut};
+use crate::team::Call;
 use crate::{Result, Team};
 
 /// Cuts `block` into parts of at most [`STEP`] bytes that are each one run of a file of this `shape` in C order. Calls `visit`
@@ -45,8 +46,8 @@ impl<T: Number, const N: usize> Grid<T, N> {
     /// was. It needs the `files` feature. Collective.
     #[track_caller]
     pub fn save_npy(&self, path: impl AsRef<Path>) -> Result<()> {
-        save_npy(self.team(), path.as_ref(), dtype::<T>(), &self.shape(), &|sink| {
-            let block = self.read()?;
+        save_npy(self.team(), (self.call("save_npy"), Ok(())), path.as_ref(), dtype::<T>(), &self.shape(), &|sink| {
+            let block = self.read_for("save_npy")?;
             for_each_run(&self.shape(), &self.local_ranges().into(), size_of::<T>(), &mut |first, part| {
                 let cells = cut(block.cells(), part);
                 sink(
@@ -87,7 +88,8 @@ impl Team {
         path: impl AsRef<Path>,
         layout: impl FnOnce(GridLayout<N>) -> GridLayout<N>,
     ) -> Result<Grid<T, N>> {
-        let (path, npy) = (path.as_ref(), Npy::open(self, path.as_ref(), Some(dtype::<T>()))?);
+        let (path, call) = (path.as_ref(), Call::new("load_npy_grid").of::<T>().with(&["dimensions"], [N as i64]));
+        let npy = Npy::open(self, call, path, Some(dtype::<T>()))?;
         let wrong = || {
             blame(path)(format!(
                 "its shape is {:?}, which does not fit a grid of {N} dimensions or its layout",

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cut::{Rule, lines, read_line};
 use super::decode::{self, Text};
 use super::{ask_first, blame, check_same, descriptor, is_stream};
+use crate::team::Call;
 use crate::{Error, Result, Team};
 
 /// What the program makes of a line or a record. `?` turns any error into this one, which is reported as `FILE:LINE: error`.
@@ -106,7 +107,7 @@ impl Team {
 impl<'t> Input<'t> {
     #[track_caller]
     fn open(team: &'t Team, paths: Vec<PathBuf>) -> Result<Self> {
-        check_same(team, "open_files", &Vec::from_iter(paths.iter().map(PathBuf::as_path)))?;
+        check_same(team, Call::new("open_files"), &paths)?;
         let (mut pipes, mut streams) = (Vec::new(), std::collections::BTreeSet::new());
         let one = |path: &PathBuf| {
             if is_stream(path) && !streams.insert(if is_stdin(path) { "-".into() } else { path.clone() }) {
@@ -128,6 +129,13 @@ impl<'t> Input<'t> {
             decode::open(super::open_again(self.team, path, File::options().read(true))?).map_err(blame(path))?;
         io::copy(&mut text.by_ref().take(self.surveys[file].skipped[0]), &mut io::sink()).map_err(blame(path))?;
         Ok(text)
+    }
+
+    /// Fails unless every PE makes the call with this `name` on the same files.
+    #[track_caller]
+    pub(super) fn begin(&self, name: &'static str) -> Result<()> {
+        let skipped: u64 = self.surveys.iter().map(|survey| survey.skipped[1]).sum();
+        check_same(self.team, Call::new(name).with(&["lines skipped"], [skipped as i64]), &self.paths)
     }
 
     /// Has PE 0 skip lines at the start of each file for as long as `skips`, which may change the file's survey, says so.
@@ -160,12 +168,14 @@ impl<'t> Input<'t> {
     /// it, for one file after another. Collective.
     #[track_caller]
     pub fn skip_while(mut self, mut skips: impl FnMut(&[u8]) -> Verdict<bool>) -> Result<Self> {
+        self.begin("skip_while")?;
         self.skip(&mut |_, line, len| skips(&line[..len])).map(|()| self)
     }
 
     /// Calls `visit` on each of this PE's lines, without its ending. One that is not UTF-8 is an error.
     #[track_caller]
     pub fn lines(self, mut visit: impl FnMut(&str) -> Verdict) -> Result<()> {
+        self.begin("lines")?;
         self.read(&|_| Rule::Every, false, &mut |_, chunk, _| {
             let (text, end) = valid_part(chunk);
             for (at, line) in lines(text.as_bytes()) {
@@ -178,6 +188,7 @@ impl<'t> Input<'t> {
     /// Like [`lines`](Self::lines), for any bytes.
     #[track_caller]
     pub fn byte_lines(self, mut visit: impl FnMut(&[u8]) -> Verdict) -> Result<()> {
+        self.begin("byte_lines")?;
         self.read(&|_| Rule::Every, false, &mut |_, chunk, _| {
             lines(chunk).try_for_each(|(at, line)| visit(line).map_err(|error| (at, describe(&*error))))
         })
@@ -186,6 +197,7 @@ impl<'t> Input<'t> {
     /// Like [`byte_lines`](Self::byte_lines), with each line's number in its file, from 1. A plain file is read twice.
     #[track_caller]
     pub fn numbered_lines(self, mut visit: impl FnMut(u64, &[u8]) -> Verdict) -> Result<()> {
+        self.begin("numbered_lines")?;
         self.read(&|_| Rule::Every, true, &mut |_, chunk, before| {
             let mut numbered = lines(chunk).zip(before + 1..);
             numbered.try_for_each(|((at, line), number)| visit(number, line).map_err(|error| (at, describe(&*error))))
@@ -197,6 +209,7 @@ impl<'t> Input<'t> {
     /// record too, unless it is blank. One that is not UTF-8 is an error.
     #[track_caller]
     pub fn records(self, starts: impl Fn(&[u8]) -> bool, mut visit: impl FnMut(&str) -> Verdict) -> Result<()> {
+        self.begin("records")?;
         self.read(&|_| Rule::Chosen(&starts), false, &mut |_, chunk, _| {
             let (mut start, ends) = (0, lines(chunk).skip(1).filter(|(_, line)| starts(line)).map(|(at, _)| at));
             for end in ends.chain([chunk.len()]) {

@@ -12,6 +12,7 @@ use ciborium::Value;
 use super::save::{save, write_at};
 use super::{agree, ask_first, blame, check_same, open_again, open_ordinary, part};
 use crate::lifetimes::Exports;
+use crate::team::Call;
 use crate::{DistributedMap, Result, Team, Wire};
 
 const MARK: &[u8; 16] = b"Lamellae map\r\n\x1a\0";
@@ -135,7 +136,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (team, path) = (self.team(), path.as_ref());
-        check_same(team, "`save`", &[path])?;
+        check_same(team, self.call("save"), &[path])?;
         let (_, taken) = (self.count()?, team.region::<u64>(1)?);
         save(team, path, &mut |file| {
             let (mut rows, mut bytes, mut items) = (Vec::new(), Vec::new(), 0);
@@ -169,7 +170,7 @@ impl Team {
     #[track_caller]
     pub fn load_map<K: Wire + Hash + Eq, V: Wire>(&self, path: impl AsRef<Path>) -> Result<DistributedMap<K, V>> {
         let path = path.as_ref();
-        check_same(self, "`load_map`", &[path])?;
+        check_same(self, Call::new("load_map").of::<(K, V)>(), &[path])?;
         let (rows, map) = (ask_first(self, path, || read_index(path).map_err(blame(path)))?, self.distributed_map()?);
         let wrong_type = |cause| blame(path)(format!("an entry is no `{}`: {cause}", std::any::type_name::<(K, V)>()));
         let load = |file: File| {

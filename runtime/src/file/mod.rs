@@ -31,6 +31,7 @@ pub use header::Number;
 pub use input::{Input, Verdict};
 pub use progress::Progress;
 
+use crate::team::Call;
 use crate::{Error, Min, Result, Team};
 
 /// Makes an error about the file at `path` of a cause.
@@ -97,10 +98,10 @@ fn ask_first<T: crate::Wire>(team: &Team, path: &Path, work: impl FnOnce() -> Re
     team.broadcast_value(0, answer)?.map_err(from_report)
 }
 
-/// Fails unless every PE has named the same files.
+/// Fails unless every PE makes `call`, and has named the same files.
 #[track_caller]
-fn check_same(team: &Team, call: &str, paths: &[&Path]) -> Result<()> {
-    crate::containers::check_same(team, call, &format!("{paths:?}"))
+fn check_same(team: &Team, call: Call, paths: &[impl std::fmt::Debug]) -> Result<()> {
+    team.meet_with(call, &format!("{paths:?}"))
 }
 
 /// Opens a file to load, on PE 0.
@@ -110,7 +111,7 @@ fn open_ordinary(path: &Path) -> std::io::Result<std::fs::File> {
 
 /// Opens a file that PE 0 has opened already.
 fn open_again(team: &Team, path: &Path, options: &std::fs::OpenOptions) -> Result<std::fs::File> {
-    let explain = |error| format!("PE {} cannot open it: {error}; put it where every host sees it", team.my_pe());
+    let explain = |error| format!("PE {} cannot open it: {error}; put it where every host sees it", team.rt.me);
     options.open(path).map_err(explain).map_err(blame(path))
 }
 

@@ -9,6 +9,7 @@ use super::header::{self, Dtype, Header, Number, dtype};
 use super::save::{save, write_at};
 use super::{agree, ask_first, blame, check_same, open_again, open_ordinary};
 use crate::array::{Layout, Mode};
+use crate::team::Call;
 use crate::update::Store;
 use crate::{Array, Result, Team};
 
@@ -24,8 +25,8 @@ pub(super) struct Npy<'a> {
 
 impl<'a> Npy<'a> {
     #[track_caller]
-    pub(super) fn open(team: &Team, path: &'a Path, wanted: Option<Dtype>) -> Result<Self> {
-        check_same(team, "a load", &[path])?;
+    pub(super) fn open(team: &Team, call: Call, path: &'a Path, wanted: Option<Dtype>) -> Result<Self> {
+        check_same(team, call, &[path])?;
         let header = ask_first(team, path, || {
             header::read(&open_ordinary(path).map_err(blame(path))?, wanted).map_err(blame(path))
         })?;
@@ -46,16 +47,18 @@ impl<'a> Npy<'a> {
 /// Writes the bytes of some elements, from the one with this number on.
 pub(super) type Sink<'a> = &'a dyn Fn(usize, &[u8]) -> Result<()>;
 
-/// Saves the elements that the PEs `write`.
+/// Saves the elements that the PEs `write`, if all make `call` and are `ready` to.
 #[track_caller]
 pub(super) fn save_npy(
     team: &Team,
+    (call, ready): (Call, Result<()>),
     path: &Path,
     dtype: Dtype,
     shape: &[usize],
     write: &dyn Fn(Sink<'_>) -> Result<()>,
 ) -> Result<()> {
-    check_same(team, &format!("`save_npy` of {shape:?} {dtype:?}"), &[path])?;
+    check_same(team, call, &[path])?;
+    agree(team, path, ready)?;
     let header = header::write(dtype, shape);
     save(team, path, &mut |file| {
         write_at(file, path, if team.my_pe() == 0 { &header } else { &[] }, 0)?;
@@ -74,7 +77,7 @@ impl<T: Number, M: Mode> Array<T, M> {
     /// Collective.
     #[track_caller]
     pub fn save_npy(&self, path: impl AsRef<Path>) -> Result<()> {
-        save_npy(self.team(), path.as_ref(), dtype::<T>(), &[self.len()], &|sink| {
+        save_npy(self.team(), self.prepare("save_npy"), path.as_ref(), dtype::<T>(), &[self.len()], &|sink| {
             let mut buffer = vec![T::zeroed(); self.len().min(STEP / size_of::<T>())];
             steps::<T>(self.team(), self.len()).try_for_each(|step| {
                 self.get(step.start, &mut buffer[..step.len()])?;
@@ -93,7 +96,8 @@ impl Team {
     /// Rust's name for the [`Number`]s that a `.npy` file holds, from `"u8"` to `"f64"`. Collective.
     #[track_caller]
     pub fn npy_type(&self, path: impl AsRef<Path>) -> Result<&'static str> {
-        Ok(header::name(Npy::open(self, path.as_ref(), None)?.header.dtype).expect("no other type is opened"))
+        Ok(header::name(Npy::open(self, Call::new("npy_type"), path.as_ref(), None)?.header.dtype)
+            .expect("no other type is opened"))
     }
 
     /// Loads a `.npy` file of `T`s, in either byte order. One of several dimensions is flattened, with the last index
@@ -111,7 +115,7 @@ impl Team {
     /// ```
     #[track_caller]
     pub fn load_npy<T: Number>(&self, path: impl AsRef<Path>, layout: Layout) -> Result<Array<T>> {
-        let npy = Npy::open(self, path.as_ref(), Some(dtype::<T>()))?;
+        let npy = Npy::open(self, Call::new("load_npy").of::<T>(), path.as_ref(), Some(dtype::<T>()))?;
         let (Header { shape, is_fortran, .. }, len) = (&npy.header, npy.header.shape.iter().product());
         let (array, mut buffer) = (self.array(len, layout)?, vec![T::zeroed(); len.min(STEP / size_of::<T>())]);
         let loaded = steps::<T>(self, len).try_for_each(|step| {

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use rustix::fs::{AtFlags, CWD, linkat};
 
 use super::{NOT_ORDINARY, agree, ask_first, blame, check_same, descriptor, is_stream, links, open_again};
+use crate::team::Call;
 use crate::{Error, Result, Sum, Team};
 
 /// PE 0's hold on a file that is being written. Dropping it removes the file.
@@ -112,7 +113,7 @@ impl Team {
 
 #[track_caller]
 fn write_file(team: &Team, path: &Path, bytes: &[u8]) -> Result<()> {
-    check_same(team, "write_file", &[path])?;
+    check_same(team, Call::new("write_file"), &[path])?;
     if ask_first(team, path, || Ok(is_stream(path)))? {
         return stream(team, path, bytes);
     }

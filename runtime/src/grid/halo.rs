@@ -219,13 +219,13 @@ impl<T: Element, const N: usize> Halo<'_, T, N> {
     fn receive(&self) -> Result<()> {
         let Grid { exchange, .. } = self.0;
         let update = exchange.state.lock().started;
-        drop(self.0.read()?);
+        drop(self.0.read_for("update_halo")?);
         for transfer in &exchange.receives {
             let (signals, signal) = (exchange.signals.local(), exchange.place(transfer, update)[0]);
             signals
                 .wait_for_value("update_halo", signal, update, &|| format!("for the cells of PE {}", transfer.pe))?;
         }
-        let (mut block, mut state) = (self.0.write()?, exchange.state.lock());
+        let (mut block, mut state) = (self.0.write_for("update_halo")?, exchange.state.lock());
         exchange.unpack(&mut block.padded, &mut state).map(|()| state.is_open = false)
     }
 }
@@ -259,7 +259,7 @@ impl<T: Element, const N: usize> Grid<T, N> {
         if was_dropped {
             halo.receive()?;
         }
-        let (block, mut state) = (self.read()?, state.lock());
+        let (block, mut state) = (self.read_for("update_halo")?, state.lock());
         let sent = self.exchange.send(eager, &block.padded, &mut state);
         drop(state);
         sent.map(|()| halo)

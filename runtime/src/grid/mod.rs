@@ -44,7 +44,7 @@ pub(crate) use layout::Patch;
 pub use ndarray;
 use ndarray::Dimension;
 
-use crate::containers::{agree, check_same};
+use crate::team::Call;
 use crate::{Element, ReadGuard, Result, RwDarc, Team, WriteGuard};
 
 /// An array of `N` dimensions, of which each PE of a team has one [`Block`]. Make one with [`Team::grid`].
@@ -64,9 +64,10 @@ impl Team {
     /// Makes a [`Grid`] of zeroed cells. Any shape suits any number of PEs; some may get no cells. Collective.
     #[track_caller]
     pub fn grid<T: Element, const N: usize>(&self, layout: GridLayout<N>) -> Result<Grid<T, N>> {
-        check_same(self, "`grid`", &format!("{layout:?} of `{}`", std::any::type_name::<T>()))?;
+        let call = Call::new("grid").of::<T>();
+        self.meet_with(call, &format!("{layout:?}"))?;
         let geometry = layout.geometry(self.num_pes(), size_of::<T>())?;
-        let block = agree(self, "`grid`", Block::new(&geometry, self))?;
+        let block = self.settle(call, "`grid`", Block::new(&geometry, self))?;
         let exchange = Exchange::new(self, &geometry)?;
         Ok(Grid { team: self.clone(), layout, geometry, block: self.local_rw_darc(block)?, exchange })
     }
@@ -103,20 +104,37 @@ impl<T: Element, const N: usize> Grid<T, N> {
     /// This PE's block, to read.
     #[track_caller]
     pub fn read(&self) -> Result<ReadGuard<Block<T, N>>> {
-        self.block.read()
+        self.read_for("read")
+    }
+
+    /// [`read`](Self::read), as a step of `call`.
+    #[track_caller]
+    pub(crate) fn read_for(&self, call: &'static str) -> Result<ReadGuard<Block<T, N>>> {
+        self.block.guarded().read(call)
     }
 
     /// This PE's block, to change.
     #[track_caller]
     pub fn write(&self) -> Result<WriteGuard<Block<T, N>>> {
-        self.block.write()
+        self.write_for("write")
+    }
+
+    #[track_caller]
+    fn write_for(&self, call: &'static str) -> Result<WriteGuard<Block<T, N>>> {
+        self.block.guarded().write(call)
+    }
+
+    /// The signature of a collective on the grid.
+    pub(crate) fn call(&self, name: &'static str) -> Call {
+        Call::new(name).of::<T>().with(&["grid number"], [self.block.number()])
     }
 
     /// Has each PE call `change` with the index of each of its cells, and the cell, and waits for all of them. Collective.
     #[track_caller]
     pub fn for_each_mut(&self, mut change: impl FnMut([usize; N], &mut T)) -> Result<()> {
-        let (ranges, _) = (self.local_ranges(), self.team.sync()?);
-        let changed = self.write().map(|mut block| {
+        let (ranges, call) = (self.local_ranges(), self.call("for_each_mut"));
+        self.team.meet(call)?;
+        let changed = self.write_for(call.name).map(|mut block| {
             let mut cells = block.cells_mut();
             let rows = ndarray::indices(&cells.shape()[..N - 1]);
             for (row, mut cells) in rows.into_iter().zip(cells.rows_mut()) {
@@ -127,7 +145,7 @@ impl<T: Element, const N: usize> Grid<T, N> {
                 }
             }
         });
-        agree(&self.team, "`for_each_mut`", changed)
+        self.team.settle(call, "`for_each_mut`", changed)
     }
 }
 

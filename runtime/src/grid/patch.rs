@@ -12,7 +12,7 @@ use super::layout::{Patch, volume, within};
 use super::strided::copy;
 use super::{Block, Grid, GridLayout};
 use crate::array::Plain;
-use crate::containers::{agree, check_same};
+use crate::team::Call;
 use crate::update::{Store, Update};
 use crate::{Am, Element, Error, Pending, Result, RwDarc, World, pages};
 
@@ -78,6 +78,7 @@ impl<T: Element, const N: usize> Grid<T, N> {
     #[track_caller]
     fn visit<R>(
         &self,
+        call: &'static str,
         patch: &Patch,
         mut pieces: Vec<(usize, Patch)>,
         size: usize,
@@ -85,7 +86,7 @@ impl<T: Element, const N: usize> Grid<T, N> {
         take: &mut dyn FnMut(&Patch, R),
     ) -> Result<()> {
         // A handler would wait for ever for a guard of this thread's.
-        drop(self.read()?);
+        drop(self.read_for(call)?);
         if pieces.is_empty() {
             // The program may be watching its own cells for a peer's change.
             self.team.world().poll()?;
@@ -113,13 +114,13 @@ impl<T: Element, const N: usize> Grid<T, N> {
     }
 
     #[track_caller]
-    fn fetch(&self, patch: &Patch, mut target: ArrayViewMutD<'_, T>) -> Result<()> {
+    fn fetch(&self, call: &'static str, patch: &Patch, mut target: ArrayViewMutD<'_, T>) -> Result<()> {
         let send = |pe, there, _: &Patch| self.team.call_async(pe, Get(self.block.clone(), there));
         let mut pieces = self.geometry.split(patch);
         if let Some([there, here]) = self.take_own(patch, &mut pieces) {
-            copy(cut_mut(target.view_mut(), &here), cut(self.read()?.cells(), &there));
+            copy(cut_mut(target.view_mut(), &here), cut(self.read_for(call)?.cells(), &there));
         }
-        self.visit(patch, pieces, size_of::<T>(), &send, &mut |here, Plain(cells)| {
+        self.visit(call, patch, pieces, size_of::<T>(), &send, &mut |here, Plain(cells)| {
             let target = cut_mut(target.view_mut(), here);
             let cells = ArrayViewD::from_shape(target.shape(), &cells).expect("the answer has every cell");
             copy(target, cells);
@@ -128,20 +129,23 @@ impl<T: Element, const N: usize> Grid<T, N> {
 
     /// A new grid, whose axis `k` is this one's `axes[k]`.
     #[track_caller]
-    fn copy_to(&self, layout: GridLayout<N>, axes: [usize; N]) -> Result<Self> {
-        // Making it is also what waits for every PE to have finished with this one.
+    fn copy_to(&self, call: Call, layout: GridLayout<N>, axes: [usize; N]) -> Result<Self> {
+        // The others would wait for ever for a guard of this thread's.
+        self.team.settle(call, "copying a grid", self.read_for(call.name).map(drop))?;
         let new = self.team.grid(layout)?;
         let (ranges, from) =
             (new.local_ranges(), Vec::from_iter((0..N).filter_map(|old| axes.iter().position(|&axis| axis == old))));
         let patch = from.iter().map(|&axis| ranges[axis].clone()).collect();
-        let copied = new.write().and_then(|mut block| self.fetch(&patch, block.cells_mut().permuted_axes(from)));
-        agree(&self.team, "copying a grid", copied).map(|()| new)
+        let copied =
+            new.write().and_then(|mut block| self.fetch(call.name, &patch, block.cells_mut().permuted_axes(from)));
+        self.team.settle(call, "copying a grid", copied).map(|()| new)
     }
 
     /// A copy with another layout of the same shape, such as slabs in place of cubes. Its ghosts are zero. Collective.
     #[track_caller]
     pub fn redistribute(&self, layout: GridLayout<N>) -> Result<Self> {
-        check_same(&self.team, "`redistribute`", &format!("{:?} to {layout:?}", self.layout))?;
+        let call = self.call("redistribute");
+        self.team.meet_with(call, &format!("{layout:?}"))?;
         if layout.shape != self.shape() {
             return Err(Error::InvalidArgument(format!(
                 "a grid of {:?} cannot become one of {:?}",
@@ -149,20 +153,21 @@ impl<T: Element, const N: usize> Grid<T, N> {
                 layout.shape
             )));
         }
-        self.copy_to(layout, std::array::from_fn(|axis| axis))
+        self.copy_to(call, layout, std::array::from_fn(|axis| axis))
     }
 
     /// A copy whose axis `k` is this one's `axes[k]`, as in NumPy. The blocks are cut as this one's layout says, so slabs of
     /// rows become slabs of what were columns. Its ghosts are zero. Collective.
     #[track_caller]
     pub fn transpose(&self, axes: [usize; N]) -> Result<Self> {
-        check_same(&self.team, "`transpose`", &format!("{:?} by {axes:?}", self.layout))?;
+        let call = self.call("transpose");
+        self.team.meet_with(call, &format!("{axes:?}"))?;
         if !(0..N).all(|axis| axes.contains(&axis)) {
             return Err(Error::InvalidArgument(format!("{axes:?} does not name each of {N} axes once")));
         }
         let mut layout = self.layout;
         (layout.shape, layout.periodic) = (axes.map(|axis| layout.shape[axis]), axes.map(|axis| layout.periodic[axis]));
-        self.copy_to(layout, axes)
+        self.copy_to(call, layout, axes)
     }
 }
 
@@ -179,14 +184,14 @@ where
         self.check(&patch)?;
         let shape = Vec::from_iter(patch.iter().map(ExactSizeIterator::len));
         let mut cells = ArrayD::from_shape_vec(shape, pages::zeroed(volume(&patch))).expect("it has so many");
-        self.fetch(&patch, cells.view_mut())
+        self.fetch("get", &patch, cells.view_mut())
             .map(|()| cells.into_dimensionality().expect("it has the grid's dimensions"))
     }
 
     /// Copies `cells` to the patch that starts at `corner`.
     #[track_caller]
     pub fn put(&self, corner: [usize; N], cells: ArrayView<'_, T, Dim<[usize; N]>>) -> Result<()> {
-        self.accumulate(Store, corner, cells)
+        self.change::<Store>("put", corner, cells)
     }
 
     /// Updates each cell of the patch that starts at `corner` with its operand, as in `grid.accumulate(Add, [4, 0], part.view())`.
@@ -195,6 +200,16 @@ where
     pub fn accumulate<U: Update<T, Operand: Element>>(
         &self,
         _update: U,
+        corner: [usize; N],
+        operands: ArrayView<'_, U::Operand, Dim<[usize; N]>>,
+    ) -> Result<()> {
+        self.change::<U>("accumulate", corner, operands)
+    }
+
+    #[track_caller]
+    fn change<U: Update<T, Operand: Element>>(
+        &self,
+        call: &'static str,
         corner: [usize; N],
         operands: ArrayView<'_, U::Operand, Dim<[usize; N]>>,
     ) -> Result<()> {
@@ -219,8 +234,8 @@ where
         if U::IS_PURE.0
             && let Some([there, here]) = self.take_own(&patch, &mut pieces)
         {
-            apply::<T, U>(cut_mut(self.write()?.cells_mut(), &there), cut(operands.view(), &here));
+            apply::<T, U>(cut_mut(self.write_for(call)?.cells_mut(), &there), cut(operands.view(), &here));
         }
-        self.visit(&patch, pieces, size_of::<U::Operand>(), &send, &mut |_, ()| ())
+        self.visit(call, &patch, pieces, size_of::<U::Operand>(), &send, &mut |_, ()| ())
     }
 }

@@ -65,8 +65,16 @@ impl Team {
 
 impl CollectiveOp<'_> {
     async fn distributed_map<K: Send + 'static, V: Send + 'static>(&mut self) -> Result<DistributedMap<K, V>> {
+        self.new_map("distributed_map").await
+    }
+
+    /// Makes a map for the call with this `name`.
+    pub(crate) async fn new_map<K: Send + 'static, V: Send + 'static>(
+        &mut self,
+        name: &'static str,
+    ) -> Result<DistributedMap<K, V>> {
         let table = Table::new(self.team);
-        self.publish(Call::new("distributed_map").of::<(K, V)>(), table).await.map(DistributedMap)
+        self.publish(Call::new(name).of::<(K, V)>(), table).await.map(DistributedMap)
     }
 
     async fn count_entries<K: Hash, V>(&mut self, table: &Handle<Table<K, V>>) -> Result<usize> {
@@ -85,6 +93,16 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
 
     pub(crate) fn id(&self) -> crate::base::ObjectId {
         self.0.id()
+    }
+
+    /// Tells the map from its team's others.
+    pub(crate) fn number(&self) -> i64 {
+        self.0.number()
+    }
+
+    /// The signature of a collective on the map.
+    pub(crate) fn call(&self, name: &'static str) -> Call {
+        Call::new(name).with(&["map number"], [self.number()])
     }
 
     /// The PE that `key` lives on. It is the same on every PE, and for every map of this team with this key type, so such

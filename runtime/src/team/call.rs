@@ -15,6 +15,8 @@ pub(crate) struct Call {
     labels: &'static [&'static str],
     numbers: [i64; 3],
     root: Option<usize>,
+    /// The number of a second array or map, and where in that it starts.
+    other: Option<[i64; 2]>,
     zero_sized: bool,
     /// Its elements are integers, whose combination does not depend on how they are grouped.
     pub(super) is_exact: bool,
@@ -30,6 +32,7 @@ impl Call {
             labels: &[],
             numbers: [0; 3],
             root: None,
+            other: None,
             zero_sized: false,
             is_exact: false,
         }
@@ -84,6 +87,11 @@ impl Call {
         numbers.iter().fold(self, |call, &number| call.mix(number as u64))
     }
 
+    /// With the object of this `number` too, from the element at `start` on.
+    pub(crate) fn beside(self, number: i64, start: usize) -> Self {
+        Self { other: Some([number, start as i64]), ..self.mix(number as u64).mix(start as u64) }
+    }
+
     /// Fails if no team of `size` can make this call. Ask only once the PEs agree, so that all of them fail.
     #[inline]
     pub(crate) fn check(&self, size: usize) -> Result<()> {
@@ -114,6 +122,10 @@ impl fmt::Display for Call {
         let mut parts: Vec<_> = types.filter_map(|(label, name)| Some(format!("{label} {}", name?()))).collect();
         parts.extend(self.labels.iter().zip(self.numbers).map(|(label, number)| format!("{label} {number}")));
         parts.extend(self.root.map(|root| format!("root {root}")));
+        parts.extend(self.other.map(|[number, start]| match start {
+            0 => format!("beside number {number}"),
+            _ => format!("beside number {number} from {start} on"),
+        }));
         let name = foreign_call().unwrap_or(self.name);
         if parts.is_empty() { write!(f, "`{name}`") } else { write!(f, "`{name}` ({})", parts.join(", ")) }
     }

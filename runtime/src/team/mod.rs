@@ -3,6 +3,7 @@
 mod blocks;
 mod call;
 mod collectives;
+mod compound;
 mod data;
 mod exchange;
 mod fast_path;
@@ -99,6 +100,11 @@ impl Team {
     /// The number in `other` of this team's PE `pe`, or `None` if it is not in both teams.
     pub fn translate(&self, pe: usize, other: &Team) -> Option<usize> {
         other.state().hierarchy.all.rank_of(self.to_world(pe).ok()?)
+    }
+
+    /// Whether what `maker` has made is the same for all members. Other teams may each have made their own.
+    pub(crate) fn shares_objects_of(&self, maker: &Team) -> bool {
+        maker.is_world() || maker.state().id == self.state().id
     }
 
     pub(crate) fn is_world(&self) -> bool {

@@ -98,7 +98,7 @@ impl<'t> CollectiveOp<'t> {
     pub(super) fn check_leavers(&self) -> Result<()> {
         let Some(pe) = self.rt.collectives.leaver(self.state.id, self.number) else { return Ok(()) };
         let first = format!("PE {} called {} on a team", self.rt.me, self.call);
-        Err(Error::Mismatch { first, second: format!("PE {pe} of that team reached the end of its program") })
+        Err(Error::Mismatch { first, second: format!("PE {pe}, a member of it, reached the end of its program") })
     }
 
     /// For a report. `pes` are all that are missing only if the transport runs the collective for the whole team.

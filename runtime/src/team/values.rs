@@ -65,15 +65,21 @@ impl CollectiveOp<'_> {
         self.settle_failure(call, what, outcome.as_ref().err()).await.and(outcome)
     }
 
-    fn settle_failure<'a>(&'a mut self, call: Call, what: &'a str, failure: Option<&'a Error>) -> Boxed<'a, ()> {
+    pub(super) fn settle_failure<'a>(
+        &'a mut self,
+        call: Call,
+        what: &'a str,
+        failure: Option<&'a Error>,
+    ) -> Boxed<'a, ()> {
         Box::pin(async move {
             let mut first = [if failure.is_some() { self.team.my_pe() } else { usize::MAX }];
             self.all_reduce_slice(call, None, &mut first, &Min).await?;
             let [pe @ ..usize::MAX] = first else { return Ok(()) };
             let cause: String = self.share(call, pe, failure.map(Error::to_string)).await?;
+            let pe = self.hierarchy.all.pes[pe];
             Err(failure
                 .cloned()
-                .unwrap_or_else(|| Error::InvalidArgument(format!("{what} failed on PE {pe} of the team: {cause}"))))
+                .unwrap_or_else(|| Error::InvalidArgument(format!("{what} failed on PE {pe}: {cause}"))))
         })
     }
 

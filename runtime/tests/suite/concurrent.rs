@@ -440,3 +440,23 @@ fn single_updates_lose_nothing_beside_batches_guards_and_updates_of_the_programs
         Ok(())
     });
 }
+
+/// The first and the last task are so long that the idle PEs go to sleep. Those between end only once one has been stolen.
+#[test]
+fn idle_pes_of_a_work_pool_wake_for_an_offer_and_for_the_end() {
+    job(|world| {
+        let (me, stolen) = (world.my_pe(), world.region::<u64>(1)?);
+        let dawdle = || std::thread::sleep(Duration::from_millis(1200));
+        world.work_pool((me == 0).then_some(0), |stage: u8, tasks| {
+            match stage {
+                0 => (dawdle(), tasks.extend([1; 4])).1,
+                _ if me > 0 && stolen.at(0).fetch_add(0, 1)? == 0 => dawdle(),
+                _ if stolen.at(0).load(0)? == 0 && world.num_pes() > 1 => world.poll().map(|_| tasks.push(1))?,
+                _ => {}
+            }
+            anyhow::Ok(())
+        })?;
+        assert_eq!(stolen.at(0).load(0)? > 0, world.num_pes() > 1);
+        Ok(())
+    });
+}

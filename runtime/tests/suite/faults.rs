@@ -111,6 +111,27 @@ fn a_task_of_a_work_pool_has_a_thread_call_a_collective() {
 }
 
 #[test]
+fn a_task_of_a_work_pool_panics() {
+    ends(101, &["PE 0 panicked: the sky fell"], |world| {
+        introduce(world)?;
+        doom();
+        world.work_pool((world.my_pe() == 0).then_some(()), |(), _| panic!("the sky fell"))
+    });
+}
+
+#[test]
+fn a_pe_catches_the_panic_of_a_task_of_a_work_pool() {
+    ends(1, &["PE 0", "panicked inside `work_pool`"], |world| {
+        introduce(world)?;
+        doom();
+        let task = |(), _: &mut _| -> anyhow::Result<()> { std::panic::resume_unwind(Box::new(())) };
+        let pool = std::panic::AssertUnwindSafe(|| world.work_pool((world.my_pe() == 0).then_some(()), task));
+        std::panic::catch_unwind(pool).unwrap_or(Ok(()))?;
+        Ok(world.barrier()?)
+    });
+}
+
+#[test]
 fn a_pe_panics() {
     ends(101, &["PE 1 panicked: the sky fell", "faults.rs"], |world| amid_traffic(world, || panic!("the sky fell")));
 }

@@ -71,6 +71,16 @@ fn two_locks_in_opposite_orders() {
 }
 
 #[test]
+fn a_task_of_a_work_pool_waits_for_an_idle_pes_lock() {
+    let expected: &[&[&str]] = &[&["waits for the lock", "holds"], &["`work_pool`", "for the other PEs' tasks"]];
+    ends(impatient(), 2, expected, |world| {
+        let lock = introduce(world).and_then(|()| world.distributed_lock())?;
+        let _held = (world.my_pe() == 1).then(|| lock.lock()).transpose()?;
+        Ok(world.work_pool((world.my_pe() == 0).then_some(()), |(), _| lock.lock().map(drop))?)
+    });
+}
+
+#[test]
 fn one_lock_twice() {
     let expected: &[&[&str]] =
         &[&["PE 1 waits for the lock", "PE 1 holds"], &["PE 0 waits in `write` for its own lock", "RwDarc"]];

@@ -151,3 +151,34 @@ fn a_grid_refuses_what_does_not_fit() {
         Ok(())
     });
 }
+
+#[test]
+fn every_pe_must_give_the_same_grid() {
+    job(|world| {
+        let layout = GridLayout::new([6, 4]);
+        let grids = [world.grid::<u8, 2>(layout)?, world.grid(layout)?];
+        let grid = &grids[usize::from(world.my_pe() == 1)];
+        if world.num_pes() > 1 {
+            assert_error!(grid.transpose([1, 0]), Error::Mismatch { .. }, "`transpose`", "grid number");
+            assert_error!(grid.redistribute(layout), Error::Mismatch { .. }, "`redistribute`", "grid number");
+            assert_error!(grid.for_each_mut(|_, _| ()), Error::Mismatch { .. }, "`for_each_mut`", "grid number");
+        }
+        Ok(world.barrier()?)
+    });
+}
+
+#[test]
+fn one_pes_guard_fails_a_copy_on_all() {
+    job(|world| {
+        let grid = labelled(world, GridLayout::new([6, 4, 5]))?;
+        let guard = (world.my_pe() == 0).then(|| grid.write()).transpose()?;
+        let error = grid.transpose([2, 1, 0]).unwrap_err().to_string();
+        assert!(error.contains("`transpose`") && error.contains("guard"), "{error}");
+        if guard.is_some() {
+            assert_error!(grid.get([0..1, 0..1, 0..1]), Error::WouldDeadlock { call: "get", .. });
+        }
+        drop(guard);
+        assert_eq!(grid.transpose([2, 1, 0])?.get([4..5, 3..4, 5..6])?[[0, 0, 0]], label([5, 3, 4]));
+        Ok(())
+    });
+}

@@ -1,3 +1,4 @@
+use lamellae::array::Layout;
 use lamellae::{Error, Max, Sum, Team};
 
 use crate::harness::job;
@@ -34,6 +35,32 @@ const CASES: &[(Side, Side, [&str; 2])] = &[
         |team| team.symmetric_heap().map(drop),
         ["all_gather_value", "symmetric_heap"],
     ),
+    (
+        |team| team.counter::<u8>().map(drop),
+        |team| team.distributed_set::<u8>().map(drop),
+        ["`counter`", "`distributed_set`"],
+    ),
+    (
+        |team| team.group_by([(1, 2)]).map(drop),
+        |team| team.array_from_local(&[1]).map(drop),
+        ["`group_by`", "`array_from_local`"],
+    ),
+    (
+        |team| team.sort_by_key(vec![1], |&key| key).map(drop),
+        |team| team.work_pool([1], |_, _| Ok(())),
+        ["`sort_by_key`", "`work_pool`"],
+    ),
+    (|team| team.counter::<u8>()?.top_k(5).map(drop), |team| team.counter::<u8>()?.top_k(0).map(drop), ["k 5", "k 0"]),
+    (
+        |team| team.distributed_map::<u8, u8>().and_then(|map| map.join(&map, |_, _, _| ())).map(drop),
+        |team| team.distributed_map::<u8, u8>().and_then(|_map| team.barrier()),
+        ["`join`", "`barrier`"],
+    ),
+    (
+        |team| team.array::<u8>(9, Layout::Block)?.iter().collect(Layout::Block).map(drop),
+        |team| team.array::<u8>(9, Layout::Block).and_then(|_array| team.barrier()),
+        ["`iter`", "`barrier`"],
+    ),
 ];
 
 #[test]
@@ -47,6 +74,29 @@ fn every_pe_sees_both_sides_and_the_team_goes_on() {
                 assert_eq!(team.all_reduce(1, Sum)?, team.num_pes());
             }
         }
+        Ok(())
+    });
+}
+
+/// As after a `swap` that one PE has missed.
+#[test]
+fn a_second_operand_must_be_the_same_on_every_pe() {
+    job(|world| {
+        let (pes, odd) = (world.num_pes(), usize::from(world.my_pe() == 1));
+        let array = || world.array::<u8>(2 * pes, Layout::Block);
+        let map = || world.distributed_map::<u8, u8>();
+        let (left, right, map, maps) = (array()?.sub_array(..pes)?, [array()?, array()?], map()?, [map()?, map()?]);
+        if pes > 1 {
+            for other in [right[odd].clone(), right[0].sub_array(odd..)?] {
+                assert_error!(left.zip_mut(&other, |_, _| ()), Error::Mismatch { .. }, "`zip_mut`", "beside");
+                assert_error!(left.iter().zip(&other).zip(&left).count(), Error::Mismatch { .. }, "`iter`");
+            }
+            assert_error!(map.left_join(&maps[odd], |_, _, _| ()), Error::Mismatch { .. }, "`left_join`", "beside");
+        }
+        // Each PE may have a table of its own.
+        let alone = world.split(Some(world.my_pe()), 0)?.unwrap();
+        (0..odd).try_for_each(|_| alone.barrier())?;
+        assert_eq!(left.iter().zip(&alone.array::<u8>(pes, Layout::Block)?).count()?, pes);
         Ok(())
     });
 }
@@ -65,8 +115,7 @@ fn a_pe_that_skips_a_team_barrier_and_finishes_is_named() {
 #[test]
 fn a_collective_through_a_guard_does_not_match_one_without() {
     job(|world| {
-        let array =
-            world.array::<u64>(30, lamellae::array::Layout::Block)?.into_mode::<lamellae::array::GlobalLock>()?;
+        let array = world.array::<u64>(30, Layout::Block)?.into_mode::<lamellae::array::GlobalLock>()?;
         array.for_each_mut(|_, element| *element = 1)?;
         let guard = (world.my_pe() == 0).then(|| array.read()).transpose()?;
         let sum = guard.as_ref().map_or_else(|| array.reduce(Sum), |guard| guard.reduce(Sum));

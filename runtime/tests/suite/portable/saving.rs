@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lamellae::array::Layout;
+use lamellae::array::{Layout, LocalLock};
 use lamellae::grid::GridLayout;
 use lamellae::{DistributedMap, Error, Result, World};
 use serde::{Deserialize, Serialize};
@@ -120,6 +120,27 @@ fn a_map_of_version_1_loads_and_any_damage_to_it_is_refused() {
             assert_error!(load(&bytes), Error::File { .. }, if at == 16 { "version 3" } else { "bad: it is" });
             assert_error!(load(&whole[..at]), Error::File { .. }, "cut short");
         }
+        folder.remove()
+    });
+}
+
+#[test]
+fn every_pe_must_save_and_read_the_same_thing() {
+    job(|world| {
+        let (folder, odd, layout) = (Folder::new(world)?, usize::from(world.my_pe() == 1), GridLayout::new([6]));
+        let array = || world.array::<u8>(9, Layout::Cyclic)?.into_mode::<LocalLock>().map_err(Error::from);
+        let (arrays, grids) = ([array()?, array()?], [world.grid::<u8, 1>(layout)?, world.grid(layout)?]);
+        let paths = ["a", "b"].map(|name| folder.1.join(name));
+        paths.iter().try_for_each(|path| world.write_file(path, "text"))?;
+        let mut inputs = vec![world.open_files(&paths[..1])?, world.open_files(&paths[1..])?];
+        if world.num_pes() > 1 {
+            assert_error!(arrays[odd].save_npy(&paths[0]), Error::Mismatch { .. }, "`save_npy`", "array number");
+            assert_error!(grids[odd].save_npy(&paths[0]), Error::Mismatch { .. }, "`save_npy`", "grid number");
+            assert_error!(inputs.remove(odd).lines(|_| Ok(())), Error::Mismatch { .. }, "`lines`", "/a\"", "/b\"");
+        }
+        let guard = (world.my_pe() == 0).then(|| arrays[0].write_local()).transpose()?;
+        assert_error!(arrays[0].save_npy(&paths[0]), Error::File { .. }, "`save_npy`", "guard");
+        drop(guard);
         folder.remove()
     });
 }
