@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 
-use crate::{Bootstrap, Pe, Result};
+use crate::{Bootstrap, Error, Pe, Result};
 
 /// The host of every PE. Two PEs share a host when they share a kernel, a host name, `/dev/shm` and a loopback
 /// interface; so containers on one machine count as different hosts.
@@ -26,12 +26,22 @@ pub(crate) fn identity() -> u64 {
 }
 
 impl Hosts {
-    /// Asks every PE where it runs, unless `bootstrap` [knows](Bootstrap::hosts). Collective.
+    /// Asks every PE where it runs, unless `bootstrap` [knows](Bootstrap::hosts). Collective. As the first exchange, it also checks
+    /// the bootstrap's ranks and its all-gather.
     pub fn discover(bootstrap: &dyn Bootstrap) -> Result<Self> {
         if let Some(hosts) = bootstrap.hosts() {
             return Ok(hosts.clone());
         }
-        Ok(Self::from_labels(bootstrap.all_gather(&identity().to_le_bytes(), &mut || ())?))
+        let (rank, size) = (bootstrap.rank(), bootstrap.size());
+        let blocks = bootstrap.all_gather(&[rank as u64, identity()].map(u64::to_le_bytes).concat(), &mut || ())?;
+        let is_right = |(pe, block): (Pe, &Vec<u8>)| block.len() == 16 && block.starts_with(&(pe as u64).to_le_bytes());
+        if rank >= size || blocks.len() != size || !blocks.iter().enumerate().all(is_right) {
+            return Err(Error::Bootstrap(format!(
+                "the bootstrap of rank {rank} in a job of {size} must count ranks from 0, and gather each PE's own block, \
+                 unpadded and in rank order"
+            )));
+        }
+        Ok(Self::from_labels(blocks.iter().map(|block| &block[8..])))
     }
 
     /// Takes a label for each PE; PEs with equal labels share a host.

@@ -184,7 +184,7 @@ impl CommProgress for Libfabric {
 impl CommShutdown for Libfabric {
     fn shutdown(&self) -> Result<()> {
         self.drain()?;
-        self.barrier()?;
+        self.barrier.wait_to_close(self)?;
         self.shared.with(|engine| {
             engine.leaving = true;
             // PEs that are threads share `shm`'s mappings, so a send to one that has closed would fault. None closes with a

@@ -32,6 +32,15 @@ fn different_providers_are_an_error() {
 }
 
 #[test]
+fn a_shutdown_does_not_pass_for_a_barrier() {
+    let outcomes = common::job(3, |bootstrap| {
+        let fabric = Libfabric::open(bootstrap, &common::options("tcp")).unwrap();
+        if fabric.my_pe() == 1 { fabric.shutdown() } else { fabric.barrier() }.unwrap_err().to_string()
+    });
+    assert!(outcomes.iter().any(|error| error.contains("PE 1 called `shutdown`")), "{outcomes:?}");
+}
+
+#[test]
 fn a_forced_shutdown_reaches_every_pe() {
     for options in [Options::default(), common::options("tcp")] {
         let errors = common::job(6, move |bootstrap| {

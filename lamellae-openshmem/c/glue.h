@@ -53,7 +53,7 @@ Team lamellae_ctx_team(Ctx, Call);
 void lamellae_ctx_destroy(Ctx, Call), lamellae_quiet(Ctx, Call), lamellae_fence(Ctx, Call);
 
 typedef void Transfer(Ctx, void *dest, const void *source, size_t count, int pe, Call);
-Transfer lamellae_put, lamellae_put_nbi, lamellae_get, lamellae_get_nbi;
+Transfer lamellae_put, lamellae_put_nbi, lamellae_put_signal, lamellae_put_signal_nbi, lamellae_get, lamellae_get_nbi;
 typedef void Update(Ctx, void *dest, uint64_t bits, int pe, Call);
 Update lamellae_p1, lamellae_p2, lamellae_p4, lamellae_p8;
 typedef uint64_t Load(Ctx, const void *source, int pe, Call);

@@ -1,5 +1,7 @@
 //! The routine that the program has called, and ending the job when it fails.
 
+use std::ffi::c_int;
+
 use lamellae::raw::named;
 use lamellae::{Error, Result};
 
@@ -23,6 +25,31 @@ pub(crate) struct Call {
 // SAFETY: it is constant, and so is the name that it points to.
 unsafe impl Sync for Call {}
 
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
+}
+
+/// While this lives, `pthread_cancel` does not act on the thread. The networks' system calls are cancellation points, and are made
+/// under locks.
+pub(crate) struct Uncancelled(c_int);
+
+impl Uncancelled {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        const DISABLE: c_int = 1;
+        let mut old = DISABLE;
+        pthread_setcancelstate(DISABLE, &mut old);
+        Self(old)
+    }
+}
+
+impl Drop for Uncancelled {
+    #[inline]
+    fn drop(&mut self) {
+        pthread_setcancelstate(self.0, &mut 0);
+    }
+}
+
 pub(crate) fn invalid<T>(cause: impl Into<String>) -> Result<T> {
     Err(Error::InvalidArgument(cause.into()))
 }
@@ -38,7 +65,21 @@ impl Call {
     #[inline]
     pub(crate) fn run<T>(&self, body: impl FnOnce(&'static Job) -> Result<T>) -> T {
         let job = Job::get().unwrap_or_else(|| self.outside_job());
-        named(self.name(), || body(job)).unwrap_or_else(|error| exit::fail(self.name(), &error))
+        let _uncancelled = Uncancelled::new();
+        named(self.name(), || body(job)).unwrap_or_else(|error| self.fail(&error))
+    }
+
+    #[cold]
+    fn fail(&self, error: &Error) -> ! {
+        let cause: &dyn std::fmt::Display = match error {
+            Error::Closed => &"another thread has ended the job; join the threads before `shmem_finalize` or `exit`",
+            Error::ConcurrentCollectives { pe, .. } => &format!(
+                "PE {pe} called collectives of one team from several threads at once; call them from one thread, or give each \
+                 a team of its own from `shmem_team_split_strided`"
+            ),
+            other => other,
+        };
+        exit::fail(self.name(), cause)
     }
 
     #[cold]

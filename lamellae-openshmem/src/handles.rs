@@ -4,14 +4,17 @@
 
 use std::collections::BTreeSet;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use parking_lot::Mutex;
 
 /// The numbers below this are the headers' constants.
 const FIRST: usize = 16;
 const CAPACITY: usize = 1 << 16;
+
+/// Where a table starts to try slots: after all that those of earlier jobs have tried.
+static START: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) struct Handles<T> {
     slots: Box<[AtomicPtr<T>]>,
@@ -21,8 +24,9 @@ pub(crate) struct Handles<T> {
 
 impl<T> Default for Handles<T> {
     fn default() -> Self {
+        let used = Mutex::new((START.load(Relaxed), BTreeSet::new()));
         // SAFETY: all zeroes is a null pointer.
-        Self { slots: unsafe { Box::new_zeroed_slice(CAPACITY).assume_init() }, used: Mutex::default() }
+        Self { slots: unsafe { Box::new_zeroed_slice(CAPACITY).assume_init() }, used }
     }
 }
 
@@ -61,6 +65,7 @@ impl<T> Handles<T> {
 
 impl<T> Drop for Handles<T> {
     fn drop(&mut self) {
+        START.fetch_max(self.used.get_mut().0, Relaxed);
         // SAFETY: nothing borrows the table.
         self.select(|_| true).into_iter().for_each(|handle| drop(unsafe { self.remove(handle) }));
     }

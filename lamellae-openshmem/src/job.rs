@@ -9,7 +9,7 @@ use lamellae::raw::named;
 use lamellae::{Result, WorldGuard};
 use parking_lot::Mutex;
 
-use crate::call::{Call, invalid};
+use crate::call::{Call, Uncancelled, invalid};
 use crate::context::Contexts;
 use crate::heap::Heap;
 use crate::lock::Locks;
@@ -108,7 +108,7 @@ impl Job {
 /// Returns the thread level. Unless it `counts`, a call in an initialized library needs no `shmem_finalize` of its own.
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_init(requested: c_int, counts: bool, call: &Call) -> c_int {
-    let mut depth = DEPTH.lock();
+    let (_uncancelled, mut depth) = (Uncancelled::new(), DEPTH.lock());
     if *depth == 0 {
         named(call.name(), || Job::start(call));
     }
@@ -127,7 +127,7 @@ extern "C" fn lamellae_init(requested: c_int, counts: bool, call: &Call) -> c_in
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_finalize(call: &Call) {
-    let mut depth = DEPTH.lock();
+    let (_uncancelled, mut depth) = (Uncancelled::new(), DEPTH.lock());
     // Programs call this from exit handlers too, which a forked child also runs.
     if Job::get().is_none() || !exit::is_pe() {
         return;

@@ -19,6 +19,9 @@ use crate::job::is_direct;
 enum Transfer {
     Put,
     PutNbi,
+    /// The first halves of puts with a signal.
+    Signalled,
+    SignalledNbi,
     Get,
     GetNbi,
 }
@@ -26,7 +29,7 @@ enum Transfer {
 impl Transfer {
     #[inline(always)]
     fn is_put(self) -> bool {
-        matches!(self, Self::Put | Self::PutNbi)
+        !matches!(self, Self::Get | Self::GetNbi)
     }
 
     /// # Safety
@@ -77,6 +80,8 @@ impl Transfer {
                 match self {
                     Self::Put => part.put(index, &*buffer),
                     Self::PutNbi => part.start_put_from(index, buffer),
+                    Self::Signalled => part.put_before_signal(index, &*buffer),
+                    Self::SignalledNbi => part.start_put_before_signal(index, buffer),
                     Self::Get => part.get(index, &mut *buffer),
                     Self::GetNbi => part.start_get_into(index, buffer),
                 }
@@ -98,6 +103,8 @@ macro_rules! contiguous {
 contiguous! {
     lamellae_put: Put(dest, source) = dest, source;
     lamellae_put_nbi: PutNbi(dest, source) = dest, source;
+    lamellae_put_signal: Signalled(dest, source) = dest, source;
+    lamellae_put_signal_nbi: SignalledNbi(dest, source) = dest, source;
     lamellae_get: Get(dest, source) = source, dest;
     lamellae_get_nbi: GetNbi(dest, source) = source, dest;
 }

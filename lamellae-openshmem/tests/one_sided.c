@@ -1,6 +1,8 @@
 /* Puts, gets, atomics, signals, waits, contexts and locks: each on the heap and on a static, through the generic names. */
 #include <limits.h>
+#include <malloc.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -159,6 +161,37 @@ static void threads(void) {
   CHECK(counted == 320);
 }
 
+static long polled, left;
+static pthread_key_t key;
+
+static void *poll_for_ever(void *unused) {
+  for (;;) shmem_long_atomic_fetch(&polled, next), pthread_testcancel();
+  return unused;
+}
+
+static void leave(void *unused) {
+  (void)unused;
+  shmem_set_lock(&lock), shmem_long_atomic_inc(&left, next), shmem_clear_lock(&lock);
+}
+
+static void *only_leave(void *unused) { return pthread_setspecific(key, &key), unused; }
+
+/* Threads that are cancelled, and ones whose first call comes from the destructor of a key. */
+static void leavers(void) {
+  pthread_t thread;
+  for (int i = 0; i < 5; i++)
+    pthread_create(&thread, NULL, poll_for_ever, NULL), usleep(5000), pthread_cancel(thread), pthread_join(thread, NULL);
+  pthread_key_create(&key, leave);
+  size_t before = 0;
+  for (int i = 0; i < 400; i++) {
+    if (i == 100) before = mallinfo2().uordblks;
+    pthread_create(&thread, NULL, only_leave, NULL), pthread_join(thread, NULL);
+  }
+  CHECK(mallinfo2().uordblks < before + 300 * 600);
+  shmem_barrier_all();
+  CHECK(left == 400);
+}
+
 int main(int argc, char **argv) {
   int level;
   shmem_ctx_t ctx;
@@ -169,6 +202,7 @@ int main(int argc, char **argv) {
   else CASE(atomics) atomics(ctx);
   else CASE(waits) waits();
   else CASE(threads) threads();
+  else CASE(leavers) leavers();
   else return 2;
   return done();
 }

@@ -88,6 +88,7 @@ cases! {
     atomics_lose_no_update: one_sided atomics;
     signals_follow_their_data_and_waits_compare_by_type: one_sided waits;
     threads_share_locks_and_any_number_of_contexts: one_sided threads;
+    threads_may_be_cancelled_and_may_call_as_they_exit: one_sided leavers;
     collectives_on_teams_and_active_sets_give_the_right_elements: collectives teams;
     broadcasts_in_a_row_reach_a_slow_pe: collectives broadcasts;
     operators_keep_the_precision_and_sign_of_their_types: collectives operators;
@@ -102,6 +103,13 @@ cases! {
 #[test]
 fn cxx_has_overloads_and_a_tool_can_replace_a_routine() {
     passes(&build_with("profiled", "profiled.cpp", "oshc++ -std=c++11 -pedantic profiled.cpp"), "");
+}
+
+#[test]
+#[ignore = "needs MPICH's headers and launcher"]
+fn mpi_shares_the_launcher() {
+    let program = build_with("beside_mpi", "beside_mpi.c", "LAMELLAE_CC=mpicc.mpich oshcc beside_mpi.c");
+    ["MS-sm", "MS-ms", "SM-sm", "SM-ms", "MS-m"].into_iter().for_each(|order| passes(&program, order));
 }
 
 #[test]

@@ -39,6 +39,7 @@ impl Rofi {
     /// Each PE completes its operations and sends a FIN to all. After that nobody asks anything of it.
     fn leave(&self) -> Result<()> {
         let shared = &self.shared;
+        self.barrier.wait_to_close(self)?;
         shared.while_open(|engine| {
             engine.phase = Phase::Draining;
             engine.wire.confirm_all()

@@ -91,7 +91,7 @@ unsafe impl CommMem for Shmem {
         self.node.check()?;
         let offset = self.node.space.take(len, len)?;
         let base = self.node.own.range(offset, len).expect("the space is as long as the arena");
-        Ok(self.segments.lock().insert(base, len, [offset, len].map(usize::to_le_bytes).concat(), offset))
+        Ok(self.segments.lock().insert(base, len, [self.node.me, offset, len].map(usize::to_le_bytes).concat(), offset))
     }
 
     unsafe fn destroy_segment(&self, id: SegmentId) {
@@ -102,7 +102,8 @@ unsafe impl CommMem for Shmem {
 
     fn attach(&self, pe: Pe, key: &[u8]) -> Result<RemoteSegment> {
         let arena = self.node.arena(pe)?;
-        if let ([offset, len], []) = key.as_chunks()
+        if let ([owner, offset, len], []) = key.as_chunks()
+            && usize::from_le_bytes(*owner) == pe
             && let (offset, len) = (usize::from_le_bytes(*offset), usize::from_le_bytes(*len))
             && let Some(direct) = arena.range(offset, len).filter(|_| offset >= self.node.layout.len)
         {
@@ -173,6 +174,9 @@ impl CommProgress for Shmem {
 impl CommShutdown for Shmem {
     fn shutdown(&self) -> Result<()> {
         self.node.check()?;
+        if self.node.hosts.num_hosts() == 1 {
+            self.barrier.wait_to_close(self)?;
+        }
         self.node.own_inbox().header().leaving.store(true, SeqCst);
         let all_leaving = || self.node.inboxes().all(|(_, inbox)| inbox.header().leaving.load(SeqCst));
         let result = wait_until(self, &[], || Ok(all_leaving().then_some(())));

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use lamellae_core::bootstrap::Threads;
-use lamellae_core::{Blocking, Bootstrap, CommProgress, Error, Lane, conformance};
+use lamellae_core::{Blocking, Bootstrap, CommInfo, CommMem, CommProgress, CommShutdown, Error, Lane, conformance};
 use lamellae_shmem::{Options, Shmem};
 
 fn each<I: Send + 'static>(inputs: Vec<I>, pe: impl Fn(I) + Clone + Send + 'static) {
@@ -77,4 +77,53 @@ fn it_opens_twice_at_once_and_again() {
     each(Threads::group(2), |bootstrap| {
         assert_eq!(conformance::run_instances(|| Shmem::open(&bootstrap, &Options::default())), Ok(true));
     });
+}
+
+#[test]
+fn a_shutdown_does_not_pass_for_a_barrier() {
+    for pes in [2, 3, 8] {
+        each(Shmem::local(pes, &Options::default()).unwrap(), move |transport| {
+            transport.barrier().unwrap();
+            let error = if transport.my_pe() == 1 { transport.shutdown() } else { transport.barrier() }.unwrap_err();
+            assert!(matches!(error, Error::PeerFailed { .. }) || error.to_string().contains("PE 1 called `shutdown`"));
+        });
+    }
+}
+
+#[test]
+fn a_key_is_only_its_owners() {
+    let pes = Shmem::local(2, &Options::default()).unwrap();
+    let keys = pes.iter().map(|pe| pe.create_segment(64).unwrap().key).collect::<Vec<_>>();
+    assert!(pes[0].attach(1, &keys[1]).is_ok() && matches!(pes[0].attach(1, &keys[0]), Err(Error::Corrupt(_))));
+}
+
+/// Gives each PE the rank that its function makes of the right one.
+struct Renumbered(Threads, fn(usize) -> usize);
+
+impl Bootstrap for Renumbered {
+    fn rank(&self) -> usize {
+        self.1(self.0.rank())
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn all_gather(&self, mine: &[u8], idle: &mut dyn FnMut()) -> Result<Vec<Vec<u8>>, Error> {
+        self.0.all_gather(mine, idle)
+    }
+
+    fn abort(&self, status: u8, message: &str) {
+        self.0.abort(status, message);
+    }
+}
+
+#[test]
+fn wrong_ranks_are_refused_on_every_pe() {
+    for wrong in [|rank| rank + 1, |_| 0, |rank| 2 - rank] {
+        each(Threads::group(3), move |bootstrap| {
+            let error = Shmem::open(&Renumbered(bootstrap, wrong), &Options::default()).unwrap_err();
+            assert!(error.to_string().contains("count ranks from 0"), "{error}");
+        });
+    }
 }

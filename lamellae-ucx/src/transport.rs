@@ -144,7 +144,7 @@ impl CommShutdown for Ucx {
         let done = Completion::new();
         self.quiet_all(&done)?;
         Blocking::new(self)?.wait(&done)?;
-        self.barrier()?;
+        self.barrier.wait_to_close(self)?;
         self.shared.main.lock().leaving = true;
         // All work is done, but a peer still in the barrier above would take a closed connection for a failure. A
         // second barrier shows that none is. Its own last messages may be lost, so its failure means nothing.

@@ -220,7 +220,7 @@ impl CommProgress for Toy {
 
 impl CommShutdown for Toy {
     fn shutdown(&self) -> Result<()> {
-        self.barrier()?;
+        self.barrier.wait_to_close(self)?;
         self.port.lock()[self.port.me].ending = Some(Error::Closed);
         Ok(())
     }

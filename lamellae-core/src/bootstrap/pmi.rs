@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -53,6 +53,8 @@ pub struct Pmi {
     chunk: usize,
     /// Whether the launcher shows the message of an abort, as `lamellae-run` does.
     shows_aborts: bool,
+    /// Whether an MPI library may have the same connection.
+    may_be_shared: bool,
     socket: UnixStream,
     /// The answers, and the number of exchanges so far.
     session: Mutex<(BufReader<UnixStream>, u64)>,
@@ -77,14 +79,19 @@ impl Pmi {
                     .into(),
             ));
         }
-        // SAFETY: the descriptor is not -1, and is only asked what it is, which is harmless if it is closed.
-        if fd < 0 || rustix::net::sockopt::socket_type(unsafe { BorrowedFd::borrow_raw(fd) }).is_err() {
+        // SAFETY: the descriptor is not -1, and is only asked what it is, which is harmless if it is closed. If it is a socket,
+        // the launcher gave it to the process for good.
+        let socket = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) });
+        let Some(socket) = socket.filter(|&socket| rustix::net::sockopt::socket_type(socket).is_ok()) else {
             return Err(Error::Bootstrap(format!(
                 "PMI_FD={fd} is not an open socket; a wrapper must pass it on, and a program that is no PE needs PMI_FD and PMI_SIZE unset"
             )));
-        }
-        // SAFETY: the launcher gave this open socket to the process for PMI, and `TAKEN` makes this its only owner.
-        Self::connect(unsafe { UnixStream::from_raw_fd(fd) }, rank as Pe, size as usize).map(Some)
+        };
+        // An MPI library in the process uses the same descriptor, and closes it.
+        rustix::io::fcntl_setfd(socket, rustix::io::FdFlags::CLOEXEC).map_err(|errno| Error::os("fcntl", errno))?;
+        let own = socket.try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
+        let pmi = Self::connect(own.into(), rank as Pe, size as usize)?;
+        Ok(Some(Self { may_be_shared: !pmi.shows_aborts, ..pmi }))
     }
 
     /// Greets the launcher at the other end of `socket`.
@@ -95,7 +102,16 @@ impl Pmi {
         rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC).map_err(|errno| Error::os("fcntl", errno))?;
         let answers = BufReader::new(socket.try_clone().map_err(|error| Error::os("dup", error))?);
         let session = Mutex::new((answers, 0));
-        let mut pmi = Self { rank, size, store: String::new(), chunk: 0, shows_aborts: false, socket, session };
+        let mut pmi = Self {
+            rank,
+            size,
+            store: String::new(),
+            chunk: 0,
+            shows_aborts: false,
+            may_be_shared: false,
+            socket,
+            session,
+        };
         let greeting = pmi.ask("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", None)?;
         pmi.shows_aborts = PmiLine(&greeting).get("server") == Some("lamellae");
         let limits = pmi.ask("cmd=get_maxes", "maxes", None)?;
@@ -187,6 +203,18 @@ impl Launcher for Pmi {
     }
 }
 
+/// Whether this process has called `MPI_Init`.
+fn has_started_mpi() -> bool {
+    type Initialized = unsafe extern "C" fn(*mut libc::c_int) -> libc::c_int;
+    let mut flag = 0;
+    // SAFETY: the MPI standard gives the function this type, and allows it on any thread at any time.
+    unsafe {
+        let found = libc::dlsym(libc::RTLD_DEFAULT, c"MPI_Initialized".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, Option<Initialized>>(found).map(|initialized| initialized(&mut flag));
+    }
+    flag != 0
+}
+
 fn unexpected(answer: &str) -> Error {
     Error::Bootstrap(format!("unexpected answer {:?}", answer.trim_end().chars().take(200).collect::<String>()))
 }
@@ -228,6 +256,10 @@ impl Bootstrap for Pmi {
     }
 
     fn finalize(&self) -> Result<()> {
+        // The launcher hangs up on the first farewell, and `MPI_Finalize` cannot do without its own.
+        if self.may_be_shared && has_started_mpi() {
+            return Ok(());
+        }
         self.ask("cmd=finalize", "finalize_ack", None).map(drop)
     }
 }

@@ -178,7 +178,7 @@ impl CommShutdown for SimTransport {
         let done = Completion::new();
         self.quiet_all(&done)?;
         Blocking::new(self)?.wait(&done)?;
-        self.barrier()?;
+        self.barrier.wait_to_close(self)?;
         self.fabric.lock().nodes[self.me].end(Error::Closed);
         Ok(())
     }

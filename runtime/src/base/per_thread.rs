@@ -1,10 +1,11 @@
 //! A value for each thread that uses a runtime.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -77,12 +78,32 @@ impl Drop for Lease {
 }
 
 thread_local! {
-    static LEASES: RefCell<Vec<Lease>> = const { RefCell::new(Vec::new()) };
+    /// It has no destructor, which would never run if a destructor of a C program's thread key were the first to use it.
+    static LEASES: ManuallyDrop<RefCell<Vec<Lease>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+}
+
+/// Has this thread's leases end when it does. The destructors of keys run last, and again if one of them sets a key.
+fn end_leases_at_exit() -> Result<()> {
+    extern "C" fn end(_: *mut libc::c_void) {
+        drop(LEASES.with(|leases| leases.take()));
+    }
+
+    static KEY: LazyLock<(libc::pthread_key_t, libc::c_int)> = LazyLock::new(|| {
+        let mut key = 0;
+        // SAFETY: `key` is a place to write, and `end` ignores its argument.
+        let status = unsafe { libc::pthread_key_create(&mut key, Some(end)) };
+        (key, status)
+    });
+    // SAFETY: the key was made, and is never deleted.
+    match if KEY.1 == 0 { unsafe { libc::pthread_setspecific(KEY.0, std::ptr::dangling()) } } else { KEY.1 } {
+        0 => Ok(()),
+        errno => Err(lamellae_core::Error::Os { call: "setting a thread key", errno }.into()),
+    }
 }
 
 /// Makes this thread look its values up again.
 pub(crate) fn forget_thread_caches() {
-    let _ = LEASES.try_with(|leases| leases.try_borrow().map(|all| all.iter().for_each(|lease| (lease.clear_cache)())));
+    let _ = LEASES.with(|leases| leases.try_borrow().map(|all| all.iter().for_each(|lease| (lease.clear_cache)())));
 }
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -127,7 +148,7 @@ impl<T: Cached> PerThread<T> {
         if base.is_forked() {
             return Err(Error::Forked);
         }
-        let find = |leases: &RefCell<Vec<Lease>>| {
+        LEASES.with(|leases| {
             // A `PerThread` that is gone has dropped its share of the flag.
             leases.borrow_mut().retain(|lease| Arc::strong_count(&lease.in_use) > 1);
             let found = |lease: &Lease| (lease.value, lease.is_own);
@@ -138,12 +159,11 @@ impl<T: Cached> PerThread<T> {
                 T::with_cache(|cache| cache.set((self.id, value)));
             }
             Ok(value)
-        };
-        // A thread that is exiting borrows a free value for one call.
-        LEASES.try_with(find).unwrap_or_else(|_| Ok(self.lease(&make, true)?.value))
+        })
     }
 
     fn lease(&self, make: impl Fn(usize) -> Result<T>, is_own: bool) -> Result<Lease> {
+        end_leases_at_exit()?;
         let (mut slots, mut common) = (self.slots.write(), self.common.lock());
         let (index, is_free) = (slots.len(), |slot: &&Arc<Slot<T>>| !slot.in_use.swap(true, Acquire));
         let slot = match common.as_ref().filter(|_| !is_own).or_else(|| slots.iter().find(is_free)) {

@@ -259,7 +259,13 @@ impl<'a, T: Element> Part<'a, T> {
     /// # Safety
     /// `source` must stay as it is until `done` is finished or the job has failed.
     #[inline(always)]
-    unsafe fn start_put(self, eager: Eager, index: usize, source: &[T], done: &mut Option<Completion>) -> Result<()> {
+    pub(super) unsafe fn start_put(
+        self,
+        eager: Eager,
+        index: usize,
+        source: &[T],
+        done: &mut Option<Completion>,
+    ) -> Result<()> {
         let place = self.access(Flow::Put, index, source.len(), source.len())?;
         // SAFETY: the place was just checked, and the caller keeps the source.
         unsafe { self.start_as(Direction::Put, eager, place, source.as_ptr(), size_of_val(source), done) }

@@ -11,6 +11,7 @@ use crate::base::{Direction, Progress, WaitPolicy};
 use crate::digest::type_digest;
 use crate::memory::{FileAddress, FileMapping, Pool, Shareable};
 use crate::observe::Flow;
+use crate::rma::Eager;
 use crate::team::{Call, CollectiveOp};
 use crate::{Error, Result, Wire, World};
 
@@ -52,6 +53,20 @@ impl Part<'_, u8> {
         let place = self.access(Flow::Put, index, source.len(), source.len())?;
         // SAFETY: the place was just checked, and a put that is visible has let go of its source.
         unsafe { self.start(Direction::Put, place, source.cast(), source.len(), &mut None) }
+    }
+
+    /// A [`put`](Self::put) that a fence and a signal will follow. Over TCP it goes so that those seldom wait for the target.
+    pub fn put_before_signal(self, index: usize, source: &[u8]) -> Result<()> {
+        Self::put_each([self], Eager::Signalled, index, source)
+    }
+
+    /// Starts a [`put_before_signal`](Self::put_before_signal).
+    ///
+    /// # Safety
+    /// As for [`start_put_from`](Self::start_put_from).
+    pub unsafe fn start_put_before_signal(self, index: usize, source: *const [u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and a put that is visible has let go of its source.
+        unsafe { self.start_put(Eager::Overlapped, index, &*source, &mut None) }
     }
 
     /// Starts a [`get`](Self::get), which the next quiet of its context completes.

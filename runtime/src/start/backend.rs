@@ -99,20 +99,12 @@ pub(super) fn open_launched(launcher: &dyn Launcher, settings: &Settings) -> Res
 
 /// [Opens](open) the transport over a caller's bootstrap. No launcher will end the job, so every PE must hear of a failure.
 pub(super) fn open_given(bootstrap: &dyn Bootstrap, overrides: &Overrides) -> Result<(Arc<dyn Transport>, Settings)> {
-    let (rank, size) = (bootstrap.rank(), bootstrap.size());
-    let refuse =
-        |fault: String| Err(Error::Startup(format!("the bootstrap of rank {rank} in a job of {size} {fault}")));
-    if rank >= size {
-        return refuse("must count ranks from 0".into());
-    }
+    let bootstrap = &Located { hosts: Hosts::discover(bootstrap)?, bootstrap };
     let settings = Settings::read(overrides).and_then(|settings| fit(bootstrap, &settings).map(|()| settings));
     let unfit = |error: &Error| lamellae_core::Error::Backend { backend: "its settings", message: error.to_string() };
-    let ranks =
-        all_gather_outcome(bootstrap, settings.as_ref().map(|_| rank.to_le_bytes().into()).map_err(unfit), &mut || ());
+    let agreed = all_gather_outcome(bootstrap, settings.as_ref().map(|_| Vec::new()).map_err(unfit), &mut || ());
     let settings = settings?;
-    if !ranks?.into_iter().eq((0..size).map(usize::to_le_bytes)) {
-        return refuse("must gather one block from each PE, in rank order".into());
-    }
+    agreed?;
     Ok((open(bootstrap, &settings)?, settings))
 }
 

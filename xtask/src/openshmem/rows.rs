@@ -1,7 +1,7 @@
 //! The library's rows in the test matrix.
 
 use crate::matrix::{NETWORKS, RUN, networks, only};
-use crate::needs::{C_COMPILERS, LIBFABRIC, NAMESPACES, SOFT_ROCE, UCX};
+use crate::needs::{C_COMPILERS, LIBFABRIC, MPICH_HEADERS, NAMESPACES, SOFT_ROCE, UCX};
 use crate::row::Row;
 
 const FOLDER: &str = "target/openshmem";
@@ -26,6 +26,7 @@ pub fn rows() -> Vec<Row> {
     let mut rows = vec![
         row("shmem", "", "").on("1 2 3 4", RUN),
         row("shmem", "", ELSEWHERE).on("3", "hydra"),
+        row("beside MPICH", "UCX_TLS=sm,self", "--ignored mpi_shares").on("3", "hydra").needs(&[MPICH_HEADERS]),
         row("shmem", "", "globals exit start_pes").on("2", "openmpi"),
     ];
     for &(backend, need) in NETWORKS {

@@ -193,7 +193,10 @@ fn transfers(table: &mut Table) {
                 [name, &format!("_signal{suffix}")],
                 &[SIZES, "mem"],
                 &format!("{arrays}, size_t nelems, uint64_t *sig_addr, uint64_t signal, int sig_op, int pe"),
-                &format!("{body}; lamellae_signal(ctx, sig_addr, signal, sig_op, pe, &call)"),
+                &format!(
+                    "lamellae_put_signal{suffix}(ctx, dest, source, nelems, pe, &call); \
+                     lamellae_signal(ctx, sig_addr, signal, sig_op, pe, &call)"
+                ),
             );
         }
     }

@@ -64,6 +64,6 @@ impl Bootstrap for Backwards {
 #[test]
 fn a_bootstrap_that_breaks_its_contract_is_refused() {
     for outcome in on_each(|bootstrap| Builder::new().run_with(&Backwards(bootstrap), |world| world.barrier())) {
-        assert_error!(outcome, Error::Startup(_), "in rank order");
+        assert_error!(outcome, Error::Transport(_), "in rank order");
     }
 }
