@@ -4,7 +4,6 @@
 //! blocks, the exact cut in each PE's run, by a binary search with random pivots that takes O(log n) all-reductions of P
 //! values. So each element moves straight to the PE that merges its final block, however many are equal.
 
-use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ops::Range;
 use std::panic::Location;
@@ -53,40 +52,44 @@ fn ascending<T: Ord + 'static>(values: &mut [T], _: &impl Fn(&T, &T) -> Ordering
     if Number::<T>::new().is_some() { values.sort_unstable() } else { values.sort() }
 }
 
-/// Joins sorted runs into one. The standard sort finds them, and only merges.
-fn merge_runs<T: Copy>(runs: &[Vec<T>], compare: impl Fn(&T, &T) -> Ordering) -> Cow<'_, [T]> {
-    if let [run] = runs {
-        return Cow::Borrowed(run);
-    }
-    let mut all = runs.concat();
-    all.sort_by(compare);
-    Cow::Owned(all)
-}
-
 /// Merges `outer` with the sorted run that fills `target` but for as many places at its front. `goes_first` says whether
-/// an element of `outer` goes before one of that run.
-fn merge_in_place<T: Copy>(target: &mut [T], outer: &[T], goes_first: impl Fn(&T, &T) -> bool) {
-    let (mut taken, mut inner, mut at) = (0, outer.len(), 0);
-    while let (Some(first), Some(second)) = (outer.get(taken), target.get(inner)) {
+/// an element of `outer` goes before one of that run. If it `IS_REVERSED`, both slices are taken from their ends.
+fn merge_in_place<T: Copy, const IS_REVERSED: bool>(
+    target: &mut [T],
+    outer: &[T],
+    goes_first: impl Fn(&T, &T) -> bool,
+) {
+    let place = |count: usize, len: usize| if IS_REVERSED { len.wrapping_sub(count + 1) } else { count };
+    let (mut taken, mut inner, len) = (0, outer.len(), target.len());
+    while let (Some(first), Some(second)) = (outer.get(place(taken, outer.len())), target.get(place(inner, len))) {
         let takes_outer = goes_first(first, second);
-        target[at] = *std::hint::select_unpredictable(takes_outer, first, second);
-        (taken, inner, at) = (taken + usize::from(takes_outer), inner + usize::from(!takes_outer), at + 1);
+        target[place(taken + inner - outer.len(), len)] = *std::hint::select_unpredictable(takes_outer, first, second);
+        (taken, inner) = (taken + usize::from(takes_outer), inner + usize::from(!takes_outer));
     }
-    target[at..inner].copy_from_slice(&outer[taken..]);
+    let left = outer.len() - taken;
+    match IS_REVERSED {
+        true => target[..left].copy_from_slice(&outer[..left]),
+        false => target[len - left..].copy_from_slice(&outer[taken..]),
+    }
 }
 
-/// Fills the front of `values` by merging the part of it that is `kept` with the runs of the PEs below and above.
+/// Fills the front of `values` by merging the part of it that is `kept` with the runs that PE `me` has `received`, of these `lens`.
 fn merge_all<T: Copy>(
     values: &mut [T],
     kept: Range<usize>,
-    runs: [&[Vec<T>]; 2],
+    (received, lens, me): (&mut [T], &[usize], usize),
     compare: impl Fn(&T, &T) -> Ordering,
 ) {
-    let [below, above] = runs.map(|runs| merge_runs(runs, &compare));
-    let len = below.len() + above.len() + kept.len();
-    values.copy_within(kept, below.len() + above.len());
-    merge_in_place(&mut values[below.len()..len], &above, |theirs, own| compare(theirs, own).is_lt());
-    merge_in_place(&mut values[..len], &below, |theirs, own| compare(own, theirs).is_ge());
+    let (len, (below, above)) = (received.len() + kept.len(), received.split_at_mut(lens[..me].iter().sum()));
+    for (runs, lens) in [(&mut *below, &lens[..me]), (&mut *above, &lens[me..])] {
+        // The standard sort finds the runs, and only merges.
+        if !lens.contains(&runs.len()) {
+            runs.sort_by(&compare);
+        }
+    }
+    values.copy_within(kept, below.len());
+    merge_in_place::<T, true>(&mut values[below.len()..len], above, |theirs, own| compare(theirs, own).is_ge());
+    merge_in_place::<T, false>(&mut values[..len], below, |theirs, own| compare(own, theirs).is_ge());
 }
 
 impl CollectiveOp<'_> {
@@ -199,12 +202,12 @@ impl CollectiveOp<'_> {
         let blocks = Vec::from_iter(cuts.into_iter().chain([values.len()]).map(take));
         let mut sent = Vec::from_iter(blocks.iter().map(|block| &values[block.clone()]));
         sent[me] = &[];
-        let (received, kept) = (self.all_to_all_slices(&sent).await?, blocks[me].clone());
-        let (runs, len) =
-            ([&received[..me], &received[me + 1..]], received.iter().map(Vec::len).sum::<usize>() + kept.len());
+        // The local sort has just freed about as many small pages. Under a hypervisor, new huge ones can cost several times as much.
+        let (mut received, lens) = self.all_to_all_joined(&sent, bytemuck::zeroed_vec).await?;
+        let (kept, len) = (blocks[me].clone(), received.len() + blocks[me].len());
         let at = self.exclusive_scan(len, Sum).await?.unwrap_or(0);
         if is_in_place && (at..at + len) == share(view.len, me, self.team.num_pes()) {
-            marked(&mut || merge_all(values, kept.clone(), runs, &compare));
+            marked(&mut || merge_all(values, kept.clone(), (&mut received, &lens, me), &compare));
             drop(permit);
         } else {
             if is_in_place {
@@ -212,7 +215,7 @@ impl CollectiveOp<'_> {
             }
             drop(permit);
             copy.resize(copy.len().max(len), T::zeroed());
-            merge_all(&mut copy, kept, runs, &compare);
+            merge_all(&mut copy, kept, (&mut received, &lens, me), &compare);
             view.write(at, &copy[..len]).await?;
         }
         self.agree(call).await

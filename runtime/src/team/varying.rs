@@ -135,27 +135,55 @@ impl CollectiveOp<'_> {
     pub(crate) async fn all_to_all_varying<T: Element>(&mut self, mut blocks: Vec<Vec<T>>) -> Result<Vec<Vec<T>>> {
         let me = self.hierarchy.all.rank;
         let kept = blocks.get_mut(me).map(std::mem::take).unwrap_or_default();
-        let mut received = self.all_to_all_slices(&Vec::from_iter(blocks.iter().map(Vec::as_slice))).await?;
+        let sent = Vec::from_iter(blocks.iter().map(Vec::as_slice));
+        let mut received = open_all::<T>(self.swap_heads(&sent).await?, me, None)?;
+        self.swap_all_tails(&sent, &mut received).await?;
         received[me] = kept;
         Ok(received)
     }
 
-    /// This PE's block for itself must be empty. Only the PEs that have a long block for each other talk directly.
-    pub(crate) async fn all_to_all_slices<T: Element>(&mut self, blocks: &[&[T]]) -> Result<Vec<Vec<T>>> {
-        let all = &*self.hierarchy.all;
+    /// An all-to-all into one vector, which `make` gives for its length. Returns that, and how much came from each PE. This PE's
+    /// block for itself must be empty.
+    pub(crate) async fn all_to_all_joined<T: Element>(
+        &mut self,
+        blocks: &[&[T]],
+        make: fn(usize) -> Vec<T>,
+    ) -> Result<(Vec<T>, Vec<usize>)> {
+        let heads = self.swap_heads(blocks).await?;
+        let len_of = |head: &Vec<u8>| match head.split_last() {
+            Some((&LONG, mut len)) => take(&mut len),
+            _ => Ok(head.len().saturating_sub(1) / size_of::<T>().max(1)),
+        };
+        let lens = heads.iter().map(len_of).collect::<Result<Vec<usize>, _>>()?;
+        let mut joined = make(lens.iter().sum());
+        let mut rest = &mut joined[..];
+        let mut places = Vec::from_iter(lens.iter().filter_map(|&len| rest.split_off_mut(..len)));
+        for (head, place) in heads.iter().zip(&mut places) {
+            if let Some((0, short)) = head.split_last() {
+                fill(bytes_mut(place), short)?;
+            }
+        }
+        self.swap_all_tails(blocks, &mut places).await?;
+        Ok((joined, lens))
+    }
+
+    async fn swap_heads<T: Element>(&mut self, blocks: &[&[T]]) -> Result<Vec<Vec<u8>>> {
         let call = Call::new("all_to_all_varying").of_elements::<T>().with(&["blocks"], [blocks.len() as i64]);
-        if blocks.len() != all.len() {
+        if blocks.len() != self.hierarchy.all.len() {
             return self.refuse(call, "give one block for each").await;
         }
         self.agree(call).await?;
-        let (limit, size) = (self.short_block(), all.len());
-        let heads = Vec::from_iter(blocks.iter().map(|block| head(block, limit)));
-        let heads = self.all_to_all_on_team(heads.iter().map(Vec::as_slice).collect()).await?;
-        let mut received = open_all::<T>(heads, all.rank, None)?;
+        let heads = Vec::from_iter(blocks.iter().map(|block| head(block, self.short_block())));
+        self.all_to_all_on_team(heads.iter().map(Vec::as_slice).collect()).await
+    }
+
+    /// Only the PEs that have a long block for each other talk directly.
+    async fn swap_all_tails<T: Element>(&mut self, blocks: &[&[T]], places: &mut [impl AsMut<[T]>]) -> Result<()> {
+        let (me, size, limit) = (self.hierarchy.all.rank, blocks.len(), self.short_block());
         for distance in 1..size {
-            let (to, from) = ((all.rank + distance) % size, (all.rank + size - distance) % size);
-            self.swap_tails((to, tail(blocks[to], limit)), (from, tail_mut(&mut received[from], limit))).await?;
+            let (to, from) = ((me + distance) % size, (me + size - distance) % size);
+            self.swap_tails((to, tail(blocks[to], limit)), (from, tail_mut(places[from].as_mut(), limit))).await?;
         }
-        Ok(received)
+        Ok(())
     }
 }
