@@ -14,6 +14,7 @@ use lamellae::{Am, World, WorldGuard};
 use lamellae_core::backend::print_line;
 use serde::{Deserialize, Serialize};
 
+use crate::call::Uncancelled;
 use crate::job::Job;
 
 /// How long `shmem_global_exit` waits for the other PEs to flush their output.
@@ -79,6 +80,7 @@ fn join_own_exit() {
 /// Ends the job because the routine `name` has failed.
 #[cold]
 pub(crate) fn fail(name: &str, cause: &dyn Display) -> ! {
+    let _uncancelled = Uncancelled::new();
     join_own_exit();
     if IS_DOOMED.load(Relaxed) {
         std::thread::sleep(2 * PATIENCE);
@@ -120,6 +122,7 @@ impl Am for Flush {
 
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_global_exit(status: c_int) -> ! {
+    let _uncancelled = Uncancelled::new();
     join_own_exit();
     let exit = OWN_EXIT.get_or_init(|| Exit { status, thread: this_thread(), job: Job::withdraw() });
     if exit.thread != this_thread() {
@@ -142,6 +145,7 @@ extern "C" fn lamellae_global_exit(status: c_int) -> ! {
 /// The library's destructor. It completes a `shmem_global_exit`, or finalizes for a program that has not.
 #[unsafe(no_mangle)]
 extern "C" fn lamellae_unload() {
+    let _uncancelled = Uncancelled::new();
     if !is_pe() {
         return;
     }

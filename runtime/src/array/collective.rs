@@ -68,7 +68,11 @@ impl<T: Element> View<T> {
 
     /// Adds these elements to the signature of a collective of `team` on others.
     pub(super) fn beside(&self, call: Call, team: &Team) -> Call {
-        if team.shares_objects_of(self.team()) { call.beside(self.shard.number(), self.start) } else { call }
+        if team.shares_objects_of(self.team()) {
+            call.beside(self.team(), self.shard.number(), self.start)
+        } else {
+            call
+        }
     }
 
     /// Runs a collective and waits for it.

@@ -165,11 +165,12 @@ impl CollectiveOp<'_> {
     /// `sort_run` sorts one PE's elements as a stable sort by `compare` would.
     async fn sort<T: Element, C: Fn(&T, &T) -> Ordering>(
         &mut self,
+        name: &'static str,
         view: &View<T>,
         compare: C,
         sort_run: fn(&mut [T], &C),
     ) -> Result<()> {
-        let (call, me) = (view.call("sort"), self.team.my_pe());
+        let (call, me) = (view.call(name), self.team.my_pe());
         let _lock = self.enter(call, view, Access::Write).await?;
         let mut copy = Vec::new();
         let (permit, values) = match self.lock_blocks(call, view).await? {
@@ -230,7 +231,7 @@ impl<T: Element, M: Writable> Array<T, M> {
     where
         T: Ord,
     {
-        self.view.run("sort", async |coll| coll.sort(&self.view, T::cmp, ascending).await)
+        self.view.run("sort", async |coll| coll.sort("sort", &self.view, T::cmp, ascending).await)
     }
 
     /// Starts a [`sort`](Self::sort).
@@ -240,20 +241,20 @@ impl<T: Element, M: Writable> Array<T, M> {
         T: Ord,
     {
         let array = self.unmarked();
-        spawn_collective!(self.team(), |coll| coll.sort(&array.into_view(), T::cmp, ascending))
+        spawn_collective!(self.team(), |coll| coll.sort("sort", &array.into_view(), T::cmp, ascending))
     }
 
     /// Puts the elements in the order of `compare`, which must be total, and the same on every PE. The sort may hold the
     /// array's locks, so `compare` must not use its elements, or wait for anything that does.
     #[track_caller]
     pub fn sort_by(&self, compare: impl Fn(&T, &T) -> Ordering) -> Result<()> {
-        self.view.run("sort", async |coll| coll.sort(&self.view, compare, in_order).await)
+        self.view.run("sort_by", async |coll| coll.sort("sort_by", &self.view, compare, in_order).await)
     }
 
     /// Starts a [`sort_by`](Self::sort_by).
     #[track_caller]
     pub fn sort_by_async(&self, compare: impl Fn(&T, &T) -> Ordering + Send + Sync + 'static) -> Pending<()> {
         let array = self.unmarked();
-        spawn_collective!(self.team(), |coll| coll.sort(&array.into_view(), compare, in_order))
+        spawn_collective!(self.team(), |coll| coll.sort("sort_by", &array.into_view(), compare, in_order))
     }
 }

@@ -74,7 +74,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     ) -> Result<Vec<R>> {
         let (team, cause) = (self.team(), "the maps of a join must be of one team; copy one with `batch_insert`");
         let is_alike = team.state().hierarchy.all.pes == other.team().state().hierarchy.all.pes;
-        let call = if is_alike { self.call(name).beside(other.number(), 0) } else { self.call(name) };
+        let call = if is_alike { self.call(name).beside(other.team(), other.number(), 0) } else { self.call(name) };
         team.settle(call, "the join", if is_alike { Ok(()) } else { Err(Error::InvalidArgument(cause.into())) })?;
         self.count()?;
         other.count()?;

@@ -43,7 +43,7 @@ pub(super) fn open_local(pes: usize, settings: &Settings) -> Result<Vec<Arc<dyn 
 /// A bootstrap that has the hosts already, so that no transport asks every PE for them again.
 struct Located<'a> {
     bootstrap: &'a dyn Bootstrap,
-    hosts: Hosts,
+    hosts: Option<Hosts>,
 }
 
 impl Bootstrap for Located<'_> {
@@ -64,7 +64,7 @@ impl Bootstrap for Located<'_> {
     }
 
     fn hosts(&self) -> Option<&Hosts> {
-        Some(&self.hosts)
+        self.hosts.as_ref()
     }
 
     fn job_name(&self) -> Option<&str> {
@@ -99,7 +99,9 @@ pub(super) fn open_launched(launcher: &dyn Launcher, settings: &Settings) -> Res
 
 /// [Opens](open) the transport over a caller's bootstrap. No launcher will end the job, so every PE must hear of a failure.
 pub(super) fn open_given(bootstrap: &dyn Bootstrap, overrides: &Overrides) -> Result<(Arc<dyn Transport>, Settings)> {
-    let bootstrap = &Located { hosts: Hosts::discover(bootstrap)?, bootstrap };
+    // Asking for the hosts is what checks the bootstrap, so it is done even if they are known.
+    let found = Hosts::discover(&Located { hosts: None, bootstrap })?;
+    let bootstrap = &Located { hosts: bootstrap.hosts().cloned().or(Some(found)), bootstrap };
     let settings = Settings::read(overrides).and_then(|settings| fit(bootstrap, &settings).map(|()| settings));
     let unfit = |error: &Error| lamellae_core::Error::Backend { backend: "its settings", message: error.to_string() };
     let agreed = all_gather_outcome(bootstrap, settings.as_ref().map(|_| Vec::new()).map_err(unfit), &mut || ());
@@ -111,8 +113,8 @@ pub(super) fn open_given(bootstrap: &dyn Bootstrap, overrides: &Overrides) -> Re
 /// The transport for a PE that is a process. Collective.
 pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc<dyn Transport>> {
     check_agreement(bootstrap, settings)?;
-    let located = Located { hosts: Hosts::discover(bootstrap)?, bootstrap };
-    let (bootstrap, hosts) = (&located, located.hosts.num_hosts());
+    let hosts = Hosts::discover(bootstrap)?;
+    let (hosts, bootstrap) = (hosts.num_hosts(), &Located { hosts: Some(hosts), bootstrap });
     let backend = match settings.backend {
         Some(Backend::Local) if bootstrap.size() > 1 => {
             return Err(Error::Startup(

@@ -87,9 +87,9 @@ impl Call {
         numbers.iter().fold(self, |call, &number| call.mix(number as u64))
     }
 
-    /// With the object of this `number` too, from the element at `start` on.
-    pub(crate) fn beside(self, number: i64, start: usize) -> Self {
-        Self { other: Some([number, start as i64]), ..self.mix(number as u64).mix(start as u64) }
+    /// With the object that `maker` has given this `number` too, from the element at `start` on.
+    pub(crate) fn beside(self, maker: &super::Team, number: i64, start: usize) -> Self {
+        Self { other: Some([number, start as i64]), ..self.mix(maker.state().id).mix(number as u64).mix(start as u64) }
     }
 
     /// Fails if no team of `size` can make this call. Ask only once the PEs agree, so that all of them fail.

@@ -102,9 +102,11 @@ impl Team {
         other.state().hierarchy.all.rank_of(self.to_world(pe).ok()?)
     }
 
-    /// Whether what `maker` has made is the same for all members. Other teams may each have made their own.
+    /// Whether what `maker` has made can be the same for all members. Smaller teams may each have made their own.
     pub(crate) fn shares_objects_of(&self, maker: &Team) -> bool {
-        maker.is_world() || maker.state().id == self.state().id
+        let ([own, theirs], is_same) =
+            ([self, maker].map(|team| &team.state().hierarchy.all), maker.state().id == self.state().id);
+        maker.is_world() || is_same || own.pes.iter().all(|&pe| theirs.rank_of(pe).is_some())
     }
 
     pub(crate) fn is_world(&self) -> bool {

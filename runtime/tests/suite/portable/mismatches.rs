@@ -93,6 +93,13 @@ fn a_second_operand_must_be_the_same_on_every_pe() {
             }
             assert_error!(map.left_join(&maps[odd], |_, _, _| ()), Error::Mismatch { .. }, "`left_join`", "beside");
         }
+        let twin = world.split(Some(0), 0)?.unwrap();
+        let theirs = [twin.array::<u8>(pes, Layout::Block)?, twin.array(pes, Layout::Block)?];
+        if pes > 1 {
+            assert_error!(left.iter().zip(&theirs[odd]).count(), Error::Mismatch { .. }, "beside");
+            let sorted = if odd == 1 { left.sort_by(|a, b| b.cmp(a)) } else { left.sort() };
+            assert_error!(sorted, Error::Mismatch { .. }, "`sort`", "`sort_by`");
+        }
         // Each PE may have a table of its own.
         let alone = world.split(Some(world.my_pe()), 0)?.unwrap();
         (0..odd).try_for_each(|_| alone.barrier())?;
