@@ -1,6 +1,6 @@
 //! The transport alone, with a thread for each PE. The runtime's tests run the same suite on real processes.
 
-use std::sync::mpsc;
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
 use lamellae_core::bootstrap::Threads;
@@ -82,8 +82,11 @@ fn it_opens_twice_at_once_and_again() {
 #[test]
 fn a_shutdown_does_not_pass_for_a_barrier() {
     for pes in [2, 3, 8] {
+        let all_past = Arc::new(Barrier::new(pes));
         each(Shmem::local(pes, &Options::default()).unwrap(), move |transport| {
             transport.barrier().unwrap();
+            // The failure below would also reach a PE that has yet to leave that barrier.
+            all_past.wait();
             let error = if transport.my_pe() == 1 { transport.shutdown() } else { transport.barrier() }.unwrap_err();
             assert!(matches!(error, Error::PeerFailed { .. }) || error.to_string().contains("PE 1 called `shutdown`"));
         });
