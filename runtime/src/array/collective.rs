@@ -137,6 +137,7 @@ impl CollectiveOp<'_> {
         mine: Result<Option<T>>,
         op: O,
     ) -> Result<Option<T>> {
+        let call = call.midway();
         let mut all = [mine.as_ref().map_or(Maybe { value: T::zeroed(), state: FAILED }, |&mine| Maybe::new(mine))];
         self.all_reduce_slice(call, None, &mut all, &Present(op)).await?;
         if all[0].state == FAILED { self.settle(call, "the iteration", mine).await } else { Ok(all[0].get()) }
@@ -176,7 +177,7 @@ impl CollectiveOp<'_> {
             pairwise::scan(&mut copy, before, &op);
             view.write(start, &copy).await?;
         }
-        self.agree(call).await
+        self.agree(call.midway()).await
     }
 }
 
@@ -239,7 +240,7 @@ impl<T: Element, M: Writable> Array<T, M> {
             (first - view.start..).zip(&mut own[at..][..len]).for_each(|(index, element)| change(index, element));
         });
         drop(hold);
-        self.team().run("for_each_mut", async |coll| coll.agree(call).await)
+        self.team().run("for_each_mut", async |coll| coll.agree(call.midway()).await)
     }
 
     /// Has each PE call `change` with each of its elements, and the element of `other` at the same index, as that was
@@ -298,6 +299,6 @@ impl<T: Element, M: Writable> Array<T, M> {
             own.iter_mut().zip(others).for_each(|(element, &other)| change(element, other));
             Ok(())
         });
-        self.team().run("zip_mut", async |coll| coll.settle(call, "`zip_mut`", outcome).await)
+        self.team().run("zip_mut", async |coll| coll.settle(call.midway(), "`zip_mut`", outcome).await)
     }
 }

@@ -242,7 +242,7 @@ impl<I> Iter<'_, I> {
         &self,
         take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
     ) -> Result<Vec<S>> {
-        self.team.settle(self.call, "the iteration", self.drain_own(take))
+        self.team.settle(self.call.midway(), "the iteration", self.drain_own(take))
     }
 
     /// This PE's part of that. The PEs must meet before it and after it.

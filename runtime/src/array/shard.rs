@@ -79,12 +79,13 @@ impl CollectiveOp<'_> {
         len: usize,
         layout: Layout,
     ) -> Boxed<'_, Handle<Shard>> {
-        let block = match layout {
-            Layout::Block => -1,
-            Layout::Cyclic => 1,
-            Layout::BlockCyclic(block) => block.min(isize::MAX as usize) as i64,
+        let cyclic = |block| call.with(&["length", "cyclic with block size"], [len as i64, block]);
+        let call = match layout {
+            Layout::Block => call.with(&["length"], [len as i64]),
+            Layout::Cyclic => cyclic(1),
+            Layout::BlockCyclic(block) => cyclic(block.min(isize::MAX as usize) as i64),
         };
-        let (call, me) = (call.with(&["length", "block size"], [len as i64, block]), self.team.my_pe());
+        let me = self.team.my_pe();
         Box::pin(async move {
             let Some(spread) = Spread::new(layout, len, self.team.num_pes()) else {
                 return self.refuse(call, "a block must hold an element").await;

@@ -172,7 +172,7 @@ impl CollectiveOp<'_> {
     ) -> Result<()> {
         let (call, me) = (view.call(name), self.team.my_pe());
         let _lock = self.enter(call, view, Access::Write).await?;
-        let mut copy = Vec::new();
+        let (call, mut copy) = (call.midway(), Vec::new());
         let (permit, values) = match self.lock_blocks(call, view).await? {
             Some((permit, own)) => (Some(permit), own),
             None => {

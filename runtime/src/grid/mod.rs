@@ -145,7 +145,7 @@ impl<T: Element, const N: usize> Grid<T, N> {
                 }
             }
         });
-        self.team.settle(call, "`for_each_mut`", changed)
+        self.team.settle(call.midway(), "`for_each_mut`", changed)
     }
 }
 

@@ -18,6 +18,7 @@ pub(crate) struct Call {
     /// The number of a second array or map, and where in that it starts.
     other: Option<[i64; 2]>,
     zero_sized: bool,
+    is_midway: bool,
     /// Its elements are integers, whose combination does not depend on how they are grouped.
     pub(super) is_exact: bool,
 }
@@ -34,6 +35,7 @@ impl Call {
             root: None,
             other: None,
             zero_sized: false,
+            is_midway: false,
             is_exact: false,
         }
     }
@@ -92,6 +94,13 @@ impl Call {
         Self { other: Some([number, start as i64]), ..self.mix(maker.state().id).mix(number as u64).mix(start as u64) }
     }
 
+    /// For the exchanges that follow the program's own code in one call. A PE that has left the call by a panic, and makes it
+    /// again, must not pass for one that is finishing it.
+    #[inline(always)]
+    pub(crate) fn midway(self) -> Self {
+        Self { is_midway: true, ..self.mix(1) }
+    }
+
     /// Fails if no team of `size` can make this call. Ask only once the PEs agree, so that all of them fail.
     #[inline]
     pub(crate) fn check(&self, size: usize) -> Result<()> {
@@ -127,6 +136,11 @@ impl fmt::Display for Call {
             _ => format!("beside number {number} from {start} on"),
         }));
         let name = foreign_call().unwrap_or(self.name);
-        if parts.is_empty() { write!(f, "`{name}`") } else { write!(f, "`{name}` ({})", parts.join(", ")) }
+        let stage = if self.is_midway { " earlier, and is still in it" } else { "" };
+        if parts.is_empty() {
+            write!(f, "`{name}`{stage}")
+        } else {
+            write!(f, "`{name}` ({}){stage}", parts.join(", "))
+        }
     }
 }

@@ -1,3 +1,5 @@
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use lamellae::array::Layout;
 use lamellae::{Error, Max, Sum, Team};
 
@@ -28,6 +30,11 @@ const CASES: &[(Side, Side, [&str; 2])] = &[
     ),
     (|team| team.gather(0, 1u8).map(drop), |team| team.scatter(0, 1u8).map(drop), ["`gather`", "`scatter`"]),
     (|team| team.region::<u8>(5).map(drop), |team| team.region::<u8>(6).map(drop), ["length 5", "length 6"]),
+    (
+        |team| team.array::<u8>(5, Layout::Block).map(drop),
+        |team| team.array::<u8>(5, Layout::Cyclic).map(drop),
+        ["length 5)", "cyclic"],
+    ),
     (|team| team.darc(1u8).map(drop), |team| team.darc("one").map(drop), ["u8", "str"]),
     (|team| team.split_2d(1).map(drop), |team| team.split_2d(2).map(drop), ["columns 1", "columns 2"]),
     (
@@ -104,6 +111,29 @@ fn a_second_operand_must_be_the_same_on_every_pe() {
         let alone = world.split(Some(world.my_pe()), 0)?.unwrap();
         (0..odd).try_for_each(|_| alone.barrier())?;
         assert_eq!(left.iter().zip(&alone.array::<u8>(pes, Layout::Block)?).count()?, pes);
+        Ok(())
+    });
+}
+
+/// If the second try met the end of the others' first, each later call would return before the others had done their part.
+#[test]
+fn a_pe_that_catches_a_panic_and_calls_again_does_not_get_out_of_step() {
+    job(|world| {
+        let array = || world.array::<u8>(world.num_pes(), Layout::Block);
+        let (left, right) = (array()?, array()?);
+        let calls: [&dyn Fn(fn()) -> lamellae::Result<()>; 4] = [
+            &|visit| left.for_each_mut(|_, _| visit()),
+            &|visit| left.zip_mut(&right, |_, _| visit()),
+            &|visit| left.iter().for_each(|_| visit()),
+            &|visit| left.iter().map(|element| (visit(), element).1).reduce(Sum).map(drop),
+        ];
+        for call in calls.into_iter().filter(|_| world.num_pes() > 1) {
+            if world.my_pe() == 0 {
+                assert!(catch_unwind(AssertUnwindSafe(|| call(|| resume_unwind(Box::new(()))))).is_err());
+            }
+            assert_error!(call(|| ()), Error::Mismatch { .. }, "is still in it");
+            call(|| ())?;
+        }
         Ok(())
     });
 }
