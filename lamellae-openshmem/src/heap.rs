@@ -166,7 +166,7 @@ extern "C" fn lamellae_free(address: *mut u8, call: &Call) {
     call.run(|job| {
         let mut heap = job.heap.lock();
         let (len, identity) = heap.block(job, address)?;
-        collective::barrier(job, Signature::new("free", &["size", "block"], [len as i64, identity]))?;
+        collective::barrier(job, Signature::new("free", &["padded size", "block id"], [len as i64, identity]))?;
         heap.release(job, address);
         Ok(())
     });
@@ -181,7 +181,7 @@ extern "C" fn lamellae_reallocate(old: *mut u8, size: usize, call: &Call) -> *mu
     call.run(|job| {
         let mut heap = job.heap.lock();
         let (len, identity) = heap.block(job, old)?;
-        let signature = Signature::new("realloc", &["size", "block"], [size as i64, identity]);
+        let signature = Signature::new("realloc", &["size", "block id"], [size as i64, identity]);
         collective::barrier(job, signature)?;
         if (len / 2..=len).contains(&size) {
             return Ok(old);

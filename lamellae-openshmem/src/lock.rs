@@ -71,7 +71,9 @@ impl<'a> Lock<'a> {
 
     fn set(&self) -> Result<()> {
         let world = &self.job.world;
-        world.wait_for("for a lock that this PE holds already", 64, || self.claim().then_some(()))?;
+        world.wait_for("for a lock that this PE holds or is queued for, in this thread or another", 64, || {
+            self.claim().then_some(())
+        })?;
         let ahead = self.fetch(self.tail, self.home, Atomic::new(AtomicType::U32, AtomicOp::Store, self.mark))?;
         if ahead == 0 {
             return Ok(());
