@@ -60,9 +60,9 @@ pub enum AtomicOp {
     Sub,
     /// Multiplies by the operand.
     Mul,
-    /// Replaces the word if the operand is less than it.
+    /// Replaces the word if the operand is less than it, or it is a NaN.
     Min,
-    /// Replaces the word if the operand is greater than it.
+    /// Replaces the word if the operand is greater than it, or it is a NaN.
     Max,
     /// Bitwise and.
     And,
@@ -142,19 +142,26 @@ impl Atomic {
     #[inline(always)]
     pub fn result(self, old: u64) -> u64 {
         macro_rules! arithmetic {
-            ($decode:expr, $encode:expr, $add:ident, $sub:ident, $mul:ident) => {{
+            ($decode:expr, $encode:expr, $is_nan:expr, $add:ident, $sub:ident, $mul:ident) => {{
                 let (word, operand) = ($decode(old), $decode(self.operand));
                 $encode(match self.op {
                     AtomicOp::Add => word.$add(operand),
                     AtomicOp::Sub => word.$sub(operand),
                     AtomicOp::Mul => word.$mul(operand),
-                    AtomicOp::Min if operand < word => operand,
-                    AtomicOp::Max if operand > word => operand,
+                    AtomicOp::Min if operand < word || $is_nan(word) => operand,
+                    AtomicOp::Max if operand > word || $is_nan(word) => operand,
                     _ => word,
                 })
             }};
             ($int:ty, $bits:ty) => {
-                arithmetic!(|bits| bits as $int, |word| word as $bits as u64, wrapping_add, wrapping_sub, wrapping_mul)
+                arithmetic!(
+                    |bits| bits as $int,
+                    |word| word as $bits as u64,
+                    |_| false,
+                    wrapping_add,
+                    wrapping_sub,
+                    wrapping_mul
+                )
             };
         }
         use std::ops::{Add, Mul, Sub};
@@ -170,9 +177,16 @@ impl Atomic {
             (_, AtomicType::U64) => arithmetic!(u64, u64),
             (_, AtomicType::I64) => arithmetic!(i64, u64),
             (_, AtomicType::F32) => {
-                arithmetic!(|bits| f32::from_bits(bits as u32), |word: f32| word.to_bits().into(), add, sub, mul)
+                arithmetic!(
+                    |bits| f32::from_bits(bits as u32),
+                    |word: f32| word.to_bits().into(),
+                    f32::is_nan,
+                    add,
+                    sub,
+                    mul
+                )
             }
-            (_, AtomicType::F64) => arithmetic!(f64::from_bits, f64::to_bits, add, sub, mul),
+            (_, AtomicType::F64) => arithmetic!(f64::from_bits, f64::to_bits, f64::is_nan, add, sub, mul),
         }
     }
 
@@ -217,6 +231,7 @@ mod tests {
         assert_eq!(Atomic::new(U64, Mul, 1 << 63).result(2), 0);
         assert_eq!(Atomic::new(F64, Add, 0.5f64.to_bits()).result(1.0f64.to_bits()), 1.5f64.to_bits());
         assert_eq!(Atomic::new(F64, Max, f64::NAN.to_bits()).result(1.0f64.to_bits()), 1.0f64.to_bits());
+        assert_eq!(Atomic::new(F64, Min, 1.0f64.to_bits()).result(f64::NAN.to_bits()), 1.0f64.to_bits());
         assert_eq!(Atomic::compare_exchange(U64, 1, 9).result(1), 9);
         assert_eq!(Atomic::compare_exchange(U64, 1, 9).result(2), 2);
     }

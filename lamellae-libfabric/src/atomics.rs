@@ -22,6 +22,8 @@ pub(crate) fn translate(atomic: Atomic) -> Option<(fi_datatype, fi_op, u64)> {
         AtomicOp::CompareExchange => ffi::FI_CSWAP,
         AtomicOp::Add => ffi::FI_SUM,
         AtomicOp::Mul => ffi::FI_PROD,
+        // libfabric's would never replace a NaN.
+        AtomicOp::Min | AtomicOp::Max if atomic.ty.is_float() => return None,
         AtomicOp::Min => ffi::FI_MIN,
         AtomicOp::Max => ffi::FI_MAX,
         AtomicOp::And => ffi::FI_BAND,

@@ -144,6 +144,8 @@ fn translate(atomic: Atomic) -> Option<(rofi_datatype_t, rofi_atomic_op_t)> {
         AtomicOp::CompareExchange => sys::ROFI_ATOMIC_OP_CSWAP,
         AtomicOp::Add => sys::ROFI_ATOMIC_OP_SUM,
         AtomicOp::Mul => sys::ROFI_ATOMIC_OP_PROD,
+        // They are libfabric's, which would never replace a NaN.
+        AtomicOp::Min | AtomicOp::Max if atomic.ty.is_float() => return None,
         AtomicOp::Min => sys::ROFI_ATOMIC_OP_MIN,
         AtomicOp::Max => sys::ROFI_ATOMIC_OP_MAX,
         AtomicOp::And => sys::ROFI_ATOMIC_OP_BAND,

@@ -160,7 +160,11 @@ macro_rules! update {
             $(const COMBINE: Option<Combine<$ty>> = Some(Combine::new($nothing, |a, b| $op.combine(a, b)));)?
             $(const ROUNDED: Option<Rounded<$ty, $ty>> = Some(Rounded {
                 combine: Combine::new($zero, |a, b| a + b),
-                shift: |value, [before, after]| value + (after - before),
+                // The difference can overflow where the sum does not.
+                shift: |value, [before, after]| match after - before {
+                    change if change.is_finite() => value + change,
+                    _ => value - before + after,
+                },
             });)?
 
             #[inline(always)]
@@ -262,3 +266,14 @@ pub(crate) fn rebase<T: Pod, U: Update<T>>(value: T, [before, after]: [T; 2]) ->
 vectors!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize f32 f64);
 integers!(u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
 floats!(f32 f64);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_that_is_too_large_for_a_float_can_still_be_made() {
+        assert_eq!(rebase::<f64, Add>(-f64::MAX / 2.0, [-f64::MAX, f64::MAX / 2.0]), f64::MAX);
+        assert_eq!(rebase::<f64, Add>(1.0, [2.0, f64::INFINITY]), f64::INFINITY);
+    }
+}

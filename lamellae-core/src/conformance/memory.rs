@@ -167,19 +167,25 @@ pub(super) fn atomic_operations(rig: &Rig<'_>) -> Result<bool> {
                 _ => value as u64 & u64::MAX >> (64 - 8 * ty.size()),
             };
             let needs_fetch = matches!(op, AtomicOp::Load | AtomicOp::CompareExchange);
-            for (old, operand, fetch) in [(6, -3, true), (-3, 6, true), (6, -3, needs_fetch), (-3, 6, needs_fetch)] {
-                let atomic = Atomic { ty, op, operand: bits(operand), expected: bits(6) };
-                rig.put(target, 8, &bits(old).to_le_bytes())?;
+            let mut pairs = vec![(bits(6), bits(-3)), (bits(-3), bits(6))];
+            if matches!(op, AtomicOp::Min | AtomicOp::Max) {
+                // As a float, it is a NaN.
+                let ones = u64::MAX >> (64 - 8 * ty.size());
+                pairs.extend([(ones, bits(6)), (bits(6), ones)]);
+            }
+            for (&(old, operand), fetch) in pairs.iter().flat_map(|pair| [(pair, true), (pair, needs_fetch)]) {
+                let atomic = Atomic { ty, op, operand, expected: bits(6) };
+                rig.put(target, 8, &old.to_le_bytes())?;
                 rig.link.quiet()?;
                 if fetch {
                     // SAFETY: an aligned word inside the segment.
-                    assert_eq!(unsafe { rig.link.fetch(target, 8, atomic) }?, bits(old), "{atomic:?}");
+                    assert_eq!(unsafe { rig.link.fetch(target, 8, atomic) }?, old, "{atomic:?}");
                 } else {
                     // SAFETY: as above.
                     unsafe { rig.link.update(target, 8, atomic) }?;
                 }
                 rig.link.quiet()?;
-                assert_eq!(rig.get(target, 8, 8)?, atomic.result(bits(old)).to_le_bytes(), "{atomic:?}");
+                assert_eq!(rig.get(target, 8, 8)?, atomic.result(old).to_le_bytes(), "{atomic:?}");
             }
         }
         Ok(())

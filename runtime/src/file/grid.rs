@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use bytemuck::cast_slice;
 use ndarray::{ArrayViewD, ArrayViewMutD};
 
 use super::header::{Number, dtype};
 use super::npy::{Npy, STEP, save_npy};
 use super::{agree, blame};
-use crate::grid::{Grid, GridLayout, Patch, cut, cut_mut};
+use crate::grid::{Grid, GridLayout, Patch, copy, cut, cut_mut, to_vec};
 use crate::team::Call;
 use crate::{Result, Team};
 
@@ -50,10 +51,10 @@ impl<T: Number, const N: usize> Grid<T, N> {
             let block = self.read_for("save_npy")?;
             for_each_run(&self.shape(), &self.local_ranges().into(), size_of::<T>(), &mut |first, part| {
                 let cells = cut(block.cells(), part);
-                sink(
-                    first,
-                    bytemuck::cast_slice(cells.as_standard_layout().as_slice().expect("its layout is standard")),
-                )
+                match cells.as_slice() {
+                    Some(cells) => sink(first, cast_slice(cells)),
+                    None => sink(first, cast_slice(&to_vec(cells))),
+                }
             })
         })
     }
@@ -73,7 +74,7 @@ fn load_block<T: Number>(npy: &Npy<'_>, mut block: Patch, mut cells: ArrayViewMu
         buffer.resize(target.len(), T::zeroed());
         npy.read(first, &mut buffer)?;
         let cells = ArrayViewD::from_shape(target.raw_dim(), &buffer).expect("it has so many");
-        target.assign(&cells);
+        copy(target, cells);
         Ok(())
     })
 }

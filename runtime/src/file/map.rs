@@ -81,6 +81,7 @@ fn read_index(path: &Path) -> Result<Vec<Row>, String> {
 fn decode<K: Wire, V: Wire>(bytes: &mut &[u8]) -> Result<(K, V), String> {
     ciborium::from_reader_with_buffer(bytes, &mut [0; 4096]).map_err(|error| match error {
         ciborium::de::Error::Semantic(_, cause) => cause,
+        ciborium::de::Error::RecursionLimitExceeded => "it is nested over 250 levels deep; flatten it".into(),
         other => other.to_string(),
     })
 }

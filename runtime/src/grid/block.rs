@@ -49,6 +49,30 @@ impl<T: Element, const N: usize> Block<T, N> {
     pub(crate) fn cells_mut(&mut self) -> ArrayViewMutD<'_, T> {
         self.padded.slice_each_axis_mut(inside(self.ghosts))
     }
+
+    /// Calls `change` with each cell, and its index if the first cell's is `first`. It counts the rows itself, because
+    /// `ndarray`'s iterators take 50 ns for each when the number of dimensions is not in the type.
+    pub(super) fn for_each_mut(&mut self, first: [usize; N], mut change: impl FnMut([usize; N], &mut T)) {
+        let lens: [usize; N] = std::array::from_fn(|axis| self.padded.shape()[axis] - 2 * self.ghosts);
+        let strides: [usize; N] = std::array::from_fn(|axis| self.padded.strides()[axis] as usize);
+        let (mut row, mut start) = (first, self.ghosts * strides.iter().sum::<usize>());
+        let cells = self.padded.as_slice_mut().expect("a block is in C order");
+        let rows = if lens[N - 1] == 0 { 0 } else { lens[..N - 1].iter().product() };
+        for _ in 0..rows {
+            let mut index = row;
+            for cell in &mut cells[start..][..lens[N - 1]] {
+                change(index, cell);
+                index[N - 1] += 1;
+            }
+            for axis in (0..N - 1).rev() {
+                (row[axis], start) = (row[axis] + 1, start + strides[axis]);
+                if row[axis] < first[axis] + lens[axis] {
+                    break;
+                }
+                (row[axis], start) = (first[axis], start - lens[axis] * strides[axis]);
+            }
+        }
+    }
 }
 
 const RANK: &str = "a block has its grid's dimensions";

@@ -42,7 +42,8 @@ pub use layout::GridLayout;
 pub(crate) use layout::Patch;
 /// The version of `ndarray` that the views are from.
 pub use ndarray;
-use ndarray::Dimension;
+#[cfg(feature = "files")]
+pub(crate) use strided::{copy, to_vec};
 
 use crate::team::Call;
 use crate::{Element, ReadGuard, Result, RwDarc, Team, WriteGuard};
@@ -131,20 +132,10 @@ impl<T: Element, const N: usize> Grid<T, N> {
 
     /// Has each PE call `change` with the index of each of its cells, and the cell, and waits for all of them. Collective.
     #[track_caller]
-    pub fn for_each_mut(&self, mut change: impl FnMut([usize; N], &mut T)) -> Result<()> {
-        let (ranges, call) = (self.local_ranges(), self.call("for_each_mut"));
+    pub fn for_each_mut(&self, change: impl FnMut([usize; N], &mut T)) -> Result<()> {
+        let (first, call) = (self.local_ranges().map(|range| range.start), self.call("for_each_mut"));
         self.team.meet(call)?;
-        let changed = self.write_for(call.name).map(|mut block| {
-            let mut cells = block.cells_mut();
-            let rows = ndarray::indices(&cells.shape()[..N - 1]);
-            for (row, mut cells) in rows.into_iter().zip(cells.rows_mut()) {
-                let mut index = std::array::from_fn(|axis| ranges[axis].start + row.slice().get(axis).unwrap_or(&0));
-                for cell in &mut cells {
-                    change(index, cell);
-                    index[N - 1] += 1;
-                }
-            }
-        });
+        let changed = self.write_for(call.name).map(|mut block| block.for_each_mut(first, change));
         self.team.settle(call.midway(), "`for_each_mut`", changed)
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::block::{cut, cut_mut};
 use super::layout::{Patch, volume, within};
-use super::strided::copy;
+use super::strided::{copy, to_vec};
 use super::{Block, Grid, GridLayout};
 use crate::array::Plain;
 use crate::team::Call;
@@ -19,12 +19,6 @@ use crate::{Am, Element, Error, Pending, Result, RwDarc, World, pages};
 /// The most bytes in one message, and the most messages that are under way.
 const PIECE: usize = 512 << 10;
 const WINDOW: usize = 8;
-
-fn to_plain<T: Element>(cells: ArrayViewD<'_, T>) -> Plain<T> {
-    let mut plain = vec![T::zeroed(); cells.len()];
-    copy(ArrayViewMutD::from_shape(cells.shape(), &mut plain).expect("it has so many"), cells);
-    Plain(plain)
-}
 
 fn apply<T, U: Update<T, Operand: Element>>(mut cells: ArrayViewMutD<'_, T>, operands: ArrayViewD<'_, U::Operand>) {
     cells.zip_mut_with(&operands, |cell, &operand| U::apply(cell, operand));
@@ -39,7 +33,7 @@ impl<T: Element, const N: usize> Am for Get<T, N> {
 
     async fn run(self, _: &World) -> Plain<T> {
         // This fails only when the job has ended, and then no reply leaves.
-        self.0.read_async().await.map_or(Plain(Vec::new()), |block| to_plain(cut(block.cells(), &self.1)))
+        self.0.read_async().await.map_or(Plain(Vec::new()), |block| Plain(to_vec(cut(block.cells(), &self.1))))
     }
 }
 
@@ -226,7 +220,7 @@ where
         let send = |pe, there, here: &Patch| {
             self.team.call_async(
                 pe,
-                Change::<T, U, N>(self.block.clone(), there, to_plain(cut(operands.view(), here)), PhantomData),
+                Change::<T, U, N>(self.block.clone(), there, Plain(to_vec(cut(operands.view(), here))), PhantomData),
             )
         };
         let mut pieces = self.geometry.split(&patch);

@@ -79,10 +79,17 @@ unsafe fn nest<T: Element>(loops: &[Loop], to: *mut T, from: *const T) {
 }
 
 /// Copies `source` to a `target` of its shape.
-pub(super) fn copy<T: Element>(mut target: ArrayViewMutD<'_, T>, source: ArrayViewD<'_, T>) {
+pub(crate) fn copy<T: Element>(mut target: ArrayViewMutD<'_, T>, source: ArrayViewD<'_, T>) {
     assert_eq!(target.shape(), source.shape());
     // SAFETY: those are the views' own strides, and one of the views is exclusive.
     unsafe { Loops::new(source.shape(), target.strides(), source.strides()).copy(target.as_mut_ptr(), source.as_ptr()) }
+}
+
+/// The cells of `source` in C order.
+pub(crate) fn to_vec<T: Element>(source: ArrayViewD<'_, T>) -> Vec<T> {
+    let mut cells = bytemuck::zeroed_vec(source.len());
+    copy(ArrayViewMutD::from_shape(source.shape(), &mut cells).expect("it has so many"), source);
+    cells
 }
 
 #[cfg(test)]

@@ -141,7 +141,8 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         self.insert_or_update(Store, key, value)
     }
 
-    /// Updates the value of `key`, which starts as the default if there is none.
+    /// Updates the value of `key`, which starts as the default if there is none. For a minimum, a maximum or a product, see
+    /// [`insert_or_update`](Self::insert_or_update).
     #[inline(always)]
     pub fn update<U: Update<V, Operand: Wire>>(&self, _update: U, key: K, operand: U::Operand) -> Result<()>
     where

@@ -33,10 +33,11 @@ pub(crate) fn layout<T>(len: usize, align: usize) -> Result<Layout> {
     if !align.is_power_of_two() {
         return Err(Error::InvalidArgument(format!("an alignment must be a power of two, which {align} is not")));
     }
-    let layout = Layout::array::<T>(len).and_then(|layout| layout.align_to(align));
-    layout.map_err(|_| {
-        Error::InvalidArgument(format!("{len} elements of `{}` overflow the address space", type_name::<T>()))
-    })
+    let refuse = |how: &str| {
+        Error::InvalidArgument(format!("{len} elements of `{}` overflow the address space{how}", type_name::<T>()))
+    };
+    let layout = Layout::array::<T>(len).map_err(|_| refuse(""))?;
+    layout.align_to(align).map_err(|_| refuse(&format!(" at an alignment of {align}")))
 }
 
 /// Zeroes the first `len` bytes of a new block.

@@ -334,8 +334,8 @@ impl<T: AtomicElement> Part<'_, T> {
         Add "Adds `value` to the element.": add, fetch_add, fetch_add_async;
         Sub "Subtracts `value` from the element.": sub, fetch_sub, fetch_sub_async;
         Mul "Multiplies the element by `value`.": mul, fetch_mul, fetch_mul_async;
-        Min "Replaces the element with `value` if that is less.": min, fetch_min, fetch_min_async;
-        Max "Replaces the element with `value` if that is greater.": max, fetch_max, fetch_max_async;
+        Min "Replaces the element with `value` if that is less. A NaN loses to any number.": min, fetch_min, fetch_min_async;
+        Max "Replaces the element with `value` if that is greater. A NaN loses to any number.": max, fetch_max, fetch_max_async;
     }
 }
 

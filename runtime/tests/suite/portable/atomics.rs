@@ -60,6 +60,18 @@ fn signs_and_wrapping() {
     });
 }
 
+#[test]
+fn a_nan_loses_to_any_number() {
+    job(|world| {
+        let (next, region) = (ring(world).1, world.region::<f64>(4)?);
+        let part = region.at(next);
+        part.put(0, &[f64::NAN, f64::NAN, 1.0, 2.0]).and_then(|()| world.quiet())?;
+        part.min(0, 3.0).and(part.max(1, -3.0)).and(part.min(2, f64::NAN)).and(part.max(3, f64::NAN))?;
+        world.quiet()?;
+        Ok(assert_eq!(part.to_vec()?, [3.0, -3.0, 1.0, 2.0]))
+    });
+}
+
 /// On a software network these take three ways to the word: aggregated, one by one, and the owner's own CPU.
 #[test]
 fn long_streams_of_updates_mix_with_fetches_and_short_puts() {

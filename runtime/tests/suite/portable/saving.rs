@@ -84,6 +84,9 @@ fn a_map_loads_as_it_was_saved() {
         lossy.insert(1, Some(None)).and(handles.insert(1, world.darc(0)?))?;
         assert_error!(lossy.save(&path), Error::File { .. }, "another value");
         assert_error!(handles.save(&path), Error::File { .. }, "cannot save an entry");
+        let deep = world.distributed_map()?;
+        deep.insert(1, (0..300).fold(Nest(Vec::new()), |inner, _| Nest(vec![inner])))?;
+        assert_error!(deep.save(&path), Error::File { .. }, "levels deep");
         assert_eq!((world.load_map::<String, Shape>(&path)?.count()?, folder.names()), (2000, vec!["map".into()]));
         assert_error!(world.load_map::<u64, Shape>(&path), Error::File { .. }, "an entry is no");
         folder.remove()
@@ -144,3 +147,6 @@ fn every_pe_must_save_and_read_the_same_thing() {
         folder.remove()
     });
 }
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Nest(Vec<Nest>);
