@@ -24,6 +24,8 @@ const PERIOD: Duration = Duration::from_millis(10);
 
 /// Added to the number of a PE whose host did not answer, so that whichever PE ends the job can say so.
 const SILENT: u32 = 1 << 31;
+/// Likewise, of a PE that the ring has not missed, but that the backend of some PE has.
+const OUT_OF_REACH: u32 = 1 << 30;
 
 /// A failure detector: idle TCP connections to a PE's two neighbours in a ring of all PEs.
 ///
@@ -38,8 +40,8 @@ pub struct Lifeline {
     next_check: Duration,
     cut_links: CutLinks,
     status: Result<()>,
-    /// Whether that is an error because a host did not answer.
-    is_silence: bool,
+    /// If that is an error: [`SILENT`], [`OUT_OF_REACH`], or zero for a PE that has left.
+    mark: u32,
 }
 
 impl Lifeline {
@@ -52,19 +54,9 @@ impl Lifeline {
         let (me, pes) = (bootstrap.rank(), bootstrap.size());
         let (previous, next) = ((me + pes - 1) % pes, (me + 1) % pes);
         let set = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|errno| Error::os("epoll", errno));
-        let (timeout, (neighbours, next_check, cut_links, is_silence)) =
-            (timeout.max(LEAST_TIMEOUT), Default::default());
-        let mut detector = set.map(|set| Self {
-            neighbours,
-            set,
-            me,
-            pes,
-            timeout,
-            next_check,
-            cut_links,
-            status: Ok(()),
-            is_silence,
-        });
+        let (timeout, (neighbours, next_check, cut_links, mark)) = (timeout.max(LEAST_TIMEOUT), Default::default());
+        let mut detector =
+            set.map(|set| Self { neighbours, set, me, pes, timeout, next_check, cut_links, status: Ok(()), mark });
         if pes == 1 {
             return detector;
         }
@@ -115,7 +107,7 @@ impl Lifeline {
         if let Some(pe) = self.cut_links.find(now, self.timeout).filter(|_| self.status.is_ok()) {
             let cause =
                 format!("its host has not answered for {:?}: the link from PE {} is down", self.timeout, self.me);
-            (self.status, self.is_silence) = (Err(Error::PeerFailed { pe, cause }), true);
+            (self.status, self.mark) = (Err(Error::PeerFailed { pe, cause }), SILENT);
         }
         self.check_now()
     }
@@ -135,26 +127,26 @@ impl Lifeline {
     fn read(&mut self) -> Result<()> {
         for &mut (pe, ref mut stream) in &mut self.neighbours {
             let mut word = [0; 4];
-            let (pe, cause) = match (stream.read(&mut word), (u32::from_le_bytes(word) & !SILENT) as Pe) {
+            let (outcome, word) = (stream.read(&mut word), u32::from_le_bytes(word));
+            let (mark, timeout) = (word & (SILENT | OUT_OF_REACH), self.timeout);
+            self.mark = mark;
+            let (pe, cause) = match (outcome, (word - mark) as Pe) {
                 (Err(error), _) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => continue,
-                (Ok(4), failed) if failed < self.pes && u32::from_le_bytes(word) & SILENT != 0 => {
-                    self.is_silence = true;
-                    (
-                        failed,
-                        format!(
-                            "its host has not answered for {:?}, PE {pe} reports: it is down, or a link is",
-                            self.timeout
+                (Ok(4), failed) if failed < self.pes => {
+                    let cause = match mark {
+                        SILENT => format!(
+                            "its host has not answered for {timeout:?}, PE {pe} reports: it is down, or a link is"
                         ),
-                    )
+                        _ if failed == self.me => format!("a connection to it has failed, PE {pe} reports"),
+                        OUT_OF_REACH => format!("it is gone, or a connection to it has failed, PE {pe} reports"),
+                        _ if failed == pe => "it closed its transport without an orderly shutdown".into(),
+                        _ => format!("PE {pe} reports that it is gone"),
+                    };
+                    (failed, cause)
                 }
-                (Ok(4), failed) if failed == pe => (pe, "it closed its transport without an orderly shutdown".into()),
-                (Ok(4), failed) if failed < self.pes => (failed, format!("PE {pe} reports that it is gone")),
                 (Err(error), _) if error.kind() != ErrorKind::ConnectionReset => {
-                    self.is_silence = true;
-                    (
-                        pe,
-                        format!("its host has not answered for {:?} ({error}): it is down, or a link is", self.timeout),
-                    )
+                    self.mark = SILENT;
+                    (pe, format!("its host has not answered for {timeout:?} ({error}): it is down, or a link is"))
                 }
                 _ => (pe, "its process ended".into()),
             };
@@ -169,8 +161,10 @@ impl Lifeline {
         if matches!(error, Error::PeerFailed { .. } | Error::Backend { .. }) && !self.neighbours.is_empty() {
             error = self.wait(Duration::from_millis(100)).err().unwrap_or(error);
         }
-        let failed = if let Error::PeerFailed { pe, .. } = error { pe } else { self.me };
-        let word = failed as u32 | if self.is_silence { SILENT } else { 0 };
+        let word = match error {
+            Error::PeerFailed { pe, .. } => pe as u32 | if self.status.is_ok() { OUT_OF_REACH } else { self.mark },
+            _ => self.me as u32,
+        };
         for (_, stream) in self.neighbours.drain(..) {
             let _ = net::send(&stream, &word.to_le_bytes(), net::SendFlags::NOSIGNAL);
         }

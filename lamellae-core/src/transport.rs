@@ -166,4 +166,10 @@ pub trait CommShutdown: Send + Sync {
     /// Closes at once without waiting for any peer, and fails every unfinished operation. Peers are told, if that is
     /// possible without waiting, and then see [`Error::PeerFailed`]. It does nothing on a closed transport.
     fn force_shutdown(&self);
+
+    /// A [`force_shutdown`](Self::force_shutdown) because `pe` has failed, so that the peers blame that PE and not this one. By
+    /// default they blame this one.
+    fn force_shutdown_blaming(&self, _pe: Pe) {
+        self.force_shutdown();
+    }
 }

@@ -8,6 +8,7 @@ use lamellae_core::backend::MessageQueues;
 use lamellae_core::backend::wire::{self, Frame};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
+use crate::connections::Connections;
 use crate::endpoint::{Endpoint, Local, Reaped, Route};
 use crate::ffi::{self, fi_addr_t};
 use crate::flush::Flushes;
@@ -47,6 +48,7 @@ pub(crate) struct Job {
     pub(crate) addresses: Vec<fi_addr_t>,
     pub(crate) probe_areas: Vec<Route>,
     pub(crate) detector: Lifeline,
+    pub(crate) connections: Option<Connections>,
 }
 
 /// An endpoint with the memory that it uses. The endpoint is declared first, so that it closes first.
@@ -74,6 +76,7 @@ pub(crate) struct Engine {
     pub(crate) port: Port,
     pub(crate) queues: MessageQueues,
     pub(crate) detector: Lifeline,
+    connections: Option<Connections>,
     in_flight: usize,
     me: Pe,
     key: u64,
@@ -102,11 +105,12 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(port: Port, job: Job) -> Self {
-        let Job { me, key, addresses, probe_areas, detector } = job;
+        let Job { me, key, addresses, probe_areas, detector, connections } = job;
         Self {
             port,
             queues: MessageQueues::new(addresses.len()),
             detector,
+            connections,
             in_flight: 0,
             me,
             key,
@@ -139,11 +143,12 @@ impl Engine {
         if code == 0 {
             (self.in_flight, self.idle_sleeps) = (self.in_flight + 1, 0);
             self.operations[slot] = Some(Operation { pe, kind, request: request() });
+            self.connections.iter_mut().for_each(|connections| connections.note_success(pe));
             return Ok(true);
         }
         slots.give_back(slot);
         match -code {
-            ffi::FI_EAGAIN => {}
+            ffi::FI_EAGAIN => self.connections.iter_mut().for_each(|connections| connections.note_refusal(pe)),
             ffi::FI_ENOSYS | ffi::FI_EOPNOTSUPP if matches!(kind, Kind::Atomic) => {
                 return Err(Error::Unsupported("an atomic operation that the provider lacks".into()));
             }
@@ -373,6 +378,9 @@ impl Engine {
     fn check_failures(&mut self) -> Result<()> {
         if self.contact_by.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(ffi::failure("the next PE did not answer at start-up; name another provider or domain"));
+        }
+        if let Some(connections) = self.connections.as_mut().filter(|_| !self.leaving) {
+            connections.check(&mut self.queues, self.in_flight > 0)?;
         }
         if self.lenient_until.is_some_and(|until| Instant::now() < until) { Ok(()) } else { self.detector.check() }
     }

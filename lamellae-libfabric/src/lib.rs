@@ -18,6 +18,7 @@
 
 mod atomics;
 mod choose;
+mod connections;
 mod context;
 mod discover;
 mod driver;

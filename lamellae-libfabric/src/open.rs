@@ -11,6 +11,7 @@ use lamellae_core::{
 };
 
 use crate::choose::Setting;
+use crate::connections::Connections;
 use crate::discover::{self, Info};
 use crate::endpoint::{Endpoint, Route};
 use crate::engine::{Engine, Job, Port};
@@ -120,7 +121,10 @@ impl Libfabric {
         let shared = addresses.and_then(|addresses| {
             let wakeup = Wakeup::new(port.endpoint.descriptor()?, choose::family(&provider) == "net")?;
             let probe_areas = peers.iter().map(|peer| peer.probe_area).collect();
-            let engine = Engine::new(port, Job { me, key: peers[0].key, addresses, probe_areas, detector });
+            let connections = Connections::new(me, peers.iter().map(|peer| peer.name), timeout)
+                .filter(|_| matches!(choose::family(&provider), "net" | "tcp"));
+            let engine =
+                Engine::new(port, Job { me, key: peers[0].key, addresses, probe_areas, detector, connections });
             Ok((Shared::new(engine, wakeup, me, pes, max_message)?, Vec::new()))
         });
         let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);

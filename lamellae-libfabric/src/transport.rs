@@ -203,4 +203,10 @@ impl CommShutdown for Libfabric {
     fn force_shutdown(&self) {
         self.shared.close();
     }
+
+    fn force_shutdown_blaming(&self, pe: Pe) {
+        let _ = self
+            .shared
+            .with(|_| Err::<(), _>(Error::PeerFailed { pe, cause: "it left the job without shutting down".into() }));
+    }
 }

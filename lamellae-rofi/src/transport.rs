@@ -161,6 +161,12 @@ impl CommShutdown for Rofi {
     fn force_shutdown(&self) {
         self.shared.close(true);
     }
+
+    fn force_shutdown_blaming(&self, pe: Pe) {
+        let cause = "it left the job without shutting down".into();
+        let _ = self.shared.with(|_| Err::<(), _>(Error::PeerFailed { pe, cause }));
+        self.force_shutdown();
+    }
 }
 
 impl Drop for Rofi {

@@ -186,10 +186,14 @@ impl CommShutdown for Shmem {
     }
 
     fn force_shutdown(&self) {
+        self.force_shutdown_blaming(self.node.me);
+    }
+
+    fn force_shutdown_blaming(&self, pe: Pe) {
         if !self.node.closed.swap(true, SeqCst) {
             // If another PE failed first, this announcement may overtake that one, so it names the same PE.
             let first = self.node.own_inbox().header().failed.load(SeqCst).checked_sub(1);
-            self.node.announce_failure(first.unwrap_or(self.node.me));
+            self.node.announce_failure(first.unwrap_or(pe));
         }
     }
 }

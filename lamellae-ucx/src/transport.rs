@@ -156,4 +156,10 @@ impl CommShutdown for Ucx {
     fn force_shutdown(&self) {
         let _ = self.shared.with(|_| Err::<(), _>(Error::Closed));
     }
+
+    fn force_shutdown_blaming(&self, pe: Pe) {
+        let _ = self
+            .shared
+            .with(|_| Err::<(), _>(Error::PeerFailed { pe, cause: "it left the job without shutting down".into() }));
+    }
 }

@@ -209,7 +209,9 @@ fn embedded(backend: &str) -> Row {
 }
 
 fn links(full: &Build, backend: &str) -> Row {
-    let tests = full.suite("--ignored --test-threads 1 links::");
+    // ROFI makes all its connections at start-up.
+    let skipped = if backend == "rofi" { "--skip a_connection_that" } else { "" };
+    let tests = full.suite(&format!("--ignored --test-threads 1 links:: {skipped}"));
     let command = format!("LAMELLAE_NODE_SHORTCUT=off {} {tests}", on_hosts(backend, 2));
     Row::new(format!("{backend}, a cut link and a stopped PE"), command).on("2 4", RUN).needs(&[NAMESPACES, NFTABLES])
 }

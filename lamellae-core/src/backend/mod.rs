@@ -6,21 +6,24 @@
 //! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`], [`host_memory`], [`spare_memory`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
-//! | Failures | [`print_line`] | [`Lifeline`](crate::Lifeline) |
+//! | Failures | [`print_line`], [`TcpConnection`] | [`Lifeline`](crate::Lifeline) |
 
 mod engine;
 #[cfg(feature = "load")]
 pub mod load;
 mod memory;
+mod numbering;
 mod queues;
 mod ranges;
 pub mod rdma;
+mod tcp;
 pub mod wire;
 
 pub use engine::{Engine, EngineLock, Report, Request};
 pub use memory::{host_memory, spare_memory};
 pub use queues::MessageQueues;
 pub use ranges::Ranges;
+pub use tcp::TcpConnection;
 
 pub use crate::mapping::discard_shared_pages;
 use crate::{Error, Result, racy};

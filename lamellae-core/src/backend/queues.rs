@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::numbering::Numbering;
 use super::wire::{Frame, MAX_MESSAGE};
 use crate::{Error, Lane, Pe, Result};
 
@@ -46,6 +47,7 @@ struct Account {
 pub struct MessageQueues {
     window: u32,
     accounts: Vec<[Account; LANES]>,
+    numberings: Vec<Numbering>,
     queues: [VecDeque<(Pe, Vec<u8>)>; LANES],
     /// Accounts that may need credit sent alone.
     due: Vec<(Pe, Lane)>,
@@ -58,20 +60,28 @@ impl MessageQueues {
         // Half a window must hold the longest message, or a sender could wait for credit that is not yet due.
         let window = ((32 << 20) / pes as u32).clamp(2 * cost(MAX_MESSAGE), 1 << 20);
         let (queues, due, spare) = Default::default();
-        Self { window, accounts: vec![Default::default(); pes], queues, due, spare }
+        Self {
+            window,
+            accounts: vec![Default::default(); pes],
+            numberings: vec![Default::default(); pes],
+            queues,
+            due,
+            spare,
+        }
     }
 
     /// The frame in which `len` bytes may go to `pe` now, or `None` for "would block".
     #[inline]
     pub fn frame_for(&self, pe: Pe, lane: Lane, len: usize) -> Option<Frame> {
-        let account = self.accounts[pe][lane as usize];
-        (account.spent + cost(len) <= self.window).then_some(Frame::Message { lane, credit: account.owed })
+        let (account, number) = (self.accounts[pe][lane as usize], self.numberings[pe].next());
+        (account.spent + cost(len) <= self.window).then_some(Frame::Message { lane, credit: account.owed, number })
     }
 
     /// Records that `frame` is on its way to `pe` with a payload of `len` bytes.
     #[inline]
     pub fn sent(&mut self, pe: Pe, frame: Frame, len: usize) {
-        let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
+        let (Frame::Message { lane, credit, .. } | Frame::Credit { lane, credit, .. }) = frame;
+        self.numberings[pe].sent(matches!(frame, Frame::Credit { credit: 0, .. }));
         let account = &mut self.accounts[pe][lane as usize];
         account.held -= credit;
         account.owed -= credit;
@@ -81,7 +91,8 @@ impl MessageQueues {
     /// Takes in a frame from `pe`, whose payload is the concatenation of `parts`.
     #[inline]
     pub fn accept(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]]) -> Result<()> {
-        let (Frame::Message { lane, credit } | Frame::Credit { lane, credit }) = frame;
+        let (Frame::Message { lane, credit, number } | Frame::Credit { lane, credit, number }) = frame;
+        self.numberings[pe].received(number);
         let account = &mut self.accounts[pe][lane as usize];
         let excess = || Error::Corrupt(format!("PE {pe} returned credit that it never had"));
         account.spent = account.spent.checked_sub(credit).ok_or_else(excess)?;
@@ -134,8 +145,9 @@ impl MessageQueues {
     /// [defer it](Self::defer_credit).
     pub fn take_credit(&mut self) -> Option<(Pe, Frame)> {
         std::iter::from_fn(|| self.due.pop()).find_map(|(pe, lane)| {
-            let credit = self.accounts[pe][lane as usize].owed;
-            (credit >= self.window / 2).then_some((pe, Frame::Credit { lane, credit }))
+            let (credit, numbering) = (self.accounts[pe][lane as usize].owed, self.numberings[pe]);
+            let frame = Frame::Credit { lane, credit, number: numbering.next() };
+            (credit >= self.window / 2 || numbering.is_probe_due()).then_some((pe, frame))
         })
     }
 
@@ -144,10 +156,68 @@ impl MessageQueues {
         let (Frame::Message { lane, .. } | Frame::Credit { lane, .. }) = frame;
         self.due.insert(0, (pe, lane));
     }
+
+    /// For a library that can lose messages without a word, as when it replaces a broken connection. Call this at intervals
+    /// that are far longer than a frame can be overtaken for. It fails if one has been missing since the last call, and makes
+    /// [probes](Self::take_credit) due, which show a peer that the last frames to it were lost.
+    pub fn check_for_losses(&mut self) -> Result<()> {
+        for (pe, numbering) in self.numberings.iter_mut().enumerate() {
+            let was_due = numbering.is_probe_due();
+            if numbering.has_lost_frames() {
+                let cause = "a message from it was lost when a connection broke; a firewall may have reset that";
+                return Err(Error::PeerFailed { pe, cause: cause.into() });
+            }
+            if numbering.is_probe_due() && !was_due {
+                self.due.push((pe, Lane::Control));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl std::fmt::Debug for MessageQueues {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("MessageQueues").field("window", &self.window).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn send(sender: &mut MessageQueues) -> Frame {
+        sender.frame_for(1, Lane::Bulk, 0).inspect(|&frame| sender.sent(1, frame, 0)).unwrap()
+    }
+
+    fn probe(sender: &mut MessageQueues) -> Option<Frame> {
+        sender.check_for_losses().unwrap();
+        sender.take_credit().inspect(|&(pe, frame)| sender.sent(pe, frame, 0)).map(|(_, frame)| frame)
+    }
+
+    #[test]
+    fn the_loss_of_the_last_message_is_found_even_if_the_first_probes_are_lost_too() {
+        let (mut sender, mut receiver) = (MessageQueues::new(2), MessageQueues::new(2));
+        receiver.accept(0, send(&mut sender), &[]).unwrap();
+        send(&mut sender);
+        let last = std::iter::from_fn(|| probe(&mut sender)).take(100).last().unwrap();
+        assert_eq!(probe(&mut sender), None, "an idle PE sends nothing");
+        receiver.accept(0, last, &[]).and_then(|()| receiver.check_for_losses()).unwrap();
+        assert!(matches!(receiver.check_for_losses(), Err(Error::PeerFailed { pe: 0, .. })));
+    }
+
+    #[test]
+    fn frames_that_are_only_overtaken_are_not_lost() {
+        let (mut sender, mut receiver) = (MessageQueues::new(2), MessageQueues::new(2));
+        // The numbers wrap round, and every check finds a gap.
+        for _ in 0..40_000 {
+            let [first, second] = [send(&mut sender), send(&mut sender)];
+            receiver.accept(0, second, &[]).and_then(|()| receiver.check_for_losses()).unwrap();
+            receiver.accept(0, first, &[]).unwrap();
+            while receiver.take(Lane::Bulk).is_some() {}
+            if let Some((pe, credit)) = receiver.take_credit() {
+                receiver.sent(pe, credit, 0);
+                sender.accept(1, credit, &[]).unwrap();
+            }
+        }
     }
 }

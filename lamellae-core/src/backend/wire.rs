@@ -7,7 +7,7 @@
 //! | 12..16 | the sender |
 //! | 16..20 | the credit returned on the lane |
 //! | 20, 21 | the kind, and the lane |
-//! | 22..24 | zero |
+//! | 22..24 | the frame's number |
 
 use crate::{Error, Lane, Pe, Result};
 
@@ -26,6 +26,8 @@ pub enum Frame {
         lane: Lane,
         /// The bytes of the window that are returned.
         credit: u32,
+        /// How many frames the sender has sent to the receiver before. It wraps round.
+        number: u16,
     },
     /// Credit alone, when there is no message to piggyback it on.
     Credit {
@@ -33,6 +35,8 @@ pub enum Frame {
         lane: Lane,
         /// The bytes of the window that are returned.
         credit: u32,
+        /// How many frames the sender has sent to the receiver before. It wraps round.
+        number: u16,
     },
 }
 
@@ -54,14 +58,12 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 /// If `bytes` is shorter than [`HEADER`].
 #[inline]
 pub fn write_header(bytes: &mut [u8], key: u64, sender: Pe, frame: Frame) {
-    let (kind, lane, value) = match frame {
-        Frame::Message { lane, credit } => (0, lane as u8, credit),
-        Frame::Credit { lane, credit } => (1, lane as u8, credit),
-    };
+    let (Frame::Message { lane, credit, number } | Frame::Credit { lane, credit, number }) = frame;
+    let (kind, [low, high]) = (u8::from(matches!(frame, Frame::Credit { .. })), number.to_le_bytes());
     bytes[..8].copy_from_slice(&key.to_le_bytes());
     bytes[12..16].copy_from_slice(&(sender as u32).to_le_bytes());
-    bytes[16..20].copy_from_slice(&value.to_le_bytes());
-    bytes[20..HEADER].copy_from_slice(&[kind, lane, 0, 0]);
+    bytes[16..20].copy_from_slice(&credit.to_le_bytes());
+    bytes[20..HEADER].copy_from_slice(&[kind, lane as u8, low, high]);
     let sum = checksum(&bytes[12..]);
     bytes[8..12].copy_from_slice(&sum);
 }
@@ -74,12 +76,15 @@ pub fn parse(bytes: &[u8], key: u64, pes: usize) -> Result<Option<(Pe, Frame, &[
     }
     let damaged = || Error::Corrupt(format!("a message of {} bytes was cut short or damaged on its way", bytes.len()));
     let (header, payload) = bytes.split_first_chunk::<HEADER>().ok_or_else(damaged)?;
-    let [_, _, sum, sender, value, [kind, lane, ..]] = *header.as_chunks::<4>().0 else { return Err(damaged()) };
-    let (sender, value) = (u32::from_le_bytes(sender) as Pe, u32::from_le_bytes(value));
+    let [_, _, sum, sender, credit, [kind, lane, low, high]] = *header.as_chunks::<4>().0 else {
+        return Err(damaged());
+    };
+    let (sender, credit, number) =
+        (u32::from_le_bytes(sender) as Pe, u32::from_le_bytes(credit), u16::from_le_bytes([low, high]));
     let frame = match (kind, Lane::ALL.get(usize::from(lane))) {
         _ if sender >= pes || sum != checksum(&bytes[12..]) => return Err(damaged()),
-        (0, Some(&lane)) => Frame::Message { lane, credit: value },
-        (1, Some(&lane)) => Frame::Credit { lane, credit: value },
+        (0, Some(&lane)) => Frame::Message { lane, credit, number },
+        (1, Some(&lane)) => Frame::Credit { lane, credit, number },
         _ => return Err(damaged()),
     };
     Ok(Some((sender, frame, payload)))
@@ -102,7 +107,7 @@ mod tests {
 
     #[test]
     fn every_flipped_bit_and_every_truncation_is_refused() {
-        let (key, frame) = (0x1234_5678_9abc_def0, Frame::Message { lane: Lane::Bulk, credit: 77 });
+        let (key, frame) = (0x1234_5678_9abc_def0, Frame::Message { lane: Lane::Bulk, credit: 77, number: 300 });
         let mut bytes = [&[0; HEADER][..], b"a payload that ends in zeroes\0\0\0\0\0\0\0\0\0"].concat();
         write_header(&mut bytes, key, 2, frame);
         assert_eq!(parse(&bytes, key, 3), Ok(Some((2, frame, &bytes[HEADER..]))));

@@ -150,7 +150,7 @@ impl CommProgress for Hybrid {
     }
 
     fn poll(&self) -> Result<bool> {
-        self.near.poll().inspect_err(|_| self.far.force_shutdown())?;
+        self.near.poll().inspect_err(|error| close(&*self.far, Some(error)))?;
         self.far.poll()
     }
 
@@ -186,8 +186,17 @@ impl CommShutdown for Hybrid {
     }
 
     fn force_shutdown(&self) {
-        self.far.force_shutdown();
-        self.near.force_shutdown();
+        close(&*self.far, self.near.poll().err().as_ref());
+        close(&*self.near, self.far.poll().err().as_ref());
+    }
+}
+
+/// Closes one of the two transports, and passes on which PE the other has found to have failed.
+#[cold]
+fn close(transport: &dyn Transport, others: Option<&Error>) {
+    match others {
+        Some(&Error::PeerFailed { pe, .. }) => transport.force_shutdown_blaming(pe),
+        _ => transport.force_shutdown(),
     }
 }
 

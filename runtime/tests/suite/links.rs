@@ -1,4 +1,4 @@
-//! What a network backend makes of a cut link and of a stopped PE. Run these one at a time, under `xtask/hosts`.
+//! What a network backend makes of a cut link, a firewall and a stopped PE. Run these one at a time, under `xtask/hosts`.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -22,6 +22,15 @@ fn firewall(commands: &str) {
     }
 }
 
+/// Applies `rules` to the packets that either host receives.
+fn filter(rules: &[&str]) {
+    let chain = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }";
+    let set = "add set inet cut flows { type inet_service . inet_service; flags dynamic; }";
+    firewall(
+        &rules.iter().fold(format!("{chain}; {set}"), |all, rule| format!("{all}; add rule inet cut input {rule}")),
+    );
+}
+
 message!(Ballast(_bytes: Bytes) -> () = |_| {});
 
 /// In the middle of traffic, packets vanish by these `rules`, and neither kernel is told.
@@ -29,13 +38,7 @@ fn cut_amid_traffic(world: &World, rules: &[&str]) -> anyhow::Result<()> {
     let region = world.region::<u8>(100_000)?;
     for round in 0.. {
         if round == 20 && world.my_pe() == 1 {
-            let chain = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }";
-            let set = "add set inet cut flows { type inet_service . inet_service; flags dynamic; }";
-            firewall(
-                &rules
-                    .iter()
-                    .fold(format!("{chain}; {set}"), |all, rule| format!("{all}; add rule inet cut input {rule}")),
-            );
+            filter(rules);
         }
         region.put_all(0, &[1; 100_000])?;
         world.barrier()?;
@@ -67,6 +70,54 @@ fn check_cut(program: impl Program) {
     assert!(!job.status.success() && job.stderr.contains("has not answered for 4s"), "{job:?}");
     // The last probe that was answered may be a second older than the cut.
     assert!(took >= LINK_TIME - Duration::from_secs(1), "{took:?}");
+}
+
+/// One packet is answered by a reset, as when a firewall has forgotten its connection. A new connection can then be made.
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_reset_that_loses_a_message_ends_the_job() {
+    let job = observe(builder(), 2, |world| {
+        world.barrier()?;
+        if world.my_pe() == 0 {
+            filter(&["meta length > 1000 meta l4proto tcp limit rate 1/day burst 1 packets reject with tcp reset"]);
+            world.call(1, Ballast(vec![0; 1100].into()))?;
+        }
+        Ok(world.barrier()?)
+    });
+    firewall("delete table inet cut");
+    assert!(!job.status.success() && job.stderr.contains("connection"), "{job:?}");
+}
+
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_connection_that_cannot_be_made_ends_the_job() {
+    check_no_connection(|world| call_all_behind_a_firewall(world, "drop"));
+}
+
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_connection_that_is_refused_ends_the_job() {
+    check_no_connection(|world| call_all_behind_a_firewall(world, "reject with tcp reset"));
+}
+
+/// The first PE calls every other, once new connections between the hosts get this `verdict`.
+fn call_all_behind_a_firewall(world: &World, verdict: &str) -> anyhow::Result<()> {
+    world.barrier()?;
+    if world.my_pe() == 0 {
+        filter(&[&format!("iifname link0 tcp flags & (syn | ack) == syn {verdict}")]);
+        (1..world.num_pes()).try_for_each(|pe| world.call(pe, Ballast(Vec::new().into())))?;
+    }
+    Ok(world.barrier()?)
+}
+
+/// Of eight PEs, some are no partners of the first in start-up or in a barrier.
+fn check_no_connection(program: impl Program) {
+    let job = observe(builder(), 8, program);
+    firewall("delete table inet cut");
+    assert!(
+        !job.status.success() && ["connect", "has not answered"].iter().any(|cause| job.stderr.contains(cause)),
+        "{job:?}"
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Gateways that compute, stop or die. Run these under `xtask/hosts with 3`: with six PEs, a message from PE 3 to PE 1 then
 //! goes by way of PEs 0 and 4.
 
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -154,4 +155,23 @@ fn a_gateway_that_dies_is_the_pe_that_is_named() {
         Ok(world.barrier()?)
     });
     check_ended(&job, 6, 137, &["PE 4", "SIGKILL"]);
+}
+
+/// The word passes between the network and shared memory. The PE becomes another program, so that the launcher does not end the
+/// job before the others have heard.
+#[test]
+#[ignore = "needs three hosts"]
+fn no_survivor_is_blamed_for_a_death() {
+    let job = observe(builder(), 9, |world| {
+        world.barrier()?;
+        if world.my_pe() == 4 {
+            return Err(std::process::Command::new("sleep").arg("2").exec().into());
+        }
+        let error = world.barrier().unwrap_err();
+        println!("blamed: {error}");
+        std::thread::sleep(Duration::from_secs(1));
+        Err(error.into())
+    });
+    let blamed = Vec::from_iter(job.stdout.lines().filter_map(|line| line.strip_prefix("blamed: ")));
+    assert!(!blamed.is_empty() && blamed.iter().all(|error| error.starts_with("PE 4 failed")), "{job:?}");
 }

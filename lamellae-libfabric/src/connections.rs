@@ -1,0 +1,91 @@
+//! Watching the TCP connections of `net` and `tcp`, whose failures they do not report.
+//!
+//! When a connection breaks, the provider makes another, and the messages that were on their way are gone. When it cannot make
+//! one, it says "try again" for ever, as it also does about a PE that is only stopped.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use lamellae_core::backend::{MessageQueues, TcpConnection};
+use lamellae_core::{Error, Pe, Result};
+
+/// How many checks there are in one time-out.
+const CHECKS: u32 = 4;
+
+pub(crate) struct Connections {
+    /// Where each PE listens.
+    addresses: Vec<SocketAddr>,
+    me: Pe,
+    timeout: Duration,
+    next_check: Instant,
+    /// The PEs for which the provider has said "try again" since the last check.
+    refused: BTreeSet<Pe>,
+    /// For how many checks in a row each of those has had no connection.
+    unconnected: BTreeMap<Pe, u32>,
+}
+
+/// The address in a `sockaddr_in` or `sockaddr_in6`, which is what these providers' endpoints are named by.
+fn socket_address(name: &[u8]) -> Option<SocketAddr> {
+    let (&[low, high, port @ ..], rest) = name.split_first_chunk::<4>()?;
+    let address = match i32::from(u16::from_ne_bytes([low, high])) {
+        libc::AF_INET => IpAddr::from(*rest.first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*rest.get(4..)?.first_chunk::<16>()?),
+        _ => return None,
+    };
+    Some(SocketAddr::new(address, u16::from_be_bytes(port)))
+}
+
+fn connected_peers() -> BTreeSet<SocketAddr> {
+    let established = TcpConnection::all().into_iter().flatten().filter(|connection| connection.is_established);
+    established.map(|connection| SocketAddr::new(connection.peer.ip(), connection.peer.port())).collect()
+}
+
+impl Connections {
+    /// `None` if the endpoints' `names` are not those of sockets, or the `timeout` is for ever.
+    pub(crate) fn new<'a>(me: Pe, names: impl Iterator<Item = &'a [u8]>, timeout: Duration) -> Option<Self> {
+        let (addresses, timeout) =
+            (names.map(socket_address).collect::<Option<_>>()?, timeout.max(Duration::from_secs(4)));
+        let (next_check, (refused, unconnected)) = (Instant::now().checked_add(timeout / CHECKS)?, Default::default());
+        Some(Self { addresses, me, timeout, next_check, refused, unconnected })
+    }
+
+    /// The provider has refused an operation on `pe`.
+    #[cold]
+    pub(crate) fn note_refusal(&mut self, pe: Pe) {
+        self.refused.insert(pe);
+    }
+
+    /// The provider has taken an operation on `pe`.
+    #[inline]
+    pub(crate) fn note_success(&mut self, pe: Pe) {
+        if !self.unconnected.is_empty() {
+            self.unconnected.remove(&pe);
+        }
+    }
+
+    /// Fails if a message has been lost or a PE cannot be reached. It checks only when that is due. A provider that `is_busy` with
+    /// other operations may refuse one for want of room.
+    #[inline]
+    pub(crate) fn check(&mut self, queues: &mut MessageQueues, is_busy: bool) -> Result<()> {
+        if Instant::now() < self.next_check { Ok(()) } else { self.check_now(queues, is_busy) }
+    }
+
+    #[cold]
+    fn check_now(&mut self, queues: &mut MessageQueues, is_busy: bool) -> Result<()> {
+        self.next_check = Instant::now() + self.timeout / CHECKS;
+        queues.check_for_losses()?;
+        let mut refused = std::mem::take(&mut self.refused);
+        let connected = if is_busy || refused.is_empty() { BTreeSet::new() } else { connected_peers() };
+        // A stopped PE's kernel accepts a connection. The failure detector has some too, so a list of none means nothing.
+        refused.retain(|&pe| !connected.is_empty() && !connected.contains(&self.addresses[pe]));
+        self.unconnected = refused.into_iter().map(|pe| (pe, self.unconnected.get(&pe).unwrap_or(&0) + 1)).collect();
+        let Some((&pe, _)) = self.unconnected.iter().find(|&(_, &checks)| checks > CHECKS) else { return Ok(()) };
+        let Self { addresses, me, timeout, .. } = self;
+        let fix = "a link is down, or a firewall is in the way";
+        Err(Error::PeerFailed {
+            pe,
+            cause: format!("PE {me} could not connect to {} for {timeout:?}: {fix}", addresses[pe]),
+        })
+    }
+}
