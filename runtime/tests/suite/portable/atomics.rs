@@ -68,7 +68,8 @@ fn a_nan_loses_to_any_number() {
         part.put(0, &[f64::NAN, f64::NAN, 1.0, 2.0]).and_then(|()| world.quiet())?;
         part.min(0, 3.0).and(part.max(1, -3.0)).and(part.min(2, f64::NAN)).and(part.max(3, f64::NAN))?;
         world.quiet()?;
-        Ok(assert_eq!(part.to_vec()?, [3.0, -3.0, 1.0, 2.0]))
+        assert_eq!(part.to_vec()?, [3.0, -3.0, 1.0, 2.0]);
+        Ok(())
     });
 }
 

@@ -7,6 +7,9 @@ use crate::harness::job;
 
 type Side = fn(&Team) -> lamellae::Result<()>;
 
+/// A collective that calls a function for each element.
+type Visiting<'a> = &'a dyn Fn(fn()) -> lamellae::Result<()>;
+
 /// What most PEs do, what one does instead, and words from each that the error must show.
 const CASES: &[(Side, Side, [&str; 2])] = &[
     (|team| team.barrier(), |team| team.broadcast(0, 1u8).map(drop), ["`barrier`", "`broadcast`"]),
@@ -121,7 +124,7 @@ fn a_pe_that_catches_a_panic_and_calls_again_does_not_get_out_of_step() {
     job(|world| {
         let array = || world.array::<u8>(world.num_pes(), Layout::Block);
         let (left, right) = (array()?, array()?);
-        let calls: [&dyn Fn(fn()) -> lamellae::Result<()>; 4] = [
+        let calls: [Visiting<'_>; 4] = [
             &|visit| left.for_each_mut(|_, _| visit()),
             &|visit| left.zip_mut(&right, |_, _| visit()),
             &|visit| left.iter().for_each(|_| visit()),
