@@ -1,13 +1,13 @@
 //! Watching the TCP connections of `net` and `tcp`, whose failures they do not report.
 //!
-//! When a connection breaks, the provider makes another, and the messages that were on their way are gone. When it cannot make
-//! one, it says "try again" for ever, as it also does about a PE that is only stopped.
+//! When the provider cannot make a connection, it says "try again" for ever, as it also does about a PE that is only stopped. When one
+//! breaks, it makes another, and the messages that were on their way are gone; so each check here is one of the message queues too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use lamellae_core::backend::{MessageQueues, TcpConnection};
+use lamellae_core::backend::TcpConnection;
 use lamellae_core::{Error, Pe, Result};
 
 /// How many checks there are in one time-out.
@@ -64,17 +64,15 @@ impl Connections {
         }
     }
 
-    /// Fails if a message has been lost or a PE cannot be reached. It checks only when that is due. A provider that `is_busy` with
-    /// other operations may refuse one for want of room.
+    /// The time until the next check is due.
     #[inline]
-    pub(crate) fn check(&mut self, queues: &mut MessageQueues, is_busy: bool) -> Result<()> {
-        if Instant::now() < self.next_check { Ok(()) } else { self.check_now(queues, is_busy) }
+    pub(crate) fn time_to_check(&self) -> Duration {
+        self.next_check.saturating_duration_since(Instant::now())
     }
 
-    #[cold]
-    fn check_now(&mut self, queues: &mut MessageQueues, is_busy: bool) -> Result<()> {
+    /// Fails if a PE cannot be reached. A provider that `is_busy` with other operations may refuse one for want of room.
+    pub(crate) fn check(&mut self, is_busy: bool) -> Result<()> {
         self.next_check = Instant::now() + self.timeout / CHECKS;
-        queues.check_for_losses()?;
         let mut refused = std::mem::take(&mut self.refused);
         let connected = if is_busy || refused.is_empty() { BTreeSet::new() } else { connected_peers() };
         // A stopped PE's kernel accepts a connection. The failure detector has some too, so a list of none means nothing.

@@ -379,10 +379,24 @@ impl Engine {
         if self.contact_by.is_some_and(|deadline| Instant::now() > deadline) {
             return Err(ffi::failure("the next PE did not answer at start-up; name another provider or domain"));
         }
-        if let Some(connections) = self.connections.as_mut().filter(|_| !self.leaving) {
-            connections.check(&mut self.queues, self.in_flight > 0)?;
+        if self.time_to_check().is_zero() {
+            self.check_connections()?;
         }
         if self.lenient_until.is_some_and(|until| Instant::now() < until) { Ok(()) } else { self.detector.check() }
+    }
+
+    #[inline]
+    fn time_to_check(&self) -> Duration {
+        self.connections.as_ref().filter(|_| !self.leaving).map_or(Duration::MAX, Connections::time_to_check)
+    }
+
+    #[cold]
+    fn check_connections(&mut self) -> Result<()> {
+        self.connections.iter_mut().try_for_each(|connections| connections.check(self.in_flight > 0))?;
+        let sends = self.operations.iter().flatten().filter(|operation| matches!(operation.kind, Kind::Send));
+        let unfinished = Vec::from_iter(sends.map(|operation| operation.pe));
+        let mut probes = self.queues.check_for_losses()?.into_iter().filter(|(pe, _)| !unfinished.contains(pe));
+        probes.try_for_each(|(pe, probe)| self.send_frame(pe, probe, &[]).map(drop))
     }
 
     /// The longest that the transport may go unpolled. Unless a descriptor is sure to wake it, that grows with idleness.
@@ -398,7 +412,7 @@ impl Engine {
         {
             RETRY
         } else {
-            Duration::MAX
+            self.time_to_check()
         }
     }
 

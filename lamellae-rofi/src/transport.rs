@@ -163,7 +163,7 @@ impl CommShutdown for Rofi {
     }
 
     fn force_shutdown_blaming(&self, pe: Pe) {
-        let cause = "it left the job without shutting down".into();
+        let cause = "it is gone or out of reach".into();
         let _ = self.shared.with(|_| Err::<(), _>(Error::PeerFailed { pe, cause }));
         self.force_shutdown();
     }

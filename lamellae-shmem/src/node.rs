@@ -65,7 +65,7 @@ impl Node {
     pub(crate) fn check(&self) -> Result<()> {
         match (self.closed.load(Relaxed), self.own_inbox().header().failed.load(Acquire)) {
             (false, 0) => Ok(()),
-            (closed, failed) => Err(failure(closed, failed)),
+            (closed, failed) => Err(self.failure(closed, failed)),
         }
     }
 
@@ -109,13 +109,14 @@ impl Node {
             self.announce_failure(pe);
         }
     }
-}
 
-#[cold]
-fn failure(closed: bool, failed: usize) -> Error {
-    if closed {
-        Error::Closed
-    } else {
-        Error::PeerFailed { pe: failed - 1, cause: "it left the job without shutting down".into() }
+    #[cold]
+    fn failure(&self, closed: bool, failed: usize) -> Error {
+        let Some(pe) = failed.checked_sub(1).filter(|_| !closed) else { return Error::Closed };
+        let cause = match self.arena(pe) {
+            Ok(_) => "it left the job without shutting down",
+            Err(_) => "it is gone or out of reach, a PE on this host reports",
+        };
+        Error::PeerFailed { pe, cause: cause.into() }
     }
 }

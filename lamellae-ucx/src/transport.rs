@@ -158,8 +158,7 @@ impl CommShutdown for Ucx {
     }
 
     fn force_shutdown_blaming(&self, pe: Pe) {
-        let _ = self
-            .shared
-            .with(|_| Err::<(), _>(Error::PeerFailed { pe, cause: "it left the job without shutting down".into() }));
+        let _ =
+            self.shared.with(|_| Err::<(), _>(Error::PeerFailed { pe, cause: "it is gone or out of reach".into() }));
     }
 }

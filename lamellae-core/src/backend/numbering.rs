@@ -1,4 +1,7 @@
 //! Numbering the frames between two PEs, so that one that never arrives is noticed.
+//!
+//! Only a probe can show a loss, because only it waits until the earlier frames have left. Any other may overtake a long one, which
+//! its sender's library then holds for as long as that PE is stopped.
 
 /// How many probes follow the last frame that said anything. They outlast a link's time-out, at four checks in each.
 const PROBES: u8 = 6;
@@ -8,12 +11,14 @@ const PROBES: u8 = 6;
 pub(super) struct Numbering {
     sent: u16,
     received: u16,
-    /// One more than the highest number that has arrived.
-    expected: u16,
-    /// Whether a frame has been missing ever since the last check.
-    has_old_gap: bool,
+    /// The number of a probe that found frames missing, if none of those has come since; and whether a check has seen that.
+    gap: Option<(u16, bool)>,
     probes_left: u8,
-    is_probe_due: bool,
+}
+
+#[inline]
+fn is_before(number: u16, other: u16) -> bool {
+    number.wrapping_sub(other).cast_signed() < 0
 }
 
 impl Numbering {
@@ -23,30 +28,27 @@ impl Numbering {
         self.sent
     }
 
-    /// Whether the peer should get a frame, even if that has nothing but its number.
-    #[inline]
-    pub(super) fn is_probe_due(self) -> bool {
-        self.is_probe_due
+    pub(super) fn needs_probe(self) -> bool {
+        self.probes_left > 0
     }
 
     #[inline]
     pub(super) fn sent(&mut self, is_probe: bool) {
-        (self.sent, self.is_probe_due) = (self.sent.wrapping_add(1), false);
+        self.sent = self.sent.wrapping_add(1);
         self.probes_left = if is_probe { self.probes_left.saturating_sub(1) } else { PROBES };
     }
 
     #[inline]
-    pub(super) fn received(&mut self, number: u16) {
-        if number.wrapping_sub(self.expected).cast_signed() >= 0 {
-            self.expected = number.wrapping_add(1);
+    pub(super) fn received(&mut self, number: u16, is_probe: bool) {
+        self.gap.take_if(|&mut (probe, _)| is_before(number, probe));
+        if is_probe && is_before(self.received, number) {
+            self.gap.get_or_insert((number, false));
         }
         self.received = self.received.wrapping_add(1);
-        self.has_old_gap &= self.received != self.expected;
     }
 
-    /// One check, which may also make a probe due.
+    /// One check.
     pub(super) fn has_lost_frames(&mut self) -> bool {
-        self.is_probe_due = self.probes_left > 0;
-        std::mem::replace(&mut self.has_old_gap, self.received != self.expected)
+        self.gap.as_mut().is_some_and(|(_, is_old)| std::mem::replace(is_old, true))
     }
 }

@@ -13,6 +13,11 @@ const fn cost(len: usize) -> u32 {
     len as u32 + 64
 }
 
+#[inline]
+fn is_probe(frame: Frame) -> bool {
+    matches!(frame, Frame::Credit { credit: 0, .. })
+}
+
 #[derive(Clone, Copy, Default)]
 struct Account {
     /// Sent to the peer, and not yet credited back.
@@ -81,7 +86,7 @@ impl MessageQueues {
     #[inline]
     pub fn sent(&mut self, pe: Pe, frame: Frame, len: usize) {
         let (Frame::Message { lane, credit, .. } | Frame::Credit { lane, credit, .. }) = frame;
-        self.numberings[pe].sent(matches!(frame, Frame::Credit { credit: 0, .. }));
+        self.numberings[pe].sent(is_probe(frame));
         let account = &mut self.accounts[pe][lane as usize];
         account.held -= credit;
         account.owed -= credit;
@@ -92,7 +97,7 @@ impl MessageQueues {
     #[inline]
     pub fn accept(&mut self, pe: Pe, frame: Frame, parts: &[&[u8]]) -> Result<()> {
         let (Frame::Message { lane, credit, number } | Frame::Credit { lane, credit, number }) = frame;
-        self.numberings[pe].received(number);
+        self.numberings[pe].received(number, is_probe(frame));
         let account = &mut self.accounts[pe][lane as usize];
         let excess = || Error::Corrupt(format!("PE {pe} returned credit that it never had"));
         account.spent = account.spent.checked_sub(credit).ok_or_else(excess)?;
@@ -145,9 +150,9 @@ impl MessageQueues {
     /// [defer it](Self::defer_credit).
     pub fn take_credit(&mut self) -> Option<(Pe, Frame)> {
         std::iter::from_fn(|| self.due.pop()).find_map(|(pe, lane)| {
-            let (credit, numbering) = (self.accounts[pe][lane as usize].owed, self.numberings[pe]);
-            let frame = Frame::Credit { lane, credit, number: numbering.next() };
-            (credit >= self.window / 2 || numbering.is_probe_due()).then_some((pe, frame))
+            let credit = self.accounts[pe][lane as usize].owed;
+            (credit >= self.window / 2)
+                .then_some((pe, Frame::Credit { lane, credit, number: self.numberings[pe].next() }))
         })
     }
 
@@ -157,21 +162,23 @@ impl MessageQueues {
         self.due.insert(0, (pe, lane));
     }
 
-    /// For a library that can lose messages without a word, as when it replaces a broken connection. Call this at intervals
-    /// that are far longer than a frame can be overtaken for. It fails if one has been missing since the last call, and makes
-    /// [probes](Self::take_credit) due, which show a peer that the last frames to it were lost.
-    pub fn check_for_losses(&mut self) -> Result<()> {
+    /// For a library that can lose messages without a word, as when it replaces a broken connection. Call this every few seconds.
+    /// It fails if a *probe*, which is a frame of nothing but its number, has shown that an earlier frame is missing, and that was
+    /// so at the last call too. Otherwise it returns the probes to send now: each PE gets a few after the last frame to it.
+    ///
+    /// Leave out a probe unless the library has finished sending all earlier frames to its PE, or if it has no room.
+    pub fn check_for_losses(&mut self) -> Result<Vec<(Pe, Frame)>> {
+        let mut probes = Vec::new();
         for (pe, numbering) in self.numberings.iter_mut().enumerate() {
-            let was_due = numbering.is_probe_due();
             if numbering.has_lost_frames() {
                 let cause = "a message from it was lost when a connection broke; a firewall may have reset that";
                 return Err(Error::PeerFailed { pe, cause: cause.into() });
             }
-            if numbering.is_probe_due() && !was_due {
-                self.due.push((pe, Lane::Control));
+            if numbering.needs_probe() {
+                probes.push((pe, Frame::Credit { lane: Lane::Control, credit: 0, number: numbering.next() }));
             }
         }
-        Ok(())
+        Ok(probes)
     }
 }
 
@@ -190,8 +197,12 @@ mod tests {
     }
 
     fn probe(sender: &mut MessageQueues) -> Option<Frame> {
-        sender.check_for_losses().unwrap();
-        sender.take_credit().inspect(|&(pe, frame)| sender.sent(pe, frame, 0)).map(|(_, frame)| frame)
+        sender
+            .check_for_losses()
+            .unwrap()
+            .pop()
+            .inspect(|&(pe, frame)| sender.sent(pe, frame, 0))
+            .map(|(_, frame)| frame)
     }
 
     #[test]
@@ -208,10 +219,13 @@ mod tests {
     #[test]
     fn frames_that_are_only_overtaken_are_not_lost() {
         let (mut sender, mut receiver) = (MessageQueues::new(2), MessageQueues::new(2));
-        // The numbers wrap round, and every check finds a gap.
-        for _ in 0..40_000 {
+        // The numbers wrap round.
+        for _ in 0..30_000 {
             let [first, second] = [send(&mut sender), send(&mut sender)];
-            receiver.accept(0, second, &[]).and_then(|()| receiver.check_for_losses()).unwrap();
+            // A message may be ahead for any time, as when its sender is stopped; and a probe for a moment.
+            receiver.accept(0, second, &[]).unwrap();
+            assert!((0..3).all(|_| receiver.check_for_losses().is_ok()));
+            receiver.accept(0, probe(&mut sender).unwrap(), &[]).and_then(|()| receiver.check_for_losses()).unwrap();
             receiver.accept(0, first, &[]).unwrap();
             while receiver.take(Lane::Bulk).is_some() {}
             if let Some((pe, credit)) = receiver.take_credit() {

@@ -8,6 +8,10 @@ use rustix::net::{SocketAddrAny, getsockname};
 /// The states of `tcp_info`.
 const ESTABLISHED: u8 = 1;
 const SYN_SENT: u8 = 2;
+const CLOSE: u8 = 7;
+
+/// The libraries listen on ports that the kernel picks, from here up. A call to a lower one is the program's own affair.
+const EPHEMERAL: u16 = 32768;
 
 /// One of this process's TCP connections, or an attempt at one.
 #[derive(Clone, Copy, Debug)]
@@ -44,11 +48,12 @@ impl TcpConnection {
             let peer = SocketAddrAny::read((&raw const peer).cast(), local.addr_len());
             (peer, info)
         };
+        let peer = SocketAddr::try_from(peer).ok().filter(|_| info.tcpi_state != CLOSE)?;
         // The last two are ages. A receiver that has no room refuses what is sent again, but says so.
         let is_resent_in_vain = info.tcpi_retransmits >= 2 && info.tcpi_last_ack_recv > info.tcpi_last_data_sent + 100;
-        let is_calling_in_vain = info.tcpi_state == SYN_SENT && info.tcpi_total_retrans > 0;
+        let is_calling_in_vain = info.tcpi_state == SYN_SENT && info.tcpi_total_retrans > 0 && peer.port() >= EPHEMERAL;
         Some(Self {
-            peer: peer.try_into().ok()?,
+            peer,
             is_established: info.tcpi_state == ESTABLISHED,
             is_unanswered: is_resent_in_vain || is_calling_in_vain || info.tcpi_probes >= 3,
             fd,
