@@ -75,6 +75,12 @@ impl<T: Send + Sync + 'static> RwDarc<T> {
         unsafe { Guarded::new(self.0.project(|locked| &locked.locks), self.0.scope, self.0.value.get()) }
     }
 
+    /// Fails if a guard of this thread's, or the place that it is in, would keep it from taking one.
+    #[cfg(feature = "grid")]
+    pub(crate) fn check_may_wait(&self, call: &'static str) -> Result<()> {
+        self.0.locks.check_may_wait(call, self.0.scope)
+    }
+
     /// Waits until there is no writer, and gives shared access to this PE's value.
     #[track_caller]
     pub fn read(&self) -> Result<ReadGuard<T>> {

@@ -3,43 +3,43 @@
 use std::path::Path;
 
 use bytemuck::cast_slice;
-use ndarray::{ArrayViewD, ArrayViewMutD};
+use ndarray::{ArrayViewD, ArrayViewMutD, AxisDescription, Slice};
 
 use super::header::{Number, dtype};
 use super::npy::{Npy, STEP, save_npy};
 use super::{agree, blame};
-use crate::grid::{Grid, GridLayout, Patch, copy, cut, cut_mut, to_vec};
+use crate::grid::{Grid, GridLayout, Patch, copy, halve, lens, to_vec, volume, whole, within};
 use crate::team::Call;
 use crate::{Result, Team};
 
 /// Cuts `block` into parts of at most [`STEP`] bytes that are each one run of a file of this `shape` in C order. Calls `visit`
 /// on each, with the number in the file of its first element and where it is in the block.
-fn for_each_run(
+fn for_each_run<const N: usize>(
     shape: &[usize],
-    block: &Patch,
+    block: &Patch<N>,
     size: usize,
-    visit: &mut dyn FnMut(usize, &Patch) -> Result<()>,
+    visit: &mut dyn FnMut(usize, &Patch<N>) -> Result<()>,
 ) -> Result<()> {
-    let is_run = |part: &Patch| {
-        let rest = part.iter().zip(shape).skip_while(|(range, _)| range.len() == 1).skip(1);
-        rest.clone().all(|(range, &len)| range.len() == len)
-            && part.iter().map(|range| range.len()).product::<usize>() <= STEP / size
+    let is_run = |part: &Patch<N>| {
+        let mut rest = part.iter().zip(shape).skip_while(|(range, _)| range.len() == 1).skip(1);
+        rest.all(|(range, &len)| range.len() == len) && volume(part) <= STEP / size
     };
-    let mut parts = Vec::from_iter(Some(block.clone()).filter(|block| block.iter().all(|range| !range.is_empty())));
-    while let Some(mut part) = parts.pop() {
+    let mut parts = Vec::from_iter(Some(block.clone()).filter(|block| volume(block) > 0));
+    while let Some(part) = parts.pop() {
         if is_run(&part) {
-            let first = part.iter().zip(shape).fold(0, |outer, (range, len)| outer * len + range.start);
             visit(
-                first,
-                &part.iter().zip(block).map(|(range, all)| range.start - all.start..range.end - all.start).collect(),
+                part.iter().zip(shape).fold(0, |outer, (range, len)| outer * len + range.start),
+                &within(&part, block),
             )?;
-        } else if let Some(axis) = part.iter().position(|range| range.len() > 1) {
-            let (mut later, middle) = (part.clone(), part[axis].start.midpoint(part[axis].end));
-            (part[axis].end, later[axis].start) = (middle, middle);
-            parts.extend([later, part]);
+        } else {
+            parts.extend(halve(part).into_iter().rev());
         }
     }
     Ok(())
+}
+
+fn slices(patch: &[std::ops::Range<usize>]) -> impl Fn(AxisDescription) -> Slice {
+    |axis| Slice::from(patch[axis.axis.index()].clone())
 }
 
 impl<T: Number, const N: usize> Grid<T, N> {
@@ -49,32 +49,35 @@ impl<T: Number, const N: usize> Grid<T, N> {
     pub fn save_npy(&self, path: impl AsRef<Path>) -> Result<()> {
         save_npy(self.team(), (self.call("save_npy"), Ok(())), path.as_ref(), dtype::<T>(), &self.shape(), &|sink| {
             let block = self.read_for("save_npy")?;
-            for_each_run(&self.shape(), &self.local_ranges().into(), size_of::<T>(), &mut |first, part| {
-                let cells = cut(block.cells(), part);
-                match cells.as_slice() {
+            for_each_run(&self.shape(), &self.local_ranges(), size_of::<T>(), &mut |first, part| {
+                let part = block.locate(part);
+                match block.padded.slice_each_axis(slices(&part)).as_slice() {
                     Some(cells) => sink(first, cast_slice(cells)),
-                    None => sink(first, cast_slice(&to_vec(cells))),
+                    None => sink(first, cast_slice(&to_vec((&block.padded, &part)))),
                 }
             })
         })
     }
 }
 
-fn load_block<T: Number>(npy: &Npy<'_>, mut block: Patch, mut cells: ArrayViewMutD<'_, T>) -> Result<()> {
+fn load_block<T: Number, const N: usize>(
+    npy: &Npy<'_>,
+    mut block: Patch<N>,
+    mut cells: ArrayViewMutD<'_, T>,
+) -> Result<()> {
     // In Fortran order it is the file of the transpose.
     let (mut shape, mut buffer) = (npy.header.shape.clone(), Vec::new());
     if npy.header.is_fortran {
         (_, _, cells) = (shape.reverse(), block.reverse(), cells.reversed_axes());
     }
     for_each_run(&shape, &block, size_of::<T>(), &mut |first, part| {
-        let mut target = cut_mut(cells.view_mut(), part);
-        if let Some(target) = target.as_slice_mut() {
+        if let Some(target) = cells.slice_each_axis_mut(slices(part)).as_slice_mut() {
             return npy.read(first, target);
         }
-        buffer.resize(target.len(), T::zeroed());
+        buffer.resize(volume(part), T::zeroed());
         npy.read(first, &mut buffer)?;
-        let cells = ArrayViewD::from_shape(target.raw_dim(), &buffer).expect("it has so many");
-        copy(target, cells);
+        let found = ArrayViewD::from_shape(&lens(part)[..], &buffer).expect("it has so many");
+        copy((&mut cells, part), (&found, &whole(lens(part))));
         Ok(())
     })
 }
@@ -100,7 +103,7 @@ impl Team {
         let shape = npy.header.shape[..].try_into().map_err(|_| wrong())?;
         let grid =
             Some(self.grid(layout(GridLayout::new(shape)))?).filter(|grid| grid.shape() == shape).ok_or_else(wrong)?;
-        let loaded = grid.write().and_then(|mut block| load_block(&npy, grid.local_ranges().into(), block.cells_mut()));
+        let loaded = grid.write().and_then(|mut block| load_block(&npy, grid.local_ranges(), block.cells_mut()));
         agree(self, path, loaded).map(|()| grid)
     }
 }

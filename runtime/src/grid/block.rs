@@ -12,18 +12,8 @@ use crate::{Element, Error, Result, Team, pages};
 /// The views are for up to six dimensions, as `ndarray`'s are. Their indices count from 0 on each PE;
 /// [`local_ranges`](super::Grid::local_ranges) has those in the whole grid.
 pub struct Block<T, const N: usize> {
-    pub(super) padded: ArrayD<T>,
+    pub(crate) padded: ArrayD<T>,
     ghosts: usize,
-}
-
-pub(crate) fn cut<'a, T>(mut cells: ArrayViewD<'a, T>, patch: &Patch) -> ArrayViewD<'a, T> {
-    cells.slice_each_axis_inplace(|axis| Slice::from(patch[axis.axis.index()].clone()));
-    cells
-}
-
-pub(crate) fn cut_mut<'a, T>(mut cells: ArrayViewMutD<'a, T>, patch: &Patch) -> ArrayViewMutD<'a, T> {
-    cells.slice_each_axis_inplace(|axis| Slice::from(patch[axis.axis.index()].clone()));
-    cells
 }
 
 fn inside(ghosts: usize) -> impl Fn(AxisDescription) -> Slice {
@@ -42,7 +32,13 @@ impl<T: Element, const N: usize> Block<T, N> {
         Ok(Self { padded: ArrayD::from_shape_vec(shape, cells).expect("it has so many"), ghosts: geometry.ghosts })
     }
 
-    pub(crate) fn cells(&self) -> ArrayViewD<'_, T> {
+    /// Where a patch of the PE's own cells is among the padded ones.
+    #[inline]
+    pub(crate) fn locate(&self, patch: &Patch<N>) -> Patch<N> {
+        patch.each_ref().map(|range| range.start + self.ghosts..range.end + self.ghosts)
+    }
+
+    fn cells(&self) -> ArrayViewD<'_, T> {
         self.padded.slice_each_axis(inside(self.ghosts))
     }
 

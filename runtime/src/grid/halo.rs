@@ -10,7 +10,7 @@ use ndarray::ArrayD;
 use parking_lot::Mutex;
 
 use super::Grid;
-use super::layout::{Axis, Geometry, Patch, volume};
+use super::layout::{Axis, Geometry, volume};
 use super::strided::Loops;
 use crate::rma::Eager;
 use crate::{Element, Error, Max, Result, SharedRegion, Signal, Team};
@@ -40,7 +40,13 @@ fn strides(shape: &[usize]) -> Vec<isize> {
 
 impl Transfer {
     /// One that fills `patches` of a block of the shape `padded`, or that `is_sent` from them.
-    fn new(pe: usize, [signal, start]: [usize; 2], patches: Vec<Patch>, padded: &[usize], is_sent: bool) -> Self {
+    fn new(
+        pe: usize,
+        [signal, start]: [usize; 2],
+        patches: Vec<Vec<Range<usize>>>,
+        padded: &[usize],
+        is_sent: bool,
+    ) -> Self {
         let (mut len, outer) = (0, strides(padded));
         let faces = Vec::from_iter(patches.iter().map(|patch| {
             assert!(patch.len() == padded.len() && patch.iter().zip(padded).all(|(range, &len)| range.end <= len));

@@ -59,6 +59,8 @@ impl<const N: usize> GridLayout<N> {
                 let axis = |axis: usize| Axis {
                     len: self.shape[axis],
                     blocks: blocks[axis],
+                    short: self.shape[axis] / blocks[axis],
+                    longer: self.shape[axis] % blocks[axis],
                     is_periodic: self.periodic[axis],
                 };
                 Ok(Geometry { axes: (0..N).map(axis).collect(), ghosts: self.ghosts, has_corners: self.corners })
@@ -84,25 +86,29 @@ fn arrange(shape: &[usize], mut pes: usize) -> Vec<usize> {
 }
 
 /// A range along each axis.
-pub(crate) type Patch = Vec<Range<usize>>;
+pub(crate) type Patch<const N: usize> = [Range<usize>; N];
 
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
     pub(super) len: usize,
     pub(super) blocks: usize,
+    /// Each block has `short` cells, and the first `longer` blocks one more.
+    short: usize,
+    longer: usize,
     pub(super) is_periodic: bool,
 }
 
 impl Axis {
-    /// The first blocks are one longer than the others, if they cannot all be equal.
+    #[inline]
     pub(super) fn block(self, number: usize) -> Range<usize> {
-        let start = |number: usize| self.len / self.blocks * number + number.min(self.len % self.blocks);
+        let start = |number: usize| self.short * number + number.min(self.longer);
         start(number)..start(number + 1)
     }
 
     /// The number of the block that has `index`.
+    #[inline]
     pub(super) fn owner(self, index: usize) -> usize {
-        let (short, longer) = (self.len / self.blocks, self.len % self.blocks);
+        let Self { short, longer, .. } = self;
         if index < longer * (short + 1) { index / (short + 1) } else { (index - longer) / short }
     }
 }
@@ -119,8 +125,8 @@ impl Geometry {
         self.block(pe).iter().map(|range| range.len() + 2 * self.ghosts).collect()
     }
 
-    pub(super) fn block(&self, mut pe: usize) -> Patch {
-        let mut block: Patch =
+    pub(super) fn block(&self, mut pe: usize) -> Vec<Range<usize>> {
+        let mut block: Vec<_> =
             self.axes.iter().rev().map(|axis| axis.block((pe % axis.blocks, pe /= axis.blocks).0)).collect();
         block.reverse();
         block
@@ -142,20 +148,65 @@ impl Geometry {
     }
 
     /// The part of `patch`, which must lie inside the grid, that each PE has, if it has any.
-    pub(super) fn split(&self, patch: &Patch) -> Vec<(usize, Patch)> {
-        self.combine(|number, axis| {
-            let Range { start, end } = patch[number];
-            let blocks = (start < end).then(|| axis.owner(start)..=axis.owner(end - 1)).into_iter().flatten();
-            blocks.map(|block| (block, axis.block(block).start.max(start)..axis.block(block).end.min(end))).collect()
+    #[inline]
+    pub(super) fn split<const N: usize>(&self, patch: &Patch<N>) -> impl Iterator<Item = Piece<N>> {
+        let axes: [Axis; N] = std::array::from_fn(|axis| self.axes[axis]);
+        let blocks: Patch<N> = std::array::from_fn(|axis| match patch[axis] {
+            Range { start, end } if start < end => axes[axis].owner(start)..axes[axis].owner(end - 1) + 1,
+            _ => 0..0,
+        });
+        let first = (volume(&blocks) > 0).then(|| blocks.each_ref().map(|numbers| numbers.start));
+        let next = move |&(mut numbers): &[usize; N]| {
+            let axis = (0..N).rfind(|&axis| numbers[axis] + 1 < blocks[axis].end)?;
+            numbers[axis] += 1;
+            (axis + 1..N).for_each(|later| numbers[later] = blocks[later].start);
+            Some(numbers)
+        };
+        std::iter::successors(first, next).map(move |numbers| {
+            let block: Patch<N> = std::array::from_fn(|axis| axes[axis].block(numbers[axis]));
+            let part = std::array::from_fn(|axis| {
+                block[axis].start.max(patch[axis].start)..block[axis].end.min(patch[axis].end)
+            });
+            let pe = (0..N).fold(0, |pe, axis| pe * axes[axis].blocks + numbers[axis]);
+            Piece { pe, there: within(&part, &block), here: within(&part, patch) }
         })
     }
 }
 
-/// `patch` as seen from the first cell of `outer`.
-pub(super) fn within(patch: &Patch, outer: &Patch) -> Patch {
-    patch.iter().zip(outer).map(|(range, outer)| range.start - outer.start..range.end - outer.start).collect()
+/// Some cells of a patch that one PE has: where they are in its block, and in the patch.
+#[derive(Clone)]
+pub(super) struct Piece<const N: usize> {
+    pub(super) pe: usize,
+    pub(super) there: Patch<N>,
+    pub(super) here: Patch<N>,
 }
 
-pub(super) fn volume(patch: &Patch) -> usize {
+/// `patch` as seen from the first cell of `outer`.
+#[inline]
+pub(crate) fn within<const N: usize>(patch: &Patch<N>, outer: &Patch<N>) -> Patch<N> {
+    std::array::from_fn(|axis| patch[axis].start - outer[axis].start..patch[axis].end - outer[axis].start)
+}
+
+/// Cuts a patch of several cells in two, across its first axis that is longer than one.
+pub(crate) fn halve<const N: usize>(patch: Patch<N>) -> [Patch<N>; 2] {
+    let axis = patch.iter().position(|range| range.len() > 1).expect("it has several cells");
+    let (middle, mut halves) = (patch[axis].start + patch[axis].len() / 2, [patch.clone(), patch]);
+    (halves[0][axis].end, halves[1][axis].start) = (middle, middle);
+    halves
+}
+
+#[inline]
+pub(crate) fn lens<const N: usize>(patch: &Patch<N>) -> [usize; N] {
+    patch.each_ref().map(ExactSizeIterator::len)
+}
+
+/// All of an array of this shape.
+#[inline]
+pub(crate) fn whole<const N: usize>(shape: [usize; N]) -> Patch<N> {
+    shape.map(|len| 0..len)
+}
+
+#[inline]
+pub(crate) fn volume(patch: &[Range<usize>]) -> usize {
     patch.iter().map(ExactSizeIterator::len).product()
 }

@@ -32,14 +32,12 @@ use std::fmt;
 use std::ops::Range;
 
 pub use block::Block;
-#[cfg(feature = "files")]
-pub(crate) use block::{cut, cut_mut};
 use halo::Exchange;
 pub use halo::Halo;
 use layout::Geometry;
 pub use layout::GridLayout;
 #[cfg(feature = "files")]
-pub(crate) use layout::Patch;
+pub(crate) use layout::{Patch, halve, lens, volume, whole, within};
 /// The version of `ndarray` that the views are from.
 pub use ndarray;
 #[cfg(feature = "files")]
@@ -99,7 +97,8 @@ impl<T: Element, const N: usize> Grid<T, N> {
     /// The PE that has the cell at `index`, if there is such a cell.
     pub fn owner(&self, index: [usize; N]) -> Option<usize> {
         let is_inside = index.iter().zip(self.shape()).all(|(&at, len)| at < len);
-        is_inside.then(|| self.geometry.split(&index.iter().map(|&at| at..at + 1).collect())[0].0)
+        let axes = self.geometry.axes.iter().zip(index);
+        is_inside.then(|| axes.fold(0, |pe, (axis, at)| pe * axis.blocks + axis.owner(at)))
     }
 
     /// This PE's block, to read.

@@ -4,12 +4,11 @@ use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use ndarray::{Array, ArrayD, ArrayView, ArrayViewD, ArrayViewMutD, Dim, Dimension};
+use ndarray::{Array, ArrayRef, ArrayView, ArrayViewD, Dim, Dimension};
 use serde::{Deserialize, Serialize};
 
-use super::block::{cut, cut_mut};
-use super::layout::{Patch, volume, within};
-use super::strided::{copy, to_vec};
+use super::layout::{Patch, Piece, halve, lens, volume, whole};
+use super::strided::{copy, to_vec, zip};
 use super::{Block, Grid, GridLayout};
 use crate::array::Plain;
 use crate::team::Call;
@@ -20,84 +19,110 @@ use crate::{Am, Element, Error, Pending, Result, RwDarc, World, pages};
 const PIECE: usize = 512 << 10;
 const WINDOW: usize = 8;
 
-fn apply<T, U: Update<T, Operand: Element>>(mut cells: ArrayViewMutD<'_, T>, operands: ArrayViewD<'_, U::Operand>) {
-    cells.zip_mut_with(&operands, |cell, &operand| U::apply(cell, operand));
+impl<T: Element, const N: usize> Block<T, N> {
+    #[inline]
+    fn apply<U: Update<T, Operand: Element>>(
+        &mut self,
+        patch: &Patch<N>,
+        operands: (&ArrayRef<U::Operand, impl Dimension>, &Patch<N>),
+    ) {
+        let patch = self.locate(patch);
+        zip((&mut self.padded, &patch), operands, U::apply);
+    }
+}
+
+/// A patch as it travels, since serde has no arrays of any length.
+#[derive(Serialize, Deserialize)]
+struct Bounds(Plain<[usize; 2]>);
+
+impl Bounds {
+    fn new(patch: &[Range<usize>]) -> Self {
+        Self(Plain(patch.iter().map(|range| [range.start, range.end]).collect()))
+    }
+
+    fn patch<const N: usize>(&self) -> Patch<N> {
+        std::array::from_fn(|axis| self.0.0[axis][0]..self.0.0[axis][1])
+    }
+}
+
+/// The `cells` that have travelled for `patch`, and the patch that is all of them.
+fn shaped<'a, T, const N: usize>(cells: &'a [T], patch: &Patch<N>) -> (ArrayViewD<'a, T>, Patch<N>) {
+    (ArrayViewD::from_shape(&lens(patch)[..], cells).expect("a message has every cell"), whole(lens(patch)))
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Element")]
-struct Get<T, const N: usize>(RwDarc<Block<T, N>>, Patch);
+struct Get<T, const N: usize>(RwDarc<Block<T, N>>, Bounds);
 
 impl<T: Element, const N: usize> Am for Get<T, N> {
     type Output = Plain<T>;
 
     async fn run(self, _: &World) -> Plain<T> {
         // This fails only when the job has ended, and then no reply leaves.
-        self.0.read_async().await.map_or(Plain(Vec::new()), |block| Plain(to_vec(cut(block.cells(), &self.1))))
+        let Ok(block) = self.0.read_async().await else { return Plain::default() };
+        Plain(to_vec((&block.padded, &block.locate(&self.1.patch()))))
     }
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Element, U::Operand: Element")]
-struct Change<T, U: Update<T>, const N: usize>(RwDarc<Block<T, N>>, Patch, Plain<U::Operand>, PhantomData<fn() -> U>);
+struct Change<T, U: Update<T>, const N: usize>(RwDarc<Block<T, N>>, Bounds, Plain<U::Operand>, PhantomData<fn() -> U>);
 
 impl<T: Element, U: Update<T, Operand: Element>, const N: usize> Am for Change<T, U, N> {
     type Output = ();
 
     async fn run(self, _: &World) {
-        let Self(block, patch, Plain(operands), _) = self;
+        let Self(block, bounds, Plain(operands), _) = self;
         let Ok(mut block) = block.write_async().await else { return };
-        let cells = cut_mut(block.cells_mut(), &patch);
-        let operands = ArrayViewD::from_shape(cells.shape(), &operands).expect("there is an operand for each cell");
-        apply::<T, U>(cells, operands);
+        let patch = bounds.patch();
+        let (operands, all) = shaped(&operands, &patch);
+        block.apply::<U>(&patch, (&operands, &all));
     }
 }
 
 impl<T: Element, const N: usize> Grid<T, N> {
-    fn check(&self, patch: &Patch) -> Result<()> {
+    fn check(&self, patch: &Patch<N>) -> Result<()> {
         if patch.iter().zip(self.shape()).all(|(range, len)| range.start <= range.end && range.end <= len) {
             return Ok(());
         }
         Err(Error::InvalidArgument(format!("the patch {patch:?} does not fit in a grid of {:?}", self.shape())))
     }
 
-    /// Takes this PE's piece of `patch` out of `pieces`, and returns where it is in the block and in `patch`.
-    fn take_own(&self, patch: &Patch, pieces: &mut Vec<(usize, Patch)>) -> Option<[Patch; 2]> {
-        let (me, piece) = pieces.remove(pieces.iter().position(|&(pe, _)| pe == self.team.my_pe())?);
-        Some([within(&piece, &self.geometry.block(me)), within(&piece, patch)])
+    /// The pieces of `patch`: this PE's if it is to be kept `apart`, and the rest.
+    #[inline]
+    fn split(&self, patch: &Patch<N>, apart: bool) -> (Option<Piece<N>>, Vec<Piece<N>>) {
+        let (mut own, mut others) = (None, Vec::new());
+        for piece in self.geometry.split(patch) {
+            if apart && piece.pe == self.team.my_pe() { own = Some(piece) } else { others.push(piece) }
+        }
+        (own, others)
     }
 
-    /// Cuts the `pieces` of `patch` into ones for a message each, with cells of `size` bytes. `send` gets the owner of each, and
-    /// where it is in that one's block and in `patch`; `take` gets the latter, and the answer.
+    /// Cuts `pieces` into ones for a message each, with cells of `size` bytes. `send` gets each; `take` gets where it is in its
+    /// patch, and the answer.
     #[track_caller]
     fn visit<R>(
         &self,
         call: &'static str,
-        patch: &Patch,
-        mut pieces: Vec<(usize, Patch)>,
+        mut pieces: Vec<Piece<N>>,
         size: usize,
-        send: &dyn Fn(usize, Patch, &Patch) -> Pending<R>,
-        take: &mut dyn FnMut(&Patch, R),
+        send: &dyn Fn(&Piece<N>) -> Pending<R>,
+        take: &mut dyn FnMut(&Patch<N>, R),
     ) -> Result<()> {
         // A handler would wait for ever for a guard of this thread's.
-        drop(self.read_for(call)?);
+        self.block.check_may_wait(call)?;
         if pieces.is_empty() {
             // The program may be watching its own cells for a peer's change.
-            self.team.world().poll()?;
+            return self.team.world().poll().map(drop);
         }
         let (mut calls, mut outcome) = (VecDeque::new(), Ok(()));
         while !(pieces.is_empty() && calls.is_empty()) {
             match pieces.pop_if(|_| calls.len() < WINDOW) {
-                Some((pe, mut piece)) if volume(&piece) > PIECE.div_ceil(size.max(1)) => {
-                    let axis = piece.iter().position(|range| range.len() > 1).expect("it has several cells");
-                    let (mut later, middle) = (piece.clone(), piece[axis].start.midpoint(piece[axis].end));
-                    (piece[axis].end, later[axis].start) = (middle, middle);
-                    pieces.extend([(pe, later), (pe, piece)]);
+                Some(Piece { pe, there, here }) if volume(&here) > PIECE.div_ceil(size.max(1)) => {
+                    let halves = halve(there).into_iter().zip(halve(here)).rev();
+                    pieces.extend(halves.map(|(there, here)| Piece { pe, there, here }));
                 }
-                Some((pe, piece)) => {
-                    let here = within(&piece, patch);
-                    calls.push_back((send(pe, within(&piece, &self.geometry.block(pe)), &here), here));
-                }
+                Some(piece) => calls.push_back((send(&piece), piece.here)),
                 None => {
                     let (call, here) = calls.pop_front().expect("there are calls if no piece can go");
                     outcome = outcome.and(call.wait().map(|answer| take(&here, answer)));
@@ -108,16 +133,17 @@ impl<T: Element, const N: usize> Grid<T, N> {
     }
 
     #[track_caller]
-    fn fetch(&self, call: &'static str, patch: &Patch, mut target: ArrayViewMutD<'_, T>) -> Result<()> {
-        let send = |pe, there, _: &Patch| self.team.call_async(pe, Get(self.block.clone(), there));
-        let mut pieces = self.geometry.split(patch);
-        if let Some([there, here]) = self.take_own(patch, &mut pieces) {
-            copy(cut_mut(target.view_mut(), &here), cut(self.read_for(call)?.cells(), &there));
+    fn fetch(&self, call: &'static str, patch: &Patch<N>, target: &mut ArrayRef<T, impl Dimension>) -> Result<()> {
+        let send =
+            |piece: &Piece<N>| self.team.call_async(piece.pe, Get(self.block.clone(), Bounds::new(&piece.there)));
+        let (own, others) = self.split(patch, true);
+        if let Some(Piece { there, here, .. }) = own {
+            let block = self.read_for(call)?;
+            copy((target, &here), (&block.padded, &block.locate(&there)));
         }
-        self.visit(call, patch, pieces, size_of::<T>(), &send, &mut |here, Plain(cells)| {
-            let target = cut_mut(target.view_mut(), here);
-            let cells = ArrayViewD::from_shape(target.shape(), &cells).expect("the answer has every cell");
-            copy(target, cells);
+        self.visit(call, others, size_of::<T>(), &send, &mut |here, Plain(cells)| {
+            let (cells, all) = shaped(&cells, here);
+            copy((target, here), (&cells, &all));
         })
     }
 
@@ -129,9 +155,9 @@ impl<T: Element, const N: usize> Grid<T, N> {
         let new = self.team.grid(layout)?;
         let (ranges, from) =
             (new.local_ranges(), Vec::from_iter((0..N).filter_map(|old| axes.iter().position(|&axis| axis == old))));
-        let patch = from.iter().map(|&axis| ranges[axis].clone()).collect();
+        let patch = std::array::from_fn(|axis| ranges[from[axis]].clone());
         let copied =
-            new.write().and_then(|mut block| self.fetch(call.name, &patch, block.cells_mut().permuted_axes(from)));
+            new.write().and_then(|mut block| self.fetch(call.name, &patch, &mut block.cells_mut().permuted_axes(from)));
         self.team.settle(call, "copying a grid", copied).map(|()| new)
     }
 
@@ -174,12 +200,11 @@ where
     /// The cells in these ranges.
     #[track_caller]
     pub fn get(&self, ranges: [Range<usize>; N]) -> Result<Array<T, Dim<[usize; N]>>> {
-        let patch = ranges.into();
-        self.check(&patch)?;
-        let shape = Vec::from_iter(patch.iter().map(ExactSizeIterator::len));
-        let mut cells = ArrayD::from_shape_vec(shape, pages::zeroed(volume(&patch))).expect("it has so many");
-        self.fetch("get", &patch, cells.view_mut())
-            .map(|()| cells.into_dimensionality().expect("it has the grid's dimensions"))
+        self.check(&ranges)?;
+        let mut shape = Dim::<[usize; N]>::zeros(N);
+        shape.slice_mut().copy_from_slice(&lens(&ranges));
+        let mut cells = Array::from_shape_vec(shape, pages::zeroed(volume(&ranges))).expect("it has so many");
+        self.fetch("get", &ranges, &mut cells).map(|()| cells)
     }
 
     /// Copies `cells` to the patch that starts at `corner`.
@@ -207,9 +232,7 @@ where
         corner: [usize; N],
         operands: ArrayView<'_, U::Operand, Dim<[usize; N]>>,
     ) -> Result<()> {
-        let operands = operands.into_dyn();
-        let patch =
-            corner.iter().zip(operands.shape()).map(|(&start, &len)| start..start.saturating_add(len)).collect();
+        let patch = std::array::from_fn(|axis| corner[axis]..corner[axis].saturating_add(operands.shape()[axis]));
         self.check(&patch)?;
         if let Some(reason) = operands.fold(None, |found, operand| found.or(U::refuse(operand))) {
             return Err(Error::InvalidArgument(format!("cannot update the patch {patch:?}: {reason}")));
@@ -217,19 +240,15 @@ where
         if size_of::<U::Operand>() == 0 {
             return Err(crate::team::zero_sized(std::any::type_name::<U::Operand>()));
         }
-        let send = |pe, there, here: &Patch| {
-            self.team.call_async(
-                pe,
-                Change::<T, U, N>(self.block.clone(), there, Plain(to_vec(cut(operands.view(), here))), PhantomData),
-            )
+        let send = |Piece { pe, there, here }: &Piece<N>| {
+            let (bounds, operands) = (Bounds::new(there), Plain(to_vec((&operands, here))));
+            self.team.call_async(*pe, Change::<T, U, N>(self.block.clone(), bounds, operands, PhantomData))
         };
-        let mut pieces = self.geometry.split(&patch);
         // The program's own update runs in a handler even here, so that a panic in it is an error wherever the cell is.
-        if U::IS_PURE.0
-            && let Some([there, here]) = self.take_own(&patch, &mut pieces)
-        {
-            apply::<T, U>(cut_mut(self.write_for(call)?.cells_mut(), &there), cut(operands.view(), &here));
+        let (own, others) = self.split(&patch, U::IS_PURE.0);
+        if let Some(Piece { there, here, .. }) = own {
+            self.write_for(call)?.apply::<U>(&there, (&operands, &here));
         }
-        self.visit(call, &patch, pieces, size_of::<U::Operand>(), &send, &mut |_, ()| ())
+        self.visit(call, others, size_of::<U::Operand>(), &send, &mut |_, ()| ())
     }
 }
