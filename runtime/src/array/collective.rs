@@ -1,4 +1,4 @@
-//! What all of an array's PEs do to it together: reductions, scans and changes in place.
+//! What all of an array's PEs do to it together: reductions and changes in place, and the start of a [scan](super::scan).
 
 use std::ops::Range;
 
@@ -155,29 +155,6 @@ impl CollectiveOp<'_> {
         let indices = share(view.len, self.team.my_pe(), self.team.num_pes());
         let mut values = pages::zeroed(indices.len());
         view.read(indices.start, &mut values).await.map(|()| (indices.start, values))
-    }
-
-    async fn scan_array<T: Element, O: Op<T> + Clone>(&mut self, view: &View<T>, op: O) -> Result<()> {
-        let call = view.call("scan").by::<O>();
-        let _lock = self.enter(call, view, Access::Write).await?;
-        let own = view.own_share().filter(|_| !view.rules.are_one_sided());
-        let (start, mut copy) = if own.is_some() { (0, Vec::new()) } else { self.read_share(view).await? };
-        let total = match own.clone() {
-            Some(offsets) => view.with_own(offsets, |own| pairwise::fold_in_order(own, &op)).await?,
-            None => pairwise::fold_in_order(&copy, &op),
-        };
-        let before = self.exclusive_scan([Maybe::new(total)], Present(op.clone())).await?;
-        let before = before.and_then(|[before]| before.get());
-        if let Some(offsets) = own {
-            let _permit = view.shard.locks.acquire(Access::Write).await?;
-            let _inside = Inside::new(Place::Array);
-            // SAFETY: the lock is held, and in this mode every access takes it or checks its version.
-            pairwise::scan(unsafe { &mut *view.shard.own(offsets) }, before, &op);
-        } else {
-            pairwise::scan(&mut copy, before, &op);
-            view.write(start, &copy).await?;
-        }
-        self.agree(call.midway()).await
     }
 }
 

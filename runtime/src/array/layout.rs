@@ -95,6 +95,16 @@ impl Spread {
         self.rule == Rule::OneBlockEach || self.pes.value == 1
     }
 
+    /// How many elements are dealt at a time.
+    pub(super) fn block(&self) -> usize {
+        self.block.value
+    }
+
+    /// How many of [its owner's runs](Self::for_each_run) come before the one that has `index`.
+    pub(super) fn round(&self, index: usize) -> usize {
+        if self.is_in_order() { 0 } else { index / self.block.value / self.pes.value }
+    }
+
     pub(super) fn simple(&self) -> Option<Simple> {
         match self.rule {
             Rule::OneBlockEach => Some(Simple(self.block, false)),

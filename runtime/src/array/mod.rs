@@ -40,6 +40,7 @@ mod ranges;
 mod replay;
 mod request;
 mod routes;
+mod scan;
 mod shard;
 mod sort;
 mod strategy;

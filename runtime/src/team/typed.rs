@@ -73,7 +73,7 @@ impl CollectiveOp<'_> {
         self.agree(sync_call())
     }
 
-    pub(super) async fn broadcast<D: DataMut>(&mut self, root: usize, mut data: D) -> Result<D> {
+    pub(crate) async fn broadcast<D: DataMut>(&mut self, root: usize, mut data: D) -> Result<D> {
         if self.hierarchy.all.rank == root && data.lend(Private).is_none() {
             // Storing the copy back could undo a put from a PE that has already finished.
             let mut copy = data.elements(Private)?.into_owned();

@@ -405,6 +405,23 @@ fn reductions_scans_and_sorts_match_a_vec() {
 }
 
 #[test]
+fn a_scan_of_long_blocks_keeps_their_order_in_any_range() {
+    job(|world| {
+        let join = |left: [usize; 2], right: [usize; 2]| [if left[1] == right[0] { left[0] } else { 0 }, right[1]];
+        for layout in [Layout::Block, Layout::BlockCyclic(40)] {
+            let array = world.array::<[usize; 2]>(1000, layout)?;
+            for range in [0..1000, 0..0, 1000..1000, 39..41, 130..135, 79..721, 400..1000] {
+                array.for_each_mut(|index, span| *span = [index + 1, index + 2])?;
+                array.sub_array(range.clone())?.scan(join)?;
+                let expected = |index| [1 + if range.contains(&index) { range.start } else { index }, index + 2];
+                assert!(array.to_vec()?.into_iter().eq((0..1000).map(expected)), "{layout:?}, {range:?}");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sort_in_place_loses_nothing_and_never_waits_for_itself() {
     job(|world| {
         let (me, len) = (world.my_pe(), 500 * world.num_pes());
