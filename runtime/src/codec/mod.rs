@@ -110,6 +110,20 @@ pub(crate) fn decode_whole<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
     if bytes.is_empty() { Ok(value) } else { Err(left_over(bytes.len(), type_name::<T>())) }
 }
 
+/// [`decode_whole`], to the end of `values`. A struct that passed through its `Result` would be stored field by field and loaded
+/// whole, which stalls the CPU for longer than the decoding takes.
+#[inline(always)]
+pub(crate) fn decode_and_push<T: DeserializeOwned>(bytes: &[u8], values: &mut Vec<T>) -> ThinResult<()> {
+    let &[COMPACT, ref rest @ ..] = bytes else { return Ok(decode_whole(bytes).map(|value| values.push(value))?) };
+    let mut rest = rest;
+    let value = read::read(&mut rest)?;
+    if !rest.is_empty() {
+        return Err(left_over(rest.len(), type_name::<T>()).into());
+    }
+    values.push(value);
+    Ok(())
+}
+
 /// About how many bytes `value` takes. Handles must be able to be encoded meanwhile.
 ///
 /// A value is measured before it is copied, so this also starts to bring its strings and vectors of numbers into the cache.

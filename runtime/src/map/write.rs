@@ -89,8 +89,10 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
         writes.reserve((record.len() / size_of::<(K, C::Operand)>().max(5)).min(4096));
         while !record.is_empty() {
             let len = codec::take::<u32>(&mut record)?;
-            match codec::decode_whole(codec::take_slice(&mut record, len as usize)?) {
-                Ok(write) => writes.push(write),
+            match codec::decode_and_push(codec::take_slice(&mut record, len as usize)?, &mut writes)
+                .map_err(Error::from)
+            {
+                Ok(()) => {}
                 Err(Error::Decode(cause)) => _ = undecoded.get_or_insert(cause),
                 Err(other) => return Err(other),
             }
