@@ -60,9 +60,9 @@ pub enum AtomicOp {
     Sub,
     /// Multiplies by the operand.
     Mul,
-    /// Replaces the word if the operand is less than it, or it is a NaN.
+    /// Replaces the word if the operand is less than it. A NaN loses to any number.
     Min,
-    /// Replaces the word if the operand is greater than it, or it is a NaN.
+    /// Replaces the word if the operand is greater than it. A NaN loses to any number.
     Max,
     /// Bitwise and.
     And,

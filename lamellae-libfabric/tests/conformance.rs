@@ -18,6 +18,7 @@ fn conforms(provider: &'static str, pes: usize) {
     });
     assert!(caps.iter().all(|other| *other == caps[0]));
     assert!(caps[0].atomic_op(AtomicType::F64, AtomicOp::Add) && caps[0].max_message >= 32 << 10);
+    assert!(!caps[0].atomic_op(AtomicType::F64, AtomicOp::Max), "the provider's would keep a NaN");
 }
 
 #[test]

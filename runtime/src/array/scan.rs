@@ -8,7 +8,7 @@ use crate::region::Access;
 use crate::team::{CollectiveOp, pairwise};
 use crate::{Element, Op, Result};
 
-/// Where the runs have fewer elements, it is quicker to copy one long run to each PE, and back.
+/// Where the runs have fewer elements, their totals would be a large part of the array. Each PE then copies one long run instead.
 const SHORTEST_RUN: usize = 32;
 
 impl CollectiveOp<'_> {

@@ -114,8 +114,9 @@ pub(crate) fn decode_whole<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
 /// whole, which stalls the CPU for longer than the decoding takes.
 #[inline(always)]
 pub(crate) fn decode_and_push<T: DeserializeOwned>(bytes: &[u8], values: &mut Vec<T>) -> ThinResult<()> {
-    let &[COMPACT, ref rest @ ..] = bytes else { return Ok(decode_whole(bytes).map(|value| values.push(value))?) };
-    let mut rest = rest;
+    let Some(mut rest) = bytes.strip_prefix(&[COMPACT]) else {
+        return Ok(decode_whole(bytes).map(|value| values.push(value))?);
+    };
     let value = read::read(&mut rest)?;
     if !rest.is_empty() {
         return Err(left_over(rest.len(), type_name::<T>()).into());

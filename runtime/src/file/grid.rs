@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use bytemuck::cast_slice;
-use ndarray::{ArrayViewD, ArrayViewMutD, AxisDescription, Slice};
+use ndarray::{ArrayViewMutD, AxisDescription, Slice};
 
 use super::header::{Number, dtype};
 use super::npy::{Npy, STEP, save_npy};
 use super::{agree, blame};
-use crate::grid::{Grid, GridLayout, Patch, copy, halve, lens, to_vec, volume, whole, within};
+use crate::grid::{Grid, GridLayout, Patch, copy, halve, shaped, to_vec, volume, within};
 use crate::team::Call;
 use crate::{Result, Team};
 
@@ -76,8 +76,8 @@ fn load_block<T: Number, const N: usize>(
         }
         buffer.resize(volume(part), T::zeroed());
         npy.read(first, &mut buffer)?;
-        let found = ArrayViewD::from_shape(&lens(part)[..], &buffer).expect("it has so many");
-        copy((&mut cells, part), (&found, &whole(lens(part))));
+        let (found, all) = shaped(&buffer, part);
+        copy((&mut cells, part), (&found, &all));
         Ok(())
     })
 }

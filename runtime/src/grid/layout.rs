@@ -174,7 +174,6 @@ impl Geometry {
 }
 
 /// Some cells of a patch that one PE has: where they are in its block, and in the patch.
-#[derive(Clone)]
 pub(super) struct Piece<const N: usize> {
     pub(super) pe: usize,
     pub(super) there: Patch<N>,
@@ -196,13 +195,13 @@ pub(crate) fn halve<const N: usize>(patch: Patch<N>) -> [Patch<N>; 2] {
 }
 
 #[inline]
-pub(crate) fn lens<const N: usize>(patch: &Patch<N>) -> [usize; N] {
+pub(super) fn lens<const N: usize>(patch: &Patch<N>) -> [usize; N] {
     patch.each_ref().map(ExactSizeIterator::len)
 }
 
 /// All of an array of this shape.
 #[inline]
-pub(crate) fn whole<const N: usize>(shape: [usize; N]) -> Patch<N> {
+pub(super) fn whole<const N: usize>(shape: [usize; N]) -> Patch<N> {
     shape.map(|len| 0..len)
 }
 

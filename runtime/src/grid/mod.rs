@@ -37,11 +37,11 @@ pub use halo::Halo;
 use layout::Geometry;
 pub use layout::GridLayout;
 #[cfg(feature = "files")]
-pub(crate) use layout::{Patch, halve, lens, volume, whole, within};
+pub(crate) use layout::{Patch, halve, volume, within};
 /// The version of `ndarray` that the views are from.
 pub use ndarray;
 #[cfg(feature = "files")]
-pub(crate) use strided::{copy, to_vec};
+pub(crate) use strided::{copy, shaped, to_vec};
 
 use crate::team::Call;
 use crate::{Element, ReadGuard, Result, RwDarc, Team, WriteGuard};

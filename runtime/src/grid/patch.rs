@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use ndarray::{Array, ArrayRef, ArrayView, ArrayViewD, Dim, Dimension};
+use ndarray::{Array, ArrayRef, ArrayView, Dim, Dimension};
 use serde::{Deserialize, Serialize};
 
-use super::layout::{Patch, Piece, halve, lens, volume, whole};
-use super::strided::{copy, to_vec, zip};
+use super::layout::{Patch, Piece, halve, lens, volume};
+use super::strided::{copy, shaped, to_vec, zip};
 use super::{Block, Grid, GridLayout};
 use crate::array::Plain;
 use crate::team::Call;
@@ -43,11 +43,6 @@ impl Bounds {
     fn patch<const N: usize>(&self) -> Patch<N> {
         std::array::from_fn(|axis| self.0.0[axis][0]..self.0.0[axis][1])
     }
-}
-
-/// The `cells` that have travelled for `patch`, and the patch that is all of them.
-fn shaped<'a, T, const N: usize>(cells: &'a [T], patch: &Patch<N>) -> (ArrayViewD<'a, T>, Patch<N>) {
-    (ArrayViewD::from_shape(&lens(patch)[..], cells).expect("a message has every cell"), whole(lens(patch)))
 }
 
 #[derive(Serialize, Deserialize)]

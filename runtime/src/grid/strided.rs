@@ -1,6 +1,6 @@
 //! Copying or updating a box of cells between two arrays with any strides.
 
-use ndarray::{ArrayRef, ArrayViewMutD, Dimension};
+use ndarray::{ArrayRef, ArrayViewD, ArrayViewMutD, Dimension};
 
 use super::layout::{Patch, lens, whole};
 use crate::Element;
@@ -148,6 +148,11 @@ pub(crate) fn to_vec<T: Element, const N: usize>(source: (&ArrayRef<T, impl Dime
     let mut cells = vec![T::zeroed(); shape.iter().product()];
     copy((&mut ArrayViewMutD::from_shape(&shape[..], &mut cells).expect("it has so many"), &whole(shape)), source);
     cells
+}
+
+/// The `cells` of `patch`, which are in C order, as an array; and the patch that is all of that.
+pub(crate) fn shaped<'a, T, const N: usize>(cells: &'a [T], patch: &Patch<N>) -> (ArrayViewD<'a, T>, Patch<N>) {
+    (ArrayViewD::from_shape(&lens(patch)[..], cells).expect("every cell is there"), whole(lens(patch)))
 }
 
 #[cfg(test)]
