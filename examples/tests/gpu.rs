@@ -31,9 +31,13 @@ fn halo_matches_its_serial_run() {
         for (driver, arguments) in [("cuda", &["300", "20"][..]), ("hip", &["1", "20", image])] {
             let variables = [("LAMELLAE_GPU", driver), ("LAMELLAE_NODE_SHORTCUT", shortcut)];
             let job = run(env!("CARGO_BIN_EXE_halo"), pes, arguments, &variables);
-            assert_matches(&job, "with signals");
+            // The stand-in for HIP has a host data path, which a kernel cannot flush.
+            let stores = (driver, shortcut) == ("cuda", "on");
+            assert_matches(&job, if stores { "with signals from the kernel" } else { "with signals after copies" });
         }
     }
+    assert_matches(&run(env!("CARGO_BIN_EXE_halo"), 3, &["1", "20"], &[]), "with signals from the kernel");
+    assert_matches(&run(env!("CARGO_BIN_EXE_halo"), 3, &["--copies", "300", "20"], &[]), "with signals after copies");
 }
 
 fn assert_matches(job: &Finished, how: &str) {
@@ -46,6 +50,7 @@ fn halo_uses_barriers_if_it_is_told_to_or_has_no_signals() {
     let halo = env!("CARGO_BIN_EXE_halo");
     assert_matches(&run(halo, 3, &["--barriers", "300", "20"], &[]), "with barriers");
     assert_matches(&run(halo, 2, &["300", "20"], &[("STANDIN_NO_SIGNALS", "1")]), "with barriers");
+    assert_matches(&run(halo, 2, &["300", "20"], &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")]), "with barriers");
 }
 
 #[test]

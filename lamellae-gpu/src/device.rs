@@ -3,8 +3,6 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 
 use lamellae_core::{Error, Result};
 use parking_lot::Mutex;
@@ -12,6 +10,7 @@ use parking_lot::Mutex;
 use crate::driver::{self, CAPTURE_RELAXED, Driver, Raw, Status};
 use crate::hdp::HostDataPath;
 use crate::stream::Priority;
+use crate::waits::Waiting;
 use crate::{Options, Vendor};
 
 /// A device's PCI address as text, padded with zeroes. Unlike its number, it is the same in every process of a host.
@@ -61,23 +60,12 @@ struct Inner {
     coherent: bool,
     /// Streams whose handles have gone. Destroying one can wait for a kernel, so they are used again instead.
     spare_streams: Mutex<Vec<(Priority, Raw)>>,
-    /// How many [`Waiting`]s there are.
-    waits: AtomicUsize,
     /// What was dropped while a stream waited for a signal.
     deferred: Mutex<Vec<Release>>,
 }
 
 /// The call that gives something back to the driver.
 type Release = Box<dyn FnOnce(&dyn Driver) -> Status + Send>;
-
-/// Stands for a stream's wait for a signal. While there is one, waiting for the whole device may never end.
-pub(crate) struct Waiting(Device);
-
-impl Drop for Waiting {
-    fn drop(&mut self) {
-        self.0.0.waits.fetch_sub(1, SeqCst);
-    }
-}
 
 /// A driver that has been initialised.
 struct Loaded {
@@ -145,7 +133,7 @@ impl Device {
         let own = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
         hdp.include(driver, own).map_err(|status| loaded.error(status))?;
         let coherent = options.hdp_flush && !hdp.is_needed();
-        let (handle, (spare_streams, waits, deferred)) = (device, Default::default());
+        let (handle, (spare_streams, deferred)) = (device, Default::default());
         Ok(Self(Arc::new(Inner {
             loaded,
             handle,
@@ -156,7 +144,6 @@ impl Device {
             hdp,
             coherent,
             spare_streams,
-            waits,
             deferred,
         })))
     }
@@ -196,10 +183,14 @@ impl Device {
         self.0.hdp.is_needed()
     }
 
-    /// Whether its streams can write and wait for signals. With CUDA, that takes a driver for 11.7 or later. With HIP
-    /// it takes fine-grained memory, so ask after the memory has been allocated.
+    /// Whether its streams can write and wait for signals. With CUDA, that takes a driver for 11.7 or later, and two
+    /// hardware queues. With HIP it takes fine-grained memory, so ask after the memory has been allocated.
     pub fn has_signals(&self) -> bool {
-        self.0.loaded.driver.has_signals(self.0.handle)
+        self.0.loaded.driver.has_signals(self.0.handle) && self.hardware_queues() > 1
+    }
+
+    pub(crate) fn hardware_queues(&self) -> usize {
+        self.0.loaded.driver.hardware_queues()
     }
 
     pub(crate) fn capture_hides_earlier_events(&self) -> bool {
@@ -267,7 +258,7 @@ impl Device {
     }
 
     pub(crate) fn release_deferred_unless_waiting(&self) {
-        if self.0.waits.load(SeqCst) == 0 {
+        if !Waiting::any(self) {
             self.release_deferred();
         }
     }
@@ -275,11 +266,6 @@ impl Device {
     /// Makes the releases that were put off. If there are any, it waits for the device's running work.
     pub(crate) fn release_deferred(&self) {
         self.0.release_deferred();
-    }
-
-    pub(crate) fn begin_wait(&self) -> Waiting {
-        self.0.waits.fetch_add(1, SeqCst);
-        Waiting(self.clone())
     }
 }
 

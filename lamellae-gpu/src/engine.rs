@@ -14,8 +14,8 @@ use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token, racy};
 use parking_lot::Mutex;
 
 use crate::bounce::Bounce;
-use crate::device::Waiting;
 use crate::stream::{Event, Priority};
+use crate::waits::Waiting;
 use crate::{Device, DevicePtr, Options, Stream};
 
 /// A wait is queued only on a stream with fewer entries than this. A driver's own queue is finite, and a call that found
@@ -118,26 +118,24 @@ struct Entry {
     role: Role<(u64, Epoch)>,
     token: Option<Token>,
     piece: Piece,
-    _waiting: Option<Waiting>,
 }
 
 impl Entry {
     /// The word of a wait that is not over.
     fn awaited_word(&self) -> Option<DevicePtr> {
         match self.role {
-            Role::Wait(word) if self.event.is_done() == Ok(false) => Some(word),
+            Role::Wait { word, .. } if self.event.is_done() == Ok(false) => Some(word),
             _ => None,
         }
     }
 }
 
 /// Who waits for an entry.
-#[derive(Clone, Copy)]
 enum Role<C> {
     /// A copy, signal or mark, which the quiets of a context wait for.
     Counted(C),
     /// A wait for this word. No quiet waits for it, because its signal may come only after the quiet.
-    Wait(DevicePtr),
+    Wait { word: DevicePtr, _waiting: Waiting },
 }
 
 /// What a copy has in the bounce ring.
@@ -209,7 +207,7 @@ impl CopyEngine {
 
     /// Has `done` finish when everything that is on `stream` now is done. Returns `false` if the ring is full.
     pub fn try_mark(&self, stream: &Stream, context: u64, done: &Completion) -> Result<bool> {
-        self.try_enqueue(Some(stream), Role::Counted(context), Some(done), |_| Ok(()))
+        self.try_enqueue(Some(stream), context, Some(done), |_| Ok(()))
     }
 
     /// Stores `value` to `word` after what is on `stream`, or on the engine's own. Whoever sees the value finds that
@@ -226,18 +224,27 @@ impl CopyEngine {
     ) -> Result<bool> {
         self.check_signal(value)?;
         // SAFETY: the caller's promise.
-        self.try_enqueue(stream, Role::Counted(context), done, |stream| unsafe { stream.write_word(word, value) })
+        self.try_enqueue(stream, context, done, |stream| unsafe { stream.write_word(word, value) })
     }
 
-    /// Holds up the later work of `stream` until `word` is at least `least`. Returns `false` if the ring is full or
-    /// the stream is far behind. If the engine fails or is closed first, it overwrites the word to let the stream go.
+    /// Holds up the later work of `stream` until `word` is at least `least`. Returns `false` if the ring is full, the
+    /// stream is far behind, or other streams that wait hold all of the driver's hardware queues but one. If the engine
+    /// fails or is closed first, it overwrites the word to let the stream go.
     ///
     /// # Safety
     /// The word must be aligned, and lie in this device's memory, which stays alive until the wait is over.
     pub unsafe fn try_wait(&self, stream: &Stream, (word, least): (DevicePtr, u64)) -> Result<bool> {
         self.check_signal(least)?;
         // SAFETY: the caller's promise.
-        self.try_enqueue(Some(stream), Role::Wait(word), None, |stream| unsafe { stream.wait_for_word(word, least) })
+        let wait = |stream: &Stream| unsafe { stream.wait_for_word(word, least) };
+        let mut state = self.state.lock();
+        let is_behind = |queue: &Queue| queue.entries.len() >= WAITS_AHEAD && queue.stream.as_raw() == stream.as_raw();
+        if !state.has_room(true)? || state.queues.iter().any(is_behind) {
+            return Ok(false);
+        }
+        let Some(_waiting) = Waiting::begin(stream) else { return Ok(false) };
+        let role = Role::Wait { word, _waiting };
+        self.enqueue(&mut state, Some(stream), role, Piece::default(), None, wait).map(|()| true)
     }
 
     /// Fails if the device has no signals, or `value` is over [`MAX_SIGNAL`](Self::MAX_SIGNAL).
@@ -246,7 +253,8 @@ impl CopyEngine {
             true if value <= Self::MAX_SIGNAL => return Ok(()),
             true => format!("a GPU signal of {value}; keep signals below 2^63"),
             false => format!(
-                "signals on {:?}, which need CUDA 11.7 or HIP's fine-grained memory; update the driver, or use a barrier",
+                "signals on {:?}, which need HIP's fine-grained memory, or CUDA 11.7 and CUDA_DEVICE_MAX_CONNECTIONS above 1; \
+                 update the driver, unset the variable, or use a barrier",
                 self.device
             ),
         };
@@ -256,18 +264,15 @@ impl CopyEngine {
     fn try_enqueue(
         &self,
         stream: Option<&Stream>,
-        role: Role<u64>,
+        context: u64,
         done: Option<&Completion>,
         work: impl FnOnce(&Stream) -> Result<()>,
     ) -> Result<bool> {
         let mut state = self.state.lock();
-        let is_behind = |queue: &Queue| {
-            queue.entries.len() >= WAITS_AHEAD && Some(queue.stream.as_raw()) == stream.map(Stream::as_raw)
-        };
-        if !state.has_room(stream.is_some())? || matches!(role, Role::Wait(_)) && state.queues.iter().any(is_behind) {
+        if !state.has_room(stream.is_some())? {
             return Ok(false);
         }
-        self.enqueue(&mut state, stream, role, Piece::default(), done, work).map(|()| true)
+        self.enqueue(&mut state, stream, Role::Counted(context), Piece::default(), done, work).map(|()| true)
     }
 
     /// Queues `work` and an event after it. The entry comes first, so that no failure leaves a copy untracked.
@@ -290,17 +295,16 @@ impl CopyEngine {
         let event = event.map_err(|error| self.break_down(state, error))?;
         let role = match role {
             Role::Counted(context) => Role::Counted((context, state.ledgers.entry(context).or_default().issue())),
-            Role::Wait(word) => Role::Wait(word),
+            Role::Wait { word, _waiting } => Role::Wait { word, _waiting },
         };
         state.stats.in_flight += 1;
         state.stats.high_water = state.stats.high_water.max(state.stats.in_flight);
         self.pending.store(state.stats.in_flight, SeqCst);
         let queue = state.queue(stream);
-        let waiting = matches!(role, Role::Wait(_)).then(|| self.device.begin_wait());
-        let entry = queue.entries.push_back_mut(Entry { event, role, token: None, piece, _waiting: waiting });
+        let entry = queue.entries.push_back_mut(Entry { event, role, token: None, piece });
         entry.token = done.map(Completion::begin);
         let queued = work(&queue.stream).and_then(|()| entry.event.record(&queue.stream));
-        if let (Err(_), Role::Wait(word)) = (&queued, role) {
+        if let (Err(_), &Role::Wait { word, .. }) = (&queued, &entry.role) {
             // An event that was not recorded reads as done, which hides the wait from `end_waits`. The engine is about to
             // report its first error, so these two are only tried.
             let _ = entry.event.record(&queue.stream);
@@ -431,17 +435,24 @@ impl State {
     }
 
     fn retire(&mut self, index: usize, device: &Device) -> Result<()> {
-        let (Queue { stream, entries }, mut finished) = (&mut self.queues[index], 0);
+        let Queue { stream, entries } = &mut self.queues[index];
         if index > 0 && device.capture_hides_earlier_events() && stream.is_capturing() {
             return Ok(());
         }
-        while finished < entries.len() && entries[finished].event.is_done()? {
-            finished += 1;
+        // A stream passes its events in order, and a query costs as much as a small operation, so the strides double.
+        let (mut finished, mut stride) = (0, 1);
+        while finished < entries.len() {
+            let next = entries.len().min(finished + stride);
+            match entries[next - 1].event.is_done()? {
+                true => (finished, stride) = (next, 2 * stride),
+                false if next == finished + 1 => break,
+                false => stride = 1,
+            }
         }
         if finished > 0 {
             device.flush_host_data_path();
         }
-        for Entry { event, role, token, piece, .. } in entries.drain(..finished) {
+        for Entry { event, role, token, piece } in entries.drain(..finished) {
             if let Some(target) = piece.deliver_to {
                 // SAFETY: the piece has arrived, and its target stays writable until the token is used.
                 unsafe { racy::copy(piece.address as *const u8, target, piece.len) };

@@ -20,12 +20,14 @@ pub struct Kernel {
 impl Device {
     /// Loads the kernel called `name` from `image`: PTX text or a cubin for CUDA, a code object for HIP.
     ///
-    /// The driver may wait for the device's running work, so load every kernel before anything waits for a peer.
+    /// It waits for the device's running work, so load every kernel before anything waits for a peer.
     ///
     /// # Safety
     /// A binary image must be whole, because the driver trusts the lengths inside it.
     pub unsafe fn load_kernel(&self, image: &[u8], name: &CStr) -> Result<Kernel> {
         let image = [image, &[0]].concat();
+        // CUDA would wait inside the load, under a lock that every other thread's copies need.
+        self.wait_until_idle();
         // SAFETY: text ends with a zero, and the caller vouches for anything else.
         let module = self.create(|driver, out| unsafe { driver.load_module(out, image.as_ptr().cast()) })?;
         let mut kernel = Kernel { device: self.clone(), module, function: 0 };

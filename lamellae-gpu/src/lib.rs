@@ -36,6 +36,7 @@ mod memory;
 mod options;
 mod stream;
 mod transport;
+mod waits;
 
 pub use device::{Device, OpenError};
 pub use engine::{Address, CopyEngine, CopyStats, Transfer};

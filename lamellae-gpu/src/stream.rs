@@ -40,6 +40,9 @@ pub(crate) struct Event {
 
 impl Device {
     /// Makes a stream. It does not synchronize with the driver's default stream.
+    ///
+    /// Once a process has about 35 streams, CUDA may wait for the device in order to make more, and no copy starts
+    /// meanwhile. Make that many before anything waits for a peer.
     pub fn stream(&self) -> Result<Stream> {
         self.stream_with(Priority::Default)
     }

@@ -24,7 +24,6 @@ mod discover;
 mod driver;
 mod endpoint;
 mod engine;
-mod environment;
 mod fallback;
 mod ffi;
 mod flush;

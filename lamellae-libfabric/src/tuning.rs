@@ -2,8 +2,6 @@
 
 use lamellae_core::backend::rdma;
 
-use crate::environment;
-
 /// `ofi_rxm` posts this many receive buffers of 16 KiB for each connection. A queue that all share gets as many for each
 /// PE, within [`SHARES`].
 const RECEIVES: usize = 128;
@@ -27,7 +25,7 @@ pub(crate) fn has_cxi() -> bool {
 /// Runs calls that make libfabric read its variables, for a job of `pes`. It reads most only once in a process.
 pub(crate) fn apply<T>(pes: usize, work: impl FnOnce() -> T) -> T {
     let cards = Cards { verbs: !rdma::ports().is_empty(), cxi: has_cxi() };
-    environment::with(|| defaults(cards, pes, |name| std::env::var_os(name).is_some()), work)
+    lamellae_core::backend::with_environment(|| defaults(cards, pes, |name| std::env::var_os(name).is_some()), work)
 }
 
 fn defaults(cards: Cards, pes: usize, is_set: impl Fn(&str) -> bool) -> Vec<(&'static str, String)> {

@@ -9,11 +9,19 @@ use anyhow::{Context, Result, ensure};
 const LIMIT: u64 = 40 << 20;
 
 /// Each program's source, and its name in the bundle. The stand-in drivers are not among them.
-const PROGRAMS: [(&str, &str); 4] = [
+const PROGRAMS: [(&str, &str); 5] = [
     ("lamellae-gpu/tests/device/main.rs", "test-device"),
     ("runtime/tests/gpu/main.rs", "test-runtime"),
     ("examples/src/bin/halo/main.rs", "halo"),
     ("examples/src/bin/bench/main.rs", "bench"),
+    ("examples/src/bin/beside_cudarc.rs", "beside_cudarc"),
+];
+
+/// Sources for the host's own compiler.
+const KERNELS: [&str; 3] = [
+    "examples/src/bin/halo/diffuse.hip",
+    "lamellae-gpu/tests/header/ring.cu",
+    "lamellae-gpu/include/lamellae_kernel.h",
 ];
 
 const SCRIPT: &str = r#"#!/bin/sh
@@ -22,36 +30,48 @@ const SCRIPT: &str = r#"#!/bin/sh
 cd "$(dirname "$0")" || exit
 export GPU_TEST_REAL=1
 status=0
-within() {
-    seconds=$1
-    shift
+step() {
     echo "== $*"
-    timeout -k 10 "$seconds" "$@" || { echo "FAILED: $*"; status=1; }
+    timeout -k 10 "$limit" "$@" || { echo "FAILED: $*"; status=1; }
 }
-step() { within 900 "$@"; }
-[ -z "$KERNEL" ] || { skip="--skip kernel"; echo "not run: the tests whose names hold 'kernel'"; }
+[ -z "$KERNEL" ] || { export LAMELLAE_GPU=hip; skip="--skip kernel"; echo "not run: the tests whose names hold 'kernel'"; }
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null
+limit=60
 step env LAMELLAE_PES=2 ./halo --barriers 100000 200 $KERNEL
 [ $status = 0 ] || exit 1
-step env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo --barriers 100000 200 $KERNEL
-# A signal that never arrives is a hang, so the steps with signals have short limits.
-within 60 env LAMELLAE_PES=2 ./halo 100000 200 $KERNEL
-within 60 env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo 100000 200 $KERNEL
-# Small halos, for the time of a step each way.
-within 60 env LAMELLAE_PES=2 ./halo 1000 2000 $KERNEL
-step env LAMELLAE_PES=2 ./halo --barriers 1000 2000 $KERNEL
+for way in --barriers --copies ""; do
+    step env LAMELLAE_PES=3 ./halo $way 100000 200 $KERNEL
+    # Small halos, for the time of a step: on one PE, on threads, on processes, and through pinned buffers.
+    step env LAMELLAE_PES=1 ./halo $way 1000 20000 $KERNEL
+    step env LAMELLAE_PES=2 LAMELLAE_BACKEND=local LAMELLAE_GPU_DEVICE=0 ./halo $way 1000 20000 $KERNEL
+    step env LAMELLAE_PES=2 ./halo $way 1000 2000 $KERNEL
+    step env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo $way 1000 2000 $KERNEL
+done
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 ./bench gpu_put8 gpu_putbw
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 LAMELLAE_NODE_SHORTCUT=off ./bench --scale 20 gpu_put8 gpu_putbw
+for shortcut in on off; do
+    [ -n "$KERNEL" ] || step env LAMELLAE_PES=3 LAMELLAE_NODE_SHORTCUT=$shortcut ./beside_cudarc
+done
+if [ -z "$KERNEL" ] && command -v nvcc >/dev/null; then
+    built=$(mktemp -d)
+    step nvcc -arch=native -cubin -x cu diffuse.hip -o "$built/diffuse"
+    step env LAMELLAE_PES=3 ./halo 1000 200 "$built/diffuse"
+    step nvcc -arch=native -cubin ring.cu -o "$built/ring"
+    step env RING_KERNEL="$built/ring" ./test-runtime --ignored kernel_header
+    rm -r "$built"
+else
+    echo "not run: the kernel header, which needs nvcc"
+fi
+limit=900
 step ./test-device --test-threads 1 --skip standin:: $skip
-step ./test-runtime --test-threads 1 --skip standin:: --skip signals:: $skip
-within 120 ./test-runtime --test-threads 1 signals:: $skip
+step ./test-runtime --test-threads 1 --skip standin:: $skip
 [ $status = 0 ] && echo "gpu-bundle: passed" || echo "gpu-bundle: FAILED"
 exit $status
 "#;
 
 pub fn run(folder: &str) -> Result<()> {
-    let packages = "-p lamellae-gpu -p lamellae -p lamellae-examples --features lamellae-examples/gpu";
-    let targets = "--test device --test gpu --bin halo --bin bench";
+    let packages = "-p lamellae-gpu -p lamellae -p lamellae-examples --features lamellae-examples/cudarc";
+    let targets = "--test device --test gpu --bin halo --bin bench --bin beside_cudarc";
     let output = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()))
         .args(format!("build --release --message-format json-render-diagnostics {packages} {targets}").split(' '))
         .env("CARGO_PROFILE_RELEASE_STRIP", "true")
@@ -61,7 +81,10 @@ pub fn run(folder: &str) -> Result<()> {
     ensure!(output.status.success(), "the build failed");
     let (messages, folder) = (String::from_utf8(output.stdout)?, Path::new(folder));
     std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
-    let mut bytes = std::fs::copy("examples/src/bin/halo/diffuse.hip", folder.join("diffuse.hip"))?;
+    let mut bytes = 0;
+    for source in KERNELS.map(Path::new) {
+        bytes += std::fs::copy(source, folder.join(source.file_name().context("a kernel has no name")?))?;
+    }
     for (source, name) in PROGRAMS {
         let mut built = messages.lines().filter(|message| message.contains(&format!("/{source}\"")));
         let program = built.find_map(|message| message.split_once(r#""executable":""#)?.1.split('"').next());

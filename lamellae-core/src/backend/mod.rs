@@ -2,13 +2,14 @@
 //!
 //! | For | Here | At the crate's root |
 //! |---|---|---|
-//! | Start-up | [`rdma`], [`random_u64`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
+//! | Start-up | [`rdma`], [`random_u64`], [`with_environment`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
 //! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`], [`host_memory`], [`spare_memory`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
 //! | Failures | [`print_line`], [`TcpConnection`] | [`Lifeline`](crate::Lifeline) |
 
 mod engine;
+mod environment;
 #[cfg(feature = "load")]
 pub mod load;
 mod memory;
@@ -20,6 +21,7 @@ mod tcp;
 pub mod wire;
 
 pub use engine::{Engine, EngineLock, Report, Request};
+pub use environment::with_environment;
 pub use memory::{host_memory, spare_memory};
 pub use queues::MessageQueues;
 pub use ranges::Ranges;

@@ -31,6 +31,7 @@ impl Status {
     pub(crate) const SUCCESS: u32 = 0;
     pub(crate) const INVALID_VALUE: u32 = 1;
     pub(crate) const OUT_OF_MEMORY: u32 = 2;
+    pub(crate) const NOT_INITIALIZED: u32 = 3;
     pub(crate) const NO_DEVICE: u32 = 100;
     pub(crate) const NOT_READY: u32 = 600;
     pub(crate) const NOT_SUPPORTED: u32 = 801;
@@ -58,6 +59,9 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Whether the device has [`write_word`](Self::write_word) and [`wait_for_word`](Self::wait_for_word).
     fn has_signals(&self, device: c_int) -> bool;
+
+    /// How many streams that wait it takes to hold up a stream of top priority.
+    fn hardware_queues(&self) -> usize;
 
     /// Whether a query of an event fails, and spoils the graph, if the event's stream began a capture after the record.
     fn capture_hides_earlier_events(&self) -> bool;

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::memory::{CAPACITY, Handle, Kind};
-use crate::work::Work;
+use crate::work::{KERNELS, Work};
 use crate::*;
 
 thread_local! {
@@ -52,13 +52,17 @@ fn enter(name: &str, operation: &'static str, body: impl Fn(&mut Machine, Outcom
         return code;
     }
     let device = if is_cuda { CONTEXT.get().ok_or(INVALID_CONTEXT) } else { Ok(HIP_DEVICE.get()) };
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
     loop {
         match body(&mut machine, device) {
-            Err(BLOCKED) => drop(machine),
+            Err(BLOCKED) if is_cuda && operation == "module" => pause(),
+            Err(BLOCKED) => {
+                drop(machine);
+                pause();
+                machine = crate::machine();
+            }
             outcome => return outcome.err().unwrap_or(0),
         }
-        std::thread::sleep(std::time::Duration::from_millis(1));
-        machine = crate::machine();
     }
 }
 
@@ -97,7 +101,7 @@ fn copy(m: &mut Machine, device: i32, target: u64, source: u64, len: u64, stream
 /// Work on a capturing stream would go into a graph. Nothing that is tested means to do that, so it spoils the capture.
 fn push(m: &mut Machine, device: i32, stream: u64, work: Work) -> Outcome {
     m.captures.forbid_on(stream, CAPTURE_UNSUPPORTED)?;
-    m.queues.push(device, stream, work)
+    m.queues.push(&m.memory, device, stream, work)
 }
 
 fn check_word(m: &Machine, word: u64, flags: u32) -> Outcome {
@@ -111,7 +115,10 @@ export! {
     }
     init: cuInit (flags: u32) {
         require(flags == 0, INVALID_VALUE).and(require(device_count() > 0, NO_DEVICE))?;
-        m.initialized = true;
+        if !std::mem::replace(&mut m.initialized, true) {
+            let asked = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").map(|count| count.parse().expect("a number"));
+            m.queues.connections = asked.unwrap_or(4);
+        }
     }
     count: cuDeviceGetCount | hipGetDeviceCount (out: *mut i32) { *out = device_count() }
     device: cuDeviceGet | hipDeviceGet (out: *mut i32, ordinal: i32) { *out = known(ordinal)? }
@@ -273,7 +280,9 @@ export! {
     ) {
         let is_line = [rows, layers, height, depth] == [1; 4];
         require(is_line && blocks > 0 && (1..=1024).contains(&threads) && extra == 0, INVALID_VALUE)?;
-        let (threads, arguments) = (u64::from(blocks) * u64::from(threads), [0, 1, 2].map(|at| **values.add(at)));
+        let count = if KERNELS[function as usize - 1] == "diffuse" { 8 } else { 3 };
+        let arguments = std::array::from_fn(|at| if at < count { **values.add(at) } else { 0 });
+        let threads = u64::from(blocks) * u64::from(threads);
         push(m, device?, stream, Work::Kernel { function, threads, arguments })?;
     }
 }

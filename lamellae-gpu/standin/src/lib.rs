@@ -13,7 +13,8 @@
 //!
 //! - HIP's streams of one priority share four in-order queues. Destroying a stream waits for its queue.
 //! - Waiting for a word in HIP's coarse-grained memory aborts, because the wait might never see it change.
-//! - Loading a module waits for the device.
+//! - CUDA's streams share `CUDA_DEVICE_MAX_CONNECTIONS` queues, or four. If waits hold them all, other work goes behind one.
+//! - Loading a module waits for the device. With CUDA, every other call waits meanwhile.
 //! - Registered host memory has another address on the device.
 //! - During a graph capture, the calls that conflict with it fail and spoil it.
 //!

@@ -20,6 +20,8 @@ struct Queue {
 #[derive(Clone, Copy)]
 struct Stream {
     queue: usize,
+    /// For a CUDA stream, the queue that it takes when one is free.
+    home: Option<usize>,
     /// How much of the queue's work is done when this stream's is.
     end: u64,
 }
@@ -34,6 +36,8 @@ struct Event {
 
 #[derive(Default)]
 pub(crate) struct Queues {
+    /// How many hardware queues CUDA has for all priorities.
+    pub(crate) connections: usize,
     last: u64,
     queues: Vec<Queue>,
     /// For each device and priority, HIP's queues, with the next to be shared first.
@@ -54,7 +58,7 @@ impl Queues {
         });
         pool.into_iter().for_each(|pool| pool.push_back(queue));
         self.last += 1;
-        self.streams.insert(self.last, Stream { queue, end: 0 });
+        self.streams.insert(self.last, Stream { queue, home: shared_priority.is_none().then_some(queue), end: 0 });
         self.last
     }
 
@@ -69,8 +73,17 @@ impl Queues {
         self.streams.remove(&stream).map(drop).ok_or(INVALID_HANDLE)
     }
 
-    pub(crate) fn push(&mut self, device: i32, stream: u64, work: Work) -> Outcome {
+    /// An idle CUDA stream goes behind another's wait if waits hold every connection.
+    pub(crate) fn push(&mut self, memory: &Spaces, device: i32, stream: u64, work: Work) -> Outcome {
         let stream = self.streams.get_mut(&stream).ok_or(INVALID_HANDLE)?;
+        if let Some(home) = stream.home.filter(|_| self.queues[stream.queue].done >= stream.end) {
+            let is_held = |queue: &Queue| {
+                let waits = |work: &Work| matches!(work, Work::Wait { .. }) && work.is_spinning(memory);
+                queue.device == device && queue.waiting.iter().any(waits)
+            };
+            let mut held = (0..self.queues.len()).filter(|&queue| is_held(&self.queues[queue]));
+            stream.queue = held.nth(self.connections - 1).unwrap_or(home);
+        }
         let queue = &mut self.queues[stream.queue];
         require(queue.device == device, INVALID_HANDLE)?;
         queue.waiting.push_back(work);
@@ -89,11 +102,11 @@ impl Queues {
     }
 
     pub(crate) fn run_stream(&mut self, memory: &Spaces, stream: u64) -> Outcome {
-        self.stream(stream).and_then(|Stream { queue, end }| self.run(memory, queue, end))
+        self.stream(stream).and_then(|Stream { queue, end, .. }| self.run(memory, queue, end))
     }
 
     pub(crate) fn query_stream(&self, stream: u64) -> Outcome {
-        self.stream(stream).and_then(|Stream { queue, end }| require(self.queues[queue].done >= end, NOT_READY))
+        self.stream(stream).and_then(|Stream { queue, end, .. }| require(self.queues[queue].done >= end, NOT_READY))
     }
 
     pub(crate) fn run_device(&mut self, memory: &Spaces, device: i32) -> Outcome {
@@ -131,7 +144,7 @@ impl Queues {
     pub(crate) fn query(&mut self, memory: &Spaces, event: u64) -> Outcome {
         let event = self.events.get_mut(&event).ok_or(INVALID_HANDLE)?;
         let is_ahead = |(_, state): &(u64, Stream)| self.queues[state.queue].done < state.end;
-        let Some((_, Stream { queue, end })) = event.mark.filter(is_ahead) else { return Ok(()) };
+        let Some((_, Stream { queue, end, .. })) = event.mark.filter(is_ahead) else { return Ok(()) };
         event.queries += 1;
         require(event.queries >= 3, NOT_READY)?;
         self.run(memory, queue, end).map_err(|code| if code == BLOCKED { NOT_READY } else { code })

@@ -7,7 +7,8 @@ use crate::memory::Spaces;
 use crate::{Outcome, violation};
 
 /// The kernels of the tests and examples. Each takes a target, a source and a count.
-/// `spin` holds up its stream until the word at its source is the count.
+/// `spin` holds up its stream until the word at its source is the count. `diffuse` also takes a cell and a signal for each
+/// of its two edges, and the signals' value.
 pub(crate) const KERNELS: [&str; 3] = ["add_one", "diffuse", "spin"];
 
 pub(crate) enum Work {
@@ -15,7 +16,7 @@ pub(crate) enum Work {
     Fill { target: u64, byte: u8, len: u64 },
     Write { word: u64, value: u64 },
     Wait { word: u64, least: u64 },
-    Kernel { function: u64, threads: u64, arguments: [u64; 3] },
+    Kernel { function: u64, threads: u64, arguments: [u64; 8] },
 }
 
 impl Work {
@@ -29,7 +30,7 @@ impl Work {
         };
         match *self {
             Self::Wait { word, least } => watch(word).is_ok_and(|seen| (seen.wrapping_sub(least) as i64) < 0),
-            Self::Kernel { function, arguments: [_, source, count], .. } => {
+            Self::Kernel { function, arguments: [_, source, count, ..], .. } => {
                 KERNELS[function as usize - 1] == "spin" && watch(source).is_ok_and(|seen| seen != count)
             }
             _ => false,
@@ -50,7 +51,7 @@ impl Work {
                 Self::Write { word, value } => AtomicU64::from_ptr(memory.find(word, 8)?.cast()).store(value, SeqCst),
                 Self::Wait { .. } => {}
                 Self::Kernel { function, .. } if KERNELS[function as usize - 1] == "spin" => {}
-                Self::Kernel { function, threads, arguments: [target, source, count] } => {
+                Self::Kernel { function, threads, arguments: [target, source, count, ref edges @ .., value] } => {
                     let word = |base: u64, index: u64| memory.find(base + 8 * index, 8).map(<*mut u8>::cast::<u64>);
                     let cell = |index| word(source, index).map(|cell| f64::from_bits(*cell));
                     for index in 0..count.min(threads) {
@@ -58,7 +59,14 @@ impl Work {
                             *word(target, index)? = *word(source, index)? + 1;
                         } else {
                             let (left, middle, right) = (cell(index)?, cell(index + 1)?, cell(index + 2)?);
-                            *word(target, index + 1)? = (((left + right) + (middle + middle)) * 0.25).to_bits();
+                            let mean = (((left + right) + (middle + middle)) * 0.25).to_bits();
+                            *word(target, index + 1)? = mean;
+                            for (&[cell, signal], edge) in edges.as_chunks().0.iter().zip([0, count - 1]) {
+                                if index == edge && cell != 0 {
+                                    *word(cell, 0)? = mean;
+                                    Self::Write { word: signal, value }.run(memory)?;
+                                }
+                            }
                         }
                     }
                 }

@@ -9,6 +9,9 @@ use crate::device::{Place, SignalWrite, group, refusal};
 use crate::observe::Flow;
 use crate::{Element, Error, Result, context};
 
+const NO_ROOM_TO_WAIT: &str = "in `wait_until_at_least` for earlier waits on GPU streams to end; queue signals before \
+    waits, wait on fewer streams at once, or set CUDA_DEVICE_MAX_CONNECTIONS=32";
+
 impl<T: Element> DevicePart<'_, T> {
     /// A [`put_from`](Self::put_from), and then a [`signal`](DevicePart::signal) of `value` to the word at `signal_index`
     /// of `signals`. Whoever sees the value finds the whole of the data.
@@ -90,7 +93,8 @@ impl DevicePart<'_, u64> {
 
 impl DeviceRegion<u64> {
     /// Holds up the work that is queued on `stream` from now on, until the word at `index` of this PE's part is at least
-    /// `value`. The call itself only queues the wait, and no quiet waits for it.
+    /// `value`. The call itself only queues the wait, and no quiet waits for it. It blocks while the stream is 128
+    /// operations behind, or while other streams that wait hold all but one of CUDA's hardware queues, usually 32.
     ///
     /// The word and the value must stay below 2⁶³. If the job ends first, the stream is let go, and the word is
     /// overwritten.
@@ -102,7 +106,13 @@ impl DeviceRegion<u64> {
         let part = self.local().on(stream).made_by(CallSite::new("wait_until_at_least"));
         let (rt, (pe, _)) = (part.rt(), part.signal_word(index, value)?);
         let word = self.device_ptr() + (index * size_of::<u64>()) as u64;
-        // SAFETY: a checked element of this PE's part, which is freed only when the device is idle.
-        rt.submit(pe, || Ok(unsafe { rt.gpu.opened().engine.try_wait(stream, (word, value)) }?))
+        rt.submit(pe, || {
+            // SAFETY: a checked element of this PE's part, which is freed only when the device is idle.
+            let is_queued = unsafe { rt.gpu.opened().engine.try_wait(stream, (word, value)) }?;
+            if !is_queued {
+                rt.describe_stall(&|| NO_ROOM_TO_WAIT.into());
+            }
+            Ok(is_queued)
+        })
     }
 }

@@ -7,6 +7,7 @@
 mod drivers;
 #[path = "../suite/patterns.rs"]
 mod patterns;
+mod queues;
 mod signals;
 mod standin;
 mod streams;

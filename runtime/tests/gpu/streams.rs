@@ -98,10 +98,42 @@ fn a_pe_serves_transfers_while_it_loads_a_kernel() {
             }
         } else {
             world.sync()?;
+            // By now PE 1 is inside the load.
+            std::thread::sleep(Duration::from_millis(200));
             assert_eq!(data.at(1).to_vec()?, [7; 40]);
             flag.at(1).signal(0, 1)?;
         }
         Ok(world.barrier()?)
+    });
+}
+
+/// The kernel calls every function of the header, and counts what is wrong.
+#[test]
+#[ignore = "not run: it needs a GPU, and RING_KERNEL set to the compiled `ring.cu`"]
+fn the_kernel_header_works_between_pes() {
+    // These are as in `ring.cu`.
+    const FILLED: usize = 0;
+    const WRONG: usize = 9;
+    let (len, rounds, image) = (1000, 20, std::fs::read(std::env::var("RING_KERNEL").unwrap()).unwrap());
+    job_with(Builder::new().pes(3).node_shortcut(true), |world| {
+        let (device, pes) = (world.gpu()?, world.num_pes());
+        let (data, words) = (filled(world, &vec![0; 3 * len])?, filled(world, &[0; WRONG + 1])?);
+        // The entry after the last PE's stands for a part that is not mapped.
+        let table = |region: &DeviceRegion<u64>| {
+            let parts = (0..pes).map(|pe| region.at(pe).device_ptr().unwrap().unwrap());
+            filled(world, &Vec::from_iter(parts.chain([0])))
+        };
+        let (data_parts, word_parts, stream) = (table(&data)?, table(&words)?, device.stream()?);
+        let [me, pes, len] = [world.my_pe(), pes, len].map(|number| number as u64);
+        // SAFETY: the image is a compiler's output, and the kernel stays inside the regions, which outlive the barrier.
+        unsafe {
+            let kernel = device.load_kernel(&image, c"ring")?;
+            kernel.launch(&stream, 1, 96, &[data_parts.device_ptr(), word_parts.device_ptr(), me, pes, len, rounds])?;
+            stream.synchronize().map_err(Error::from).and_then(|()| world.barrier())?;
+        }
+        let words = words.local().to_vec()?;
+        assert_eq!((words[FILLED], words[WRONG]), (rounds, 0));
+        Ok(())
     });
 }
 

@@ -1,11 +1,13 @@
 //! NVIDIA's driver API, through a table of loaded functions.
 
+mod queues;
 mod table;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{NonNull, null, null_mut};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
+use lamellae_core::backend::with_environment;
 use libloading::Library;
 use table::*;
 
@@ -14,6 +16,9 @@ use super::{Driver, IpcHandle, Raw, Status};
 
 /// The name with a version comes first, because a toolkit has a stub under the other.
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| open(&["libcuda.so.1", "libcuda.so"]));
+
+/// Known once the driver has started.
+static HARDWARE_QUEUES: OnceLock<usize> = OnceLock::new();
 
 pub(super) struct Cuda(Table);
 
@@ -61,12 +66,28 @@ impl Driver for Cuda {
         unsafe { call!(self, cuDeviceGetAttribute(&raw mut has, attribute, device)) }.ok().is_ok() && has != 0
     }
 
+    fn hardware_queues(&self) -> usize {
+        *HARDWARE_QUEUES.get().expect("a device is opened after the driver has started")
+    }
+
+    /// Unless another library has started the driver, this asks for as many hardware queues as it can have.
+    unsafe fn init(&self) -> Status {
+        // SAFETY: the call writes at most one integer.
+        let is_first = || unsafe { self.device_count(&mut 0) }.code == Status::NOT_INITIALIZED;
+        let start = || {
+            // SAFETY: the method has the contract of the function that it calls.
+            let status = unsafe { call!(self, cuInit(0)) };
+            HARDWARE_QUEUES.get_or_init(queues::count);
+            status
+        };
+        with_environment(|| if is_first() { queues::request() } else { Vec::new() }, start)
+    }
+
     fn capture_hides_earlier_events(&self) -> bool {
         false
     }
 
     forward! {
-        init() => cuInit(0);
         device_count(out: *mut c_int) => cuDeviceGetCount(out);
         device(out: *mut c_int, ordinal: c_int) => cuDeviceGet(out, ordinal);
         device_name(out: *mut c_char, len: c_int, device: c_int) => cuDeviceGetName(out, len, device);

@@ -86,6 +86,7 @@ fn the_table_matches_the_header() {
     let others = [
         ("CUDA_SUCCESS", Status::SUCCESS),
         ("CUDA_ERROR_OUT_OF_MEMORY", Status::OUT_OF_MEMORY),
+        ("CUDA_ERROR_NOT_INITIALIZED", Status::NOT_INITIALIZED),
         ("CUDA_ERROR_NO_DEVICE", Status::NO_DEVICE),
         ("CUDA_ERROR_NOT_READY", Status::NOT_READY),
         ("CUDA_ERROR_NOT_SUPPORTED", Status::NOT_SUPPORTED),

@@ -93,6 +93,11 @@ impl Driver for Hip {
         !self.1.load(Relaxed)
     }
 
+    /// Each priority has queues of its own.
+    fn hardware_queues(&self) -> usize {
+        usize::MAX
+    }
+
     fn capture_hides_earlier_events(&self) -> bool {
         true
     }

@@ -154,6 +154,17 @@ fn find(vendor: Vendor, function: &str) -> *mut c_void {
     found
 }
 
+/// Starts CUDA's driver, as another library would. With `LAMELLAE_GPU=hip` it does nothing.
+#[allow(dead_code, reason = "only the runtime's tests use it")]
+pub fn start_cuda() {
+    if vendor() != Some(Vendor::Hip) {
+        // SAFETY: that is the function's type.
+        let init: unsafe extern "C" fn(u32) -> u32 = unsafe { std::mem::transmute(find(Vendor::Cuda, "cuInit")) };
+        // SAFETY: it takes no pointer.
+        assert_eq!(unsafe { init(0) }, 0);
+    }
+}
+
 /// Runs `body` while `stream` captures a graph in global mode. The capture must not be spoiled.
 pub fn while_capturing<T>(stream: &Stream, body: impl FnOnce() -> T) -> T {
     let (vendor, mut graph) = (stream.device().vendor(), 0);

@@ -1,4 +1,4 @@
-//! Setting environment variables for the length of a call, which is the only way to give libfabric most settings.
+//! Setting environment variables for the length of a call, for libraries that take settings in no other way.
 //!
 //! `setenv` may free the list that another thread's `getenv` is reading. So a changed copy takes the list's place in one
 //! store, and neither is ever freed.
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 /// Runs `work` with the variables that `choose` gives, which must be unset, and then removes them. The calls of several
 /// threads take turns, so `choose` never sees those of another.
-pub(crate) fn with<T>(choose: impl FnOnce() -> Vec<(&'static str, String)>, work: impl FnOnce() -> T) -> T {
+pub fn with_environment<T>(choose: impl FnOnce() -> Vec<(&'static str, String)>, work: impl FnOnce() -> T) -> T {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let entry = |(name, value)| Some(CString::new(format!("{name}={value}")).ok()?.into_raw());
@@ -50,7 +50,7 @@ mod tests {
     #[test]
     fn a_variable_lasts_for_the_call_and_the_others_stay() {
         let (name, path) = ("SET_FOR_ONE_CALL", var("PATH"));
-        let inside = super::with(|| vec![(name, "7".into())], || (var(name), var("PATH")));
+        let inside = super::with_environment(|| vec![(name, "7".into())], || (var(name), var("PATH")));
         assert_eq!(inside, (Ok("7".into()), path.clone()));
         assert!(vars_os().all(|(other, _)| other != name) && var("PATH") == path);
     }
