@@ -8,24 +8,28 @@ fn streams(world: &World, count: usize) -> Result<Vec<Stream>> {
     (0..count).map(|_| Ok(world.gpu()?.stream()?)).collect()
 }
 
-/// Each of PE 0's streams waits, and then sends. PE 1 signals only after PE 0 has served a get and a put.
+/// Each of PE 0's streams waits, and a few then send, which takes a queue for copies too. PE 1 signals only after PE 0
+/// has served a get and a put.
 fn serve_while_waiting(world: &World, count: usize) -> Result<()> {
+    const SENDERS: usize = 5;
     let (streams, words) = (streams(world, count)?, filled(world, &vec![0; count])?);
-    let (data, inbox) = (filled(world, &pattern(world.my_pe(), count))?, filled(world, &vec![0; count])?);
+    let (data, inbox) = (filled(world, &pattern(world.my_pe(), SENDERS))?, filled(world, &[0; SENDERS])?);
     if world.my_pe() == 0 {
         for (at, stream) in streams.iter().enumerate() {
             words.wait_until_at_least(stream, at, 1)?;
-            inbox.at(1).on(stream).put_from(at, &data.sub_region(at..=at)?)?;
+            if at < SENDERS {
+                inbox.at(1).on(stream).put_from(at, &data.sub_region(at..=at)?)?;
+            }
         }
     } else {
         // By now PE 0 has queued all that it can.
         std::thread::sleep(Duration::from_millis(300));
-        assert_eq!(data.at(0).to_vec()?, pattern(0, count));
-        inbox.at(0).put(0, &pattern(1, count))?;
+        assert_eq!(data.at(0).to_vec()?, pattern(0, SENDERS));
+        inbox.at(0).put(0, &pattern(1, SENDERS))?;
         (0..count).try_for_each(|at| words.at(0).signal(at, 1))?;
     }
     world.barrier()?;
-    assert_eq!(inbox.local().to_vec()?, pattern(1 - world.my_pe(), count));
+    assert_eq!(inbox.local().to_vec()?, pattern(1 - world.my_pe(), SENDERS));
     Ok(())
 }
 
