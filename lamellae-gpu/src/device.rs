@@ -75,11 +75,13 @@ struct Loaded {
 }
 
 impl Loaded {
-    fn new(vendor: Vendor) -> Result<Self, OpenError> {
+    fn new(vendor: Vendor, processes: usize) -> Result<Self, OpenError> {
         let mut loaded = Self { driver: driver::load(vendor).map_err(OpenError::NoDriver)?, vendor, count: 0 };
         let mut count = 0;
         // SAFETY: the second call writes one integer.
-        match unsafe { loaded.driver.init().ok().and_then(|()| loaded.driver.device_count(&raw mut count).ok()) } {
+        match unsafe {
+            loaded.driver.init(processes).ok().and_then(|()| loaded.driver.device_count(&raw mut count).ok())
+        } {
             Err(status) if status.code != Status::NO_DEVICE => return Err(loaded.error(status).into()),
             _ => loaded.count = count as usize,
         }
@@ -90,7 +92,7 @@ impl Loaded {
     fn find(options: &Options) -> Result<Self, OpenError> {
         let (mut absent, mut failure) = (Vec::new(), None);
         for vendor in options.vendor.map_or(vec![Vendor::Cuda, Vendor::Hip], |vendor| vec![vendor]) {
-            match Self::new(vendor) {
+            match Self::new(vendor, options.processes) {
                 Ok(loaded) if loaded.count > 0 => return Ok(loaded),
                 Ok(_) => failure = failure.or(Some(OpenError::NoDevice { vendor, wanted: options.device, count: 0 })),
                 Err(OpenError::NoDriver(reason)) => absent.push(reason),

@@ -4,7 +4,7 @@
 //! The device never touches a caller's ordinary host memory: that goes through pinned bounce buffers, so no call waits
 //! for the driver to stage it, and an engine can let go of it at any moment.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,6 +14,7 @@ use lamellae_core::{Completion, Epoch, Error, Ledger, Result, Token, racy};
 use parking_lot::Mutex;
 
 use crate::bounce::Bounce;
+use crate::driver::{WORDS_IN_A_WAIT, words};
 use crate::stream::{Event, Priority};
 use crate::waits::Waiting;
 use crate::{Device, DevicePtr, Options, Stream};
@@ -121,10 +122,9 @@ struct Entry {
 }
 
 impl Entry {
-    /// The word of a wait that is not over.
-    fn awaited_word(&self) -> Option<DevicePtr> {
-        match self.role {
-            Role::Wait { word, .. } if self.event.is_done() == Ok(false) => Some(word),
+    fn unfinished_wait(&self) -> Option<&Wait> {
+        match &self.role {
+            Role::Wait(wait) if self.event.is_done() == Ok(false) => Some(wait),
             _ => None,
         }
     }
@@ -134,8 +134,25 @@ impl Entry {
 enum Role<C> {
     /// A copy, signal or mark, which the quiets of a context wait for.
     Counted(C),
-    /// A wait for this word. No quiet waits for it, because its signal may come only after the quiet.
-    Wait { word: DevicePtr, _waiting: Waiting },
+    /// No quiet waits for a wait, because its signal may come only after the quiet.
+    Wait(Wait),
+}
+
+struct Wait {
+    first: DevicePtr,
+    count: usize,
+    _waiting: Waiting,
+}
+
+impl Wait {
+    /// Queues the writes that end it.
+    ///
+    /// # Safety
+    /// Its words must stay alive until `stream` has got there.
+    unsafe fn end(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        words(self.first, self.count).try_for_each(|word| unsafe { stream.write_word(word, CopyEngine::MAX_SIGNAL) })
+    }
 }
 
 /// What a copy has in the bounce ring.
@@ -227,24 +244,26 @@ impl CopyEngine {
         self.try_enqueue(stream, context, done, |stream| unsafe { stream.write_word(word, value) })
     }
 
-    /// Holds up the later work of `stream` until `word` is at least `least`. Returns `false` if the ring is full, the
-    /// stream is far behind, or other streams that wait hold all of the driver's hardware queues but one. If the engine
-    /// fails or is closed first, it overwrites the word to let the stream go.
+    /// Holds up the later work of `stream` until each of the `count` words from `first` on is at least `least`. If the
+    /// engine fails or is closed first, it overwrites them to let the stream go.
+    ///
+    /// Returns how many leading words it took on. Zero means that the ring is full, the stream is far behind, or other
+    /// streams that wait hold all of the driver's hardware queues but one.
     ///
     /// # Safety
-    /// The word must be aligned, and lie in this device's memory, which stays alive until the wait is over.
-    pub unsafe fn try_wait(&self, stream: &Stream, (word, least): (DevicePtr, u64)) -> Result<bool> {
+    /// The words must be aligned, and lie in this device's memory, which stays alive until the wait is over.
+    pub unsafe fn try_wait(&self, stream: &Stream, (first, count): (DevicePtr, usize), least: u64) -> Result<usize> {
         self.check_signal(least)?;
-        // SAFETY: the caller's promise.
-        let wait = |stream: &Stream| unsafe { stream.wait_for_word(word, least) };
-        let mut state = self.state.lock();
+        let (mut state, count) = (self.state.lock(), count.min(WORDS_IN_A_WAIT));
         let is_behind = |queue: &Queue| queue.entries.len() >= WAITS_AHEAD && queue.stream.as_raw() == stream.as_raw();
-        if !state.has_room(true)? || state.queues.iter().any(is_behind) {
-            return Ok(false);
+        if !state.has_room(true)? || count == 0 || state.queues.iter().any(is_behind) {
+            return Ok(0);
         }
-        let Some(_waiting) = Waiting::begin(stream) else { return Ok(false) };
-        let role = Role::Wait { word, _waiting };
-        self.enqueue(&mut state, Some(stream), role, Piece::default(), None, wait).map(|()| true)
+        let Some(_waiting) = Waiting::begin(stream) else { return Ok(0) };
+        // SAFETY: the caller's promise.
+        let wait = |stream: &Stream| unsafe { stream.wait_for_words(first, count, least) };
+        let role = Role::Wait(Wait { first, count, _waiting });
+        self.enqueue(&mut state, Some(stream), role, Piece::default(), None, wait).map(|()| count)
     }
 
     /// Fails if the device has no signals, or `value` is over [`MAX_SIGNAL`](Self::MAX_SIGNAL).
@@ -295,21 +314,22 @@ impl CopyEngine {
         let event = event.map_err(|error| self.break_down(state, error))?;
         let role = match role {
             Role::Counted(context) => Role::Counted((context, state.ledgers.entry(context).or_default().issue())),
-            Role::Wait { word, _waiting } => Role::Wait { word, _waiting },
+            Role::Wait(wait) => Role::Wait(wait),
         };
         state.stats.in_flight += 1;
         state.stats.high_water = state.stats.high_water.max(state.stats.in_flight);
         self.pending.store(state.stats.in_flight, SeqCst);
+        let own = matches!(role, Role::Wait(_)).then(|| state.queues[0].stream.clone());
         let queue = state.queue(stream);
         let entry = queue.entries.push_back_mut(Entry { event, role, token: None, piece });
         entry.token = done.map(Completion::begin);
         let queued = work(&queue.stream).and_then(|()| entry.event.record(&queue.stream));
-        if let (Err(_), &Role::Wait { word, .. }) = (&queued, &entry.role) {
+        if let (Err(_), Role::Wait(wait), Some(own)) = (&queued, &entry.role, own) {
             // An event that was not recorded reads as done, which hides the wait from `end_waits`. The engine is about to
             // report its first error, so these two are only tried.
             let _ = entry.event.record(&queue.stream);
-            // SAFETY: the caller of `try_wait` vouches for the word, and `break_down` waits for this stream.
-            let _ = unsafe { state.queues[0].stream.write_word(word, Self::MAX_SIGNAL) };
+            // SAFETY: the caller of `try_wait` vouches for the words, and `break_down` waits for this stream.
+            let _ = unsafe { wait.end(&own) };
         }
         queued.map_err(|error| self.break_down(state, error))
     }
@@ -378,7 +398,7 @@ impl CopyEngine {
         self.pending.store(1, SeqCst);
         state.stats.in_flight = 0;
         for entry in state.queues.iter_mut().flat_map(|queue| queue.entries.drain(..)) {
-            if entry.awaited_word().is_some() {
+            if entry.unfinished_wait().is_some() {
                 state.stranded.push(entry);
                 continue;
             }
@@ -408,10 +428,11 @@ impl State {
         let has_time = || start.elapsed() < patience;
         loop {
             let entries = self.queues.iter().flat_map(|queue| &queue.entries).chain(&self.stranded);
-            let words: BTreeSet<_> = entries.filter_map(Entry::awaited_word).collect();
+            let waits =
+                BTreeMap::from_iter(entries.filter_map(Entry::unfinished_wait).map(|it| ((it.first, it.count), it)));
             let raise = || -> Result<()> {
                 // SAFETY: a word stays alive until its wait is over, and freeing waits for this stream too.
-                words.iter().try_for_each(|&word| unsafe { own.write_word(word, CopyEngine::MAX_SIGNAL) })?;
+                waits.values().try_for_each(|wait| unsafe { wait.end(own) })?;
                 let raised = own.device().event()?;
                 raised.record(own)?;
                 while !raised.is_done()? && has_time() {
@@ -419,7 +440,7 @@ impl State {
                 }
                 Ok(())
             };
-            if words.is_empty() || raise().is_err() || !has_time() {
+            if waits.is_empty() || raise().is_err() || !has_time() {
                 return;
             }
             std::thread::sleep(CopyEngine::NAP);

@@ -43,10 +43,13 @@ pub struct Options {
     pub staging: usize,
     /// Whether to flush the host data path of an AMD device that has one. On by default.
     pub hdp_flush: bool,
+    /// How many processes of this host use its devices. The more there are, the fewer of CUDA's hardware queues each asks
+    /// for. By default 1.
+    pub processes: usize,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { vendor: None, device: 0, events: 400, staging: 8 << 20, hdp_flush: true }
+        Self { vendor: None, device: 0, events: 400, staging: 8 << 20, hdp_flush: true, processes: 1 }
     }
 }

@@ -136,10 +136,10 @@ impl Stream {
     }
 
     /// # Safety
-    /// As for [`write_word`](Self::write_word).
-    pub(crate) unsafe fn wait_for_word(&self, word: DevicePtr, least: u64) -> Result<()> {
+    /// As for [`write_word`](Self::write_word), for each word.
+    pub(crate) unsafe fn wait_for_words(&self, first: DevicePtr, count: usize, least: u64) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.device().call(|driver| unsafe { driver.wait_for_word(word, least, self.0.raw) })
+        self.device().call(|driver| unsafe { driver.wait_for_words(first, count, least, self.0.raw) })
     }
 }
 

@@ -19,6 +19,14 @@ pub(crate) type IpcHandle = [c_char; 64];
 /// both drivers.
 pub(crate) const CAPTURE_RELAXED: c_uint = 2;
 
+/// The most words in one wait, which bounds what a wait takes of the driver's queue.
+pub(crate) const WORDS_IN_A_WAIT: usize = 8;
+
+/// The addresses of `count` words.
+pub(crate) fn words(first: Raw, count: usize) -> impl Iterator<Item = Raw> {
+    (first..).step_by(size_of::<u64>()).take(count)
+}
+
 /// The outcome of a driver call. The codes that are named here are the same in both drivers.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -57,7 +65,7 @@ pub(crate) trait Driver: Send + Sync {
     /// The register that flushes the host data path of the device at `bus`, if it has one.
     fn flush_register(&self, bus: &CStr) -> Result<Option<NonNull<u32>>, Status>;
 
-    /// Whether the device has [`write_word`](Self::write_word) and [`wait_for_word`](Self::wait_for_word).
+    /// Whether the device has [`write_word`](Self::write_word) and [`wait_for_words`](Self::wait_for_words).
     fn has_signals(&self, device: c_int) -> bool;
 
     /// How many streams that wait it takes to hold up a stream of top priority.
@@ -66,7 +74,8 @@ pub(crate) trait Driver: Send + Sync {
     /// Whether a query of an event fails, and spoils the graph, if the event's stream began a capture after the record.
     fn capture_hides_earlier_events(&self) -> bool;
 
-    unsafe fn init(&self) -> Status;
+    /// `processes` is how many of them share the host's devices.
+    unsafe fn init(&self, processes: usize) -> Status;
     unsafe fn device_count(&self, out: *mut c_int) -> Status;
     unsafe fn device(&self, out: *mut c_int, ordinal: c_int) -> Status;
     unsafe fn device_name(&self, out: *mut c_char, len: c_int, device: c_int) -> Status;
@@ -100,8 +109,9 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn zero(&self, target: Raw, len: usize, stream: Raw) -> Status;
     /// Stores a word, after a fence that makes the stream's earlier writes visible to the whole system.
     unsafe fn write_word(&self, word: Raw, value: u64, stream: Raw) -> Status;
-    /// Holds the stream up until a word is at least `least`. The drivers agree on that only below 2⁶³.
-    unsafe fn wait_for_word(&self, word: Raw, least: u64, stream: Raw) -> Status;
+    /// Holds the stream up until each of `count` words, at most [`WORDS_IN_A_WAIT`], is at least `least`. The drivers
+    /// agree on that only below 2⁶³.
+    unsafe fn wait_for_words(&self, first: Raw, count: usize, least: u64, stream: Raw) -> Status;
 
     /// An event that takes no time stamp.
     unsafe fn create_event(&self, out: *mut Raw) -> Status;

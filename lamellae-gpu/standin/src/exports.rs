@@ -229,9 +229,13 @@ export! {
         check_word(m, word, flags)?;
         push(m, device?, stream, Work::Write { word, value })?;
     }
-    wait: cuStreamWaitValue64_v2 (stream: u64, word: u64, least: u64, flags: u32) {
-        check_word(m, word, flags)?;
-        push(m, device?, stream, Work::Wait { word, least })?;
+    wait: cuStreamBatchMemOp_v2 (stream: u64, count: u32, operations: *const [u32; 12], flags: u32) {
+        require((1..256).contains(&count) && flags == 0, INVALID_VALUE)?;
+        for operation in (0..count as usize).map(|at| operations.add(at)) {
+            let [_, word, least] = *operation.cast::<[u64; 3]>();
+            require((*operation)[0] == 4, INVALID_VALUE).and(check_word(m, word, (*operation)[6]))?;
+            push(m, device?, stream, Work::Wait { word, least })?;
+        }
     }
     wait: hipStreamWaitValue64 (stream: u64, word: u64, least: u64, flags: u32, mask: u64) {
         check_word(m, word, flags).and(require(mask == u64::MAX, INVALID_VALUE))?;

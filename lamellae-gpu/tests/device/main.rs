@@ -155,7 +155,7 @@ fn a_kernel_spins_until_a_peer_signals_and_a_capture_is_refused() {
             let spin = device.load_kernel(drivers::SPIN.as_bytes(), c"spin").unwrap();
             spin.launch(&stream, 1, 1, &[0, here, 1]).unwrap();
             assert_eq!(engine.try_signal(Some(&stream), (there + 8, 2), 0, None), Ok(true));
-            assert_eq!(engine.try_wait(&stream, (here + 8, 2)), Ok(true));
+            assert_eq!(engine.try_wait(&stream, (here + 8, 1), 2), Ok(1));
             assert_eq!(engine.try_mark(&stream, 0, &done), Ok(true));
             assert!(get(&link, &own).unwrap() == [0, 0] && done.status().is_pending());
             gpu.barrier().unwrap();
@@ -173,7 +173,8 @@ fn waits_do_not_run_far_ahead_and_closing_ends_them() {
         let Node { gpu, device } = pe.open();
         let (word, stream) = (DeviceHeap::mapped(&pe.ring(&gpu, 8).1), device.stream().unwrap());
         // SAFETY: the word is the whole segment.
-        let queued = (1..).take_while(|&least| unsafe { gpu.engine().try_wait(&stream, (word, least)) }.unwrap());
+        let queued =
+            (1..).take_while(|&least| unsafe { gpu.engine().try_wait(&stream, (word, 1), least) }.unwrap() > 0);
         assert_eq!(queued.count(), 128);
         gpu.force_shutdown();
         stream.synchronize().unwrap();

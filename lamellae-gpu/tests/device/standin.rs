@@ -225,7 +225,7 @@ fn what_is_dropped_during_a_wait_is_released_after_it() {
         let kernel = unsafe { device.load_kernel(drivers::SPIN.as_bytes(), c"spin") }.unwrap();
         let resources = (kernel, device.allocate(2 << 20).unwrap(), device.allocate_pinned(8).unwrap());
         // SAFETY: the word outlives the wait.
-        assert!(unsafe { engine.try_wait(&stream, (words.device_ptr(), 1)) }.unwrap());
+        assert_eq!(unsafe { engine.try_wait(&stream, (words.device_ptr(), 1), 1) }, Ok(1));
         drop(resources);
         assert_ne!(device.memory_info().unwrap(), free);
         engine.close(&Error::Closed);
@@ -240,7 +240,7 @@ fn a_wait_whose_event_was_not_recorded_is_let_go() {
         let (stream, engine, words) = ready_to_wait();
         fail_next("record");
         // SAFETY: the word outlives the wait.
-        assert!(unsafe { engine.try_wait(&stream, (words.device_ptr(), 1)) }.is_err());
+        assert!(unsafe { engine.try_wait(&stream, (words.device_ptr(), 1), 1) }.is_err());
         stream.synchronize().unwrap();
         assert_eq!(count("queued"), 0);
     });
@@ -258,7 +258,7 @@ fn a_wait_behind_a_long_kernel_is_let_go_when_the_engine_is_dropped() {
         unsafe {
             spin.launch(&stream, 1, 1, &[0, flag, 1]).unwrap();
             assert!(engine.try_signal(Some(&stream), (word, 1), 0, None).unwrap());
-            assert!(engine.try_wait(&stream, (word, 2)).unwrap());
+            assert_eq!(engine.try_wait(&stream, (word, 1), 2), Ok(1));
         }
         engine.close(&Error::Closed);
         store(&device.stream().unwrap(), flag, 1);

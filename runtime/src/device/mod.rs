@@ -17,7 +17,7 @@ pub(crate) use signals::SignalWrite;
 
 use crate::base::{Base, Channel, Mode, ObjectId, Progress, Registry, Service, Stream};
 use crate::error::ThinResult;
-use crate::{Error, LogLevel, Result};
+use crate::{Backend, Error, LogLevel, Result};
 
 pub(crate) struct Gpu {
     base: Arc<Base>,
@@ -80,6 +80,9 @@ impl Gpu {
         let (settings, mut options) = (&base.settings.gpu, Options::default());
         options.vendor = settings.hip.map(|hip| if hip { Vendor::Hip } else { Vendor::Cuda });
         (options.events, options.staging, options.hdp_flush) = (settings.events, settings.staging, settings.hdp_flush);
+        if base.settings.backend != Some(Backend::Local) {
+            options.processes = base.transport.hosts().neighbours(base.me).count();
+        }
         let place = base.transport.hosts().neighbours(base.me).take_while(|&pe| pe != base.me).count();
         let number = choice.or(settings.device).map_or_else(|| Device::count(&options).map(|count| place % count), Ok);
         let device = number.and_then(|number| {

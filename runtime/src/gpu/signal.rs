@@ -9,7 +9,7 @@ use crate::device::{Place, SignalWrite, group, refusal};
 use crate::observe::Flow;
 use crate::{Element, Error, Result, context};
 
-const NO_ROOM_TO_WAIT: &str = "in `wait_until_at_least` for earlier waits on GPU streams to end; queue signals before \
+const NO_ROOM_TO_WAIT: &str = "in a wait for a GPU signal, until earlier ones end; queue signals before \
     waits, wait on fewer streams at once, or set CUDA_DEVICE_MAX_CONNECTIONS=32";
 
 impl<T: Element> DevicePart<'_, T> {
@@ -43,7 +43,7 @@ impl<T: Element> DevicePart<'_, T> {
         if !std::ptr::eq(data.rt(), signals.rt()) {
             return Err(Error::InvalidArgument("the signals belong to another PE or an earlier job".into()));
         }
-        let (to, signalled) = (data.place(0, 0)?.0, signals.signal_word(signal_index, value)?.0);
+        let (to, signalled) = (data.place(0, 0)?.0, signals.signal_words(signal_index, 1, value)?.0);
         if to != signalled {
             let detail = format!("the data goes to PE {to}, so the signal must, not to PE {signalled}");
             return Err(Error::InvalidArgument(detail));
@@ -64,7 +64,7 @@ impl DevicePart<'_, u64> {
     #[track_caller]
     pub fn signal(mut self, index: usize, value: u64) -> Result<()> {
         self = self.made_by(CallSite::new("signal"));
-        let (rt, (pe, word)) = (self.rt(), self.signal_word(index, value)?);
+        let (rt, (pe, word)) = (self.rt(), self.signal_words(index, 1, value)?);
         let context = context::stream(rt, self.context)?;
         rt.count(Flow::Put, pe, 1, size_of::<u64>())?;
         if self.stream.is_none() {
@@ -80,9 +80,9 @@ impl DevicePart<'_, u64> {
         rt.submit(pe, || unsafe { write.try_start(&rt.gpu, self.stream) })
     }
 
-    /// Checks a signal, or a wait for one.
-    fn signal_word(self, index: usize, value: u64) -> Result<(Pe, Place)> {
-        let (rt, word) = (self.rt(), self.place(index, 1)?);
+    /// Checks a signal, or a wait for `len` of them.
+    fn signal_words(self, index: usize, len: usize, value: u64) -> Result<(Pe, Place)> {
+        let (rt, word) = (self.rt(), self.place(index, len)?);
         self.check_stream()?;
         if value > CopyEngine::MAX_SIGNAL {
             return Err(Error::InvalidArgument(format!("a GPU signal must be below 2^63, and {value} is not")));
@@ -94,7 +94,7 @@ impl DevicePart<'_, u64> {
 impl DeviceRegion<u64> {
     /// Holds up the work that is queued on `stream` from now on, until the word at `index` of this PE's part is at least
     /// `value`. The call itself only queues the wait, and no quiet waits for it. It blocks while the stream is 128
-    /// operations behind, or while other streams that wait hold all but one of CUDA's hardware queues, usually 32.
+    /// operations behind, or while other streams that wait hold all but one of CUDA's hardware queues.
     ///
     /// The word and the value must stay below 2⁶³. If the job ends first, the stream is let go, and the word is
     /// overwritten.
@@ -103,16 +103,33 @@ impl DeviceRegion<u64> {
     /// [`Error::Gpu`] if the device [has no signals](super::Device::has_signals).
     #[track_caller]
     pub fn wait_until_at_least(&self, stream: &Stream, index: usize, value: u64) -> Result<()> {
-        let part = self.local().on(stream).made_by(CallSite::new("wait_until_at_least"));
-        let (rt, (pe, _)) = (part.rt(), part.signal_word(index, value)?);
-        let word = self.device_ptr() + (index * size_of::<u64>()) as u64;
+        self.wait_on(stream, CallSite::new("wait_until_at_least"), index, 1, value)
+    }
+
+    /// A [`wait_until_at_least`](Self::wait_until_at_least) for every word of this PE's part; take a sub-region for fewer.
+    /// On CUDA it costs less than a wait for each.
+    #[track_caller]
+    pub fn wait_until_all_at_least(&self, stream: &Stream, value: u64) -> Result<()> {
+        self.wait_on(stream, CallSite::new("wait_until_all_at_least"), 0, self.len(), value)
+    }
+
+    fn wait_on(&self, stream: &Stream, call: CallSite, mut index: usize, len: usize, value: u64) -> Result<()> {
+        let part = self.local().on(stream).made_by(call);
+        let (rt, (pe, _)) = (part.rt(), part.signal_words(index, len, value)?);
+        let end = index + len;
         rt.submit(pe, || {
-            // SAFETY: a checked element of this PE's part, which is freed only when the device is idle.
-            let is_queued = unsafe { rt.gpu.opened().engine.try_wait(stream, (word, value)) }?;
-            if !is_queued {
+            while index < end {
+                let words = (self.device_ptr() + (index * size_of::<u64>()) as u64, end - index);
+                // SAFETY: checked elements of this PE's part, which is freed only when the device is idle.
+                match unsafe { rt.gpu.opened().engine.try_wait(stream, words, value) }? {
+                    0 => break,
+                    taken => index += taken,
+                }
+            }
+            if index < end {
                 rt.describe_stall(&|| NO_ROOM_TO_WAIT.into());
             }
-            Ok(is_queued)
+            Ok(index == end)
         })
     }
 }

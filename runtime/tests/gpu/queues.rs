@@ -69,6 +69,12 @@ fn twenty_six_streams_wait_at_once() {
     });
 }
 
+/// A card has too few queues to give each of these the most.
+#[test]
+fn two_dozen_pes_share_a_device() {
+    job_with(Builder::new().pes(24).gpu_device(0).gpu_staging(64 << 10), |world| signals::pass_blocks(world, 1, 1));
+}
+
 #[test]
 fn a_job_ends_with_as_many_waiting_streams_as_it_may_have() {
     job(1, |world| {
@@ -91,7 +97,7 @@ fn a_wait_that_finds_no_queue_is_reported_with_the_fix() {
         Ok(world.barrier()?)
     };
     observe(Builder::new().pes(2).stall_time(Duration::from_millis(300)), program, |passed, log| {
-        let is_reported = log.contains("in `wait_until_at_least` for earlier waits") && log.contains("CONNECTIONS=32");
+        let is_reported = log.contains("in a wait for a GPU signal") && log.contains("CONNECTIONS=32");
         assert!(passed && is_reported == log.contains("the driver is cuda"), "{log}");
     });
 }

@@ -77,6 +77,43 @@ fn no_quiet_waits_for_a_wait_and_a_signal_with_no_stream_follows_its_puts() {
     });
 }
 
+/// The stream must still be waiting when all the words but one are large enough.
+#[test]
+fn a_wait_for_all_words_ends_with_the_last_and_leaves_out_the_others() {
+    job(1, |world| {
+        let (stream, context, one) = (world.gpu()?.stream()?, world.context()?, filled(world, &[1])?);
+        for (len, last) in [(1, 0), (8, 7), (9, 8), (21, 0), (21, 11)] {
+            let (words, passed) = (filled(world, &vec![0; len + 2])?, filled(world, &[0])?);
+            words.sub_region(0..0)?.wait_until_all_at_least(&stream, 3)?;
+            words.sub_region(1..=len)?.wait_until_all_at_least(&stream, 3)?;
+            passed.local().via(&context).on(&stream).put_from(0, &one)?;
+            (0..len).try_for_each(|at| words.local().signal(1 + at, if at == last { 2 } else { 3 + at as u64 }))?;
+            world.quiet()?;
+            std::thread::sleep(Duration::from_millis(20));
+            assert_eq!(passed.local().get_value(0)?, 0, "{len} {last}");
+            words.local().signal(1 + last, 3).and_then(|()| context.quiet())?;
+            assert_eq!(passed.local().get_value(0)?, 1);
+        }
+        Ok(())
+    });
+}
+
+/// They are more than the driver's queue holds.
+#[test]
+fn a_wait_for_thousands_of_words_lets_their_put_through() {
+    job(2, |world| {
+        let (words, stream) = (filled(world, &[0; 20_000])?, world.gpu()?.stream()?);
+        if world.my_pe() == 0 {
+            words.wait_until_all_at_least(&stream, 1)?;
+            assert!(words.local().on(&stream).to_vec()? == [1; 20_000]);
+        } else {
+            std::thread::sleep(Duration::from_millis(200));
+            words.at(0).put(0, &[1; 20_000])?;
+        }
+        Ok(world.barrier()?)
+    });
+}
+
 #[test]
 fn a_bad_signal_is_an_error_and_moves_no_data() {
     job(2, |world| {
@@ -100,8 +137,9 @@ fn a_bad_signal_is_an_error_and_moves_no_data() {
 #[test]
 fn a_job_ends_with_waits_that_nobody_signals() {
     job(2, |world| {
-        let (word, stream) = (filled(world, &[0])?, world.gpu()?.stream()?);
-        Ok((1..4).try_for_each(|value| word.wait_until_at_least(&stream, 0, value))?)
+        let (words, stream) = (filled(world, &[0; 11])?, world.gpu()?.stream()?);
+        (1..4).try_for_each(|value| words.wait_until_at_least(&stream, 0, value))?;
+        Ok(words.wait_until_all_at_least(&stream, 4)?)
     });
 }
 

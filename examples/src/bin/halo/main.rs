@@ -88,8 +88,7 @@ fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], wanted: Excha
         if exchange == Exchange::Barriers {
             world.barrier()?;
         } else {
-            signals.wait_until_at_least(&stream, FROM_LEFT, step)?;
-            signals.wait_until_at_least(&stream, FROM_RIGHT, step)?;
+            signals.wait_until_all_at_least(&stream, step)?;
         }
         if exchange == Exchange::Stores {
             stored = [edges[0].addresses(&next, &signals)?, edges[1].addresses(&next, &signals)?];

@@ -12,7 +12,7 @@ use libloading::Library;
 use table::*;
 
 use super::table::{call, forward, open};
-use super::{Driver, IpcHandle, Raw, Status};
+use super::{Driver, IpcHandle, Raw, Status, WORDS_IN_A_WAIT, words};
 
 /// The name with a version comes first, because a toolkit has a stub under the other.
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| open(&["libcuda.so.1", "libcuda.so"]));
@@ -70,8 +70,8 @@ impl Driver for Cuda {
         *HARDWARE_QUEUES.get().expect("a device is opened after the driver has started")
     }
 
-    /// Unless another library has started the driver, this asks for as many hardware queues as it can have.
-    unsafe fn init(&self) -> Status {
+    /// Unless another library has started the driver, this asks for more hardware queues than the default.
+    unsafe fn init(&self, processes: usize) -> Status {
         // SAFETY: the call writes at most one integer.
         let is_first = || unsafe { self.device_count(&mut 0) }.code == Status::NOT_INITIALIZED;
         let start = || {
@@ -80,7 +80,16 @@ impl Driver for Cuda {
             HARDWARE_QUEUES.get_or_init(queues::count);
             status
         };
-        with_environment(|| if is_first() { queues::request() } else { Vec::new() }, start)
+        with_environment(|| if is_first() { queues::request(processes) } else { Vec::new() }, start)
+    }
+
+    unsafe fn wait_for_words(&self, first: Raw, count: usize, least: u64, stream: Raw) -> Status {
+        let (operation, flags) = (CU_STREAM_MEM_OP_WAIT_VALUE_64, CU_STREAM_WAIT_VALUE_GEQ);
+        let mut waits =
+            [CUstreamBatchMemOpParams { operation, address: 0, value64: least, flags, rest: [0; 2] }; WORDS_IN_A_WAIT];
+        waits.iter_mut().zip(words(first, count)).for_each(|(wait, word)| wait.address = word);
+        // SAFETY: the method has the contract of the function that it calls, which copies the list.
+        unsafe { call!(self, cuStreamBatchMemOp_v2(stream as _, count as c_uint, waits[..count].as_mut_ptr(), 0)) }
     }
 
     fn capture_hides_earlier_events(&self) -> bool {
@@ -118,8 +127,6 @@ impl Driver for Cuda {
         zero(target: Raw, len: usize, stream: Raw) => cuMemsetD8Async(target, 0, len, stream as _);
         write_word(word: Raw, value: u64, stream: Raw) =>
             cuStreamWriteValue64_v2(stream as _, word, value, CU_STREAM_WRITE_VALUE_DEFAULT);
-        wait_for_word(word: Raw, least: u64, stream: Raw) =>
-            cuStreamWaitValue64_v2(stream as _, word, least, CU_STREAM_WAIT_VALUE_GEQ);
         create_event(out: *mut Raw) => cuEventCreate(out.cast(), CU_EVENT_DISABLE_TIMING);
         destroy_event(event: Raw) => cuEventDestroy_v2(event as _);
         record(event: Raw, stream: Raw) => cuEventRecord(event as _, stream as _);

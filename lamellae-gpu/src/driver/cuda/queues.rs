@@ -10,21 +10,29 @@ const FOR_COPIES: &str = "CUDA_DEVICE_MAX_COPY_CONNECTIONS";
 /// The most that the driver uses.
 const MOST: usize = 32;
 
-/// By default there are 8 for kernels, but only these for copies in each direction, where a wait can land too.
-const DEFAULT: usize = 4;
+const DEFAULT_FOR_KERNELS: usize = 8;
+
+/// That is for each direction. A wait that follows a copy stays on the copy's queue.
+const DEFAULT_FOR_COPIES: usize = 4;
 
 /// The default for a client of the Multi-Process Service.
 const DEFAULT_WITH_MPS: usize = 2;
 
-/// The variable to start the driver with. Clients of MPS draw on one pool of queues, so they ask for no more.
-pub(super) fn request() -> Vec<(&'static str, String)> {
-    Vec::from_iter((std::env::var_os(ALL).is_none() && !has_mps()).then(|| (ALL, MOST.to_string())))
+/// What the processes of a host ask for together. Each queue adds about 12 ms to opening a device, and a card runs out of
+/// them: an H100 cannot give 32 each to 24 processes.
+const FOR_A_HOST: usize = 128;
+
+/// The variable to start the driver with. Clients of MPS draw on one small pool of queues, so they ask for no more.
+pub(super) fn request(processes: usize) -> Vec<(&'static str, String)> {
+    let share = (FOR_A_HOST / processes.max(1)).min(MOST);
+    let asks = share >= DEFAULT_FOR_KERNELS && std::env::var_os(ALL).is_none() && !has_mps();
+    Vec::from_iter(asks.then(|| (ALL, share.to_string())))
 }
 
 /// How many a driver has that starts with the present environment.
 pub(super) fn count() -> usize {
     let read = |name| std::env::var(name).ok()?.trim().parse::<usize>().ok().filter(|&count| count > 0);
-    let all = read(ALL).unwrap_or(if has_mps() { DEFAULT_WITH_MPS } else { DEFAULT });
+    let all = read(ALL).unwrap_or(if has_mps() { DEFAULT_WITH_MPS } else { DEFAULT_FOR_COPIES });
     all.min(read(FOR_COPIES).unwrap_or(MOST)).min(MOST)
 }
 

@@ -22,6 +22,17 @@ type CUfunction = *mut c_void;
 #[repr(C)]
 pub(super) struct CUipcMemHandle(pub(super) IpcHandle);
 
+/// The `waitValue` member of the header's union, at the size of the whole.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct CUstreamBatchMemOpParams {
+    pub(super) operation: c_uint,
+    pub(super) address: CUdeviceptr,
+    pub(super) value64: u64,
+    pub(super) flags: c_uint,
+    pub(super) rest: [u64; 2],
+}
+
 table! {
     const CU_STREAM_NON_BLOCKING = 1;
     const CU_EVENT_DISABLE_TIMING = 2;
@@ -29,6 +40,7 @@ table! {
     const CU_MEMHOSTALLOC_PORTABLE = 1;
     const CU_MEMHOSTREGISTER_PORTABLE = 1;
     const CU_MEMHOSTREGISTER_DEVICEMAP = 2;
+    const CU_STREAM_MEM_OP_WAIT_VALUE_64 = 4;
     const CU_STREAM_WAIT_VALUE_GEQ = 0;
     const CU_STREAM_WRITE_VALUE_DEFAULT = 0;
     const CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS = 122;
@@ -77,12 +89,20 @@ table! {
     );
 
     optional fn cuStreamWriteValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
-    optional fn cuStreamWaitValue64_v2(CUstream, CUdeviceptr, u64, c_uint);
+    optional fn cuStreamBatchMemOp_v2(CUstream, c_uint, *mut CUstreamBatchMemOpParams, c_uint);
 }
 
 #[test]
 #[ignore = "not run: it needs cuda.h on the C include path"]
 fn the_table_matches_the_header() {
+    macro_rules! offset {
+        ($field:ident) => {
+            (
+                concat!("__builtin_offsetof(CUstreamBatchMemOpParams, waitValue.", stringify!($field), ")"),
+                std::mem::offset_of!(CUstreamBatchMemOpParams, $field) as u32,
+            )
+        };
+    }
     let others = [
         ("CUDA_SUCCESS", Status::SUCCESS),
         ("CUDA_ERROR_OUT_OF_MEMORY", Status::OUT_OF_MEMORY),
@@ -95,6 +115,11 @@ fn the_table_matches_the_header() {
         ("CU_STREAM_CAPTURE_MODE_RELAXED", crate::driver::CAPTURE_RELAXED),
         ("CU_STREAM_CAPTURE_STATUS_NONE", 0),
         ("sizeof(CUipcMemHandle)", size_of::<CUipcMemHandle>() as u32),
+        ("sizeof(CUstreamBatchMemOpParams)", size_of::<CUstreamBatchMemOpParams>() as u32),
+        offset!(operation),
+        offset!(address),
+        offset!(value64),
+        offset!(flags),
         ("sizeof(CUresult) + sizeof(CUdevice_attribute)", 8),
         ("sizeof(CUstreamCaptureMode) + sizeof(CUstreamCaptureStatus)", 8),
         ("sizeof(CUdeviceptr) + sizeof(CUcontext) + sizeof(CUstream)", 24),

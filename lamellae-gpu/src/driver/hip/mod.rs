@@ -71,7 +71,7 @@ impl Driver for Hip {
     }
 
     /// With no device, the runtime fails to start and says that the device is invalid.
-    unsafe fn init(&self) -> Status {
+    unsafe fn init(&self, _processes: usize) -> Status {
         // SAFETY: the method has the contract of the function that it calls.
         let status = unsafe { call!(self, hipInit(0)) };
         if status.code == hipErrorInvalidDevice { Status { code: Status::NO_DEVICE, ..status } } else { status }
@@ -96,6 +96,15 @@ impl Driver for Hip {
     /// Each priority has queues of its own.
     fn hardware_queues(&self) -> usize {
         usize::MAX
+    }
+
+    unsafe fn wait_for_words(&self, first: Raw, count: usize, least: u64, stream: Raw) -> Status {
+        // SAFETY: the method has the contract of the function that it calls.
+        let wait = |word| unsafe {
+            call!(self, hipStreamWaitValue64(stream as _, word as _, least, hipStreamWaitValueGte, u64::MAX))
+        };
+        let failure = super::words(first, count).map(wait).find(|status| status.ok().is_err());
+        failure.unwrap_or(Status { call: "hipStreamWaitValue64", code: Status::SUCCESS })
     }
 
     fn capture_hides_earlier_events(&self) -> bool {
@@ -130,8 +139,6 @@ impl Driver for Hip {
             hipMemcpyAsync(target as _, source as _, len, hipMemcpyDefault, stream as _);
         zero(target: Raw, len: usize, stream: Raw) => hipMemsetD8Async(target as _, 0, len, stream as _);
         write_word(word: Raw, value: u64, stream: Raw) => hipStreamWriteValue64(stream as _, word as _, value, 0);
-        wait_for_word(word: Raw, least: u64, stream: Raw) =>
-            hipStreamWaitValue64(stream as _, word as _, least, hipStreamWaitValueGte, u64::MAX);
         create_event(out: *mut Raw) => hipEventCreateWithFlags(out.cast(), hipEventDisableTiming);
         destroy_event(event: Raw) => hipEventDestroy(event as _);
         record(event: Raw, stream: Raw) => hipEventRecord(event as _, stream as _);
