@@ -40,6 +40,13 @@ fn halo_matches_its_serial_run() {
     assert_matches(&run(env!("CARGO_BIN_EXE_halo"), 3, &["--copies", "300", "20"], &[]), "with signals after copies");
 }
 
+/// The threads' streams are more than can wait at once.
+#[test]
+fn halo_runs_on_more_threads_than_the_driver_has_queues() {
+    let variables = [("LAMELLAE_BACKEND", "local"), ("STANDIN_DEVICES", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "3")];
+    assert_matches(&run(env!("CARGO_BIN_EXE_halo"), 5, &["300", "50"], &variables), "with signals from the kernel");
+}
+
 fn assert_matches(job: &Finished, how: &str) {
     let says_both = job.stdout.contains(how) && job.stdout.ends_with("matches the serial run\n");
     assert!(job.status.success() && says_both, "{job:?}");

@@ -272,8 +272,8 @@ impl CopyEngine {
             true if value <= Self::MAX_SIGNAL => return Ok(()),
             true => format!("a GPU signal of {value}; keep signals below 2^63"),
             false => format!(
-                "signals on {:?}, which need HIP's fine-grained memory, or CUDA 11.7 and CUDA_DEVICE_MAX_CONNECTIONS above 1; \
-                 update the driver, unset the variable, or use a barrier",
+                "signals on {:?}, which need HIP's fine-grained memory, or CUDA 11.7 and two hardware queues; update the \
+                 driver, unset CUDA_DEVICE_MAX_CONNECTIONS and CUDA_DEVICE_MAX_COPY_CONNECTIONS, or use a barrier",
                 self.device
             ),
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use lamellae_core::Result;
 
-use crate::driver::{Raw, Status};
+use crate::driver::{Driver, Raw, Status};
 use crate::{Device, DevicePtr};
 
 /// A queue of copies and kernels that a device runs in order. This is a handle: clone it, and use it from any thread.
@@ -102,6 +102,12 @@ impl Stream {
         self.device().call(|driver| unsafe { driver.synchronize(self.0.raw) })
     }
 
+    /// Whether everything that has been queued is done. It does not wait.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is live.
+        is_done(self.device(), |driver| unsafe { driver.query_stream(self.0.raw) })
+    }
+
     /// Whether its work is being captured into a graph instead of being run. Transfers are refused meanwhile.
     pub fn is_capturing(&self) -> bool {
         let mut status = 0;
@@ -155,11 +161,16 @@ impl Event {
     #[inline]
     pub(crate) fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        match self.device.with(|driver| unsafe { driver.query(self.raw) }.ok()) {
-            Ok(()) => Ok(true),
-            Err(Status { code: Status::NOT_READY | Status::CAPTURED_EVENT, .. }) => Ok(false),
-            Err(status) => Err(self.device.error(status)),
-        }
+        is_done(&self.device, |driver| unsafe { driver.query(self.raw) })
+    }
+}
+
+#[inline]
+fn is_done(device: &Device, query: impl FnOnce(&dyn Driver) -> Status) -> Result<bool> {
+    match device.with(|driver| query(driver).ok()) {
+        Ok(()) => Ok(true),
+        Err(Status { code: Status::NOT_READY | Status::CAPTURED_EVENT, .. }) => Ok(false),
+        Err(status) => Err(device.error(status)),
     }
 }
 

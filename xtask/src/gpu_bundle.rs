@@ -41,12 +41,16 @@ step env LAMELLAE_PES=2 ./halo --barriers 100000 200 $KERNEL
 [ $status = 0 ] || exit 1
 for way in --barriers --copies ""; do
     step env LAMELLAE_PES=3 ./halo $way 100000 200 $KERNEL
-    # Small halos, for the time of a step: on one PE, on threads, on processes, and through pinned buffers.
+    # Small halos, for the time of a step: on one PE, and on threads and processes, mapped and through pinned buffers.
     step env LAMELLAE_PES=1 ./halo $way 1000 20000 $KERNEL
-    step env LAMELLAE_PES=2 LAMELLAE_BACKEND=local LAMELLAE_GPU_DEVICE=0 ./halo $way 1000 20000 $KERNEL
-    step env LAMELLAE_PES=2 ./halo $way 1000 2000 $KERNEL
-    step env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=off ./halo $way 1000 2000 $KERNEL
+    for shortcut in on off; do
+        two="env LAMELLAE_PES=2 LAMELLAE_NODE_SHORTCUT=$shortcut"
+        step $two LAMELLAE_BACKEND=local LAMELLAE_GPU_DEVICE=0 ./halo $way 1000 20000 $KERNEL
+        step $two ./halo $way 1000 3000 $KERNEL
+    done
 done
+# More threads than can wait at once.
+step env LAMELLAE_PES=8 LAMELLAE_BACKEND=local CUDA_DEVICE_MAX_CONNECTIONS=4 ./halo 1000 200 $KERNEL
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 ./bench gpu_put8 gpu_putbw
 step env LAMELLAE_PES=2 LAMELLAE_GPU_DEVICE=0 LAMELLAE_NODE_SHORTCUT=off ./bench --scale 20 gpu_put8 gpu_putbw
 for shortcut in on off; do

@@ -201,7 +201,7 @@ export! {
     }
     stream: cuStreamDestroy_v2 (stream: u64) { m.queues.destroy_stream(&m.memory, stream, false)? }
     stream: hipStreamDestroy (stream: u64) { m.queues.destroy_stream(&m.memory, stream, true)? }
-    stream: cuStreamQuery | hipStreamQuery (stream: u64) { m.queues.query_stream(stream)? }
+    stream: cuStreamQuery | hipStreamQuery (stream: u64) { m.queues.query_stream(&m.memory, stream)? }
     capture: cuStreamBeginCapture_v2 | hipStreamBeginCapture (stream: u64, mode: u32) { m.captures.begin(stream, mode)? }
     capture: cuStreamEndCapture | hipStreamEndCapture (stream: u64, graph: *mut u64) {
         *graph = m.captures.end(stream).map(|()| 0)?

@@ -3,7 +3,8 @@
 //! It is stricter than the real drivers:
 //!
 //! - A device address faults if the CPU touches it, and new memory holds rubbish.
-//! - Queued work is done only when its stream is synchronized, or when an event after it has been queried three times.
+//! - Queued work is done only when its stream is synchronized, or when the stream or an event after the work has been
+//!   queried three times.
 //! - IPC works between real processes, and refuses a handle of the calling process.
 //! - CUDA calls need a current context. A stream or event of another device, and a wrong flag, are refused.
 //! - What the drivers' manuals leave undefined aborts the process: freeing memory that is open elsewhere, and work that

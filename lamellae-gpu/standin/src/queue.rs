@@ -14,6 +14,7 @@ const SHARED_QUEUES: usize = 4;
 struct Queue {
     device: i32,
     done: u64,
+    queries: u32,
     waiting: VecDeque<Work>,
 }
 
@@ -105,8 +106,12 @@ impl Queues {
         self.stream(stream).and_then(|Stream { queue, end, .. }| self.run(memory, queue, end))
     }
 
-    pub(crate) fn query_stream(&self, stream: u64) -> Outcome {
-        self.stream(stream).and_then(|Stream { queue, end, .. }| require(self.queues[queue].done >= end, NOT_READY))
+    pub(crate) fn query_stream(&mut self, memory: &Spaces, stream: u64) -> Outcome {
+        let Stream { queue, end, .. } = self.stream(stream)?;
+        self.queues[queue].queries += 1;
+        let until = if self.queues[queue].queries.is_multiple_of(3) { end } else { 0 };
+        self.run(memory, queue, until).or_else(|code| require(code == BLOCKED, code))?;
+        require(self.queues[queue].done >= end, NOT_READY)
     }
 
     pub(crate) fn run_device(&mut self, memory: &Spaces, device: i32) -> Outcome {

@@ -1,5 +1,6 @@
 //! The GPU's service: its copy engine, and the relay to device memory that is not mapped here. The API is in `gpu`.
 
+mod order;
 pub(crate) mod pieces;
 mod relay;
 mod signals;

@@ -33,10 +33,11 @@ pub(crate) struct Adding<'a>(&'a Pieces, MutexGuard<'a, Vec<Piece>>);
 
 impl Adding<'_> {
     /// A quiet of `stream` waits for `steps`. An error from them ends the job.
-    pub(crate) fn add(mut self, stream: Option<u64>, steps: impl Future<Output = Result<()>> + Send + 'static) {
+    pub(crate) fn add(mut self, stream: Option<u64>, steps: impl Future<Output = Result<()>> + Send + 'static) -> Self {
         let counted = stream.map(|stream| (stream, self.0.ledgers.lock().entry(stream).or_default().issue()));
         self.1.push(Piece { steps: Box::pin(steps), counted });
         self.0.unfinished.store(self.1.len(), SeqCst);
+        self
     }
 }
 

@@ -7,7 +7,7 @@
 //! |---|---|---|---|
 //! | Put | fills its slot, and sends a request | gets the slot, copies it to the device, and answers | |
 //! | Get | sends a request | copies from the device, puts that to the asker's slot, and answers | empties its slot |
-//! | Signal | sends a request with the value | writes the word, and answers | |
+//! | Signal | sends a request with the value | writes the word [after the earlier puts](super::order), and answers | |
 //!
 //! Serving has slots of its own and waits for nothing that an asker holds, so PEs that flood each other cannot deadlock.
 
@@ -23,8 +23,10 @@ use lamellae_core::{Completion, Context, Pe, RemoteSegment, Token, racy};
 use lamellae_gpu::{Address, DevicePtr, Pinned, Transfer};
 use parking_lot::Mutex;
 
+use super::order::Order;
 use super::pieces::{finished, report, until};
-use super::{Gpu, refusal, signals};
+use super::signals::{self, Hold};
+use super::{Gpu, refusal};
 use crate::base::{Direction, ObjectId};
 use crate::memory::{PAGE, Pool, PoolKey, Shape};
 use crate::{Error, Result, codec};
@@ -41,8 +43,10 @@ const SIGNAL: u64 = 3;
 #[repr(C)]
 struct Message {
     kind: u64,
-    /// The asker's.
+    /// The asker's. A signal needs no buffer, and has one of as many more numbers, which no put can be holding.
     slot: usize,
+    /// Its place in the [`Order`].
+    number: u64,
     region: ObjectId,
     offset: usize,
     len: usize,
@@ -65,17 +69,23 @@ pub(crate) struct Relay {
     slot_len: usize,
     /// One for each serving slot, so that completing one piece does not wait for the others.
     contexts: Vec<Box<dyn Context>>,
-    answered: [AtomicBool; SLOTS],
+    answered: [AtomicBool; 2 * SLOTS],
     book: Mutex<Book>,
 }
 
 #[derive(Default)]
 struct Book {
     free_to_ask: Vec<usize>,
+    free_to_signal: Vec<usize>,
     free_to_serve: Vec<usize>,
     /// Those that wait for a slot.
     requests: VecDeque<(Pe, Message)>,
-    peers: BTreeMap<Pe, Pool>,
+    peers: BTreeMap<Pe, Peer>,
+}
+
+struct Peer {
+    slots: Pool,
+    order: Order<Message>,
 }
 
 fn relay(gpu: &Gpu) -> &Relay {
@@ -96,7 +106,8 @@ impl Relay {
         let pinned =
             unsafe { gpu.opened().device.pin(base, pool.shape.len) }.map_err(|error| refusal(&gpu.base, error))?;
         let contexts = (0..SLOTS).map(|_| gpu.base.transport.open_context()).collect::<Result<_, _>>()?;
-        let book = Book { free_to_ask: (0..SLOTS).collect(), free_to_serve: (0..SLOTS).collect(), ..Book::default() };
+        let [free_to_ask, free_to_signal, free_to_serve] = [0..SLOTS, SLOTS..2 * SLOTS, 0..SLOTS].map(Vec::from_iter);
+        let book = Book { free_to_ask, free_to_signal, free_to_serve, ..Book::default() };
         let relay = Self { pinned, pool, slot_len, contexts, answered: Default::default(), book: Mutex::new(book) };
         Ok(gpu.relay.get_or_init(|| relay))
     }
@@ -110,7 +121,8 @@ impl Relay {
         let peers = &mut self.book.lock().peers;
         for (&pe, key) in pes.iter().zip(keys) {
             if pe != gpu.base.me && !peers.contains_key(&pe) {
-                peers.insert(pe, Pool::attach(&gpu.base.transport, pe, key, SLOTS * self.slot_len)?);
+                let slots = Pool::attach(&gpu.base.transport, pe, key, SLOTS * self.slot_len)?;
+                peers.insert(pe, Peer { slots, order: Order::new() });
             }
         }
         Ok(())
@@ -125,9 +137,15 @@ impl Relay {
         self.pinned.as_ptr().wrapping_add((slot - self.pinned.device_ptr()) as usize)
     }
 
-    /// Sends a request, and waits for its answer. The caller holds its slot.
-    async fn exchange(&self, gpu: &Gpu, pe: Pe, request: Message) -> Result<()> {
+    fn with_order<T>(&self, pe: Pe, use_it: impl FnOnce(&mut Order<Message>) -> T) -> Result<T> {
+        self.book.lock().peers.get_mut(&pe).map(|peer| use_it(&mut peer.order)).ok_or_else(malformed)
+    }
+
+    /// Sends a request, finishes `sent`, and waits for the answer. The caller holds its slot.
+    async fn exchange(&self, gpu: &Gpu, pe: Pe, mut request: Message, sent: Option<Token>) -> Result<()> {
+        request.number = self.with_order(pe, Order::next_number)?;
         gpu.channel.send(&gpu.base, pe, 0, bytemuck::bytes_of(&request))?;
+        sent.into_iter().for_each(Token::finish);
         let answered = &self.answered[request.slot];
         until(|| Ok(answered.load(Acquire))).await?;
         answered.store(false, Relaxed);
@@ -136,14 +154,18 @@ impl Relay {
 
     pub(crate) fn receive(&self, gpu: &Gpu, from: Pe, mut body: &[u8]) -> Result<()> {
         let message: Message = codec::take(&mut body)?;
+        let slots = if matches!(message.kind, PUT | GET) { SLOTS } else { 2 * SLOTS };
         match message.kind {
-            _ if message.slot >= SLOTS || !(1..=self.slot_len).contains(&message.len) => return Err(malformed()),
+            _ if message.slot >= slots || !(1..=self.slot_len).contains(&message.len) => return Err(malformed()),
             ANSWER => self.answered[message.slot].store(true, Release),
             PUT | GET | SIGNAL => {
-                let (adding, book) = (gpu.pieces.adding(&gpu.base)?, &mut *self.book.lock());
-                book.requests.push_back((from, message));
-                if let Some(slot) = book.free_to_serve.pop() {
-                    adding.add(None, serve_waiting(gpu.share(), slot));
+                let (mut adding, book) = (gpu.pieces.adding(&gpu.base)?, &mut *self.book.lock());
+                let order = &mut book.peers.get_mut(&from).ok_or_else(malformed)?.order;
+                for request in order.admit(message.number, message, message.kind != GET) {
+                    book.requests.push_back((from, request));
+                    if let Some(slot) = book.free_to_serve.pop() {
+                        adding = adding.add(None, serve_waiting(gpu.share(), slot));
+                    }
                 }
             }
             _ => return Err(malformed()),
@@ -158,7 +180,7 @@ impl Relay {
             book.free_to_serve.push(number);
             return Ok(None);
         };
-        let route = &book.peers.get(&from).ok_or_else(malformed)?.routes[0];
+        let route = &book.peers.get(&from).ok_or_else(malformed)?.slots.routes[0];
         Ok(Some((request, (route.segment, route.skew + request.slot * self.slot_len))))
     }
 }
@@ -168,12 +190,13 @@ impl Far {
         Self { offset: self.offset + bytes, ..self }
     }
 
-    /// Has the owner store `value` to the word here. It may take the last slot, since it waits for no stream.
-    pub(super) async fn signal(self, gpu: &Gpu, value: u64) -> Result<()> {
+    /// Has the owner store `value` to the word here. It finishes `sent` once later requests cannot overtake it.
+    pub(super) async fn signal(self, gpu: &Gpu, value: u64, sent: Option<Token>) -> Result<()> {
         let (relay, Self { pe, region, offset }) = (relay(gpu), self);
-        let slot = poll_fn(|_| relay.book.lock().free_to_ask.pop().map_or(Poll::Pending, Poll::Ready)).await;
-        relay.exchange(gpu, pe, Message { kind: SIGNAL, slot, region, offset, len: size_of::<u64>(), value }).await?;
-        relay.book.lock().free_to_ask.push(slot);
+        let slot = poll_fn(|_| relay.book.lock().free_to_signal.pop().map_or(Poll::Pending, Poll::Ready)).await;
+        let request = Message { kind: SIGNAL, slot, number: 0, region, offset, len: size_of::<u64>(), value };
+        relay.exchange(gpu, pe, request, sent).await?;
+        relay.book.lock().free_to_signal.push(slot);
         Ok(())
     }
 
@@ -209,11 +232,19 @@ impl Far {
         let asking = Asking {
             gpu: gpu.share(),
             pe: self.pe,
-            request: Message { kind, slot, region: self.region, offset: self.offset, len: hop.len, value: 0 },
+            request: Message {
+                kind,
+                slot,
+                number: 0,
+                region: self.region,
+                offset: self.offset,
+                len: hop.len,
+                value: 0,
+            },
             filled,
             target: End(hop.target),
             token: done.map(Completion::begin),
-            arrival: hop.stream.map(|stream| gpu.predecessors.add_put(stream, self.pe)),
+            hold: hop.stream.map(|stream| gpu.predecessors.add_put(stream, self.pe)),
         };
         adding.add(Some(hop.context), ask(asking));
         // The request leaves now if it can. If not, a thread that is asleep has to start looking.
@@ -259,22 +290,22 @@ struct Asking {
     target: End,
     token: Option<Token>,
     /// For a put on a stream, what holds back the signals that follow it.
-    arrival: Option<Token>,
+    hold: Option<Hold>,
 }
 
-async fn ask(Asking { gpu, pe, request, filled, target, mut token, arrival }: Asking) -> Result<()> {
-    let relay = relay(&gpu);
+async fn ask(Asking { gpu, pe, request, filled, target, mut token, hold }: Asking) -> Result<()> {
+    let (relay, (sent, arrived)) = (relay(&gpu), hold.map(|hold| (hold.sent, hold.arrived)).unzip());
     let steps = async {
         finished(&filled).await?;
         token.take_if(|_| request.kind == PUT).into_iter().for_each(Token::finish);
-        relay.exchange(&gpu, pe, request).await?;
+        relay.exchange(&gpu, pe, request, sent).await?;
         if request.kind == GET {
             hop(&gpu, target, End(Address::Device(relay.slot(request.slot))), request.len).await?;
         }
         Ok(())
     };
     let end = steps.await.map(|()| relay.book.lock().free_to_ask.push(request.slot));
-    report(arrival, report(token, end))
+    report(arrived, report(token, end))
 }
 
 /// Serves requests through serving slot `number` until none is waiting.
@@ -292,12 +323,16 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     let inside = |&(base, size): &(DevicePtr, usize)| (offset.checked_add(len)? <= size).then_some(base);
     // The asker holds the region until it has the answer.
     let memory = gpu.regions.lock().get(&region).and_then(inside).ok_or_else(malformed)? + offset as u64;
+    let mark_queued = || relay.with_order(segment.pe, |order| order.mark_queued(request.number));
     if kind == SIGNAL {
         if len != size_of::<u64>() || !offset.is_multiple_of(len) {
             return Err(malformed());
         }
+        until(|| relay.with_order(segment.pe, |order| order.is_first(request.number))).await?;
         // SAFETY: an aligned word inside the region.
-        return unsafe { signals::write(gpu, memory, request.value) }.await;
+        let written = unsafe { signals::start_write(gpu, memory, request.value) }.await?;
+        mark_queued()?;
+        return finished(&written).await;
     }
     let (slot, context, done, mut at) = (relay.slot(SLOTS + number), &relay.contexts[number], Completion::new(), 0);
     let ends = [slot, memory].map(|address| End(Address::Device(address)));
@@ -327,18 +362,29 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     }
     finished(&done).await?;
     if kind == PUT {
-        hop(gpu, ends[1], ends[0], len).await?;
+        // A signal may follow the copy on the engine's stream, unless a flush has to come between them.
+        let copied = start_hop(gpu, ends[1], ends[0], len).await?;
+        if gpu.opened().device.needs_flush() {
+            finished(&copied).await?;
+        }
+        mark_queued()?;
+        finished(&copied).await?;
     }
     Ok(())
 }
 
 /// Copies between a slot and other memory, both of which the calling piece holds.
 async fn hop(gpu: &Gpu, target: End, source: End, len: usize) -> Result<()> {
+    finished(&start_hop(gpu, target, source, len).await?).await
+}
+
+/// Queues a [`hop`]. The calling piece holds both ends until the result finishes.
+async fn start_hop(gpu: &Gpu, target: End, source: End, len: usize) -> Result<Completion> {
     let (done, ends) = (Completion::new(), &(target, source));
     // SAFETY: the piece holds both ends until this is done. If it is dropped first, a host end is not touched again, and
     // device or pinned memory is not freed before the device is idle.
     until(|| unsafe { try_hop(gpu, Transfer::new({ ends.1 }.0, { ends.0 }.0, len), &done) }).await?;
-    finished(&done).await
+    Ok(done)
 }
 
 fn malformed() -> Error {

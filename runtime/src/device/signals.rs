@@ -17,27 +17,47 @@ use crate::Result;
 
 /// For each stream and target, the relayed puts and deferred signals that the next signal must follow.
 #[derive(Default)]
-pub(super) struct Predecessors(Mutex<BTreeMap<(usize, Pe), Completion>>);
+pub(super) struct Predecessors(Mutex<BTreeMap<(usize, Pe), Stages<Completion>>>);
+
+/// A signal through the relay follows an operation that has been sent, since the owner keeps them in order. A signal to
+/// a mapped word follows only one that has arrived.
+#[derive(Default)]
+pub(super) struct Stages<T> {
+    pub(super) sent: T,
+    pub(super) arrived: T,
+}
+
+/// What an operation has in order to hold back the next signal.
+pub(super) type Hold = Stages<Token>;
+
+impl Stages<Completion> {
+    fn hold(&self) -> Hold {
+        Hold { sent: self.sent.begin(), arrived: self.arrived.begin() }
+    }
+
+    fn is_pending(&self) -> bool {
+        self.arrived.status().is_pending()
+    }
+}
 
 impl Predecessors {
-    /// Counts a put, until the token is used.
-    pub(super) fn add_put(&self, stream: &Stream, pe: Pe) -> Token {
+    pub(super) fn add_put(&self, stream: &Stream, pe: Pe) -> Hold {
         let (mut all, key) = (self.0.lock(), (stream.as_raw().addr(), pe));
         if !all.contains_key(&key) {
-            all.retain(|_, unfinished| unfinished.status().is_pending());
+            all.retain(|_, stages| stages.is_pending());
         }
-        all.entry(key).or_default().begin()
+        all.entry(key).or_default().hold()
     }
 
     /// Counts a signal, and gives what it must follow. Later puts do not hold it up.
-    fn add_signal(&self, stream: &Stream, pe: Pe) -> (Completion, Token) {
-        let next = Completion::new();
-        let token = next.begin();
-        (self.0.lock().insert((stream.as_raw().addr(), pe), next).unwrap_or_default(), token)
+    fn add_signal(&self, stream: &Stream, pe: Pe) -> (Stages<Completion>, Hold) {
+        let next = Stages::default();
+        let hold = next.hold();
+        (self.0.lock().insert((stream.as_raw().addr(), pe), next).unwrap_or_default(), hold)
     }
 
     fn any(&self, stream: &Stream, pe: Pe) -> bool {
-        self.0.lock().get(&(stream.as_raw().addr(), pe)).is_some_and(|unfinished| unfinished.status().is_pending())
+        self.0.lock().get(&(stream.as_raw().addr(), pe)).is_some_and(Stages::is_pending)
     }
 }
 
@@ -68,32 +88,44 @@ impl SignalWrite {
         if !stream.map_or(Ok(true), |stream| open.engine.try_mark(stream, self.context, &reached))? {
             return Ok(false);
         }
-        let (earlier, token) = stream.map(|stream| gpu.predecessors.add_signal(stream, self.pe)).unzip();
-        let (shared, first) = (gpu.share(), [reached, earlier.unwrap_or_default()]);
-        adding.add(Some(self.context), async move { report(token, self.deliver(shared, first).await) });
+        let (earlier, hold) = stream.map(|stream| gpu.predecessors.add_signal(stream, self.pe)).unzip();
+        let (sent, arrived) = hold.map(|hold| (hold.sent, hold.arrived)).unzip();
+        let delivery = self.deliver(gpu.share(), reached, earlier.unwrap_or_default(), sent);
+        adding.add(Some(self.context), async move { report(arrived, delivery.await) });
         gpu.base.engine.notify();
         Ok(true)
     }
 
-    async fn deliver(self, gpu: Arc<Gpu>, first: [Completion; 2]) -> Result<()> {
-        for done in &first {
-            finished(done).await?;
-        }
+    async fn deliver(
+        self,
+        gpu: Arc<Gpu>,
+        reached: Completion,
+        earlier: Stages<Completion>,
+        sent: Option<Token>,
+    ) -> Result<()> {
+        finished(&reached).await?;
         match self.word {
-            // SAFETY: this piece keeps the region from being freed.
-            Place::Mapped(word) => unsafe { write(&gpu, word, self.value) }.await,
-            Place::Far(far) => far.signal(&gpu, self.value).await,
+            Place::Mapped(word) => {
+                finished(&earlier.arrived).await?;
+                // SAFETY: this piece keeps the region from being freed.
+                let written = unsafe { start_write(&gpu, word, self.value) }.await?;
+                report(sent, finished(&written).await)
+            }
+            Place::Far(far) => {
+                finished(&earlier.sent).await?;
+                far.signal(&gpu, self.value, sent).await
+            }
         }
     }
 }
 
-/// Stores `value` to `word` through the engine's own stream.
+/// Queues the storing of `value` to `word` on the engine's own stream.
 ///
 /// # Safety
-/// The word must be aligned, and lie in device memory that is kept until this has finished or the job has ended.
-pub(super) async unsafe fn write(gpu: &Gpu, word: DevicePtr, value: u64) -> Result<()> {
+/// The word must be aligned, and lie in device memory that is kept until the result has finished or the job has ended.
+pub(super) async unsafe fn start_write(gpu: &Gpu, word: DevicePtr, value: u64) -> Result<Completion> {
     let done = Completion::new();
     // SAFETY: the caller's promise.
     until(|| Ok(unsafe { gpu.opened().engine.try_signal(None, (word, value), 0, Some(&done)) }?)).await?;
-    finished(&done).await
+    Ok(done)
 }

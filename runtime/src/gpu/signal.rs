@@ -94,7 +94,8 @@ impl DevicePart<'_, u64> {
 impl DeviceRegion<u64> {
     /// Holds up the work that is queued on `stream` from now on, until the word at `index` of this PE's part is at least
     /// `value`. The call itself only queues the wait, and no quiet waits for it. It blocks while the stream is 128
-    /// operations behind, or while other streams that wait hold all but one of CUDA's hardware queues.
+    /// operations behind. If other streams that wait hold all but one of CUDA's hardware queues, it blocks until a queue
+    /// is free, or the stream is idle and the word is that large.
     ///
     /// The word and the value must stay below 2⁶³. If the job ends first, the stream is let go, and the word is
     /// overwritten.
@@ -107,7 +108,8 @@ impl DeviceRegion<u64> {
     }
 
     /// A [`wait_until_at_least`](Self::wait_until_at_least) for every word of this PE's part; take a sub-region for fewer.
-    /// On CUDA it costs less than a wait for each.
+    /// On CUDA it costs less than a wait for each. Every 8 words count as an operation, so with over 1,024 it blocks until
+    /// the first have come.
     #[track_caller]
     pub fn wait_until_all_at_least(&self, stream: &Stream, value: u64) -> Result<()> {
         self.wait_on(stream, CallSite::new("wait_until_all_at_least"), 0, self.len(), value)
@@ -121,10 +123,17 @@ impl DeviceRegion<u64> {
             while index < end {
                 let words = (self.device_ptr() + (index * size_of::<u64>()) as u64, end - index);
                 // SAFETY: checked elements of this PE's part, which is freed only when the device is idle.
-                match unsafe { rt.gpu.opened().engine.try_wait(stream, words, value) }? {
-                    0 => break,
-                    taken => index += taken,
+                let mut taken = unsafe { rt.gpu.opened().engine.try_wait(stream, words, value) }?;
+                // The waits that leave no room may depend on this stream's next kernel, so the host waits in its place.
+                if taken == 0 && stream.is_idle()? {
+                    let seen = &mut [0; 64][..(end - index).min(64)];
+                    self.local().get(index, seen)?;
+                    taken = seen.iter().take_while(|&&word| word >= value).count();
                 }
+                if taken == 0 {
+                    break;
+                }
+                index += taken;
             }
             if index < end {
                 rt.describe_stall(&|| NO_ROOM_TO_WAIT.into());

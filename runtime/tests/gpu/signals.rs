@@ -23,6 +23,36 @@ pub(crate) fn pass_blocks(world: &World, len: usize, rounds: usize) -> Result<()
     Ok(())
 }
 
+/// Many puts and signals are on their way at once, so each signal must keep behind its own put and the earlier signals.
+pub(crate) fn send_ahead(world: &World, len: usize, rounds: usize) -> Result<()> {
+    let ((me, next, previous), device) = (ring(world), world.gpu()?);
+    let (mine, inbox) = (filled(world, &pattern(me, len * rounds))?, world.device_region::<u64>(len * rounds)?);
+    let (word, stream, context) = (filled(world, &[0])?, device.stream()?, world.context()?);
+    if me % 2 == 0 {
+        for round in 0..rounds {
+            let (block, part) = (mine.sub_region(round * len..(round + 1) * len)?, inbox.at(next).via(&context));
+            part.on(&stream).put_signal_from(round * len, &block, word.at(next), 0, round as u64 + 1)?;
+        }
+    } else {
+        let (expected, mut seen) = (pattern(previous, len * rounds), 0);
+        while seen < rounds {
+            let now = word.local().get_value(0)? as usize;
+            assert!(now >= seen, "signal {seen} overtook signal {now}");
+            let arrived = inbox.sub_region(seen * len..now * len)?.local().to_vec()?;
+            assert!(arrived == expected[seen * len..now * len], "signal {now} overtook its data");
+            seen = now;
+        }
+    }
+    world.barrier_all()?;
+    assert_eq!(word.local().get_value(0)?, (me % 2 * rounds) as u64);
+    Ok(())
+}
+
+#[test]
+fn signals_that_are_sent_ahead_keep_their_order() {
+    job(2, |world| send_ahead(world, 3, 300).and_then(|()| send_ahead(world, 200_000, 12)));
+}
+
 #[test]
 fn data_is_whole_when_its_signal_is_seen() {
     job(2, |world| pass_blocks(world, 0, 2).and_then(|()| pass_blocks(world, 100, 150)));

@@ -17,6 +17,9 @@ fn a_hostile_fabric_relays_everything() {
             assert_eq!(world.device_region::<u8>(1)?.at(ring(world).1).device_ptr()?, None);
             quiet_covers_gets_into_the_device(world)?;
             signals::pass_blocks(world, 3001, 3)?;
+            if pes % 2 == 0 {
+                signals::send_ahead(world, 1500, 20)?;
+            }
             every_mix(world, &[1, 3001]).and_then(|()| fence_and_contexts(world)).and_then(|()| collectives(world))
         };
         let builder = Builder::new().gpu_device(0).gpu_staging(128 << 10).node_shortcut(true);

@@ -71,14 +71,20 @@ fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], wanted: Excha
         (true, false) => Exchange::Stores,
     };
     let exchange = EXCHANGES[usize::from(world.all_reduce(wanted.min(best) as u8, Min)?)];
-    let (edges, mut stored) = (Edge::both(world, cells), [None; 2]);
+    let edges = Edge::both(world, cells);
+    // A kernel's signal could overtake one that the host still has to send, so it stores an edge for both grids or neither.
+    let stores = |edge: &Edge| {
+        let both = edge.addresses(&now, &signals)?.zip(edge.addresses(&next, &signals)?);
+        anyhow::Ok(both.filter(|_| exchange == Exchange::Stores).map(|(now, next)| [now, next]))
+    };
+    let stores = [stores(&edges[0])?, stores(&edges[1])?];
     world.barrier()?;
 
     // No signal has to say that a neighbour is ready for an edge: the two grids take turns, and its last edge came after
     // its last read of this ghost.
     let began = Instant::now();
     for step in 1..=u64::from(steps) {
-        for (edge, _) in edges.iter().zip(stored).filter(|(_, stored)| stored.is_none()) {
+        for (edge, _) in edges.iter().zip(stores).filter(|(_, stores)| step == 1 || stores.is_none()) {
             let (part, cell) = (now.at(edge.to).on(&stream), now.sub_region(edge.cell..=edge.cell)?);
             match exchange {
                 Exchange::Barriers => part.put_from(edge.ghost, &cell)?,
@@ -90,10 +96,7 @@ fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], wanted: Excha
         } else {
             signals.wait_until_all_at_least(&stream, step)?;
         }
-        if exchange == Exchange::Stores {
-            stored = [edges[0].addresses(&next, &signals)?, edges[1].addresses(&next, &signals)?];
-        }
-        let [left, right] = stored.map(Option::unwrap_or_default);
+        let [left, right] = stores.map(|grids| grids.unwrap_or_default()[step as usize % 2]);
         let arguments =
             [next.device_ptr(), now.device_ptr(), cells as u64, left[0], left[1], right[0], right[1], step + 1];
         // SAFETY: the kernel takes these eight. It stays inside `cells + 2` elements of each grid, and the edges' words.
@@ -109,7 +112,7 @@ fn simulate(world: &World, cells: usize, steps: u32, image: &[u8], wanted: Excha
     if world.my_pe() == 0 {
         let how = match exchange {
             Exchange::Barriers => "barriers",
-            _ if stored.contains(&None) => "signals after copies",
+            _ if stores.contains(&None) => "signals after copies",
             _ => "signals from the kernel",
         };
         println!("{step_time:.1?} a step, with {how}");

@@ -9,6 +9,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use lamellae_core::backend::with_environment;
 use libloading::Library;
+use queues::Environment;
 use table::*;
 
 use super::table::{call, forward, open};
@@ -77,10 +78,10 @@ impl Driver for Cuda {
         let start = || {
             // SAFETY: the method has the contract of the function that it calls.
             let status = unsafe { call!(self, cuInit(0)) };
-            HARDWARE_QUEUES.get_or_init(queues::count);
+            HARDWARE_QUEUES.get_or_init(|| Environment::now().count());
             status
         };
-        with_environment(|| if is_first() { queues::request(processes) } else { Vec::new() }, start)
+        with_environment(|| Vec::from_iter(Environment::now().request(processes).filter(|_| is_first())), start)
     }
 
     unsafe fn wait_for_words(&self, first: Raw, count: usize, least: u64, stream: Raw) -> Status {
