@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::bounce::Bounce;
 use crate::driver::{WORDS_IN_A_WAIT, words};
 use crate::stream::{Event, Priority};
-use crate::waits::Waiting;
+use crate::waits::{Sharing, Waiting};
 use crate::{Device, DevicePtr, Options, Stream};
 
 /// A wait is queued only on a stream with fewer entries than this. A driver's own queue is finite, and a call that found
@@ -107,6 +107,8 @@ struct State {
     ledgers: BTreeMap<u64, Ledger>,
     stats: CopyStats,
     failure: Option<Error>,
+    /// Until the engine fails or is closed.
+    sharing: Option<Sharing>,
 }
 
 struct Queue {
@@ -184,6 +186,7 @@ impl CopyEngine {
             ledgers: BTreeMap::new(),
             stats: CopyStats { events: options.events.max(2), ..CopyStats::default() },
             failure: None,
+            sharing: Some(Sharing::begin(device)),
         };
         Ok(Self { device: device.clone(), pending: AtomicUsize::new(0), state: Mutex::new(state) })
     }
@@ -247,8 +250,9 @@ impl CopyEngine {
     /// Holds up the later work of `stream` until each of the `count` words from `first` on is at least `least`. If the
     /// engine fails or is closed first, it overwrites them to let the stream go.
     ///
-    /// Returns how many leading words it took on. Zero means that the ring is full, the stream is far behind, or other
-    /// streams that wait hold all of the driver's hardware queues but one.
+    /// Returns how many leading words it took on. Zero means that the ring is full, the stream is far behind, or the
+    /// driver has no hardware queue to spare. The last can be for good, so if the stream [is idle](Stream::is_idle), read
+    /// the words instead.
     ///
     /// # Safety
     /// The words must be aligned, and lie in this device's memory, which stays alive until the wait is over.
@@ -395,6 +399,7 @@ impl CopyEngine {
 
     fn abandon(&self, state: &mut State, error: &Error) {
         state.failure.get_or_insert_with(|| error.clone());
+        state.sharing = None;
         self.pending.store(1, SeqCst);
         state.stats.in_flight = 0;
         for entry in state.queues.iter_mut().flat_map(|queue| queue.entries.drain(..)) {

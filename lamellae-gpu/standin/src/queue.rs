@@ -74,7 +74,8 @@ impl Queues {
         self.streams.remove(&stream).map(drop).ok_or(INVALID_HANDLE)
     }
 
-    /// An idle CUDA stream goes behind another's wait if waits hold every connection.
+    /// An idle CUDA stream goes behind another's wait if waits hold every connection. The real driver may also do that
+    /// while other work holds some of them.
     pub(crate) fn push(&mut self, memory: &Spaces, device: i32, stream: u64, work: Work) -> Outcome {
         let stream = self.streams.get_mut(&stream).ok_or(INVALID_HANDLE)?;
         if let Some(home) = stream.home.filter(|_| self.queues[stream.queue].done >= stream.end) {

@@ -9,7 +9,7 @@ use crate::device::{Place, SignalWrite, group, refusal};
 use crate::observe::Flow;
 use crate::{Element, Error, Result, context};
 
-const NO_ROOM_TO_WAIT: &str = "in a wait for a GPU signal, until earlier ones end; queue signals before \
+const NO_ROOM_TO_WAIT: &str = "in a wait for a GPU signal, for which the driver has no room; queue signals before \
     waits, wait on fewer streams at once, or set CUDA_DEVICE_MAX_CONNECTIONS=32";
 
 impl<T: Element> DevicePart<'_, T> {
@@ -94,7 +94,7 @@ impl DevicePart<'_, u64> {
 impl DeviceRegion<u64> {
     /// Holds up the work that is queued on `stream` from now on, until the word at `index` of this PE's part is at least
     /// `value`. The call itself only queues the wait, and no quiet waits for it. It blocks while the stream is 128
-    /// operations behind. If other streams that wait hold all but one of CUDA's hardware queues, it blocks until a queue
+    /// operations behind. If CUDA has no hardware queue to spare, as when 31 other streams wait, it blocks until a queue
     /// is free, or the stream is idle and the word is that large.
     ///
     /// The word and the value must stay below 2⁶³. If the job ends first, the stream is let go, and the word is
