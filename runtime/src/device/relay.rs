@@ -323,16 +323,21 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     let inside = |&(base, size): &(DevicePtr, usize)| (offset.checked_add(len)? <= size).then_some(base);
     // The asker holds the region until it has the answer.
     let memory = gpu.regions.lock().get(&region).and_then(inside).ok_or_else(malformed)? + offset as u64;
-    let mark_queued = || relay.with_order(segment.pe, |order| order.mark_queued(request.number));
+    // A signal may follow a write on the engine's stream at once, unless a flush has to come between them.
+    let finish_write = async |written: Completion| {
+        if gpu.opened().device.needs_flush() {
+            finished(&written).await?;
+        }
+        relay.with_order(segment.pe, |order| order.mark_queued(request.number))?;
+        finished(&written).await
+    };
     if kind == SIGNAL {
         if len != size_of::<u64>() || !offset.is_multiple_of(len) {
             return Err(malformed());
         }
         until(|| relay.with_order(segment.pe, |order| order.is_first(request.number))).await?;
         // SAFETY: an aligned word inside the region.
-        let written = unsafe { signals::start_write(gpu, memory, request.value) }.await?;
-        mark_queued()?;
-        return finished(&written).await;
+        return finish_write(unsafe { signals::start_write(gpu, memory, request.value) }.await?).await;
     }
     let (slot, context, done, mut at) = (relay.slot(SLOTS + number), &relay.contexts[number], Completion::new(), 0);
     let ends = [slot, memory].map(|address| End(Address::Device(address)));
@@ -362,13 +367,7 @@ async fn serve(gpu: &Gpu, request: Message, number: usize, theirs: (RemoteSegmen
     }
     finished(&done).await?;
     if kind == PUT {
-        // A signal may follow the copy on the engine's stream, unless a flush has to come between them.
-        let copied = start_hop(gpu, ends[1], ends[0], len).await?;
-        if gpu.opened().device.needs_flush() {
-            finished(&copied).await?;
-        }
-        mark_queued()?;
-        finished(&copied).await?;
+        finish_write(start_hop(gpu, ends[1], ends[0], len).await?).await?;
     }
     Ok(())
 }

@@ -112,7 +112,10 @@ impl SignalWrite {
                 report(sent, finished(&written).await)
             }
             Place::Far(far) => {
-                finished(&earlier.sent).await?;
+                if let Err(closed) = finished(&earlier.sent).await {
+                    // Only the later stage is told the cause.
+                    return finished(&earlier.arrived).await.and(Err(closed));
+                }
                 far.signal(&gpu, self.value, sent).await
             }
         }

@@ -1,5 +1,7 @@
 //! Signals and waits in the order of a stream.
 
+use std::time::{Duration, Instant};
+
 use lamellae_core::Pe;
 use lamellae_gpu::{CopyEngine, Stream};
 
@@ -10,7 +12,7 @@ use crate::observe::Flow;
 use crate::{Element, Error, Result, context};
 
 const NO_ROOM_TO_WAIT: &str = "in a wait for a GPU signal, for which the driver has no room; queue signals before \
-    waits, wait on fewer streams at once, or set CUDA_DEVICE_MAX_CONNECTIONS=32";
+    waits, wait on fewer streams at once, run the PEs as processes, or set CUDA_DEVICE_MAX_CONNECTIONS=32";
 
 impl<T: Element> DevicePart<'_, T> {
     /// A [`put_from`](Self::put_from), and then a [`signal`](DevicePart::signal) of `value` to the word at `signal_index`
@@ -91,11 +93,21 @@ impl DevicePart<'_, u64> {
     }
 }
 
+/// Whether a wait on the host should read its words again. The pauses grow with the wait, so that its thread can sleep.
+fn is_time_to_look(blocked_since: &mut Option<Instant>, last_look: &mut Duration) -> bool {
+    let waited = blocked_since.get_or_insert_with(Instant::now).elapsed();
+    let is_time = waited - *last_look >= (waited / 4).min(Duration::from_millis(2));
+    if is_time {
+        *last_look = waited;
+    }
+    is_time
+}
+
 impl DeviceRegion<u64> {
     /// Holds up the work that is queued on `stream` from now on, until the word at `index` of this PE's part is at least
     /// `value`. The call itself only queues the wait, and no quiet waits for it. It blocks while the stream is 128
-    /// operations behind. If CUDA has no hardware queue to spare, as when 31 other streams wait, it blocks until a queue
-    /// is free, or the stream is idle and the word is that large.
+    /// operations behind. If CUDA has no hardware queue to spare, as when 31 other streams wait or over 16 PEs
+    /// are threads on one device, it blocks until a queue is free, or the stream is idle and the word is that large.
     ///
     /// The word and the value must stay below 2⁶³. If the job ends first, the stream is let go, and the word is
     /// overwritten.
@@ -118,14 +130,14 @@ impl DeviceRegion<u64> {
     fn wait_on(&self, stream: &Stream, call: CallSite, mut index: usize, len: usize, value: u64) -> Result<()> {
         let part = self.local().on(stream).made_by(call);
         let (rt, (pe, _)) = (part.rt(), part.signal_words(index, len, value)?);
-        let end = index + len;
+        let (end, mut blocked_since, mut last_look) = (index + len, None, Duration::ZERO);
         rt.submit(pe, || {
             while index < end {
                 let words = (self.device_ptr() + (index * size_of::<u64>()) as u64, end - index);
                 // SAFETY: checked elements of this PE's part, which is freed only when the device is idle.
                 let mut taken = unsafe { rt.gpu.opened().engine.try_wait(stream, words, value) }?;
                 // The waits that leave no room may depend on this stream's next kernel, so the host waits in its place.
-                if taken == 0 && stream.is_idle()? {
+                if taken == 0 && is_time_to_look(&mut blocked_since, &mut last_look) && stream.is_idle()? {
                     let seen = &mut [0; 64][..(end - index).min(64)];
                     self.local().get(index, seen)?;
                     taken = seen.iter().take_while(|&&word| word >= value).count();
