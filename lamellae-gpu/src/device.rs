@@ -2,7 +2,10 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use lamellae_core::{Error, Result};
 use parking_lot::Mutex;
@@ -15,6 +18,9 @@ use crate::{Options, Vendor};
 
 /// A device's PCI address as text, padded with zeroes. Unlike its number, it is the same in every process of a host.
 pub(crate) type BusId = [u8; 24];
+
+/// How long a drop waits for the device's running work.
+const DROP_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Why no device could be opened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -60,8 +66,10 @@ struct Inner {
     coherent: bool,
     /// Streams whose handles have gone. Destroying one can wait for a kernel, so they are used again instead.
     spare_streams: Mutex<Vec<(Priority, Raw)>>,
-    /// What was dropped while a stream waited for a signal.
+    /// What was dropped while the device was busy.
     deferred: Mutex<Vec<Release>>,
+    /// Whether a thread is still waiting for the device on behalf of a drop.
+    is_watched: AtomicBool,
 }
 
 /// The call that gives something back to the driver.
@@ -135,7 +143,7 @@ impl Device {
         let own = CStr::from_bytes_until_nul(&bus).unwrap_or_default();
         hdp.include(driver, own).map_err(|status| loaded.error(status))?;
         let coherent = options.hdp_flush && !hdp.is_needed();
-        let (handle, (spare_streams, deferred)) = (device, Default::default());
+        let (handle, (spare_streams, deferred, is_watched)) = (device, Default::default());
         Ok(Self(Arc::new(Inner {
             loaded,
             handle,
@@ -147,6 +155,7 @@ impl Device {
             coherent,
             spare_streams,
             deferred,
+            is_watched,
         })))
     }
 
@@ -252,17 +261,36 @@ impl Device {
         self.0.release(call);
     }
 
-    /// A [`release`](Self::release) that is put off while a stream waits for a signal. The caller may be returning the
-    /// very error that ends that wait.
+    /// A [`release`](Self::release) that is put off while a stream waits for a signal, or if the device stays busy. The
+    /// caller may be returning the very error that ends the job, whose peers a kernel is spinning for.
     pub(crate) fn release_or_defer(&self, call: impl FnOnce(&dyn Driver) -> Status + Send + 'static) {
         self.0.deferred.lock().push(Box::new(call));
-        self.release_deferred_unless_waiting();
+        self.release_deferred_unless_busy();
     }
 
-    pub(crate) fn release_deferred_unless_waiting(&self) {
-        if !Waiting::any(self) {
+    pub(crate) fn release_deferred_unless_busy(&self) {
+        let is_due = !self.0.deferred.lock().is_empty() && !Waiting::any(self);
+        if is_due && self.becomes_idle() {
             self.release_deferred();
         }
+    }
+
+    /// The drivers can only wait for a whole device without a limit, so another thread does that.
+    fn becomes_idle(&self) -> bool {
+        if self.0.is_watched.swap(true, SeqCst) {
+            return false;
+        }
+        let (device, (report, reported)) = (self.clone(), mpsc::channel());
+        let watcher = std::thread::Builder::new().name("lamellae-gpu".into()).spawn(move || {
+            device.wait_until_idle();
+            device.0.is_watched.store(false, SeqCst);
+            drop(device);
+            let _ = report.send(());
+        });
+        if watcher.is_err() {
+            self.0.is_watched.store(false, SeqCst);
+        }
+        reported.recv_timeout(DROP_PATIENCE).is_ok()
     }
 
     /// Makes the releases that were put off. If there are any, it waits for the device's running work.

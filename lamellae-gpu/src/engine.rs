@@ -201,7 +201,7 @@ impl CopyEngine {
     pub unsafe fn try_copy(&self, transfer: Transfer<'_>, done: Option<&Completion>) -> Result<usize> {
         let Transfer { target, source, len, context, stream } = transfer;
         let mut state = self.state.lock();
-        if !state.has_room(stream.is_some())? {
+        if !state.has_room_on(stream)? {
             return Ok(0);
         }
         let (target, source, len, piece, done) = match (target, source, stream) {
@@ -292,7 +292,7 @@ impl CopyEngine {
         work: impl FnOnce(&Stream) -> Result<()>,
     ) -> Result<bool> {
         let mut state = self.state.lock();
-        if !state.has_room(stream.is_some())? {
+        if !state.has_room_on(stream)? {
             return Ok(false);
         }
         self.enqueue(&mut state, stream, Role::Counted(context), Piece::default(), done, work).map(|()| true)
@@ -419,10 +419,15 @@ impl State {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Callers' streams never hold the whole ring: their kernels may be waiting for a copy on the engine's own.
-    fn has_room(&self, on_callers_stream: bool) -> Result<bool> {
-        let reserved = usize::from(on_callers_stream && self.queues[0].entries.is_empty());
+    /// Entries that may be held up never fill the ring: what they wait for may need an event too.
+    fn has_room(&self, may_be_held_up: bool) -> Result<bool> {
+        let reserved = usize::from(may_be_held_up && self.queues[0].entries.is_empty());
         self.check().map(|()| self.stats.in_flight + reserved < self.stats.events)
+    }
+
+    /// For a copy, signal or mark, which nothing holds up on the engine's own stream or on an idle one.
+    fn has_room_on(&self, stream: Option<&Stream>) -> Result<bool> {
+        Ok(self.has_room(true)? || self.has_room(false)? && stream.map_or(Ok(true), Stream::is_idle)?)
     }
 
     /// Satisfies every wait, since freeing memory or synchronizing would otherwise hang. A signal that was queued already

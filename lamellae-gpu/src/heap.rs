@@ -118,7 +118,7 @@ impl DeviceHeap {
 
     /// Closes the handles that are no longer attached, and frees the destroyed segments that no importer has open. If
     /// there are any, it waits for the device's running work. Other threads may use the heap meanwhile. The same goes for
-    /// what was dropped during a stream's wait for a signal, once no stream waits.
+    /// what was dropped while the device was busy, once it is not.
     pub fn reclaim(&self) {
         let mut state = self.state.lock();
         let mut closed = Vec::new();
@@ -143,7 +143,7 @@ impl DeviceHeap {
         let freed: Vec<_> = condemned.extract_if(.., |&id, _| leases.revoke(id)).collect();
         drop(state);
         if freed.is_empty() {
-            self.stream.device().release_deferred_unless_waiting();
+            self.stream.device().release_deferred_unless_busy();
         } else {
             drop(freed);
             self.stream.device().release_deferred();

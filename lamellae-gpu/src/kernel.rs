@@ -2,13 +2,12 @@
 
 use std::ffi::{CStr, c_void};
 
-use lamellae_core::Result;
+use lamellae_core::{Error, Result};
 
 use crate::driver::Raw;
 use crate::{Device, Stream};
 
-/// A function that runs on a device. Dropping it waits for the device's running work; while a stream waits for a
-/// signal, it is unloaded later instead.
+/// A function that runs on a device. It is dropped as [`Memory`](crate::Memory) is.
 #[derive(Debug)]
 #[must_use]
 pub struct Kernel {
@@ -32,7 +31,13 @@ impl Device {
         let module = self.create(|driver, out| unsafe { driver.load_module(out, image.as_ptr().cast()) })?;
         let mut kernel = Kernel { device: self.clone(), module, function: 0 };
         // SAFETY: the module is live, and the call writes one handle.
-        kernel.function = self.create(|driver, out| unsafe { driver.function(out, module, name.as_ptr()) })?;
+        let function = self.create(|driver, out| unsafe { driver.function(out, module, name.as_ptr()) });
+        kernel.function = function.map_err(|cause| Error::Backend {
+            backend: self.vendor().name(),
+            message: format!(
+                "cannot load the kernel {name:?}; check its name, and that it is `extern \"C\"` ({cause})"
+            ),
+        })?;
         Ok(kernel)
     }
 }

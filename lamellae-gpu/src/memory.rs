@@ -1,14 +1,16 @@
 //! Device memory, pinned host memory, and memory mapped from another process.
 
+use std::any::Any;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use lamellae_core::{Error, Result};
 
 use crate::driver::{Driver, IpcHandle, Raw, Status};
 use crate::{Device, DevicePtr};
 
-/// An allocation on a device. Dropping it waits for the device's running work, and then frees it. While a stream waits
-/// for a signal, dropping it returns at once, and it is freed later.
+/// An allocation on a device. Dropping it waits for the device's running work, and then frees it. If a stream waits for
+/// a signal, or the work takes over half a second, the drop returns, and it is freed later.
 #[derive(Debug)]
 #[must_use]
 pub struct Memory {
@@ -16,8 +18,8 @@ pub struct Memory {
     address: DevicePtr,
 }
 
-/// Host memory that a device copies to and from by itself. Dropping it waits for the device's running work; while a
-/// stream waits for a signal, memory from [`Device::allocate_pinned`] is freed later instead.
+/// Host memory that a device copies to and from by itself. It is dropped as [`Memory`] is; but one from
+/// [`Device::pin`] waits for the device without a limit, unless it [keeps its owner](Self::keeping).
 #[derive(Debug)]
 #[must_use]
 pub struct Pinned {
@@ -25,8 +27,14 @@ pub struct Pinned {
     address: DevicePtr,
     /// The same as `address`, unless the driver only locked the memory.
     host: Raw,
-    /// Whether the driver allocated it, or only locked it.
-    owned: bool,
+    owner: Owner,
+}
+
+#[derive(Debug)]
+enum Owner {
+    Driver,
+    Caller,
+    Kept(Arc<dyn Any + Send + Sync>),
 }
 
 /// Another process's allocation, mapped here until this is dropped.
@@ -57,7 +65,7 @@ impl Device {
         // SAFETY: the call writes one pointer.
         let address =
             self.reserve(len, |driver, out| unsafe { driver.allocate_pinned(out, len.max(1)) }, cannot_pin)?;
-        Ok(Pinned { device: self.clone(), address, host: address, owned: true })
+        Ok(Pinned { device: self.clone(), address, host: address, owner: Owner::Driver })
     }
 
     /// Pins host memory that the caller owns.
@@ -68,7 +76,7 @@ impl Device {
         let host = base.as_ptr() as Raw;
         // SAFETY: the caller's promise.
         self.reserve(len, |driver, _| unsafe { driver.pin(host, len) }, cannot_pin)?;
-        let mut pinned = Pinned { device: self.clone(), address: 0, host, owned: false };
+        let mut pinned = Pinned { device: self.clone(), address: 0, host, owner: Owner::Caller };
         // SAFETY: the memory has been pinned, and the call writes one pointer.
         pinned.address = self.create(|driver, out| unsafe { driver.pinned_address(out, host) })?;
         Ok(pinned)
@@ -117,6 +125,17 @@ impl Memory {
 }
 
 impl Pinned {
+    /// Holds `owner` until the memory has been unpinned, so that a drop can leave that for later.
+    ///
+    /// # Safety
+    /// The memory must stay mapped while `owner` lives.
+    pub unsafe fn keeping(mut self, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        if let Owner::Caller = self.owner {
+            self.owner = Owner::Kept(owner);
+        }
+        self
+    }
+
     /// Its first byte, for the device. The CPU may not be able to use this address.
     pub fn device_ptr(&self) -> DevicePtr {
         self.address
@@ -139,12 +158,16 @@ impl Drop for Memory {
 impl Drop for Pinned {
     fn drop(&mut self) {
         let host = self.host;
-        if self.owned {
+        // SAFETY: it was pinned once, and is unpinned once, while it is mapped.
+        let unpin = move |driver: &dyn Driver| unsafe { driver.unpin(host) };
+        match std::mem::replace(&mut self.owner, Owner::Caller) {
             // SAFETY: it was allocated once, and is freed once.
-            self.device.release_or_defer(move |driver| unsafe { driver.free_pinned(host) });
-        } else {
-            // SAFETY: it was pinned once, and is unpinned once. That is not put off, since its owner may unmap it next.
-            self.device.release(|driver| unsafe { driver.unpin(host) });
+            Owner::Driver => self.device.release_or_defer(move |driver| unsafe { driver.free_pinned(host) }),
+            Owner::Caller => self.device.release(unpin),
+            Owner::Kept(owner) => self.device.release_or_defer(move |driver| {
+                let _owner = owner;
+                unpin(driver)
+            }),
         }
     }
 }

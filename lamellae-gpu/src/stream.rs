@@ -102,8 +102,11 @@ impl Stream {
         self.device().call(|driver| unsafe { driver.synchronize(self.0.raw) })
     }
 
-    /// Whether everything that has been queued is done. It does not wait.
+    /// Whether everything that has been queued is done. It does not wait. A stream that is capturing a graph is not idle.
     pub fn is_idle(&self) -> Result<bool> {
+        if self.is_capturing() {
+            return Ok(false);
+        }
         // SAFETY: the stream is live.
         is_done(self.device(), |driver| unsafe { driver.query_stream(self.0.raw) })
     }

@@ -20,7 +20,7 @@ use std::task::Poll;
 
 use bytemuck::{Pod, Zeroable};
 use lamellae_core::{Completion, Context, Pe, RemoteSegment, Token, racy};
-use lamellae_gpu::{Address, DevicePtr, Pinned, Transfer};
+use lamellae_gpu::{Address, DevicePtr, Pinned, Stream, Transfer};
 use parking_lot::Mutex;
 
 use super::order::Order;
@@ -63,9 +63,8 @@ pub(crate) struct Far {
 }
 
 pub(crate) struct Relay {
-    /// Unpinned before the pool is freed.
     pinned: Pinned,
-    pool: Pool,
+    pool: Arc<Pool>,
     slot_len: usize,
     /// One for each serving slot, so that completing one piece does not wait for the others.
     contexts: Vec<Box<dyn Context>>,
@@ -102,9 +101,10 @@ impl Relay {
         let slot_len = (gpu.base.settings.gpu.staging / (2 * SLOTS)).next_multiple_of(PAGE);
         let pool = Pool::create(&gpu.base.transport, Shape { len: 2 * SLOTS * slot_len, align: PAGE }, None)?;
         let base = pool.local().expect("a created pool has a local part");
-        // SAFETY: the whole pool, which is dropped after the result.
-        let pinned =
-            unsafe { gpu.opened().device.pin(base, pool.shape.len) }.map_err(|error| refusal(&gpu.base, error))?;
+        let (len, pool) = (pool.shape.len, Arc::new(pool));
+        // SAFETY: the whole pool, which the result keeps.
+        let pinned = unsafe { gpu.opened().device.pin(base, len).map(|pinned| pinned.keeping(pool.clone())) };
+        let pinned = pinned.map_err(|error| refusal(&gpu.base, error))?;
         let contexts = (0..SLOTS).map(|_| gpu.base.transport.open_context()).collect::<Result<_, _>>()?;
         let [free_to_ask, free_to_signal, free_to_serve] = [0..SLOTS, SLOTS..2 * SLOTS, 0..SLOTS].map(Vec::from_iter);
         let book = Book { free_to_ask, free_to_signal, free_to_serve, ..Book::default() };
@@ -216,8 +216,8 @@ impl Far {
         let mut book = relay.book.lock();
         let Some(&slot) = book.free_to_ask.last() else { return Ok(0) };
         let (mut hop, filled) = (hop(relay.slot(slot)), Completion::new());
-        // A piece on the program's stream may wait for a kernel, and that for another piece, so it leaves the last slot.
-        if hop.stream.is_some() && book.free_to_ask.len() == 1 {
+        // A piece on a busy stream may wait for a kernel or signal, and that for another piece, so it leaves the last slot.
+        if book.free_to_ask.len() == 1 && !hop.stream.map_or(Ok(true), Stream::is_idle)? {
             return Ok(0);
         }
         book.free_to_ask.pop();

@@ -12,6 +12,9 @@ use crate::device::{Far, Place, group};
 use crate::runtime::Runtime;
 use crate::{Context, Element, Error, Pending, Result, context};
 
+const NO_ROOM_ON_STREAM: &str = "in a transfer on a GPU stream, for the stream's earlier work; the events or pinned \
+    buffers are all behind waits or kernels, so queue signals before waits";
+
 /// The elements that one PE has of a [`DeviceRegion`]: the target of puts and gets.
 ///
 /// They are ordered and completed with those on host memory, by [`fence`](crate::World::fence),
@@ -308,7 +311,10 @@ impl Plan<'_> {
                     }
                 };
                 match taken {
-                    0 => return Ok(false),
+                    0 => {
+                        stream.inspect(|_| rt.describe_stall(&|| NO_ROOM_ON_STREAM.into()));
+                        return Ok(false);
+                    }
                     taken => at += taken,
                 }
             }

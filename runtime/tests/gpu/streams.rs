@@ -107,6 +107,55 @@ fn a_pe_serves_transfers_while_it_loads_a_kernel() {
     });
 }
 
+fn give_up_while_kernels_spin(builder: Builder) {
+    let program = |world: &World| {
+        let (device, flag) = (world.gpu()?, filled(world, &[0])?);
+        let (stream, _memory) = (device.stream()?, (device.allocate(8)?, device.allocate_pinned(8)?));
+        // SAFETY: the image is text.
+        let spin = unsafe { device.load_kernel(drivers::SPIN.as_bytes(), c"spin") }?;
+        world.sync()?;
+        // SAFETY: the kernel reads one word of a region, which is not freed while it runs.
+        unsafe { spin.launch(&stream, 1, 1, &[0, flag.device_ptr(), 1]) }?;
+        world.sync()?;
+        anyhow::ensure!(world.my_pe() == 1, "the program gives up");
+        Ok(world.barrier()?)
+    };
+    observe(builder.pes(2), program, |passed, log| assert!(!passed && log.contains("the program gives up"), "{log}"));
+}
+
+#[test]
+fn an_error_ends_the_job_though_kernels_spin() {
+    give_up_while_kernels_spin(Builder::new());
+}
+
+#[test]
+fn an_error_ends_a_job_of_threads_though_kernels_spin() {
+    give_up_while_kernels_spin(Builder::new().backend(lamellae::Backend::Local).gpu_device(0));
+}
+
+/// Each PE's first stream has more puts behind a wait than there are events or pinned buffers. The signal that it waits for
+/// comes from another thread's stream.
+#[test]
+fn a_stream_that_waits_starves_no_other() {
+    job_with(Builder::new().pes(2).gpu_events(16), |world| {
+        let ((me, next, previous), device) = (ring(world), world.gpu()?);
+        let (mine, inbox, word) = (filled(world, &[me as u64])?, filled(world, &[9; 31])?, filled(world, &[0])?);
+        let (first, second) = (device.stream()?, device.stream()?);
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(300));
+                inbox.at(next).on(&second).put_signal_from(30, &mine, word.at(next), 0, 1)
+            });
+            word.wait_until_at_least(&first, 0, 1)?;
+            (0..30).try_for_each(|at| inbox.at(next).on(&first).put_from(at, &mine))?;
+            other.join().unwrap()
+        })?;
+        world.barrier_all()?;
+        assert_eq!(inbox.local().to_vec()?, [previous as u64; 31]);
+        Ok(())
+    });
+}
+
 /// The kernel calls every function of the header, and counts what is wrong.
 #[test]
 #[ignore = "not run: it needs a GPU, and RING_KERNEL set to the compiled `ring.cu`"]
