@@ -58,17 +58,15 @@ pub(super) fn tag_of<A: Am, const KIND: u32>() -> u32 {
 struct HandlerOf<A, const KIND: u32>(PhantomData<A>);
 
 impl<A: Am, const KIND: u32> Handler for HandlerOf<A, KIND> {
+    type Message = A;
+
     #[inline(always)]
     fn handle(run: &Run<'_>) -> ThinResult<()> {
         // SAFETY: only a pass of the runtime runs handlers. One cannot tell that its borrow is `'static`, and its future
         // is dropped either before this returns or, inside a `Suspended`, before that lets go of the runtime.
-        let world: &'static World = unsafe { World::of(run.base) };
+        let world: &'static World = unsafe { World::from_context(run.context) };
         let (rt, start) = (&*world.rt, |message: A| message.run(world));
-        let _span = rt.observer.span(Kind::Handler, type_name::<A>(), Some(run.from), run.count as usize);
-        rt.stalls.handling::<A, _>(
-            #[inline(always)]
-            || if const { KIND == SEND } { run_sends(rt, run, start) } else { run_calls(rt, run, start) },
-        )
+        if const { KIND == SEND } { run_sends(rt, run, start) } else { run_calls(rt, run, start) }
     }
 }
 
@@ -79,30 +77,23 @@ fn check_all_read<A>(records: &[u8]) -> ThinResult<()> {
 
 /// Whether a handler is left to the workers, instead of running where it is received.
 #[inline(always)]
-fn needs_worker(rt: &Runtime, is_serial: bool) -> bool {
-    rt.settings.workers > 0 && !is_serial
+fn needs_worker(run: &Run<'_>, is_serial: bool) -> bool {
+    run.has_workers && !is_serial
 }
 
-/// A panic here has no caller to go to, so it is an error.
 #[inline(always)]
 fn run_sends<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     rt: &Runtime,
     run: &Run<'_>,
     start: impl Fn(A) -> F,
 ) -> ThinResult<()> {
-    catch_unwind(AssertUnwindSafe(
-        #[inline(always)]
-        || {
-            let (mut place, mut records) = (take_place(run.spares), run.records);
-            let needs_worker = needs_worker(rt, A::IS_SERIAL);
-            for _ in 0..run.count {
-                execute::<A, F>(rt, run, needs_worker, &mut place, start(codec::decode(&mut records)?), None)?;
-            }
-            leave_place(place, run.spares);
-            check_all_read::<A>(records)
-        },
-    ))
-    .unwrap_or_else(|panic| answer_fault(rt, None, Fault::Panicked(take_message(panic)), type_name::<A>()))
+    let (mut place, mut records) = (take_place(run.spares), run.records);
+    let needs_worker = needs_worker(run, A::IS_SERIAL);
+    for _ in 0..run.count {
+        execute::<A, F>(rt, run, needs_worker, &mut place, start(codec::decode(&mut records)?), None)?;
+    }
+    leave_place(place, run.spares);
+    check_all_read::<A>(records)
 }
 
 /// A panic goes to its caller, and the next call runs.
@@ -113,7 +104,7 @@ fn run_calls<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     start: impl Fn(A) -> F,
 ) -> ThinResult<()> {
     let (mut left, mut records, mut caller) = (run.count, run.records, None);
-    let needs_worker = needs_worker(rt, A::IS_SERIAL);
+    let needs_worker = needs_worker(run, A::IS_SERIAL);
     loop {
         let until_panic = AssertUnwindSafe(|| {
             let mut place = take_place(run.spares);
@@ -138,6 +129,7 @@ fn run_calls<A: Am, F: Future<Output = A::Output> + Send + 'static>(
 }
 
 /// Polls a handler once, here, and makes a task of it only if it suspends. With workers it is a task from the start.
+/// It leaves `place` as it must find it, with no future, unless it panics.
 #[inline(always)]
 fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     rt: &Runtime,
@@ -147,7 +139,8 @@ fn execute<A: Am, F: Future<Output = A::Output> + Send + 'static>(
     future: F,
     caller: Option<&Caller>,
 ) -> ThinResult<()> {
-    place.as_mut().future().set(Some(future));
+    // SAFETY: the place holds no future, so none is moved or goes without its drop.
+    unsafe { std::ptr::from_mut(place.as_mut().future().get_unchecked_mut()).write(Some(future)) };
     let may_start = rt.messaging.may_start(caller.map(|caller| caller.ticket));
     if may_start
         && !needs_worker
@@ -170,7 +163,7 @@ fn suspend(
     // Replies from tasks gather until the PE is idle.
     let caller = caller.map(|caller| Caller { is_last: false, ..*caller });
     let (bytes, is_serial) = (size_of_val(&*started) + run.records.len() / run.count as usize, started.is_serial());
-    let needs_worker = needs_worker(rt, is_serial);
+    let needs_worker = needs_worker(run, is_serial);
     let mut handler = Suspended { started, rt: rt.share(), thread: None, bytes };
     rt.messaging.charge(bytes)?;
     if may_start && !needs_worker {

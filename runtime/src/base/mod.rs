@@ -147,6 +147,11 @@ impl Base {
         })
     }
 
+    #[inline]
+    pub(crate) fn context_for_handlers(&self) -> &dyn Any {
+        &**self.handler_context.get().expect("a runtime has its world from the start")
+    }
+
     /// Whether every PE maps every other's memory, so that no put, get or atomic is ever in flight.
     #[inline]
     pub(crate) fn all_mapped(&self) -> bool {

@@ -4,7 +4,6 @@
 //! thread, and the innermost future that is pending takes the note and [describes](Base::describe_stall) itself. A
 //! blocking call times itself as it sleeps. A future on an executor has a [`Stopwatch`], which a periodic scan wakes.
 
-use std::any::type_name;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -111,14 +110,27 @@ impl Timer {
     }
 }
 
+/// Shows which type's handlers are running, until it is dropped.
+pub(crate) struct HandlerWatch<'a>(&'a AtomicPtr<Name>);
+
+impl HandlerWatch<'_> {
+    #[inline]
+    pub(crate) fn begin(&self, name: &'static Name) {
+        self.0.store(std::ptr::from_ref(name).cast_mut(), Relaxed);
+    }
+}
+
+impl Drop for HandlerWatch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.store(std::ptr::null_mut(), Relaxed);
+    }
+}
+
 impl Stalls {
-    /// Runs `handlers`, which are those of messages of type `A`.
-    #[inline(always)]
-    pub(crate) fn handling<A, R>(&self, handlers: impl FnOnce() -> R) -> R {
-        self.handler.store(std::ptr::from_ref(const { &(type_name::<A> as Name) }).cast_mut(), Relaxed);
-        let result = handlers();
-        self.handler.store(std::ptr::null_mut(), Relaxed);
-        result
+    #[inline]
+    pub(crate) fn watch_handlers(&self) -> HandlerWatch<'_> {
+        HandlerWatch(&self.handler)
     }
 
     /// Whether any future on an executor is waiting.
@@ -343,7 +355,7 @@ impl Base {
         if handler.addr() & 1 == 0 {
             state.handler = Timer::default();
         }
-        // SAFETY: without the mark, it is null or a reference to a constant.
+        // SAFETY: without the mark, it is null or a static reference.
         let name = unsafe { handler.map_addr(|address| address & !1).as_ref() };
         let stuck = name.and_then(|name| Some((name(), state.handler.read(now, limit)?)));
         drop(state);

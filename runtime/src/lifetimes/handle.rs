@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use lamellae_core::Pe;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::table::{Counted, export_index, find_import, with_import};
 use super::{Lease, Lifetimes, Value};
@@ -50,13 +50,16 @@ impl<T: Any> Handle<T> {
         let index = u32::deserialize(deserializer)?;
         match find_import(index, TypeId::of::<T>()) {
             Some((lease, value)) => Ok(Self { lease, value: value.cast() }),
-            None => Self::decode_first(index, make).map_err(de::Error::custom),
+            None => Self::decode_first(index, make),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn decode_first(index: u32, make: impl FnOnce(&Base, &[u8]) -> Result<Option<Value>>) -> Result<Self, String> {
+    fn decode_first<E: de::Error>(
+        index: u32,
+        make: impl FnOnce(&Base, &[u8]) -> Result<Option<Value>>,
+    ) -> Result<Self, E> {
         with_import(index, |base, lease| {
             let object = &lease.object;
             if object.value.get().is_none()
@@ -67,6 +70,7 @@ impl<T: Any> Handle<T> {
             }
             Self::new(lease.clone()).ok_or_else(|| format!("the handle is not to a `{}`", type_name::<T>()))
         })
+        .map_err(E::custom)
     }
 }
 
@@ -144,7 +148,7 @@ impl<T> Deref for Handle<T> {
 impl<T> Serialize for Handle<T> {
     #[inline]
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        export_index(&self.lease).map_err(ser::Error::custom)?.serialize(serializer)
+        export_index(&self.lease)?.serialize(serializer)
     }
 }
 

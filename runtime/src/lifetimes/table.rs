@@ -13,6 +13,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use lamellae_core::Pe;
+use serde::ser;
 
 use super::{Lease, Lifetimes};
 use crate::base::{Base, ENCODING, ObjectId};
@@ -127,10 +128,14 @@ impl Exports {
     }
 }
 
-/// The index of `lease` in the table that this thread is writing.
+/// The index of `lease` in the table that this thread is writing. It is small, so that a message's encoder stays one function.
 #[inline(always)]
-pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
+pub(super) fn export_index<E: ser::Error>(lease: &Arc<Lease>) -> Result<u32, E> {
     #[inline(never)]
+    fn search_or_refuse<E: ser::Error>(exports: Option<&mut Exports>, lease: &Arc<Lease>) -> Result<u32, E> {
+        search(exports, lease).map_err(E::custom)
+    }
+
     fn search(exports: Option<&mut Exports>, lease: &Arc<Lease>) -> Result<u32, String> {
         let outside = "a Lamellae handle can be serialized only as part of an active message or a collective";
         let exports = exports.ok_or_else(|| outside.to_owned())?;
@@ -141,7 +146,7 @@ pub(super) fn export_index(lease: &Arc<Lease>) -> Result<u32, String> {
     // SAFETY: a non-null pointer is to a table that a live `Encoding` on this thread borrows exclusively.
     match unsafe { ENCODING.get().cast::<Exports>().as_mut() } {
         Some(exports) if exports.leases.first().is_some_and(|first| Arc::ptr_eq(first, lease)) => Ok(0),
-        exports => search(exports, lease),
+        exports => search_or_refuse(exports, lease),
     }
 }
 

@@ -1,18 +1,20 @@
 //! Taking frames off the bulk lane, and deciding when not to.
 
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use lamellae_core::Lane;
 
-use super::Messaging;
 use super::inbox::{Origin, Queues};
-use super::table::{self, Entry, Run};
+use super::table::{self, Entry, Run, no_handler};
 use super::wire::{REPLY, handler_of, take_run, take_table};
-use crate::Error;
-use crate::base::{Inside, LONG_SLEEP, Place, TICK, reactor};
+use super::{Fault, Messaging};
+use crate::base::{Base, Inside, LONG_SLEEP, Place, TICK, reactor, take_message};
 use crate::error::{Thin, ThinResult};
 use crate::lifetimes::Imports;
+use crate::observe::Kind;
 use crate::rendezvous::Arrival;
 
 /// A PE with this many tasks that are ready to run is [`Intake::Busy`].
@@ -46,17 +48,6 @@ pub(super) struct Throttle {
     drained: AtomicU64,
     /// When it last took a frame, in nanoseconds.
     time: AtomicU64,
-}
-
-/// The handler of a run of sends or calls.
-#[inline(always)]
-fn find_handler(tag: u32) -> ThinResult<Entry> {
-    #[cold]
-    fn unknown(tag: u32) -> Thin {
-        Error::Decode(format!("this binary has no handler for tag {tag}")).into()
-    }
-
-    handler_of(tag).and_then(table::find).ok_or_else(|| unknown(tag))
 }
 
 impl Messaging {
@@ -162,23 +153,18 @@ impl Messaging {
 
     #[inline(always)]
     fn run_frame(&self, queues: &Queues, origin: Origin, mut frame: &[u8]) -> ThinResult<()> {
-        let (Origin { pe: from, is_routed }, _inside) = (origin, Inside::new(Place::Handler));
+        let (from, _inside) = (origin.pe, Inside::new(Place::Handler));
         let imports = Imports::new(&self.lifetimes, from, take_table(&mut frame)?)?;
         imports.lend(
             #[inline(always)]
             move || {
-                let (base, spares, mut has_handled) = (&*self.base, &queues.spares, false);
-                let mut run = Run { base, spares, from, is_last: false, count: 0, records: &[] };
+                let mut has_handled = false;
                 loop {
-                    let tag;
-                    (tag, run.count, run.records) = take_run(&mut frame)?;
-                    if tag == REPLY {
-                        self.receive_replies(from, run.records)?;
-                    } else {
-                        (run.is_last, has_handled) = (frame.is_empty() && !is_routed, true);
-                        let entry = find_handler(tag)?;
-                        reactor::for_handlers(|| entry(&run))?;
-                    }
+                    let mut rest = frame;
+                    (frame, has_handled) = match take_run(&mut rest)? {
+                        (REPLY, _, records) => self.receive_replies(from, records).map(|()| (rest, has_handled))?,
+                        _ => (reactor::for_handlers(|| self.run_handlers(queues, origin, frame))?, true),
+                    };
                     if frame.is_empty() {
                         return if has_handled { self.pause_if_full(from) } else { Ok(()) };
                     }
@@ -186,4 +172,40 @@ impl Messaging {
             },
         )
     }
+
+    /// Runs the sends and calls at the start of `frame`, and returns what follows them. Where types take turns a run is one
+    /// message, so all that runs have in common is done here, once, and not in the code that each type has.
+    #[inline(never)]
+    fn run_handlers<'f>(&self, queues: &Queues, origin: Origin, mut frame: &'f [u8]) -> ThinResult<&'f [u8]> {
+        let (Origin { pe: from, is_routed }, base, entries) = (origin, &*self.base, table::entries());
+        let (context, spares, has_workers) = (base.context_for_handlers(), &queues.spares, base.settings.workers > 0);
+        let mut run = Run { context, spares, from, has_workers, is_last: false, count: 0, records: &[] };
+        let (watch, recorder) = (base.stalls.watch_handlers(), base.observer.recorder());
+        while !frame.is_empty() {
+            let (mut rest, tag);
+            rest = frame;
+            (tag, run.count, run.records) = take_run(&mut rest)?;
+            let Some(id) = handler_of(tag) else { return if tag == REPLY { Ok(frame) } else { Err(no_handler()) } };
+            let entry = entries.get(id as usize).ok_or_else(no_handler)?;
+            (frame, run.is_last) = (rest, rest.is_empty() && !is_routed);
+            watch.begin(&entry.name);
+            let handle = || match recorder {
+                None => (entry.handle)(&run),
+                Some(_) => run_observed(base, entry, &run),
+            };
+            catch_unwind(AssertUnwindSafe(handle)).unwrap_or_else(|panic| Err(blame(base, entry, panic)))?;
+        }
+        Ok(frame)
+    }
+}
+
+#[cold]
+fn run_observed(base: &Base, entry: &Entry, run: &Run<'_>) -> ThinResult<()> {
+    let _span = base.observer.span(Kind::Handler, (entry.name)(), Some(run.from), run.count as usize);
+    (entry.handle)(run)
+}
+
+#[cold]
+fn blame(base: &Base, entry: &Entry, panic: Box<dyn Any + Send>) -> Thin {
+    Fault::Panicked(take_message(panic)).into_error(base.me, (entry.name)()).into()
 }

@@ -1,5 +1,6 @@
 //! The job as one PE sees it.
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -36,9 +37,16 @@ impl World {
     /// The runtime that has `base` must be alive, and outlive the use of the result.
     #[inline]
     pub(crate) unsafe fn of<'a>(base: &Base) -> &'a Self {
-        let context = base.handler_context.get().expect("a runtime has its world from the start");
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_context(base.context_for_handlers()) }
+    }
+
+    /// # Safety
+    /// As for [`of`](Self::of), with that base's [context](Base::context_for_handlers).
+    #[inline]
+    pub(crate) unsafe fn from_context<'a>(context: &dyn Any) -> &'a Self {
         // SAFETY: only `new` sets the context, to a `World` in a transparent wrapper; and the runtime keeps its base.
-        unsafe { &*std::ptr::from_ref(&**context).cast() }
+        unsafe { &*std::ptr::from_ref(context).cast() }
     }
 }
 
