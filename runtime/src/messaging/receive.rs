@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use lamellae_core::Lane;
 
 use super::inbox::{Origin, Queues};
-use super::table::{self, Entry, Run, no_handler};
+use super::table::{self, Dispatcher, Entry, Run, no_handler};
 use super::wire::{REPLY, handler_of, take_run, take_table};
 use super::{Fault, Messaging};
 use crate::base::{Base, Inside, LONG_SLEEP, Place, TICK, reactor, take_message};
@@ -181,6 +181,7 @@ impl Messaging {
         let (context, spares, has_workers) = (base.context_for_handlers(), &queues.spares, base.settings.workers > 0);
         let mut run = Run { context, spares, from, has_workers, is_last: false, count: 0, records: &[] };
         let (watch, recorder) = (base.stalls.watch_handlers(), base.observer.recorder());
+        let mut dispatcher = Dispatcher::default();
         while !frame.is_empty() {
             let (mut rest, tag);
             rest = frame;
@@ -190,7 +191,7 @@ impl Messaging {
             (frame, run.is_last) = (rest, rest.is_empty() && !is_routed);
             watch.begin(&entry.name);
             let handle = || match recorder {
-                None => (entry.handle)(&run),
+                None => dispatcher.call(entry, &run),
                 Some(_) => run_observed(base, entry, &run),
             };
             catch_unwind(AssertUnwindSafe(handle)).unwrap_or_else(|panic| Err(blame(base, entry, panic)))?;

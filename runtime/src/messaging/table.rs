@@ -40,6 +40,31 @@ pub(super) struct Entry {
     pub(super) name: fn() -> &'static str,
 }
 
+/// Calls each of the first few handlers that it meets from an instruction of that one's own.
+///
+/// Many virtual machines predict only that an indirect call goes where it last went. Where types take turns it never does, and
+/// the miss costs as much as a short handler.
+#[derive(Default)]
+pub(super) struct Dispatcher([Option<&'static Entry>; 4]);
+
+impl Dispatcher {
+    #[inline(always)]
+    pub(super) fn call(&mut self, entry: &'static Entry, run: &Run<'_>) -> ThinResult<()> {
+        macro_rules! sites {
+            ($($site:literal)*) => {$(
+                if std::ptr::eq(*self.0[$site].get_or_insert(entry), entry) {
+                    let handled = (entry.handle)(run);
+                    // SAFETY: it is a comment, which keeps the compiler from merging the calls.
+                    unsafe { asm!(concat!("/* ", $site, " */"), options(nomem, nostack, preserves_flags)) };
+                    return handled;
+                }
+            )*};
+        }
+        sites!(0 1 2 3);
+        (entry.handle)(run)
+    }
+}
+
 fn handle<H: Handler>(run: &Run<'_>) -> ThinResult<()> {
     H::handle(run)
 }
