@@ -108,7 +108,7 @@ impl Engine {
         let Job { me, key, addresses, probe_areas, detector, connections } = job;
         Self {
             port,
-            queues: MessageQueues::new(addresses.len()),
+            queues: MessageQueues::new(addresses.len(), wire::MAX_MESSAGE),
             detector,
             connections,
             in_flight: 0,

@@ -4,6 +4,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
+use lamellae_core::backend::wire::HEADROOM;
 use lamellae_core::{Error, Lane, Pe, Result, message_len};
 
 use crate::doorbell::Doorbell;
@@ -53,10 +54,11 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(queue_size: usize) -> Self {
         let queue_size = queue_size.clamp(16 << 10, 64 << 20).next_power_of_two();
-        let max_message = (queue_size / 4).min(64 << 10);
+        let max_message = (queue_size / 4).min((64 << 10) + HEADROOM);
         let mut len = size_of::<Header>();
         let lanes = std::array::from_fn(|lane| {
-            let bytes = if Lane::ALL[lane] == Lane::Barrier { 2 * max_message } else { queue_size };
+            let bytes =
+                if Lane::ALL[lane] == Lane::Barrier { (2 * max_message).next_power_of_two() } else { queue_size };
             let (slots, start) = (bytes / 1024, len);
             len += slots * size_of::<Slot>() + bytes;
             (Capacity { slots: slots as u32, units: (bytes / UNIT) as u32 }, start)

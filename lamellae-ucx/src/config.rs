@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
+use lamellae_core::backend::wire::HEADROOM;
 use lamellae_core::{Interface, Lifeline};
+
+/// The longest message of a job without RDMA. Each costs a system call at both ends, whatever its length.
+pub(crate) const MAX_TCP_MESSAGE: usize = (64 << 10) + HEADROOM;
 
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]

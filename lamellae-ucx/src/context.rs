@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 
-use lamellae_core::backend::wire::MAX_MESSAGE;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len, racy};
 
 use crate::engine::Engine;
@@ -146,7 +145,7 @@ unsafe impl Context for UcxContext {
         if pe >= self.shared.pes {
             return Err(Error::Unreachable(pe));
         }
-        let len = message_len(parts, MAX_MESSAGE)?;
+        let len = message_len(parts, self.shared.max_message)?;
         Ok(self.count(self.shared.with(|main| main.send(pe, lane, parts, len))?, len))
     }
 

@@ -10,6 +10,7 @@ use lamellae_core::{
     Result,
 };
 
+use crate::config::MAX_TCP_MESSAGE;
 use crate::engine::Engine;
 use crate::main_worker::MainWorker;
 use crate::peers::PeerInfo;
@@ -80,12 +81,13 @@ impl Ucx {
 
         let is_named = ["TLS", "NET_DEVICES"].iter().any(|name| options.given(name).is_some());
         let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&infos, me, &ports)).flatten();
-        let (mut caps, barrier) = (Caps::new(wire::MAX_MESSAGE), MessageBarrier::default());
-        caps.software_rma = infos.iter().all(|info| info.flush_word.is_empty());
-        // Without a card, UCX makes each with one of the CPU's own.
-        caps.atomics_match_cpu = caps.software_rma;
+        let software_rma = infos.iter().all(|info| info.flush_word.is_empty());
+        let max_message = if software_rma { MAX_TCP_MESSAGE } else { wire::MAX_MESSAGE };
+        let (mut caps, barrier) = (Caps::new(max_message), MessageBarrier::default());
+        // Without a card, UCX makes each atomic with one of the CPU's own.
+        (caps.software_rma, caps.atomics_match_cpu) = (software_rma, software_rma);
         let main = MainWorker { engine: Engine::new(worker, me, infos.clone()), segments, detector, leaving: false };
-        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }).map(|shared| Self {
+        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, max_message).map(|shared| Self {
             shared: Arc::new(shared),
             me,
             hosts,

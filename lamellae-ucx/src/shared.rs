@@ -21,11 +21,12 @@ pub(crate) struct Shared {
     descriptors: [OwnedFd; 2],
     pub(crate) me: Pe,
     pub(crate) pes: usize,
+    pub(crate) max_message: usize,
     pub(crate) bytes_moved: AtomicU64,
 }
 
 impl Shared {
-    pub(crate) fn new(main: MainWorker, config: WorkerConfig) -> Result<Self> {
+    pub(crate) fn new(main: MainWorker, config: WorkerConfig, max_message: usize) -> Result<Self> {
         let detector = main.detector.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
         let (descriptors, me, pes) = ([main.engine.worker.descriptor()?, detector], config.me, config.infos.len());
         Ok(Self {
@@ -34,6 +35,7 @@ impl Shared {
             descriptors,
             me,
             pes,
+            max_message,
             bytes_moved: 0.into(),
         })
     }

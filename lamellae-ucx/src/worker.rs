@@ -13,6 +13,7 @@ use lamellae_core::backend::rdma;
 use lamellae_core::backend::{MessageQueues, wire};
 use lamellae_core::{Error, Result};
 
+use crate::config::MAX_TCP_MESSAGE;
 use crate::config::without_prefix;
 use crate::ffi::{self, *};
 
@@ -126,7 +127,8 @@ impl Worker {
         // SAFETY: the context is open.
         check("ucp_worker_create", unsafe { ucp.ucp_worker_create(context.handle, &parameters, &mut handle) })?;
         let (job_key, completed, lost, corrupt) = Default::default();
-        let events = Events { job_key, pes, queues: MessageQueues::new(pes), completed, lost, corrupt };
+        let queues = MessageQueues::new(pes, MAX_TCP_MESSAGE);
+        let events = Events { job_key, pes, queues, completed, lost, corrupt };
         let (context, events) = (Rc::new(context), events.into());
         let worker = Rc::new(Self { ucp, handle: handle.into(), context, events, is_abandoned: false.into() });
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;

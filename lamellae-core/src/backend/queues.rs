@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::numbering::Numbering;
-use super::wire::{Frame, MAX_MESSAGE};
+use super::wire::Frame;
 use crate::{Error, Lane, Pe, Result};
 
 const LANES: usize = Lane::ALL.len();
@@ -38,7 +38,7 @@ struct Account {
 /// use lamellae_core::Lane;
 /// use lamellae_core::backend::{MessageQueues, wire};
 ///
-/// let (mut sender, mut receiver, job_key) = (MessageQueues::new(2), MessageQueues::new(2), 7);
+/// let (mut sender, mut receiver, job_key) = (MessageQueues::new(2, 64), MessageQueues::new(2, 64), 7);
 /// let frame = sender.frame_for(1, Lane::Bulk, 5).expect("the window has room");
 /// let mut packet = [&[0; wire::HEADER][..], b"hello"].concat();
 /// wire::write_header(&mut packet, job_key, 0, frame);
@@ -60,10 +60,11 @@ pub struct MessageQueues {
 }
 
 impl MessageQueues {
-    /// Empty queues for a job of `pes` PEs, which is not zero. The other methods panic on a PE outside the job.
-    pub fn new(pes: usize) -> Self {
+    /// Empty queues for a job of `pes` PEs, which is not zero, and payloads of up to `max_message` bytes, which is at most 256 KiB.
+    /// The other methods panic on a PE outside the job.
+    pub fn new(pes: usize, max_message: usize) -> Self {
         // Half a window must hold the longest message, or a sender could wait for credit that is not yet due.
-        let window = ((32 << 20) / pes as u32).clamp(2 * cost(MAX_MESSAGE), 1 << 20);
+        let window = ((32 << 20) / pes as u32).clamp(2 * cost(max_message), 1 << 20);
         let (queues, due, spare) = Default::default();
         Self {
             window,
@@ -190,6 +191,7 @@ impl std::fmt::Debug for MessageQueues {
 
 #[cfg(test)]
 mod tests {
+    use super::super::wire::MAX_MESSAGE;
     use super::*;
 
     fn send(sender: &mut MessageQueues) -> Frame {
@@ -207,7 +209,7 @@ mod tests {
 
     #[test]
     fn the_loss_of_the_last_message_is_found_even_if_the_first_probes_are_lost_too() {
-        let (mut sender, mut receiver) = (MessageQueues::new(2), MessageQueues::new(2));
+        let (mut sender, mut receiver) = (MessageQueues::new(2, MAX_MESSAGE), MessageQueues::new(2, MAX_MESSAGE));
         receiver.accept(0, send(&mut sender), &[]).unwrap();
         send(&mut sender);
         let last = std::iter::from_fn(|| probe(&mut sender)).take(100).last().unwrap();
@@ -218,7 +220,7 @@ mod tests {
 
     #[test]
     fn frames_that_are_only_overtaken_are_not_lost() {
-        let (mut sender, mut receiver) = (MessageQueues::new(2), MessageQueues::new(2));
+        let (mut sender, mut receiver) = (MessageQueues::new(2, MAX_MESSAGE), MessageQueues::new(2, MAX_MESSAGE));
         // The numbers wrap round.
         for _ in 0..30_000 {
             let [first, second] = [send(&mut sender), send(&mut sender)];

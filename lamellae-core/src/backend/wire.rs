@@ -13,8 +13,10 @@ use crate::{Error, Lane, Pe, Result};
 
 /// The bytes before a payload.
 pub const HEADER: usize = 24;
-/// The longest payload.
-pub const MAX_MESSAGE: usize = 32 << 10;
+/// What a limit on payloads adds to a power of two. Programs like such lengths, and the layers above add headers to them.
+pub const HEADROOM: usize = 256;
+/// The longest payload, unless a transport has reason to choose another.
+pub const MAX_MESSAGE: usize = (32 << 10) + HEADROOM;
 
 /// What a header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -114,7 +114,7 @@ impl Team {
         let whole = &mut whole[..merge.len];
         merge.write(whole);
         if let Some(number) = self.try_quickly(name, Some(AllReduce::new(merge.call.digest, whole, 1, &or)))? {
-            self.run_at(name, number, async |coll| coll.exchange_signature(merge.call, whole, 1, &or).await)?;
+            self.run_at(name, number, async |coll| coll.merge_with_signature(merge.call, whole).await)?;
         }
         Ok(None)
     }

@@ -1,7 +1,6 @@
 //! Small collectives that need nothing but the signature exchange. Each PE writes its part into a vector of zeros, the exchange
 //! merges those vectors, and each PE picks its result out of the whole.
 
-use super::signature::or;
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
 
@@ -50,6 +49,6 @@ impl CollectiveOp<'_> {
         }
         let mut whole = vec![0; merge.len];
         merge.write(&mut whole);
-        self.exchange_signature(merge.call, &mut whole, 1, &or).await.map(|()| Some(whole))
+        self.merge_with_signature(merge.call, &mut whole).await.map(|()| Some(whole))
     }
 }

@@ -23,6 +23,9 @@ pub(super) const SMALL: usize = 1000;
 /// The signature of a PE that already knows of a mismatch.
 const POISON: u64 = 0;
 
+/// The size of an element, and what combines elements. An exchange that has none [merges](or).
+type Operator<'a> = (usize, Combine<'a>);
+
 /// Merges data of which only one side is not zero.
 pub(super) fn or(mine: &mut [u8], other: &[u8]) {
     mine.iter_mut().zip(other).for_each(|(mine, other)| *mine |= other);
@@ -87,7 +90,13 @@ impl Native {
 impl CollectiveOp<'_> {
     /// A barrier that checks the signature.
     pub(crate) fn agree(&mut self, call: Call) -> Boxed<'_, ()> {
-        self.exchange_signature(call, &mut [], 1, &or)
+        self.merge_with_signature(call, &mut [])
+    }
+
+    /// An [exchange](Self::exchange_signature) of `data` in which each byte is zero on all members but at most one.
+    #[inline]
+    pub(super) fn merge_with_signature<'a>(&'a mut self, call: Call, data: &'a mut [u8]) -> Boxed<'a, ()> {
+        self.exchange_signature(call, data, None)
     }
 
     /// Whether the signature exchange takes more than the transport's own all-reduce. Every PE gets the same answer.
@@ -109,8 +118,7 @@ impl CollectiveOp<'_> {
         &'a mut self,
         mut call: Call,
         data: &'a mut [u8],
-        element: usize,
-        combine: Combine<'a>,
+        operator: Option<Operator<'a>>,
     ) -> Boxed<'a, ()> {
         Box::pin(async move {
             self.covered = self.state.unchecked.take();
@@ -122,20 +130,20 @@ impl CollectiveOp<'_> {
             let (hierarchy, len, first) = (self.hierarchy, data.len(), self.next_exchanges(3));
             let (is_alone, mut agreed) = (hierarchy.host.len() == 1 && !self.has_native(), true);
             if !is_alone {
-                agreed = self.exchange_on_host(first, call.digest, data, element, combine).await?;
+                agreed = self.exchange_on_host(first, call.digest, data, operator).await?;
             }
             // The hosts' leaders meet, and each passes the outcome to its host.
             if hierarchy.spans_hosts() {
                 let offer = |agreed| if agreed { (call.digest, len) } else { (POISON, 0) };
                 match (&hierarchy.leaders, offer(agreed)) {
                     (Some(leaders), (digest, len)) => {
-                        agreed &= self.exchange_offers(leaders, first + 1, digest, &mut data[..len], combine).await?
+                        agreed &= self.exchange_offers(leaders, first + 1, digest, &mut data[..len], operator).await?
                     }
                     (None, _) => data.fill(0),
                 }
                 if !is_alone {
                     let (digest, len) = offer(agreed);
-                    agreed &= self.exchange_on_host(first + 2, digest, &mut data[..len], 1, &or).await?;
+                    agreed &= self.exchange_on_host(first + 2, digest, &mut data[..len], None).await?;
                 }
             }
             if agreed { call.check(hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
@@ -148,17 +156,16 @@ impl CollectiveOp<'_> {
         exchange: u64,
         digest: u64,
         data: &mut [u8],
-        element: usize,
-        combine: Combine<'_>,
+        operator: Option<Operator<'_>>,
     ) -> Result<bool> {
         if self.has_native() {
-            let element = if data.is_empty() { 1 } else { element };
+            let (element, combine) = operator.filter(|_| !data.is_empty()).unwrap_or((1, &or));
             match self.native(AllReduce::new(digest, data, element, combine)).await? {
                 Verdict::Declined => {}
                 verdict => return Ok(verdict == Verdict::Done),
             }
         }
-        self.exchange_offers(&self.hierarchy.host, exchange, digest, data, combine).await
+        self.exchange_offers(&self.hierarchy.host, exchange, digest, data, operator).await
     }
 
     #[inline]
@@ -190,7 +197,7 @@ impl CollectiveOp<'_> {
         exchange: u64,
         mut digest: u64,
         data: &mut [u8],
-        combine: Combine<'_>,
+        operator: Option<Operator<'_>>,
     ) -> Result<bool> {
         let (rt, [team, number, _]) = (self.rt, self.address(exchange));
         for (rank, round) in rounds(group.rank, group.len()) {
@@ -216,13 +223,20 @@ impl CollectiveOp<'_> {
             let is_cut_short = data.len() <= SMALL && other.len() < data.len();
             if theirs != digest || is_cut_short || start.saturating_add(other.len()) > data.len() {
                 digest = POISON;
-            } else if other.len() < data.len() {
+            }
+            if digest == POISON || data.is_empty() {
+                continue;
+            }
+            let Some((_, combine)) = operator else {
+                or(&mut data[start..], &other);
+                continue;
+            };
+            if other.len() < data.len() {
                 let trimmed = std::mem::replace(&mut other, vec![0; data.len()]);
                 other[start..][..trimmed.len()].copy_from_slice(&trimmed);
             }
             // The lower rank's data goes on the left, so that both partners get the same bits.
             match round {
-                _ if digest == POISON || data.is_empty() => {}
                 Round::Delegate => data.copy_from_slice(&other),
                 _ if group.rank < rank => combine(data, &other),
                 _ => {

@@ -14,14 +14,10 @@ use crate::{Result, codec};
 const PIECE: usize = 256 << 10;
 const AHEAD: usize = 2;
 
-/// Where the transport has software RMA, a block of this many bytes is put straight into its target. A shorter one goes in eager
-/// fragments.
-const ZERO_COPY: usize = 92 << 10;
-
 impl CollectiveOp<'_> {
-    /// Whether a block of `len` bytes would cross the network with no copy. Every PE gets the same answer.
+    /// Whether a block of `len` bytes would be put straight into its target across the network. Every PE gets the same answer.
     pub(super) fn is_zero_copy(&self, len: usize) -> bool {
-        self.rt.software_rma && len >= ZERO_COPY
+        self.rt.software_rma && len > self.longest_eager()
     }
 
     /// Sends `source` to one PE while it fills `target` from another.

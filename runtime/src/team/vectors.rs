@@ -10,7 +10,7 @@ use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::blocks::Tree;
 use super::merge::Merge;
-use super::signature::{SMALL, or};
+use super::signature::SMALL;
 use super::{Call, CollectiveOp, Members};
 use crate::base::Boxed;
 use crate::members::doublings;
@@ -65,7 +65,7 @@ impl CollectiveOp<'_> {
                 return Box::pin(self.all_reduce_large(call, reduction)).await;
             }
             take_input(&mut reduction);
-            self.exchange_signature(call, reduction.data, reduction.element, reduction.combine).await
+            self.exchange_signature(call, reduction.data, Some((reduction.element, reduction.combine))).await
         })
     }
 
@@ -242,7 +242,7 @@ impl CollectiveOp<'_> {
                 head[..8].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
                 head[8..].iter_mut().zip(&bytes).for_each(|(head, byte)| *head = *byte);
             }
-            self.exchange_signature(call, &mut head, 1, &or).await?;
+            self.merge_with_signature(call, &mut head).await?;
             let len = bytemuck::pod_read_unaligned::<u64>(&head[..8]) as usize;
             if len <= inline {
                 return Ok(head[8..][..len].to_vec());
