@@ -248,3 +248,10 @@ fn installed_library_refuses_early_calls_and_bad_variables() {
         shell(&format!("oshrun -np 2 -x SHMEM_INFO=1 -x SHMEM_SYMMETRIC_SIZE=.5t --oversubscribe {program} none"));
     assert!(output.status.success() && texts(&output)[1].matches("OpenSHMEM 1.5").count() == 1, "{:?}", texts(&output));
 }
+
+#[test]
+fn installed_launcher_keeps_python_from_holding_its_output_back() {
+    for (setting, expected) in [("-u PYTHONUNBUFFERED", "1\n"), ("PYTHONUNBUFFERED=", "\n")] {
+        assert_eq!(texts(&shell(&format!("env {setting} oshrun -np 1 printenv PYTHONUNBUFFERED")))[0], expected);
+    }
+}

@@ -35,8 +35,14 @@ impl Options {
         given(name).or_else(|| given(without_prefix(name)))
     }
 
-    /// Our values for the settings that the user left alone, for a PE that has this `interface` and RDMA `port`.
-    pub(crate) fn defaults(&self, interface: &Interface, port: Option<&str>) -> Vec<(String, String)> {
+    /// Our values for the settings that the user left alone, for a PE that has this `interface` and RDMA `port`, and may share its
+    /// kernel with another host.
+    pub(crate) fn defaults(
+        &self,
+        interface: &Interface,
+        port: Option<&str>,
+        shares_kernel: bool,
+    ) -> Vec<(String, String)> {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let devices = port.into_iter().chain([&*interface.name]).collect::<Vec<_>>().join(",");
         // UCX refuses to send longer pieces than it receives.
@@ -53,7 +59,9 @@ impl Options {
             ("TCP_TX_SEG_SIZE", &segment),
             ("TCP_RX_SEG_SIZE", &segment),
         ];
-        let defaults = defaults.into_iter().filter(|(name, _)| self.given(name).is_none());
+        // UCX would join such hosts by shared memory, whose wake-ups go through a socket that does not leave its network namespace.
+        let transports = shares_kernel.then_some(("TLS", "^sm"));
+        let defaults = defaults.into_iter().chain(transports).filter(|(name, _)| self.given(name).is_none());
         defaults.map(|(name, value)| (name.into(), value.into())).collect()
     }
 }

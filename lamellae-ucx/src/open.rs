@@ -31,6 +31,16 @@ fn open_context(defaults: &mut Vec<(String, String)>, settings: &[(String, Strin
     Context::open(defaults, settings, pes)
 }
 
+/// Whether another host runs on this PE's kernel, as containers do. Collective.
+fn shares_kernel(bootstrap: &dyn Bootstrap, hosts: &Hosts) -> Result<bool> {
+    if hosts.num_hosts() == 1 {
+        return Ok(false);
+    }
+    let kernel = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let (kernels, me) = (all_gather_outcome(bootstrap, Ok(kernel), &mut || ())?, bootstrap.rank());
+    Ok(kernels.iter().enumerate().any(|(pe, kernel)| *kernel == kernels[me] && hosts.host_of(pe) != hosts.host_of(me)))
+}
+
 fn needs_flush_word(context: &Context) -> bool {
     #[cfg(test)]
     if tests::POSES_AS_RDMA.get() {
@@ -65,7 +75,8 @@ impl Ucx {
 
         let ports = rdma::ports();
         let port = ports::choose(bootstrap, &hosts, &ports)?;
-        let (mut defaults, settings) = (options.defaults(&interface, port.as_deref()), options.settings.clone());
+        let mut defaults = options.defaults(&interface, port.as_deref(), shares_kernel(bootstrap, &hosts)?);
+        let settings = options.settings.clone();
         let opened = open_context(&mut defaults, &settings, pes).and_then(|context| {
             let (worker, must_zero) = (Worker::open(context, pes)?, options.given("ALLOC_PRIO").is_some());
             let mut segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1, must_zero);
@@ -140,6 +151,23 @@ mod tests {
         let mut outcomes = [(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap());
         outcomes.sort();
         assert_eq!(outcomes, [(0, true), (1, false)]);
+    }
+
+    #[test]
+    fn hosts_on_one_kernel_are_not_joined_by_shared_memory() {
+        let has_shared_memory = |bootstrap: &Threads, labels: [u8; 2]| {
+            let loopback = Interface::choose(bootstrap, &Hosts::from_labels([0, 0]), &[]).unwrap();
+            let is_shared = shares_kernel(bootstrap, &Hosts::from_labels(labels)).unwrap();
+            let context = open_context(&mut Options::default().defaults(&loopback, None, is_shared), &[], 2).unwrap();
+            ["posix/", "sysv/"].iter().any(|name| context.describe().unwrap().contains(name))
+        };
+        let (sender, receiver) = std::sync::mpsc::channel();
+        for (bootstrap, sender) in Threads::group(2).into_iter().zip(std::iter::repeat(sender)) {
+            std::thread::spawn(move || {
+                sender.send([[0, 0], [0, 1]].map(|labels| has_shared_memory(&bootstrap, labels)))
+            });
+        }
+        assert_eq!([(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap()), [[true, false]; 2]);
     }
 
     #[test]

@@ -83,7 +83,7 @@ impl Context {
     }
 
     /// Text that names each resource as `transport/device`. No call that every version has gives them as data.
-    fn describe(&self) -> Result<String> {
+    pub(crate) fn describe(&self) -> Result<String> {
         let (mut buffer, mut len) = (null_mut(), 0);
         // SAFETY: the context is open. Once the stream is closed, the buffer is ours and holds `len` bytes.
         unsafe {

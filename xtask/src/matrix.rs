@@ -181,8 +181,7 @@ pub fn only(backend: &str) -> String {
 
 /// The variables and wrapper for that many hosts, with shared memory inside each and `backend` between them.
 fn on_hosts(backend: &str, hosts: usize) -> String {
-    // UCX would find shared memory between the hosts.
-    format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} UCX_TLS=tcp,self xtask/hosts with {hosts}")
+    format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/hosts with {hosts}")
 }
 
 /// The suite, or a sample of it, on two hosts.

@@ -207,7 +207,7 @@ fn supervise(members: &mut [Member], descendants: &Descendants, grace: Duration,
         let early =
             |(pe, member): (usize, &Member)| Some((pe, member.exit.filter(|_| member.finished < jobs)?.code()?));
         if let Some((pe, code)) = members.iter().enumerate().find_map(early) {
-            let fix = "return from `lamellae::run`, or finish the guard of `init`, as often as the others";
+            let fix = "return from `lamellae::run`, finish the guard of `init`, or call `shmem_finalize`, as often as the others";
             return Ending::failed(
                 code.max(1) as u8,
                 format!("lamellae: PE {pe} exited with status {code} while the job still needed it; {fix}"),

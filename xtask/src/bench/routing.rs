@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::samples::Samples;
 use super::{BENCH, output};
 
-const JOB: &str = "UCX_TLS=tcp,self xtask/hosts with 4 target/release/lamellae-run -n 32 xtask/hosts";
+const JOB: &str = "xtask/hosts with 4 target/release/lamellae-run -n 32 xtask/hosts";
 
 pub fn compare(runs: usize) -> Result<()> {
     println!("\n## 32 PEs on 4 hosts, over TCP\n\n| Kernel | Backend | Direct, Mop/s | Routed | Times better |");

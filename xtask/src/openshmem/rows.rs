@@ -34,7 +34,7 @@ pub fn rows() -> Vec<Row> {
         rows.push(row(backend, &format!("{} UCX_TLS=tcp,self", only(backend)), filters).on("2", RUN).needs(&[need]));
     }
     let mixed = |backend: &str| {
-        let wrapper = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} UCX_TLS=tcp,self xtask/hosts with 2");
+        let wrapper = format!("LAMELLAE_BACKEND={backend} TEST_NETWORK={backend} xtask/hosts with 2");
         row(&format!("{backend} and shmem mixed, two hosts"), &wrapper, &sample).on("4", RUN).needs(&[NAMESPACES])
     };
     // The emulated hosts would take minutes to compile the programs, so the first row's build is used.
