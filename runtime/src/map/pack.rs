@@ -1,5 +1,6 @@
 //! The sender's side of writes: it encodes them by owner, and combines those to keys that come up again and again.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::marker::PhantomData;
@@ -22,6 +23,10 @@ const HOT_BYTES: usize = 96;
 /// After keys have failed to come up again, this many writes go by before any is remembered.
 const REST: u32 = 1 << 20;
 
+/// So many writes of numbers are looked up together, before any total is changed. Many virtual machines let no load pass a store
+/// whose address is unknown, and would otherwise finish one look-up before they start the next.
+const QUEUE: usize = 64;
+
 /// How many members the map's team has, and which PEs of the world they are, unless it is the world.
 struct Owners {
     count: usize,
@@ -42,8 +47,10 @@ impl Drop for SetOnDrop<'_> {
 pub(super) struct Writer<K, V, C: Change<V>> {
     map: DistributedMap<K, V>,
     owners: Owners,
+    /// Writes that have yet to be looked up in `hot`.
+    queue: Vec<(K, C::Operand)>,
     /// Writes that are held back, to be combined with later ones.
-    hot: HashMap<K, C::Operand, MapHasher>,
+    hot: HashMap<K, Cell<C::Operand>, MapHasher>,
     /// How many writes it has combined.
     hits: usize,
     /// Whether that has ever panicked, which loses a total.
@@ -56,7 +63,15 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
     pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
         let members = map.team().state().hierarchy.all.clone();
         let owners = Owners { count: members.len(), others: (!map.team().is_world()).then_some(members) };
-        Self { map: map.clone(), owners, hot: HashMap::default(), hits: 0, has_panicked: false, rest: 0 }
+        Self {
+            map: map.clone(),
+            owners,
+            queue: Vec::new(),
+            hot: HashMap::default(),
+            hits: 0,
+            has_panicked: false,
+            rest: 0,
+        }
     }
 
     /// Returns what [`Rows::pop`] needs.
@@ -71,35 +86,21 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
         })
     }
 
-    /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
-    /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
-    #[inline(never)]
-    fn remember(&mut self, (key, operand): (K, C::Operand)) {
-        self.hot.insert(key, operand);
-        let len = self.hot.len();
-        if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) {
-            self.rest = REST;
+    #[inline(always)]
+    fn combine(total: &Cell<C::Operand>, operand: C::Operand) {
+        if let Some(Combine { combine, nothing }) = C::COMBINE {
+            total.set(combine(total.replace(nothing), operand));
         }
     }
-}
 
-impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
-    type Head = Writes<K, V, C>;
-    type Request = (K, C::Operand);
-
-    fn head(&self, check: u64) -> Self::Head {
-        Writes(self.map.clone(), check, Vec::new(), None, PhantomData)
-    }
-
+    /// Returns a write that no row takes.
     #[inline(always)]
-    fn add(&mut self, rows: &mut Rows, write: Self::Request) -> ThinResult<Option<Self::Request>> {
+    fn combine_or_push(&mut self, rows: &mut Rows, write: (K, C::Operand)) -> ThinResult<Option<(K, C::Operand)>> {
         // An operand that owns memory might grow without bound, or hold a handle.
-        let combine = C::COMBINE.filter(|_| !std::mem::needs_drop::<C::Operand>() && self.rest == 0);
-        if let Some(Combine { combine, nothing }) = combine
-            && let Some(total) = self.hot.get_mut(&write.0)
-        {
+        let may_combine = C::COMBINE.is_some() && !std::mem::needs_drop::<C::Operand>() && self.rest == 0;
+        if may_combine && let Some(total) = self.hot.get(&write.0) {
             let unwinding = SetOnDrop(&mut self.has_panicked);
-            *total = combine(std::mem::replace(total, nothing), write.1);
+            Self::combine(total, write.1);
             std::mem::forget(unwinding);
             self.hits += 1;
             return Ok(None);
@@ -118,7 +119,60 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
         Ok(None)
     }
 
+    /// A row takes every write of numbers.
+    #[inline(never)]
+    fn drain_queue(&mut self, rows: &mut Rows) -> ThinResult<()> {
+        let (mut queue, mut totals) = (std::mem::take(&mut self.queue), [None; QUEUE]);
+        totals.iter_mut().zip(&queue).for_each(|(total, (key, _))| *total = self.hot.get(key));
+        let (unwinding, mut totals, queued) = (SetOnDrop(&mut self.has_panicked), totals.iter(), queue.len());
+        queue.retain_mut(|(_, operand)| {
+            let (Some(Some(total)), Some(Combine { nothing, .. })) = (totals.next(), C::COMBINE) else { return true };
+            Self::combine(total, std::mem::replace(operand, nothing));
+            false
+        });
+        std::mem::forget(unwinding);
+        self.hits += queued - queue.len();
+        queue.drain(..).try_for_each(|write| self.combine_or_push(rows, write).map(drop))?;
+        self.queue = queue;
+        Ok(())
+    }
+
+    /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
+    /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
+    #[inline(never)]
+    fn remember(&mut self, (key, operand): (K, C::Operand)) {
+        self.hot.insert(key, Cell::new(operand));
+        let len = self.hot.len();
+        if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) {
+            self.rest = REST;
+        }
+    }
+}
+
+impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
+    type Head = Writes<K, V, C>;
+    type Request = (K, C::Operand);
+
+    fn head(&self, check: u64) -> Self::Head {
+        Writes(self.map.clone(), check, Vec::new(), None, PhantomData)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, rows: &mut Rows, write: Self::Request) -> ThinResult<Option<Self::Request>> {
+        if C::COMBINE.is_none() || numbers::<K, C::Operand>().is_none() || self.rest > 0 {
+            return self.combine_or_push(rows, write);
+        }
+        self.queue.push(write);
+        if self.queue.len() == QUEUE {
+            self.drain_queue(rows)?;
+        }
+        Ok(None)
+    }
+
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()> {
+        if C::COMBINE.is_some() && numbers::<K, C::Operand>().is_some() {
+            self.drain_queue(rows)?;
+        }
         if C::COMBINE.is_none() || self.hot.is_empty() {
             return Ok(());
         }
@@ -126,8 +180,9 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
             return Err(Error::Encode("combining a map's updates panicked, which lost earlier ones".into()).into());
         }
         (self.hits, self.rest) = (0, REST);
-        for write in std::mem::take(&mut self.hot) {
-            self.push(rows, &write)?.ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
+        for (key, total) in std::mem::take(&mut self.hot) {
+            self.push(rows, &(key, total.into_inner()))?
+                .ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
         }
         Ok(())
     }
