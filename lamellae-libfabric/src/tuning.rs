@@ -1,9 +1,7 @@
 //! Our values for libfabric's variables. A variable that the user has set is left alone.
 
-use lamellae_core::backend::{rdma, wire};
+use lamellae_core::backend::rdma;
 
-/// `ofi_rxm` sends this many bytes in one piece. Its own 16 KiB would leave the last few of a power of two for another.
-const BUFFER: usize = (16 << 10) + wire::HEADROOM;
 /// `ofi_rxm` posts this many receive buffers of 16 KiB for each connection. A queue that all share gets as many for each
 /// PE, within [`SHARES`].
 const RECEIVES: usize = 128;
@@ -31,8 +29,7 @@ pub(crate) fn apply<T>(pes: usize, work: impl FnOnce() -> T) -> T {
 }
 
 fn defaults(cards: Cards, pes: usize, is_set: impl Fn(&str) -> bool) -> Vec<(&'static str, String)> {
-    // Both ends of a connection must have the same, so it does not depend on the cards.
-    let mut values = vec![("FI_OFI_RXM_BUFFER_SIZE", BUFFER.to_string())];
+    let mut values = Vec::new();
     if cards.cxi {
         // Matching in hardware alone aborts the process when unexpected messages use up the card's list entries.
         // The cache and the universe stay: `cxi` looks up every message's buffer in one, and sizes a queue by the other.
@@ -59,7 +56,7 @@ mod tests {
     use super::*;
 
     fn set(verbs: bool, cxi: bool, pes: usize, users: &[&str]) -> String {
-        let values = defaults(Cards { verbs, cxi }, pes, |name| users.contains(&name) || name.ends_with("BUFFER_SIZE"));
+        let values = defaults(Cards { verbs, cxi }, pes, |name| users.contains(&name));
         values.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
     }
 
@@ -70,15 +67,6 @@ mod tests {
         assert_eq!(set(false, false, 2, SRX), "");
         assert_eq!(set(false, true, 2, SRX), "FI_CXI_RX_MATCH_MODE=hybrid");
         assert_eq!(set(true, false, 2, SRX), "FI_MR_CACHE_MAX_COUNT=0 FI_UNIVERSE_SIZE=112");
-    }
-
-    #[test]
-    fn every_host_gets_buffers_of_which_two_hold_the_longest_message() {
-        for [verbs, cxi] in [[false, false], [true, false], [false, true]] {
-            let (name, size) = &defaults(Cards { verbs, cxi }, 2, |_| false)[0];
-            assert_eq!((*name, &**size), ("FI_OFI_RXM_BUFFER_SIZE", "16640"));
-        }
-        assert_eq!((wire::HEADER + wire::MAX_MESSAGE).div_ceil(BUFFER), 2);
     }
 
     #[test]

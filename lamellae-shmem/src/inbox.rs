@@ -4,7 +4,6 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use lamellae_core::backend::wire::HEADROOM;
 use lamellae_core::{Error, Lane, Pe, Result, message_len};
 
 use crate::doorbell::Doorbell;
@@ -54,7 +53,8 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(queue_size: usize) -> Self {
         let queue_size = queue_size.clamp(16 << 10, 64 << 20).next_power_of_two();
-        let max_message = (queue_size / 4).min((64 << 10) + HEADROOM);
+        // A job that also uses a network gets the lesser of the two limits, so this is as long as any network's.
+        let max_message = (queue_size / 4).min(68 << 10);
         let mut len = size_of::<Header>();
         let lanes = std::array::from_fn(|lane| {
             let bytes =

@@ -17,7 +17,7 @@ use crate::space::Space;
 #[non_exhaustive]
 pub struct Options {
     /// The room for messages in each lane of each PE: 512 KiB by default. It is rounded up to a power of two from
-    /// 16 KiB to 64 MiB, and a message takes at most a quarter of it, or a little over 64 KiB.
+    /// 16 KiB to 64 MiB, and a message takes at most a quarter of it, or 68 KiB.
     pub queue_size: usize,
 }
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use lamellae_core::backend::wire::HEADROOM;
 use lamellae_core::{Interface, Lifeline};
 
-/// The longest message of a job without RDMA. Each costs a system call at both ends, whatever its length.
-pub(crate) const MAX_TCP_MESSAGE: usize = (64 << 10) + HEADROOM;
+/// The longest message of a job without RDMA. Each costs a system call at both ends, whatever its length. It has room to
+/// spare for 64 KiB of a program's.
+pub(crate) const MAX_TCP_MESSAGE: usize = 68 << 10;
 
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]
@@ -35,13 +35,13 @@ impl Options {
         given(name).or_else(|| given(without_prefix(name)))
     }
 
-    /// Our values for the settings that the user left alone, for a PE that has this `interface` and RDMA `port`, and may share its
-    /// kernel with another host.
+    /// Our values for the settings that the user left alone, for a PE that has this `interface` and RDMA `port`, and may have a
+    /// peer in another network namespace of its kernel.
     pub(crate) fn defaults(
         &self,
         interface: &Interface,
         port: Option<&str>,
-        shares_kernel: bool,
+        is_walled_off: bool,
     ) -> Vec<(String, String)> {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let devices = port.into_iter().chain([&*interface.name]).collect::<Vec<_>>().join(",");
@@ -59,8 +59,8 @@ impl Options {
             ("TCP_TX_SEG_SIZE", &segment),
             ("TCP_RX_SEG_SIZE", &segment),
         ];
-        // UCX would join such hosts by shared memory, whose wake-ups go through a socket that does not leave its network namespace.
-        let transports = shares_kernel.then_some(("TLS", "^sm"));
+        // UCX would reach that peer by shared memory, whose wake-ups go through a socket that does not leave its network namespace.
+        let transports = is_walled_off.then_some(("TLS", "^sm"));
         let defaults = defaults.into_iter().chain(transports).filter(|(name, _)| self.given(name).is_none());
         defaults.map(|(name, value)| (name.into(), value.into())).collect()
     }

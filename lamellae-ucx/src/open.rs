@@ -1,9 +1,10 @@
 //! Start-up.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lamellae_core::backend::{random_u64, rdma, wire};
+use lamellae_core::backend::{MessageQueues, random_u64, rdma, wire};
 use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Bootstrap, Caps, CommInfo, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe,
@@ -31,14 +32,20 @@ fn open_context(defaults: &mut Vec<(String, String)>, settings: &[(String, Strin
     Context::open(defaults, settings, pes)
 }
 
-/// Whether another host runs on this PE's kernel, as containers do. Collective.
-fn shares_kernel(bootstrap: &dyn Bootstrap, hosts: &Hosts) -> Result<bool> {
+/// Names this PE's network namespace, and then its kernel.
+fn whereabouts() -> Vec<u8> {
+    let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |file| file.ino());
+    [wire::pack(&[namespace]), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()].concat()
+}
+
+/// Whether a peer runs on this PE's kernel in another network namespace, as in another container. Collective.
+fn is_walled_off(bootstrap: &dyn Bootstrap, hosts: &Hosts, mine: &[u8]) -> Result<bool> {
     if hosts.num_hosts() == 1 {
         return Ok(false);
     }
-    let kernel = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let (kernels, me) = (all_gather_outcome(bootstrap, Ok(kernel), &mut || ())?, bootstrap.rank());
-    Ok(kernels.iter().enumerate().any(|(pe, kernel)| *kernel == kernels[me] && hosts.host_of(pe) != hosts.host_of(me)))
+    let all = all_gather_outcome(bootstrap, Ok(mine.to_vec()), &mut || ())?;
+    let kernel = mine.get(size_of::<u64>()..).filter(|kernel| !kernel.is_empty());
+    Ok(kernel.is_some_and(|kernel| all.iter().any(|other| other != mine && other.ends_with(kernel))))
 }
 
 fn needs_flush_word(context: &Context) -> bool {
@@ -51,7 +58,7 @@ fn needs_flush_word(context: &Context) -> bool {
 
 /// The warning of a job on several hosts, if one of its PEs has no RDMA. The first of those gives it.
 fn fallback_warning(infos: &[PeerInfo], me: Pe, ports: &[rdma::Port]) -> Option<String> {
-    let fix = "set UCX_TLS=tcp,sm,self if TCP is what you want";
+    let fix = "set UCX_TLS=tcp,self if TCP is what you want";
     let [without, with] =
         [true, false].map(|is_empty| infos.iter().position(|info| info.flush_word.is_empty() == is_empty));
     without.filter(|&first| first == me)?;
@@ -75,7 +82,8 @@ impl Ucx {
 
         let ports = rdma::ports();
         let port = ports::choose(bootstrap, &hosts, &ports)?;
-        let mut defaults = options.defaults(&interface, port.as_deref(), shares_kernel(bootstrap, &hosts)?);
+        let mut defaults =
+            options.defaults(&interface, port.as_deref(), is_walled_off(bootstrap, &hosts, &whereabouts())?);
         let settings = options.settings.clone();
         let opened = open_context(&mut defaults, &settings, pes).and_then(|context| {
             let (worker, must_zero) = (Worker::open(context, pes)?, options.given("ALLOC_PRIO").is_some());
@@ -94,6 +102,7 @@ impl Ucx {
         let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&infos, me, &ports)).flatten();
         let software_rma = infos.iter().all(|info| info.flush_word.is_empty());
         let max_message = if software_rma { MAX_TCP_MESSAGE } else { wire::MAX_MESSAGE };
+        worker.events.borrow_mut().queues = MessageQueues::new(pes, max_message);
         let (mut caps, barrier) = (Caps::new(max_message), MessageBarrier::default());
         // Without a card, UCX makes each atomic with one of the CPU's own.
         (caps.software_rma, caps.atomics_match_cpu) = (software_rma, software_rma);
@@ -154,20 +163,22 @@ mod tests {
     }
 
     #[test]
-    fn hosts_on_one_kernel_are_not_joined_by_shared_memory() {
-        let has_shared_memory = |bootstrap: &Threads, labels: [u8; 2]| {
+    fn network_namespaces_of_one_kernel_are_not_joined_by_shared_memory() {
+        // The second PE is in the same place as the first, in another namespace, or on another kernel too.
+        let has_shared_memory = |bootstrap: &Threads, changed: &[usize]| {
             let loopback = Interface::choose(bootstrap, &Hosts::from_labels([0, 0]), &[]).unwrap();
-            let is_shared = shares_kernel(bootstrap, &Hosts::from_labels(labels)).unwrap();
-            let context = open_context(&mut Options::default().defaults(&loopback, None, is_shared), &[], 2).unwrap();
+            let mut mine = whereabouts();
+            changed.iter().for_each(|&at| mine[at] ^= bootstrap.rank() as u8);
+            let is_apart = is_walled_off(bootstrap, &Hosts::from_labels([0, 1]), &mine).unwrap();
+            let context = open_context(&mut Options::default().defaults(&loopback, None, is_apart), &[], 2).unwrap();
             ["posix/", "sysv/"].iter().any(|name| context.describe().unwrap().contains(name))
         };
         let (sender, receiver) = std::sync::mpsc::channel();
         for (bootstrap, sender) in Threads::group(2).into_iter().zip(std::iter::repeat(sender)) {
-            std::thread::spawn(move || {
-                sender.send([[0, 0], [0, 1]].map(|labels| has_shared_memory(&bootstrap, labels)))
-            });
+            let cases = [&[][..], &[0], &[0, 8]];
+            std::thread::spawn(move || sender.send(cases.map(|changed| has_shared_memory(&bootstrap, changed))));
         }
-        assert_eq!([(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap()), [[true, false]; 2]);
+        assert_eq!([(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap()), [[true, false, true]; 2]);
     }
 
     #[test]

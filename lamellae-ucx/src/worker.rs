@@ -13,7 +13,6 @@ use lamellae_core::backend::rdma;
 use lamellae_core::backend::{MessageQueues, wire};
 use lamellae_core::{Error, Result};
 
-use crate::config::MAX_TCP_MESSAGE;
 use crate::config::without_prefix;
 use crate::ffi::{self, *};
 
@@ -127,7 +126,7 @@ impl Worker {
         // SAFETY: the context is open.
         check("ucp_worker_create", unsafe { ucp.ucp_worker_create(context.handle, &parameters, &mut handle) })?;
         let (job_key, completed, lost, corrupt) = Default::default();
-        let queues = MessageQueues::new(pes, MAX_TCP_MESSAGE);
+        let queues = MessageQueues::new(pes, wire::MAX_MESSAGE);
         let events = Events { job_key, pes, queues, completed, lost, corrupt };
         let (context, events) = (Rc::new(context), events.into());
         let worker = Rc::new(Self { ucp, handle: handle.into(), context, events, is_abandoned: false.into() });

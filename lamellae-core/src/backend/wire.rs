@@ -13,10 +13,8 @@ use crate::{Error, Lane, Pe, Result};
 
 /// The bytes before a payload.
 pub const HEADER: usize = 24;
-/// What a limit on payloads adds to a power of two. Programs like such lengths, and the layers above add headers to them.
-pub const HEADROOM: usize = 256;
-/// The longest payload, unless a transport has reason to choose another.
-pub const MAX_MESSAGE: usize = (32 << 10) + HEADROOM;
+/// The longest payload, unless a transport has reason to choose another. It holds 32 KiB of a program's, and their headers.
+pub const MAX_MESSAGE: usize = (32 << 10) + 256;
 
 /// What a header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -343,7 +343,7 @@ impl Messaging {
 
     fn release_held(&self, Packer { parts, rows, unsent, .. }: &mut Packer) -> ThinResult<()> {
         let _encoding = unsent.collect();
-        let released = self.base.guard("encoding combined requests", || parts.packing.release(rows));
+        let released = self.base.guard("combining or encoding requests", || parts.packing.release(rows));
         rows.full = None;
         released.and_then(|released| released).map_err(|error| self.base.fail(error.into()).into())
     }

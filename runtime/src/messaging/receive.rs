@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use lamellae_core::Lane;
 
 use super::inbox::{Origin, Queues};
-use super::table::{self, Dispatcher, Entry, Run, no_handler};
+use super::table::{self, Dispatcher, Entry, Run};
 use super::wire::{REPLY, handler_of, take_run, take_table};
 use super::{Fault, Messaging};
+use crate::Error;
 use crate::base::{Base, Inside, LONG_SLEEP, Place, TICK, reactor, take_message};
 use crate::error::{Thin, ThinResult};
 use crate::lifetimes::Imports;
@@ -186,8 +187,8 @@ impl Messaging {
             let (mut rest, tag);
             rest = frame;
             (tag, run.count, run.records) = take_run(&mut rest)?;
-            let Some(id) = handler_of(tag) else { return if tag == REPLY { Ok(frame) } else { Err(no_handler()) } };
-            let entry = entries.get(id as usize).ok_or_else(no_handler)?;
+            let Some(id) = handler_of(tag) else { return if tag == REPLY { Ok(frame) } else { Err(no_handler(tag)) } };
+            let entry = entries.get(id as usize).ok_or_else(|| no_handler(tag))?;
             (frame, run.is_last) = (rest, rest.is_empty() && !is_routed);
             watch.begin(&entry.name);
             let handle = || match recorder {
@@ -198,6 +199,11 @@ impl Messaging {
         }
         Ok(frame)
     }
+}
+
+#[cold]
+fn no_handler(tag: u32) -> Thin {
+    Error::Decode(format!("this binary has no handler for tag {tag}")).into()
 }
 
 #[cold]

@@ -11,7 +11,7 @@ use lamellae_core::Pe;
 
 use super::Spares;
 use crate::Error;
-use crate::error::{Thin, ThinResult};
+use crate::error::ThinResult;
 
 /// The records of one frame that are for one handler.
 pub(crate) struct Run<'a> {
@@ -120,20 +120,15 @@ fn id_portably<H: Handler>() -> u32 {
     entries().iter().position(is_it).expect("the entry was added above") as u32
 }
 
-/// Stands for a handler that this binary lacks.
+/// The handler of no message.
 struct Nobody;
 
 impl Handler for Nobody {
     type Message = Self;
 
     fn handle(_: &Run<'_>) -> ThinResult<()> {
-        Err(no_handler())
+        Err(Error::Decode("a message names no handler".into()).into())
     }
-}
-
-#[cold]
-pub(super) fn no_handler() -> Thin {
-    Error::Decode("this binary has no handler for a message".into()).into()
 }
 
 /// Every handler, at its id.

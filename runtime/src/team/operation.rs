@@ -156,7 +156,7 @@ impl<'t> CollectiveOp<'t> {
 
     /// The bytes of data in an eager fragment.
     fn fragment_room(&self) -> usize {
-        self.rt.max_message - CONTROL_HEADER - size_of::<Header>()
+        2 * self.rt.full_message() - CONTROL_HEADER - size_of::<Header>()
     }
 
     /// The longest message that crosses a network in eager fragments. A payload costs more with software RMA.

@@ -395,8 +395,10 @@ fn a_caught_panic_in_combining_updates_loses_none_in_silence() {
     let job = observe(Builder::new(), 1, |world| {
         let map = world.distributed_map::<u32, u8>()?;
         let flood = || (0..100_000).try_for_each(|_| map.update(Checked, 1, 200));
-        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(flood)).is_err());
+        assert!(!matches!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(flood)), Ok(Ok(()))));
         Ok(map.quiet()?)
     });
-    assert!(!job.status.success() && job.stderr.contains("lost earlier ones"), "{job:?}");
+    // If this thread was held up, the progress thread has done the combining.
+    let is_told = ["lost earlier ones", "combining or encoding"].iter().any(|cause| job.stderr.contains(cause));
+    assert!(!job.status.success() && is_told, "{job:?}");
 }

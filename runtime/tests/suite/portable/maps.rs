@@ -200,6 +200,24 @@ fn combined_writes_keep_their_place_among_other_writes_and_messages() {
 }
 
 #[test]
+fn any_number_of_updates_to_old_and_new_keys_is_seen_by_the_next_get() {
+    job(|world| {
+        let (map, first) = (world.distributed_map::<u64, u64>()?, 1000 * world.my_pe() as u64);
+        let mut model = [0; 100];
+        for len in [1, 2, 63, 64, 65, 127, 128, 129, 500] {
+            for step in 0..len {
+                // Every third has a key that may be new among those that are held back.
+                let key = if step % 3 == 0 { step / 3 % 100 } else { step % 2 };
+                model[key as usize] += step + 1;
+                map.update(Add, first + key, step + 1)?;
+            }
+            assert_eq!(map.batch_get(first..first + 100)?, model.map(|sum| Some(sum).filter(|&sum| sum > 0)));
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn hot_and_cold_keys_are_counted_in_maps_that_are_written_in_turn() {
     job(|world| {
         let team = world.split(Some(0), -(world.my_pe() as i64))?.unwrap();
