@@ -52,16 +52,16 @@ impl Drop for Mapping {
     }
 }
 
-/// Frees the pages under part of a shared mapping, which then reads as zeroes. Returns whether the kernel did so: it
-/// refuses locked memory, but the caches are invalidated even then, so the caller may punch the hole in the file itself.
+/// Asks for the pages under part of a shared mapping to be freed, in a way that registration caches hear of. The caller must
+/// then punch the hole in the file itself: the kernel refuses locked memory, and QEMU reports success and does nothing.
 ///
 /// A hole alone would leave a cached registration with the old pages, and the next segment at this address would get it.
 ///
 /// # Safety
 /// The range must be whole pages of a shared, writable mapping, and nothing may need their contents.
-pub unsafe fn discard_shared_pages(base: NonNull<u8>, len: usize) -> bool {
+pub unsafe fn discard_shared_pages(base: NonNull<u8>, len: usize) {
     #[cfg(feature = "sim")]
     crate::sim::invalidate(base, len);
     // SAFETY: the caller's promise.
-    unsafe { libc::madvise(base.as_ptr().cast(), len, libc::MADV_REMOVE) == 0 }
+    unsafe { libc::madvise(base.as_ptr().cast(), len, libc::MADV_REMOVE) };
 }

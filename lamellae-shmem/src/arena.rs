@@ -185,9 +185,9 @@ impl Backing {
 
     /// Gives back the pages of a range that starts on a page and that nobody uses; it reads as zeroes when next reserved.
     pub(crate) fn discard(&self, offset: usize, len: usize) {
-        // SAFETY: the range is inside the arena, which is a shared mapping.
-        if self.arena.range(offset, len).is_some_and(|base| unsafe { discard_shared_pages(base, len) }) {
-            return;
+        if let Some(base) = self.arena.range(offset, len) {
+            // SAFETY: the range is inside the arena, which is a shared mapping.
+            unsafe { discard_shared_pages(base, len) };
         }
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // Shared memory always supports this, and it needs no resources.
