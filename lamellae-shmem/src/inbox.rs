@@ -53,8 +53,7 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn new(queue_size: usize) -> Self {
         let queue_size = queue_size.clamp(16 << 10, 64 << 20).next_power_of_two();
-        // A job that also uses a network gets the lesser of the two limits, so this is as long as any network's.
-        let max_message = (queue_size / 4).min(68 << 10);
+        let max_message = (queue_size / 4).min(lamellae_core::backend::wire::MAX_LONG_MESSAGE);
         let mut len = size_of::<Header>();
         let lanes = std::array::from_fn(|lane| {
             let bytes =

@@ -4,10 +4,6 @@ use std::time::Duration;
 
 use lamellae_core::{Interface, Lifeline};
 
-/// The longest message of a job without RDMA. Each costs a system call at both ends, whatever its length. It has room to
-/// spare for 64 KiB of a program's.
-pub(crate) const MAX_TCP_MESSAGE: usize = 68 << 10;
-
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

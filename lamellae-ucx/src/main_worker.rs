@@ -117,7 +117,7 @@ mod tests {
 
     /// Sends to PE 1 what a PE of another job would.
     fn send_from_another_job(main: &mut MainWorker) {
-        let mut queues = MessageQueues::new(2, crate::config::MAX_TCP_MESSAGE);
+        let mut queues = MessageQueues::new(2, wire::MAX_LONG_MESSAGE);
         let mut change_jobs = |main: &MainWorker| {
             let mut events = main.engine.worker.events.borrow_mut();
             events.job_key ^= 1;

@@ -4,14 +4,13 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lamellae_core::backend::{MessageQueues, random_u64, rdma, wire};
+use lamellae_core::backend::{random_u64, rdma, wire};
 use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::{
     Atomic, AtomicOp, AtomicType, Bootstrap, Caps, CommInfo, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe,
     Result,
 };
 
-use crate::config::MAX_TCP_MESSAGE;
 use crate::engine::Engine;
 use crate::main_worker::MainWorker;
 use crate::peers::PeerInfo;
@@ -39,10 +38,7 @@ fn whereabouts() -> Vec<u8> {
 }
 
 /// Whether a peer runs on this PE's kernel in another network namespace, as in another container. Collective.
-fn is_walled_off(bootstrap: &dyn Bootstrap, hosts: &Hosts, mine: &[u8]) -> Result<bool> {
-    if hosts.num_hosts() == 1 {
-        return Ok(false);
-    }
+fn is_walled_off(bootstrap: &dyn Bootstrap, mine: &[u8]) -> Result<bool> {
     let all = all_gather_outcome(bootstrap, Ok(mine.to_vec()), &mut || ())?;
     let kernel = mine.get(size_of::<u64>()..).filter(|kernel| !kernel.is_empty());
     Ok(kernel.is_some_and(|kernel| all.iter().any(|other| other != mine && other.ends_with(kernel))))
@@ -82,11 +78,11 @@ impl Ucx {
 
         let ports = rdma::ports();
         let port = ports::choose(bootstrap, &hosts, &ports)?;
-        let mut defaults =
-            options.defaults(&interface, port.as_deref(), is_walled_off(bootstrap, &hosts, &whereabouts())?);
+        let is_walled_off = hosts.num_hosts() > 1 && is_walled_off(bootstrap, &whereabouts())?;
+        let mut defaults = options.defaults(&interface, port.as_deref(), is_walled_off);
         let settings = options.settings.clone();
         let opened = open_context(&mut defaults, &settings, pes).and_then(|context| {
-            let (worker, must_zero) = (Worker::open(context, pes)?, options.given("ALLOC_PRIO").is_some());
+            let (worker, must_zero) = (Worker::open(context)?, options.given("ALLOC_PRIO").is_some());
             let mut segments = Segments::new(worker.context.clone(), me, hosts.neighbours(me).count() > 1, must_zero);
             let flush_word =
                 if needs_flush_word(&worker.context) { segments.adopt(Mapping::new(8)?)?.key } else { Vec::new() };
@@ -96,13 +92,13 @@ impl Ucx {
         let info = opened.as_ref().map(|(.., info)| info.encode()).map_err(Clone::clone);
         let (infos, (worker, segments, _)) = (all_gather_outcome(bootstrap, info, &mut || ())?, opened?);
         let infos = infos.iter().map(|info| PeerInfo::decode(info)).collect::<Result<Arc<[_]>>>()?;
-        worker.events.borrow_mut().job_key = infos[0].nonce;
 
         let is_named = ["TLS", "NET_DEVICES"].iter().any(|name| options.given(name).is_some());
         let warning = (hosts.num_hosts() > 1 && !is_named).then(|| fallback_warning(&infos, me, &ports)).flatten();
         let software_rma = infos.iter().all(|info| info.flush_word.is_empty());
-        let max_message = if software_rma { MAX_TCP_MESSAGE } else { wire::MAX_MESSAGE };
-        worker.events.borrow_mut().queues = MessageQueues::new(pes, max_message);
+        // Over TCP a message costs a system call at both ends, whatever its length.
+        let max_message = if software_rma { wire::MAX_LONG_MESSAGE } else { wire::MAX_MESSAGE };
+        worker.events.borrow_mut().expect_messages(infos[0].nonce, pes, max_message);
         let (mut caps, barrier) = (Caps::new(max_message), MessageBarrier::default());
         // Without a card, UCX makes each atomic with one of the CPU's own.
         (caps.software_rma, caps.atomics_match_cpu) = (software_rma, software_rma);
@@ -169,7 +165,7 @@ mod tests {
             let loopback = Interface::choose(bootstrap, &Hosts::from_labels([0, 0]), &[]).unwrap();
             let mut mine = whereabouts();
             changed.iter().for_each(|&at| mine[at] ^= bootstrap.rank() as u8);
-            let is_apart = is_walled_off(bootstrap, &Hosts::from_labels([0, 1]), &mine).unwrap();
+            let is_apart = is_walled_off(bootstrap, &mine).unwrap();
             let context = open_context(&mut Options::default().defaults(&loopback, None, is_apart), &[], 2).unwrap();
             ["posix/", "sysv/"].iter().any(|name| context.describe().unwrap().contains(name))
         };

@@ -107,7 +107,7 @@ impl WorkerPool {
 
     fn open(&self, index: usize, swaps_words: bool) -> Result<DedicatedWorker> {
         let WorkerConfig { defaults, settings, me, infos } = &self.config;
-        let worker = Worker::open(Context::open(defaults, settings, infos.len())?, infos.len())?;
+        let worker = Worker::open(Context::open(defaults, settings, infos.len())?)?;
         let (descriptor, mut engine) = (worker.descriptor()?, Engine::new(worker, *me, infos.clone()));
         engine.swaps_words = swaps_words;
         engine.requests.open_stream();

@@ -29,6 +29,13 @@ pub(crate) struct Events {
     pub(crate) corrupt: Option<Error>,
 }
 
+impl Events {
+    /// Until this is called, every message is refused.
+    pub(crate) fn expect_messages(&mut self, job_key: u64, pes: usize, max_message: usize) {
+        (self.job_key, self.pes, self.queues) = (job_key, pes, MessageQueues::new(pes, max_message));
+    }
+}
+
 pub(crate) struct Context {
     pub(crate) ucp: Ucp,
     pub(crate) handle: ucp_context_h,
@@ -116,7 +123,7 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(crate) fn open(context: Context, pes: usize) -> Result<Rc<Self>> {
+    pub(crate) fn open(context: Context) -> Result<Rc<Self>> {
         let (ucp, mut handle) = (context.ucp, null_mut());
         let parameters = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
@@ -125,9 +132,9 @@ impl Worker {
         };
         // SAFETY: the context is open.
         check("ucp_worker_create", unsafe { ucp.ucp_worker_create(context.handle, &parameters, &mut handle) })?;
-        let (job_key, completed, lost, corrupt) = Default::default();
-        let queues = MessageQueues::new(pes, wire::MAX_MESSAGE);
-        let events = Events { job_key, pes, queues, completed, lost, corrupt };
+        // Only the main worker gets messages, so no other keeps an account for each PE.
+        let (job_key, pes, completed, lost, corrupt) = Default::default();
+        let events = Events { job_key, pes, queues: MessageQueues::new(1, 0), completed, lost, corrupt };
         let (context, events) = (Rc::new(context), events.into());
         let worker = Rc::new(Self { ucp, handle: handle.into(), context, events, is_abandoned: false.into() });
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;

@@ -15,6 +15,9 @@ use crate::{Error, Lane, Pe, Result};
 pub const HEADER: usize = 24;
 /// The longest payload, unless a transport has reason to choose another. It holds 32 KiB of a program's, and their headers.
 pub const MAX_MESSAGE: usize = (32 << 10) + 256;
+/// The longest that any transport here chooses. A job on shared memory and a network gets the lesser of their two limits, so
+/// shared memory allows this. It has room to spare for 64 KiB of a program's.
+pub const MAX_LONG_MESSAGE: usize = 68 << 10;
 
 /// What a header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
