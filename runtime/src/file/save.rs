@@ -5,13 +5,20 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, CWD, linkat};
 
 use super::{NOT_ORDINARY, agree, ask_first, blame, check_same, descriptor, is_stream, links, open_again};
 use crate::team::Call;
 use crate::{Error, Result, Sum, Team};
+
+/// How a draft's name starts and ends.
+const DRAFT: [&str; 2] = [".lamellae-", ".part"];
+
+/// A draft that nothing has written to for this long was left by a job that was killed. A lock would tell sooner, but on
+/// some cluster file systems other hosts do not see one.
+const ABANDONED: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// PE 0's hold on a file that is being written. Dropping it removes the file.
 struct Draft {
@@ -33,13 +40,32 @@ impl Draft {
         // Renaming would replace a file that the user may not write.
         old.iter().try_for_each(|_| File::options().append(true).open(&target).map(drop))?;
         let unique = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let name = target.with_file_name(format!(".lamellae-{}-{unique}.part", std::process::id()));
+        let name = target.with_file_name(format!("{}{}-{unique}{}", DRAFT[0], std::process::id(), DRAFT[1]));
         let file = match is_named {
             true => File::create_new(&name)?,
             false => File::options().write(true).custom_flags(libc::O_TMPFILE).open(name.with_file_name(""))?,
         };
         let draft = Self { file, name, is_named, target };
+        if is_named {
+            // The save can go on in a folder that cannot be listed.
+            let _ = draft.remove_abandoned();
+        }
         old.map_or(Ok(()), |old| draft.file.set_permissions(old.permissions())).map(|()| draft)
+    }
+
+    /// Removes the abandoned drafts beside this one, whose own time is by the same clock as theirs.
+    fn remove_abandoned(&self) -> io::Result<()> {
+        let now = self.file.metadata()?.modified()?;
+        let is_old = |written| now.duration_since(written).is_ok_and(|age| age > ABANDONED);
+        for entry in std::fs::read_dir(self.name.with_file_name("."))?.flatten() {
+            let is_draft =
+                entry.file_name().to_str().is_some_and(|it| it.starts_with(DRAFT[0]) && it.ends_with(DRAFT[1]));
+            if is_draft && entry.metadata().and_then(|it| it.modified()).is_ok_and(is_old) {
+                // It may be another user's.
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
+        Ok(())
     }
 
     fn path(&self) -> PathBuf {
@@ -145,4 +171,25 @@ fn stream(team: &Team, path: &Path, bytes: &[u8]) -> Result<()> {
         }
     }
     agree(team, path, written.map_err(blame(path)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_named_draft_removes_those_that_killed_jobs_left_and_nothing_else() {
+        let folder = std::env::temp_dir().join(format!("lamellae-drafts-{}", std::process::id()));
+        std::fs::create_dir(&folder).unwrap();
+        let files =
+            [(".lamellae-1-2.part", 25), (".lamellae-3-4.part", 23), ("video.part", 25), (".lamellae-notes", 25)];
+        for (name, hours) in files {
+            let written = SystemTime::now() - Duration::from_secs(hours * 60 * 60);
+            File::create(folder.join(name)).unwrap().set_modified(written).unwrap();
+        }
+        Draft::new(&folder.join("saved"), true).unwrap().commit().unwrap();
+        let is_kept = files.map(|(name, _)| folder.join(name).exists());
+        std::fs::remove_dir_all(folder).unwrap();
+        assert_eq!(is_kept, [false, true, true, true]);
+    }
 }
