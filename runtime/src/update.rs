@@ -52,6 +52,9 @@ pub trait Update<T>: 'static {
     #[doc(hidden)]
     const ROUNDED: Option<Rounded<T, Self::Operand>> = None;
 
+    #[doc(hidden)]
+    const APPLIES_BY_COMBINING: AppliesByCombining = AppliesByCombining(false);
+
     /// Makes the change. If it panics, the caller gets [`Error::Panicked`](crate::Error::Panicked).
     fn apply(value: &mut T, operand: Self::Operand);
 
@@ -71,7 +74,8 @@ pub struct Combine<O> {
 }
 
 impl<O> Combine<O> {
-    /// For addition that would be `Combine::new(0, |a, b| a + b)`.
+    /// For addition that would be `Combine::new(0, u64::wrapping_add)`. The function must not panic, for example by overflowing
+    /// where updates in order would not: a map cannot tell whose updates that has lost, and ends the job.
     pub const fn new(nothing: O, combine: fn(O, O) -> O) -> Self {
         Self { nothing, combine }
     }
@@ -86,6 +90,10 @@ mod hidden {
     #[derive(Debug)]
     pub struct IsPure(pub(crate) bool);
 
+    /// Whether an update does to a value what its `COMBINE` does to an operand, as `Add` does and `Sub` does not.
+    #[derive(Debug)]
+    pub struct AppliesByCombining(pub(crate) bool);
+
     /// What lets floating-point sums be gathered at the sender, although their order changes their rounding.
     #[derive(Debug)]
     pub struct Rounded<T, O> {
@@ -94,7 +102,7 @@ mod hidden {
         pub(crate) shift: fn(T, [T; 2]) -> T,
     }
 }
-pub(crate) use hidden::{IsLoad, IsPure, Rounded};
+pub(crate) use hidden::{AppliesByCombining, IsLoad, IsPure, Rounded};
 
 macro_rules! updates {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -157,6 +165,7 @@ macro_rules! update {
 
             const COMMUTES: bool = $commutes;
             const IS_PURE: IsPure = IsPure(true);
+            const APPLIES_BY_COMBINING: AppliesByCombining = AppliesByCombining(!matches!(stringify!($name).as_bytes(), b"Sub"));
             $(const COMBINE: Option<Combine<$ty>> = Some(Combine::new($nothing, |a, b| $op.combine(a, b)));)?
             $(const ROUNDED: Option<Rounded<$ty, $ty>> = Some(Rounded {
                 combine: Combine::new($zero, |a, b| a + b),
@@ -225,6 +234,7 @@ macro_rules! vectors {
             type Operand = [$ty; N];
 
             const COMMUTES: bool = <Self as Update<$ty>>::COMMUTES;
+            const APPLIES_BY_COMBINING: AppliesByCombining = <Self as Update<$ty>>::APPLIES_BY_COMBINING;
             const COMBINE: Option<Combine<[$ty; N]>> = match <Self as Update<$ty>>::COMBINE {
                 Some(one) => Some(Combine::new([one.nothing; N], |a, b| Sum.combine(a, b))),
                 None => None,

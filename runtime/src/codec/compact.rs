@@ -11,8 +11,8 @@ use bincode::error::EncodeError;
 use serde::ser::{self, Serialize, Serializer};
 
 use super::depth::{Depth, ENCODER_STACK};
-use super::numbers;
 use super::sites::Site;
+use super::{arrays, numbers};
 use crate::digest::{mix, type_digest};
 
 type Format = Configuration<LittleEndian, Fixint>;
@@ -123,6 +123,9 @@ impl<S: Sink> Position<'_, '_, S> {
     /// Writes a part of the value that is here. Parts of one type with one `role` share their sites.
     #[inline]
     fn part<T: Serialize + ?Sized>(&mut self, role: u64, value: &T) -> Written {
+        if let Some(bytes) = arrays::as_bytes(value) {
+            return self.encoder.writer().write(bytes).map_err(|_| Stopped);
+        }
         let place = mix(mix(self.place, self.ty), role);
         value.serialize(Position { encoder: self.encoder, place, ty: type_digest::<T>(), field: 0 })
     }

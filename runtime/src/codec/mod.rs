@@ -8,6 +8,7 @@
 //! [sites](sites) that the compact format has proven right for. The runtime's own headers are always compact.
 
 mod access;
+mod arrays;
 mod compact;
 mod depth;
 mod describe;
@@ -114,9 +115,32 @@ pub(crate) fn decode_whole<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
 /// whole, which stalls the CPU for longer than the decoding takes.
 #[inline(always)]
 pub(crate) fn decode_and_push<T: DeserializeOwned>(bytes: &[u8], values: &mut Vec<T>) -> ThinResult<()> {
+    match bytes.strip_prefix(&[COMPACT]) {
+        Some(rest) => read_and_push(rest, values),
+        None => Ok(decode_whole(bytes).map(|value| values.push(value))?),
+    }
+}
+
+/// The same for a `(String, T)`. The string's bytes go to the end of `text`, and are not checked for being UTF-8.
+#[inline(always)]
+pub(crate) fn decode_text_and_push<T: DeserializeOwned>(
+    bytes: &[u8],
+    text: &mut Vec<u8>,
+    values: &mut Vec<T>,
+) -> ThinResult<()> {
     let Some(mut rest) = bytes.strip_prefix(&[COMPACT]) else {
-        return Ok(decode_whole(bytes).map(|value| values.push(value))?);
+        let (string, value) = decode_whole::<(String, T)>(bytes)?;
+        text.extend_from_slice(string.as_bytes());
+        values.push(value);
+        return Ok(());
     };
+    let len = u64::from_le_bytes(take(&mut rest)?);
+    let string = take_slice(&mut rest, len as usize)?;
+    read_and_push(rest, values).map(|()| text.extend_from_slice(string))
+}
+
+#[inline(always)]
+fn read_and_push<T: DeserializeOwned>(mut rest: &[u8], values: &mut Vec<T>) -> ThinResult<()> {
     let value = read::read(&mut rest)?;
     if !rest.is_empty() {
         return Err(left_over(rest.len(), type_name::<T>()).into());

@@ -24,14 +24,13 @@ macro_rules! each_number {
     })*};
 }
 
-/// The same with each type of row. Its bytes are its numbers' in order, with no padding.
-macro_rules! each_row {
-    ($attempt:expr, $row:ident) => {
-        each_row!($attempt, $row: u32 u64 usize i32 i64 isize f32 f64; (u32, f32) (u64, f64) (usize, f64) (usize, u64))
+/// The same with each type of pair whose bytes are its numbers' in order, with no padding. These and arrays of numbers are *rows*.
+macro_rules! each_pair {
+    ($attempt:expr, $pair:ident) => {
+        each_pair!($attempt, $pair: u32 u64 usize i32 i64 isize f32 f64; (u32, f32) (u64, f64) (usize, f64) (usize, u64))
     };
-    ($attempt:expr, $row:ident: $($ty:ty)*; $($mixed:ty)*) => {
-        each_number!($attempt, $row: $([$ty; 2])* $([$ty; 3])*);
-        each_number!(if const { std::mem::offset_of!($row, 0) == 0 } { $attempt }, $row: $(($ty, $ty))* $($mixed)*);
+    ($attempt:expr, $pair:ident: $($ty:ty)*; $($mixed:ty)*) => {
+        each_number!(if const { std::mem::offset_of!($pair, 0) == 0 } { $attempt }, $pair: $(($ty, $ty))* $($mixed)*);
     };
 }
 
@@ -63,12 +62,21 @@ impl Known {
         let visitor = Vec::<N>::deserialize(Probe).err().and_then(|found| found.0);
         self.readers.insert(TypeId::of::<Vec<N>>(), (visitor, read::<N>));
     }
+
+    /// `N` must be a number.
+    fn add_short_arrays<N: DeserializeOwned + 'static>(&mut self) {
+        self.add::<[N; 2]>();
+        self.add::<[N; 3]>();
+        self.add::<[N; 4]>();
+    }
 }
 
 static KNOWN: LazyLock<Known> = LazyLock::new(|| {
     let mut known = Known::default();
     each_number!(known.add::<N>(), N);
-    each_row!(known.add::<N>(), N);
+    each_pair!(known.add::<N>(), N);
+    each_number!(known.add_short_arrays::<N>(), N: u8 u32 u64 usize i32 i64 isize f32 f64);
+    each_number!(known.add::<N>(), N: [u8; 8] [u8; 16] [u8; 20] [u8; 32]);
     known
 });
 
@@ -107,9 +115,9 @@ impl<T: 'static> Number<T> {
             };
         }
         each_number!(attempt!(), N);
-        each_row!(attempt!(), N);
+        each_pair!(attempt!(), N);
         each_number!(attempt!(), N: ());
-        None
+        super::arrays::is_array(TypeId::of::<T>(), size_of::<T>(), align_of::<T>()).then_some(Self(PhantomData))
     }
 
     #[inline(always)]
@@ -236,6 +244,7 @@ mod tests {
         check(vec![(7usize, -0.5f64); 3], true);
         check(vec![[1.0f32, 2.0, 3.0], [4.0, 5.0, 6.0]], true);
         check(Vec::<[i64; 2]>::new(), true);
+        check(vec![*b"sixteen bytes, 1", *b"sixteen bytes, 2"], true);
         check(vec![(1u32, 2.0f64); 2], false);
     }
 

@@ -12,7 +12,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 
 use super::compact::FORMAT;
 use super::depth::{DECODER_STACK, Depth, TOO_DEEP};
-use super::numbers;
+use super::{arrays, numbers};
 use crate::error::{Thin, ThinResult};
 
 /// Why a value could not be decoded. It is one word, which keeps the generic code small.
@@ -152,7 +152,10 @@ impl<'de> Deserializer<'de> for &mut Source<'de> {
 
     #[inline]
     fn deserialize_tuple<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, Cause> {
-        visitor.visit_seq(Parts(self, len))
+        match arrays::take::<V>(&mut self.0.reader().0) {
+            Some(array) => array.ok_or_else(|| refuse(CUT_SHORT)),
+            None => visitor.visit_seq(Parts(self, len)),
+        }
     }
 
     #[inline]

@@ -2,7 +2,6 @@
 
 use std::any::type_name;
 use std::hash::{BuildHasher, Hash};
-use std::marker::PhantomData;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
@@ -40,35 +39,32 @@ pub(super) fn unstable_hash<K>() -> String {
     )
 }
 
-/// A key `K` in a message, or a vector of them. It is refused on arrival if it hashes to something else there.
-pub(super) struct Key<K, T = K> {
-    pub(super) value: T,
-    key: PhantomData<fn() -> K>,
+/// Part of a check that keys hash alike on every PE. Numbers do.
+#[inline]
+pub(super) fn check<K: Hash + 'static>(key: &K) -> u64 {
+    if Number::<K>::new().is_some() { 0 } else { hash(key) }
 }
 
-impl<K: 'static, T: Hash> Key<K, T> {
-    #[inline]
-    pub(super) fn new(value: T) -> Self {
-        Self { value, key: PhantomData }
-    }
-
-    #[inline]
-    fn check(&self) -> u32 {
-        if Number::<K>::new().is_some() { 0 } else { hash(&self.value) as u32 }
-    }
+/// Refuses keys that have arrived, unless their [checks](check) add up to what they did for their sender.
+#[inline]
+pub(super) fn verify<K: Hash + 'static, E: de::Error>(keys: &[K], sum: u64) -> Result<(), E> {
+    if keys.iter().map(check).fold(0, u64::wrapping_add) == sum { Ok(()) } else { Err(E::custom(unstable_hash::<K>())) }
 }
 
-impl<K: 'static, T: Serialize + Hash> Serialize for Key<K, T> {
+/// A key in a message. It is refused on arrival if it hashes to something else there.
+pub(super) struct Key<K>(pub(super) K);
+
+impl<K: Serialize + Hash + 'static> Serialize for Key<K> {
     #[inline]
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (&self.value, self.check()).serialize(serializer)
+        (&self.0, check(&self.0)).serialize(serializer)
     }
 }
 
-impl<'de, K: 'static, T: Deserialize<'de> + Hash> Deserialize<'de> for Key<K, T> {
+impl<'de, K: Deserialize<'de> + Hash + 'static> Deserialize<'de> for Key<K> {
     #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (value, check) = <(T, u32)>::deserialize(deserializer)?;
-        Some(Self::new(value)).filter(|key| key.check() == check).ok_or_else(|| de::Error::custom(unstable_hash::<K>()))
+        let (key, check) = Deserialize::deserialize(deserializer)?;
+        verify(std::slice::from_ref(&key), check).map(|()| Self(key))
     }
 }

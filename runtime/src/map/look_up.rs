@@ -6,11 +6,10 @@ use std::mem::needs_drop;
 use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
+use super::bucket::Bucket;
 use super::key::Key;
-use super::prefetch::{AHEAD, Prefetcher};
 use super::table::Entries;
 use crate::batch::{Sorter, stream};
-use crate::codec::Number;
 use crate::lifetimes::{Exports, Lifetimes};
 use crate::{Am, Pending, Result, Wire, World, pages};
 
@@ -28,7 +27,7 @@ const fn keys_per_pe<K, V>() -> usize {
 /// About how many bytes `value` takes in a message.
 #[inline(always)]
 fn weigh<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
-    if Number::<T>::new().is_some() { size_of::<T>() } else { Exports::measure(lifetimes, value) }
+    if const { !needs_drop::<T>() } { size_of::<T>() } else { Exports::measure(lifetimes, value) }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,7 +41,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for Get<K, V> {
 
     async fn run(self, _: &World) -> Option<V> {
         let Self(map, key) = self;
-        map.0.with_entries(move |entries| entries.get(&key.value).cloned()).await.flatten()
+        map.0.with_entries(move |entries| entries.get(&key.0).cloned()).await.flatten()
     }
 }
 
@@ -53,7 +52,7 @@ type Found<V> = (Vec<u8>, Vec<V>);
 /// Its answer is for the first keys: at least one, and all if their values fit.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire + Hash, V: Wire")]
-struct BatchGet<K, V>(DistributedMap<K, V>, Key<K, Vec<K>>);
+struct BatchGet<K, V>(DistributedMap<K, V>, Bucket<K>);
 
 impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for BatchGet<K, V> {
     type Output = Found<V>;
@@ -62,19 +61,17 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> Am for BatchGet<K, V> {
 
     async fn run(self, world: &World) -> Found<V> {
         let (Self(map, keys), lifetimes) = (self, world.rt.lifetimes.clone());
-        map.0.with_entries(move |entries| find_all(entries, &keys.value, &lifetimes)).await.unwrap_or_default()
+        map.0.with_entries(move |entries| find_all(entries, &keys, &lifetimes)).await.unwrap_or_default()
     }
 }
 
 /// Each step is done for all keys before the next, which lets their cache misses overlap.
-fn find_all<K: Hash + Eq, V: Wire + Clone>(entries: &Entries<K, V>, keys: &[K], lifetimes: &Lifetimes) -> Found<V> {
-    let prefetcher = Prefetcher::new(entries, keys.len());
-    keys.iter().take(AHEAD).for_each(|key| prefetcher.prefetch(Some(key)));
-    let find = |(at, key)| {
-        prefetcher.prefetch(keys.get(at + AHEAD));
-        entries.get::<K>(key)
-    };
-    let (mut found, mut bytes) = (Vec::from_iter(keys.iter().enumerate().map(find)), 0);
+fn find_all<K: Wire + Hash + Eq, V: Wire + Clone>(
+    entries: &Entries<K, V>,
+    keys: &Bucket<K>,
+    lifetimes: &Lifetimes,
+) -> Found<V> {
+    let (mut found, mut bytes) = (keys.find(entries), 0);
     let is_last = |value: &Option<&V>| {
         bytes += value.map_or(0, |value| weigh(lifetimes, value));
         bytes > BYTES
@@ -88,7 +85,7 @@ fn find_all<K: Hash + Eq, V: Wire + Clone>(entries: &Entries<K, V>, keys: &[K], 
 struct LookUps<'a, K, V, I> {
     map: &'a DistributedMap<K, V>,
     keys: I,
-    buckets: Vec<Vec<K>>,
+    buckets: Vec<Bucket<K>>,
 }
 
 impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for LookUps<'_, K, V, I> {
@@ -111,23 +108,25 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
     }
 
     fn send(&mut self, pe: usize) -> Option<Pending<Found<V>>> {
-        let bucket = Some(&mut self.buckets[pe]).filter(|keys| !keys.is_empty())?;
-        let keys = std::mem::replace(bucket, Vec::with_capacity(bucket.len().next_power_of_two()));
-        let mut request = BatchGet(self.map.clone(), Key::new(keys));
+        let keys = Some(&mut self.buckets[pe]).filter(|keys| keys.len() > 0)?.take();
+        let mut request = BatchGet(self.map.clone(), keys);
         Some(Pending::begin(&self.map.team().rt, async move {
             let mut found = Found::default();
-            while !request.1.value.is_empty() {
+            loop {
                 let answer = request.0.team().call_borrowed(pe, &request);
-                let ((present, values), keys) = (answer.await?, &mut request.1.value);
-                keys.drain(..present.len().min(keys.len()));
+                let (present, values) = answer.await?;
+                let answered = present.len();
                 if found.0.is_empty() {
                     found = (present, values);
                 } else {
                     found.0.extend(present);
                     found.1.extend(values);
                 }
+                if answered >= request.1.len() {
+                    return Ok(found);
+                }
+                request.1.remove_first(answered);
             }
-            Ok(found)
         }))
     }
 
@@ -144,7 +143,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
 impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
     pub(super) async fn look_up(&self, keys: impl Iterator<Item = K>) -> Result<Vec<Option<V>>> {
         self.0.quiet().await?;
-        let (buckets, mut values) = ((0..self.team().num_pes()).map(|_| Vec::new()).collect(), Vec::new());
+        let (buckets, mut values) = ((0..self.team().num_pes()).map(|_| Bucket::new()).collect(), Vec::new());
         pages::expect(&mut values, keys.size_hint().0);
         stream(self.team(), LookUps { map: self, keys, buckets }, &mut values).await.map(|()| values)
     }

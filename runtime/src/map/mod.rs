@@ -1,11 +1,13 @@
 //! A hash map that is spread over the PEs of a team.
 
+mod bucket;
 mod hasher;
 mod key;
 mod look_up;
 mod pack;
 mod prefetch;
 mod table;
+mod text;
 mod write;
 
 use std::collections::HashMap;
@@ -217,7 +219,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     /// Starts a [`remove`](Self::remove).
     #[track_caller]
     pub fn remove_async(&self, key: K) -> Pending<Option<V>> {
-        self.ask(self.owner(&key), Remove(self.clone(), Key::new(key)))
+        self.ask(self.owner(&key), Remove(self.clone(), Key(key)))
     }
 }
 
@@ -232,14 +234,14 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone> DistributedMap<K, V> {
             return self.get_async(key).wait();
         }
         self.0.flush_others()?;
-        let answer = self.team().call(self.owner(&key), Get(self.clone(), Key::new(key)));
+        let answer = self.team().call(self.owner(&key), Get(self.clone(), Key(key)));
         self.quiet().and(answer)
     }
 
     /// Starts a [`get`](Self::get).
     #[track_caller]
     pub fn get_async(&self, key: K) -> Pending<Option<V>> {
-        self.ask(self.owner(&key), Get(self.clone(), Key::new(key)))
+        self.ask(self.owner(&key), Get(self.clone(), Key(key)))
     }
 
     /// The value of each key, in order. The keys are taken as they are needed.

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use lamellae_core::Pe;
@@ -60,6 +59,12 @@ pub(super) struct Writer<K, V, C: Change<V>> {
 }
 
 impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
+    /// Whether writes of this kind go through the queue.
+    #[inline(always)]
+    fn has_queue() -> bool {
+        C::COMBINE.is_some() && numbers::<K, C::Operand>().is_some()
+    }
+
     pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
         let members = map.team().state().hierarchy.all.clone();
         let owners = Owners { count: members.len(), others: (!map.team().is_world()).then_some(members) };
@@ -154,12 +159,12 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
     type Request = (K, C::Operand);
 
     fn head(&self, check: u64) -> Self::Head {
-        Writes(self.map.clone(), check, Vec::new(), None, PhantomData)
+        Writes::new(&self.map, check, Vec::new())
     }
 
     #[inline(always)]
     fn add(&mut self, rows: &mut Rows, write: Self::Request) -> ThinResult<Option<Self::Request>> {
-        if C::COMBINE.is_none() || numbers::<K, C::Operand>().is_none() || self.rest > 0 {
+        if !Self::has_queue() || self.rest > 0 {
             return self.combine_or_push(rows, write);
         }
         self.queue.push(write);
@@ -170,7 +175,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
     }
 
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()> {
-        if C::COMBINE.is_some() && numbers::<K, C::Operand>().is_some() {
+        if Self::has_queue() {
             self.drain_queue(rows)?;
         }
         if C::COMBINE.is_none() || self.hot.is_empty() {

@@ -42,14 +42,14 @@ impl<K: Hash, V> Prefetcher<K, V> {
 
     /// The addresses of the key's control byte, and of the last byte of its entry unless that has been displaced.
     #[inline(always)]
-    fn addresses(&self, key: Option<&K>) -> Option<[usize; 2]> {
+    fn addresses(&self, key: Option<&(impl Hash + ?Sized)>) -> Option<[usize; 2]> {
         let (control, index) = (self.control?, self.hasher.hash_one(key?) as usize & self.mask);
         Some([control.wrapping_add(index), control.wrapping_sub(index * size_of::<(K, V)>() + 1)])
     }
 
-    /// `key` is the one that comes [`AHEAD`] of the next look-up, if there is one.
+    /// `key` is the one that comes [`AHEAD`] of the next look-up, if there is one, or a borrowed form of it.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, key: Option<&K>) {
+    pub(crate) fn prefetch(&self, key: Option<&(impl Hash + ?Sized)>) {
         if let Some([control, entry]) = self.addresses(key) {
             for address in [control, entry, entry.wrapping_sub(64)] {
                 prefetch(std::ptr::without_provenance::<u8>(address));
@@ -69,7 +69,7 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(len);
             let entries: Entries<u64, u64> = (0..len).map(|value| (random.u64(..), value)).collect();
             let prefetcher = Prefetcher::new(&entries, entries.len());
-            let guess = |key| prefetcher.addresses(Some(key)).unwrap()[1];
+            let guess = |key: &u64| prefetcher.addresses(Some(key)).unwrap()[1];
             let is_near = |&key: &_| guess(key).abs_diff(std::ptr::from_ref(key).addr()) < 128;
             assert!(entries.keys().filter(is_near).count() > entries.len() * 3 / 4, "{len} keys");
         }

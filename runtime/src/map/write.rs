@@ -2,7 +2,6 @@
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
-use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,7 +12,9 @@ use super::key::{self, Key};
 use super::pack::Writer;
 use super::prefetch::{AHEAD, Prefetcher};
 use super::table::Entries;
+use super::text::{Texts, cast_mut, is_text, may_be_text};
 use crate::codec::Number;
+use crate::error::ThinResult;
 use crate::team::Private;
 use crate::update::{Combine, Update};
 use crate::{Am, Error, Result, Wire, World, codec};
@@ -21,8 +22,10 @@ use crate::{Am, Error, Result, Wire, World, codec};
 /// What a write does to an entry.
 pub(super) trait Change<V>: 'static {
     type Operand: Wire;
+    /// What it does if there is a value.
+    type Update: Update<V, Operand = Self::Operand>;
 
-    const COMBINE: Option<Combine<Self::Operand>> = None;
+    const COMBINE: Option<Combine<Self::Operand>>;
 
     fn apply<K>(entry: Entry<'_, K, V>, operand: Self::Operand);
 }
@@ -32,6 +35,7 @@ pub(super) struct FromDefault<U>(U);
 
 impl<V: Default, U: Update<V, Operand: Wire>> Change<V> for FromDefault<U> {
     type Operand = U::Operand;
+    type Update = U;
 
     const COMBINE: Option<Combine<U::Operand>> = U::COMBINE;
 
@@ -46,6 +50,10 @@ pub(super) struct OrInsert<U>(U);
 
 impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
     type Operand = V;
+    type Update = U;
+
+    // A total that finds no value is inserted as it is.
+    const COMBINE: Option<Combine<V>> = if U::APPLIES_BY_COMBINING.0 { U::COMBINE } else { None };
 
     #[inline]
     fn apply<K>(entry: Entry<'_, K, V>, operand: V) {
@@ -62,17 +70,42 @@ pub(super) fn numbers<K: 'static, O: 'static>() -> Option<(Number<K>, Number<O>)
     Number::new().zip(Number::new()).filter(|_| size_of::<K>() > 0)
 }
 
-/// Writes that one thread made to one owner, and the wrapping sum of their keys' hashes. Packed ones are appended to it after
-/// it has been encoded. The next field says why the first of them that could not be decoded was not.
+/// Writes that one thread made to one owner. Packed ones are appended to it after it has been encoded.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire, V: Wire")]
-pub(super) struct Writes<K, V, C: Change<V>>(
-    pub(super) DistributedMap<K, V>,
-    pub(super) u64,
-    pub(super) Vec<(K, C::Operand)>,
-    pub(super) Option<String>,
-    pub(super) PhantomData<fn() -> C>,
-);
+pub(super) struct Writes<K, V, C: Change<V>> {
+    map: DistributedMap<K, V>,
+    /// The wrapping sum of their keys' hashes.
+    check: u64,
+    writes: Vec<(K, C::Operand)>,
+    /// Where packed ones go instead, if their keys are strings.
+    #[serde(skip)]
+    to_texts: Option<(Texts, Vec<C::Operand>)>,
+    /// Why the first that could not be decoded was not.
+    #[serde(skip)]
+    undecoded: Option<String>,
+}
+
+impl<K, V, C: Change<V>> Writes<K, V, C> {
+    pub(super) fn new(map: &DistributedMap<K, V>, check: u64, writes: Vec<(K, C::Operand)>) -> Self {
+        Self { map: map.clone(), check, writes, to_texts: None, undecoded: None }
+    }
+}
+
+/// Has `decode` take each of the writes that are packed with their lengths. Returns why the first that it could not was not.
+#[inline(always)]
+fn unpack(mut packed: &[u8], mut decode: impl FnMut(&[u8]) -> ThinResult<()>) -> Result<Option<String>> {
+    let mut undecoded = None;
+    while !packed.is_empty() {
+        let len = codec::take::<u32>(&mut packed)?;
+        match decode(codec::take_slice(&mut packed, len as usize)?).map_err(Error::from) {
+            Ok(()) => {}
+            Err(Error::Decode(cause)) => _ = undecoded.get_or_insert(cause),
+            Err(other) => return Err(other),
+        }
+    }
+    Ok(undecoded)
+}
 
 impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     type Output = Option<String>;
@@ -80,27 +113,31 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     const IS_SERIAL: bool = true;
 
     fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
-        let Self(map, check, mut writes, mut undecoded, _) = codec::decode(&mut record)?;
+        let mut all: Self = codec::decode(&mut record)?;
+        let writes = &mut all.writes;
         if let Some((key, operand)) = numbers() {
             let records = record.chunks_exact(size_of::<K>() + size_of::<C::Operand>());
             writes.extend(records.map(|bytes| (key.read(bytes), operand.read(&bytes[size_of::<K>()..]))));
-            return Ok(Self(map, check, writes, undecoded, PhantomData));
+            return Ok(all);
         }
-        writes.reserve((record.len() / size_of::<(K, C::Operand)>().max(5)).min(4096));
-        while !record.is_empty() {
-            let len = codec::take::<u32>(&mut record)?;
-            match codec::decode_and_push(codec::take_slice(&mut record, len as usize)?, &mut writes)
-                .map_err(Error::from)
-            {
-                Ok(()) => {}
-                Err(Error::Decode(cause)) => _ = undecoded.get_or_insert(cause),
-                Err(other) => return Err(other),
-            }
+        let expected = (record.len() / size_of::<(K, C::Operand)>().max(5)).min(4096);
+        if const { may_be_text::<K>() } && is_text::<K>() && writes.is_empty() {
+            let (mut text, mut ends) = (Vec::with_capacity(record.len()), Vec::with_capacity(2 * expected));
+            let mut operands = Vec::with_capacity(2 * expected);
+            all.undecoded = unpack(record, |write| {
+                codec::decode_text_and_push(write, &mut text, &mut operands).map(|()| ends.push(text.len()))
+            })?;
+            all.to_texts = Some((Texts::new(text, ends)?, operands));
+            return Ok(all);
         }
-        if undecoded.is_none() && writes.iter().map(|write| key::hash(&write.0)).fold(0, u64::wrapping_add) != check {
+        writes.reserve(expected);
+        all.undecoded = unpack(record, |write| codec::decode_and_push(write, writes))?;
+        if all.undecoded.is_none()
+            && writes.iter().map(|write| key::hash(&write.0)).fold(0, u64::wrapping_add) != all.check
+        {
             return Err(Error::Decode(key::unstable_hash::<K>()));
         }
-        Ok(Self(map, check, writes, undecoded, PhantomData))
+        Ok(all)
     }
 
     fn take_decode_error(output: &mut Option<String>, _: Private) -> Option<String> {
@@ -108,22 +145,48 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     }
 
     async fn run(self, _: &World) -> Option<String> {
-        let Self(map, _, writes, undecoded, _) = self;
-        map.0.with_entries(move |entries| apply_all::<K, V, C>(entries, writes)).await;
+        let Self { map, writes, to_texts, undecoded, .. } = self;
+        let apply = move |entries: &mut Entries<K, V>| {
+            if const { may_be_text::<K>() }
+                && let Some((keys, operands)) = to_texts
+            {
+                return apply_to_texts::<V, C>(cast_mut(entries), &keys, operands);
+            }
+            apply_all::<K, V, C>(entries, writes);
+        };
+        map.0.with_entries(apply).await;
         undecoded
     }
 }
 
-/// A write that panics does not keep the others from being applied. The first panic is passed on afterwards.
 fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes: Vec<(K, C::Operand)>) {
-    let prefetcher = Prefetcher::new(entries, writes.len());
-    let (mut writes, mut first) = (writes.into_iter(), None);
-    let mut apply_rest = || {
+    let (prefetcher, mut writes) = (Prefetcher::new(entries, writes.len()), writes.into_iter());
+    despite_panics(|| {
         while let Some((key, operand)) = writes.next() {
             C::apply(entries.entry(key), operand);
             prefetcher.prefetch(writes.as_slice().get(AHEAD).map(|later| &later.0));
         }
-    };
+    });
+}
+
+fn apply_to_texts<V, C: Change<V>>(entries: &mut Entries<String, V>, keys: &Texts, operands: Vec<C::Operand>) {
+    let (prefetcher, mut operands) = (Prefetcher::new(entries, keys.len()), operands.into_iter().enumerate());
+    despite_panics(|| {
+        for (at, operand) in &mut operands {
+            let key = keys.get(at).expect("each operand has a key");
+            match entries.get_mut(key) {
+                Some(value) => C::Update::apply(value, operand),
+                None => C::apply(entries.entry(key.into()), operand),
+            }
+            prefetcher.prefetch(keys.get(at + AHEAD + 1));
+        }
+    });
+}
+
+/// A write that panics does not keep the others from being applied. The first panic is passed on afterwards.
+#[inline(always)]
+fn despite_panics(mut apply_rest: impl FnMut()) {
+    let mut first = None;
     while let Err(panic) = catch_unwind(AssertUnwindSafe(&mut apply_rest)) {
         first = first.or(Some(panic));
     }
@@ -143,7 +206,7 @@ impl<K: Wire + Hash + Eq, V: Wire> Am for Remove<K, V> {
 
     async fn run(self, _: &World) -> Option<V> {
         let Self(map, key) = self;
-        map.0.with_entries(move |entries| entries.remove(&key.value)).await.flatten()
+        map.0.with_entries(move |entries| entries.remove(&key.0)).await.flatten()
     }
 }
 
@@ -176,16 +239,16 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     #[inline(never)]
     fn write_alone<C: Change<V>>(&self, write: (K, C::Operand)) -> Result<()> {
         let hash = key::hash(&write.0);
-        let message = Writes::<K, V, C>(self.clone(), hash, vec![write], None, PhantomData);
+        let message = Writes::<K, V, C>::new(self, hash, vec![write]);
         self.0.writes.send_borrowed(key::owner(hash, self.team()), &message)
     }
 
     /// If every PE took a key for its own, none would ever see another's hash of it. So each shows one to its neighbour.
     #[cold]
     fn probe(&self, key: K) -> Result<K> {
-        let (team, probe) = (self.team(), Probe(Key::new(key)));
+        let (team, probe) = (self.team(), Probe(Key(key)));
         self.0.writes.send_borrowed((team.my_pe() + 1) % team.num_pes(), &probe)?;
         self.0.is_probed.store(true, Relaxed);
-        Ok(probe.0.value)
+        Ok(probe.0.0)
     }
 }

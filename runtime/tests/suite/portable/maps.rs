@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use lamellae::update::{Add, Div, Min, Update};
+use lamellae::update::{Add, Div, Max, Min, Mul, Sub, Update, Xor};
 use lamellae::{Bytes, DistributedMap, Error};
 
 use crate::harness::{job, ring};
@@ -73,7 +73,11 @@ fn a_batch_of_large_keys_and_values_comes_in_several_answers() {
         let value = |number: usize| Bytes::from(vec![number as u8; number % 3 * 200_000]);
         (0..24).filter(|_| world.my_pe() == 0).try_for_each(|number| map.insert(key(number), value(number)))?;
         let expected = (0..26).map(|number| (number < 24).then(|| value(number)));
-        assert!(world.my_pe() > 0 || map.batch_get((0..26).map(key))?.into_iter().eq(expected));
+        assert!(world.my_pe() > 0 || map.batch_get((0..26).map(key))?.into_iter().eq(expected.clone()));
+        // These keys have their hashes checked, which strings do not.
+        let map = world.distributed_map()?;
+        (0..24).filter(|_| world.my_pe() == 0).try_for_each(|number| map.insert(Some(number), value(number)))?;
+        assert!(world.my_pe() > 0 || map.batch_get((0..26).map(Some))?.into_iter().eq(expected));
         Ok(())
     });
 }
@@ -181,6 +185,58 @@ fn a_write_that_cannot_be_decoded_takes_no_other_with_it() {
         assert_error!(map.quiet(), Error::Decode(_), "over 100");
         assert_eq!(map.count()?, 997 * world.num_pes());
         Ok(())
+    });
+}
+
+#[test]
+fn writes_to_strings_survive_their_neighbours_failures_in_either_format() {
+    #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    #[serde(untagged)]
+    enum Described {
+        Number(u32),
+        Word(String),
+    }
+    job(|world| {
+        let (me, pes) = (world.my_pe(), world.num_pes());
+        let key = |at: u32| format!("{me}é{}{at}", "語".repeat(at as usize % 9));
+        let (percents, lists, mixed) = (world.distributed_map()?, world.distributed_map()?, world.distributed_map()?);
+        percents.insert(String::new(), Percent(1)).and_then(|()| percents.quiet())?;
+        percents.batch_insert((0..1000).map(|at| (key(at), Percent(at % 102))))?;
+        assert_error!(percents.quiet(), Error::Decode(_), "over 100");
+        let found = percents.batch_get((0..1000).map(key).chain([String::new()]))?;
+        let expected = (0..1000).map(|at| Some(at % 102).filter(|&percent| percent <= 100)).chain([Some(1)]);
+        assert!(found.into_iter().map(|percent| Some(percent?.0)).eq(expected));
+
+        lists.batch_update(Push, (0..1000).map(|at| (key(at % 10), "w".repeat(usize::from(at != 503)))))?;
+        assert_error!(lists.quiet(), Error::Panicked { .. }, "an empty word");
+        let lens = lists.batch_get((0..10).map(key))?.into_iter().map(|list| list.unwrap().len());
+        assert!(lens.eq((0..10).map(|at| 100 - usize::from(at == 3))));
+
+        let value = |at: u32| if at.is_multiple_of(2) { Described::Number(at) } else { Described::Word(key(at)) };
+        mixed.batch_insert((0..50).map(|at| (key(at), value(at))))?;
+        assert_eq!(mixed.count()?, 50 * pes);
+        assert!(mixed.batch_get((0..50).map(key))?.into_iter().eq((0..50).map(|at| Some(value(at)))));
+        Ok(())
+    });
+}
+
+#[test]
+fn insert_or_update_of_hot_keys_gives_what_a_loop_does() {
+    fn check<U: Update<i64, Operand = i64> + Copy>(world: &lamellae::World, update: U) -> anyhow::Result<()> {
+        let (map, mut model, mut random) = (world.distributed_map()?, HashMap::new(), Rng::with_seed(5));
+        let key = |number: u8| [[world.my_pe() as u8; 10], [number; 10]].concat().try_into().unwrap();
+        for _ in 0..2000 {
+            let (key, operand): ([u8; 20], _) = (key(random.u8(..20)), random.i64(-999..999) | 1);
+            model.entry(key).and_modify(|value| U::apply(value, operand)).or_insert(operand);
+            map.insert_or_update(update, key, operand)?;
+        }
+        assert!(map.batch_get((0..22).map(key))?.into_iter().eq((0..22).map(|at| model.get(&key(at)).copied())));
+        Ok(())
+    }
+    job(|world| {
+        [check(world, Add), check(world, Sub), check(world, Mul), check(world, Max), check(world, Xor)]
+            .into_iter()
+            .collect()
     });
 }
 
