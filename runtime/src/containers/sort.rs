@@ -1,10 +1,7 @@
 //! Sorting serde values, by sampling their keys for splitters.
 
-use std::cmp::{Ordering, Reverse};
-use std::collections::binary_heap::PeekMut;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::cmp::Ordering;
 use std::hash::BuildHasher;
-use std::iter::Peekable;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,8 +9,9 @@ use crate::lifetimes::Exports;
 use crate::team::Call;
 use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World, pages};
 
-/// About how many samples stand for each PE's share.
+/// About how many samples stand for each PE's share. A small team takes up to so many in all, which cost little beside its sort.
 const SAMPLES: usize = 128;
+const CHEAP_SAMPLES: usize = 8192;
 
 /// One PE gathers the samples. With long keys it takes fewer: this many bytes of them, or a quarter of a share if that is more,
 /// but at least so many for each PE.
@@ -23,8 +21,8 @@ const FEWEST_SAMPLES: usize = 8;
 /// A message ends before the value that would take it past this many bytes.
 const BYTES: usize = 256 << 10;
 
-/// So few values are not worth sharing out before they are sorted.
-const FEW: usize = 4096;
+/// A value's key, and its number among the values of all PEs, which tells it from others with that key.
+type Ranked<K> = (K, usize);
 
 /// Runs of values, each with its sender and its place among that one's values.
 type Runs<T> = Vec<([usize; 2], Vec<T>)>;
@@ -49,25 +47,15 @@ trait Order<T> {
 
     fn key(&self, value: &T) -> Self::Key;
     fn compare(&self, left: &Self::Key, right: &Self::Key) -> Ordering;
+    /// How many of the `splitters` come no later than the value with this `number`.
+    fn rank(&self, splitters: &[Ranked<Self::Key>], value: &T, number: usize) -> usize;
     /// It is stable.
     fn sort(&self, values: &mut [T]);
-
-    /// Joins sorted runs.
-    fn merge(&self, runs: Runs<T>) -> Vec<T> {
-        sorted(self, runs)
-    }
-}
-
-/// The standard sort finds the runs, and only merges.
-fn sorted<T>(order: &(impl Order<T> + ?Sized), runs: Runs<T>) -> Vec<T> {
-    let mut all = concat(runs);
-    order.sort(&mut all);
-    all
 }
 
 struct ByKey<F>(F);
 
-/// A key that owns memory is made only once for each value, in a sort and again in a merge.
+/// A key that owns memory is made twice for each value: to find its PE, and to sort it there.
 impl<T, K: Wire + Ord, F: Fn(&T) -> K> Order<T> for ByKey<F> {
     type Key = K;
     const CALL: &'static str = "sort_by_key";
@@ -80,16 +68,18 @@ impl<T, K: Wire + Ord, F: Fn(&T) -> K> Order<T> for ByKey<F> {
         left.cmp(right)
     }
 
+    #[inline]
+    fn rank(&self, splitters: &[Ranked<K>], value: &T, number: usize) -> usize {
+        let key = self.0(value);
+        splitters.partition_point(|splitter| splitter.0.cmp(&key).then(splitter.1.cmp(&number)).is_le())
+    }
+
     fn sort(&self, values: &mut [T]) {
         if const { std::mem::needs_drop::<K>() } {
             values.sort_by_cached_key(&self.0)
         } else {
             values.sort_by_key(&self.0)
         }
-    }
-
-    fn merge(&self, runs: Runs<T>) -> Vec<T> {
-        if const { std::mem::needs_drop::<K>() } { merge(runs, &self.0) } else { sorted(self, runs) }
     }
 }
 
@@ -107,38 +97,14 @@ impl<T: Wire + Clone, F: Fn(&T, &T) -> Ordering> Order<T> for By<F> {
         self.0(left, right)
     }
 
+    #[inline]
+    fn rank(&self, splitters: &[Ranked<T>], value: &T, number: usize) -> usize {
+        splitters.partition_point(|splitter| self.0(&splitter.0, value).then(splitter.1.cmp(&number)).is_le())
+    }
+
     fn sort(&self, values: &mut [T]) {
         values.sort_by(&self.0);
     }
-}
-
-fn room_for<T>(runs: &Runs<T>) -> Vec<T> {
-    pages::with_capacity(runs.iter().map(|run| run.1.len()).sum())
-}
-
-fn concat<T>(runs: Runs<T>) -> Vec<T> {
-    let mut all = room_for(&runs);
-    runs.into_iter().for_each(|(_, run)| all.extend(run));
-    all
-}
-
-/// Joins the senders' sorted values, which are in the order of their places. It makes each key once, and holds one for each sender.
-fn merge<T, K: Ord>(runs: Runs<T>, key: impl Fn(&T) -> K) -> Vec<T> {
-    let mut merged = room_for(&runs);
-    let mut by_sender = BTreeMap::<_, Vec<_>>::new();
-    runs.into_iter().for_each(|([sender, _], run)| by_sender.entry(sender).or_default().push(run));
-    let mut senders = Vec::from_iter(by_sender.into_values().map(|runs| runs.into_iter().flatten().peekable()));
-    let first = |(at, values): (usize, &mut Peekable<_>)| Some(Reverse((key(values.peek()?), at)));
-    let mut heads = BinaryHeap::from_iter(senders.iter_mut().enumerate().filter_map(first));
-    while let Some(mut least) = heads.peek_mut() {
-        let values = &mut senders[least.0.1];
-        merged.extend(values.next());
-        match values.peek() {
-            Some(next) => least.0.0 = key(next),
-            None => drop(PeekMut::pop(least)),
-        }
-    }
-    merged
 }
 
 impl Team {
@@ -174,81 +140,66 @@ impl Team {
         self.sample_sort(values, By(compare))
     }
 
+    /// Values leave before they are sorted, so that what they own is read and freed in the order that it lies in memory.
     #[track_caller]
-    fn sample_sort<T: Wire, O: Order<T>>(&self, mut values: Vec<T>, order: O) -> Result<Vec<T>> {
+    fn sample_sort<T: Wire, O: Order<T>>(&self, values: Vec<T>, order: O) -> Result<Vec<T>> {
         self.meet(Call::new(O::CALL).of::<T>())?;
-        let (me, pes) = (self.my_pe(), self.num_pes());
-        let (mut before, step) =
-            (self.exclusive_scan(values.len(), Sum)?.unwrap_or(0), values.len().div_ceil(16).max(1));
-        let weigh = |some: &[T]| some.len() * Exports::measure(&self.rt.lifetimes, &order.key(&some[0]));
-        let mine = (values.len(), values.chunks(step).map(weigh).sum::<usize>(), values.len());
-        let (all, key_bytes, most) = self.all_reduce(mine, |a: (usize, usize, usize), b: (usize, usize, usize)| {
-            (a.0 + b.0, a.1 + b.1, a.2.max(b.2))
-        })?;
-        // A PE that has much more than its share would sort while the others wait.
-        let share = all.div_ceil(pes);
-        if most > FEW.max(share + share * 3 / 4) {
-            let cuts = Vec::from_iter((1..=pes).map(|pe| (pe * share).saturating_sub(before).min(values.len())));
-            (values, before) = (concat(self.deal(O::CALL, values, &cuts)?), me * share);
-        }
-        order.sort(&mut values);
-        let affordable = (SAMPLE_BYTES / (key_bytes / all.max(1)).max(1)).max(share / 4);
-        let stride = all.div_ceil(affordable.clamp(FEWEST_SAMPLES * pes, SAMPLES * pes)).max(1);
-        let cuts = self.sample_cuts(&values, before, stride, &order)?;
-        Ok(order.merge(self.deal(O::CALL, values, &cuts)?))
+        let before = self.exclusive_scan(values.len(), Sum)?.unwrap_or(0);
+        let splitters = self.splitters(&values, before, &order)?;
+        let owner = |at: usize, value: &T| order.rank(&splitters, value, before + at);
+        let runs = self.deal(O::CALL, values, owner)?;
+        let mut mine = pages::with_capacity(runs.iter().map(|run| run.1.len()).sum());
+        runs.into_iter().for_each(|(_, run)| mine.extend(run));
+        order.sort(&mut mine);
+        Ok(mine)
     }
 
-    /// Where each PE's part of this one's sorted `values` ends. The PEs below have `before` values, and one in `stride` is sampled.
+    /// Where the run of each PE but the first starts. The PEs below this one have `before` values.
     #[track_caller]
-    fn sample_cuts<T, O: Order<T>>(&self, values: &[T], before: usize, stride: usize, order: &O) -> Result<Vec<usize>> {
+    fn splitters<T, O: Order<T>>(&self, values: &[T], before: usize, order: &O) -> Result<Vec<Ranked<O::Key>>> {
         let (me, pes) = (self.my_pe(), self.num_pes());
-        // A value's number among those of all PEs tells it from others with its key.
-        let ranked = |at: usize| (order.key(&values[at]), before + at);
-        let compare = |a: &(O::Key, usize), b: &(O::Key, usize)| order.compare(&a.0, &b.0).then(a.1.cmp(&b.1));
-        let start = |at: usize| at + foldhash::quality::FixedState::default().hash_one((me, at)) as usize % stride;
-        let samples =
-            Vec::from_iter((0..values.len()).step_by(stride).map(start).filter(|&at| at < values.len()).map(ranked));
-        let choose = |samples: Vec<Vec<(O::Key, usize)>>| {
+        let weigh = |some: &[T]| some.len() * Exports::measure(&self.rt.lifetimes, &order.key(&some[0]));
+        let key_bytes = values.chunks(values.len().div_ceil(16).max(1)).map(weigh).sum();
+        let [all, key_bytes] = self.all_reduce([values.len(), key_bytes], Sum)?;
+        let affordable = (SAMPLE_BYTES / (key_bytes / all.max(1)).max(1)).max(all / pes / 4);
+        let wanted = (SAMPLES * pes).max(CHEAP_SAMPLES.min(all / 8));
+        let stride = all.div_ceil(affordable.clamp(FEWEST_SAMPLES * pes, wanted)).max(1);
+        let pick = |at: usize| at + foldhash::quality::FixedState::default().hash_one((me, at)) as usize % stride;
+        let picked = (0..values.len()).step_by(stride).map(pick).filter(|&at| at < values.len() && pes > 1);
+        let samples = Vec::from_iter(picked.map(|at| (order.key(&values[at]), before + at)));
+        let choose = |samples: Vec<Vec<Ranked<O::Key>>>| {
+            // They come in the order of their numbers.
             let mut samples = Vec::from_iter(samples.into_iter().flatten());
-            samples.sort_by(compare);
+            samples.sort_by(|a, b| order.compare(&a.0, &b.0));
             let (len, mut samples) = (samples.len(), samples.into_iter().enumerate());
-            Vec::from_iter((1..pes).map(|pe| samples.find(|&(at, _)| at >= len * pe / pes).map(|(_, sample)| sample)))
+            Vec::from_iter((1..pes).map_while(|pe| Some(samples.find(|&(at, _)| at >= len * pe / pes)?.1)))
         };
         let splitters = self.settle(Call::new(O::CALL), O::CALL, self.gather_value(0, samples))?.map(choose);
-        let cut = |splitter: &Option<(O::Key, usize)>| {
-            let (mut low, mut high) = (0, values.len());
-            while low < high {
-                let middle = low.midpoint(high);
-                if splitter.as_ref().is_none_or(|splitter| compare(&ranked(middle), splitter).is_lt()) {
-                    low = middle + 1
-                } else {
-                    high = middle
-                }
-            }
-            low
-        };
-        Ok(Vec::from_iter(self.broadcast_value(0, splitters)?.iter().map(cut).chain([values.len()])))
+        self.broadcast_value(0, splitters)
     }
 
-    /// Gives each PE the `values` before its place in `cuts`, after those of the PEs before it.
+    /// Sends each value to the `owner` of it and its position, and returns what has come here, in order.
     #[track_caller]
-    fn deal<T: Wire>(&self, call: &'static str, values: Vec<T>, cuts: &[usize]) -> Result<Runs<T>> {
+    fn deal<T: Wire>(&self, call: &'static str, values: Vec<T>, owner: impl Fn(usize, &T) -> usize) -> Result<Runs<T>> {
         let (inbox, group) = (self.darc(Mutex::new(Vec::new()))?, self.task_group());
-        let (mut values, mut first, mut sent) = (values.into_iter(), 0, Ok(()));
-        for (pe, &end) in cuts.iter().enumerate() {
-            while first < end && sent.is_ok() {
-                let mut bytes = 0;
-                let fits = |value: &&T| {
-                    bytes += Exports::measure(&self.rt.lifetimes, *value).max(1);
-                    bytes <= BYTES
-                };
-                let len = values.as_slice()[..end - first].iter().take_while(fits).count().max(1);
-                sent =
-                    group.send(pe, Deliver(inbox.clone(), [self.my_pe(), first], values.by_ref().take(len).collect()));
-                first += len;
+        let (mut buckets, mut count) = (Vec::from_iter((0..self.num_pes()).map(|_| (Vec::new(), 0))), 0);
+        let mut send = |pe: usize, (run, bytes): &mut (Vec<T>, usize)| {
+            (count, *bytes) = (count + 1, 0);
+            let run = std::mem::replace(run, Vec::with_capacity(run.len()));
+            if run.is_empty() { Ok(()) } else { group.send(pe, Deliver(inbox.clone(), [self.my_pe(), count], run)) }
+        };
+        let sent = values.into_iter().enumerate().try_for_each(|(at, value)| {
+            let (pe, bytes) = (owner(at, &value), Exports::weigh(&self.rt.lifetimes, &value).max(1));
+            let bucket = &mut buckets[pe];
+            if bucket.1 + bytes > BYTES {
+                send(pe, bucket)?;
             }
-        }
-        drop(values);
+            bucket.0.push(value);
+            bucket.1 += bytes;
+            Ok(())
+        });
+        let sent =
+            sent.and_then(|()| buckets.into_iter().enumerate().try_for_each(|(pe, mut bucket)| send(pe, &mut bucket)));
         self.settle(Call::new(call), call, sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);

@@ -100,6 +100,12 @@ impl Exports {
         codec::size(value)
     }
 
+    /// The same, at no cost for a type that owns no memory.
+    #[inline(always)]
+    pub(crate) fn weigh<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
+        if const { std::mem::needs_drop::<T>() } { Self::measure(lifetimes, value) } else { size_of::<T>() }
+    }
+
     /// Counts the exports, empties the table, and returns its bytes, which must reach every recipient.
     pub(crate) fn commit(&mut self, objects: &Lifetimes) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.leases.len() * SHORTEST_ENTRY);

@@ -24,12 +24,6 @@ const fn keys_per_pe<K, V>() -> usize {
     if needs_drop::<(K, V)>() { 512 } else { 1536 }
 }
 
-/// About how many bytes `value` takes in a message.
-#[inline(always)]
-fn weigh<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
-    if const { !needs_drop::<T>() } { size_of::<T>() } else { Exports::measure(lifetimes, value) }
-}
-
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire + Hash, V: Wire")]
 pub(super) struct Get<K, V>(pub(super) DistributedMap<K, V>, pub(super) Key<K>);
@@ -73,7 +67,7 @@ fn find_all<K: Wire + Hash + Eq, V: Wire + Clone>(
 ) -> Found<V> {
     let (mut found, mut bytes) = (keys.find(entries), 0);
     let is_last = |value: &Option<&V>| {
-        bytes += value.map_or(0, |value| weigh(lifetimes, value));
+        bytes += value.map_or(0, |value| Exports::weigh(lifetimes, value));
         bytes > BYTES
     };
     found.truncate(found.iter().position(is_last).map_or(keys.len(), |last| last + 1));
@@ -99,7 +93,7 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
     fn sort_round(&mut self, owners: &mut Vec<u32>) -> Result<bool> {
         let (Self { map, keys, buckets }, mut bytes) = (self, 0);
         Ok(keys.any(|key| {
-            bytes += weigh(&map.team().rt.lifetimes, &key);
+            bytes += Exports::weigh(&map.team().rt.lifetimes, &key);
             let pe = map.owner(&key);
             owners.push(pe as u32);
             buckets[pe].push(key);
