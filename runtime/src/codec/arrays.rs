@@ -35,9 +35,9 @@ pub(super) fn is_array(ty: TypeId, size: usize, align: usize) -> bool {
 }
 
 /// The bytes of `value`, if it is an array of numbers.
-#[inline(always)]
+#[inline]
 pub(super) fn as_bytes<T: ?Sized>(value: &T) -> Option<&[u8]> {
-    if const { needs_drop::<T>() } || !is_array(typeid::of::<T>(), size_of_val(value), align_of_val(value)) {
+    if !is_array(typeid::of::<T>(), size_of_val(value), align_of_val(value)) {
         return None;
     }
     // SAFETY: an array of numbers has no padding.

@@ -1,7 +1,7 @@
 //! Encoding the compact format: `bincode`, with a look at each [site](super::sites) on the way out.
 
 use std::fmt;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, needs_drop};
 
 use bincode::Encode;
 use bincode::config::{Configuration, Fixint, LittleEndian};
@@ -111,6 +111,11 @@ impl<S: Sink> Position<'_, '_, S> {
     }
 
     #[inline]
+    fn put_bytes(&mut self, bytes: &[u8]) -> Written {
+        self.encoder.writer().write(bytes).map_err(|_| Stopped)
+    }
+
+    #[inline]
     fn admit(&mut self, site: Site) -> Written {
         if self.encoder.writer().0.admit(site) { Ok(()) } else { Err(Stopped) }
     }
@@ -123,8 +128,10 @@ impl<S: Sink> Position<'_, '_, S> {
     /// Writes a part of the value that is here. Parts of one type with one `role` share their sites.
     #[inline]
     fn part<T: Serialize + ?Sized>(&mut self, role: u64, value: &T) -> Written {
-        if let Some(bytes) = arrays::as_bytes(value) {
-            return self.encoder.writer().write(bytes).map_err(|_| Stopped);
+        if const { !needs_drop::<T>() }
+            && let Some(bytes) = arrays::as_bytes(value)
+        {
+            return self.put_bytes(bytes);
         }
         let place = mix(mix(self.place, self.ty), role);
         value.serialize(Position { encoder: self.encoder, place, ty: type_digest::<T>(), field: 0 })
@@ -231,7 +238,7 @@ impl<S: Sink> Serializer for Position<'_, '_, S> {
     #[inline]
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, sequence: I) -> Written {
         if let Some((len, bytes)) = numbers::as_bytes(&sequence) {
-            return self.open_collection(Some(len))?.encoder.writer().write(bytes).map_err(|_| Stopped);
+            return self.open_collection(Some(len))?.put_bytes(bytes);
         }
         let mut parts = sequence.into_iter();
         let (least, most) = parts.size_hint();

@@ -141,11 +141,15 @@ pub(crate) fn decode_text_and_push<T: DeserializeOwned>(
 
 #[inline(always)]
 fn read_and_push<T: DeserializeOwned>(mut rest: &[u8], values: &mut Vec<T>) -> ThinResult<()> {
-    let value = read::read(&mut rest)?;
+    read::read_then(
+        &mut rest,
+        #[inline(always)]
+        |value| values.push(value),
+    )?;
     if !rest.is_empty() {
+        values.pop();
         return Err(left_over(rest.len(), type_name::<T>()).into());
     }
-    values.push(value);
     Ok(())
 }
 

@@ -278,6 +278,12 @@ impl<'de> de::VariantAccess<'de> for &mut Source<'de> {
 /// Decodes a value from the front of `bytes`, and moves past it.
 #[inline(always)]
 pub(super) fn read<T: DeserializeOwned>(bytes: &mut &[u8]) -> ThinResult<T> {
+    read_then(bytes, |value| value)
+}
+
+/// The same, but it hands the value to `take`.
+#[inline(always)]
+pub(super) fn read_then<T: DeserializeOwned, R>(bytes: &mut &[u8], take: impl FnOnce(T) -> R) -> ThinResult<R> {
     #[cold]
     #[inline(never)]
     fn invalid(cause: Cause, name: &str) -> Thin {
@@ -287,7 +293,7 @@ pub(super) fn read<T: DeserializeOwned>(bytes: &mut &[u8]) -> ThinResult<T> {
     match T::deserialize(&mut source) {
         Ok(value) => {
             *bytes = source.0.reader().0;
-            Ok(value)
+            Ok(take(value))
         }
         Err(cause) => Err(invalid(cause, std::any::type_name::<T>())),
     }

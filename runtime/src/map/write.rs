@@ -70,27 +70,25 @@ pub(super) fn numbers<K: 'static, O: 'static>() -> Option<(Number<K>, Number<O>)
     Number::new().zip(Number::new()).filter(|_| size_of::<K>() > 0)
 }
 
-/// Writes that one thread made to one owner. Packed ones are appended to it after it has been encoded.
+/// Writes that one thread made to one owner, and the wrapping sum of their keys' hashes. Packed ones are appended to it after it
+/// has been encoded. Names for its fields would give every program more to compile.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire, V: Wire")]
-pub(super) struct Writes<K, V, C: Change<V>> {
-    map: DistributedMap<K, V>,
-    /// The wrapping sum of their keys' hashes.
-    check: u64,
-    writes: Vec<(K, C::Operand)>,
-    /// Where packed ones go instead, if their keys are strings.
-    #[serde(skip)]
-    to_texts: Option<(Texts, Vec<C::Operand>)>,
-    /// Why the first that could not be decoded was not.
-    #[serde(skip)]
-    undecoded: Option<String>,
-}
+pub(super) struct Writes<K, V, C: Change<V>>(
+    DistributedMap<K, V>,
+    u64,
+    Vec<(K, C::Operand)>,
+    #[serde(skip)] Unpacked<C::Operand>,
+);
 
 impl<K, V, C: Change<V>> Writes<K, V, C> {
     pub(super) fn new(map: &DistributedMap<K, V>, check: u64, writes: Vec<(K, C::Operand)>) -> Self {
-        Self { map: map.clone(), check, writes, to_texts: None, undecoded: None }
+        Self(map.clone(), check, writes, Unpacked::default())
     }
 }
+
+/// The packed writes, if their keys are strings; and why the first write that could not be decoded was not.
+type Unpacked<O> = (Option<(Texts, Vec<O>)>, Option<String>);
 
 /// Has `decode` take each of the writes that are packed with their lengths. Returns why the first that it could not was not.
 #[inline(always)]
@@ -114,7 +112,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
 
     fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
         let mut all: Self = codec::decode(&mut record)?;
-        let writes = &mut all.writes;
+        let Self(_, check, writes, (to_texts, undecoded)) = &mut all;
         if let Some((key, operand)) = numbers() {
             let records = record.chunks_exact(size_of::<K>() + size_of::<C::Operand>());
             writes.extend(records.map(|bytes| (key.read(bytes), operand.read(&bytes[size_of::<K>()..]))));
@@ -124,17 +122,15 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
         if const { may_be_text::<K>() } && is_text::<K>() && writes.is_empty() {
             let (mut text, mut ends) = (Vec::with_capacity(record.len()), Vec::with_capacity(2 * expected));
             let mut operands = Vec::with_capacity(2 * expected);
-            all.undecoded = unpack(record, |write| {
+            *undecoded = unpack(record, |write| {
                 codec::decode_text_and_push(write, &mut text, &mut operands).map(|()| ends.push(text.len()))
             })?;
-            all.to_texts = Some((Texts::new(text, ends)?, operands));
+            *to_texts = Some((Texts::new(text, ends)?, operands));
             return Ok(all);
         }
         writes.reserve(expected);
-        all.undecoded = unpack(record, |write| codec::decode_and_push(write, writes))?;
-        if all.undecoded.is_none()
-            && writes.iter().map(|write| key::hash(&write.0)).fold(0, u64::wrapping_add) != all.check
-        {
+        *undecoded = unpack(record, |write| codec::decode_and_push(write, writes))?;
+        if undecoded.is_none() && writes.iter().map(|write| key::hash(&write.0)).fold(0, u64::wrapping_add) != *check {
             return Err(Error::Decode(key::unstable_hash::<K>()));
         }
         Ok(all)
@@ -145,7 +141,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     }
 
     async fn run(self, _: &World) -> Option<String> {
-        let Self { map, writes, to_texts, undecoded, .. } = self;
+        let Self(map, _, writes, (to_texts, undecoded)) = self;
         let apply = move |entries: &mut Entries<K, V>| {
             if const { may_be_text::<K>() }
                 && let Some((keys, operands)) = to_texts
@@ -228,7 +224,11 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
             return Err(Error::InvalidArgument(format!("cannot update the map with that operand: {reason}")));
         }
         let (table, rt) = (&*self.0, &*self.team().rt);
-        let key = if table.is_probed.load(Relaxed) { key } else { self.probe(key)? };
+        let probe = Probe(Key(key));
+        if !table.is_probed.load(Relaxed) {
+            self.probe(&probe)?;
+        }
+        let Probe(Key(key)) = probe;
         let owner = |write: &(K, _)| key::world_owner(key::hash(&write.0), self.team());
         let open = || table.writes.opening(Writer::<K, V, C>::new(self));
         let subject = std::ptr::from_ref(table).addr();
@@ -245,10 +245,10 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
 
     /// If every PE took a key for its own, none would ever see another's hash of it. So each shows one to its neighbour.
     #[cold]
-    fn probe(&self, key: K) -> Result<K> {
-        let (team, probe) = (self.team(), Probe(Key(key)));
-        self.0.writes.send_borrowed((team.my_pe() + 1) % team.num_pes(), &probe)?;
+    fn probe(&self, probe: &Probe<K>) -> Result<()> {
+        let team = self.team();
+        self.0.writes.send_borrowed((team.my_pe() + 1) % team.num_pes(), probe)?;
         self.0.is_probed.store(true, Relaxed);
-        Ok(probe.0.0)
+        Ok(())
     }
 }
