@@ -9,8 +9,10 @@ use crate::lifetimes::Exports;
 use crate::team::Call;
 use crate::{Am, Darc, Mutex, Result, Sum, Team, Wire, World, pages};
 
-/// About how many samples stand for each PE's share. A small team takes up to so many in all, which cost little beside its sort.
-const SAMPLES: usize = 128;
+/// The least and most samples that stand for each PE's share, which then varies by about 9% and 1.5%.
+const SAMPLES: [usize; 2] = [128, 4096];
+
+/// So many samples in all cost little, and so do a sixteenth as many as a share has values.
 const CHEAP_SAMPLES: usize = 8192;
 
 /// One PE gathers the samples. With long keys it takes fewer: this many bytes of them, or a quarter of a share if that is more,
@@ -162,7 +164,7 @@ impl Team {
         let key_bytes = values.chunks(values.len().div_ceil(16).max(1)).map(weigh).sum();
         let [all, key_bytes] = self.all_reduce([values.len(), key_bytes], Sum)?;
         let affordable = (SAMPLE_BYTES / (key_bytes / all.max(1)).max(1)).max(all / pes / 4);
-        let wanted = (SAMPLES * pes).max(CHEAP_SAMPLES.min(all / 8));
+        let wanted = CHEAP_SAMPLES.min(all / 8).max(all / pes / 16).clamp(SAMPLES[0] * pes, SAMPLES[1] * pes);
         let stride = all.div_ceil(affordable.clamp(FEWEST_SAMPLES * pes, wanted)).max(1);
         let pick = |at: usize| at + foldhash::quality::FixedState::default().hash_one((me, at)) as usize % stride;
         let picked = (0..values.len()).step_by(stride).map(pick).filter(|&at| at < values.len() && pes > 1);

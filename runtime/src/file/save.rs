@@ -1,5 +1,6 @@
 //! Writing a file whole or not at all.
 
+use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
@@ -19,6 +20,11 @@ const DRAFT: [&str; 2] = [".lamellae-", ".part"];
 /// A draft that nothing has written to for this long was left by a job that was killed. A lock would tell sooner, but on
 /// some cluster file systems other hosts do not see one.
 const ABANDONED: Duration = Duration::from_secs(24 * 60 * 60);
+
+fn is_draft(name: &str) -> bool {
+    let numbers = name.strip_prefix(DRAFT[0]).and_then(|rest| rest.strip_suffix(DRAFT[1])?.split_once('-'));
+    numbers.is_some_and(|(process, time)| process.parse::<u32>().is_ok() && time.parse::<u128>().is_ok())
+}
 
 /// PE 0's hold on a file that is being written. Dropping it removes the file.
 struct Draft {
@@ -53,13 +59,17 @@ impl Draft {
         old.map_or(Ok(()), |old| draft.file.set_permissions(old.permissions())).map(|()| draft)
     }
 
-    /// Removes the abandoned drafts beside this one, whose own time is by the same clock as theirs.
+    /// Removes the abandoned drafts beside this one, whose own time is by the same clock as theirs. A process lists a folder only once.
     fn remove_abandoned(&self) -> io::Result<()> {
+        static LISTED: parking_lot::Mutex<BTreeSet<PathBuf>> = parking_lot::Mutex::new(BTreeSet::new());
+        let folder = self.name.with_file_name(".");
+        if !LISTED.lock().insert(folder.clone()) {
+            return Ok(());
+        }
         let now = self.file.metadata()?.modified()?;
         let is_old = |written| now.duration_since(written).is_ok_and(|age| age > ABANDONED);
-        for entry in std::fs::read_dir(self.name.with_file_name("."))?.flatten() {
-            let is_draft =
-                entry.file_name().to_str().is_some_and(|it| it.starts_with(DRAFT[0]) && it.ends_with(DRAFT[1]));
+        for entry in std::fs::read_dir(folder)?.flatten() {
+            let is_draft = entry.file_name().to_str().is_some_and(is_draft);
             if is_draft && entry.metadata().and_then(|it| it.modified()).is_ok_and(is_old) {
                 // It may be another user's.
                 let _ = std::fs::remove_file(entry.path());
@@ -181,8 +191,12 @@ mod tests {
     fn a_named_draft_removes_those_that_killed_jobs_left_and_nothing_else() {
         let folder = std::env::temp_dir().join(format!("lamellae-drafts-{}", std::process::id()));
         std::fs::create_dir(&folder).unwrap();
-        let files =
-            [(".lamellae-1-2.part", 25), (".lamellae-3-4.part", 23), ("video.part", 25), (".lamellae-notes", 25)];
+        let files = [
+            (".lamellae-1-2.part", 25),
+            (".lamellae-3-4.part", 23),
+            ("video.part", 25),
+            (".lamellae-my-notes.part", 25),
+        ];
         for (name, hours) in files {
             let written = SystemTime::now() - Duration::from_secs(hours * 60 * 60);
             File::create(folder.join(name)).unwrap().set_modified(written).unwrap();
