@@ -33,6 +33,11 @@ pub(crate) fn uses_sockets(provider: &Provider) -> bool {
     SOCKETS.contains(&family(provider))
 }
 
+/// Whether the provider with this name runs on TCP with no layer. It then sends a message of any length in one piece.
+pub(crate) fn is_bare_tcp(name: &str) -> bool {
+    SOCKETS[..2].contains(&name)
+}
+
 fn stays_on_host(provider: &Provider) -> bool {
     is_shared_memory(provider) || provider.address.is_some_and(|address| address.is_loopback())
 }
@@ -42,11 +47,12 @@ fn is_ipv6(provider: &Provider) -> bool {
 }
 
 /// Lower is better: RDMA, then TCP, then the rest. Reliability emulated over datagrams comes last.
-pub(crate) fn rank(provider: &Provider) -> impl Ord + use<> {
+pub(crate) fn rank(provider: &Provider, prefers_bare_tcp: bool) -> impl Ord + use<> {
     let known = RDMA.iter().chain(&SOCKETS[..2]).chain(SHARED_MEMORY).position(|name| *name == family(provider));
     // The TCP providers get their atomics from this layer.
-    let bare = !provider.name.ends_with("ofi_rxm");
-    (provider.name.ends_with("ofi_rxd"), known.unwrap_or(usize::MAX), bare, is_ipv6(provider))
+    let is_layered = provider.name.ends_with("ofi_rxm");
+    let layer = if prefers_bare_tcp && is_bare_tcp(&provider.name) { 0 } else { 2 - u8::from(is_layered) };
+    (provider.name.ends_with("ofi_rxd"), known.unwrap_or(usize::MAX), layer, is_ipv6(provider))
 }
 
 /// What decides which providers a PE may use, beside its options.
@@ -54,13 +60,14 @@ pub(crate) fn rank(provider: &Provider) -> impl Ord + use<> {
 pub(crate) struct Setting {
     pub(crate) one_host: bool,
     pub(crate) has_active_port: bool,
+    pub(crate) prefers_bare_tcp: bool,
 }
 
 /// Why this PE will not use `provider`, if it will not.
 fn objection(
     provider: &Provider,
     options: &Options,
-    Setting { one_host, has_active_port }: Setting,
+    Setting { one_host, has_active_port, .. }: Setting,
 ) -> Option<&'static str> {
     let names = [&provider.name, family(provider), &format!("{};", provider.name)];
     let named = |name: &String| names.iter().any(|own| own.eq_ignore_ascii_case(name));
@@ -86,11 +93,12 @@ fn objection(
     }
 }
 
-/// Those of `found` that this PE is willing to use, in the same order.
+/// Those of `found` that this PE is willing to use, best first.
 pub(crate) fn acceptable(found: &[Provider], options: &Options, setting: Setting) -> Result<Vec<Provider>> {
     let verdicts = found.iter().map(|provider| (provider, objection(provider, options, setting)));
-    let usable: Vec<_> = verdicts.clone().filter(|(_, no)| no.is_none()).map(|(it, _)| it.clone()).collect();
+    let mut usable: Vec<_> = verdicts.clone().filter(|(_, no)| no.is_none()).map(|(it, _)| it.clone()).collect();
     if !usable.is_empty() {
+        usable.sort_by_key(|provider| rank(provider, setting.prefers_bare_tcp));
         return Ok(usable);
     }
     let list: String = verdicts.map(|(provider, no)| format!("\n  {provider}: {}", no.unwrap_or_default())).collect();
@@ -189,12 +197,15 @@ mod tests {
     /// The domain of each PE, given its host and what it found beside loopback.
     fn pick(pes: &[(u8, String)], provider: Option<&str>, domain: Option<&str>) -> Result<Vec<String>> {
         let options =
-            Options { provider: provider.map(Into::into), domain: domain.map(Into::into), link_timeout: None };
+            Options { provider: provider.map(Into::into), domain: domain.map(Into::into), ..Options::default() };
         let hosts = Hosts::from_labels(pes.iter().map(|(host, _)| host));
         let offer = |(_, found): &(u8, String)| {
-            let setting = Setting { one_host: hosts.num_hosts() == 1, has_active_port: found.contains("irdma") };
-            let mut found = decode(format!("{LOCAL}{found}").as_bytes());
-            found.sort_by_key(rank);
+            let setting = Setting {
+                one_host: hosts.num_hosts() == 1,
+                has_active_port: found.contains("irdma"),
+                prefers_bare_tcp: false,
+            };
+            let found = decode(format!("{LOCAL}{found}").as_bytes());
             Ok(decode(&encode(&acceptable(&found, &options, setting)?)))
         };
         let offers = pes.iter().map(offer).collect::<Result<Vec<_>>>()?;
@@ -215,6 +226,21 @@ mod tests {
         let host = |host, more| (host, tcp("eth0", "10.0.0", host) + more);
         assert_eq!(pick(&[host(1, VERBS), host(2, VERBS)], None, None).unwrap(), ["mlx5_0", "mlx5_0"]);
         assert_eq!(pick(&[host(1, VERBS), host(2, "")], None, None).unwrap(), ["eth0", "eth0"]);
+    }
+
+    #[test]
+    fn tcp_runs_bare_if_that_is_preferred_and_every_host_can() {
+        let chosen = |prefers_bare_tcp, names: [&str; 2]| {
+            let setting = Setting { one_host: false, has_active_port: false, prefers_bare_tcp };
+            let offers = [1, 2].map(|host| {
+                let layered = tcp("eth0", "10.0.0", host);
+                let other = layered.replace("tcp;ofi_rxm", names[usize::from(host - 1)]);
+                acceptable(&decode((layered + &other).as_bytes()), &Options::default(), setting).unwrap()
+            });
+            agree(&offers, &Hosts::from_labels([1, 2]), 0).unwrap().name.clone()
+        };
+        assert_eq!([chosen(true, ["tcp"; 2]), chosen(false, ["tcp"; 2])], ["tcp", "tcp;ofi_rxm"]);
+        assert_eq!(chosen(true, ["tcp", "net"]), "tcp;ofi_rxm");
     }
 
     #[test]

@@ -23,6 +23,8 @@ pub(crate) struct Connections {
     refused: BTreeSet<Pe>,
     /// For how many checks in a row each of those has had no connection.
     unconnected: BTreeMap<Pe, u32>,
+    /// The connections at the last check, if it looked.
+    established: Established,
 }
 
 /// The address in a `sockaddr_in` or `sockaddr_in6`, which is what these providers' endpoints are named by.
@@ -36,9 +38,14 @@ fn socket_address(name: &[u8]) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, u16::from_be_bytes(port)))
 }
 
-fn connected_peers() -> BTreeSet<SocketAddr> {
+/// The peer's address and this end's port, of each connection.
+type Established = BTreeSet<(SocketAddr, u16)>;
+
+fn established() -> Established {
     let established = TcpConnection::all().into_iter().flatten().filter(|connection| connection.is_established);
-    established.map(|connection| SocketAddr::new(connection.peer.ip(), connection.peer.port())).collect()
+    established
+        .map(|connection| (SocketAddr::new(connection.peer.ip(), connection.peer.port()), connection.port))
+        .collect()
 }
 
 impl Connections {
@@ -46,8 +53,9 @@ impl Connections {
     pub(crate) fn new<'a>(me: Pe, names: impl Iterator<Item = &'a [u8]>, timeout: Duration) -> Option<Self> {
         let (addresses, timeout) =
             (names.map(socket_address).collect::<Option<_>>()?, timeout.max(Duration::from_secs(4)));
-        let (next_check, (refused, unconnected)) = (Instant::now().checked_add(timeout / CHECKS)?, Default::default());
-        Some(Self { addresses, me, timeout, next_check, refused, unconnected })
+        let (next_check, (refused, unconnected, established)) =
+            (Instant::now().checked_add(timeout / CHECKS)?, Default::default());
+        Some(Self { addresses, me, timeout, next_check, refused, unconnected, established })
     }
 
     /// The provider has refused an operation on `pe`.
@@ -74,9 +82,12 @@ impl Connections {
     pub(crate) fn check(&mut self, is_busy: bool) -> Result<()> {
         self.next_check = Instant::now() + self.timeout / CHECKS;
         let mut refused = std::mem::take(&mut self.refused);
-        let connected = if is_busy || refused.is_empty() { BTreeSet::new() } else { connected_peers() };
-        // A stopped PE's kernel accepts a connection. The failure detector has some too, so a list of none means nothing.
-        refused.retain(|&pe| !connected.is_empty() && !connected.contains(&self.addresses[pe]));
+        let now = if is_busy || refused.is_empty() { BTreeSet::new() } else { established() };
+        // A stopped PE's kernel accepts a connection, which lasts. One that missed the end of the last hangs up on each new one.
+        let connected = BTreeSet::from_iter(now.intersection(&self.established).map(|&(peer, _)| peer));
+        // The failure detector has connections too, so a list of none means nothing.
+        refused.retain(|&pe| !now.is_empty() && !connected.contains(&self.addresses[pe]));
+        self.established = now;
         self.unconnected = refused.into_iter().map(|pe| (pe, self.unconnected.get(&pe).unwrap_or(&0) + 1)).collect();
         let Some((&pe, _)) = self.unconnected.iter().find(|&(_, &checks)| checks > CHECKS) else { return Ok(()) };
         let Self { addresses, me, timeout, .. } = self;

@@ -146,6 +146,6 @@ fn list() -> Result<Vec<(Provider, Info)>> {
             }
         }
     }
-    found.sort_by_key(|(provider, _)| crate::choose::rank(provider));
+    found.sort_by_key(|(provider, _)| crate::choose::rank(provider, false));
     Ok(found)
 }

@@ -6,10 +6,11 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, null_mut};
 
-use lamellae_core::backend::random_u64;
+use lamellae_core::backend::{random_u64, wire};
 use lamellae_core::{Atomic, AtomicOp, AtomicType, Error, Result};
 
 use crate::atomics::translate;
+use crate::choose::is_bare_tcp;
 use crate::discover::Info;
 use crate::ffi::{self, check, fi_addr_t, fi_cq_msg_entry, fid};
 
@@ -17,6 +18,8 @@ use crate::ffi::{self, check, fi_addr_t, fi_cq_msg_entry, fid};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub(crate) max_transfer: usize,
+    /// The longest payload that is worth a message, and so the room in a large slot.
+    pub(crate) max_message: usize,
     pub(crate) inject: usize,
     pub(crate) transmit_depth: usize,
     pub(crate) receive_depth: usize,
@@ -93,6 +96,7 @@ impl Endpoint {
             (*(*info).tx_attr).op_flags = 0;
             let limits = Limits {
                 max_transfer: (*(*info).ep_attr).max_msg_size,
+                max_message: if is_bare_tcp(provider) { wire::MAX_LONG_MESSAGE } else { wire::MAX_MESSAGE },
                 inject: (*(*info).tx_attr).inject_size,
                 transmit_depth: (*(*info).tx_attr).size,
                 receive_depth: (*(*info).rx_attr).size,

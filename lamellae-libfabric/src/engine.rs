@@ -107,8 +107,8 @@ impl Engine {
     pub(crate) fn new(port: Port, job: Job) -> Self {
         let Job { me, key, addresses, probe_areas, detector, connections } = job;
         Self {
+            queues: MessageQueues::new(addresses.len(), port.endpoint.limits.max_message),
             port,
-            queues: MessageQueues::new(addresses.len(), wire::MAX_MESSAGE),
             detector,
             connections,
             in_flight: 0,
@@ -311,7 +311,7 @@ impl Engine {
         if Slots::is_receive(slot) {
             self.port.slots.give_back(slot);
             // SAFETY: the provider has finished with the slot, which is posted again only after this call.
-            let bytes = unsafe { slice::from_raw_parts(buffer, entry.len.min(slots::LARGE)) };
+            let bytes = unsafe { slice::from_raw_parts(buffer, entry.len.min(self.port.slots.large_size)) };
             match wire::parse(bytes, self.key, self.addresses.len())? {
                 Some((pe, frame, payload)) => self.queues.accept(pe, frame, &[payload])?,
                 None => tracing::warn!(len = entry.len, "refused a message that lacks this job's key"),
@@ -337,10 +337,12 @@ impl Engine {
 
     #[cold]
     fn failed(&mut self, context: *mut std::ffi::c_void, code: i32, cause: String) -> Result<()> {
+        let is_cut_off =
+            [ffi::FI_ECANCELED, libc::ENOTCONN, libc::ECONNRESET, libc::ETIMEDOUT, libc::EPIPE].contains(&code);
         match self.port.slots.of_context(context) {
-            // No PE of this job sends more than a buffer holds. A receive is cancelled when its sender hangs up, and
-            // the failure detector finds out whether that was a PE.
-            Some(slot) if Slots::is_receive(slot) && [ffi::FI_ETRUNC as i32, ffi::FI_ECANCELED].contains(&code) => {
+            // No PE of this job sends more than a buffer holds. A receive that is cut off does not name its sender, so the failure
+            // detector or the numbers of the frames have to show whether that was a PE.
+            Some(slot) if Slots::is_receive(slot) && (code == ffi::FI_ETRUNC as i32 || is_cut_off) => {
                 tracing::warn!(cause, "refused a message");
                 self.port.slots.give_back(slot);
                 self.post_receives()
@@ -364,7 +366,7 @@ impl Engine {
     fn post_receives(&mut self) -> Result<()> {
         let Port { endpoint, slots, .. } = &mut self.port;
         while let Some(&slot) = slots.unposted.last() {
-            let local = slots.local(slot, slots::LARGE.min(endpoint.limits.max_transfer));
+            let local = slots.local(slot, slots.large_size.min(endpoint.limits.max_transfer));
             // SAFETY: the slot is the provider's until its completion.
             match unsafe { endpoint.receive(local) } as i32 {
                 code if code == -ffi::FI_EAGAIN => break,

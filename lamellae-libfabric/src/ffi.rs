@@ -22,6 +22,12 @@ pub(crate) fn library() -> Result<&'static Library> {
     Library::get().map_err(failure)
 }
 
+/// Whether the library is of this version or later.
+pub(crate) fn is_at_least(major: u32, minor: u32) -> Result<bool> {
+    // SAFETY: it has no conditions.
+    Ok(unsafe { (library()?.fi_version)() } >= (major << 16 | minor))
+}
+
 /// The version of the interface to ask for, given those of the headers and the library.
 ///
 /// A library refuses a version newer than its own, and we use nothing that came after 1.11. Asked for less than 1.18,

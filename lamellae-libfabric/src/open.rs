@@ -33,6 +33,8 @@ pub struct Options {
     /// How long a peer's host may fail to answer before it counts as lost; 60 seconds if unset. A PE that is only slow
     /// or stopped never does. [`Duration::MAX`] waits for ever.
     pub link_timeout: Option<Duration>,
+    /// The caller can do without atomics. TCP then runs with no layer where it can, which is faster.
+    pub atomics_are_optional: bool,
 }
 
 /// An [`all_gather_outcome`] that keeps a value beside this PE's bytes.
@@ -70,8 +72,11 @@ struct Choice {
 
 fn choose_provider(bootstrap: &dyn Bootstrap, options: &Options, hosts: &Hosts) -> Result<Result<Choice>> {
     let (ports, one_host) = (rdma::ports(), hosts.num_hosts() == 1);
-    let setting = Setting { one_host, has_active_port: ports.iter().any(|port| port.is_active) };
+    let has_active_port = ports.iter().any(|port| port.is_active);
     let offer = discover::candidates(bootstrap.size()).and_then(|found| {
+        // In 1.16, `net` was still experimental.
+        let prefers_bare_tcp = options.atomics_are_optional && ffi::is_at_least(1, 17)?;
+        let setting = Setting { one_host, has_active_port, prefers_bare_tcp };
         let names: Vec<_> = found.iter().map(|(provider, _)| provider.clone()).collect();
         Ok((found, choose::encode(&choose::acceptable(&names, options, setting)?)))
     });
@@ -116,10 +121,13 @@ impl Libfabric {
         let detector = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;
 
         port.endpoint.limits.max_transfer = peers.iter().fold(usize::MAX, |least, peer| least.min(peer.max_transfer));
-        let max_message = wire::MAX_MESSAGE.min(port.endpoint.limits.max_transfer - wire::HEADER);
+        let max_message = port.endpoint.limits.max_message.min(port.endpoint.limits.max_transfer - wire::HEADER);
         let addresses = peers.iter().map(|peer| port.endpoint.insert(peer.name)).collect::<Result<_>>();
         let shared = addresses.and_then(|addresses| {
-            let wakeup = Wakeup::new(port.endpoint.descriptor()?, choose::family(&provider) == "net")?;
+            // `net` became `tcp` in 1.18.0, and learnt to clear its descriptor in 1.18.1.
+            let is_1_18 = ffi::is_at_least(1, 18)? && !ffi::is_at_least(1, 19)?;
+            let is_sticky = choose::family(&provider) == "net" || is_1_18 && choose::family(&provider) == "tcp";
+            let wakeup = Wakeup::new(port.endpoint.descriptor()?, is_sticky)?;
             let probe_areas = peers.iter().map(|peer| peer.probe_area).collect();
             let connections = Connections::new(me, peers.iter().map(|peer| peer.name), timeout)
                 .filter(|_| matches!(choose::family(&provider), "net" | "tcp"));

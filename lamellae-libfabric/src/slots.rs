@@ -11,8 +11,6 @@ use crate::memory;
 
 /// The buffer size of the many slots that carry atomics, short transfers and operations on the caller's own buffer.
 pub(crate) const SMALL: usize = 256;
-/// The buffer size of the slots that carry whole messages.
-pub(crate) const LARGE: usize = wire::HEADER + wire::MAX_MESSAGE;
 
 const RECEIVES: usize = 32;
 const LARGES: usize = 48;
@@ -21,12 +19,13 @@ const SMALLS: usize = 512;
 pub(crate) const COUNT: usize = RECEIVES + LARGES + SMALLS;
 
 const CONTEXT: usize = size_of::<ffi::fi_context2>();
-const STRIDE: usize = LARGE.next_multiple_of(64);
 
 /// Slots are numbered: receives, then large, then small. The memory holds all their contexts, then their buffers.
 pub(crate) struct Slots {
     memory: Mapping,
     desc: *mut c_void,
+    /// The buffer size of the slots that carry whole messages.
+    pub(crate) large_size: usize,
     large: Vec<usize>,
     small: Vec<usize>,
     /// Receive slots that the provider does not hold.
@@ -38,8 +37,8 @@ unsafe impl Send for Slots {}
 
 impl Slots {
     pub(crate) fn new(endpoint: &mut Endpoint) -> Result<Self> {
-        let limits = endpoint.limits;
-        let memory = Mapping::new(Self::offset(COUNT))?;
+        let (limits, large_size) = (endpoint.limits, wire::HEADER + endpoint.limits.max_message);
+        let memory = Mapping::new(Self::offset(COUNT, large_size))?;
         if limits.needs_local_regions {
             memory::prepare(&limits, memory.base(), memory.size())?;
             // SAFETY: the engine drops the endpoint before the slots.
@@ -48,21 +47,23 @@ impl Slots {
         Ok(Self {
             desc: endpoint.desc(memory.base().as_ptr(), memory.size()).unwrap_or_default(),
             memory,
+            large_size,
             large: (RECEIVES..RECEIVES + LARGES).collect(),
             small: (RECEIVES + LARGES..COUNT).take(limits.transmit_depth.max(1)).collect(),
             unposted: (0..RECEIVES).take(limits.receive_depth.max(1)).collect(),
         })
     }
 
-    fn offset(slot: usize) -> usize {
-        COUNT * CONTEXT + slot.min(RECEIVES + LARGES) * STRIDE + slot.saturating_sub(RECEIVES + LARGES) * SMALL
+    fn offset(slot: usize, large_size: usize) -> usize {
+        let stride = large_size.next_multiple_of(64);
+        COUNT * CONTEXT + slot.min(RECEIVES + LARGES) * stride + slot.saturating_sub(RECEIVES + LARGES) * SMALL
     }
 
     pub(crate) fn is_receive(slot: usize) -> bool {
         slot < RECEIVES
     }
 
-    /// A free slot with room for `len` bytes, which is at most [`LARGE`].
+    /// A free slot with room for `len` bytes, which is at most the large size.
     pub(crate) fn take(&mut self, len: usize) -> Option<usize> {
         if len <= SMALL { self.small.pop() } else { self.large.pop() }
     }
@@ -78,7 +79,12 @@ impl Slots {
     /// The slot's context, and the first `len` bytes of its buffer, which is aligned to 64.
     pub(crate) fn local(&self, slot: usize, len: usize) -> Local {
         let at = |offset| self.memory.base().as_ptr().wrapping_add(offset);
-        Local { base: at(Self::offset(slot)), len, desc: self.desc, context: at(slot * CONTEXT).cast() }
+        Local {
+            base: at(Self::offset(slot, self.large_size)),
+            len,
+            desc: self.desc,
+            context: at(slot * CONTEXT).cast(),
+        }
     }
 
     /// The slot that a completion names, if it names one.

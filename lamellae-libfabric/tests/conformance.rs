@@ -2,7 +2,7 @@
 
 mod common;
 
-use lamellae_core::{AtomicOp, AtomicType, CommInfo, conformance};
+use lamellae_core::{AtomicOp, AtomicType, Blocking, CommInfo, CommProgress, CommShutdown, Lane, conformance};
 use lamellae_libfabric::{Libfabric, Options};
 
 fn conforms(provider: &'static str, pes: usize) {
@@ -38,12 +38,36 @@ fn the_default_provider() {
 /// Without its layer, the provider that libfabric 1.17 calls `net` advertises atomics and has none.
 #[test]
 fn a_provider_without_atomics() {
-    let bare = |name| lamellae_libfabric::providers().unwrap().iter().any(|provider| provider.name == name);
-    let provider = if bare("tcp") { "tcp;" } else { "net;" };
-    common::job(2, move |bootstrap| {
-        let fabric = Libfabric::open(bootstrap, &common::options(provider)).unwrap();
-        assert!(conformance::run(&fabric).unwrap().not_run.contains(&"atomic operations"));
-    });
+    for pes in [2, 5] {
+        common::job(pes, move |bootstrap| {
+            let fabric = Libfabric::open(bootstrap, &common::without_atomics()).unwrap();
+            assert!(["net", "tcp"].contains(&&*fabric.provider().name) && fabric.caps().max_message > 64 << 10);
+            assert!(conformance::run(&fabric).unwrap().not_run.contains(&"atomic operations"));
+        });
+    }
+}
+
+/// The provider has to pick one of the two connections that each pair starts.
+#[test]
+fn pes_that_all_call_each_other_at_once_meet() {
+    for pes in (4..8).cycle().take(20) {
+        common::job(pes, move |bootstrap| {
+            let fabric = Libfabric::open(bootstrap, &common::without_atomics()).unwrap();
+            let (link, me) = (Blocking::new(&fabric).unwrap(), fabric.my_pe());
+            let mut waiting = Vec::from_iter((0..pes).filter(|&pe| pe != me));
+            let mut expected = waiting.clone();
+            while !waiting.is_empty() {
+                waiting.retain(|&pe| !link.context().try_send(pe, Lane::Bulk, &[&[me as u8]]).unwrap());
+                fabric.poll().unwrap();
+                std::thread::yield_now();
+            }
+            while !expected.is_empty() {
+                let (from, message) = link.receive(Lane::Bulk).unwrap();
+                assert_eq!(message, [expected.remove(expected.binary_search(&from).unwrap()) as u8]);
+            }
+            fabric.shutdown().unwrap();
+        });
+    }
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn a_shutdown_does_not_pass_for_a_barrier() {
 
 #[test]
 fn a_forced_shutdown_reaches_every_pe() {
-    for options in [Options::default(), common::options("tcp")] {
+    for options in [Options::default(), common::without_atomics(), common::options("tcp")] {
         let errors = common::job(6, move |bootstrap| {
             let fabric = Libfabric::open(bootstrap, &options).unwrap();
             if fabric.my_pe() == 2 {
@@ -104,7 +104,7 @@ fn a_wrong_memory_key_touches_nothing() {
 
 #[test]
 fn staggered_shutdowns_never_fail() {
-    for options in [Options::default(), common::options("tcp"), common::options("shm")] {
+    for options in [Options::default(), common::without_atomics(), common::options("tcp"), common::options("shm")] {
         common::job(4, move |bootstrap| {
             for round in 0..5 {
                 let fabric = Libfabric::open(bootstrap, &options).unwrap();

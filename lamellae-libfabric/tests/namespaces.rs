@@ -43,7 +43,7 @@ fn two_hosts_use_the_link_between_them_and_notice_when_it_is_cut() {
     common::job(2, |bootstrap| {
         become_host(bootstrap);
         assert!(Libfabric::open(bootstrap, &common::options("shm")).is_err());
-        for mut options in [common::options("tcp"), Options::default()] {
+        for mut options in [common::options("tcp"), Options::default(), common::without_atomics()] {
             options.link_timeout = Some(Duration::from_secs(10));
             let fabric = Libfabric::open(bootstrap, &options).unwrap();
             assert_eq!((fabric.hosts().num_hosts(), fabric.provider().domain.as_str()), (2, "wire"));

@@ -30,7 +30,7 @@ fn cpu_time() -> Duration {
 fn it_loads_late_idles_cheaply_and_leaves_no_handler_thread_or_file() {
     assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric.so"));
     let handlers = signal_handlers();
-    for options in [Options::default(), common::options("tcp"), common::options("shm")] {
+    for options in [Options::default(), common::without_atomics(), common::options("tcp"), common::options("shm")] {
         let threads = names("/proc/self/task").len();
         common::job(2, move |bootstrap| {
             let fabric = Libfabric::open(bootstrap, &options).unwrap();

@@ -27,6 +27,10 @@ fn sleep_until(fabric: &Libfabric, lanes: &[Lane], mut ready: impl FnMut() -> bo
     }
 }
 
+fn has_atomics(fabric: &Libfabric) -> bool {
+    !["net", "tcp"].contains(&&*fabric.provider().name)
+}
+
 fn work(fabric: &Libfabric, target: &RemoteSegment, worker: usize) {
     let link = Blocking::new(fabric).unwrap();
     for round in 0..200 {
@@ -35,7 +39,9 @@ fn work(fabric: &Libfabric, target: &RemoteSegment, worker: usize) {
         // SAFETY: each worker has its own range of the segment, which outlives the threads.
         unsafe {
             link.put(target, offset, &data).unwrap();
-            link.update(target, 0, Atomic::new(AtomicType::U64, AtomicOp::Add, 1)).unwrap();
+            if has_atomics(fabric) {
+                link.update(target, 0, Atomic::new(AtomicType::U64, AtomicOp::Add, 1)).unwrap();
+            }
             link.context().quiet(&done).unwrap();
             sleep_until(fabric, &[], || done.status() == Poll::Ready(Ok(0)));
             link.get(target, offset, &mut copy).unwrap();
@@ -48,7 +54,7 @@ fn work(fabric: &Libfabric, target: &RemoteSegment, worker: usize) {
 
 #[test]
 fn workers_and_a_service_thread_miss_no_wake_up() {
-    for options in [Options::default(), common::options("tcp"), common::options("shm")] {
+    for options in [Options::default(), common::without_atomics(), common::options("tcp"), common::options("shm")] {
         common::job(2, move |bootstrap| {
             let fabric = &Libfabric::open(bootstrap, &options).unwrap();
             let (segment, parts) = common::share(fabric, bootstrap, 1 << 17);
@@ -65,7 +71,10 @@ fn workers_and_a_service_thread_miss_no_wake_up() {
             assert!(start.elapsed() < Duration::from_secs(30));
             fabric.shutdown().unwrap();
             // SAFETY: the segment outlives the shutdown, after which nothing writes to it.
-            assert_eq!(unsafe { segment.base.unwrap().cast::<u64>().read() }, 600);
+            assert_eq!(
+                unsafe { segment.base.unwrap().cast::<u64>().read() },
+                if has_atomics(fabric) { 600 } else { 0 }
+            );
         });
     }
 }

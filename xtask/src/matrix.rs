@@ -226,10 +226,11 @@ fn libfabric(full: &Build) -> Vec<Row> {
         Row::new("libfabric alone, two hosts", "cargo test -q -p lamellae-libfabric --test namespaces -- --ignored")
             .needs(&[NAMESPACES]),
         embedded("libfabric"),
-        over("tcp", EVERYTHING).on("2", RUN),
-        over("tcp", EVERYTHING).on("1 3", RUN).long(),
-        Row { subject: "libfabric tcp, a sample".into(), ..over("tcp", SAMPLE) }.on("5 8", RUN).long(),
-        Row { subject: "libfabric tcp, 4 GiB transfers, 500 restarts".into(), ..over("tcp", "--ignored slow::") }
+        default(EVERYTHING).on("2", RUN),
+        default(EVERYTHING).on("1 3", RUN).long(),
+        over("'tcp;ofi_rxm'", EVERYTHING).on("2 3", RUN).long(),
+        Row { subject: "libfabric default, a sample".into(), ..default(SAMPLE) }.on("5 8", RUN).long(),
+        Row { subject: "libfabric default, 4 GiB transfers, 500 restarts".into(), ..default("--ignored slow::") }
             .on("2", RUN)
             .long(),
         over("shm", EVERYTHING).on("2 3", RUN).long(),

@@ -19,6 +19,8 @@ const EPHEMERAL: u16 = 32768;
 pub struct TcpConnection {
     /// The other end's address.
     pub peer: SocketAddr,
+    /// This end's port, which tells it from an earlier connection to the same peer.
+    pub port: u16,
     /// Whether it has been made, and neither end has closed it.
     pub is_established: bool,
     /// Whether the peer's kernel is silent, although this one has asked it more than once.
@@ -36,7 +38,7 @@ impl TcpConnection {
     fn of(fd: RawFd) -> Option<Self> {
         // SAFETY: the descriptor is not -1, and is only asked about itself, which is harmless if it has been closed. All
         // zeroes is a valid value of both structs, and the kernel writes at most the given length of each.
-        let (peer, info) = unsafe {
+        let (local, peer, info) = unsafe {
             let local = getsockname(BorrowedFd::borrow_raw(fd)).ok()?;
             let (mut info, mut peer) = std::mem::zeroed::<(libc::tcp_info, libc::sockaddr_storage)>();
             let ask = |level, name, answer, mut len| {
@@ -46,7 +48,7 @@ impl TcpConnection {
             // Unlike `getpeername`, this answers while the socket is connecting. It takes only the exact length.
             ask(libc::SOL_SOCKET, libc::SO_PEERNAME, (&raw mut peer).cast(), local.addr_len())?;
             let peer = SocketAddrAny::read((&raw const peer).cast(), local.addr_len());
-            (peer, info)
+            (local, peer, info)
         };
         let peer = SocketAddr::try_from(peer).ok().filter(|_| info.tcpi_state != CLOSE)?;
         // The last two are ages. A receiver that has no room refuses what is sent again, but says so.
@@ -54,6 +56,7 @@ impl TcpConnection {
         let is_calling_in_vain = info.tcpi_state == SYN_SENT && info.tcpi_total_retrans > 0 && peer.port() >= EPHEMERAL;
         Some(Self {
             peer,
+            port: SocketAddr::try_from(local).ok()?.port(),
             is_established: info.tcpi_state == ESTABLISHED,
             is_unanswered: is_resent_in_vain || is_calling_in_vain || info.tcpi_probes >= 3,
             fd,

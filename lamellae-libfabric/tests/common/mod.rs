@@ -14,6 +14,13 @@ pub fn options(provider: &str) -> Options {
     options
 }
 
+/// What the runtime asks for.
+pub fn without_atomics() -> Options {
+    let mut options = Options::default();
+    options.atomics_are_optional = true;
+    options
+}
+
 /// Runs `pe` on `pes` threads and returns their results in rank order. Panics if one panics, or after 40 seconds.
 pub fn job<T: Send + 'static>(pes: usize, pe: impl Fn(&Threads) -> T + Clone + Send + 'static) -> Vec<T> {
     let start = |bootstrap: Threads| {

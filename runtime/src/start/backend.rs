@@ -144,7 +144,7 @@ pub(super) fn open(bootstrap: &dyn Bootstrap, settings: &Settings) -> Result<Arc
         Backend::Libfabric => {
             let mut options = lamellae_libfabric::Options::default();
             (options.provider, options.domain) = (settings.ofi.provider.clone(), settings.ofi.domain.clone());
-            options.link_timeout = Some(settings.link_timeout);
+            (options.link_timeout, options.atomics_are_optional) = (Some(settings.link_timeout), true);
             let network = loading_library(|| lamellae_libfabric::Libfabric::open(bootstrap, &options))?;
             *PROVIDER.lock() = format!("libfabric, {}", network.provider());
             with_shortcut(Arc::new(network), bootstrap, settings)

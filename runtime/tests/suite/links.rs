@@ -76,16 +76,43 @@ fn check_cut(program: impl Program) {
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_that_loses_a_message_ends_the_job() {
-    let job = observe(builder(), 2, |world| {
-        world.barrier()?;
-        if world.my_pe() == 0 {
-            filter(&["meta length > 1000 meta l4proto tcp limit rate 1/day burst 1 packets reject with tcp reset"]);
-            world.call(1, Ballast(vec![0; 1100].into()))?;
-        }
-        Ok(world.barrier()?)
-    });
+    check_reset(|world| call_across_a_reset(world, 0, "", 1100));
+}
+
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_reset_in_the_middle_of_a_message_ends_the_job() {
+    check_reset(|world| call_across_a_reset(world, 0, "over", 60_000));
+}
+
+/// Only the caller's host hears of it, and the other PE has long since sent all that it had to.
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_reset_after_a_silence_ends_the_job() {
+    check_reset(|world| call_across_a_reset(world, 12, "", 1100));
+}
+
+/// After so many `seconds`, the first PE makes a call of `len` bytes. A firewall resets the connection at its first long packet or, if
+/// `which` is "over", at the second.
+fn call_across_a_reset(world: &World, seconds: u64, which: &str, len: usize) -> anyhow::Result<()> {
+    world.barrier()?;
+    if world.my_pe() == 0 {
+        std::thread::sleep(Duration::from_secs(seconds));
+        filter(&[&format!(
+            "meta length > 1000 meta l4proto tcp limit rate {which} 1/day burst 1 packets reject with tcp reset"
+        )]);
+        world.call(1, Ballast(vec![0; len].into()))?;
+    }
+    Ok(world.barrier()?)
+}
+
+fn check_reset(program: impl Program) {
+    let job = observe(builder(), 2, program);
     firewall("delete table inet cut");
-    assert!(!job.status.success() && job.stderr.contains("connection"), "{job:?}");
+    assert!(
+        !job.status.success() && job.stderr.contains("connect") && !job.stderr.contains("provider reports"),
+        "{job:?}"
+    );
 }
 
 #[test]
