@@ -1,4 +1,4 @@
-/* Put, get and fetch-add straight on libfabric, over loopback. It takes the provider that Lamellae would; see direct.h. */
+/* Put, get and fetch-add straight on libfabric, over loopback. It takes the layer that has atomics; see direct.h. */
 #include "direct.h"
 
 #include <rdma/fabric.h>
