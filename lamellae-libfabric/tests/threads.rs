@@ -71,10 +71,8 @@ fn workers_and_a_service_thread_miss_no_wake_up() {
             assert!(start.elapsed() < Duration::from_secs(30));
             fabric.shutdown().unwrap();
             // SAFETY: the segment outlives the shutdown, after which nothing writes to it.
-            assert_eq!(
-                unsafe { segment.base.unwrap().cast::<u64>().read() },
-                if has_atomics(fabric) { 600 } else { 0 }
-            );
+            let sum = unsafe { segment.base.unwrap().cast::<u64>().read() };
+            assert_eq!(sum, if has_atomics(fabric) { 600 } else { 0 });
         });
     }
 }
