@@ -76,20 +76,20 @@ fn check_cut(program: impl Program) {
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_that_loses_a_message_ends_the_job() {
-    check_reset(|world| call_across_a_reset(world, 0, "", 1100));
+    check_reset(|world| call_across_a_reset(world, 0, "", 1100), "connection");
 }
 
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_in_the_middle_of_a_message_ends_the_job() {
-    check_reset(|world| call_across_a_reset(world, 0, "over", 60_000));
+    check_reset(|world| call_across_a_reset(world, 0, "over", 60_000), "connect");
 }
 
 /// Only the caller's host hears of it, and the other PE has long since sent all that it had to.
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_after_a_silence_ends_the_job() {
-    check_reset(|world| call_across_a_reset(world, 12, "", 1100));
+    check_reset(|world| call_across_a_reset(world, 12, "", 1100), "connect");
 }
 
 /// After so many `seconds`, the first PE makes a call of `len` bytes. A firewall resets the connection at its first long packet or, if
@@ -106,13 +106,10 @@ fn call_across_a_reset(world: &World, seconds: u64, which: &str, len: usize) -> 
     Ok(world.barrier()?)
 }
 
-fn check_reset(program: impl Program) {
+fn check_reset(program: impl Program, cause: &str) {
     let job = observe(builder(), 2, program);
     firewall("delete table inet cut");
-    assert!(
-        !job.status.success() && job.stderr.contains("connect") && !job.stderr.contains("provider reports"),
-        "{job:?}"
-    );
+    assert!(!job.status.success() && job.stderr.contains(cause) && !job.stderr.contains("provider reports"), "{job:?}");
 }
 
 #[test]
