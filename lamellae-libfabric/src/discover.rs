@@ -36,8 +36,8 @@ impl fmt::Display for Provider {
     }
 }
 
-/// Lists this host's providers and domains that have reliable messages and RMA with delivery completion, best first.
-/// It loads libfabric, and opens nothing.
+/// Lists this host's providers and domains that have reliable messages and RMA with delivery completion, best first if
+/// [atomics are optional](crate::Options::atomics_are_optional). It loads libfabric, and opens nothing.
 pub fn providers() -> Result<Vec<Provider>> {
     Ok(candidates(1)?.into_iter().map(|(provider, _)| provider).collect())
 }
@@ -146,6 +146,12 @@ fn list() -> Result<Vec<(Provider, Info)>> {
             }
         }
     }
-    found.sort_by_key(|(provider, _)| crate::choose::rank(provider, false));
+    let prefers_bare_tcp = has_sound_bare_tcp()?;
+    found.sort_by_key(|(provider, _)| crate::choose::rank(provider, prefers_bare_tcp));
     Ok(found)
+}
+
+/// In 1.16, `net` was still experimental.
+pub(crate) fn has_sound_bare_tcp() -> Result<bool> {
+    ffi::is_at_least(1, 17)
 }

@@ -74,8 +74,7 @@ fn choose_provider(bootstrap: &dyn Bootstrap, options: &Options, hosts: &Hosts) 
     let (ports, one_host) = (rdma::ports(), hosts.num_hosts() == 1);
     let has_active_port = ports.iter().any(|port| port.is_active);
     let offer = discover::candidates(bootstrap.size()).and_then(|found| {
-        // In 1.16, `net` was still experimental.
-        let prefers_bare_tcp = options.atomics_are_optional && ffi::is_at_least(1, 17)?;
+        let prefers_bare_tcp = options.atomics_are_optional && discover::has_sound_bare_tcp()?;
         let setting = Setting { one_host, has_active_port, prefers_bare_tcp };
         let names: Vec<_> = found.iter().map(|(provider, _)| provider.clone()).collect();
         Ok((found, choose::encode(&choose::acceptable(&names, options, setting)?)))
