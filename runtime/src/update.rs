@@ -159,16 +159,16 @@ impl<T: Pod + Send> Update<T> for CompareExchange {
 
 /// Implements `$name` on `$ty` with an operand of `$operand`.
 macro_rules! update {
-    ($ty:ty; $($name:ident($operand:ty), $commutes:literal $(from $nothing:expr, by $op:ident)? $(rounded $zero:literal)?: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
+    ($ty:ty; $($name:ident($operand:ty), $commutes:literal $(from $nothing:expr, by $op:ident $(, applies $applies:literal)?)? $(rounded from $zero:literal, by ($merge:expr))?: |$a:ident, $b:ident| $result:expr $(, $bad:expr => $why:literal)?;)*) => {$(
         impl Update<$ty> for $name {
             type Operand = $operand;
 
             const COMMUTES: bool = $commutes;
             const IS_PURE: IsPure = IsPure(true);
-            const APPLIES_BY_COMBINING: AppliesByCombining = AppliesByCombining(!matches!(stringify!($name).as_bytes(), b"Sub"));
+            const APPLIES_BY_COMBINING: AppliesByCombining = AppliesByCombining(true $($(&& $applies)?)?);
             $(const COMBINE: Option<Combine<$ty>> = Some(Combine::new($nothing, |a, b| $op.combine(a, b)));)?
             $(const ROUNDED: Option<Rounded<$ty, $ty>> = Some(Rounded {
-                combine: Combine::new($zero, |a, b| a + b),
+                combine: Combine::new($zero, $merge),
                 // The difference can overflow where the sum does not.
                 shift: |value, [before, after]| match after - before {
                     change if change.is_finite() => value + change,
@@ -197,7 +197,7 @@ macro_rules! integers {
         update! {
             $ty;
             Add($ty), true from 0, by Sum: |a, b| Sum.combine(a, b);
-            Sub($ty), true from 0, by Sum: |a, b| a.wrapping_sub(b);
+            Sub($ty), true from 0, by Sum, applies false: |a, b| a.wrapping_sub(b);
             Mul($ty), true from 1, by Product: |a, b| Product.combine(a, b);
             Div($ty), false: |a, b| a.wrapping_div(b), (b == 0) => "it divides by zero";
             Rem($ty), false: |a, b| a.wrapping_rem(b), (b == 0) => "it divides by zero";
@@ -216,8 +216,9 @@ macro_rules! floats {
     ($($ty:ty)*) => {$(
         update! {
             $ty;
-            Add($ty), false rounded -0.0: |a, b| a + b;
-            Sub($ty), false rounded -0.0: |a, b| a - b;
+            Add($ty), false rounded from -0.0, by (|a, b| a + b): |a, b| a + b;
+            // Of all operands only +0 leaves -0 as it is, so a total is +0 only if each of them was.
+            Sub($ty), false rounded from 0.0, by (|a: $ty, b| -(-a - b)): |a, b| a - b;
             Mul($ty), false: |a, b| a * b;
             Div($ty), false: |a, b| a / b;
             Rem($ty), false: |a, b| a % b;
@@ -241,7 +242,10 @@ macro_rules! vectors {
             };
             const ROUNDED: Option<Rounded<[$ty; N], [$ty; N]>> = match <Self as Update<$ty>>::ROUNDED {
                 Some(one) => Some(Rounded {
-                    combine: Combine::new([one.combine.nothing; N], |a, b| Sum.combine(a, b)),
+                    combine: Combine::new([one.combine.nothing; N], |a, b| {
+                        let one = <Self as Update<$ty>>::ROUNDED;
+                        one.map_or(a, |one| std::array::from_fn(|at| (one.combine.combine)(a[at], b[at])))
+                    }),
                     shift: |values, [before, after]| {
                         std::array::from_fn(|at| rebase::<$ty, Self>(values[at], [before[at], after[at]]))
                     },

@@ -42,6 +42,36 @@ fn a_plan_gathers_and_scatters_as_a_loop_does() {
 }
 
 #[test]
+fn a_scatter_of_floats_keeps_the_sign_of_zero() {
+    job(|world| {
+        // Each element has three operands, in one of all their orders, and starts as either zero.
+        let (operands, len) = ([0.0f64, -0.0, 2.5, -2.5], 2 * 64);
+        let operand = |at: usize| operands[(at / 3) >> (2 * (at % 3)) & 3];
+        let start = |index: usize| operands[index / 64];
+        let (numbers, rows) = (world.array::<f64>(len, Layout::Block)?, world.array::<[f64; 2]>(len, Layout::Block)?);
+        let plan = numbers.plan((0..3 * len).map(|at| at / 3))?;
+        for subtracts in [false, true] {
+            numbers.for_each_mut(|index, number| *number = start(index))?;
+            rows.for_each_mut(|index, row| *row = [start(index); 2])?;
+            let (each, pairs) = ((0..3 * len).map(operand), (0..3 * len).map(|at| [operand(at); 2]));
+            match (world.my_pe(), subtracts) {
+                (0, true) => numbers.scatter(Sub, &plan, each).and(rows.scatter(Sub, &plan, pairs))?,
+                (0, false) => numbers.scatter(Add, &plan, each).and(rows.scatter(Add, &plan, pairs))?,
+                _ => {}
+            }
+            world.barrier()?;
+            for (index, (number, row)) in numbers.to_vec()?.into_iter().zip(rows.to_vec()?).enumerate() {
+                let apply = |value, at| if subtracts { value - operand(at) } else { value + operand(at) };
+                let expected = (3 * index..3 * index + 3).fold(start(index), apply).to_bits();
+                assert_eq!([number, row[0], row[1]].map(f64::to_bits), [expected; 3], "element {index}");
+            }
+            world.barrier()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_long_plan_goes_in_several_calls_with_gaps_or_without() {
     job(|world| {
         let (pes, part) = (world.num_pes(), 45_000);
