@@ -185,23 +185,22 @@ impl Team {
     fn deal<T: Wire>(&self, call: &'static str, values: Vec<T>, owner: impl Fn(usize, &T) -> usize) -> Result<Runs<T>> {
         let (inbox, group) = (self.darc(Mutex::new(Vec::new()))?, self.task_group());
         let (mut buckets, mut count) = (Vec::from_iter((0..self.num_pes()).map(|_| (Vec::new(), 0))), 0);
-        let mut send = |pe: usize, (run, bytes): &mut (Vec<T>, usize)| {
-            (count, *bytes) = (count + 1, 0);
-            let run = std::mem::replace(run, Vec::with_capacity(run.len()));
+        let mut send = |pe: usize, run: Vec<T>| {
+            count += 1;
             if run.is_empty() { Ok(()) } else { group.send(pe, Deliver(inbox.clone(), [self.my_pe(), count], run)) }
         };
         let sent = values.into_iter().enumerate().try_for_each(|(at, value)| {
             let (pe, bytes) = (owner(at, &value), Exports::weigh(&self.rt.lifetimes, &value).max(1));
             let bucket = &mut buckets[pe];
             if bucket.1 + bytes > BYTES {
-                send(pe, bucket)?;
+                let empty = (Vec::with_capacity(bucket.0.len()), 0);
+                send(pe, std::mem::replace(bucket, empty).0)?;
             }
             bucket.0.push(value);
             bucket.1 += bytes;
             Ok(())
         });
-        let sent =
-            sent.and_then(|()| buckets.into_iter().enumerate().try_for_each(|(pe, mut bucket)| send(pe, &mut bucket)));
+        let sent = sent.and_then(|()| buckets.into_iter().enumerate().try_for_each(|(pe, (run, _))| send(pe, run)));
         self.settle(Call::new(call), call, sent.and(group.wait()))?;
         let mut runs = std::mem::take(&mut *inbox.lock());
         runs.sort_by_key(|(place, _)| *place);

@@ -100,7 +100,8 @@ impl Exports {
         codec::size(value)
     }
 
-    /// The same, at no cost for a type that owns no memory.
+    /// The same, at no cost for a type that owns no memory. One that writes far more than its size, as an interned string does,
+    /// only makes a message longer than was meant.
     #[inline(always)]
     pub(crate) fn weigh<T: Wire>(lifetimes: &Lifetimes, value: &T) -> usize {
         if const { std::mem::needs_drop::<T>() } { Self::measure(lifetimes, value) } else { size_of::<T>() }
