@@ -5,17 +5,13 @@
 
 use anyhow::{Result, ensure};
 use lamellae_examples::{for_each_word, print};
-use smallvec::SmallVec;
-
-/// A short word takes no allocation.
-type Word = SmallVec<[u8; 16]>;
 
 fn main() -> Result<()> {
     lamellae::run(|world| {
         let paths = Vec::from_iter(std::env::args_os().skip(1));
         ensure!(!paths.is_empty(), "give one or more files: wordcount FILE...");
 
-        let mut words = world.counter::<Word>()?;
+        let mut words = world.counter::<Vec<u8>>()?;
         world.open_files(&paths)?.byte_lines(|line| Ok(for_each_word(line, |word| words.add_ref(word))?))?;
 
         let mut report = format!("words {}\ndistinct {}\n", words.total()?, words.distinct()?).into_bytes();

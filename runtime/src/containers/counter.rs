@@ -2,22 +2,18 @@
 
 use std::borrow::Borrow;
 use std::cmp::Ordering;
-use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
 
+use super::counts::{Counts, QUEUED};
 use crate::base::check_may_wait;
-use crate::map::{AHEAD, Prefetcher};
+use crate::map::Short;
 use crate::team::Call;
 use crate::update::Add;
-use crate::{DistributedMap, MapHasher, Result, Sum, Team, Wire};
+use crate::{DistributedMap, Result, Sum, Team, Wire};
 
-/// The most keys that a PE holds back.
-const HELD: usize = 7 << 17;
-
-/// Once it holds this many, most look-ups miss the cache. Keys are then queued, so that their entries can be prefetched.
-const MANY: usize = 1 << 16;
-const QUEUED: usize = 512;
+/// The most keys that a PE holds back. With a full queue they just fill a table.
+const HELD: usize = (7 << 17) - QUEUED;
 
 /// Counts how often each key occurs on all the PEs of a team. Make one with [`Team::counter`].
 ///
@@ -38,8 +34,9 @@ const QUEUED: usize = 512;
 /// ```
 pub struct Counter<K> {
     map: DistributedMap<K, u64>,
-    held: HashMap<K, u64, MapHasher>,
-    queued: Vec<(K, u64)>,
+    held: Counts<K>,
+    /// Takes the place of `held` for keys that are short strings.
+    short: Counts<Short>,
 }
 
 impl Team {
@@ -47,7 +44,7 @@ impl Team {
     #[track_caller]
     pub fn counter<K: Wire + Hash + Eq>(&self) -> Result<Counter<K>> {
         let map = self.run("counter", async |coll| coll.new_map("counter").await)?;
-        Ok(Counter { map, held: HashMap::default(), queued: Vec::new() })
+        Ok(Counter { map, held: Counts::new(), short: Counts::new() })
     }
 }
 
@@ -61,30 +58,11 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     /// Counts `key` so many `times`. Counts wrap.
     #[inline]
     pub fn add_times(&mut self, key: K, times: u64) -> Result<()> {
-        if self.held.len() < MANY {
-            return self.add_now(key, times);
-        }
-        self.queued.push((key, times));
-        if self.queued.len() < QUEUED { Ok(()) } else { self.add_queued() }
-    }
-
-    #[inline(always)]
-    fn add_now(&mut self, key: K, times: u64) -> Result<()> {
-        match self.held.get_mut(&key) {
-            Some(count) => *count = count.wrapping_add(times),
-            None => self.hold(key, times)?,
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn add_queued(&mut self) -> Result<()> {
-        let prefetcher = Prefetcher::new(&self.held, self.queued.len());
-        while let Some((key, times)) = self.queued.pop() {
-            self.add_now(key, times)?;
-            prefetcher.prefetch(self.queued.iter().nth_back(AHEAD).map(|later| &later.0));
-        }
-        Ok(())
+        let has_grown = match Self::shorten(&key) {
+            Some(short) => self.short.enqueue(short, times),
+            None => self.held.add(key, times),
+        };
+        if has_grown { self.send_if_full() } else { Ok(()) }
     }
 
     /// Counts `key` once, and copies it only if it is new, as suits a `&str`.
@@ -93,23 +71,27 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     where
         K: Borrow<Q> + From<&'q Q>,
     {
-        match self.held.get_mut(key) {
-            Some(count) => *count = count.wrapping_add(1),
-            None => self.hold(key.into(), 1)?,
-        }
-        Ok(())
+        let has_grown = match Self::shorten(key) {
+            Some(short) => self.short.enqueue(short, 1),
+            None => self.held.add_ref(key),
+        };
+        if has_grown { self.send_if_full() } else { Ok(()) }
     }
 
-    #[inline(never)]
-    fn hold(&mut self, key: K, times: u64) -> Result<()> {
-        let sent = if self.held.len() == HELD { self.send_held() } else { Ok(()) };
-        self.held.insert(key, times);
-        sent
+    #[inline(always)]
+    fn shorten<Q: ?Sized>(key: &Q) -> Option<Short> {
+        if Short::suits::<K>() { Short::new(key) } else { None }
+    }
+
+    #[inline]
+    fn send_if_full(&mut self) -> Result<()> {
+        if self.held.len() + self.short.len() < HELD { Ok(()) } else { self.send_held() }
     }
 
     /// A key that cannot be sent keeps no other back.
+    #[inline(never)]
     fn send_held(&mut self) -> Result<()> {
-        let all = self.held.drain().chain(self.queued.drain(..));
+        let all = self.held.drain().chain(self.short.drain().map(|(short, times)| (short.to_key(), times)));
         all.map(|(key, times)| self.map.update(Add, key, times)).fold(Ok(()), Result::and)
     }
 
@@ -198,6 +180,6 @@ fn merge<K: Ord>(rankings: Vec<Vec<(K, u64)>>, k: usize) -> Vec<(K, u64)> {
 
 impl<K> fmt::Debug for Counter<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Counter").field("held", &(self.held.len() + self.queued.len())).finish_non_exhaustive()
+        f.debug_struct("Counter").field("held", &(self.held.len() + self.short.len())).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! What programs would otherwise write by hand on maps, arrays and messages.
 
 mod counter;
+mod counts;
 mod join;
 mod pool;
 mod set;

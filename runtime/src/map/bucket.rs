@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::hash::Hash;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::key;
 use super::prefetch::{AHEAD, Prefetcher};
@@ -25,7 +25,7 @@ fn verified<'de, K: Deserialize<'de> + Hash + 'static, D: Deserializer<'de>>(
     from: D,
 ) -> Result<(Vec<K>, u64), D::Error> {
     let (keys, sum) = <(Vec<K>, u64)>::deserialize(from)?;
-    key::verify(&keys, sum).map(|()| (keys, sum))
+    key::verify(&keys, sum).map_err(de::Error::custom).map(|()| (keys, sum))
 }
 
 impl<K: Hash + Eq + 'static> Bucket<K> {
@@ -45,12 +45,12 @@ impl<K: Hash + Eq + 'static> Bucket<K> {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, key: K) {
+    pub(super) fn push(&mut self, key: K, hash: u64) {
         if is_text::<K>() {
             return self.texts.push(cast::<String>(&key));
         }
         let (keys, sum) = &mut self.keys;
-        *sum = sum.wrapping_add(key::check(&key));
+        *sum = sum.wrapping_add(key::check::<K>(|| hash));
         keys.push(key);
     }
 
@@ -60,7 +60,7 @@ impl<K: Hash + Eq + 'static> Bucket<K> {
             return self.texts.remove_first(count);
         }
         let (keys, sum) = &mut self.keys;
-        *sum = keys.drain(..count).map(|key| key::check(&key)).fold(*sum, u64::wrapping_sub);
+        *sum = sum.wrapping_sub(key::sum_of_checks(keys.drain(..count).as_slice()));
     }
 
     /// The value of each key.

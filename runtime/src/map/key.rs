@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, Hash};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use super::text::is_text;
 use crate::Team;
 use crate::codec::Number;
 
@@ -31,7 +32,7 @@ pub(super) fn world_owner(hash: u64, team: &Team) -> usize {
 
 /// Why a key was refused.
 #[cold]
-pub(super) fn unstable_hash<K>() -> String {
+fn unstable_hash<K>() -> String {
     format!(
         "the `Hash` of a `{}` differs between PEs, so they disagree about its owner; hash only what it serializes, and no \
          address or random seed",
@@ -39,16 +40,22 @@ pub(super) fn unstable_hash<K>() -> String {
     )
 }
 
-/// Part of a check that keys hash alike on every PE. Numbers do.
+/// A key's part of a check that keys hash alike on every PE. Numbers and strings do.
+#[inline(always)]
+pub(super) fn check<K: 'static>(hash: impl FnOnce() -> u64) -> u64 {
+    if Number::<K>::new().is_some() || is_text::<K>() { 0 } else { hash() }
+}
+
+/// The wrapping sum of the keys' [checks](check).
 #[inline]
-pub(super) fn check<K: Hash + 'static>(key: &K) -> u64 {
-    if Number::<K>::new().is_some() { 0 } else { hash(key) }
+pub(super) fn sum_of_checks<'k, K: Hash + 'static>(keys: impl IntoIterator<Item = &'k K>) -> u64 {
+    keys.into_iter().map(|key| check::<K>(|| hash(key))).fold(0, u64::wrapping_add)
 }
 
 /// Refuses keys that have arrived, unless their [checks](check) add up to what they did for their sender.
 #[inline]
-pub(super) fn verify<K: Hash + 'static, E: de::Error>(keys: &[K], sum: u64) -> Result<(), E> {
-    if keys.iter().map(check).fold(0, u64::wrapping_add) == sum { Ok(()) } else { Err(E::custom(unstable_hash::<K>())) }
+pub(super) fn verify<'k, K: Hash + 'static>(keys: impl IntoIterator<Item = &'k K>, sum: u64) -> Result<(), String> {
+    if sum_of_checks(keys) == sum { Ok(()) } else { Err(unstable_hash::<K>()) }
 }
 
 /// A key in a message. It is refused on arrival if it hashes to something else there.
@@ -57,7 +64,7 @@ pub(super) struct Key<K>(pub(super) K);
 impl<K: Serialize + Hash + 'static> Serialize for Key<K> {
     #[inline]
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (&self.0, check(&self.0)).serialize(serializer)
+        (&self.0, sum_of_checks([&self.0])).serialize(serializer)
     }
 }
 
@@ -65,6 +72,6 @@ impl<'de, K: Deserialize<'de> + Hash + 'static> Deserialize<'de> for Key<K> {
     #[inline]
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (key, check) = Deserialize::deserialize(deserializer)?;
-        verify(std::slice::from_ref(&key), check).map(|()| Self(key))
+        verify([&key], check).map_err(de::Error::custom).map(|()| Self(key))
     }
 }

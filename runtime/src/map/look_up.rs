@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DistributedMap;
 use super::bucket::Bucket;
-use super::key::Key;
+use super::key::{self, Key};
 use super::table::Entries;
 use crate::batch::{Sorter, stream};
 use crate::lifetimes::{Exports, Lifetimes};
@@ -94,9 +94,10 @@ impl<K: Wire + Hash + Eq, V: Wire + Clone, I: Iterator<Item = K>> Sorter for Loo
         let (Self { map, keys, buckets }, mut bytes) = (self, 0);
         Ok(keys.any(|key| {
             bytes += Exports::weigh(&map.team().rt.lifetimes, &key);
-            let pe = map.owner(&key);
+            let hash = key::hash(&key);
+            let pe = key::owner(hash, map.team());
             owners.push(pe as u32);
-            buckets[pe].push(key);
+            buckets[pe].push(key, hash);
             buckets[pe].len() == keys_per_pe::<K, V>() || owners.len() == KEYS_PER_ROUND || bytes > BYTES
         }))
     }

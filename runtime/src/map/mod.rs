@@ -2,10 +2,12 @@
 
 mod bucket;
 mod hasher;
+mod hot;
 mod key;
 mod look_up;
 mod pack;
 mod prefetch;
+mod short;
 mod table;
 mod text;
 mod write;
@@ -20,6 +22,7 @@ use key::Key;
 use look_up::Get;
 pub(crate) use prefetch::{AHEAD, Prefetcher};
 use serde::{Deserialize, Serialize};
+pub(crate) use short::Short;
 use table::Table;
 use write::{FromDefault, OrInsert, Remove};
 

@@ -1,30 +1,24 @@
-//! The sender's side of writes: it encodes them by owner, and combines those to keys that come up again and again.
+//! The sender's side of writes: it encodes them by owner, unless it can [combine](super::hot) them first.
 
-use std::cell::Cell;
-use std::collections::HashMap;
 use std::hash::Hash;
+use std::mem::needs_drop;
 use std::sync::Arc;
 
 use lamellae_core::Pe;
 
+use super::hot::Hot;
+use super::short::Short;
+use super::text::may_be_text;
 use super::write::{Change, Writes, numbers};
-use super::{DistributedMap, MapHasher, key};
+use super::{DistributedMap, key};
+use crate::codec::Number;
 use crate::error::ThinResult;
 use crate::members::Members;
 use crate::messaging::{Packing, Rows};
-use crate::update::Combine;
 use crate::{Error, Wire};
 
-/// The most keys that are remembered, and the most bytes that a write to one of them takes.
-const HOT_KEYS: usize = 1 << 16;
+/// The most bytes that a write takes if it is held back.
 const HOT_BYTES: usize = 96;
-
-/// After keys have failed to come up again, this many writes go by before any is remembered.
-const REST: u32 = 1 << 20;
-
-/// So many writes of numbers are looked up together, before any total is changed. Many virtual machines let no load pass a store
-/// whose address is unknown, and would otherwise finish one look-up before they start the next.
-const QUEUE: usize = 64;
 
 /// How many members the map's team has, and which PEs of the world they are, unless it is the world.
 struct Owners {
@@ -32,13 +26,24 @@ struct Owners {
     others: Option<Arc<Members>>,
 }
 
-/// Sets a flag if a panic unwinds past it. It is forgotten otherwise.
-struct SetOnDrop<'a>(&'a mut bool);
+impl Owners {
+    /// Adds `write` to its owner's row, unless no row takes it. Returns what [`Rows::pop`] needs.
+    #[inline(always)]
+    fn push<K: Wire + Hash, O: Wire>(&self, rows: &mut Rows, write: &(K, O)) -> ThinResult<Option<(Pe, u64, usize)>> {
+        let hash = key::hash(&write.0);
+        let (rank, check) = (key::rank(hash, self.count), key::check::<K>(|| hash));
+        let pe = self.others.as_ref().map_or(rank, |members| members.pes[rank]);
+        Ok(match numbers() {
+            Some((key, operand)) => Some((pe, 0, rows.push_bytes(pe, [key.bytes(&write.0), operand.bytes(&write.1)]))),
+            None => rows.push(pe, check, write)?.map(|len| (pe, check, len)),
+        })
+    }
 
-impl Drop for SetOnDrop<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        *self.0 = true;
+    /// The same for a write that was held back.
+    #[inline(always)]
+    fn push_held<K: Wire + Hash, O: Wire>(&self, rows: &mut Rows, write: (K, O)) -> ThinResult<()> {
+        let pushed = self.push(rows, &write)?.map(drop);
+        pushed.ok_or_else(|| Error::Encode("a combined operand is too long".into()).into())
     }
 }
 
@@ -46,111 +51,42 @@ impl Drop for SetOnDrop<'_> {
 pub(super) struct Writer<K, V, C: Change<V>> {
     map: DistributedMap<K, V>,
     owners: Owners,
-    /// Writes that have yet to be looked up in `hot`.
-    queue: Vec<(K, C::Operand)>,
-    /// Writes that are held back, to be combined with later ones.
-    hot: HashMap<K, Cell<C::Operand>, MapHasher>,
-    /// How many writes it has combined.
-    hits: usize,
-    /// Whether that has ever panicked, which loses a total.
-    has_panicked: bool,
-    /// How many writes are still to pass it by.
-    rest: u32,
+    hot: Hot<K, V, C>,
+    /// Takes the place of `hot` for keys that are short strings.
+    short: Hot<Short, V, C>,
 }
 
 impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
-    /// Whether writes of this kind go through the queue.
+    /// An operand that owns memory might grow without bound, or hold a handle.
+    const COMBINES: bool = {
+        let combine = C::COMBINE;
+        let combines = combine.is_some() && !needs_drop::<C::Operand>() && size_of::<C::Operand>() <= HOT_BYTES;
+        std::mem::forget(combine);
+        combines
+    };
+
+    const MAY_BE_SHORT: bool = Self::COMBINES && may_be_text::<K>();
+
+    /// Whether writes to `hot` go through its queue.
     #[inline(always)]
     fn has_queue() -> bool {
-        C::COMBINE.is_some() && numbers::<K, C::Operand>().is_some()
+        size_of::<K>() + size_of::<C::Operand>() <= HOT_BYTES && numbers::<K, C::Operand>().is_some()
     }
 
     pub(super) fn new(map: &DistributedMap<K, V>) -> Self {
         let members = map.team().state().hierarchy.all.clone();
         let owners = Owners { count: members.len(), others: (!map.team().is_world()).then_some(members) };
-        Self {
-            map: map.clone(),
-            owners,
-            queue: Vec::new(),
-            hot: HashMap::default(),
-            hits: 0,
-            has_panicked: false,
-            rest: 0,
-        }
+        Self { map: map.clone(), owners, hot: Hot::new(), short: Hot::new() }
     }
 
-    /// Returns what [`Rows::pop`] needs.
-    #[inline(always)]
-    fn push(&self, rows: &mut Rows, write: &(K, C::Operand)) -> ThinResult<Option<(Pe, u64, usize)>> {
-        let hash = key::hash(&write.0);
-        let rank = key::rank(hash, self.owners.count);
-        let pe = self.owners.others.as_ref().map_or(rank, |members| members.pes[rank]);
-        Ok(match numbers() {
-            Some((key, operand)) => Some((pe, 0, rows.push_bytes(pe, [key.bytes(&write.0), operand.bytes(&write.1)]))),
-            None => rows.push(pe, hash, write)?.map(|len| (pe, hash, len)),
-        })
-    }
-
-    #[inline(always)]
-    fn combine(total: &Cell<C::Operand>, operand: C::Operand) {
-        if let Some(Combine { combine, nothing }) = C::COMBINE {
-            total.set(combine(total.replace(nothing), operand));
-        }
-    }
-
-    /// Returns a write that no row takes.
-    #[inline(always)]
-    fn combine_or_push(&mut self, rows: &mut Rows, write: (K, C::Operand)) -> ThinResult<Option<(K, C::Operand)>> {
-        // An operand that owns memory might grow without bound, or hold a handle.
-        let may_combine = C::COMBINE.is_some() && !std::mem::needs_drop::<C::Operand>() && self.rest == 0;
-        if may_combine && let Some(total) = self.hot.get(&write.0) {
-            let unwinding = SetOnDrop(&mut self.has_panicked);
-            Self::combine(total, write.1);
-            std::mem::forget(unwinding);
-            self.hits += 1;
-            return Ok(None);
-        }
-        let Some((pe, check, len)) = self.push(rows, &write)? else { return Ok(Some(write)) };
-        match self.rest {
-            _ if C::COMBINE.is_none() || std::mem::needs_drop::<C::Operand>() => {}
-            0 if len <= HOT_BYTES && self.hot.len() < HOT_KEYS => {
-                // It was pushed only to see that it can be.
-                rows.pop(pe, check, len);
-                self.remember(write);
-            }
-            0 => {}
-            _ => self.rest -= 1,
-        }
-        Ok(None)
-    }
-
-    /// A row takes every write of numbers.
     #[inline(never)]
     fn drain_queue(&mut self, rows: &mut Rows) -> ThinResult<()> {
-        let (mut queue, mut totals) = (std::mem::take(&mut self.queue), [None; QUEUE]);
-        totals.iter_mut().zip(&queue).for_each(|(total, (key, _))| *total = self.hot.get(key));
-        let (unwinding, mut totals, queued) = (SetOnDrop(&mut self.has_panicked), totals.iter(), queue.len());
-        queue.retain_mut(|(_, operand)| {
-            let (Some(Some(total)), Some(Combine { nothing, .. })) = (totals.next(), C::COMBINE) else { return true };
-            Self::combine(total, std::mem::replace(operand, nothing));
-            false
-        });
-        std::mem::forget(unwinding);
-        self.hits += queued - queue.len();
-        queue.drain(..).try_for_each(|write| self.combine_or_push(rows, write).map(drop))?;
-        self.queue = queue;
-        Ok(())
+        self.hot.drain_queue(|write| self.owners.push_held(rows, write))
     }
 
-    /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
-    /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
     #[inline(never)]
-    fn remember(&mut self, (key, operand): (K, C::Operand)) {
-        self.hot.insert(key, Cell::new(operand));
-        let len = self.hot.len();
-        if len >= 1024 && self.hits < len * len / (2 * HOT_KEYS) {
-            self.rest = REST;
-        }
+    fn drain_short_queue(&mut self, rows: &mut Rows) -> ThinResult<()> {
+        self.short.drain_queue(|(key, operand)| self.owners.push_held(rows, (key.to_key::<K>(), operand)))
     }
 }
 
@@ -163,31 +99,46 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Packing for Writer<K, V, C> {
     }
 
     #[inline(always)]
-    fn add(&mut self, rows: &mut Rows, write: Self::Request) -> ThinResult<Option<Self::Request>> {
-        if !Self::has_queue() || self.rest > 0 {
-            return self.combine_or_push(rows, write);
+    fn add(&mut self, rows: &mut Rows, mut write: Self::Request) -> ThinResult<Option<Self::Request>> {
+        let mut may_hold = false;
+        if Self::MAY_BE_SHORT
+            && Number::<C::Operand>::new().is_some()
+            && let Some(key) = Short::new(&write.0)
+        {
+            if !self.short.skips() {
+                let is_full = self.short.enqueue((key, write.1));
+                return if is_full { self.drain_short_queue(rows).map(|()| None) } else { Ok(None) };
+            }
+        } else if Self::COMBINES && !self.hot.skips() {
+            if Self::has_queue() {
+                return if self.hot.enqueue(write) { self.drain_queue(rows).map(|()| None) } else { Ok(None) };
+            }
+            let Some(missed) = self.hot.combine(write) else { return Ok(None) };
+            (write, may_hold) = (missed, self.hot.has_room());
         }
-        self.queue.push(write);
-        if self.queue.len() == QUEUE {
-            self.drain_queue(rows)?;
+        let Some((pe, check, len)) = self.owners.push(rows, &write)? else { return Ok(Some(write)) };
+        if Self::COMBINES && may_hold && len <= HOT_BYTES {
+            // It was pushed only to see that it can be.
+            rows.pop(pe, check, len);
+            self.hot.remember(write);
         }
         Ok(None)
     }
 
+    fn held(&self) -> usize {
+        self.hot.len() + self.short.len()
+    }
+
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()> {
-        if Self::has_queue() {
-            self.drain_queue(rows)?;
+        if Self::MAY_BE_SHORT && Short::suits::<K>() {
+            self.drain_short_queue(rows)?;
+            self.short.release(|(key, total)| self.owners.push_held(rows, (key.to_key::<K>(), total)))?;
         }
-        if C::COMBINE.is_none() || self.hot.is_empty() {
-            return Ok(());
-        }
-        if self.has_panicked {
-            return Err(Error::Encode("combining a map's updates panicked, which lost earlier ones".into()).into());
-        }
-        (self.hits, self.rest) = (0, REST);
-        for (key, total) in std::mem::take(&mut self.hot) {
-            self.push(rows, &(key, total.into_inner()))?
-                .ok_or_else(|| Error::Encode("a combined operand is too long".into()))?;
+        if Self::COMBINES {
+            if Self::has_queue() {
+                self.drain_queue(rows)?;
+            }
+            self.hot.release(|write| self.owners.push_held(rows, write))?;
         }
         Ok(())
     }

@@ -70,7 +70,7 @@ pub(super) fn numbers<K: 'static, O: 'static>() -> Option<(Number<K>, Number<O>)
     Number::new().zip(Number::new()).filter(|_| size_of::<K>() > 0)
 }
 
-/// Writes that one thread made to one owner, and the wrapping sum of their keys' hashes. Packed ones are appended to it after it
+/// Writes that one thread made to one owner, and the wrapping sum of their keys' [checks](key::check). Packed ones are appended to it after it
 /// has been encoded. Names for its fields would give every program more to compile.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "K: Wire, V: Wire")]
@@ -130,8 +130,8 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
         }
         writes.reserve(expected);
         *undecoded = unpack(record, |write| codec::decode_and_push(write, writes))?;
-        if undecoded.is_none() && writes.iter().map(|write| key::hash(&write.0)).fold(0, u64::wrapping_add) != *check {
-            return Err(Error::Decode(key::unstable_hash::<K>()));
+        if undecoded.is_none() {
+            key::verify(writes.iter().map(|write| &write.0), *check).map_err(Error::Decode)?;
         }
         Ok(all)
     }
@@ -239,7 +239,7 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
     #[inline(never)]
     fn write_alone<C: Change<V>>(&self, write: (K, C::Operand)) -> Result<()> {
         let hash = key::hash(&write.0);
-        let message = Writes::<K, V, C>::new(self, hash, vec![write]);
+        let message = Writes::<K, V, C>::new(self, key::check::<K>(|| hash), vec![write]);
         self.0.writes.send_borrowed(key::owner(hash, self.team()), &message)
     }
 

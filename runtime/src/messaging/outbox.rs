@@ -258,8 +258,8 @@ impl Messaging {
             frame.listed
         });
         thread.unsent.store(!outbox.is_empty(), Release);
-        let oldest = outbox.packers.first().filter(|_| outbox.frames.listed.is_empty());
-        thread.due.store(oldest.map_or(0, |packer| packer.due(age)), Relaxed);
+        let due = outbox.packers.iter().map(|packer| packer.due(age)).min();
+        thread.due.store(due.filter(|_| outbox.frames.listed.is_empty()).unwrap_or(0), Relaxed);
         result.map(|()| outbox.is_empty())
     }
 

@@ -31,6 +31,9 @@ const BUDGET: u32 = 4096;
 /// A packer stays open this many times longer than a frame, since it may be combining requests.
 const LIFE: u64 = 8;
 
+/// One that is in use stays open a tick for every so many requests that it holds back, as the next would have to gather them anew.
+const HELD_PER_TICK: usize = 1024;
+
 /// The part of a packer that knows the type of its requests.
 pub(crate) trait Packing: Send + 'static {
     /// What a call starts with. Its requests follow.
@@ -43,18 +46,26 @@ pub(crate) trait Packing: Send + 'static {
     /// Pushes `request`, or holds it back to combine it with others. One that no row takes is returned.
     fn add(&mut self, rows: &mut Rows, request: Self::Request) -> ThinResult<Option<Self::Request>>;
 
+    /// About how many requests it is holding back.
+    fn held(&self) -> usize;
+
     /// Pushes all that it has held back.
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()>;
 }
 
 trait AnyPacking: Send {
     fn add_head(&self, service: &Messaging, frame: &mut Frame, ticket: u64, check: u64) -> ThinResult<()>;
+    fn held(&self) -> usize;
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()>;
 }
 
 impl<P: Packing> AnyPacking for P {
     fn add_head(&self, service: &Messaging, frame: &mut Frame, ticket: u64, check: u64) -> ThinResult<()> {
         frame.add(service, Some((ticket, 0)), &self.head(check))
+    }
+
+    fn held(&self) -> usize {
+        Packing::held(self)
     }
 
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()> {
@@ -202,12 +213,15 @@ pub(super) struct Packer {
     crowded: Option<Pe>,
     /// The progress thread's tick when it was opened.
     opened: u64,
+    /// The tick when it was last given a budget.
+    used: u64,
 }
 
 impl Packer {
     /// The tick at which it is closed, if frames are shipped at `age` ticks.
     pub(super) fn due(&self, age: u64) -> u64 {
-        self.opened + LIFE * age
+        let worth = (self.parts.packing.held() / HELD_PER_TICK) as u64;
+        self.used.min(self.opened + worth) + LIFE * age
     }
 }
 
@@ -280,7 +294,7 @@ impl Messaging {
         };
         let packer = &mut outbox.packers[index];
         assert!(packer.parts.kind == kind);
-        (packer.budget, packer.crowded) = (BUDGET, None);
+        (packer.budget, packer.crowded, packer.used) = (BUDGET, None, self.ticks.load(Relaxed));
         Ok((index, outbox))
     }
 
@@ -301,7 +315,7 @@ impl Messaging {
             lifetimes: self.lifetimes.clone(),
         });
         let (unsent, opened) = (Exports::new(&self.lifetimes, Recipients::One(self.base.me)), self.ticks.load(Relaxed));
-        outbox.packers.push(Packer { subject, parts, rows, unsent, budget: 0, crowded: None, opened });
+        outbox.packers.push(Packer { subject, parts, rows, unsent, budget: 0, crowded: None, opened, used: opened });
         thread.unsent.store(true, Relaxed);
         self.base.engine.wake_progress_thread();
         Ok(outbox.packers.len() - 1)
@@ -373,8 +387,8 @@ impl Messaging {
     /// Closes the packers that are old enough, when frames of `age` ticks are.
     pub(super) fn close_packers(&self, outbox: &mut Outbox, age: u64) -> ThinResult<()> {
         let now = self.ticks.load(Relaxed);
-        while outbox.packers.first().is_some_and(|oldest| age == 0 || now >= oldest.due(age)) {
-            self.close_packer(outbox, 0)?;
+        while let Some(index) = outbox.packers.iter().position(|packer| age == 0 || now >= packer.due(age)) {
+            self.close_packer(outbox, index)?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, Wake};
 use std::time::{Duration, Instant};
 
+use lamellae::update::Add;
 use lamellae::{Builder, Darc, Error, SharedRegion, Sum};
 
 use crate::harness::{job, job_with, pattern, ring};
@@ -89,6 +90,22 @@ fn a_collective_finishes_while_its_caller_computes() {
         let shared = done.clone();
         let _task = world.spawn(async move { shared.store(sum.await.unwrap()[4999], SeqCst) });
         compute_until(|| done.load(SeqCst) == world.num_pes());
+        Ok(())
+    });
+}
+
+#[test]
+fn writes_that_were_combined_arrive_while_their_writer_computes() {
+    job(|world| {
+        let (words, numbers) = (world.distributed_map::<String, usize>()?, world.distributed_map::<u32, usize>()?);
+        for key in (0..5000).flat_map(|key| [key; 3]) {
+            words.update(Add, key.to_string(), 1).and(numbers.update(Add, key % 7, 1))?;
+        }
+        let is_mine = |owner: usize| 3 * world.num_pes() * usize::from(owner == world.my_pe());
+        let shares = (0..5000).map(|key| is_mine(words.owner(&key.to_string())) + is_mine(numbers.owner(&(key % 7))));
+        let expected: usize = shares.sum();
+        let (sum, other) = (|| words.local().values().sum::<usize>(), || numbers.local().values().sum::<usize>());
+        compute_until(|| sum() + other() == expected);
         Ok(())
     });
 }

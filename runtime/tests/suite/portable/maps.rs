@@ -1,6 +1,7 @@
 //! The distributed hash map.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use fastrand::Rng;
 use lamellae::update::{Add, Div, Max, Min, Mul, Sub, Update, Xor};
@@ -271,6 +272,34 @@ fn any_number_of_updates_to_old_and_new_keys_is_seen_by_the_next_get() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn strings_of_any_length_are_combined_and_counted_as_in_a_hash_map() {
+    fn check<K: lamellae::Wire + Hash + Eq + Clone>(
+        world: &lamellae::World,
+        key: fn(String) -> K,
+    ) -> anyhow::Result<()> {
+        let (map, mut counter) = (world.distributed_map::<K, u64>()?, world.counter::<K>()?);
+        let (mut model, mut random, pes) = (HashMap::<K, u64>::new(), Rng::with_seed(3), world.num_pes() as u64);
+        // Keys repeat at first. Then so few do that writes are no longer held back.
+        for step in 0..8000 {
+            let mut letters = vec!['\0'; random.usize(..27)];
+            for _ in 0..letters.len().min(if step < 4000 { 1 } else { 9 }) {
+                let at = random.usize(..letters.len());
+                letters[at] = ['a', 'é', '\0'][random.usize(..3)];
+            }
+            let key = key(String::from_iter(letters));
+            *model.entry(key.clone()).or_default() += step * pes;
+            map.update(Add, key.clone(), step).and(counter.add_times(key, step))?;
+        }
+        for map in [&map, counter.map()?] {
+            assert_eq!(map.count()?, model.len());
+            assert!(map.local().iter().all(|(key, total)| model[key] == *total && map.owner(key) == world.my_pe()));
+        }
+        Ok(())
+    }
+    job(|world| check(world, |text| text).and(check(world, String::into_bytes)));
 }
 
 #[test]

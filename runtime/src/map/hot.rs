@@ -1,0 +1,142 @@
+//! Combining a thread's writes to keys that come up again and again, before they are sent.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::marker::PhantomData;
+
+use super::MapHasher;
+use super::write::Change;
+use crate::Error;
+use crate::error::ThinResult;
+use crate::update::Combine;
+
+/// The most keys that are remembered.
+const KEYS: usize = 1 << 16;
+
+/// After keys have failed to come up again, this many writes go by before any is remembered.
+const REST: u32 = 1 << 20;
+
+/// So many writes are looked up together, before any total is changed. Many virtual machines let no load pass a store whose address
+/// is unknown, and would otherwise finish one look-up before they start the next.
+const QUEUE: usize = 64;
+
+/// Sets a flag if a panic unwinds past it. It is forgotten otherwise.
+struct SetOnDrop<'a>(&'a mut bool);
+
+impl Drop for SetOnDrop<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        *self.0 = true;
+    }
+}
+
+/// Writes that are held back, to be combined with later ones. It is for a change that has a `COMBINE`.
+pub(super) struct Hot<K, V, C: Change<V>> {
+    /// Writes that have yet to be looked up in `totals`.
+    queue: Vec<(K, C::Operand)>,
+    totals: HashMap<K, Cell<C::Operand>, MapHasher>,
+    /// How many writes it has combined.
+    hits: usize,
+    /// Whether that has ever panicked, which loses a total.
+    has_panicked: bool,
+    /// How many writes are still to pass it by.
+    rest: u32,
+    values: PhantomData<fn(V)>,
+}
+
+impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
+    pub(super) fn new() -> Self {
+        let (queue, totals, hits, has_panicked, rest, values) = Default::default();
+        Self { queue, totals, hits, has_panicked, rest, values }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.totals.len()
+    }
+
+    /// Whether the next write is to pass it by.
+    #[inline(always)]
+    pub(super) fn skips(&mut self) -> bool {
+        self.rest.checked_sub(1).map(|rest| self.rest = rest).is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.rest == 0 && self.totals.len() < KEYS
+    }
+
+    #[inline(always)]
+    fn add_to(total: &Cell<C::Operand>, operand: C::Operand) {
+        if let Some(Combine { combine, nothing }) = C::COMBINE {
+            total.set(combine(total.replace(nothing), operand));
+        }
+    }
+
+    /// Returns a write whose key it does not have.
+    #[inline(always)]
+    pub(super) fn combine(&mut self, write: (K, C::Operand)) -> Option<(K, C::Operand)> {
+        let Some(total) = self.totals.get(&write.0) else { return Some(write) };
+        let unwinding = SetOnDrop(&mut self.has_panicked);
+        Self::add_to(total, write.1);
+        std::mem::forget(unwinding);
+        self.hits += 1;
+        None
+    }
+
+    /// Holds a write whose key it does not have.
+    ///
+    /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
+    /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
+    #[inline(never)]
+    pub(super) fn remember(&mut self, (key, operand): (K, C::Operand)) {
+        self.totals.insert(key, Cell::new(operand));
+        let len = self.totals.len();
+        if len >= 1024 && self.hits < len * len / (2 * KEYS) {
+            self.rest = REST;
+        }
+    }
+
+    /// Takes a write that is sure to fit in a row, and returns whether the queue is full.
+    #[inline(always)]
+    pub(super) fn enqueue(&mut self, write: (K, C::Operand)) -> bool {
+        self.queue.push(write);
+        self.queue.len() == QUEUE
+    }
+
+    /// Calls `send` on each queued write that it neither combines nor holds.
+    #[inline(always)]
+    pub(super) fn drain_queue(&mut self, mut send: impl FnMut((K, C::Operand)) -> ThinResult<()>) -> ThinResult<()> {
+        let (mut queue, mut totals) = (std::mem::take(&mut self.queue), [None; QUEUE]);
+        totals.iter_mut().zip(&queue).for_each(|(total, (key, _))| *total = self.totals.get(key));
+        let (unwinding, mut totals, queued) = (SetOnDrop(&mut self.has_panicked), totals.iter(), queue.len());
+        queue.retain_mut(|(_, operand)| {
+            let (Some(Some(total)), Some(Combine { nothing, .. })) = (totals.next(), C::COMBINE) else { return true };
+            Self::add_to(total, std::mem::replace(operand, nothing));
+            false
+        });
+        std::mem::forget(unwinding);
+        self.hits += queued - queue.len();
+        for write in queue.drain(..) {
+            if !self.has_room() {
+                send(write)?;
+            } else if let Some(write) = self.combine(write) {
+                self.remember(write);
+            }
+        }
+        self.queue = queue;
+        Ok(())
+    }
+
+    /// Gives up its totals. The queue must be empty.
+    pub(super) fn release(&mut self, mut send: impl FnMut((K, C::Operand)) -> ThinResult<()>) -> ThinResult<()> {
+        if self.totals.is_empty() {
+            return Ok(());
+        }
+        if self.has_panicked {
+            return Err(Error::Encode("combining a map's updates panicked, which lost earlier ones".into()).into());
+        }
+        (self.hits, self.rest) = (0, REST);
+        std::mem::take(&mut self.totals).into_iter().try_for_each(|(key, total)| send((key, total.into_inner())))
+    }
+}
