@@ -5,8 +5,8 @@ use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Context;
 
 use parking_lot::Mutex;
@@ -52,6 +52,8 @@ struct Generations {
 struct Tally {
     team: Team,
     unfinished: AtomicUsize,
+    /// A waiter has sent new members to the other.
+    is_draining: AtomicBool,
     shared: Arc<Shared>,
 }
 
@@ -109,13 +111,24 @@ impl Group for Tally {
     fn join(&self) {
         self.unfinished.fetch_add(1, Relaxed);
     }
+
+    fn is_awaited(&self) -> bool {
+        self.is_draining.load(Relaxed)
+    }
 }
 
 impl Team {
     /// Makes an empty group, whose messages go to PEs of this team. It is not collective.
     pub fn task_group(&self) -> TaskGroup {
         let shared = Arc::<Shared>::default();
-        let tally = |()| Arc::new(Tally { team: self.clone(), unfinished: 0.into(), shared: shared.clone() });
+        let tally = |()| {
+            Arc::new(Tally {
+                team: self.clone(),
+                unfinished: 0.into(),
+                is_draining: false.into(),
+                shared: shared.clone(),
+            })
+        };
         TaskGroup(Arc::new(Generations { tallies: [(); 2].map(tally), number: 0.into(), turning: Mutex::new(()) }))
     }
 }
@@ -174,7 +187,9 @@ impl TaskGroup {
             let (_turning, mut now) = (turning.lock(), number.load(Relaxed));
             let goal = *goal.get_or_insert(now + 2);
             while now < goal && tallies[(now + 1) % 2].unfinished.load(Acquire) == 0 {
+                tallies[now % 2].is_draining.store(true, Relaxed);
                 now += 1;
+                tallies[now % 2].is_draining.store(false, Relaxed);
                 number.store(now, Relaxed);
             }
             Ok((now >= goal).then_some(()))

@@ -77,6 +77,9 @@ impl<P: Packing> AnyPacking for P {
 pub(crate) trait Group: Fill {
     /// Expects one more reply.
     fn join(&self);
+
+    /// Whether somebody is waiting for those that have joined.
+    fn is_awaited(&self) -> bool;
 }
 
 /// What a new packer is made of.
@@ -283,10 +286,11 @@ impl Messaging {
         self.base.check()?;
         let mut outbox = self.claim("send", thread)?;
         let found = outbox.packers.iter().position(is_it);
-        let index = match found.filter(|&index| outbox.packers[index].parts.kind == kind) {
+        let may_go_on = |Opening { kind: own, group, .. }: &Opening| *own == kind && !group.is_awaited();
+        let index = match found.filter(|&index| may_go_on(&outbox.packers[index].parts)) {
             Some(index) => index,
             None => {
-                // Requests of another kind to this object come first.
+                // Earlier requests to this object come first.
                 let surplus = found.or((outbox.packers.len() == MAX_OPEN).then_some(0));
                 surplus.map_or(Ok(()), |index| self.close_packer(&mut outbox, index))?;
                 self.open_packer(thread, &mut outbox, subject, open())?
