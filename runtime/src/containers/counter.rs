@@ -58,9 +58,12 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     /// Counts `key` so many `times`. Counts wrap.
     #[inline]
     pub fn add_times(&mut self, key: K, times: u64) -> Result<()> {
-        let has_grown = match Self::shorten(&key) {
-            Some(short) => self.short.enqueue(short, times),
-            None => self.held.add(key, times),
+        let has_grown = if const { Short::may_suit::<K>() }
+            && let Some(short) = Short::new(&key)
+        {
+            self.short.enqueue(short, times)
+        } else {
+            self.held.add(key, times)
         };
         if has_grown { self.send_if_full() } else { Ok(()) }
     }
@@ -71,16 +74,15 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     where
         K: Borrow<Q> + From<&'q Q>,
     {
-        let has_grown = match Self::shorten(key) {
-            Some(short) => self.short.enqueue(short, 1),
-            None => self.held.add_ref(key),
+        let has_grown = if const { Short::may_suit::<K>() }
+            && Short::suits::<K>()
+            && let Some(short) = Short::new(key)
+        {
+            self.short.enqueue(short, 1)
+        } else {
+            self.held.add_ref(key)
         };
         if has_grown { self.send_if_full() } else { Ok(()) }
-    }
-
-    #[inline(always)]
-    fn shorten<Q: ?Sized>(key: &Q) -> Option<Short> {
-        if Short::suits::<K>() { Short::new(key) } else { None }
     }
 
     #[inline]
@@ -91,8 +93,12 @@ impl<K: Wire + Hash + Eq> Counter<K> {
     /// A key that cannot be sent keeps no other back.
     #[inline(never)]
     fn send_held(&mut self) -> Result<()> {
-        let all = self.held.drain().chain(self.short.drain().map(|(short, times)| (short.to_key(), times)));
-        all.map(|(key, times)| self.map.update(Add, key, times)).fold(Ok(()), Result::and)
+        let send = |(key, times)| self.map.update(Add, key, times);
+        let mut sent = self.held.drain().map(send).fold(Ok(()), Result::and);
+        if const { Short::may_suit::<K>() } {
+            sent = self.short.drain().map(|(short, times)| send((short.to_key(), times))).fold(sent, Result::and);
+        }
+        sent
     }
 
     /// Starts `call` by completing every PE's counts, and returns how many keys there are.
@@ -180,6 +186,8 @@ fn merge<K: Ord>(rankings: Vec<Vec<(K, u64)>>, k: usize) -> Vec<(K, u64)> {
 
 impl<K> fmt::Debug for Counter<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Counter").field("held", &(self.held.len() + self.short.len())).finish_non_exhaustive()
+        f.debug_struct("Counter")
+            .field("held", &(self.held.len_with_queue() + self.short.len_with_queue()))
+            .finish_non_exhaustive()
     }
 }

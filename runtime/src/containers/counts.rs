@@ -28,6 +28,10 @@ impl<K> Counts<K> {
         self.table.len()
     }
 
+    pub(super) fn len_with_queue(&self) -> usize {
+        self.table.len() + self.queued.len()
+    }
+
     pub(super) fn drain(&mut self) -> impl Iterator<Item = (K, u64)> {
         self.table.drain().chain(self.queued.drain(..))
     }
@@ -52,7 +56,7 @@ impl<K: Hash + Eq> Counts<K> {
     #[inline(always)]
     pub(super) fn enqueue(&mut self, key: K, times: u64) -> bool {
         self.queued.push((key, times));
-        self.queued.len() == QUEUED && self.add_queued()
+        self.queued.len() >= QUEUED && self.add_queued()
     }
 
     #[inline(always)]

@@ -8,7 +8,6 @@ use lamellae_core::Pe;
 
 use super::hot::Hot;
 use super::short::Short;
-use super::text::may_be_text;
 use super::write::{Change, Writes, numbers};
 use super::{DistributedMap, key};
 use crate::codec::Number;
@@ -17,7 +16,7 @@ use crate::members::Members;
 use crate::messaging::{Packing, Rows};
 use crate::{Error, Wire};
 
-/// The most bytes that a write takes if it is held back.
+/// The most bytes that a write takes if it is held back, not counting a key that is [`Short`].
 const HOT_BYTES: usize = 96;
 
 /// How many members the map's team has, and which PEs of the world they are, unless it is the world.
@@ -65,7 +64,7 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Writer<K, V, C> {
         combines
     };
 
-    const MAY_BE_SHORT: bool = Self::COMBINES && may_be_text::<K>();
+    const MAY_BE_SHORT: bool = Self::COMBINES && Short::may_suit::<K>();
 
     /// Whether writes to `hot` go through its queue.
     #[inline(always)]

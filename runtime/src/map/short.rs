@@ -22,10 +22,15 @@ impl Hash for Short {
 }
 
 impl Short {
+    /// Rules most types out before any code is made for them.
+    pub(crate) const fn may_suit<K>() -> bool {
+        may_be_text::<K>()
+    }
+
     /// Whether keys of this type can be short.
     #[inline(always)]
     pub(crate) fn suits<K: 'static>() -> bool {
-        (const { may_be_text::<K>() }) && (is_text::<K>() || is::<K, Vec<u8>>())
+        is_text::<K>() || is::<K, Vec<u8>>()
     }
 
     /// `None` unless `key` is short, and is one of those types or its usual borrowed form.
