@@ -11,6 +11,7 @@ mod heat;
 mod records;
 mod solver;
 mod tree;
+mod words;
 
 use std::ops::Range;
 use std::time::Instant;
@@ -20,10 +21,11 @@ use lamellae::{Max, World};
 
 type Program = fn(&Stage<'_>) -> Result<()>;
 
-const PROGRAMS: [(&str, Program); 17] = [
+const PROGRAMS: [(&str, Program); 18] = [
     ("kmers", counting::kmers),
     ("hot_keys", counting::hot_keys),
     ("threads", counting::threads),
+    ("words", words::words),
     ("join", records::join),
     ("sort", records::sort),
     ("pagerank", graph::pagerank),
