@@ -148,7 +148,8 @@ impl Program {
             while transport.now() < end {
                 let _ = if polls { world.poll() } else { Ok(false) }?;
                 // The fabric would end any sleep at once while something is waiting to be delivered.
-                transport.poll()?;
+                // A transport that the runtime has closed says only that, and the world knows why.
+                transport.poll().or_else(|error| world.poll().and(Err(error.into())))?;
                 transport.arm(&[]).inspect(|&ticket| transport.sleep(ticket, PATIENCE / 16));
             }
             Result::Ok(())
