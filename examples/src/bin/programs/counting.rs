@@ -1,5 +1,8 @@
 //! Counting in a hash map.
 
+use std::hash::Hash;
+use std::ops::{AddAssign, Range};
+
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use lamellae::update::Add;
@@ -19,14 +22,21 @@ fn count(keys: impl Iterator<Item = u64>) -> Counts {
     counts
 }
 
+pub(crate) fn merge<K: Hash + Eq, C: AddAssign + Default>(
+    mut all: HashMap<K, C>,
+    more: impl IntoIterator<Item = (K, C)>,
+) -> HashMap<K, C> {
+    more.into_iter().for_each(|(key, count)| *all.entry(key).or_default() += count);
+    all
+}
+
 /// Each of rayon's threads counts the keys of one part, and their tables are merged.
-fn count_parts<I: Iterator<Item = u64>>(len: usize, keys: impl Fn(std::ops::Range<usize>) -> I + Sync) -> Counts {
+pub(crate) fn count_parts<K: Hash + Eq + Send, C: AddAssign + Default + Send>(
+    len: usize,
+    count: impl Fn(Range<usize>) -> HashMap<K, C> + Sync,
+) -> HashMap<K, C> {
     let step = len.div_ceil(rayon::current_num_threads()).max(1);
-    let merge = |mut all: Counts, more: Counts| {
-        more.into_iter().for_each(|(key, count)| *all.entry(key).or_default() += count);
-        all
-    };
-    let parts = (0..len).into_par_iter().step_by(step).map(|start| count(keys(start..len.min(start + step))));
+    let parts = (0..len).into_par_iter().step_by(step).map(|start| count(start..len.min(start + step)));
     parts.reduce_with(merge).unwrap_or_default()
 }
 
@@ -51,9 +61,10 @@ fn check<C: Copy + Into<u64> + lamellae::Wire>(
 fn compare<I: Iterator<Item = u64>>(
     stage: &Stage<'_>,
     len: usize,
-    keys: impl Fn(std::ops::Range<usize>) -> I + Sync,
+    keys: impl Fn(Range<usize>) -> I + Sync,
 ) -> Result<()> {
-    let expected = stage.references(|| count(keys(0..len)), || count_parts(len, &keys), PartialEq::eq)?;
+    let expected =
+        stage.references(|| count(keys(0..len)), || count_parts(len, |part| count(keys(part))), PartialEq::eq)?;
     let map = stage.world.distributed_map::<u64, u32>()?;
     stage.together("update", || {
         keys(stage.share(len)).try_for_each(|key| map.update(Add, key, 1)).and_then(|()| map.count())

@@ -5,8 +5,8 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use lamellae::update::Add;
-use rayon::prelude::*;
 
+use crate::counting::{count_parts, merge};
 use crate::{Stage, draw};
 
 const VOCABULARY: f64 = 100_000.0;
@@ -31,11 +31,6 @@ fn count<'w>(words: impl Iterator<Item = &'w str>) -> Counts {
     counts
 }
 
-fn merge(mut all: Counts, more: impl IntoIterator<Item = (String, u64)>) -> Counts {
-    more.into_iter().for_each(|(word, count)| *all.entry(word).or_default() += count);
-    all
-}
-
 /// 5 million words, which have been split already.
 pub(crate) fn words(stage: &Stage<'_>) -> Result<()> {
     let (len, mut text, mut ends) = (5_000_000 / stage.scale, String::new(), vec![0]);
@@ -44,11 +39,7 @@ pub(crate) fn words(stage: &Stage<'_>) -> Result<()> {
         ends.push(text.len());
     }
     let words = |numbers: Range<usize>| numbers.map(|number| &text[ends[number]..ends[number + 1]]);
-    let in_parts = || {
-        let step = len.div_ceil(rayon::current_num_threads()).max(1);
-        let parts = (0..len).into_par_iter().step_by(step).map(|start| count(words(start..len.min(start + step))));
-        parts.reduce_with(merge).unwrap_or_default()
-    };
+    let in_parts = || count_parts(len, |part| count(words(part)));
     let expected = stage.references(|| count(words(0..len)), in_parts, PartialEq::eq)?;
     let (map, mut counter) = (stage.world.distributed_map()?, stage.world.counter::<String>()?);
     stage.together("update", || {
