@@ -282,7 +282,7 @@ fn strings_of_any_length_are_combined_and_counted_as_in_a_hash_map() {
     ) -> anyhow::Result<()> {
         let (map, mut counter) = (world.distributed_map::<K, u64>()?, world.counter::<K>()?);
         let (mut model, mut random, pes) = (HashMap::<K, u64>::new(), Rng::with_seed(3), world.num_pes() as u64);
-        // Keys repeat at first. Then so few do that writes are no longer held back.
+        // Keys repeat often at first, and then seldom.
         for step in 0..8000 {
             let mut letters = vec!['\0'; random.usize(..27)];
             for _ in 0..letters.len().min(if step < 4000 { 1 } else { 9 }) {
@@ -297,6 +297,11 @@ fn strings_of_any_length_are_combined_and_counted_as_in_a_hash_map() {
             assert_eq!(map.count()?, model.len());
             assert!(map.local().iter().all(|(key, total)| model[key] == *total && map.owner(key) == world.my_pe()));
         }
+        // None of the first thousands repeats, so later writes pass by those that are held back.
+        let cold = world.distributed_map::<K, u64>()?;
+        (0..2000).chain(0..2000).try_for_each(|number| cold.update(Add, key(number.to_string()), 1))?;
+        assert_eq!(cold.count()?, 2000);
+        assert!(cold.local().values().all(|&total| total == 2 * pes));
         Ok(())
     }
     job(|world| check(world, |text| text).and(check(world, String::into_bytes)));
