@@ -113,13 +113,23 @@ impl<T> BiasedClaim<T> {
         if self.in_use.load(Relaxed) {
             return None;
         }
+        // SAFETY: the caller's promise, and it holds no claim by the bias.
+        unsafe { self.try_claim_by_bias() }.or_else(|| self.claim.try_claim())
+    }
+
+    /// The same, but only while it is biased.
+    ///
+    /// # Safety
+    /// As for [`try_claim_as_owner`](Self::try_claim_as_owner), and the caller must not hold the value already.
+    #[inline(always)]
+    pub(crate) unsafe fn try_claim_by_bias(&self) -> Option<Claimed<'_, T>> {
         self.in_use.store(true, Relaxed);
         fence(true);
         if self.is_biased.load(Relaxed) {
             return Some(self.claim.guard(&self.in_use));
         }
         self.in_use.store(false, Release);
-        self.claim.try_claim()
+        None
     }
 
     /// Makes the owner's claims cheap, until another thread claims it.

@@ -10,6 +10,7 @@
 mod handle;
 mod owed;
 mod release;
+mod spare;
 mod table;
 
 use std::any::Any;
@@ -221,6 +222,7 @@ impl Service for Lifetimes {
     /// A value lives on while a local handle to it does.
     fn clear(&self) {
         self.deferred.close();
+        self.deferred.spares.clear();
         let entries = std::mem::take(&mut *self.entries.lock());
         drop(entries);
     }
