@@ -87,6 +87,13 @@ impl Indices {
         }
     }
 
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Run(run) | Self::Own(_, run) => run.len(),
+            Self::Kept(_, Mask(words)) => words.iter().map(|word| word.count_ones() as usize).sum(),
+        }
+    }
+
     pub(super) fn as_run(&self) -> Option<Range<usize>> {
         match self {
             Self::Run(run) => Some(run.clone()),

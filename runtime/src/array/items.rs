@@ -82,6 +82,16 @@ impl<I> Items<I> {
         })
     }
 
+    /// How many would pass a [`filter`](Self::filter).
+    #[inline(always)]
+    pub(super) fn count(mut self, keep: impl Fn(&I) -> bool) -> usize {
+        let count = |some: &[I]| {
+            self.ahead.step();
+            some.iter().filter(|value| keep(value)).count()
+        };
+        self.values.chunks(STRIDE / 2).map(count).sum()
+    }
+
     #[inline(always)]
     pub(super) fn filter(self, keep: impl Fn(&I) -> bool) -> Self {
         let Self { indices, mut values, mut ahead } = self;

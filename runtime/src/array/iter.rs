@@ -22,7 +22,15 @@ use crate::region::Access;
 use crate::team::{Call, Private, pairwise};
 use crate::{Element, Error, Op, Result, Sum, Team};
 
-type Pipeline<'a, I> = Box<dyn Fn(Range<usize>) -> Result<Items<I>> + Sync + 'a>;
+type Pipeline<'a, I> = Box<dyn Fn(Range<usize>, Wanted) -> Result<Items<I>> + Sync + 'a>;
+
+/// What is asked of a pipeline's last stage.
+#[derive(Clone, Copy)]
+enum Wanted {
+    Items,
+    /// Any indices, as many as there are items. The values may be missing.
+    Count,
+}
 
 /// Lends the elements at some positions in place, if that needs no waiting. Only an `Element` is lent.
 type Lender<'a, I> = Box<dyn Fn(Range<usize>, &mut dyn FnMut(Indices, &[I])) + Sync + 'a>;
@@ -73,11 +81,13 @@ impl<T: Element, M: Mode> Array<T, M> {
         let batch = (BATCH * (16 / size_of::<T>().max(1)).min(4)).min(part.len() / 64).max(BATCH);
         let mut iter = self.source("iter", view.len, part.len(), batch, move |positions| {
             let offsets = offsets(positions);
-            let copy = async {
+            let copy = |own: &[T]| (own.to_vec(), Ahead::default().and_after(own));
+            let in_turn = async {
                 let _lock = view.lock(Access::Read).await?;
-                view.with_own(offsets.clone(), |own| (own.to_vec(), Ahead::default().and_after(own))).await
+                view.with_own(offsets.clone(), copy).await
             };
-            let (values, ahead) = view.wait("iter", copy)?;
+            let (values, ahead) =
+                view.try_with_own(offsets.clone(), copy).map_or_else(|| view.wait("iter", in_turn), Ok)?;
             Ok(Items { indices: Indices::Own(view.place(), offsets), values, ahead })
         });
         iter.source = Some((view.shard.spread, size_of::<T>()));
@@ -131,7 +141,7 @@ impl<T: Element, M: Mode> Array<T, M> {
             source: None,
             is_filtered: false,
             check,
-            pipeline: Box::new(pipeline),
+            pipeline: Box::new(move |positions, _| pipeline(positions)),
             lender: None,
         }
     }
@@ -139,9 +149,9 @@ impl<T: Element, M: Mode> Array<T, M> {
 
 /// Stages.
 impl<'a, I: 'a> Iter<'a, I> {
-    fn then<J>(self, stage: impl Fn(Items<I>) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
+    fn then<J>(self, stage: impl Fn(Items<I>, Wanted) -> Result<Items<J>> + Sync + 'a) -> Iter<'a, J> {
         let Self { team, call, len, positions, batch, source, is_filtered, check, pipeline, .. } = self;
-        let pipeline = Box::new(move |positions| stage(pipeline(positions)?));
+        let pipeline = Box::new(move |positions, wanted| stage(pipeline(positions, Wanted::Items)?, wanted));
         Iter { team, call, len, positions, batch, source, is_filtered, check, pipeline, lender: None }
     }
 
@@ -158,17 +168,22 @@ impl<'a, I: 'a> Iter<'a, I> {
 
     /// Replaces each item with what `change` makes of it.
     pub fn map<J>(self, change: impl Fn(I) -> J + Sync + 'a) -> Iter<'a, J> {
-        self.then(move |items| Ok(items.map(&change)))
+        self.then(move |items, _| Ok(items.map(&change)))
     }
 
     /// Keeps the items for which `keep` holds.
     pub fn filter(self, keep: impl Fn(&I) -> bool + Sync + 'a) -> Self {
-        Self { is_filtered: true, ..self }.then(move |items| Ok(items.filter(&keep)))
+        Self { is_filtered: true, ..self }.then(move |items, wanted| {
+            Ok(match wanted {
+                Wanted::Items => items.filter(&keep),
+                Wanted::Count => Items::new(Indices::Run(0..items.count(&keep)), Vec::new()),
+            })
+        })
     }
 
     /// Pairs each item with the index that it came from, which a [`filter`](Self::filter) does not change.
     pub fn enumerate(self) -> Iter<'a, (usize, I)> {
-        self.then(|items| Ok(items.enumerate()))
+        self.then(|items, _| Ok(items.enumerate()))
     }
 
     /// Pairs each item with the element of `other` at the index that it came from. `other` must have an element for every
@@ -185,7 +200,7 @@ impl<'a, I: 'a> Iter<'a, I> {
         self.check = Box::new(move || earlier().and(fits.clone()).and_then(|()| other.view.check_may_wait("zip")));
         self.prepare_to_reach(other);
         let lender = self.lender.take();
-        let mut zipped = self.then(|Items { indices, mut values, ahead }| {
+        let mut zipped = self.then(|Items { indices, mut values, ahead }, _| {
             let mut pair = |others: &[U]| {
                 let mut pairs = Vec::with_capacity(others.len());
                 pairs.extend(std::mem::take(&mut values).into_iter().zip(others.iter().copied()));
@@ -200,7 +215,7 @@ impl<'a, I: 'a> Iter<'a, I> {
         });
         let Some(lend) = lender else { return zipped };
         let otherwise = zipped.pipeline;
-        zipped.pipeline = Box::new(move |positions| {
+        zipped.pipeline = Box::new(move |positions, wanted| {
             let mut items = None;
             lend(positions.clone(), &mut |indices, own| {
                 // SAFETY: only an `Element` is lent, and one is `Copy`.
@@ -212,7 +227,7 @@ impl<'a, I: 'a> Iter<'a, I> {
                 let found = indices.offsets_in(&other.view).and_then(|offsets| other.view.try_with_own(offsets, pairs));
                 items = found.map(|(values, ahead)| Items { indices, values, ahead });
             });
-            items.map_or_else(|| otherwise(positions), Ok)
+            items.map_or_else(|| otherwise(positions, wanted), Ok)
         });
         zipped
     }
@@ -242,17 +257,21 @@ impl<I> Iter<'_, I> {
         &self,
         take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
     ) -> Result<Vec<S>> {
-        self.team.settle(self.call.midway(), "the iteration", self.drain_own(take))
+        self.team.settle(self.call.midway(), "the iteration", self.drain_own(Wanted::Items, take))
     }
 
     /// This PE's part of that. The PEs must meet before it and after it.
-    fn drain_own<S: Default + Send>(&self, take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync) -> Result<Vec<S>> {
+    fn drain_own<S: Default + Send>(
+        &self,
+        wanted: Wanted,
+        take: impl Fn(&mut S, Items<I>) -> Result<()> + Sync,
+    ) -> Result<Vec<S>> {
         let (next, states) = (AtomicUsize::new(0), parking_lot::Mutex::new(Vec::new()));
         let work = || {
             let mut state = S::default();
             let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));
             for start in starts.take_while(|&start| start < self.positions) {
-                take(&mut state, (self.pipeline)(start..self.positions.min(start + self.batch))?)?;
+                take(&mut state, (self.pipeline)(start..self.positions.min(start + self.batch), wanted)?)?;
             }
             states.lock().push(state);
             Ok(())
@@ -296,10 +315,12 @@ impl<I> Iter<'_, I> {
     /// How many items there are, on all PEs together.
     #[track_caller]
     pub fn count(self) -> Result<usize> {
-        let counts = self.drain(|count: &mut usize, items| {
-            *count += items.values.len();
+        self.begin()?;
+        let counts = self.drain_own(Wanted::Count, |count: &mut usize, items| {
+            *count += items.indices.len();
             Ok(())
-        })?;
+        });
+        let counts = self.team.settle(self.call.midway(), "the iteration", counts)?;
         self.team.all_reduce(counts.into_iter().sum::<usize>(), Sum)
     }
 }
@@ -313,7 +334,7 @@ impl<I> Iter<'_, I> {
         I: Item<Kind>,
     {
         self.begin()?;
-        let totals = self.drain_own(|totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
+        let totals = self.drain_own(Wanted::Items, |totals: &mut Vec<_>, Items { indices, values, mut ahead }| {
             totals.extend(pairwise::fold_with(&values, &op, &mut || ahead.step()).map(|total| (indices.rank(), total)));
             Ok(())
         });

@@ -27,6 +27,8 @@ fn every_stage_matches_the_standard_one() {
             let expected: Vec<_> = model.iter().copied().zip(weights).enumerate().filter(keep).map(mix).collect();
             let stages = || array.iter().zip(&other).enumerate().filter(keep).map(mix);
             assert_eq!(stages().collect(layout)?.to_vec()?, expected);
+            let even = expected.iter().filter(|value| *value % 2 == 0).count();
+            assert_eq!([stages().count()?, stages().filter(|value| value % 2 == 0).count()?], [expected.len(), even]);
             assert_eq!(stages().reduce(Sum)?, expected.iter().copied().reduce(|a, b| a + b));
 
             let (size, digest) = (random.usize(1..9), |run: &[i64]| run.iter().fold(1, |sum, value| sum * 3 + value));
