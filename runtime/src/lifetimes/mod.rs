@@ -222,7 +222,6 @@ impl Service for Lifetimes {
     /// A value lives on while a local handle to it does.
     fn clear(&self) {
         self.deferred.close();
-        self.deferred.spares.clear();
         let entries = std::mem::take(&mut *self.entries.lock());
         drop(entries);
     }

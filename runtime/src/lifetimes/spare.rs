@@ -4,7 +4,8 @@
 //! send. So while a thread fills one frame after another, it keeps the reference that a message drops, for the next clone.
 //!
 //! It keeps one only to an object that an unsent frame's table holds anyway, and whoever empties that table takes the reference
-//! away. So no object lives any longer for it, even if the thread never runs again.
+//! away. So no object lives any longer for it, even if the thread never runs again. Another thread pays a `membarrier` for that,
+//! as it does for the outbox: at most once for each full frame, and in a stream about once a millisecond.
 
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ impl SpareLeases {
     /// This thread's, if they are to be had without an atomic operation.
     #[inline(always)]
     fn own(&self) -> Option<Claimed<'_, Kept>> {
-        // SAFETY: no other thread gets this one's value from `own`. No lease ends under such a claim, so nothing comes back here.
+        // SAFETY: no other thread gets this one's value from `own`.
         self.0.own().and_then(|thread| unsafe { thread.kept.try_claim_by_bias() })
     }
 
@@ -62,13 +63,6 @@ impl SpareLeases {
         match self.own_at(index) {
             Some(mut kept) => *kept = Kept::default(),
             None => *self.0.at(index).kept.claim() = Kept::default(),
-        }
-    }
-
-    /// The same for every thread, after the job has ended.
-    pub(super) fn clear(&self) {
-        for thread in self.0.all() {
-            drop(thread.kept.try_claim().map(|mut kept| std::mem::take(&mut *kept)));
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A frame of messages carries one table of the objects that it mentions, and a handle is encoded as an index into that
 //! table. Exports are counted per table, when the frame leaves, and imports when it arrives. So a handle in a hot loop
-//! costs only a clone, and no failed, skipped or repeated encoding or decoding can upset a count.
+//! costs at most a clone, and no failed, skipped or repeated encoding or decoding can upset a count.
 
 use std::any::{Any, TypeId};
 use std::cell::Cell;
@@ -66,6 +66,13 @@ impl Drop for Encoding<'_> {
     }
 }
 
+impl Drop for Exports {
+    #[inline]
+    fn drop(&mut self) {
+        self.recall_spares();
+    }
+}
+
 impl Exports {
     pub(crate) fn new(objects: &Lifetimes, to: Recipients) -> Self {
         Self { home: Arc::as_ptr(&objects.deferred).addr(), to, leases: Vec::new(), keeper: None }
@@ -82,11 +89,12 @@ impl Exports {
         Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
     }
 
-    /// For an empty table that this thread is likely to write many messages with. It must be committed or discarded.
+    /// For an empty table that this thread is likely to write many messages with.
     pub(crate) fn expect_repeats(&mut self, lifetimes: &Lifetimes) {
         self.keeper = lifetimes.deferred.spares.enlist(&lifetimes.base);
     }
 
+    #[inline]
     fn recall_spares(&mut self) {
         if let Some((keeper, lease)) = self.keeper.take().zip(self.leases.first()) {
             lease.deferred.spares.recall(keeper);
