@@ -8,7 +8,7 @@ use lamellae::Result;
 
 use crate::address::Place;
 use crate::call::{Call, invalid};
-use crate::job::Job;
+use crate::job::{Job, is_direct};
 
 const WHAT: &str = "for a peer to write its memory";
 
@@ -63,13 +63,19 @@ fn watch<R>(job: &Job, blocks: bool, words: usize, mut look: impl FnMut() -> Opt
 
 #[inline(always)]
 fn one(word: *const u8, cmp: c_int, value: u64, blocks: bool, call: &Call) -> Option<u64> {
-    call.run(|job| {
+    let prepare = |job| -> Result<_> {
         let (comparison, _) = (Comparison::new(cmp, call)?, Place::of_word(job, "ivar", word, call.size)?);
-        watch(job, blocks, 1, || {
-            // SAFETY: the word was just checked.
-            Some(unsafe { comparison.read(word, 0) }).filter(|&found| comparison.holds(found, value))
-        })
-    })
+        // SAFETY: the word was just checked.
+        Ok(move || Some(unsafe { comparison.read(word, 0) }).filter(|&found| comparison.holds(found, value)))
+    };
+    // Leaving `run` takes an atomic operation, which would delay the answer to a punctual peer.
+    if let Some(job) = Job::get().filter(|_| blocks && is_direct())
+        && let Ok(look) = prepare(job)
+        && let Some(found) = job.world.spin_for(look)
+    {
+        return Some(found);
+    }
+    call.run(|job| watch(job, blocks, 1, prepare(job)?))
 }
 
 #[unsafe(no_mangle)]

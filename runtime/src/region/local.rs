@@ -127,15 +127,24 @@ pub(super) fn wait<R>(
 ) -> Result<R> {
     check_may_wait(call)?;
     rt.flush()?;
+    match spin(rt, &mut look, len) {
+        Some(result) => Ok(result),
+        None => rt.wait(call, watch(rt, describe, look)),
+    }
+}
+
+/// Repeats `look` for as long as a punctual peer on this host takes, if spinning pays.
+#[inline(always)]
+pub(super) fn spin<R>(rt: &Runtime, mut look: impl FnMut() -> Option<R>, len: usize) -> Option<R> {
     let glances = if rt.all_mapped() { rt.wait_policy().first_spins() as usize / len.max(1) } else { 0 };
     // Without the pause, a look takes the cache line back from its writer before the store has landed.
     for _ in 0..glances {
         match look() {
-            Some(result) => return Ok(result),
+            Some(result) => return Some(result),
             None => std::hint::spin_loop(),
         }
     }
-    rt.wait(call, watch(rt, describe, look))
+    None
 }
 
 macro_rules! waits {

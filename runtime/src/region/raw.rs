@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use lamellae_core::{Atomic, Completion};
 
 use super::block::{Block, Window};
-use super::local::wait;
+use super::local::{spin, wait};
 use super::{Part, SharedRegion};
 use crate::base::{Direction, Progress, WaitPolicy};
 use crate::digest::type_digest;
@@ -137,6 +137,13 @@ impl World {
     #[track_caller]
     pub fn wait_for<R>(&self, what: &str, words: usize, look: impl FnMut() -> Option<R>) -> Result<R> {
         wait(&self.rt, "wait_for", || what.into(), look, words)
+    }
+
+    /// The start of a [`wait_for`](Self::wait_for) of one word, which ends within microseconds. It makes no system call and sends
+    /// nothing, so a binding need not prepare for either. It may not look at all.
+    #[inline]
+    pub fn spin_for<R>(&self, look: impl FnMut() -> Option<R>) -> Option<R> {
+        spin(&self.rt, look, 1)
     }
 
     /// For a program that has tested such words in vain, and may do so in a loop: serves the network, if there is one, and
