@@ -135,7 +135,8 @@ unsafe extern "C" fn lamellae_broadcast(
         }
         let signature = Signature::new("broadcast", &["bytes", "root"], [len as i64, root.into()]);
         let (is_root, root) = (team.team.my_pe() == root as usize, root as usize);
-        let is_written = !is_root || includes_root && dest != source;
+        let is_in_place = dest == source;
+        let is_written = !is_root || includes_root && !is_in_place;
         let (dest, named) = (
             array("dest", dest, if is_written { len } else { 0 })?,
             array("source", source, if is_root { len } else { 0 })?,
@@ -150,6 +151,10 @@ unsafe extern "C" fn lamellae_broadcast(
         let offered = if is_root { own.as_ptr() } else { source };
         if pull(job, team, signature, (offered, len), [(root, 0, dest.len())].into_iter(), dest)? {
             return Ok(());
+        }
+        if !is_written && is_in_place {
+            // SAFETY: the routine's contract for `dest`, and `own` is not used again.
+            return team.team.broadcast_raw(root, unsafe { &mut *named });
         }
         if !is_written {
             return team.team.broadcast_raw(root, &mut own.into_owned());

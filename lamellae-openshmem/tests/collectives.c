@@ -28,6 +28,8 @@ static void move(shmem_team_t team, const int set[3]) {
     fill(rank, n + 1);
     EITHER(broadcast, dest, source, n, root);
     for (size_t i = 0; i <= n; i++) CHECK(dest[i] == (i == n || (set[2] && rank == root) ? -1 : element(root, i)));
+    EITHER(broadcast, source, source, n, root);
+    for (size_t i = 0; i <= n; i++) CHECK(source[i] == element(i == n ? rank : root, i));
 
     /* The sources lie at different offsets in the second round. */
     for (int shift = 0; shift < 2; shift++) {
