@@ -103,13 +103,19 @@ pub(crate) fn hot_keys(stage: &Stage<'_>) -> Result<()> {
 
 /// The same from rayon's threads on one PE. Here `serial` is one thread's `update`.
 pub(crate) fn threads(stage: &Stage<'_>) -> Result<()> {
-    let (len, maps) = (20_000_000 / stage.scale, [stage.world.distributed_map()?, stage.world.distributed_map()?]);
+    let (len, new) = (20_000_000 / stage.scale, || stage.world.distributed_map());
+    let maps = [new()?, new()?, new()?];
     let update = |map: &DistributedMap<u64, u32>, number| map.update(Add, hot_key(number), 1);
     let one = || (0..len).try_for_each(|number| update(&maps[0], number)).and_then(|()| maps[0].quiet());
     let all =
         || (0..len).into_par_iter().try_for_each(|number| update(&maps[1], number)).and_then(|()| maps[1].quiet());
+    let unwrapping = || {
+        (0..len).into_par_iter().for_each(|number| update(&maps[2], number).expect("the update is taken"));
+        maps[2].quiet()
+    };
     stage.alone("serial", one)?.transpose()?;
-    stage.alone("update", all)?.transpose()?;
+    stage.alone("try_for_each", all)?.transpose()?;
+    stage.alone("for_each", unwrapping)?.transpose()?;
     let expected = (stage.world.my_pe() == 0).then(|| count((0..len).map(hot_key)));
     maps.iter().try_for_each(|map| check(stage, map, &expected))
 }
