@@ -110,27 +110,6 @@ impl<T> BiasedClaim<T> {
     /// Only one thread at a time may be the owner, and it must drop the result before another is.
     #[inline(always)]
     pub(crate) unsafe fn try_claim_as_owner(&self) -> Option<Claimed<'_, T>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.try_claim_by_bias_or(|| self.claim.try_claim()) }
-    }
-
-    /// The same, but only while it is biased.
-    ///
-    /// # Safety
-    /// As for [`try_claim_as_owner`](Self::try_claim_as_owner).
-    #[inline(always)]
-    pub(crate) unsafe fn try_claim_by_bias(&self) -> Option<Claimed<'_, T>> {
-        // SAFETY: the caller's promise.
-        unsafe { self.try_claim_by_bias_or(|| None) }
-    }
-
-    /// # Safety
-    /// The same.
-    #[inline(always)]
-    unsafe fn try_claim_by_bias_or<'a>(
-        &'a self,
-        unbiased: impl FnOnce() -> Option<Claimed<'a, T>>,
-    ) -> Option<Claimed<'a, T>> {
         if self.in_use.load(Relaxed) {
             return None;
         }
@@ -140,7 +119,7 @@ impl<T> BiasedClaim<T> {
             return Some(self.claim.guard(&self.in_use));
         }
         self.in_use.store(false, Release);
-        unbiased()
+        self.claim.try_claim()
     }
 
     /// Makes the owner's claims cheap, until another thread claims it.

@@ -10,7 +10,6 @@
 mod handle;
 mod owed;
 mod release;
-mod spare;
 mod table;
 
 use std::any::Any;

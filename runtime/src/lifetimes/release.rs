@@ -10,7 +10,6 @@ use crossbeam_queue::SegQueue;
 use lamellae_core::{Completion, Pe};
 use parking_lot::Mutex;
 
-use super::spare::SpareLeases;
 use super::{DECREMENT, FREE, Lifetimes, Object, children};
 use crate::Result;
 use crate::base::{Engine, Inside, Mode, ObjectId, Place, Progress, Service};
@@ -35,7 +34,6 @@ struct Parked {
 
 pub(super) struct ReleaseQueue {
     pub(super) engine: Arc<Engine>,
-    pub(super) spares: SpareLeases,
     queue: SegQueue<Step>,
     parked: Mutex<Vec<Parked>>,
     has_parked: AtomicBool,
@@ -45,8 +43,8 @@ pub(super) struct ReleaseQueue {
 
 impl ReleaseQueue {
     pub(super) fn new(engine: Arc<Engine>) -> Self {
-        let (spares, queue, parked, has_parked, over) = Default::default();
-        Self { engine, spares, queue, parked, has_parked, over }
+        let (queue, parked, has_parked, over) = Default::default();
+        Self { engine, queue, parked, has_parked, over }
     }
 
     pub(super) fn add(&self, step: Step) {

@@ -2,7 +2,7 @@
 //!
 //! A frame of messages carries one table of the objects that it mentions, and a handle is encoded as an index into that
 //! table. Exports are counted per table, when the frame leaves, and imports when it arrives. So a handle in a hot loop
-//! costs at most a clone, and no failed, skipped or repeated encoding or decoding can upset a count.
+//! costs only a clone, and no failed, skipped or repeated encoding or decoding can upset a count.
 
 use std::any::{Any, TypeId};
 use std::cell::Cell;
@@ -15,7 +15,6 @@ use std::sync::Arc;
 use lamellae_core::Pe;
 use serde::ser;
 
-use super::spare::{self, acquire, release};
 use super::{Lease, Lifetimes};
 use crate::base::{Base, ENCODING, ObjectId};
 use crate::codec::{self, take, take_slice};
@@ -51,8 +50,6 @@ pub(crate) struct Exports {
     home: usize,
     to: Recipients,
     leases: Vec<Arc<Lease>>,
-    /// The thread that may be keeping [spare references](super::spare) to them.
-    keeper: Option<usize>,
 }
 
 /// While this lives, handles that this thread serializes go into a table.
@@ -66,16 +63,9 @@ impl Drop for Encoding<'_> {
     }
 }
 
-impl Drop for Exports {
-    #[inline]
-    fn drop(&mut self) {
-        self.recall_spares();
-    }
-}
-
 impl Exports {
     pub(crate) fn new(objects: &Lifetimes, to: Recipients) -> Self {
-        Self { home: Arc::as_ptr(&objects.deferred).addr(), to, leases: Vec::new(), keeper: None }
+        Self { home: Arc::as_ptr(&objects.deferred).addr(), to, leases: Vec::new() }
     }
 
     #[inline]
@@ -89,21 +79,8 @@ impl Exports {
         Encoding(ENCODING.replace(std::ptr::from_mut(self).cast()), PhantomData)
     }
 
-    /// For an empty table that this thread is likely to write many messages with.
-    pub(crate) fn expect_repeats(&mut self, lifetimes: &Lifetimes) {
-        self.keeper = lifetimes.deferred.spares.enlist(&lifetimes.base);
-    }
-
-    #[inline]
-    fn recall_spares(&mut self) {
-        if let Some((keeper, lease)) = self.keeper.take().zip(self.leases.first()) {
-            lease.deferred.spares.recall(keeper);
-        }
-    }
-
     /// Empties a table that will not be sent.
     pub(crate) fn discard(&mut self) {
-        self.recall_spares();
         self.leases.clear();
     }
 
@@ -132,7 +109,6 @@ impl Exports {
 
     /// Counts the exports, empties the table, and returns its bytes, which must reach every recipient.
     pub(crate) fn commit(&mut self, objects: &Lifetimes) -> Vec<u8> {
-        self.recall_spares();
         let mut bytes = Vec::with_capacity(self.leases.len() * SHORTEST_ENTRY);
         for lease in self.leases.drain(..) {
             objects.export(&lease, self.to.pes().len() as u64);
@@ -155,9 +131,6 @@ impl Exports {
             return Err(format!("the handle was made by a team that world PE {stranger} is not in"));
         }
         self.leases.push(lease.clone());
-        if let Some(keeper) = self.keeper.filter(|_| self.leases.len() <= spare::MOST) {
-            lease.deferred.spares.keep(keeper, &self.leases);
-        }
         Ok(self.leases.len() - 1)
     }
 }
@@ -198,6 +171,12 @@ impl Import {
     fn keep(&self, lease: Arc<Lease>) {
         self.spare.replace(Some(lease)).into_iter().for_each(release);
     }
+}
+
+/// Its callers need no stack frame, since this is the last thing that they do.
+#[inline(never)]
+fn release(lease: Arc<Lease>) {
+    drop(lease);
 }
 
 fn value_of(lease: &Lease) -> Option<(NonNull<()>, TypeId)> {
@@ -274,19 +253,13 @@ fn with_table<R>(visit: impl FnOnce(&Imports<'_>) -> Result<R, String>) -> Resul
 
 /// A handle's reference to its lease. Within one frame, each message takes over the reference that the last has dropped,
 /// which saves both an atomic operation.
+#[derive(Clone)]
 pub(super) struct Counted(ManuallyDrop<Arc<Lease>>);
 
 impl Counted {
     #[inline]
     pub(super) fn new(lease: Arc<Lease>) -> Self {
         Self(ManuallyDrop::new(lease))
-    }
-}
-
-impl Clone for Counted {
-    #[inline]
-    fn clone(&self) -> Self {
-        Self::new(acquire(&self.0))
     }
 }
 
@@ -315,9 +288,8 @@ impl Drop for Counted {
 
         #[inline(never)]
         fn give_to_another(leases: &[Import], lease: Arc<Lease>) {
-            match leases.iter().take(4).find(|import| Arc::ptr_eq(&import.lease, &lease)) {
-                Some(import) => import.keep(lease),
-                None => release(lease),
+            if let Some(import) = leases.iter().take(4).find(|import| Arc::ptr_eq(&import.lease, &lease)) {
+                import.keep(lease);
             }
         }
 

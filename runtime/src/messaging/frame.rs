@@ -231,7 +231,7 @@ pub(super) struct Frame {
     batch: u32,
     /// The length that it may be [extended](Self::extend) to, within the buffer's capacity. It is zero while no run is open.
     limit: u32,
-    pub(super) exports: Exports,
+    exports: Exports,
     run_start: usize,
     /// Records in the runs that have been closed.
     earlier: u64,

@@ -236,10 +236,6 @@ impl Messaging {
         };
         *unpolled += each[pe].buffer.len().max(*batch);
         self.ship(&mut each[pe], pe)?;
-        // In an outbox that threads have in common, another would often ship the frame, and pay a `membarrier` for it.
-        if self.outboxes.own().is_some() {
-            each[pe].exports.expect_repeats(&self.lifetimes);
-        }
         let is_time = *unpolled >= self.longest_batch();
         *unpolled = if is_time { 0 } else { *unpolled };
         drop(outbox);

@@ -1,7 +1,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::mpsc::channel;
 use std::task::{Context, Poll, Wake};
 use std::time::{Duration, Instant};
 
@@ -475,40 +474,6 @@ fn idle_pes_of_a_work_pool_wake_for_an_offer_and_for_the_end() {
             anyhow::Ok(())
         })?;
         assert_eq!(stolen.at(0).load(0)? > 0, world.num_pes() > 1);
-        Ok(())
-    });
-}
-
-// A token's count says how many `Darc`s of it are alive.
-message!(Carry(token: Darc<Arc<()>>, count: Darc<AtomicUsize>) -> () = |_| {
-    assert!(Arc::strong_count(&token) > 1);
-    count.fetch_add(1, SeqCst);
-});
-
-/// A thread that fills many frames keeps references for its next clones, and may never make another call.
-#[test]
-fn a_stream_of_messages_leaves_no_handle_with_its_thread() {
-    const MESSAGES: usize = 20_000;
-    job(|world| {
-        let (token, count) = (Arc::new(()), world.darc(AtomicUsize::new(0))?);
-        let stream = |darcs: Vec<Darc<Arc<()>>>| {
-            let mut each = darcs.iter().cycle().take(MESSAGES);
-            each.try_for_each(|darc| world.send(ring(world).1, Carry(darc.clone(), count.clone())))
-        };
-        for kinds in [1, 3, 6] {
-            let darcs = (0..kinds).map(|_| world.darc(token.clone())).collect::<Result<Vec<_>, _>>()?;
-            std::thread::scope(|scope| {
-                let (copies, (sending, sent), (_checking, checked)) = (darcs.clone(), channel(), channel::<()>());
-                scope.spawn(move || {
-                    sending.send(stream(copies)).unwrap();
-                    checked.recv().unwrap_err();
-                });
-                stream(darcs).and(sent.recv()?)?;
-                world.quiesce()?;
-                assert_eq!((count.swap(0, SeqCst), Arc::strong_count(&token)), (2 * MESSAGES, 1));
-                anyhow::Ok(())
-            })?;
-        }
         Ok(())
     });
 }
