@@ -88,9 +88,10 @@ pub trait Collectives: Send {
     /// Combines the members' data, and gives each the result.
     fn poll_all_reduce(&mut self, call: &mut AllReduce<'_>) -> Poll<Verdict>;
 
-    /// Copies the `data` of the member at index `root` into every other member's. The default declines.
-    fn poll_broadcast(&mut self, root: usize, data: &mut [u8]) -> Poll<Verdict> {
-        let _ = (root, data);
+    /// Copies the `input` of the member at index `root` into every other member's `output`, which is as long. The root's
+    /// `output` is empty, and so is the others' `input`. The default declines.
+    fn poll_broadcast(&mut self, root: usize, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        let _ = (root, input, output);
         Poll::Ready(Verdict::Declined)
     }
 

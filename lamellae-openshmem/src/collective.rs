@@ -135,8 +135,7 @@ unsafe extern "C" fn lamellae_broadcast(
         }
         let signature = Signature::new("broadcast", &["bytes", "root"], [len as i64, root.into()]);
         let (is_root, root) = (team.team.my_pe() == root as usize, root as usize);
-        let is_in_place = dest == source;
-        let is_written = !is_root || includes_root && !is_in_place;
+        let is_written = !is_root || includes_root && dest != source;
         let (dest, named) = (
             array("dest", dest, if is_written { len } else { 0 })?,
             array("source", source, if is_root { len } else { 0 })?,
@@ -152,15 +151,11 @@ unsafe extern "C" fn lamellae_broadcast(
         if pull(job, team, signature, (offered, len), [(root, 0, dest.len())].into_iter(), dest)? {
             return Ok(());
         }
-        if !is_written && is_in_place {
-            // SAFETY: the routine's contract for `dest`, and `own` is not used again.
-            return team.team.broadcast_raw(root, unsafe { &mut *named });
+        team.team.broadcast_raw(root, &own, dest)?;
+        if is_root && is_written {
+            copy(dest, &own);
         }
-        if !is_written {
-            return team.team.broadcast_raw(root, &mut own.into_owned());
-        }
-        dest[..own.len()].copy_from_slice(&own);
-        team.team.broadcast_raw(root, dest)
+        Ok(())
     });
 }
 

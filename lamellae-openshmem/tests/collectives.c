@@ -69,6 +69,14 @@ static void broadcasts(void) {
     CHECK(shmem_broadcast(SHMEM_TEAM_WORLD, dest, source, n, root) == 0);
     for (size_t i = 0; i < n; i++) CHECK(dest[i] == element(root, i + round));
   }
+
+  /* A source is only read, so it may lie in pages that cannot be written. A third of this one is too long for messages. */
+  static const long constant[2 * MOST] = {1, [MOST] = 2, [2 * MOST - 1] = 3};
+  for (int root = 0; root < pes; root++) {
+    for (size_t i = 0; i < 2 * MOST; i++) dest[i] = -1;
+    CHECK(shmem_broadcast(SHMEM_TEAM_WORLD, dest, constant, 2 * MOST, root) == 0);
+    for (size_t i = 0; i < 2 * MOST; i++) CHECK(dest[i] == constant[i]);
+  }
 }
 
 static void teams(void) {
@@ -147,7 +155,7 @@ int main(int argc, char **argv) {
   else shmem_init();
   find_place();
   CASE(teams) teams();
-  else CASE(broadcasts) source = shmem_malloc(8 * MOST), dest = shmem_malloc(8 * MOST), broadcasts();
+  else CASE(broadcasts) source = shmem_malloc(8 * MOST), dest = shmem_malloc(16 * MOST), broadcasts();
   else CASE(operators) operators();
   else CASE(threads) {
     pthread_t thread;

@@ -63,7 +63,10 @@ fn data_movement(rig: &Rig<'_>, group: &mut dyn Collectives, root: usize, len: u
     };
     let blocks = |seed: &dyn Fn(usize) -> usize| (0..rig.pes).flat_map(|pe| pattern(seed(pe), len)).collect::<Vec<_>>();
     let (mine, zeroes) = (pattern(rig.me, len), vec![0; len * rig.pes]);
-    check(Collective::Broadcast, pattern(root, len), mine.clone(), &mut |data| group.poll_broadcast(root, data))?;
+    let (sent, received) = if rig.me == root { (&mine[..], 0) } else { (&[][..], len) };
+    check(Collective::Broadcast, pattern(root, received), vec![0; received], &mut |output| {
+        group.poll_broadcast(root, sent, output)
+    })?;
     check(Collective::AllGather, blocks(&|pe| pe), zeroes.clone(), &mut |all| group.poll_all_gather(&mine, all))?;
     let (outgoing, incoming) = (blocks(&|to| rig.me * rig.pes + to), blocks(&|from| from * rig.pes + rig.me));
     check(Collective::AllToAll, incoming, zeroes, &mut |all| group.poll_all_to_all(&outgoing, all))

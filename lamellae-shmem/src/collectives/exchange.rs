@@ -14,21 +14,20 @@ use super::{BUFFERS, CHUNK, Group, Phase, copy};
 const CACHE_LINE: usize = 64;
 
 impl Group {
-    pub(super) fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Poll<Verdict> {
+    pub(super) fn broadcast(&mut self, root: usize, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
         assert!(root < self.members.len(), "the root is not a member");
-        let len = data.len();
-        let write =
-            |data: &[u8], buffer: &mut [u8], range: Range<usize>| copy(&mut buffer[..range.len()], &data[range]);
-        self.pipeline(data, (len, CHUNK), root..root + 1, write, |data, _, buffer, range| {
-            copy(&mut data[range.clone()], &buffer[..range.len()]);
+        let len = if self.rank == root { input.len() } else { output.len() };
+        let write = |buffer: &mut [u8], range: Range<usize>| copy(&mut buffer[..range.len()], &input[range]);
+        self.pipeline((len, CHUNK), root..root + 1, write, |_, buffer, range| {
+            copy(&mut output[range.clone()], &buffer[..range.len()]);
         })
     }
 
     pub(super) fn all_gather(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
         let (me, members, len) = (self.rank, self.members.len(), input.len());
         assert_eq!(output.len(), len * members, "the output must hold a block for each member");
-        let write = |_: &[u8], buffer: &mut [u8], range: Range<usize>| copy(&mut buffer[..range.len()], &input[range]);
-        let poll = self.pipeline(output, (len, CHUNK), 0..members, write, |output, rank, buffer, range| {
+        let write = |buffer: &mut [u8], range: Range<usize>| copy(&mut buffer[..range.len()], &input[range]);
+        let poll = self.pipeline((len, CHUNK), 0..members, write, |rank, buffer, range| {
             copy(&mut output[rank * len..][range.clone()], &buffer[..range.len()]);
         });
         if poll == Poll::Ready(Verdict::Done) {
@@ -47,12 +46,12 @@ impl Group {
         // Where the buffer of `from` holds the part for `to`. It has none for `from` itself.
         let place =
             |from: usize, to: usize| (to - usize::from(to > from)) * stride.min(len.next_multiple_of(CACHE_LINE));
-        let write = |_: &[u8], buffer: &mut [u8], range: Range<usize>| {
+        let write = |buffer: &mut [u8], range: Range<usize>| {
             for to in (0..members).filter(|&to| to != me) {
                 copy(&mut buffer[place(me, to)..][..range.len()], &input[to * len..][range.clone()]);
             }
         };
-        let poll = self.pipeline(output, (len, stride), 0..members, write, |output, from, buffer, range| {
+        let poll = self.pipeline((len, stride), 0..members, write, |from, buffer, range| {
             copy(&mut output[from * len..][range.clone()], &buffer[place(from, me)..][..range.len()]);
         });
         if poll == Poll::Ready(Verdict::Done) {
@@ -65,11 +64,10 @@ impl Group {
     /// fills its buffer with `write`, and after the step every other member is given that buffer to `read`.
     fn pipeline(
         &mut self,
-        data: &mut [u8],
         (len, stride): (usize, usize),
         senders: Range<usize>,
-        write: impl Fn(&[u8], &mut [u8], Range<usize>),
-        read: impl Fn(&mut [u8], usize, &[u8], Range<usize>),
+        write: impl Fn(&mut [u8], Range<usize>),
+        mut read: impl FnMut(usize, &[u8], Range<usize>),
     ) -> Poll<Verdict> {
         let (range, sends) = (|start: usize| start..len.min(start + stride), senders.contains(&self.rank));
         loop {
@@ -83,7 +81,7 @@ impl Group {
                 }
                 for rank in senders.clone().filter(|&rank| rank != self.rank) {
                     // SAFETY: a sender has reserved its buffer, and writes it again only after this member's next post.
-                    read(data, rank, unsafe { &*self.buffer(rank, self.step) }, range(start));
+                    read(rank, unsafe { &*self.buffer(rank, self.step) }, range(start));
                 }
                 next = range(start).end;
                 if next == len {
@@ -95,7 +93,7 @@ impl Group {
             }
             if sends && self.has_buffers {
                 // SAFETY: the buffer is reserved, and every member finished reading it before posting the last step.
-                write(data, unsafe { &mut *self.buffer(self.rank, self.step.wrapping_add(1)) }, range(next));
+                write(unsafe { &mut *self.buffer(self.rank, self.step.wrapping_add(1)) }, range(next));
             }
             self.post(self.has_buffers || !sends, 0, &[]);
             self.phase = Phase::Copied(next);

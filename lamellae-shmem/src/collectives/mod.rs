@@ -217,8 +217,8 @@ impl Collectives for Group {
         self.all_reduce(call)
     }
 
-    fn poll_broadcast(&mut self, root: usize, data: &mut [u8]) -> Poll<Verdict> {
-        self.broadcast(root, data)
+    fn poll_broadcast(&mut self, root: usize, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
+        self.broadcast(root, input, output)
     }
 
     fn poll_all_gather(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {

@@ -2,6 +2,7 @@
 //!
 //! Short blocks are bundled, so that a PE sends few messages. Long ones go straight from their source to their target.
 
+use super::broadcast::Buffer;
 use super::data::Private;
 use super::merge::{Merge, pick_blocks};
 use super::typed::{bytes, bytes_mut, in_place};
@@ -84,7 +85,7 @@ impl CollectiveOp<'_> {
                 return self.all_gather_on_team(mine.to_vec()).await.map(|all| join_into(target, all));
             }
             fill(&mut target[all.rank * mine.len()..][..mine.len()], mine)?;
-            self.gather_shares(all, target, mine.len()).await
+            self.gather_shares(all, Buffer::Target(target), mine.len(), None).await
         })
     }
 

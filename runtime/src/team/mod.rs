@@ -1,6 +1,7 @@
 //! Teams and their collectives.
 
 mod blocks;
+mod broadcast;
 mod call;
 mod collectives;
 mod compound;

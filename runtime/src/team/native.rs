@@ -7,15 +7,20 @@ use std::task::Poll;
 
 use lamellae_core::{Collective, Collectives, Verdict};
 
+use super::broadcast::Buffer;
 use super::{CollectiveOp, Members};
 use crate::Result;
 use crate::base::Wakeup;
 
 impl CollectiveOp<'_> {
-    /// `group` is a level of the team's hierarchy.
-    pub(super) async fn native_broadcast(&self, group: &Members, root: usize, data: &mut [u8]) -> Result<bool> {
+    /// `group` is a level of the team's hierarchy. The root's `data` is a source.
+    pub(super) async fn native_broadcast(&self, group: &Members, root: usize, data: &mut Buffer<'_>) -> Result<bool> {
+        let (input, output) = match data {
+            Buffer::Source(input) => (*input, &mut [][..]),
+            Buffer::Target(output) => (&[][..], &mut **output),
+        };
         Ok(self.is_native(Collective::Broadcast, group)
-            && self.run_native(|native| native.poll_broadcast(root, data)).await?)
+            && self.run_native(|native| native.poll_broadcast(root, input, output)).await?)
     }
 
     pub(super) async fn native_all_gather(&self, input: &[u8], output: &mut [u8]) -> Result<bool> {

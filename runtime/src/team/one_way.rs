@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::blocks::Tree;
+use super::broadcast::Buffer;
 use super::{Call, CollectiveOp};
 use crate::base::foreign_call;
 use crate::collectives::OneWay;
@@ -18,9 +19,9 @@ const BYTES_IN_A_ROW: usize = 1 << 20;
 
 impl CollectiveOp<'_> {
     /// Broadcasts `data` one way, or returns `false` on every member if an ordinary broadcast is better or due.
-    pub(super) async fn broadcast_one_way(&mut self, call: Call, root: usize, data: &mut [u8]) -> Result<bool> {
+    pub(super) async fn broadcast_one_way(&mut self, call: Call, root: usize, mut data: Buffer<'_>) -> Result<bool> {
         let (hierarchy, unchecked) = (self.hierarchy, &self.state.unchecked);
-        let own = OneWay { name: foreign_call().unwrap_or(call.name), len: data.len(), root };
+        let own = OneWay { name: foreign_call().unwrap_or(call.name), len: data.bytes().len(), root };
         {
             let mut calls = unchecked.calls.lock();
             let is_due = calls.len() == IN_A_ROW || calls.iter().map(|call| call.len).sum::<usize>() >= BYTES_IN_A_ROW;
@@ -38,7 +39,8 @@ impl CollectiveOp<'_> {
         unchecked.ever.fetch_add(1, Relaxed);
         for (group, group_root) in hierarchy.levels(root) {
             let tree = Tree::new(group, group_root);
-            if let Some(parent) = tree.parent.map(|distance| group.below(distance)) {
+            if let (Some(distance), Buffer::Target(data)) = (tree.parent, &mut data) {
+                let parent = group.below(distance);
                 let mut message = self.receive(parent).await?;
                 let theirs = OneWay { root: message.read_u64()? as usize, len: message.len(), ..own };
                 if theirs != own {
@@ -49,7 +51,7 @@ impl CollectiveOp<'_> {
                 message.read_into(data)?;
             }
             for (distance, _) in tree.children().into_iter().rev() {
-                self.send(group.above(distance), &[&(root as u64).to_le_bytes(), data]).await?;
+                self.send(group.above(distance), &[&(root as u64).to_le_bytes(), data.bytes()]).await?;
             }
         }
         Ok(true)

@@ -4,6 +4,7 @@ use std::fmt;
 
 use lamellae_core::AllReduce;
 
+use super::broadcast::Buffer;
 use super::signature::SMALL;
 use super::{Call, Members, Team, TeamState, World};
 use crate::digest::mix;
@@ -64,13 +65,17 @@ impl Team {
         self.unless_raced(rest.map_or(Ok(()), run))
     }
 
-    /// A [`broadcast`](Self::broadcast) of bytes that need not synchronise: a PE may return before others have called it. So a
-    /// mismatch may be found only by some PEs, or by a later collective or the end of the job, and the team is then unusable.
+    /// A [`broadcast`](Self::broadcast) of the root's `source` into every other PE's `target`. The root ignores `target`, and
+    /// the others `source`.
+    ///
+    /// It need not synchronise: a PE may return before others have called it. So a mismatch may be found only by some PEs, or by
+    /// a later collective or the end of the job, and the team is then unusable.
     #[track_caller]
-    pub fn broadcast_raw(&self, root: usize, data: &mut [u8]) -> Result<()> {
-        let call = Call::new("broadcast").with(&["bytes"], [data.len() as i64]).root(root);
+    pub fn broadcast_raw(&self, root: usize, source: &[u8], target: &mut [u8]) -> Result<()> {
+        let mut data = if self.my_pe() == root { Buffer::Source(source) } else { Buffer::Target(target) };
+        let call = Call::new("broadcast").with(&["bytes"], [data.bytes().len() as i64]).root(root);
         self.unless_raced(self.run(call.name, async |coll| {
-            if coll.broadcast_one_way(call, root, data).await? {
+            if coll.broadcast_one_way(call, root, data.reborrow()).await? {
                 return Ok(());
             }
             coll.broadcast_bytes(call, root, data).await

@@ -3,6 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
 use lamellae_core::AllReduce;
 
+use super::broadcast::Buffer;
 use super::data::Private;
 use super::ops::fold;
 use super::{Call, CollectiveOp, Data, DataMut, Element, Op};
@@ -84,7 +85,7 @@ impl CollectiveOp<'_> {
     }
 
     async fn broadcast_slice<T: Element>(&mut self, root: usize, data: &mut [T]) -> Result<()> {
-        self.broadcast_bytes(broadcast_call(data, root), root, bytes_mut(data)).await
+        self.broadcast_bytes(broadcast_call(data, root), root, Buffer::Target(bytes_mut(data))).await
     }
 
     #[inline]

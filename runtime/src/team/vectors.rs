@@ -1,4 +1,4 @@
-//! Algorithms on one vector that every PE has at the same length: all-reduce, reduce-scatter, broadcast and scan.
+//! Algorithms on one vector that every PE has at the same length: all-reduce, reduce-scatter and scan.
 //!
 //! A large vector is cut into a share per member. Reducing the shares and gathering them each move less than the whole
 //! vector through any one PE, in a logarithmic number of rounds.
@@ -6,15 +6,15 @@
 use std::ops::Range;
 
 use lamellae_core::backend::copy;
-use lamellae_core::{AllReduce, Combine, Verdict};
+use lamellae_core::{AllReduce, Combine, Pe, Verdict};
 
-use super::blocks::Tree;
+use super::broadcast::Buffer;
 use super::merge::Merge;
 use super::signature::SMALL;
 use super::{Call, CollectiveOp, Members};
+use crate::Result;
 use crate::base::Boxed;
 use crate::members::doublings;
-use crate::{Result, pages};
 
 /// Up to this size, passing a whole vector on costs less than cutting it up.
 pub(super) const MEDIUM: usize = 16 << 10;
@@ -35,7 +35,7 @@ pub(super) struct Shares {
 }
 
 impl Shares {
-    fn new(data: &[u8], element: usize, group: &Members) -> Self {
+    pub(super) fn new(data: &[u8], element: usize, group: &Members) -> Self {
         Self { count: data.len() / element, element, members: group.len() }
     }
 
@@ -49,7 +49,7 @@ impl Shares {
     }
 
     /// The bytes of `count` shares from that of `rank` on, wrapping round.
-    fn run(self, rank: usize, count: usize) -> [Range<usize>; 2] {
+    pub(super) fn run(self, rank: usize, count: usize) -> [Range<usize>; 2] {
         let (first, end) = (rank % self.members, rank % self.members + count);
         [self.start(first)..self.start(end.min(self.members)), 0..self.start(end.saturating_sub(self.members))]
     }
@@ -95,7 +95,7 @@ impl CollectiveOp<'_> {
             if let Some(leaders) = &hierarchy.leaders {
                 self.all_reduce_in(leaders, input.take(), reduction.data, element, combine).await?;
             }
-            self.broadcast_in(&hierarchy.host, 0, reduction.data).await?;
+            self.broadcast_in(&hierarchy.host, 0, Buffer::Target(reduction.data)).await?;
         }
         input.inspect(|alone| reduction.data.copy_from_slice(alone));
         Ok(())
@@ -111,7 +111,7 @@ impl CollectiveOp<'_> {
         combine: Combine<'_>,
     ) -> Result<()> {
         self.reduce_shares(group, input, data, element, combine).await?;
-        self.gather_shares(group, data, element).await
+        self.gather_shares(group, Buffer::Target(data), element, None).await
     }
 
     /// Leaves each PE's share of the reduction in its place in `data`, and returns where that is.
@@ -176,82 +176,37 @@ impl CollectiveOp<'_> {
         Ok(())
     }
 
-    /// Fills `data` from each member's share of it.
-    pub(super) async fn gather_shares(&mut self, group: &Members, data: &mut [u8], element: usize) -> Result<()> {
-        let shares = Shares::new(data, element, group);
+    /// Fills `data` from each member's share of it. The `root` of a broadcast has all of it, and is sent none.
+    pub(super) async fn gather_shares(
+        &mut self,
+        group: &Members,
+        mut data: Buffer<'_>,
+        element: usize,
+        root: Option<Pe>,
+    ) -> Result<()> {
+        let shares = Shares::new(data.bytes(), element, group);
         for distance in doublings(group.len()) {
             let (count, to, from) =
                 (distance.min(group.len() - distance), group.below(distance), group.above(distance));
-            let ([first, second], filled) = (shares.run(group.rank, count), shares.run(group.rank + distance, count));
+            let sends = root != Some(to);
+            let [first, second] = shares.run(group.rank, if sends { count } else { 0 });
+            let filled = shares.run(group.rank + distance, count);
             if self.is_zero_copy(shares.of(0).len() * count) {
                 for (sent, range) in [first, second].into_iter().zip(filled) {
-                    let [source, target] = data.get_disjoint_mut([sent, range]).expect("a PE lacks what it gets");
+                    let (source, target) = data.split(sent, range);
                     self.send_and_receive((to, source), (from, target)).await?;
                 }
                 continue;
             }
-            self.send(to, &[&data[first], &data[second]]).await?;
-            let mut message = self.receive(from).await?;
-            filled.into_iter().try_for_each(|range| message.read_into(&mut data[range]))?;
+            if sends {
+                self.send(to, &[&data.bytes()[first], &data.bytes()[second]]).await?;
+            }
+            if let Buffer::Target(data) = &mut data {
+                let mut message = self.receive(from).await?;
+                filled.into_iter().try_for_each(|range| message.read_into(&mut data[range]))?;
+            }
         }
         Ok(())
-    }
-
-    pub(super) fn broadcast_bytes<'a>(&'a mut self, call: Call, root: usize, data: &'a mut [u8]) -> Boxed<'a, ()> {
-        Box::pin(async move {
-            let hierarchy = self.hierarchy;
-            if let Some(whole) = self.agree_or_merge(Merge::of_root(call, &hierarchy.all, root, data)).await? {
-                return fill(data, &whole);
-            }
-            for (group, root) in hierarchy.levels(root) {
-                self.broadcast_in(group, root, data).await?;
-            }
-            Ok(())
-        })
-    }
-
-    async fn broadcast_in(&mut self, group: &Members, root: usize, data: &mut [u8]) -> Result<()> {
-        if group.len() == 1 || self.native_broadcast(group, root, data).await? {
-            return Ok(());
-        }
-        // Each subtree gets all of a short vector, and otherwise its members' shares.
-        let (tree, shares) = (Tree::new(group, root), Shares::new(data, 1, group));
-        let is_whole = data.len() <= MEDIUM || group.len() == 2;
-        let ranges = |rank, size| if is_whole { shares.run(0, group.len()) } else { shares.run(rank, size) };
-        if let Some(parent) = tree.parent.map(|distance| group.below(distance)) {
-            for range in ranges(group.rank, tree.size) {
-                self.send_and_receive((parent, &[]), (parent, &mut data[range])).await?;
-            }
-        }
-        for (distance, size) in tree.children().into_iter().rev() {
-            for range in ranges(group.rank + distance, size) {
-                let child = group.above(distance);
-                self.send_and_receive((child, &data[range]), (child, &mut [])).await?;
-            }
-        }
-        if is_whole { Ok(()) } else { self.gather_shares(group, data, 1).await }
-    }
-
-    /// Gives every PE the root's bytes, whose length only the root knows.
-    pub(crate) fn broadcast_unsized(&mut self, call: Call, root: usize, mut bytes: Vec<u8>) -> Boxed<'_, Vec<u8>> {
-        Box::pin(async move {
-            // The length, and the bytes too if they fit.
-            let mut head = [0; 128];
-            let inline = head.len() - 8;
-            if self.hierarchy.all.rank == root {
-                head[..8].copy_from_slice(&(bytes.len() as u64).to_le_bytes());
-                head[8..].iter_mut().zip(&bytes).for_each(|(head, byte)| *head = *byte);
-            }
-            self.merge_with_signature(call, &mut head).await?;
-            let len = bytemuck::pod_read_unaligned::<u64>(&head[..8]) as usize;
-            if len <= inline {
-                return Ok(head[8..][..len].to_vec());
-            }
-            if self.hierarchy.all.rank != root {
-                bytes = pages::zeroed(len);
-            }
-            self.broadcast_bytes(call, root, &mut bytes).await.map(|()| bytes)
-        })
     }
 
     /// Replaces `data` with the reduction, in rank order, over the ranks before this one, and this one unless it `is_exclusive`.
@@ -293,7 +248,7 @@ impl CollectiveOp<'_> {
             self.shift_up(&lasts, &mut earlier).await?;
         }
         if hierarchy.all.rank >= hierarchy.by_host[0].len() {
-            self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, &mut earlier).await?;
+            self.broadcast_in(&hierarchy.host, hierarchy.host.len() - 1, Buffer::Target(&mut earlier)).await?;
             absorb(data, &mut earlier, combine);
         }
         Ok(())

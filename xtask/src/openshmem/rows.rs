@@ -42,6 +42,10 @@ pub fn rows() -> Vec<Row> {
         row("libfabric verbs", "TEST_NETWORK=libfabric xtask/rdma/cluster with", &format!("{sample} --test-threads 1"));
     let verbs = Row { script: format!("(unset TEST_LAUNCHER; {}) && {}", rows[0].script, verbs.script), ..verbs };
     rows.extend([
+        // It takes three PEs for a long broadcast to be scattered and gathered.
+        row("libfabric, collectives", &only("libfabric"), "broadcasts_ collectives_on")
+            .on("3", RUN)
+            .needs(&[LIBFABRIC]),
         mixed("libfabric").needs(&[LIBFABRIC]),
         mixed("ucx").needs(&[UCX]).long(),
         verbs.on("2", "hydra").needs(&[LIBFABRIC, SOFT_ROCE]).long(),
