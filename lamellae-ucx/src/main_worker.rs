@@ -142,7 +142,10 @@ mod tests {
                 link.send(1 - ucx.my_pe(), Lane::Bulk, b"ours").unwrap();
                 let (_, first) = link.receive(Lane::Bulk).unwrap();
                 drop(link);
-                sender.send((first, ucx.shutdown())).unwrap();
+                let closed = ucx.shutdown();
+                // Once the test has ended, UCX's exit handlers may free what this uses.
+                drop(ucx);
+                sender.send((first, closed)).unwrap();
             });
         }
         for _ in 0..2 {

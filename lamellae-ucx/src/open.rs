@@ -150,7 +150,9 @@ mod tests {
                 let ucx = Ucx::open(&bootstrap, &options).unwrap();
                 conformance::run(&ucx).unwrap();
                 let has_read = ucx.shared.main.lock().engine.peers.has_read_flush_word(1 - ucx.my_pe());
-                sender.send((ucx.my_pe(), has_read)).unwrap();
+                // Once the test has ended, UCX's exit handlers may free what this uses.
+                drop(ucx);
+                sender.send((bootstrap.rank(), has_read)).unwrap();
             });
         }
         let mut outcomes = [(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap());
