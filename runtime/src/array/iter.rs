@@ -80,6 +80,8 @@ impl<T: Element, M: Mode> Array<T, M> {
         // Narrow elements go in longer batches, as far as that leaves enough for the workers.
         let batch = (BATCH * (16 / size_of::<T>().max(1)).min(4)).min(part.len() / 64).max(BATCH);
         let mut iter = self.source("iter", view.len, part.len(), batch, move |positions| {
+            // A stage may have taken a guard since the last batch. Whether that is refused must not depend on who else waits.
+            view.check_may_wait("iter")?;
             let offsets = offsets(positions);
             let copy = |own: &[T]| (own.to_vec(), Ahead::default().and_after(own));
             let in_turn = async {
