@@ -15,8 +15,10 @@ fn row(subject: &str, wrapper: &str, filters: &str) -> Row {
     let install = format!(
         "{{ [ -z \"$(find {sources} -newer {FOLDER}/bin/oshrun 2>&1)\" ] || cargo xtask install-openshmem --debug {FOLDER}; }}"
     );
+    // The unit tests start no job, so they would fail a wrapper's check that there was traffic.
+    let units = if wrapper.is_empty() { "--lib" } else { "" };
     let test =
-        format!("cargo test -q -p lamellae-openshmem --features '{}' --lib --test programs", networks().join(" "));
+        format!("cargo test -q -p lamellae-openshmem --features '{}' {units} --test programs", networks().join(" "));
     let script = format!("{install} && TEST_OPENSHMEM=$PWD/{FOLDER} {wrapper} {test} -- {filters}");
     Row::new(format!("openshmem, {subject}"), script).needs(&[C_COMPILERS])
 }
