@@ -12,7 +12,7 @@ use crate::base::{CallSite, Inside, Place, Progress, may_wait};
 use crate::batch::Discard;
 use crate::team::Private;
 use crate::update::{CompareExchange, Store, Update};
-use crate::{Element, Pending, Result};
+use crate::{Element, Pending, Result, pages};
 
 impl<T: Element> View<T> {
     /// Applies an update here and now if that is possible, and returns the element as it was.
@@ -51,7 +51,7 @@ impl<T: Element> View<T> {
 
     #[inline(always)]
     #[track_caller]
-    fn update<U: Update<T, Operand: Element>>(
+    pub(super) fn update<U: Update<T, Operand: Element>>(
         &self,
         call: &'static str,
         index: usize,
@@ -142,6 +142,21 @@ impl<T: Element> View<T> {
         })
     }
 
+    #[inline]
+    #[track_caller]
+    fn block_on_batch<U: Update<T, Operand: Element>, const FETCH: bool>(
+        &self,
+        call: &'static str,
+        requests: impl Iterator<Item = (usize, U::Operand)>,
+        results: &mut impl Extend<T>,
+    ) -> Result<()> {
+        // Long operands would crowd the stack.
+        if const { size_of::<U::Operand>() <= pages::LINE } && self.is_short::<U>(requests.size_hint().1) {
+            return self.block_singly::<U, FETCH>(call, requests, results);
+        }
+        self.wait(call, self.batch::<U, FETCH>(requests, results))
+    }
+
     #[track_caller]
     fn batch_async<U: Update<T, Operand: Element>, const FETCH: bool>(
         &self,
@@ -224,7 +239,7 @@ impl<T: Element, M: Mode> Array<T, M> {
     /// A [`batch_load`](Self::batch_load) that adds the elements to `results` as they arrive.
     #[track_caller]
     pub fn batch_load_into(&self, indices: impl IntoIterator<Item: Index>, results: &mut impl Extend<T>) -> Result<()> {
-        self.view.wait("batch_load", self.view.batch::<Load, true>(loads(indices.into_iter()), results))
+        self.view.block_on_batch::<Load, true>("batch_load", loads(indices.into_iter()), results)
     }
 
     /// Starts a [`batch_load`](Self::batch_load).
@@ -334,7 +349,7 @@ impl<T: Element, M: Writable> Array<T, M> {
         _update: U,
         requests: impl IntoIterator<Item: Request<U::Operand>>,
     ) -> Result<()> {
-        self.view.wait("batch_update", self.view.batch::<U, false>(pairs(requests.into_iter()), &mut Discard))
+        self.view.block_on_batch::<U, false>("batch_update", pairs(requests.into_iter()), &mut Discard)
     }
 
     /// Starts a [`batch_update`](Self::batch_update).
@@ -366,7 +381,7 @@ impl<T: Element, M: Writable> Array<T, M> {
         requests: impl IntoIterator<Item: Request<U::Operand>>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
-        self.view.wait("batch_fetch_update", self.view.batch::<U, true>(pairs(requests.into_iter()), results))
+        self.view.block_on_batch::<U, true>("batch_fetch_update", pairs(requests.into_iter()), results)
     }
 
     /// Starts a [`batch_fetch_update`](Self::batch_fetch_update).

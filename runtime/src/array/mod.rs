@@ -42,6 +42,7 @@ mod request;
 mod routes;
 mod scan;
 mod shard;
+mod singly;
 mod sort;
 mod strategy;
 mod tables;

@@ -2,21 +2,19 @@
 //!
 //! Any batch can be sorted by owner. One that is several times longer than a small array comes back to the same
 //! elements again and again, so it is cheaper to work on a private table, and move that once. Where every part is mapped,
-//! loads are done in place, and a short batch one request at a time.
+//! loads are done in place, and a short batch [one request at a time](super::singly).
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, bytes_of};
+use bytemuck::bytes_of;
 
 use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Lent, Source, Taken};
 use super::loads::SMALL;
 use super::mode::Rules;
-use super::plain::Offsets;
-use super::request::{FEW, access};
+use super::request::access;
 use super::shard::View;
 use super::tables::{Rebase, UnlessNothing};
-use super::word::is_word;
 use crate::base::Boxed;
 use crate::batch::{Discard, stream, yield_now};
 use crate::update::{Combine, Update};
@@ -27,9 +25,6 @@ const REUSE: usize = 4;
 
 /// Where every part is mapped, moving this many bytes of a table costs about as much as sorting a request.
 const SORTING: usize = 4;
-
-/// An update that is no [word](is_word) takes a lock each time, so only this many are done singly.
-const FEW_LOCKED: usize = 4;
 
 /// The largest copy to load from. It saves a round trip for each load, so it pays even if it misses the cache.
 const COPY_BYTES: usize = 64 << 20;
@@ -56,8 +51,7 @@ impl<T: Element> View<T> {
         }
         let (requests, has_room) = (&mut Intake::new(requests), |bytes: usize, limit| self.len <= limit / bytes.max(1));
         let (parts, is_long) = (self.shard.parts(), self.len < least / REUSE);
-        let few = if const { U::IS_LOAD.0 || is_word::<T, U>() } { FEW } else { FEW_LOCKED };
-        if most.is_some_and(|most| most <= few) && parts.is_some() && self.is_plain() {
+        if self.is_short::<U>(most) {
             return self.do_singly::<U, FETCH>(requests, results).await;
         }
         // In an unchecked array, the elements that a batch does not name are not its to touch.
@@ -104,37 +98,6 @@ impl<T: Element> View<T> {
                 return Ok(());
             }
             (is_due, may_wait) = (true, true);
-        }
-    }
-
-    /// The team must have no lock.
-    async fn do_singly<U: Update<T, Operand: Element>, const FETCH: bool>(
-        &self,
-        requests: &mut dyn Source<T, U>,
-        results: &mut Lent<'_, impl Extend<T>>,
-    ) -> Result<()> {
-        let (mut indices, most) = ([0; FEW + 1], requests.most().min(FEW) + 1);
-        let mut operands = Vec::from_iter(std::iter::repeat_n(Zeroable::zeroed(), most));
-        loop {
-            let (count, refused) = requests.fill(self, &mut indices[..most], &mut operands);
-            for (pe, offset) in indices[..count].iter().map(|&index| self.shard.locate(index)) {
-                self.shard.near(pe).inspect(|part| pages::prefetch(part.0.cast::<T>().wrapping_add(offset)));
-            }
-            for (&index, &operand) in indices[..count].iter().zip(&operands) {
-                let (pe, offset) = self.shard.locate(index);
-                match self.try_update::<U>(pe, offset, operand)? {
-                    Some(old) => results.extend(FETCH.then_some(old)),
-                    None => {
-                        let offsets = Offsets::from(&[offset][..]);
-                        let found = self.submit::<U, FETCH>(pe, offsets.slice(0..1), &[operand]);
-                        results.extend(found.await?.0.into_iter().filter(|_| FETCH));
-                    }
-                }
-            }
-            if count < most {
-                return refused.map_or(Ok(()), Err);
-            }
-            yield_now(self.rt()).await?;
         }
     }
 

@@ -1,7 +1,7 @@
 //! The ways in which an array does a batch, and the changes from one to another in the middle of it.
 
 use lamellae::array::{Layout, LocalLock};
-use lamellae::update::{Add, Max, Store, Sub, Update};
+use lamellae::update::{Add, Div, Max, Store, Sub, Update};
 use lamellae::{Error, Sum};
 
 use super::arrays::LAYOUTS;
@@ -27,6 +27,35 @@ fn loads_that_a_writer_interrupts_come_once_each_and_in_order() {
                 let outcome = array.batch_load_into(indices, &mut found);
                 assert_eq!(matches!(outcome, Err(Error::OutOfBounds { start: 1000, .. })), !is_sound, "{outcome:?}");
                 assert!(found.into_iter().eq((0..count).map(|at| [index(at) as u32; 3])), "{layout:?} at {interrupt}");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_short_batch_does_all_before_a_bad_request_and_nothing_after() {
+    job(|world| {
+        let first = 40 * world.my_pe();
+        for layout in LAYOUTS {
+            let array = world.array::<u32>(3 + 40 * world.num_pes(), layout)?.sub_array(3..)?;
+            for (len, bad) in [(0, 0), (1, 0), (8, 7), (8, 8), (9, 8), (17, 3), (32, 16), (32, 32), (33, 20)] {
+                let index = |at: usize| if at == bad { array.len() } else { first + at };
+                let names = |outcome: lamellae::Result<()>, call: &str| match outcome {
+                    Err(error) => bad < len && error.to_string().contains(&format!("`{call}`")),
+                    Ok(()) => bad == len,
+                };
+                array.put(first, &[6; 40])?;
+                assert!(names(array.batch_update(Add, (0..len).map(|at| (index(at), 2))), "batch_update"));
+
+                let (halves, mut found) = ((0..len).map(|at| (first + at, if at == bad { 0 } else { 2 })), Vec::new());
+                let outcome = array.batch_fetch_update_into(Div, halves, &mut found);
+                assert_eq!((matches!(outcome, Err(Error::InvalidArgument(_))), found), (bad < len, vec![8; bad]));
+
+                let mut found = Vec::new();
+                assert!(names(array.batch_load_into((0..len).map(index), &mut found), "batch_load"));
+                assert_eq!(found, vec![4; bad]);
+                assert_eq!(array.batch_load((bad..len).map(|at| first + at))?, vec![6; len - bad]);
             }
         }
         Ok(())
