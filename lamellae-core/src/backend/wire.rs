@@ -43,11 +43,35 @@ pub enum Frame {
     },
 }
 
+/// The words in a row, which are summed side by side.
+const COLUMNS: usize = 8;
+
+#[inline(always)]
+fn add((sum, weighted): (u64, u64), word: u64) -> (u64, u64) {
+    (sum.wrapping_add(word), weighted.wrapping_add(sum))
+}
+
+/// What [`add`] makes of these words one by one, in a form that vectorises.
+#[inline(never)]
+fn sum_rows(rows: &[[[u8; 8]; COLUMNS]]) -> (u64, u64) {
+    let (mut sums, mut weighted) = ([0; COLUMNS], [0; COLUMNS]);
+    for row in rows {
+        for (column, word) in row.iter().enumerate() {
+            (sums[column], weighted[column]) = add((sums[column], weighted[column]), u64::from_le_bytes(*word));
+        }
+    }
+    // A word's weight is the number of words after it: those in later rows, and those later in its own.
+    let for_later_rows = weighted.into_iter().fold(0, u64::wrapping_add).wrapping_mul(COLUMNS as u64);
+    sums.into_iter().fold((0, for_later_rows), add)
+}
+
 /// Two running sums, the second of which notices words that change places. It detects accidents, not forgery.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     let (words, tail) = bytes.as_chunks::<8>();
-    let add = |(sum, weighted): (u64, u64), word| (sum.wrapping_add(word), weighted.wrapping_add(sum));
-    let sums = words.iter().map(|word| u64::from_le_bytes(*word)).fold((bytes.len() as u64, 0), add);
+    let (rows, words) = if bytes.len() < 256 { (&[][..], words) } else { words.as_chunks() };
+    let (sum, weighted) = if rows.is_empty() { (0, 0) } else { sum_rows(rows) };
+    let sums = (sum.wrapping_add(bytes.len() as u64), weighted);
+    let sums = words.iter().map(|word| u64::from_le_bytes(*word)).fold(sums, add);
     // The bytes after the last whole word are the top of the last eight. A header alone has more than eight.
     let last = bytes.last_chunk().map_or(0, |last| u64::from_le_bytes(*last));
     let (sum, weighted) = add(sums, last.unbounded_shr(64 - 8 * tail.len() as u32));
@@ -109,9 +133,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn rows_sum_as_their_words_do() {
+        let word = |at: usize| (at as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(at as u32);
+        let words = Vec::from_iter((0..5 * COLUMNS).map(|at| word(at).to_le_bytes()));
+        assert_eq!(sum_rows(words.as_chunks().0), (0..words.len()).map(word).fold((0, 0), add));
+    }
+
+    #[test]
     fn every_flipped_bit_and_every_truncation_is_refused() {
+        let text = b"a payload that ends in zeroes\0\0\0\0\0\0\0\0\0";
+        [1, 9].into_iter().for_each(|times| refuses_damage(&text.repeat(times)));
+    }
+
+    fn refuses_damage(payload: &[u8]) {
         let (key, frame) = (0x1234_5678_9abc_def0, Frame::Message { lane: Lane::Bulk, credit: 77, number: 300 });
-        let mut bytes = [&[0; HEADER][..], b"a payload that ends in zeroes\0\0\0\0\0\0\0\0\0"].concat();
+        let mut bytes = [&[0; HEADER][..], payload].concat();
         write_header(&mut bytes, key, 2, frame);
         assert_eq!(parse(&bytes, key, 3), Ok(Some((2, frame, &bytes[HEADER..]))));
         assert_eq!(parse(&bytes, key + 1, 3), Ok(None));
