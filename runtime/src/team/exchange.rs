@@ -75,10 +75,9 @@ impl CollectiveOp<'_> {
     fn all_gather_bytes<'a>(&'a mut self, call: Call, mine: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let all = &*self.hierarchy.all;
-            if let Some(whole) = self.agree_or_merge(Merge::of_all(call, all, mine)).await? {
-                return fill(target, &whole);
-            }
-            if self.native_all_gather(mine, target).await? {
+            if self.agree_or_merge_into(Merge::of_all(call, all, mine), target).await?
+                || self.native_all_gather(mine, target).await?
+            {
                 return Ok(());
             }
             if self.hierarchy.has_two() {

@@ -10,9 +10,9 @@ use std::task::Poll;
 use lamellae_core::{AllReduce, Verdict};
 
 use super::data::Private;
-use super::merge::{Merge, pick_blocks};
+use super::merge::{Merge, or, pick_blocks};
 use super::ops::fold;
-use super::signature::{SMALL, or};
+use super::signature::SMALL;
 use super::typed::{all_reduce_call, barrier_call, broadcast_call, bytes, bytes_mut, sync_call};
 use super::vectors::fill;
 use super::{Call, Data, DataMut, Op, Team};

@@ -9,6 +9,7 @@ use std::task::Poll;
 
 use lamellae_core::{AllReduce, Combine, Lane, Verdict};
 
+use super::merge::{Partial, or};
 use super::race::race_call;
 use super::{Call, CollectiveOp, Members};
 use crate::base::{Boxed, CONTROL_HEADER, Wakeup};
@@ -25,24 +26,6 @@ const POISON: u64 = 0;
 
 /// The size of an element, and what combines elements. An exchange that has none [merges](or).
 type Operator<'a> = (usize, Combine<'a>);
-
-/// Merges data of which only one side is not zero.
-pub(super) fn or(mine: &mut [u8], other: &[u8]) {
-    mine.iter_mut().zip(other).for_each(|(mine, other)| *mine |= other);
-}
-
-/// Long `data` without the zeros at its ends, and where that starts. A [merged](super::merge) vector is mostly zeros.
-#[inline]
-fn trim(data: &[u8]) -> (usize, &[u8]) {
-    const BLANK: [u8; 64] = [0; 64];
-    if data.len() <= SMALL {
-        return (0, data);
-    }
-    let blank = |chunk: &[u8]| (*chunk == BLANK[..chunk.len()]).then_some(chunk.len());
-    let start = data.chunks(BLANK.len()).map_while(blank).sum();
-    let after: usize = data[start..].rchunks(BLANK.len()).map_while(blank).sum();
-    (start, &data[start..data.len() - after])
-}
 
 /// What a member does with its partner in one round.
 #[derive(Clone, Copy)]
@@ -96,7 +79,7 @@ impl CollectiveOp<'_> {
     /// An [exchange](Self::exchange_signature) of `data` in which each byte is zero on all members but at most one.
     #[inline]
     pub(super) fn merge_with_signature<'a>(&'a mut self, call: Call, data: &'a mut [u8]) -> Boxed<'a, ()> {
-        self.exchange_signature(call, data, None)
+        self.exchange_signature(call, Partial::whole(data), None)
     }
 
     /// Whether the signature exchange takes more than the transport's own all-reduce. Every PE gets the same answer.
@@ -117,7 +100,7 @@ impl CollectiveOp<'_> {
     pub(super) fn exchange_signature<'a>(
         &'a mut self,
         mut call: Call,
-        data: &'a mut [u8],
+        mut data: Partial<'a>,
         operator: Option<Operator<'a>>,
     ) -> Boxed<'a, ()> {
         Box::pin(async move {
@@ -127,26 +110,36 @@ impl CollectiveOp<'_> {
             }
             self.call = call;
             self.check_leavers()?;
-            let (hierarchy, len, first) = (self.hierarchy, data.len(), self.next_exchanges(3));
+            let (hierarchy, first) = (self.hierarchy, self.next_exchanges(3));
             let (is_alone, mut agreed) = (hierarchy.host.len() == 1 && !self.has_native(), true);
             if !is_alone {
-                agreed = self.exchange_on_host(first, call.digest, data, operator).await?;
+                agreed = self.exchange_on_host(first, call.digest, &mut data, operator).await?;
             }
             // The hosts' leaders meet, and each passes the outcome to its host.
             if hierarchy.spans_hosts() {
-                let offer = |agreed| if agreed { (call.digest, len) } else { (POISON, 0) };
-                match (&hierarchy.leaders, offer(agreed)) {
-                    (Some(leaders), (digest, len)) => {
-                        agreed &= self.exchange_offers(leaders, first + 1, digest, &mut data[..len], operator).await?
+                // A PE that knows of a mismatch has no more data to offer.
+                let digest_for = |agreed: bool, data: &mut Partial<'_>| {
+                    if !agreed {
+                        *data = Partial::whole(&mut []);
                     }
-                    (None, _) => data.fill(0),
+                    if agreed { call.digest } else { POISON }
+                };
+                if let Some(leaders) = &hierarchy.leaders {
+                    let digest = digest_for(agreed, &mut data);
+                    agreed &= self.exchange_offers(leaders, first + 1, digest, &mut data, operator).await?;
+                } else {
+                    data.clear();
                 }
                 if !is_alone {
-                    let (digest, len) = offer(agreed);
-                    agreed &= self.exchange_on_host(first + 2, digest, &mut data[..len], None).await?;
+                    let digest = digest_for(agreed, &mut data);
+                    agreed &= self.exchange_on_host(first + 2, digest, &mut data, None).await?;
                 }
             }
-            if agreed { call.check(hierarchy.all.len()) } else { Err(Box::pin(self.explain()).await?) }
+            if !agreed {
+                return Err(Box::pin(self.explain()).await?);
+            }
+            data.complete();
+            call.check(hierarchy.all.len())
         })
     }
 
@@ -155,10 +148,11 @@ impl CollectiveOp<'_> {
         &self,
         exchange: u64,
         digest: u64,
-        data: &mut [u8],
+        data: &mut Partial<'_>,
         operator: Option<Operator<'_>>,
     ) -> Result<bool> {
         if self.has_native() {
+            let data = data.complete();
             let (element, combine) = operator.filter(|_| !data.is_empty()).unwrap_or((1, &or));
             match self.native(AllReduce::new(digest, data, element, combine)).await? {
                 Verdict::Declined => {}
@@ -196,7 +190,7 @@ impl CollectiveOp<'_> {
         group: &Members,
         exchange: u64,
         mut digest: u64,
-        data: &mut [u8],
+        data: &mut Partial<'_>,
         operator: Option<Operator<'_>>,
     ) -> Result<bool> {
         let (rt, [team, number, _]) = (self.rt, self.address(exchange));
@@ -204,7 +198,8 @@ impl CollectiveOp<'_> {
             let partner = group.pes[rank];
             let describe = move || self.waiting_for(&[partner]);
             if !matches!(round, Round::Collect) {
-                let (kind, (start, data)) = (rt.collectives.channel.header(OFFER), trim(data));
+                let kind = rt.collectives.channel.header(OFFER);
+                let (start, data) = if data.len() <= SMALL { (0, &*data.complete()) } else { data.trimmed() };
                 let header: OfferHeader = [team, number, exchange, digest, start as u64];
                 let parts = [&kind, bytemuck::bytes_of(&header), data];
                 let sent = || Ok(rt.sends.context.try_send(partner, Lane::Control, &parts)?.then_some(()));
@@ -224,13 +219,14 @@ impl CollectiveOp<'_> {
             if theirs != digest || is_cut_short || start.saturating_add(other.len()) > data.len() {
                 digest = POISON;
             }
-            if digest == POISON || data.is_empty() {
+            if digest == POISON || data.len() == 0 {
                 continue;
             }
             let Some((_, combine)) = operator else {
-                or(&mut data[start..], &other);
+                data.merge(start, &other);
                 continue;
             };
+            let data = data.complete();
             if other.len() < data.len() {
                 let trimmed = std::mem::replace(&mut other, vec![0; data.len()]);
                 other[start..][..trimmed.len()].copy_from_slice(&trimmed);

@@ -9,7 +9,7 @@ use lamellae_core::backend::copy;
 use lamellae_core::{AllReduce, Combine, Pe, Verdict};
 
 use super::broadcast::Buffer;
-use super::merge::Merge;
+use super::merge::{Merge, Partial};
 use super::signature::SMALL;
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
@@ -65,7 +65,8 @@ impl CollectiveOp<'_> {
                 return Box::pin(self.all_reduce_large(call, reduction)).await;
             }
             take_input(&mut reduction);
-            self.exchange_signature(call, reduction.data, Some((reduction.element, reduction.combine))).await
+            self.exchange_signature(call, Partial::whole(reduction.data), Some((reduction.element, reduction.combine)))
+                .await
         })
     }
 
