@@ -4,7 +4,7 @@
 //! elements again and again, so it is cheaper to work on a private table, and move that once. Where every part is mapped,
 //! loads are done in place, and a short batch [one request at a time](super::singly).
 
-use std::ops::Range;
+use std::marker::PhantomData;
 
 use bytemuck::bytes_of;
 
@@ -12,9 +12,10 @@ use super::buckets::{BLOCK, Buckets};
 use super::intake::{Intake, Lent, Source, Taken};
 use super::loads::SMALL;
 use super::mode::Rules;
+use super::plain::Plain;
 use super::request::access;
 use super::shard::View;
-use super::tables::{Rebase, UnlessNothing};
+use super::tables::{Changes, Counts, Totals};
 use crate::base::Boxed;
 use crate::batch::{Discard, stream, yield_now};
 use crate::update::{Combine, Update};
@@ -167,9 +168,7 @@ impl<T: Element> View<T> {
             requests.visit::<T, U>(self, BREATH, apply)
         };
         let taken = self.drain(BREATH, step).await;
-        let pairs = |run: Range<usize>| before[run.clone()].iter().zip(&after[run]).map(|(&old, &new)| [old, new]);
-        let is_idle = |[old, new]: &[T; 2]| bytes_of(old) == bytes_of(new);
-        self.update_all::<Rebase<U>, _>(pairs, is_idle).await.and(taken).map(|()| true)
+        self.hand_over(Changes::<U>(PhantomData), [before, after]).await.and(taken).map(|()| true)
     }
 
     /// Combines the operands for each element, and sends the totals.
@@ -192,11 +191,7 @@ impl<T: Element> View<T> {
             })
         };
         let taken = self.drain(BREATH, step).await;
-        let is_idle = |total: &U::Operand| bytes_of(total) == bytes_of(&nothing);
-        self.update_all::<UnlessNothing<U>, _>(|run| totals[run].iter().copied(), is_idle)
-            .await
-            .and(taken)
-            .map(|()| true)
+        self.hand_over(Totals::<U>(PhantomData), [&totals, &[]]).await.and(taken).map(|()| true)
     }
 
     /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's
@@ -232,7 +227,8 @@ impl<T: Element> View<T> {
                 spill.clear();
             }
             if is_over {
-                return self.repeat::<U>(usual, &counts).await.and(refused.map_or(Ok(count < most), Err));
+                let reading = Counts::<_, U>(Plain(vec![usual]), PhantomData);
+                return self.hand_over(reading, [&counts, &[]]).await.and(refused.map_or(Ok(count < most), Err));
             }
             yield_now(self.rt()).await?;
         }

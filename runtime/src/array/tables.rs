@@ -1,5 +1,6 @@
 //! Giving a private table, which has an entry for every element, to the owners.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -9,11 +10,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::plain::Plain;
-use super::shard::{Shard, View};
+use super::shard::{RawView, Shard, View};
 use crate::base::{Inside, Place, Progress};
 use crate::batch::{call_size, finish_all, yield_now};
 use crate::lifetimes::Handle;
 use crate::region::Access;
+use crate::team::bytes;
 use crate::update::{Combine, Update, rebase};
 use crate::{Am, Element, Error, Pending, Result, World};
 
@@ -27,62 +29,83 @@ impl<O: Copy> Combine<O> {
     }
 }
 
-/// `U` with a combined operand. An element that had no request is not touched.
-pub(super) struct UnlessNothing<U>(U);
-
-impl<T, U: Update<T, Operand: Element>> Update<T> for UnlessNothing<U> {
-    type Operand = U::Operand;
-
-    #[inline(always)]
-    fn apply(value: &mut T, operand: U::Operand) {
-        if U::COMBINE.is_none_or(|combine| bytes_of(&combine.nothing) != bytes_of(&operand)) {
-            U::apply(value, operand);
-        }
-    }
-}
-
-/// Takes a copy of the element as it was before and after some updates `U`, and makes the same change.
-pub(super) struct Rebase<U>(U);
-
-impl<T: Element, U: Update<T>> Update<T> for Rebase<U> {
-    type Operand = [T; 2];
-
-    #[inline(always)]
-    fn apply(value: &mut T, copies: [T; 2]) {
-        *value = rebase::<T, U>(*value, copies);
-    }
-}
+/// The entries of a table, or of a piece of it. Most tables have only the first column.
+pub(super) type Columns<'a, E> = [&'a [E]; 2];
 
 /// Turns the entries of a piece of a table into updates.
 pub(super) trait Reading<T>: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {
     type Entry: Element;
 
-    fn apply(&self, elements: &mut [T], entries: &[Self::Entry]);
+    /// Whether they would change nothing.
+    fn are_idle(&self, entries: Columns<'_, Self::Entry>) -> bool;
+
+    fn apply(&self, elements: &mut [T], entries: Columns<'_, Self::Entry>);
 }
 
-/// Each entry is an operand of `U`.
+/// Each entry is a combined operand of `U`. An element that had no request is not touched.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
-struct Operands<U>(PhantomData<fn() -> U>);
+pub(super) struct Totals<U>(pub(super) PhantomData<fn() -> U>);
 
-impl<U> Clone for Operands<U> {
+impl<U> Clone for Totals<U> {
     fn clone(&self) -> Self {
         Self(PhantomData)
     }
 }
 
-impl<T: Element, U: Update<T, Operand: Element>> Reading<T> for Operands<U> {
+#[inline(always)]
+fn is_nothing<T, U: Update<T, Operand: Element>>(total: &U::Operand) -> bool {
+    U::COMBINE.is_some_and(|combine| bytes_of(&combine.nothing) == bytes_of(total))
+}
+
+impl<T: Element, U: Update<T, Operand: Element>> Reading<T> for Totals<U> {
     type Entry = U::Operand;
 
-    fn apply(&self, elements: &mut [T], entries: &[U::Operand]) {
-        elements.iter_mut().zip(entries).for_each(|(element, &operand)| U::apply(element, operand));
+    fn are_idle(&self, [totals, _]: Columns<'_, U::Operand>) -> bool {
+        totals.iter().all(is_nothing::<T, U>)
+    }
+
+    fn apply(&self, elements: &mut [T], [totals, _]: Columns<'_, U::Operand>) {
+        for (element, total) in elements.iter_mut().zip(totals) {
+            if !is_nothing::<T, U>(total) {
+                U::apply(element, *total);
+            }
+        }
+    }
+}
+
+/// The columns are copies of the elements from before and after some updates `U`, and the same changes are to be made.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub(super) struct Changes<U>(pub(super) PhantomData<fn() -> U>);
+
+impl<U> Clone for Changes<U> {
+    fn clone(&self) -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<T: Element, U: Update<T>> Reading<T> for Changes<U> {
+    type Entry = T;
+
+    fn are_idle(&self, [before, after]: Columns<'_, T>) -> bool {
+        bytes(before) == bytes(after)
+    }
+
+    fn apply(&self, elements: &mut [T], [before, after]: Columns<'_, T>) {
+        if bytes(elements) == bytes(before) {
+            return elements.copy_from_slice(after);
+        }
+        for ((element, &before), &after) in elements.iter_mut().zip(before).zip(after) {
+            *element = rebase::<T, U>(*element, [before, after]);
+        }
     }
 }
 
 /// Each entry says how often to apply one operand.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "O: Element")]
-struct Counts<O, U>(Plain<O>, PhantomData<fn() -> U>);
+pub(super) struct Counts<O, U>(pub(super) Plain<O>, pub(super) PhantomData<fn() -> U>);
 
 impl<O: Element, U> Clone for Counts<O, U> {
     fn clone(&self) -> Self {
@@ -93,7 +116,11 @@ impl<O: Element, U> Clone for Counts<O, U> {
 impl<T: Element, O: Element, U: Update<T, Operand = O>> Reading<T> for Counts<O, U> {
     type Entry = u8;
 
-    fn apply(&self, elements: &mut [T], counts: &[u8]) {
+    fn are_idle(&self, [counts, _]: Columns<'_, u8>) -> bool {
+        counts.iter().all(|&count| count == 0)
+    }
+
+    fn apply(&self, elements: &mut [T], [counts, _]: Columns<'_, u8>) {
         let multiples = U::COMBINE.expect("only such updates are counted").multiples(self.0.0[0]);
         let multiples = Vec::from_iter(multiples.take(1 + usize::from(counts.iter().copied().fold(0, u8::max))));
         let counted = elements.iter_mut().zip(counts).filter(|&(_, &count)| count > 0);
@@ -104,62 +131,37 @@ impl<T: Element, O: Element, U: Update<T, Operand = O>> Reading<T> for Counts<O,
 /// The entries for the elements from an offset on.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "T: Element")]
-struct Piece<T, R: Reading<T>>(Handle<Shard>, usize, Plain<R::Entry>, R);
+struct Piece<T, R: Reading<T>>(Handle<Shard>, usize, [Plain<R::Entry>; 2], R);
 
 impl<T: Element, R: Reading<T>> Am for Piece<T, R> {
     type Output = ();
 
     async fn run(self, _: &World) {
-        let Self(shard, first, Plain(entries), reading) = self;
+        let Self(shard, first, [Plain(entries), Plain(beside)], reading) = self;
         // This fails only when the job has ended, and then no reply leaves.
         let Ok(_permit) = shard.locks.acquire(Access::Write).await else { return };
         let _inside = Inside::new(Place::Array);
         // SAFETY: the lock is held, and only a handle that may write sends this.
-        reading.apply(unsafe { &mut *shard.own(first..first.saturating_add(entries.len())) }, &entries);
+        reading.apply(unsafe { &mut *shard.own(first..first.saturating_add(entries.len())) }, [&entries, &beside]);
     }
 }
 
-/// The team's lock is the caller's concern.
 impl<T: Element> View<T> {
-    /// Updates each element. `operands` gives those for a run of indices.
-    pub(super) async fn update_all<U: Update<T, Operand: Element>, I: Iterator<Item = U::Operand>>(
-        &self,
-        operands: impl Fn(Range<usize>) -> I,
-        is_idle: impl Fn(&U::Operand) -> bool,
-    ) -> Result<()> {
-        self.hand_over(Operands::<U>(PhantomData), operands, is_idle).await
-    }
-
-    /// Applies `operand` to each element as often as `counts` says.
-    pub(super) async fn repeat<U: Update<T, Operand: Element>>(
-        &self,
-        operand: U::Operand,
-        counts: &[u8],
-    ) -> Result<()> {
-        let reading = Counts::<_, U>(Plain(vec![operand]), PhantomData);
-        self.hand_over(reading, |run| counts[run].iter().copied(), |&count| count == 0).await
-    }
-
-    /// A piece whose entries are all idle is left out, so it waits for no guard.
-    async fn hand_over<R: Reading<T>, I: Iterator<Item = R::Entry>>(
-        &self,
-        reading: R,
-        entries_of: impl Fn(Range<usize>) -> I,
-        is_idle: impl Fn(&R::Entry) -> bool,
-    ) -> Result<()> {
-        let (team, size) = (self.team(), size_of::<R::Entry>().max(1));
+    /// Updates the elements from a `table` that is as long as the view. A piece whose entries are all idle is left out, so it waits
+    /// for no guard. The team's lock is the caller's concern.
+    pub(super) async fn hand_over<R: Reading<T>>(&self, reading: R, table: Columns<'_, R::Entry>) -> Result<()> {
+        let width = table.iter().filter(|column| !column.is_empty()).count();
+        let (team, size) = (self.team(), (width * size_of::<R::Entry>()).max(1));
         let step = call_size(self.rt(), self.shard.longest.saturating_mul(size), 16).div_ceil(size);
-        let (mut calls, mut outcome, mut entries) = (VecDeque::<Pending<()>>::new(), Ok(()), Vec::new());
+        let (mut calls, mut outcome) = (VecDeque::<Pending<()>>::new(), Ok(()));
         // Each PE starts with its neighbour, and does its own share while the others' travel.
         for pe in (team.my_pe() + 1..team.num_pes()).chain(0..=team.my_pe()) {
             let part = self.part(pe);
             for first in part.clone().step_by(step) {
                 let offsets = first..part.end.min(first + step);
-                entries.clear();
-                self.shard.spread.for_each_run(pe, offsets.clone(), |index, _, len| {
-                    entries.extend(entries_of(index - self.start..index - self.start + len));
-                });
-                if entries.iter().all(&is_idle) {
+                let piece = table.map(|column| self.pick(column, pe, offsets.clone()));
+                let entries = [&*piece[0], &*piece[1]];
+                if reading.are_idle(entries) {
                     continue;
                 }
                 if calls.len() == WINDOW
@@ -170,20 +172,37 @@ impl<T: Element> View<T> {
                 if outcome.is_err() {
                     break;
                 }
-                self.rt().observer.count(|tally| tally.batch(entries.len()));
+                self.rt().observer.count(|tally| tally.batch(offsets.len()));
                 if let Ok(Some(reach)) = self.reach(pe, Access::Write, false) {
                     let _inside = Inside::new(Place::Array);
-                    self.count_direct(pe, entries.len());
+                    self.count_direct(pe, offsets.len());
                     // SAFETY: the reach is leave to do so.
-                    let apply = || reading.apply(unsafe { &mut *reach.at(&offsets) }, &entries);
+                    let apply = || reading.apply(unsafe { &mut *reach.at(&offsets) }, entries);
                     outcome = self.rt().guard(std::any::type_name::<R>(), apply).map_err(Error::from);
                     continue;
                 }
-                let (shard, entries) = (self.shard.clone(), Plain(std::mem::take(&mut entries)));
+                let (shard, entries) = (self.shard.clone(), piece.map(|column| Plain(column.into_owned())));
                 calls.push_back(team.call_async(pe, Piece(shard, first, entries, reading.clone())));
                 outcome = self.rt().flush().and(yield_now(self.rt()).await);
             }
         }
         outcome.and(finish_all(calls.into_iter().map(|call| ((), call)).collect(), |(), ()| ()).await)
+    }
+}
+
+impl RawView {
+    /// The entries of `column`, unless that is empty, for the elements of `pe` at `offsets`.
+    fn pick<'a, E: Copy>(&self, column: &'a [E], pe: usize, offsets: Range<usize>) -> Cow<'a, [E]> {
+        let spread = &self.shard.spread;
+        if column.is_empty() {
+            return Cow::Borrowed(column);
+        }
+        if spread.is_in_order() {
+            return Cow::Borrowed(&column[spread.index(pe, offsets.start) - self.start..][..offsets.len()]);
+        }
+        let mut entries = Vec::with_capacity(offsets.len());
+        spread
+            .for_each_run(pe, offsets, |index, _, len| entries.extend_from_slice(&column[index - self.start..][..len]));
+        Cow::Owned(entries)
     }
 }
