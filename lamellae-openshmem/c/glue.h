@@ -40,7 +40,9 @@ int lamellae_init(int requested, bool counts, Call);
 void lamellae_finalize(Call);
 _Noreturn void lamellae_global_exit(int status);
 void lamellae_load(void), lamellae_unload(void);
-int lamellae_is_initialized(void), lamellae_thread_level(Call), lamellae_my_pe(Call), lamellae_n_pes(Call);
+int lamellae_is_initialized(void), lamellae_thread_level(Call);
+_Noreturn void lamellae_outside_job(Call);
+extern int lamellae_place[2] __attribute__((visibility("hidden")));
 
 void *lamellae_allocate(size_t count, size_t size, size_t align, bool is_zeroed, Call);
 void *lamellae_reallocate(void *old, size_t size, Call);
@@ -90,6 +92,15 @@ typedef void Collective(Team, void *dest, const void *source, size_t count, Call
 Collective lamellae_collect, lamellae_fcollect, lamellae_reduce;
 void lamellae_alltoall(Team, void *dest, const void *source, const ptrdiff_t strides[2], size_t count, Call);
 void lamellae_scan(Team, void *dest, const void *source, size_t count, bool is_exclusive, Call);
+
+/* This PE's number or the job's size, which are negative before the first job. */
+static inline int place(int which, Call call) {
+  int number = __atomic_load_n(&lamellae_place[which], __ATOMIC_RELAXED);
+  if (number < 0) lamellae_outside_job(call);
+  return number;
+}
+#define MY_PE(call) place(0, call)
+#define N_PES(call) place(1, call)
 
 /* A value in the low bytes of a word, and back. */
 #define BITS(value) ({ uint64_t bits = 0; memcpy(&bits, &(value), sizeof(value)); bits; })

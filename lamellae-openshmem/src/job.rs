@@ -39,7 +39,8 @@ static DEPTH: Mutex<usize> = Mutex::new(0);
 /// Whether there is a job, and [its memory is reached directly](lamellae::World::is_direct).
 static IS_DIRECT: AtomicBool = AtomicBool::new(false);
 
-/// This PE's number and the job's size. Programs ask for them after `shmem_finalize` too.
+/// This PE's number and the job's size, which the routines in C read. Programs ask for them after `shmem_finalize` too.
+#[unsafe(export_name = "lamellae_place")]
 static PLACE: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
 
 #[inline(always)]
@@ -146,17 +147,7 @@ extern "C" fn lamellae_thread_level(call: &Call) -> c_int {
     call.run(|job| Ok(job.thread_level.load(Relaxed)))
 }
 
-#[inline(always)]
-fn place(index: usize, call: &Call) -> c_int {
-    Some(PLACE[index].load(Relaxed)).filter(|&number| number >= 0).unwrap_or_else(|| call.outside_job())
-}
-
 #[unsafe(no_mangle)]
-extern "C" fn lamellae_my_pe(call: &Call) -> c_int {
-    place(0, call)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn lamellae_n_pes(call: &Call) -> c_int {
-    place(1, call)
+extern "C" fn lamellae_outside_job(call: &Call) -> ! {
+    call.outside_job()
 }

@@ -68,15 +68,15 @@ fn library(table: &mut Table) {
     table.plain("void shmem_query_thread(int *provided)", "*provided = lamellae_thread_level(&call)");
     table.plain("void shmem_query_initialized(int *initialized)", "*initialized = lamellae_is_initialized()");
     // Programs call these in every index. Being pure, `i % n_pes` and `i / n_pes` share one call and one division.
-    for (name, old, function) in [("shmem_my_pe", "_my_pe", "my_pe"), ("shmem_n_pes", "_num_pes", "n_pes")] {
+    for (name, old, value) in [("shmem_my_pe", "_my_pe", "MY_PE"), ("shmem_n_pes", "_num_pes", "N_PES")] {
         for name in [name, old] {
-            table.plain(format!("LAMELLAE_PURE int {name}(void)"), format!("return lamellae_{function}(&call)"));
+            table.plain(format!("LAMELLAE_PURE int {name}(void)"), format!("return {value}(&call)"));
         }
     }
-    table.plain("int shmem_pe_accessible(int pe)", "return pe >= 0 && pe < lamellae_n_pes(&call)");
+    table.plain("int shmem_pe_accessible(int pe)", "return pe >= 0 && pe < N_PES(&call)");
     table.plain(
         "int shmem_addr_accessible(const void *addr, int pe)",
-        "return pe >= 0 && pe < lamellae_n_pes(&call) && lamellae_is_symmetric(addr, &call)",
+        "return pe >= 0 && pe < N_PES(&call) && lamellae_is_symmetric(addr, &call)",
     );
     table.plain(
         "void shmem_info_get_version(int *major, int *minor)",
