@@ -4,8 +4,8 @@ use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
-use lamellae_core::backend::MessageQueues;
 use lamellae_core::backend::wire::{self, Frame};
+use lamellae_core::backend::{MessageQueues, copy};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
 use crate::connections::Connections;
@@ -240,7 +240,7 @@ impl Engine {
             // SAFETY: the slot holds `len` bytes, and nothing else uses it yet.
             let bytes = unsafe { slice::from_raw_parts_mut(slot.base, len) };
             parts.iter().fold(wire::HEADER, |at, part| {
-                bytes[at..at + part.len()].copy_from_slice(part);
+                copy(&mut bytes[at..at + part.len()], part);
                 at + part.len()
             });
             wire::write_header(bytes, key, me, frame);

@@ -65,7 +65,7 @@ impl MainWorker {
         let bytes = &mut self.engine.requests.next_buffers().bytes;
         bytes.clear();
         bytes.extend_from_slice(&[0; wire::HEADER]);
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        parts.iter().for_each(|part| backend::append(bytes, part));
         wire::write_header(bytes, events.job_key, self.engine.me, frame);
         drop(events);
         let (endpoint, mut parameters) = (self.engine.peers.endpoint(pe)?, self.engine.worker.parameters());

@@ -57,3 +57,17 @@ pub fn copy(target: &mut [u8], source: &[u8]) {
     // SAFETY: both are that long.
     unsafe { racy::copy(source.as_ptr(), target.as_mut_ptr(), source.len()) }
 }
+
+/// An `extend_from_slice` that avoids the same alignment as [`copy`]. Buffers for messages of a power of two often have it.
+#[inline(always)]
+pub fn append(target: &mut Vec<u8>, source: &[u8]) {
+    if source.len() <= racy::PIECE {
+        return target.extend_from_slice(source);
+    }
+    target.reserve(source.len());
+    // SAFETY: there is room for those bytes, and they are written before they count.
+    unsafe {
+        racy::copy(source.as_ptr(), target.as_mut_ptr().add(target.len()), source.len());
+        target.set_len(target.len() + source.len());
+    }
+}

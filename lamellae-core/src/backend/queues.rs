@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::append;
 use super::numbering::Numbering;
 use super::wire::Frame;
 use crate::{Error, Lane, Pe, Result};
@@ -104,7 +105,7 @@ impl MessageQueues {
         account.spent = account.spent.checked_sub(credit).ok_or_else(excess)?;
         if let Frame::Message { .. } = frame {
             let mut message = self.spare.pop().unwrap_or_default();
-            parts.iter().for_each(|part| message.extend_from_slice(part));
+            parts.iter().for_each(|part| append(&mut message, part));
             account.held += cost(message.len());
             if account.held > self.window {
                 return Err(Error::Corrupt(format!("PE {pe} sent more than its credit allows")));

@@ -51,15 +51,22 @@ fn add((sum, weighted): (u64, u64), word: u64) -> (u64, u64) {
     (sum.wrapping_add(word), weighted.wrapping_add(sum))
 }
 
-/// What [`add`] makes of these words one by one, in a form that vectorises.
+type Row = [[u8; 8]; COLUMNS];
+
+/// Both sums of each column. In a function of its own, the compiler keeps them in vector registers.
 #[inline(never)]
-fn sum_rows(rows: &[[[u8; 8]; COLUMNS]]) -> (u64, u64) {
-    let (mut sums, mut weighted) = ([0; COLUMNS], [0; COLUMNS]);
+fn sum_columns(rows: &[Row]) -> [[u64; COLUMNS]; 2] {
+    let (mut sums, mut weighted) = ([0u64; COLUMNS], [0u64; COLUMNS]);
     for row in rows {
-        for (column, word) in row.iter().enumerate() {
-            (sums[column], weighted[column]) = add((sums[column], weighted[column]), u64::from_le_bytes(*word));
-        }
+        weighted = std::array::from_fn(|column| weighted[column].wrapping_add(sums[column]));
+        sums = std::array::from_fn(|column| sums[column].wrapping_add(u64::from_le_bytes(row[column])));
     }
+    [sums, weighted]
+}
+
+/// What [`add`] makes of these words one by one.
+fn sum_rows(rows: &[Row]) -> (u64, u64) {
+    let [sums, weighted] = sum_columns(rows);
     // A word's weight is the number of words after it: those in later rows, and those later in its own.
     let for_later_rows = weighted.into_iter().fold(0, u64::wrapping_add).wrapping_mul(COLUMNS as u64);
     sums.into_iter().fold((0, for_later_rows), add)

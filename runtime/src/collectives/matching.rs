@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use foldhash::fast::FixedState;
+use lamellae_core::backend::{append, copy};
 use lamellae_core::{Combine, Pe};
 use parking_lot::Mutex;
 
@@ -16,6 +17,14 @@ pub(crate) const ONE_WAY: u64 = 1 << 48;
 
 /// A fragment starts with the address, the message's length and the fragment's offset.
 pub(crate) type Header = [u64; 5];
+
+/// A copy of bytes that the transport has only lent.
+#[inline]
+pub(super) fn keep(bytes: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::new();
+    append(&mut kept, bytes);
+    kept
+}
 
 /// One message of a collective. Only bytes that have really arrived take memory.
 #[derive(Default)]
@@ -65,7 +74,7 @@ impl Message {
 
     pub(crate) fn read_into(&mut self, mut target: &mut [u8]) -> Result<()> {
         self.consume(target.len(), |piece| {
-            target.split_off_mut(..piece.len()).expect("the pieces add up to the target").copy_from_slice(piece);
+            copy(target.split_off_mut(..piece.len()).expect("the pieces add up to the target"), piece);
         })
     }
 
@@ -75,7 +84,7 @@ impl Message {
             return Ok(whole);
         }
         let mut bytes = Vec::with_capacity(len.min(self.len));
-        self.consume(len, |piece| bytes.extend_from_slice(piece))?;
+        self.consume(len, |piece| append(&mut bytes, piece))?;
         Ok(bytes)
     }
 
@@ -99,7 +108,7 @@ pub(crate) struct Offers(Mutex<HashMap<(Address, Pe), Offer, FixedState>>);
 impl Offers {
     pub(super) fn add(&self, from: Pe, header: OfferHeader, data: &[u8]) -> Result<()> {
         let [team, number, exchange, digest, start] = header;
-        match self.0.lock().insert(([team, number, exchange], from), (digest, start as usize, data.to_vec())) {
+        match self.0.lock().insert(([team, number, exchange], from), (digest, start as usize, keep(data))) {
             None => Ok(()),
             Some(_) => Err(Error::Decode("a collective's signature has come twice".into())),
         }

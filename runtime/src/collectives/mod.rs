@@ -170,7 +170,7 @@ impl Service for Collectives {
                 self.with_team(header[0], |team| team.news.signal());
                 Ok(())
             }
-            EAGER => self.add_fragment(from, take(&mut body)?, body.to_vec()),
+            EAGER => self.add_fragment(from, take(&mut body)?, matching::keep(body)),
             RENDEZVOUS => self.rendezvous.receive_ready_to_send(from, Some(take(&mut body)?), body).map(drop),
             LEAVING => {
                 let [team, made, pe] = take::<[u64; 3]>(&mut body)?;

@@ -2,6 +2,8 @@
 //!
 //! Short blocks are bundled, so that a PE sends few messages. Long ones go straight from their source to their target.
 
+use lamellae_core::backend::copy;
+
 use super::broadcast::Buffer;
 use super::data::Private;
 use super::merge::{Merge, pick_blocks};
@@ -13,7 +15,7 @@ use crate::{Error, Max, Result, pages};
 
 fn join_into(mut target: &mut [u8], blocks: Vec<Vec<u8>>) {
     for block in blocks {
-        target.split_off_mut(..block.len()).into_iter().for_each(|place| place.copy_from_slice(&block));
+        target.split_off_mut(..block.len()).into_iter().for_each(|place| copy(place, &block));
     }
 }
 

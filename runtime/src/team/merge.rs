@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use lamellae_core::backend::copy;
+
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
 
@@ -95,7 +97,7 @@ impl<'a> Partial<'a> {
         let near_end = if place.start < self.span.start { place.end } else { place.start };
         self.widen(near_end..near_end);
         self.span = place.start.min(self.span.start)..place.end.max(self.span.end);
-        self.bytes[place].copy_from_slice(part);
+        copy(&mut self.bytes[place], part);
     }
 
     /// The vector without most of the zeros at its ends, and where that starts.
@@ -113,7 +115,7 @@ impl<'a> Partial<'a> {
 pub(super) fn pick_blocks(all: &Members, whole: &[u8], target: &mut [u8]) {
     let (len, block) = (target.len(), target.len() / all.len());
     for (rank, place) in target.chunks_mut(block.max(1)).enumerate() {
-        place.copy_from_slice(&whole[rank * len + all.rank * block..][..block]);
+        copy(place, &whole[rank * len + all.rank * block..][..block]);
     }
 }
 

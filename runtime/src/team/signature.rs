@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
+use lamellae_core::backend::copy;
 use lamellae_core::{AllReduce, Combine, Lane, Verdict};
 
 use super::merge::{Partial, or};
@@ -233,11 +234,11 @@ impl CollectiveOp<'_> {
             }
             // The lower rank's data goes on the left, so that both partners get the same bits.
             match round {
-                Round::Delegate => data.copy_from_slice(&other),
+                Round::Delegate => copy(data, &other),
                 _ if group.rank < rank => combine(data, &other),
                 _ => {
                     combine(&mut other, data);
-                    data.copy_from_slice(&other);
+                    copy(data, &other);
                 }
             }
         }

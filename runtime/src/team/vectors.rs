@@ -297,13 +297,13 @@ impl CollectiveOp<'_> {
 /// Puts what lower ranks contributed in front of `data`.
 fn absorb(data: &mut [u8], earlier: &mut [u8], combine: Combine<'_>) {
     combine(earlier, data);
-    data.copy_from_slice(earlier);
+    copy(data, earlier);
 }
 
 #[inline]
 fn take_input(reduction: &mut AllReduce<'_>) {
     if let Some(input) = reduction.input.take() {
-        reduction.data.copy_from_slice(input);
+        copy(reduction.data, input);
     }
 }
 
