@@ -347,6 +347,10 @@ impl Engine {
                 self.port.slots.give_back(slot);
                 self.post_receives()
             }
+            _ if code == libc::EFAULT => Err(ffi::failure(format!(
+                "a transfer ended with: {cause}; its buffer on PE {} is not valid memory, or is too short",
+                self.me
+            ))),
             slot => Err(match self.failed_target(slot) {
                 Some(pe) => Error::PeerFailed { pe, cause: format!("an operation on it ended with: {cause}") },
                 None => ffi::failure(format!("the provider reports: {cause}")),

@@ -4,6 +4,7 @@
 #include "check.h"
 
 static long word[4], lock, sync_array[SHMEM_SYNC_SIZE];
+static char large[1 << 20];
 
 int main(int argc, char **argv) {
   CASE(before_init) shmem_barrier_all();
@@ -42,6 +43,7 @@ int main(int argc, char **argv) {
     CASE(skips_barrier) return done();
     CASE(returns_early) return 0;
     CASE(crash) *(volatile long *)(on_stack * 8) = 1;
+    CASE(bad_source) shmem_putmem(large, (void *)(on_stack * 8), sizeof large, 0), shmem_quiet();
     CASE(signal) raise(SIGSEGV);
   }
   shmem_barrier_all();

@@ -234,6 +234,17 @@ fn a_mistake_ends_the_job_with_one_message_that_names_the_call() {
 }
 
 #[test]
+fn a_put_from_a_wild_pointer_is_blamed_on_its_caller() {
+    let output = shell(&job(2, &format!("{} bad_source", build("faults"))));
+    let [_, errors] = texts(&output);
+    assert!(output.status.code().is_some_and(|code| ![0, 124].contains(&code)), "{}", output.status);
+    // Over TCP it may be the kernel that reads the source.
+    let causes = ["PE 1 was killed by SIGSEGV", "its buffer on PE 1 is not valid memory"];
+    assert!(!has_own_launcher() || causes.iter().any(|cause| errors.contains(cause)), "{errors}");
+    assert!(!errors.contains("PE 0 failed: an operation"), "{errors}");
+}
+
+#[test]
 fn installed_library_refuses_early_calls_and_bad_variables() {
     let program = build("faults");
     for (script, expected) in [

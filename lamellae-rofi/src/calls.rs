@@ -14,7 +14,7 @@ use crate::arena::Arena;
 use crate::failure;
 
 /// ROFI, once it has started. The calls that start an operation return at once only if the connection to the peer is up
-/// and fewer than 1,024 operations are in flight; otherwise they spin, until it [ends](crate::retries).
+/// and fewer than 1,024 operations are in flight; otherwise they spin, until it [ends](crate::errors).
 pub(crate) struct Calls(&'static Library);
 
 pub(crate) fn library() -> Result<&'static Library> {
@@ -40,7 +40,7 @@ impl Calls {
         // SAFETY: the caller's promise. ROFI only reads the names, and unmaps the arena only in calls that are never made.
         unsafe {
             check("rofi_init", rofi.rofi_init(provider, domain) as isize)?;
-            crate::retries::install(rofi)?;
+            crate::errors::install(rofi)?;
             check("rofi_alloc", rofi.rofi_alloc(len, 0, &mut base) as isize)?;
             let base = NonNull::new(base.cast()).ok_or_else(|| failure("rofi_alloc gave no memory"))?;
             Ok((Self(rofi), Arena::adopt(base, len)))

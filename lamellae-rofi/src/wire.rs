@@ -12,7 +12,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Error, Pe, Result,
 
 use crate::arena::Arena;
 use crate::calls::{Calls, Words};
-use crate::retries::while_connected;
+use crate::errors::{check_none_dropped, while_connected};
 use crate::sockets::Sockets;
 
 /// The offset of the word that probes read.
@@ -256,6 +256,7 @@ impl Wire {
 
     /// Ends the operations whose probe has been answered, and returns whether there were any.
     pub(crate) fn reap(&mut self) -> Result<bool> {
+        check_none_dropped(self.me)?;
         let mut any = false;
         for pe in 0..self.peers.len() {
             let peer = &mut self.peers[pe];

@@ -1,7 +1,8 @@
-//! Ending ROFI's retries once the peer has gone.
+//! A wrapper round the call with which ROFI reads an error from its completion queue.
 //!
 //! ROFI repeats an operation for as long as libfabric says "try again", which is for ever if the connection has ended. It gives
-//! up only if reading an error from its completion queue fails. So that call is wrapped, and fails when the connection has.
+//! up only if that call fails, so the wrapper fails when the connection has. And ROFI only prints what it reads, so the wrapper
+//! notes an operation that was dropped from a connection that goes on.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -9,6 +10,7 @@ use std::sync::OnceLock;
 use lamellae_core::{Pe, Result};
 use lamellae_rofi_sys::Library;
 use lamellae_rofi_sys::libfabric::{fi_cq_err_entry, fi_ops_cq, fid_cq};
+use rustix::io::Errno;
 
 use crate::failure;
 use crate::sockets::Sockets;
@@ -21,6 +23,12 @@ type ReadError = unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) ->
 /// The provider's own function.
 static READ_ERROR: OnceLock<ReadError> = OnceLock::new();
 
+/// The errors of a socket call that leave its connection open.
+const LOCAL: [Errno; 4] = [Errno::FAULT, Errno::INVAL, Errno::NOBUFS, Errno::NOMEM];
+
+/// The first of those that an operation has ended with. A process starts ROFI only once.
+static DROPPED: OnceLock<Errno> = OnceLock::new();
+
 thread_local! {
     /// The connections and the peer of the operation that this thread is starting.
     static STARTING: Cell<Option<(*const Sockets, Pe)>> = const { Cell::new(None) };
@@ -29,11 +37,26 @@ thread_local! {
 unsafe extern "C" fn read_error(queue: *mut fid_cq, entry: *mut fi_cq_err_entry, flags: u64) -> isize {
     // SAFETY: `while_connected` borrows the connections for as long as the pointer is there.
     let is_lost = STARTING.get().is_some_and(|(sockets, pe)| unsafe { &*sockets }.check(pe).is_err());
-    match READ_ERROR.get().filter(|_| !is_lost) {
-        // SAFETY: these are the arguments that were meant for it.
-        Some(original) => unsafe { original(queue, entry, flags) },
-        None => -(rustix::io::Errno::CONNRESET.raw_os_error() as isize),
+    let Some(original) = READ_ERROR.get().filter(|_| !is_lost) else {
+        return -(Errno::CONNRESET.raw_os_error() as isize);
+    };
+    // SAFETY: these are the arguments that were meant for it, and ROFI has initialised the entry.
+    let (count, code) = unsafe { (original(queue, entry, flags), (*entry).err.abs()) };
+    if let Some(&errno) = LOCAL.iter().find(|errno| count > 0 && errno.raw_os_error() == code) {
+        DROPPED.get_or_init(|| errno);
     }
+    count
+}
+
+/// Fails if an operation of this PE, which is `me`, has been dropped. The answer to a later one would not show that.
+pub(crate) fn check_none_dropped(me: Pe) -> Result<()> {
+    let Some(&errno) = DROPPED.get() else { return Ok(()) };
+    let hint = if errno == Errno::FAULT {
+        format!("; its buffer on PE {me} is not valid memory, or is too short")
+    } else {
+        String::new()
+    };
+    Err(failure(format!("a transfer ended with: {errno}{hint}")))
 }
 
 /// Puts the wrapper in place.
