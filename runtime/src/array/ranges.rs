@@ -59,7 +59,7 @@ impl RawView {
 
     /// What a blocking call does first, even if it turns out to need no wait.
     #[inline]
-    fn begin_short(&self, call: &'static str) -> Result<()> {
+    pub(super) fn begin_short(&self, call: &'static str) -> Result<()> {
         self.check_may_wait(call).and_then(|()| self.rt().flush())
     }
 

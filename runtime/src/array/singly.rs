@@ -40,7 +40,7 @@ impl<T: Element> View<T> {
         mut requests: impl Iterator<Item = (usize, U::Operand)>,
         results: &mut impl Extend<T>,
     ) -> Result<()> {
-        self.check_may_wait(call)?;
+        self.begin_short(call)?;
         let (mut group, mut has_more) = ([(0, Zeroable::zeroed()); GROUP], true);
         while has_more {
             let mut count = 0;
