@@ -48,7 +48,7 @@ pub enum Error {
     /// A cast or a change of mode found another handle to the same memory.
     #[error(
         "{}; drop it, call `quiesce`, and try again",
-        pe.map_or("a handle to the memory has been sent, and is not back".into(), |pe| format!("PE {pe} has another handle to the memory"))
+        pe.map_or("a handle to the memory has been sent, and is not back".into(), |pe| format!("PE {pe} has another handle to the memory, such as a clone or a part of it"))
     )]
     #[non_exhaustive]
     HandleShared {

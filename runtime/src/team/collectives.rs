@@ -10,8 +10,9 @@ use crate::{Pending, Result, Wire};
 ///
 /// No PE finishes a collective before all have started it. Those that keep the length of their [`Data`] work in place
 /// and hand it back, so one call serves a number, a vector, a mutable slice and a region; after an error its contents
-/// are unspecified. An `_async` form takes its place in the order when it is called, and runs in the background. Give
-/// handlers that start collectives a team of their own, and [`quiesce`](crate::World::quiesce) before the program ends.
+/// are unspecified, as are those of the target of an `_into` form. An `_async` form takes its place in the order when it is
+/// called, and runs in the background. Give handlers that start collectives a team of their own, and
+/// [`quiesce`](crate::World::quiesce) before the program ends.
 impl Team {
     /// Combines the PEs' data element by element, and gives every PE the same bits. It also takes a `bool` or a
     /// [tuple](crate::Scalar).
