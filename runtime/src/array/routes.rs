@@ -41,10 +41,17 @@ impl<'a> Builder<'a> {
 
     /// It takes at most [`BLOCK`] at a time.
     pub(super) fn add(&mut self, indices: &mut [usize]) -> Result<()> {
-        let (view, mut keys) = (self.view, [0; BLOCK]);
+        let view = self.view;
         if let Some(&index) = indices.iter().find(|&&index| index >= view.len) {
             return Err(view.outside(index, 1));
         }
+        // In such a layout, an element's key is its index in the whole array.
+        if view.shard.spread.is_in_order() && self.listed.is_none() {
+            let start = view.start as u32;
+            self.entries.extend(indices.iter().map(|&index| start + index as u32));
+            return Ok(());
+        }
+        let mut keys = [0; BLOCK];
         indices.iter_mut().for_each(|index| *index += view.start);
         view.shard.spread.locate_each(indices, &mut keys, |key, pe, offset| *key = pe * view.shard.longest + offset);
         let keys = keys[..indices.len()].iter();
