@@ -75,8 +75,8 @@ fn sum_rows(rows: &[Row]) -> (u64, u64) {
 /// Two running sums, the second of which notices words that change places. It detects accidents, not forgery.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     let (words, tail) = bytes.as_chunks::<8>();
-    let (rows, words) = if bytes.len() < 256 { (&[][..], words) } else { words.as_chunks() };
-    let (sum, weighted) = if rows.is_empty() { (0, 0) } else { sum_rows(rows) };
+    let (rows, rest) = words.as_chunks();
+    let ((sum, weighted), words) = if bytes.len() < 256 { ((0, 0), words) } else { (sum_rows(rows), rest) };
     let sums = (sum.wrapping_add(bytes.len() as u64), weighted);
     let sums = words.iter().map(|word| u64::from_le_bytes(*word)).fold(sums, add);
     // The bytes after the last whole word are the top of the last eight. A header alone has more than eight.

@@ -26,8 +26,7 @@ impl<T: Element> View<T> {
     }
 
     #[inline(always)]
-    fn prefetch(&self, index: usize) {
-        let (pe, offset) = self.shard.locate(index);
+    fn prefetch(&self, (pe, offset): (usize, usize)) {
         self.shard.near(pe).inspect(|part| pages::prefetch(part.0.cast::<T>().wrapping_add(offset)));
     }
 
@@ -51,10 +50,8 @@ impl<T: Element> View<T> {
                 };
                 (group[count], count) = ((index, operand), count + 1);
                 // The single operation reports what is wrong, and nothing more is taken from the program's iterator.
-                if index >= self.len || U::refuse(&operand).is_some() {
-                    break;
-                }
-                self.prefetch(self.start + index);
+                let Ok(place) = self.admit::<U>(index, &operand) else { break };
+                self.prefetch(place);
             }
             for &(index, operand) in &group[..count] {
                 let near = if const { U::IS_LOAD.0 } { self.peek_near(self.rules, index) } else { None };
@@ -75,7 +72,7 @@ impl<T: Element> View<T> {
         let mut operands = Vec::from_iter(std::iter::repeat_n(Zeroable::zeroed(), most));
         loop {
             let (count, refused) = requests.fill(self, &mut indices[..most], &mut operands);
-            indices[..count].iter().for_each(|&index| self.prefetch(index));
+            indices[..count].iter().for_each(|&index| self.prefetch(self.shard.locate(index)));
             for (&index, &operand) in indices[..count].iter().zip(&operands) {
                 let (pe, offset) = self.shard.locate(index);
                 match self.try_update::<U>(pe, offset, operand)? {

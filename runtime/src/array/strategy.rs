@@ -168,7 +168,7 @@ impl<T: Element> View<T> {
             requests.visit::<T, U>(self, BREATH, apply)
         };
         let taken = self.drain(BREATH, step).await;
-        self.hand_over(Changes::<U>(PhantomData), [before, after]).await.and(taken).map(|()| true)
+        self.hand_over(|| Changes::<U>(PhantomData), [before, after]).await.and(taken).map(|()| true)
     }
 
     /// Combines the operands for each element, and sends the totals.
@@ -191,7 +191,7 @@ impl<T: Element> View<T> {
             })
         };
         let taken = self.drain(BREATH, step).await;
-        self.hand_over(Totals::<U>(PhantomData), [&totals, &[]]).await.and(taken).map(|()| true)
+        self.hand_over(|| Totals::<U>(PhantomData), [&totals, &[]]).await.and(taken).map(|()| true)
     }
 
     /// Counts, in a byte for each element, the requests that have the same operand as the first, as all of a histogram's
@@ -227,7 +227,7 @@ impl<T: Element> View<T> {
                 spill.clear();
             }
             if is_over {
-                let reading = Counts::<_, U>(Plain(vec![usual]), PhantomData);
+                let reading = move || Counts::<_, U>(Plain(vec![usual]), PhantomData);
                 return self.hand_over(reading, [&counts, &[]]).await.and(refused.map_or(Ok(count < most), Err));
             }
             yield_now(self.rt()).await?;

@@ -33,7 +33,7 @@ impl<O: Copy> Combine<O> {
 pub(super) type Columns<'a, E> = [&'a [E]; 2];
 
 /// Turns the entries of a piece of a table into updates.
-pub(super) trait Reading<T>: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {
+pub(super) trait Reading<T>: Serialize + DeserializeOwned + Send + Sync + 'static {
     type Entry: Element;
 
     /// Whether they would change nothing.
@@ -46,12 +46,6 @@ pub(super) trait Reading<T>: Serialize + DeserializeOwned + Clone + Send + Sync 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub(super) struct Totals<U>(pub(super) PhantomData<fn() -> U>);
-
-impl<U> Clone for Totals<U> {
-    fn clone(&self) -> Self {
-        Self(PhantomData)
-    }
-}
 
 #[inline(always)]
 fn is_nothing<T, U: Update<T, Operand: Element>>(total: &U::Operand) -> bool {
@@ -79,12 +73,6 @@ impl<T: Element, U: Update<T, Operand: Element>> Reading<T> for Totals<U> {
 #[serde(bound = "")]
 pub(super) struct Changes<U>(pub(super) PhantomData<fn() -> U>);
 
-impl<U> Clone for Changes<U> {
-    fn clone(&self) -> Self {
-        Self(PhantomData)
-    }
-}
-
 impl<T: Element, U: Update<T>> Reading<T> for Changes<U> {
     type Entry = T;
 
@@ -106,12 +94,6 @@ impl<T: Element, U: Update<T>> Reading<T> for Changes<U> {
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "O: Element")]
 pub(super) struct Counts<O, U>(pub(super) Plain<O>, pub(super) PhantomData<fn() -> U>);
-
-impl<O: Element, U> Clone for Counts<O, U> {
-    fn clone(&self) -> Self {
-        Self(Plain(self.0.0.clone()), PhantomData)
-    }
-}
 
 impl<T: Element, O: Element, U: Update<T, Operand = O>> Reading<T> for Counts<O, U> {
     type Entry = u8;
@@ -148,9 +130,13 @@ impl<T: Element, R: Reading<T>> Am for Piece<T, R> {
 
 impl<T: Element> View<T> {
     /// Updates the elements from a `table` that is as long as the view. A piece whose entries are all idle is left out, so it waits
-    /// for no guard. The team's lock is the caller's concern.
-    pub(super) async fn hand_over<R: Reading<T>>(&self, reading: R, table: Columns<'_, R::Entry>) -> Result<()> {
-        let width = table.iter().filter(|column| !column.is_empty()).count();
+    /// for no guard. `new_reading` is called for each piece that travels, and once besides. The team's lock is the caller's concern.
+    pub(super) async fn hand_over<R: Reading<T>>(
+        &self,
+        new_reading: impl Fn() -> R,
+        table: Columns<'_, R::Entry>,
+    ) -> Result<()> {
+        let (reading, width) = (new_reading(), table.iter().filter(|column| !column.is_empty()).count());
         let (team, size) = (self.team(), (width * size_of::<R::Entry>()).max(1));
         let step = call_size(self.rt(), self.shard.longest.saturating_mul(size), 16).div_ceil(size);
         let (mut calls, mut outcome) = (VecDeque::<Pending<()>>::new(), Ok(()));
@@ -182,7 +168,7 @@ impl<T: Element> View<T> {
                     continue;
                 }
                 let (shard, entries) = (self.shard.clone(), piece.map(|column| Plain(column.into_owned())));
-                calls.push_back(team.call_async(pe, Piece(shard, first, entries, reading.clone())));
+                calls.push_back(team.call_async(pe, Piece(shard, first, entries, new_reading())));
                 outcome = self.rt().flush().and(yield_now(self.rt()).await);
             }
         }

@@ -120,10 +120,11 @@ impl CollectiveOp<'_> {
             if hierarchy.spans_hosts() {
                 // A PE that knows of a mismatch has no more data to offer.
                 let digest_for = |agreed: bool, data: &mut Partial<'_>| {
-                    if !agreed {
-                        *data = Partial::whole(&mut []);
+                    if agreed {
+                        return call.digest;
                     }
-                    if agreed { call.digest } else { POISON }
+                    *data = Partial::whole(&mut []);
+                    POISON
                 };
                 if let Some(leaders) = &hierarchy.leaders {
                     let digest = digest_for(agreed, &mut data);
