@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use lamellae_core::{Interface, Lifeline};
 
+use crate::tcp;
+
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -42,7 +44,7 @@ impl Options {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let devices = port.into_iter().chain([&*interface.name]).collect::<Vec<_>>().join(",");
         // UCX refuses to send longer pieces than it receives.
-        let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or("256K".into());
+        let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or(tcp::SEGMENT.into());
         let defaults = [
             ("NET_DEVICES", &*devices),
             // UCX's own list without `thp` and `heap`, so that a segment is fresh from the kernel, and so zeroed.
@@ -51,7 +53,6 @@ impl Options {
             ("TCP_CONN_NB", "y"),
             // UCX may close a connection whose probes fail and tell nobody, which hides it from the failure detector.
             ("TCP_KEEPIDLE", "inf"),
-            // A put or get over TCP takes a system call for each piece of this size.
             ("TCP_TX_SEG_SIZE", &segment),
             ("TCP_RX_SEG_SIZE", &segment),
         ];

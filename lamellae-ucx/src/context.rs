@@ -10,6 +10,7 @@ use crate::engine::Engine;
 use crate::pool::{self, Assignment};
 use crate::requests::StreamId;
 use crate::shared::Shared;
+use crate::tcp::SHORT_GET;
 
 pub(crate) struct UcxContext {
     shared: Arc<Shared>,
@@ -34,10 +35,7 @@ impl UcxContext {
         start: impl Fn(&mut Engine, StreamId) -> Result<T>,
     ) -> Result<T> {
         let shared = &*self.shared;
-        let assign = || {
-            let swaps_words = shared.main.lock().engine.swaps_words;
-            shared.main.check().map_or(Assignment::Shared, |()| shared.pool.assign(swaps_words))
-        };
+        let assign = || shared.main.check().map_or(Assignment::Shared, |()| shared.pool.assign());
         let assignment = if pe == shared.me { Assignment::Shared } else { *self.assignment.get_or_init(assign) };
         let Some(dedicated) = shared.pool.of(assignment) else {
             self.has_used_main.store(true, Relaxed);
@@ -83,6 +81,9 @@ impl UcxContext {
                 racy::copy(source, target, len);
                 fence(Acquire);
                 len
+            } else if self.shared.over_tcp[segment.pe] && (put || len > SHORT_GET) {
+                let place = (segment.pe, segment.route[1] as usize + offset);
+                self.on_worker(segment, |engine, stream| engine.transfer_over_tcp(put, stream, place, buffer, done))?
             } else {
                 self.on_worker(segment, |engine, stream| engine.transfer(put, stream, place, buffer, done))?
             }

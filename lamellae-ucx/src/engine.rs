@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use lamellae_core::backend::Report;
-use lamellae_core::{Atomic, AtomicOp, AtomicType, Completion, Error, Pe, RemoteSegment, Result, Token, racy};
+use lamellae_core::{Atomic, Completion, Error, Pe, RemoteSegment, Result, Token, racy};
 
 use crate::atomics;
 use crate::ffi::*;
@@ -36,9 +36,6 @@ pub(crate) struct Engine {
     pub(crate) worker: Rc<Worker>,
     pub(crate) requests: Requests,
     pub(crate) me: Pe,
-    /// Put a single word by swapping it. Without RDMA that takes the same two packets, and its reply shows that the word
-    /// is visible, which spares a quiet the two further packets of a flush.
-    pub(crate) swaps_words: bool,
     /// Something happened that a sleeping thread may be waiting for.
     pub(crate) wake: bool,
     /// The last pass found nothing, and no operation has started since.
@@ -51,8 +48,9 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     pub(crate) fn new(worker: Rc<Worker>, me: Pe, infos: Arc<[PeerInfo]>) -> Self {
+        worker.events.borrow_mut().job_key = infos[0].nonce;
         let (requests, peers) = (Requests::new(infos.len()), Peers::new(worker.clone(), me, infos));
-        Self { peers, worker, requests, me, swaps_words: false, wake: false, is_drained: false }
+        Self { peers, worker, requests, me, wake: false, is_drained: false }
     }
 
     #[inline]
@@ -103,19 +101,10 @@ impl Engine {
         &mut self,
         put: bool,
         stream: StreamId,
-        place @ (&RemoteSegment { pe, route: [serial, base], .. }, offset): (&RemoteSegment, usize),
+        (&RemoteSegment { pe, route: [serial, base], .. }, offset): (&RemoteSegment, usize),
         (buffer, len): (*mut u8, usize),
         done: &Completion,
     ) -> Result<usize> {
-        if put && self.swaps_words && matches!(len, 4 | 8) && (base as usize + offset).is_multiple_of(len) {
-            let (ty, mut word) = (if len == 4 { AtomicType::U32 } else { AtomicType::U64 }, [0; 8]);
-            // SAFETY: the caller vouches for both ranges, and the target is aligned.
-            let started = unsafe {
-                racy::copy(buffer, word.as_mut_ptr(), len);
-                self.atomic(stream, place, Atomic::new(ty, AtomicOp::Store, u64::from_le_bytes(word)), None)?
-            };
-            return Ok(if started { len } else { 0 });
-        }
         if !self.requests.has_room(pe) {
             return Ok(0);
         }
@@ -248,7 +237,8 @@ impl Engine {
     #[inline]
     pub(crate) fn reap(&mut self) -> Result<()> {
         let events = self.worker.events.borrow();
-        let is_empty = events.completed.is_empty() && events.lost.is_none() && events.corrupt.is_none();
+        let is_empty = events.completed.is_empty() && events.arrivals.whole.is_empty();
+        let is_empty = is_empty && events.lost.is_none() && events.corrupt.is_none();
         drop(events);
         if is_empty { Ok(()) } else { self.reap_events() }
     }
@@ -260,6 +250,11 @@ impl Engine {
             // A lost endpoint comes first, because UCX reports its flushes as having succeeded.
             if let Some((endpoint, status)) = events.lost {
                 return Err(self.error_for(self.peers.owner_of(endpoint), status));
+            }
+            if let Some((endpoint, header)) = events.arrivals.whole.pop_front() {
+                drop(events);
+                self.conclude(endpoint, header)?;
+                continue;
             }
             let Some((request, status)) = events.completed.pop() else {
                 return events.corrupt.take().map_or(Ok(()), Err);
@@ -299,7 +294,7 @@ impl Engine {
     /// orderly close rules out. So otherwise the worker is leaked, where nothing but driving it can move data.
     pub(crate) fn close(&mut self, is_orderly: bool) -> Vec<Token> {
         // SAFETY: each request is ours, and may be released before it completes.
-        let tokens = self.requests.abandon(|request| unsafe { self.worker.ucp.ucp_request_free(request) });
+        let tokens = self.requests.abandon(|request| unsafe { self.worker.ucp.ucp_request_free(request.as_ptr()) });
         if !is_orderly && !self.worker.context.has_rdma {
             self.worker.abandon();
         } else if tokens.iter().any(|&(kind, _)| kind == Kind::Transfer) {

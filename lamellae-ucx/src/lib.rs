@@ -29,6 +29,7 @@ mod ports;
 mod requests;
 mod segments;
 mod shared;
+mod tcp;
 mod transport;
 mod worker;
 

@@ -6,10 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use lamellae_core::backend::{random_u64, rdma, wire};
 use lamellae_core::bootstrap::all_gather_outcome;
-use lamellae_core::{
-    Atomic, AtomicOp, AtomicType, Bootstrap, Caps, CommInfo, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe,
-    Result,
-};
+use lamellae_core::{Atomic, Bootstrap, Caps, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe, Result};
 
 use crate::engine::Engine;
 use crate::main_worker::MainWorker;
@@ -98,19 +95,15 @@ impl Ucx {
         let software_rma = infos.iter().all(|info| info.flush_word.is_empty());
         // Over TCP a message costs a system call at both ends, whatever its length.
         let max_message = if software_rma { wire::MAX_LONG_MESSAGE } else { wire::MAX_MESSAGE };
-        worker.events.borrow_mut().expect_messages(infos[0].nonce, pes, max_message);
+        worker.events.borrow_mut().expect_messages(pes, max_message);
+        let shares_memory = |pe| worker.context.has_shared_memory && hosts.host_of(pe) == hosts.host_of(me);
+        let over_tcp = (0..pes).map(|pe| software_rma && !shares_memory(pe)).collect();
         let (mut caps, barrier) = (Caps::new(max_message), MessageBarrier::default());
         // Without a card, UCX makes each atomic with one of the CPU's own.
         (caps.software_rma, caps.atomics_match_cpu) = (software_rma, software_rma);
         let main = MainWorker { engine: Engine::new(worker, me, infos.clone()), segments, detector, leaving: false };
-        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, max_message).map(|shared| Self {
-            shared: Arc::new(shared),
-            me,
-            hosts,
-            caps,
-            barrier,
-            warning,
-        });
+        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, over_tcp, max_message)
+            .map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier, warning });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
             ucx.shared.main.lock().engine.peers.endpoint((me + 1) % pes)?;
             atomics::probe(ucx)
@@ -121,8 +114,6 @@ impl Ucx {
                 ucx.caps.allow_atomic(ty, op);
             }
         }
-        let can_swap = [AtomicType::U32, AtomicType::U64].iter().all(|&ty| ucx.atomic_op_avail(ty, AtomicOp::Store));
-        ucx.shared.main.lock().engine.swaps_words = can_swap && ucx.caps.software_rma;
         ucx.shared.bytes_moved.store(0, Relaxed);
         Ok(ucx)
     }
@@ -134,7 +125,7 @@ mod tests {
     use std::time::Duration;
 
     use lamellae_core::bootstrap::Threads;
-    use lamellae_core::conformance;
+    use lamellae_core::{CommInfo, conformance};
 
     use super::*;
 
@@ -168,8 +159,7 @@ mod tests {
             let mut mine = whereabouts();
             changed.iter().for_each(|&at| mine[at] ^= bootstrap.rank() as u8);
             let is_apart = is_walled_off(bootstrap, &mine).unwrap();
-            let context = open_context(&mut Options::default().defaults(&loopback, None, is_apart), &[], 2).unwrap();
-            ["posix/", "sysv/"].iter().any(|name| context.describe().unwrap().contains(name))
+            open_context(&mut Options::default().defaults(&loopback, None, is_apart), &[], 2).unwrap().has_shared_memory
         };
         let (sender, receiver) = std::sync::mpsc::channel();
         for (bootstrap, sender) in Threads::group(2).into_iter().zip(std::iter::repeat(sender)) {

@@ -79,7 +79,7 @@ impl WorkerPool {
 
     /// The main worker if no context has it, and else an idle worker or a new one.
     #[cold]
-    pub(crate) fn assign(&self, swaps_words: bool) -> Assignment {
+    pub(crate) fn assign(&self) -> Assignment {
         let mut assignments = self.assignments.lock();
         if !std::mem::replace(&mut assignments.main_is_assigned, true) {
             return Assignment::Main;
@@ -91,7 +91,7 @@ impl WorkerPool {
         if assignments.exhausted || index == MAX_DEDICATED {
             return Assignment::Shared;
         }
-        match self.open(index, swaps_words) {
+        match self.open(index) {
             Ok(dedicated) => {
                 self.all[index].get_or_init(|| dedicated);
                 assignments.opened += 1;
@@ -105,11 +105,10 @@ impl WorkerPool {
         }
     }
 
-    fn open(&self, index: usize, swaps_words: bool) -> Result<DedicatedWorker> {
+    fn open(&self, index: usize) -> Result<DedicatedWorker> {
         let WorkerConfig { defaults, settings, me, infos } = &self.config;
         let worker = Worker::open(Context::open(defaults, settings, infos.len())?)?;
         let (descriptor, mut engine) = (worker.descriptor()?, Engine::new(worker, *me, infos.clone()));
-        engine.swaps_words = swaps_words;
         engine.requests.open_stream();
         Ok(DedicatedWorker {
             state: State { engine, failure: None, is_active: false }.into(),

@@ -1,5 +1,8 @@
 //! The operations that UCX has not finished, and the quiets that wait for them.
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
 use lamellae_core::{Completion, Pe, Token};
 
 /// No put, get, atomic or message starts while this many operations are unfinished on its PE, so a PE that is stopped
@@ -31,7 +34,8 @@ pub(crate) struct Operation {
     /// A message belongs to no stream, because a quiet does not wait for it.
     pub(crate) stream: Option<StreamId>,
     pub(crate) token: Option<(Kind, Token)>,
-    pub(crate) request: *mut std::ffi::c_void,
+    /// Null for a [transfer over TCP](crate::tcp), which its answer ends.
+    pub(crate) request: *mut c_void,
     /// It is a flush, which goes on as a read of its PE's flush word.
     pub(crate) then_read: bool,
 }
@@ -153,6 +157,10 @@ impl Requests {
         self.slots[index].operation.as_mut()
     }
 
+    pub(crate) fn awaits_answer(&self, index: usize) -> bool {
+        self.slots.get(index).and_then(|slot| slot.operation.as_ref()).is_some_and(|it| it.request.is_null())
+    }
+
     /// Notes that the operation in a slot succeeded.
     pub(crate) fn end(&mut self, index: usize) {
         let slot = &mut self.slots[index];
@@ -177,9 +185,10 @@ impl Requests {
     }
 
     /// Gives up on everything. `release` gets each request. The buffers stay, for as long as the worker does.
-    pub(crate) fn abandon(&mut self, mut release: impl FnMut(*mut std::ffi::c_void)) -> Vec<(Kind, Token)> {
+    pub(crate) fn abandon(&mut self, mut release: impl FnMut(NonNull<c_void>)) -> Vec<(Kind, Token)> {
         let operations = self.slots.iter_mut().filter_map(|slot| slot.operation.take());
-        let tokens = operations.inspect(|operation| release(operation.request)).filter_map(|operation| operation.token);
+        let release = |operation: &Operation| NonNull::new(operation.request).into_iter().for_each(&mut release);
+        let tokens = operations.inspect(release).filter_map(|operation| operation.token);
         tokens.chain(self.quiets.drain(..).map(|quiet| (Kind::Quiet, quiet.token))).collect()
     }
 }

@@ -21,12 +21,19 @@ pub(crate) struct Shared {
     descriptors: [OwnedFd; 2],
     pub(crate) me: Pe,
     pub(crate) pes: usize,
+    /// For each PE, whether puts and gets reach it as [messages of ours](crate::tcp).
+    pub(crate) over_tcp: Box<[bool]>,
     pub(crate) max_message: usize,
     pub(crate) bytes_moved: AtomicU64,
 }
 
 impl Shared {
-    pub(crate) fn new(main: MainWorker, config: WorkerConfig, max_message: usize) -> Result<Self> {
+    pub(crate) fn new(
+        main: MainWorker,
+        config: WorkerConfig,
+        over_tcp: Box<[bool]>,
+        max_message: usize,
+    ) -> Result<Self> {
         let detector = main.detector.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
         let (descriptors, me, pes) = ([main.engine.worker.descriptor()?, detector], config.me, config.infos.len());
         Ok(Self {
@@ -35,6 +42,7 @@ impl Shared {
             descriptors,
             me,
             pes,
+            over_tcp,
             max_message,
             bytes_moved: 0.into(),
         })

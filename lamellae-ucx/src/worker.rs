@@ -15,8 +15,9 @@ use lamellae_core::{Error, Result};
 
 use crate::config::without_prefix;
 use crate::ffi::{self, *};
+use crate::tcp::{Arrivals, TRANSFER};
 
-/// The one active message, whose data is a [frame](wire).
+/// The id of the active message whose data is a [frame](wire).
 pub(crate) const MESSAGE: u32 = 0;
 
 /// What the callbacks have seen.
@@ -24,6 +25,7 @@ pub(crate) struct Events {
     pub(crate) job_key: u64,
     pub(crate) pes: usize,
     pub(crate) queues: MessageQueues,
+    pub(crate) arrivals: Arrivals,
     pub(crate) completed: Vec<(*mut c_void, ucs_status_t)>,
     pub(crate) lost: Option<(ucp_ep_h, ucs_status_t)>,
     pub(crate) corrupt: Option<Error>,
@@ -31,8 +33,8 @@ pub(crate) struct Events {
 
 impl Events {
     /// Until this is called, every message is refused.
-    pub(crate) fn expect_messages(&mut self, job_key: u64, pes: usize, max_message: usize) {
-        (self.job_key, self.pes, self.queues) = (job_key, pes, MessageQueues::new(pes, max_message));
+    pub(crate) fn expect_messages(&mut self, pes: usize, max_message: usize) {
+        (self.pes, self.queues) = (pes, MessageQueues::new(pes, max_message));
     }
 }
 
@@ -42,6 +44,7 @@ pub(crate) struct Context {
     /// UCX has taken an RDMA port, whose card moves data without a worker being driven.
     pub(crate) has_rdma: bool,
     pub(crate) has_tcp: bool,
+    pub(crate) has_shared_memory: bool,
 }
 
 impl Context {
@@ -80,16 +83,17 @@ impl Context {
             ucp.ucp_config_release(config);
             opened?;
         }
-        let mut context = Self { ucp, handle, has_rdma: false, has_tcp: false };
+        let mut context = Self { ucp, handle, has_rdma: false, has_tcp: false, has_shared_memory: false };
         let description = context.describe()?;
         let resources = || description.split_whitespace().filter_map(|word| word.split_once('/'));
         context.has_rdma = rdma::ports().iter().any(|port| resources().any(|(_, device)| device == port.name));
         context.has_tcp = resources().any(|(transport, _)| transport == "tcp");
+        context.has_shared_memory = resources().any(|(transport, _)| matches!(transport, "posix" | "sysv"));
         Ok(context)
     }
 
     /// Text that names each resource as `transport/device`. No call that every version has gives them as data.
-    pub(crate) fn describe(&self) -> Result<String> {
+    fn describe(&self) -> Result<String> {
         let (mut buffer, mut len) = (null_mut(), 0);
         // SAFETY: the context is open. Once the stream is closed, the buffer is ours and holds `len` bytes.
         unsafe {
@@ -133,20 +137,22 @@ impl Worker {
         // SAFETY: the context is open.
         check("ucp_worker_create", unsafe { ucp.ucp_worker_create(context.handle, &parameters, &mut handle) })?;
         // Only the main worker gets messages, so no other keeps an account for each PE.
-        let (job_key, pes, completed, lost, corrupt) = Default::default();
-        let events = Events { job_key, pes, queues: MessageQueues::new(1, 0), completed, lost, corrupt };
+        let (job_key, pes, arrivals, completed, lost, corrupt) = Default::default();
+        let events = Events { job_key, pes, queues: MessageQueues::new(1, 0), arrivals, completed, lost, corrupt };
         let (context, events) = (Rc::new(context), events.into());
         let worker = Rc::new(Self { ucp, handle: handle.into(), context, events, is_abandoned: false.into() });
         let fields = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
-        let handler = ucp_am_handler_param_t {
-            field_mask: (fields | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG).into(),
-            id: MESSAGE,
-            flags: UCP_AM_FLAG_WHOLE_MSG,
-            cb: Some(on_message),
-            arg: worker.argument(),
-        };
-        // SAFETY: the handler's argument lives as long as the worker.
-        check("ucp_worker_set_am_recv_handler", unsafe { ucp.ucp_worker_set_am_recv_handler(handle, &handler) })?;
+        for (id, cb) in [(MESSAGE, Some(on_message as _)), (TRANSFER, Some(on_transfer as _))] {
+            let handler = ucp_am_handler_param_t {
+                field_mask: (fields | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG).into(),
+                id,
+                flags: UCP_AM_FLAG_WHOLE_MSG,
+                cb,
+                arg: worker.argument(),
+            };
+            // SAFETY: the handler's argument lives as long as the worker.
+            check("ucp_worker_set_am_recv_handler", unsafe { ucp.ucp_worker_set_am_recv_handler(handle, &handler) })?;
+        }
         Ok(worker)
     }
 
@@ -230,6 +236,37 @@ unsafe extern "C" fn on_loss(argument: *mut c_void, endpoint: ucp_ep_h, status: 
     unsafe { events(argument) }.lost.get_or_insert((endpoint, status));
 }
 
+/// The header or the data of a message. It is empty if that offers a rendezvous, which no PE asks for.
+///
+/// # Safety
+/// These must be what UCX passed to a callback that is still running.
+unsafe fn eager(bytes: *const c_void, len: usize, details: &ucp_am_recv_param_t) -> &[u8] {
+    let is_here = len > 0 && details.recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) == 0;
+    // SAFETY: the caller's promise.
+    if is_here { unsafe { slice::from_raw_parts(bytes.cast(), len) } } else { &[] }
+}
+
+unsafe extern "C" fn on_transfer(
+    argument: *mut c_void,
+    header: *const c_void,
+    header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    details: *const ucp_am_recv_param_t,
+) -> ucs_status_t {
+    // SAFETY: UCX passes back what it was given, with a message. Only this job's PEs have its key.
+    let has_key = unsafe {
+        let (Events { job_key, arrivals, .. }, details) = (&mut *events(argument), &*details);
+        let can_reply = details.recv_attr & u64::from(UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0;
+        let endpoint = if can_reply { details.reply_ep } else { null_mut() };
+        arrivals.accept(*job_key, endpoint, eager(header, header_len, details), eager(data, len, details))
+    };
+    if !has_key {
+        tracing::warn!(len, "refused a put or get that lacks this job's key");
+    }
+    UCS_OK
+}
+
 unsafe extern "C" fn on_message(
     argument: *mut c_void,
     _header: *const c_void,
@@ -238,12 +275,8 @@ unsafe extern "C" fn on_message(
     len: usize,
     details: *const ucp_am_recv_param_t,
 ) -> ucs_status_t {
-    // SAFETY: UCX passes back what it was given. Unless it offers a rendezvous, which no PE asks for, the data is here
-    // for the length of the call.
-    let (mut events, bytes) = unsafe {
-        let is_here = len > 0 && (*details).recv_attr & u64::from(UCP_AM_RECV_ATTR_FLAG_RNDV) == 0;
-        (events(argument), if is_here { slice::from_raw_parts(data.cast(), len) } else { &[] })
-    };
+    // SAFETY: UCX passes back what it was given, with a message.
+    let (mut events, bytes) = unsafe { (events(argument), eager(data, len, &*details)) };
     let accepted = wire::parse(bytes, events.job_key, events.pes).and_then(|opened| match opened {
         Some((pe, frame, payload)) => events.queues.accept(pe, frame, &[payload]),
         // A new endpoint's first message is empty.

@@ -73,6 +73,39 @@ fn threads_put_get_and_count_at_once() {
     });
 }
 
+/// Each thread's worker numbers its transfers alike, and short segments make UCX cut the pieces up again.
+#[test]
+fn long_transfers_of_several_workers_arrive_whole_over_tcp() {
+    const ROOM: usize = 8 << 20;
+    const PIECE: usize = 378 << 10;
+    for segment in [None, Some("8K")] {
+        job(2, move |bootstrap| {
+            let mut options = options(TCP);
+            options.settings.extend(segment.map(|size| ("TCP_TX_SEG_SIZE".into(), size.into())));
+            let ucx = Ucx::open(bootstrap, &options).unwrap();
+            let part = &share(&ucx, bootstrap, 3 * ROOM).1[1 - ucx.my_pe()];
+            let work = |thread: usize| {
+                let (link, start) = (Blocking::new(&ucx).unwrap(), thread * ROOM + thread);
+                for len in [1, 16 << 10, PIECE - 1, PIECE, PIECE + 1, 2 * PIECE, 16 * PIECE, 16 * PIECE + 1] {
+                    let mut expected = Vec::from_iter((0..len).map(|at| ((at + len + thread) % 251 + 1) as u8));
+                    let (mut source, mut seen) = (expected.clone(), vec![255; len + 1]);
+                    // SAFETY: both ranges are inside the segment.
+                    unsafe {
+                        link.put(part, start, &source).unwrap();
+                        source.fill(0);
+                        link.quiet().unwrap();
+                        link.get(part, start, &mut seen).unwrap();
+                    }
+                    expected.push(0);
+                    assert!(seen == expected, "{len} bytes of thread {thread}");
+                }
+            };
+            std::thread::scope(|scope| (0..3).for_each(|thread| drop(scope.spawn(move || work(thread)))));
+            ucx.shutdown().unwrap();
+        });
+    }
+}
+
 #[test]
 fn quiet_all_covers_dropped_contexts_even_more_than_there_are_workers() {
     each_way(2, |ucx, parts| {
