@@ -11,14 +11,47 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 /// The C library copies more than this, up to about 1 MiB, by `rep movsb`.
 pub(crate) const PIECE: usize = 2048;
 
-/// Copies `len` bytes; the ranges may overlap.
+/// Copies `len` bytes; the ranges may overlap. A *word*, of 1, 2, 4 or 8 bytes, is read by one load and written by one store at
+/// each end where it is aligned. A longer copy may write some bytes twice, which could undo a reset by a reader that has seen them.
 ///
 /// # Safety
 /// `source` must be valid for reads and `target` for writes of `len` bytes.
 #[inline]
 pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
-    unsafe { if len > PIECE { copy_long(source, target, len) } else { copy_at_once(source, target, len) } }
+    unsafe {
+        match len {
+            ..=8 => copy_short(source, target, len),
+            9..=PIECE => copy_at_once(source, target, len),
+            _ => copy_long(source, target, len),
+        }
+    }
+}
+
+unsafe fn copy_short(source: *const u8, target: *mut u8, len: usize) {
+    #[inline(always)]
+    unsafe fn word<T: Default>(source: *const u8, target: *mut u8) {
+        let (source, target, mut held) = (source.cast::<T>(), target.cast::<T>(), T::default());
+        // SAFETY: the caller vouches for a `T` at both pointers.
+        let step = |source: *const T, target: *mut T| unsafe {
+            match source.is_aligned() && target.is_aligned() {
+                true => copy_one(source, target),
+                false => copy_at_once(source.cast(), target.cast(), size_of::<T>()),
+            }
+        };
+        step(source, &raw mut held);
+        step(&raw const held, target);
+    }
+    // SAFETY: the caller vouches for `len` bytes at both pointers.
+    unsafe {
+        match len {
+            8 => word::<u64>(source, target),
+            4 => word::<u32>(source, target),
+            2 => word::<u16>(source, target),
+            1 => word::<u8>(source, target),
+            _ => copy_at_once(source, target, len),
+        }
+    }
 }
 
 /// On AMD's Zen 3, `rep movsb` is 15 times slower if the target is 1 to 31 bytes further into its page than the source. That is
@@ -107,10 +140,40 @@ mod tests {
         check(u128::MAX);
     }
 
+    /// The processor's trap flag runs a reader after every instruction of the copy.
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_word_is_stored_once_and_so_never_undoes_a_reset() {
+        static FLAG: AtomicU64 = AtomicU64::new(0);
+        static SEEN: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+        extern "C" fn reset(_signal: libc::c_int) {
+            if let bits @ 1.. = FLAG.swap(0, Relaxed) {
+                SEEN[0].fetch_add(1, Relaxed);
+                SEEN[1].store(bits, Relaxed);
+            }
+        }
+        let ones = [u64::MAX; 2];
+        for (len, shift) in [1, 2, 4, 8].into_iter().flat_map(|len| [(len, 0), (len, 1)]) {
+            // SAFETY: the handler only uses atomics, and no other test has this signal. Both ranges have 8 bytes.
+            unsafe {
+                libc::signal(libc::SIGTRAP, reset as *const () as libc::sighandler_t);
+                asm!("pushfq", "bts qword ptr [rsp], 8", "popfq");
+                copy(ones.as_ptr().cast::<u8>().add(shift), FLAG.as_ptr().cast(), len);
+                asm!("pushfq", "btr qword ptr [rsp], 8", "popfq");
+            }
+            reset(0);
+            assert_eq!(
+                SEEN.each_ref().map(|seen| seen.swap(0, Relaxed)),
+                [1, u64::MAX >> (64 - 8 * len)],
+                "{len} bytes"
+            );
+        }
+    }
+
     #[test]
     fn assembly_and_portable_copies_agree_however_they_overlap() {
         for copy in [copy, copy_portably] {
-            let short = (0..20).flat_map(|from| [0, 1, 9, 200].map(|len| (from, 10, len)));
+            let short = (0..20).flat_map(|from| [0, 1, 2, 3, 4, 8, 9, 200].map(|len| (from, 8 + from % 3, len)));
             // These go in pieces, unless the target starts inside the source.
             let long = [(0, 16), (0, 4112), (0, 8208), (4080, 0), (8176, 0)].map(|(from, to)| (from, to, 7000));
             for (from, to, len) in short.chain(long) {

@@ -175,7 +175,11 @@ impl<'a, T: Element> Part<'a, T> {
                     Direction::Get => Operation::Get(first, done.get_or_insert_default()),
                 };
                 let request = Request { region: self.block.id(), target, operation };
-                if !rt.attempt(|| rt.rma.try_request(rt, stream, &request))? {
+                let add = || rt.rma.try_request(rt, stream, &request);
+                // A word waits for room, because a library's own put may store it twice.
+                if direction == Direction::Put && len <= size_of::<u64>() {
+                    rt.submit(target.route.segment.pe, add)?;
+                } else if !rt.attempt(add)? {
                     break;
                 }
                 if len == local.len() {

@@ -272,25 +272,10 @@ impl Rma {
             } else {
                 let bytes = take_slice(&mut batch, len)?;
                 // SAFETY: a range of this PE's part.
-                locate(len).map(|target| unsafe { store(bytes, target) })
+                locate(len).map(|target| unsafe { racy::copy(bytes.as_ptr(), target, len) })
             };
             outcome.ok_or_else(|| Error::Decode("a put, get or atomic lies outside this PE's regions".into()))?;
         }
         Ok((asks != 0).then_some(ack))
-    }
-}
-
-/// Writes an aligned word with a single store. A general copy may write it twice, which could undo a reader's reset.
-///
-/// # Safety
-/// `target` must be valid for writes of as many bytes as `bytes` has.
-unsafe fn store(bytes: &[u8], target: *mut u8) {
-    // SAFETY: the caller's promise, and a word is stored only where it is aligned.
-    unsafe {
-        match (bytes.len(), target.addr() % bytes.len().max(1)) {
-            (8, 0) => racy::copy_one(&bytemuck::pod_read_unaligned::<u64>(bytes), target.cast()),
-            (4, 0) => racy::copy_one(&bytemuck::pod_read_unaligned::<u32>(bytes), target.cast()),
-            (len, _) => racy::copy(bytes.as_ptr(), target, len),
-        }
     }
 }
