@@ -81,14 +81,18 @@ impl Rendezvous {
         describe: impl Fn() -> String,
     ) -> Result<()> {
         let (pool, done) = (Pool::attach(&self.base.transport, pe, key, source.len())?, Completion::new());
-        let (pool, done, mut at) = (&pool, &done, 0);
+        // On AMD's Zen 3 the kernel's copies are many times slower if the target is 1 to 31 bytes further into its page than the
+        // source. A header in an idle socket gives most buffers that shift, so the put starts halfway through a page instead.
+        let cut = ((source.len() / 8192) * 4096 + 2048).min(source.len());
+        let (pool, done, mut left) = (&pool, &done, [cut..source.len(), 0..cut]);
         let start_rest = move || {
-            while let (route, rest @ [_, ..]) = (&pool.routes[0], &source[at..]) {
+            while let Some(range) = left.iter_mut().find(|range| range.start < range.end) {
+                let (route, at, rest) = (&pool.routes[0], range.start, &source[range.clone()]);
                 // SAFETY: the pool was attached for this range, and the caller keeps the source.
                 match unsafe { self.context.try_put(&route.segment, route.skew + at, rest.as_ptr(), rest.len(), done) }?
                 {
                     0 => return Ok(None),
-                    taken => at += taken,
+                    taken => range.start += taken,
                 }
                 // Deadlock detection counts no puts.
                 self.base.engine.stir();
