@@ -75,6 +75,8 @@ pub(crate) struct Group {
     arrived: usize,
     has_fenced: bool,
     phase: Phase,
+    /// What it last posted. A peer's read may take the slot's line out of this core's cache, so it never reads that back.
+    posted: Body,
 }
 
 // SAFETY: the pointers are into mappings that `node` keeps, and nothing here belongs to a thread.
@@ -96,6 +98,7 @@ impl Group {
             arrived: 0,
             has_fenced: true,
             phase: Phase::Idle,
+            posted: Body { has_memory: 0, signature: 0, data: [0; SMALL] },
         })
     }
 
@@ -132,6 +135,10 @@ impl Group {
         }
         slot.step.store(self.step, Release);
         self.waiting(self.rank).store(true, Relaxed);
+        (self.posted.has_memory, self.posted.signature) = (has_memory.into(), signature);
+        if !data.is_empty() {
+            self.posted.data[..data.len()].copy_from_slice(data);
+        }
     }
 
     fn has_posted(&self, rank: usize) -> bool {
@@ -183,6 +190,9 @@ impl Group {
 
     /// What `rank` posted in the current step, which it must have posted.
     fn body(&self, rank: usize) -> &Body {
+        if rank == self.rank {
+            return &self.posted;
+        }
         // SAFETY: the owner writes this slot again only after this member's next post, which needs `&mut self`.
         unsafe { &*self.slot(rank).body.get() }
     }
