@@ -133,12 +133,14 @@ impl<'a> Inbox<'a> {
         Ok(Some(len))
     }
 
-    /// Readies the next slot for a push that is about to come.
+    /// Readies the next slot for a push that is about to come, and returns the address of the slot after it.
     #[inline]
-    pub(crate) fn prepare_push(self, lane: Lane) {
-        let slot = std::ptr::from_ref(self.slot(lane, self.header().ends[lane as usize].tail())).cast::<u8>();
+    pub(crate) fn prepare_push(self, lane: Lane) -> *const u8 {
+        let tail = self.header().ends[lane as usize].tail();
+        let [slot, next] = [tail, tail.after(0)].map(|at| std::ptr::from_ref(self.slot(lane, at)).cast::<u8>());
         prefetch_for_write(slot);
         prefetch_for_write(slot.wrapping_add(UNIT));
+        next
     }
 
     /// Whether the next message is ready.

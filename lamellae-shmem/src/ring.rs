@@ -64,7 +64,8 @@ impl Position {
         Self { unit: if units > left { self.unit.wrapping_add(left) } else { self.unit }, ..self }
     }
 
-    fn after(self, units: u32) -> Self {
+    #[inline]
+    pub(crate) fn after(self, units: u32) -> Self {
         Self { slot: self.slot.wrapping_add(1), unit: self.unit.wrapping_add(units) }
     }
 

@@ -123,7 +123,7 @@ unsafe impl CommMem for Shmem {
 
 impl CommProgress for Shmem {
     fn open_context(&self) -> Result<Box<dyn Context>> {
-        Ok(Box::new(ShmemContext(self.node.clone())))
+        Ok(Box::new(ShmemContext::new(self.node.clone())))
     }
 
     fn poll(&self) -> Result<bool> {
