@@ -64,7 +64,7 @@ fn push(edges: &[Edge], gifts: &[f64], ranks: &mut [f64]) {
     edges.iter().for_each(|&[from, to]| ranks[to as usize] += gifts[from as usize]);
 }
 
-fn rank_together(world: &World, edges: &[Edge], len: usize, has_plan: bool) -> lamellae::Result<Array<f64, LocalLock>> {
+fn rank_together(world: &World, edges: &[Edge], len: usize) -> lamellae::Result<Array<f64, LocalLock>> {
     let ranks = world.array::<f64>(len, Layout::Block)?.into_mode::<LocalLock>()?;
     // Each edge goes to the PE of its source, which it then names by position.
     let mut outgoing = vec![Vec::with_capacity(edges.len() / world.num_pes() * 5 / 4); world.num_pes()];
@@ -72,7 +72,6 @@ fn rank_together(world: &World, edges: &[Edge], len: usize, has_plan: bool) -> l
         outgoing[pe].push([at as u32, to]);
     }
     let edges = world.all_to_all_varying(outgoing)?.concat();
-    let plan = has_plan.then(|| ranks.plan(edges.iter().map(|edge| edge[1]))).transpose()?;
     let degrees = out_degrees(&edges, ranks.local_indices().len());
     let mut gifts = vec![0.0; degrees.len()];
     ranks.write_local()?.fill(1.0 / len as f64);
@@ -82,10 +81,30 @@ fn rank_together(world: &World, edges: &[Edge], len: usize, has_plan: bool) -> l
         ranks.write_local()?.fill(least);
         world.barrier()?;
         let gifts = &gifts[..];
-        match &plan {
-            Some(plan) => ranks.scatter(Add, plan, edges.iter().map(|&[from, _]| gifts[from as usize]))?,
-            None => ranks.batch_update(Add, edges.iter().map(|&[from, to]| (to, gifts[from as usize])))?,
-        }
+        ranks.batch_update(Add, edges.iter().map(|&[from, to]| (to, gifts[from as usize])))?;
+        world.barrier()?;
+    }
+    Ok(ranks)
+}
+
+/// The edges stay where they are. One plan gathers from their sources, and another scatters to their targets.
+fn rank_by_plans(world: &World, edges: &[Edge], len: usize) -> lamellae::Result<Array<f64, LocalLock>> {
+    let new = || world.array::<f64>(len, Layout::Block)?.into_mode::<LocalLock>().map_err(lamellae::Error::from);
+    let (ranks, gifts, degrees) = (new()?, new()?, world.array::<u32>(len, Layout::Block)?.into_mode::<LocalLock>()?);
+    let (sources, targets) =
+        (ranks.plan(edges.iter().map(|edge| edge[0]))?, ranks.plan(edges.iter().map(|edge| edge[1]))?);
+    degrees.scatter(Add, &sources, edges.iter().map(|_| 1))?;
+    ranks.write_local()?.fill(1.0 / len as f64);
+    world.barrier()?;
+    let mut gathered = vec![0.0; sources.distinct_len()];
+    for _ in 0..STEPS {
+        let stranded = share_out(&ranks.read_local()?, &degrees.read_local()?, &mut gifts.write_local()?);
+        let least = least_rank(world.all_reduce(stranded, Sum)?, len);
+        ranks.write_local()?.fill(least);
+        gifts.gather_distinct(&sources, &mut gathered)?;
+        world.barrier()?;
+        let gathered = &gathered[..];
+        ranks.scatter(Add, &targets, sources.positions().iter().map(|&at| gathered[at as usize]))?;
         world.barrier()?;
     }
     Ok(ranks)
@@ -105,8 +124,8 @@ pub(crate) fn pagerank(stage: &Stage<'_>) -> Result<()> {
     };
     let serial = || rank_alone(&all, len, |gifts, ranks| push(&all, gifts, ranks));
     let expected = stage.references(serial, || rank_alone(&all, len, push_in_parts), |a, b| are_close(a, b))?;
-    for (form, has_plan) in [("batch_update", false), ("plan", true)] {
-        let found = stage.together(form, || rank_together(stage.world, &mine, len, has_plan))?.to_vec()?;
+    for (form, rank) in [("batch_update", rank_together as fn(&_, &_, _) -> _), ("plan", rank_by_plans)] {
+        let found = stage.together(form, || rank(stage.world, &mine, len))?.to_vec()?;
         ensure!(expected.iter().all(|expected| are_close(&found, expected)), "wrong ranks by {form}");
     }
     Ok(())
