@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use lamellae_core::backend::wire::{self, Frame};
-use lamellae_core::backend::{MessageQueues, copy};
+use lamellae_core::backend::{MessageQueues, copy, local_failure};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
 use crate::connections::Connections;
@@ -347,10 +347,12 @@ impl Engine {
                 self.port.slots.give_back(slot);
                 self.post_receives()
             }
-            _ if code == libc::EFAULT => Err(ffi::failure(format!(
-                "a transfer ended with: {cause}; its buffer on PE {} is not valid memory, or is too short",
-                self.me
-            ))),
+            // A card's provider may give `EINVAL` for a peer that has gone.
+            _ if let Some(message) = local_failure(code, self.me)
+                && code != libc::EINVAL =>
+            {
+                Err(ffi::failure(message))
+            }
             slot => Err(match self.failed_target(slot) {
                 Some(pe) => Error::PeerFailed { pe, cause: format!("an operation on it ended with: {cause}") },
                 None => ffi::failure(format!("the provider reports: {cause}")),

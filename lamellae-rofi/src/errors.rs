@@ -7,6 +7,7 @@
 use std::cell::Cell;
 use std::sync::OnceLock;
 
+use lamellae_core::backend::local_failure;
 use lamellae_core::{Pe, Result};
 use lamellae_rofi_sys::Library;
 use lamellae_rofi_sys::libfabric::{fi_cq_err_entry, fi_ops_cq, fid_cq};
@@ -23,11 +24,8 @@ type ReadError = unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) ->
 /// The provider's own function.
 static READ_ERROR: OnceLock<ReadError> = OnceLock::new();
 
-/// The errors of a socket call that leave its connection open.
-const LOCAL: [Errno; 4] = [Errno::FAULT, Errno::INVAL, Errno::NOBUFS, Errno::NOMEM];
-
-/// The first of those that an operation has ended with. A process starts ROFI only once.
-static DROPPED: OnceLock<Errno> = OnceLock::new();
+/// The first [local failure](local_failure) that an operation has ended with. A process starts ROFI only once.
+static DROPPED: OnceLock<i32> = OnceLock::new();
 
 thread_local! {
     /// The connections and the peer of the operation that this thread is starting.
@@ -42,21 +40,15 @@ unsafe extern "C" fn read_error(queue: *mut fid_cq, entry: *mut fi_cq_err_entry,
     };
     // SAFETY: these are the arguments that were meant for it, and ROFI has initialised the entry.
     let (count, code) = unsafe { (original(queue, entry, flags), (*entry).err.abs()) };
-    if let Some(&errno) = LOCAL.iter().find(|errno| count > 0 && errno.raw_os_error() == code) {
-        DROPPED.get_or_init(|| errno);
+    if count > 0 && local_failure(code, 0).is_some() {
+        DROPPED.get_or_init(|| code);
     }
     count
 }
 
 /// Fails if an operation of this PE, which is `me`, has been dropped. The answer to a later one would not show that.
 pub(crate) fn check_none_dropped(me: Pe) -> Result<()> {
-    let Some(&errno) = DROPPED.get() else { return Ok(()) };
-    let hint = if errno == Errno::FAULT {
-        format!("; its buffer on PE {me} is not valid memory, or is too short")
-    } else {
-        String::new()
-    };
-    Err(failure(format!("a transfer ended with: {errno}{hint}")))
+    DROPPED.get().and_then(|&errno| local_failure(errno, me)).map_or(Ok(()), |message| Err(failure(message)))
 }
 
 /// Puts the wrapper in place.

@@ -6,7 +6,7 @@
 //! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`], [`host_memory`], [`spare_memory`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
-//! | Failures | [`print_line`], [`TcpConnection`] | [`Lifeline`](crate::Lifeline) |
+//! | Failures | [`local_failure`], [`print_line`], [`TcpConnection`] | [`Lifeline`](crate::Lifeline) |
 
 mod engine;
 mod environment;
@@ -28,7 +28,7 @@ pub use ranges::Ranges;
 pub use tcp::TcpConnection;
 
 pub use crate::mapping::discard_shared_pages;
-use crate::{Error, Result, racy};
+use crate::{Error, Pe, Result, racy};
 
 /// Eight random bytes from the kernel, for job keys, memory keys and unique names.
 pub fn random_u64() -> Result<u64> {
@@ -36,6 +36,18 @@ pub fn random_u64() -> Result<u64> {
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
         .map_err(|errno| Error::os("getrandom", errno))?;
     Ok(u64::from_le_bytes(bytes))
+}
+
+/// Explains the `errno` with which a transfer of PE `me` has ended, if the fault is that PE's own. From a socket call, such an
+/// error leaves the connection open, and says nothing about the target.
+pub fn local_failure(errno: i32, me: Pe) -> Option<String> {
+    let hint = match errno {
+        libc::EFAULT => format!("its buffer on PE {me} is not valid memory, or is too short"),
+        libc::ENOMEM | libc::ENOBUFS => format!("the host of PE {me} is short of memory"),
+        libc::EINVAL => format!("it was refused on PE {me}, before it left"),
+        _ => return None,
+    };
+    Some(format!("a transfer ended with: {}; {hint}", std::io::Error::from_raw_os_error(errno)))
 }
 
 /// Prints `text` and a newline on standard error in one write, and ignores a failure. `eprintln!` writes each piece of its
