@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lamellae_core::{Interface, Lifeline};
 
-use crate::tcp;
+use crate::transfer::SEGMENT;
 
 /// How to open UCX.
 #[derive(Clone, Debug, Default)]
@@ -44,7 +44,7 @@ impl Options {
         // Left alone, UCX listens on every interface, and tries to reach other hosts through container bridges.
         let devices = port.into_iter().chain([&*interface.name]).collect::<Vec<_>>().join(",");
         // UCX refuses to send longer pieces than it receives.
-        let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or(tcp::SEGMENT.into());
+        let segment = self.given("TCP_TX_SEG_SIZE").or(self.given("TCP_RX_SEG_SIZE")).unwrap_or(SEGMENT.into());
         let defaults = [
             ("NET_DEVICES", &*devices),
             // UCX's own list without `thp` and `heap`, so that a segment is fresh from the kernel, and so zeroed.

@@ -10,7 +10,6 @@ use crate::engine::Engine;
 use crate::pool::{self, Assignment};
 use crate::requests::StreamId;
 use crate::shared::Shared;
-use crate::tcp::SHORT_GET;
 
 pub(crate) struct UcxContext {
     shared: Arc<Shared>,
@@ -81,9 +80,9 @@ impl UcxContext {
                 racy::copy(source, target, len);
                 fence(Acquire);
                 len
-            } else if self.shared.over_tcp[segment.pe] && (put || len > SHORT_GET) {
+            } else if len <= self.shared.longest_by_messages[segment.pe] {
                 let place = (segment.pe, segment.route[1] as usize + offset);
-                self.on_worker(segment, |engine, stream| engine.transfer_over_tcp(put, stream, place, buffer, done))?
+                self.on_worker(segment, |engine, stream| engine.transfer_by_messages(put, stream, place, buffer, done))?
             } else {
                 self.on_worker(segment, |engine, stream| engine.transfer(put, stream, place, buffer, done))?
             }

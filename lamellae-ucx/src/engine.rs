@@ -11,6 +11,7 @@ use crate::atomics;
 use crate::ffi::*;
 use crate::peers::{PeerInfo, Peers};
 use crate::requests::{Kind, Operation, Requests, StreamId};
+use crate::transfer;
 use crate::worker::Worker;
 
 /// The longest single transfer, so that messages get their turn on the link.
@@ -85,9 +86,8 @@ impl Engine {
 
     #[cold]
     fn error_for(&self, pe: Pe, status: ucs_status_t) -> Error {
-        let is_local = matches!(status, UCS_ERR_NO_MEMORY | UCS_ERR_INVALID_PARAM | UCS_ERR_UNSUPPORTED);
         match explain(status) {
-            cause if is_local || pe == self.me => failure(format!("an operation on PE {pe} failed: {cause}")),
+            cause if is_local(status) || pe == self.me => failure(format!("an operation on PE {pe} failed: {cause}")),
             cause => Error::PeerFailed { pe, cause: format!("UCX lost its connection: {cause}") },
         }
     }
@@ -237,7 +237,7 @@ impl Engine {
     #[inline]
     pub(crate) fn reap(&mut self) -> Result<()> {
         let events = self.worker.events.borrow();
-        let is_empty = events.completed.is_empty() && events.arrivals.whole.is_empty();
+        let is_empty = events.completed.is_empty() && events.arrivals.answered.is_empty();
         let is_empty = is_empty && events.lost.is_none() && events.corrupt.is_none();
         drop(events);
         if is_empty { Ok(()) } else { self.reap_events() }
@@ -251,10 +251,9 @@ impl Engine {
             if let Some((endpoint, status)) = events.lost {
                 return Err(self.error_for(self.peers.owner_of(endpoint), status));
             }
-            if let Some((endpoint, header)) = events.arrivals.whole.pop_front() {
-                drop(events);
-                self.conclude(endpoint, header)?;
-                continue;
+            while let Some(slot) = events.arrivals.answered.pop() {
+                self.requests.awaits_answer(slot).then(|| self.requests.end(slot)).ok_or_else(transfer::stray)?;
+                self.wake = true;
             }
             let Some((request, status)) = events.completed.pop() else {
                 return events.corrupt.take().map_or(Ok(()), Err);

@@ -92,6 +92,11 @@ pub(crate) fn check(call: &str, status: ucs_status_t) -> Result<()> {
     if status == UCS_OK { Ok(()) } else { Err(failure(format!("{call} failed: {}", explain(status)))) }
 }
 
+/// Whether a failure with `status` says nothing about the peer.
+pub(crate) fn is_local(status: ucs_status_t) -> bool {
+    matches!(status, UCS_ERR_NO_MEMORY | UCS_ERR_INVALID_PARAM | UCS_ERR_UNSUPPORTED)
+}
+
 /// What an `_nbx` call returned: the status with which it ended at once, or `None` if that is a request.
 pub(crate) fn immediate(returned: ucs_status_ptr_t) -> Option<ucs_status_t> {
     let code = returned.addr() as isize;

@@ -29,7 +29,7 @@ mod ports;
 mod requests;
 mod segments;
 mod shared;
-mod tcp;
+mod transfer;
 mod transport;
 mod worker;
 

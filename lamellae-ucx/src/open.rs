@@ -96,13 +96,18 @@ impl Ucx {
         // Over TCP a message costs a system call at both ends, whatever its length.
         let max_message = if software_rma { wire::MAX_LONG_MESSAGE } else { wire::MAX_MESSAGE };
         worker.events.borrow_mut().expect_messages(pes, max_message);
-        let shares_memory = |pe| worker.context.has_shared_memory && hosts.host_of(pe) == hosts.host_of(me);
-        let over_tcp = (0..pes).map(|pe| software_rma && !shares_memory(pe)).collect();
+        let longest = |pe: Pe| match () {
+            () if [me, pe].iter().all(|&end| !infos[end].flush_word.is_empty()) => 0,
+            // Its queues would cut a long piece up, and copy it once more.
+            () if worker.context.has_shared_memory && hosts.host_of(pe) == hosts.host_of(me) => size_of::<u64>(),
+            () => usize::MAX,
+        };
+        let longest_by_messages = (0..pes).map(longest).collect();
         let (mut caps, barrier) = (Caps::new(max_message), MessageBarrier::default());
         // Without a card, UCX makes each atomic with one of the CPU's own.
         (caps.software_rma, caps.atomics_match_cpu) = (software_rma, software_rma);
         let main = MainWorker { engine: Engine::new(worker, me, infos.clone()), segments, detector, leaving: false };
-        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, over_tcp, max_message)
+        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, longest_by_messages, max_message)
             .map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier, warning });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
             ucx.shared.main.lock().engine.peers.endpoint((me + 1) % pes)?;
@@ -134,21 +139,21 @@ mod tests {
     #[test]
     fn a_quiet_reads_back_from_a_pe_that_has_rdma_and_from_no_other() {
         let (sender, receiver) = std::sync::mpsc::channel();
-        for (bootstrap, sender) in Threads::group(2).into_iter().zip(std::iter::repeat(sender)) {
+        for (bootstrap, sender) in Threads::group(3).into_iter().zip(std::iter::repeat(sender)) {
             std::thread::spawn(move || {
-                POSES_AS_RDMA.set(bootstrap.rank() == 1);
+                POSES_AS_RDMA.set(bootstrap.rank() > 0);
                 let options = Options { settings: vec![("TLS".into(), "tcp,self".into())], ..Options::default() };
                 let ucx = Ucx::open(&bootstrap, &options).unwrap();
                 conformance::run(&ucx).unwrap();
-                let has_read = ucx.shared.main.lock().engine.peers.has_read_flush_word(1 - ucx.my_pe());
+                let has_read = ucx.shared.main.lock().engine.peers.has_read_flush_word((ucx.my_pe() + 1) % 3);
                 // Once the test has ended, UCX's exit handlers may free what this uses.
                 drop(ucx);
                 sender.send((bootstrap.rank(), has_read)).unwrap();
             });
         }
-        let mut outcomes = [(); 2].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap());
+        let mut outcomes = [(); 3].map(|()| receiver.recv_timeout(Duration::from_secs(60)).unwrap());
         outcomes.sort();
-        assert_eq!(outcomes, [(0, true), (1, false)]);
+        assert_eq!(outcomes, [(0, true), (1, true), (2, false)]);
     }
 
     #[test]

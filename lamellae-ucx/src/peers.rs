@@ -95,10 +95,6 @@ impl Peers {
         Self { me, all: infos.iter().map(|_| Peer::default()).collect(), infos, worker }
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.all.len()
-    }
-
     #[inline]
     pub(crate) fn endpoint(&mut self, pe: Pe) -> Result<ucp_ep_h> {
         self.all[pe].endpoint.map_or_else(|| self.connect(pe), |endpoint| Ok(endpoint.as_ptr()))

@@ -34,7 +34,7 @@ pub(crate) struct Operation {
     /// A message belongs to no stream, because a quiet does not wait for it.
     pub(crate) stream: Option<StreamId>,
     pub(crate) token: Option<(Kind, Token)>,
-    /// Null for a [transfer over TCP](crate::tcp), which its answer ends.
+    /// Null for a [transfer by messages](crate::transfer), which its answer ends.
     pub(crate) request: *mut c_void,
     /// It is a flush, which goes on as a read of its PE's flush word.
     pub(crate) then_read: bool,

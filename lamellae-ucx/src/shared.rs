@@ -21,8 +21,8 @@ pub(crate) struct Shared {
     descriptors: [OwnedFd; 2],
     pub(crate) me: Pe,
     pub(crate) pes: usize,
-    /// For each PE, whether puts and gets reach it as [messages of ours](crate::tcp).
-    pub(crate) over_tcp: Box<[bool]>,
+    /// For each PE, the longest put or get that goes there as [messages of ours](crate::transfer).
+    pub(crate) longest_by_messages: Box<[usize]>,
     pub(crate) max_message: usize,
     pub(crate) bytes_moved: AtomicU64,
 }
@@ -31,7 +31,7 @@ impl Shared {
     pub(crate) fn new(
         main: MainWorker,
         config: WorkerConfig,
-        over_tcp: Box<[bool]>,
+        longest_by_messages: Box<[usize]>,
         max_message: usize,
     ) -> Result<Self> {
         let detector = main.detector.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
@@ -42,7 +42,7 @@ impl Shared {
             descriptors,
             me,
             pes,
-            over_tcp,
+            longest_by_messages,
             max_message,
             bytes_moved: 0.into(),
         })

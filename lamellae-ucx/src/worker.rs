@@ -15,7 +15,7 @@ use lamellae_core::{Error, Result};
 
 use crate::config::without_prefix;
 use crate::ffi::{self, *};
-use crate::tcp::{Arrivals, TRANSFER};
+use crate::transfer::{self, Arrivals, TRANSFER};
 
 /// The id of the active message whose data is a [frame](wire).
 pub(crate) const MESSAGE: u32 = 0;
@@ -254,15 +254,12 @@ unsafe extern "C" fn on_transfer(
     len: usize,
     details: *const ucp_am_recv_param_t,
 ) -> ucs_status_t {
-    // SAFETY: UCX passes back what it was given, with a message. Only this job's PEs have its key.
-    let has_key = unsafe {
-        let (Events { job_key, arrivals, .. }, details) = (&mut *events(argument), &*details);
+    // SAFETY: UCX passes back what it was given, with a message.
+    unsafe {
+        let (events, details) = (&*argument.cast::<RefCell<Events>>(), &*details);
         let can_reply = details.recv_attr & u64::from(UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0;
         let endpoint = if can_reply { details.reply_ep } else { null_mut() };
-        arrivals.accept(*job_key, endpoint, eager(header, header_len, details), eager(data, len, details))
-    };
-    if !has_key {
-        tracing::warn!(len, "refused a put or get that lacks this job's key");
+        transfer::receive(events, endpoint, eager(header, header_len, details), eager(data, len, details));
     }
     UCS_OK
 }
