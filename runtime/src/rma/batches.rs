@@ -13,7 +13,7 @@ use crate::codec::take_slice;
 use crate::{Error, Result};
 
 /// How many batches may be unacknowledged, which bounds what their targets may have to queue. Past half of that, each asks
-/// for an ack.
+/// for an ack. As many again are kept for PEs that owe none, so that one which is stopped holds up no other.
 pub(super) const WINDOW: usize = 240;
 
 /// So many flags to one PE between two passes leave at once. More are a stream, of which ever fewer do.
@@ -60,6 +60,12 @@ struct Peer {
     performed: u64,
     /// The number of a pass, and how many flags have been added for it since then.
     flags: (u64, usize),
+}
+
+impl Peer {
+    fn owes_ack(&self) -> bool {
+        self.unacknowledged.front().is_some_and(|first| first.number <= self.asked)
+    }
 }
 
 #[derive(Default)]
@@ -120,13 +126,19 @@ impl Batches {
         })
     }
 
+    fn has_room(&self, stream: u64, pe: Pe) -> bool {
+        self.count < WINDOW
+            || self.open.contains_key(&(stream, pe))
+            || self.count < 2 * WINDOW && !self.peers.get(&pe).is_some_and(Peer::owes_ack)
+    }
+
     /// Adds `request` to the batch of `stream` for `pe`. That is full when another such request would take it, or its ack, past
     /// `full` bytes.
     ///
     /// # Safety
     /// The target of a get must stay writable until its completion is ready, or this has been dropped.
     pub(super) unsafe fn add(&mut self, stream: u64, pe: Pe, request: &Request<'_>, full: usize) -> Added {
-        if self.count >= WINDOW && !self.open.contains_key(&(stream, pe)) {
+        if !self.has_room(stream, pe) {
             return Added::Refused;
         }
         let batch = self.open(stream, pe);
@@ -226,8 +238,7 @@ impl Batches {
 
     /// The PEs that have been asked for an ack, and have yet to send it.
     pub(super) fn awaited(&self) -> Vec<Pe> {
-        let is_awaited = |peer: &Peer| peer.unacknowledged.front().is_some_and(|first| first.number <= peer.asked);
-        self.peers.iter().filter(|(_, peer)| is_awaited(peer)).map(|(&pe, _)| pe).collect()
+        self.peers.iter().filter(|(_, peer)| peer.owes_ack()).map(|(&pe, _)| pe).collect()
     }
 
     /// The number of the last batch from `pe` that has been performed here.
@@ -267,6 +278,26 @@ impl Batches {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pe_that_sends_no_acks_holds_up_no_other() {
+        let mut batches = Batches::default();
+        let send = |batches: &mut Batches, pe| {
+            let has_room = batches.has_room(1, pe);
+            has_room.then(|| batches.open(1, pe));
+            batches.seal_all(false);
+            has_room
+        };
+        // This first batch asks for no ack.
+        assert!(send(&mut batches, 2));
+        assert_eq!((0..1000).filter(|_| send(&mut batches, 1)).count(), WINDOW - 1);
+        for number in 2..1000 {
+            assert!(send(&mut batches, 2) && !send(&mut batches, 2));
+            batches.acknowledge(2, number, &[]).unwrap();
+            send(&mut batches, 1);
+        }
+        assert_eq!((3..1000).filter(|&pe| send(&mut batches, pe)).count(), WINDOW);
+    }
 
     #[test]
     fn a_stream_of_flags_to_one_pe_shares_packets_until_the_next_pass() {
