@@ -10,6 +10,7 @@ use crate::engine::Engine;
 use crate::pool::{self, Assignment};
 use crate::requests::StreamId;
 use crate::shared::Shared;
+use crate::transfer::SHORT_GET;
 
 pub(crate) struct UcxContext {
     shared: Arc<Shared>,
@@ -80,7 +81,7 @@ impl UcxContext {
                 racy::copy(source, target, len);
                 fence(Acquire);
                 len
-            } else if len <= self.shared.longest_by_messages[segment.pe] {
+            } else if len <= self.shared.longest_by_messages[segment.pe] && (put || len > SHORT_GET) {
                 let place = (segment.pe, segment.route[1] as usize + offset);
                 self.on_worker(segment, |engine, stream| engine.transfer_by_messages(put, stream, place, buffer, done))?
             } else {

@@ -30,6 +30,9 @@ pub(crate) const SEGMENT: &str = "384K";
 /// The longest transfer. The pieces of such a put take a quarter of a PE's window.
 const MAX_TRANSFER: usize = 16 * PIECE;
 
+/// Up to this length UCX's own get is quicker, by about 4%.
+pub(crate) const SHORT_GET: usize = 16 << 10;
+
 const PUT: u64 = 0;
 const GET: u64 = 1;
 const ANSWER: u64 = 2;
