@@ -17,7 +17,8 @@ const WORDCOUNT: &str = env!("CARGO_BIN_EXE_wordcount");
 fn run(program: &str, pes: usize, arguments: &[&str], input: &[u8]) -> Finished {
     let (launcher, program) = (std::env::var("TEST_LAUNCHER").unwrap_or_else(|_| "self".into()), Path::new(program));
     let mut command = launcher::command(&launcher, program.parent().unwrap(), pes, program);
-    launcher::finish(command.args(arguments).spawn().unwrap(), input)
+    // Some programs write files where they run, and emulated hosts can write nowhere else.
+    launcher::finish(command.args(arguments).current_dir(env!("CARGO_TARGET_TMPDIR")).spawn().unwrap(), input)
 }
 
 fn save(name: &str, bytes: &[u8]) -> PathBuf {
