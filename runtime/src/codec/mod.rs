@@ -139,6 +139,14 @@ pub(crate) fn decode_text_and_push<T: DeserializeOwned>(
     read_and_push(rest, values).map(|()| text.extend_from_slice(string))
 }
 
+/// What a pair starts with, if its first part is a `String` or a `Vec<u8>` of `len` bytes, and its second a [`Number`]. Their bytes follow.
+#[inline(always)]
+pub(crate) fn text_header(len: usize) -> [u8; 9] {
+    let mut header = [COMPACT; 9];
+    header[1..].copy_from_slice(&(len as u64).to_le_bytes());
+    header
+}
+
 #[inline(always)]
 fn read_and_push<T: DeserializeOwned>(mut rest: &[u8], values: &mut Vec<T>) -> ThinResult<()> {
     read::read_then(

@@ -126,6 +126,11 @@ impl<T: 'static> Number<T> {
         unsafe { std::slice::from_raw_parts(std::ptr::from_ref(number).cast(), size_of::<T>()) }
     }
 
+    #[inline(always)]
+    pub(crate) fn copy(&self, number: &T) -> T {
+        self.read(self.bytes(number))
+    }
+
     /// # Panics
     /// If there are too few bytes.
     #[inline(always)]

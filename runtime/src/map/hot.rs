@@ -6,20 +6,22 @@ use std::hash::Hash;
 use std::marker::PhantomData;
 
 use super::MapHasher;
+use super::misses::Misses;
 use super::write::Change;
 use crate::Error;
+use crate::codec::Number;
 use crate::error::ThinResult;
+use crate::messaging::{Pushed, QUEUED, Rows};
 use crate::update::Combine;
 
 /// The most keys that are remembered.
 const KEYS: usize = 1 << 16;
 
+/// The most bytes that a write takes if it is held back.
+pub(super) const HOT_BYTES: usize = 96;
+
 /// After keys have failed to come up again, this many writes go by before any is remembered.
 const REST: u32 = 1 << 20;
-
-/// So many writes are looked up together, before any total is changed. Many virtual machines let no load pass a store whose address
-/// is unknown, and would otherwise finish one look-up before they start the next.
-const QUEUE: usize = 64;
 
 /// Sets a flag if a panic unwinds past it. It is forgotten otherwise.
 struct SetOnDrop<'a>(&'a mut bool);
@@ -33,8 +35,6 @@ impl Drop for SetOnDrop<'_> {
 
 /// Writes that are held back, to be combined with later ones. It is for a change that has a `COMBINE`.
 pub(super) struct Hot<K, V, C: Change<V>> {
-    /// Writes that have yet to be looked up in `totals`.
-    queue: Vec<(K, C::Operand)>,
     totals: HashMap<K, Cell<C::Operand>, MapHasher>,
     /// How many writes it has combined.
     hits: usize,
@@ -47,18 +47,22 @@ pub(super) struct Hot<K, V, C: Change<V>> {
 
 impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
     pub(super) fn new() -> Self {
-        let (queue, totals, hits, has_panicked, rest, values) = Default::default();
-        Self { queue, totals, hits, has_panicked, rest, values }
+        let (totals, hits, has_panicked, rest, values) = Default::default();
+        Self { totals, hits, has_panicked, rest, values }
     }
 
     pub(super) fn len(&self) -> usize {
         self.totals.len()
     }
 
-    /// Whether the next write is to pass it by.
+    /// Whether the next `count` writes are to pass it by.
     #[inline(always)]
-    pub(super) fn skips(&mut self) -> bool {
-        self.rest.checked_sub(1).map(|rest| self.rest = rest).is_some()
+    pub(super) fn skips(&mut self, count: usize) -> bool {
+        let skips = self.rest > 0;
+        if skips {
+            self.rest = self.rest.saturating_sub(count as u32);
+        }
+        skips
     }
 
     #[inline(always)]
@@ -84,12 +88,19 @@ impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
         None
     }
 
-    /// Holds a write whose key it does not have.
-    ///
+    /// Holds a write whose key it does not have, if there is room. It has been pushed, which shows that it can be.
+    #[inline(always)]
+    pub(super) fn take_back(&mut self, rows: &mut Rows, pushed: Pushed, write: (K, C::Operand)) {
+        if self.has_room() && pushed.len <= HOT_BYTES {
+            rows.pop(pushed);
+            self.remember(write);
+        }
+    }
+
     /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
     /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
     #[inline(never)]
-    pub(super) fn remember(&mut self, (key, operand): (K, C::Operand)) {
+    fn remember(&mut self, (key, operand): (K, C::Operand)) {
         self.totals.insert(key, Cell::new(operand));
         let len = self.totals.len();
         if len >= 1024 && self.hits < len * len / (2 * KEYS) {
@@ -97,38 +108,25 @@ impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
         }
     }
 
-    /// Takes a write that is sure to fit in a row, and returns whether the queue is full.
+    /// Combines each of `writes` whose key it has, and returns the others.
+    ///
+    /// All are looked up before any total is changed. Many virtual machines let no load pass a store whose address is unknown, and would
+    /// otherwise finish one look-up before they start the next.
     #[inline(always)]
-    pub(super) fn enqueue(&mut self, write: (K, C::Operand)) -> bool {
-        self.queue.push(write);
-        self.queue.len() == QUEUE
-    }
-
-    /// Calls `send` on each queued write that it neither combines nor holds.
-    #[inline(always)]
-    pub(super) fn drain_queue(&mut self, mut send: impl FnMut((K, C::Operand)) -> ThinResult<()>) -> ThinResult<()> {
-        let (mut queue, mut totals) = (std::mem::take(&mut self.queue), [None; QUEUE]);
-        totals.iter_mut().zip(&queue).for_each(|(total, (key, _))| *total = self.totals.get(key));
-        let (unwinding, mut totals, queued) = (SetOnDrop(&mut self.has_panicked), totals.iter(), queue.len());
-        queue.retain_mut(|(_, operand)| {
-            let (Some(Some(total)), Some(Combine { nothing, .. })) = (totals.next(), C::COMBINE) else { return true };
-            Self::add_to(total, std::mem::replace(operand, nothing));
-            false
-        });
-        std::mem::forget(unwinding);
-        self.hits += queued - queue.len();
-        for write in queue.drain(..) {
-            if !self.has_room() {
-                send(write)?;
-            } else if let Some(write) = self.combine(write) {
-                self.remember(write);
+    pub(super) fn combine_all(&mut self, writes: &[(K, C::Operand)], number: &Number<C::Operand>) -> Misses {
+        let (mut totals, mut misses) = ([None; QUEUED], Misses::default());
+        totals.iter_mut().zip(writes).for_each(|(total, (key, _))| *total = self.totals.get(key));
+        for (at, (total, (_, operand))) in totals.iter().zip(writes).enumerate() {
+            match total {
+                Some(total) => Self::add_to(total, number.copy(operand)),
+                None => misses.add(at),
             }
         }
-        self.queue = queue;
-        Ok(())
+        self.hits += writes.len() - misses.len();
+        misses
     }
 
-    /// Gives up its totals. The queue must be empty.
+    /// Gives up its totals.
     pub(super) fn release(&mut self, mut send: impl FnMut((K, C::Operand)) -> ThinResult<()>) -> ThinResult<()> {
         if self.totals.is_empty() {
             return Ok(());

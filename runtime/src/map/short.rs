@@ -69,11 +69,17 @@ impl Short {
         Some(Self([first, second, third | (len as u64) << 56]))
     }
 
+    /// Bytes that start with those of the key, and how many those are.
+    #[inline(always)]
+    pub(crate) fn padded(self) -> ([u8; LONGEST + 1], usize) {
+        let all: [u8; LONGEST + 1] = bytemuck::cast(self.0.map(u64::to_le));
+        (all, usize::from(all[LONGEST]))
+    }
+
     /// The key that it was made from, or one that is equal to it.
     pub(crate) fn to_key<K: 'static>(self) -> K {
-        let words = self.0.map(u64::to_le_bytes);
-        let all = words.as_flattened();
-        let (bytes, mut key) = (all[..usize::from(all[LONGEST])].to_vec(), None::<K>);
+        let (all, len) = self.padded();
+        let (bytes, mut key) = (all[..len].to_vec(), None::<K>);
         if let Some(text) = (&mut key as &mut dyn Any).downcast_mut() {
             *text = String::from_utf8(bytes).ok();
         } else if let Some(vector) = (&mut key as &mut dyn Any).downcast_mut() {

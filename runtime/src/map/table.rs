@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::runs::Pause;
 use super::{MapHasher, key};
 use crate::base::{TICK, Wakeup};
 use crate::pending::{Filler, Slot};
@@ -30,12 +31,22 @@ pub(super) struct Table<K, V> {
     pub(super) is_probed: AtomicBool,
     /// Whether the program has had the entries since their owners were last checked.
     pub(super) was_lent: AtomicBool,
+    pub(super) grouping_pause: Pause,
 }
 
 impl<K, V> Table<K, V> {
     pub(super) fn new(team: &Team) -> Self {
-        let (entries, deferred, has_deferred, is_probed, was_lent) = Default::default();
-        Self { team: team.clone(), entries, deferred, has_deferred, writes: team.task_group(), is_probed, was_lent }
+        let (entries, deferred, has_deferred, is_probed, was_lent, grouping_pause) = Default::default();
+        Self {
+            team: team.clone(),
+            entries,
+            deferred,
+            has_deferred,
+            writes: team.task_group(),
+            is_probed,
+            was_lent,
+            grouping_pause,
+        }
     }
 
     /// Sends the writes that other threads have packed.

@@ -11,6 +11,8 @@ use super::DistributedMap;
 use super::key::{self, Key};
 use super::pack::Writer;
 use super::prefetch::{AHEAD, Prefetcher};
+use super::runs::{Arrived, RUN};
+use super::short::Short;
 use super::table::Entries;
 use super::text::{Texts, cast_mut, is_text, may_be_text};
 use crate::codec::Number;
@@ -28,6 +30,9 @@ pub(super) trait Change<V>: 'static {
     const COMBINE: Option<Combine<Self::Operand>>;
 
     fn apply<K>(entry: Entry<'_, K, V>, operand: Self::Operand);
+
+    /// Gives an entry a value if it has none, which may take the first operand of a `run`.
+    fn occupy<'e, K>(entry: Entry<'e, K, V>, run: &mut impl Iterator<Item = Self::Operand>) -> &'e mut V;
 }
 
 /// `U`, starting from the default value.
@@ -42,6 +47,11 @@ impl<V: Default, U: Update<V, Operand: Wire>> Change<V> for FromDefault<U> {
     #[inline]
     fn apply<K>(entry: Entry<'_, K, V>, operand: U::Operand) {
         U::apply(entry.or_default(), operand);
+    }
+
+    #[inline]
+    fn occupy<'e, K>(entry: Entry<'e, K, V>, _: &mut impl Iterator<Item = U::Operand>) -> &'e mut V {
+        entry.or_default()
     }
 }
 
@@ -62,9 +72,15 @@ impl<V: Wire, U: Update<V, Operand = V>> Change<V> for OrInsert<U> {
             Entry::Vacant(entry) => drop(entry.insert(operand)),
         }
     }
+
+    #[inline]
+    fn occupy<'e, K>(entry: Entry<'e, K, V>, run: &mut impl Iterator<Item = V>) -> &'e mut V {
+        entry.or_insert_with(|| run.next().expect("a run has an operand"))
+    }
 }
 
-/// Whether writes are packed as their bytes, with no length and no check of their hashes.
+/// Whether writes are packed as their bytes, with no length and no check of their hashes. Those that come while there can be
+/// [runs](super::runs) have lengths all the same. They are the first of their call, whose check counts them.
 #[inline(always)]
 pub(super) fn numbers<K: 'static, O: 'static>() -> Option<(Number<K>, Number<O>)> {
     Number::new().zip(Number::new()).filter(|_| size_of::<K>() > 0)
@@ -87,20 +103,35 @@ impl<K, V, C: Change<V>> Writes<K, V, C> {
     }
 }
 
-/// The packed writes, if their keys are strings; and why the first write that could not be decoded was not.
-type Unpacked<O> = (Option<(Texts, Vec<O>)>, Option<String>);
+/// The packed writes, if their keys are strings; their runs; and why the first write that could not be decoded was not.
+type Unpacked<O> = (Option<(Texts, Vec<O>)>, Arrived, Option<String>);
 
-/// Has `decode` take each of the writes that are packed with their lengths. Returns why the first that it could not was not.
+/// Has `decode` take the `most` first writes that are packed with their lengths, and keeps the `runs` of those that it does. Returns why the
+/// first that it could not was not.
 #[inline(always)]
-fn unpack(mut packed: &[u8], mut decode: impl FnMut(&[u8]) -> ThinResult<()>) -> Result<Option<String>> {
-    let mut undecoded = None;
-    while !packed.is_empty() {
-        let len = codec::take::<u32>(&mut packed)?;
-        match decode(codec::take_slice(&mut packed, len as usize)?).map_err(Error::from) {
-            Ok(()) => {}
+fn unpack(
+    packed: &mut &[u8],
+    mut most: u64,
+    runs: &mut Arrived,
+    mut decode: impl FnMut(&[u8]) -> ThinResult<()>,
+) -> Result<Option<String>> {
+    let (mut undecoded, mut decoded, mut run) = (None, 0, None);
+    while most > 0 && !packed.is_empty() {
+        let len = codec::take::<u32>(packed)?;
+        let bytes = codec::take_slice(packed, (len & !RUN) as usize)?;
+        if len & RUN != 0 {
+            run = Some(bytes);
+            continue;
+        }
+        match decode(bytes).map_err(Error::from) {
+            Ok(()) => {
+                run.inspect(|run| runs.push(decoded, run, packed.len()));
+                decoded += 1;
+            }
             Err(Error::Decode(cause)) => _ = undecoded.get_or_insert(cause),
             Err(other) => return Err(other),
         }
+        (most, run) = (most - 1, None);
     }
     Ok(undecoded)
 }
@@ -112,24 +143,30 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
 
     fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
         let mut all: Self = codec::decode(&mut record)?;
-        let Self(_, check, writes, (to_texts, undecoded)) = &mut all;
+        let Self(_, check, writes, (to_texts, runs, undecoded)) = &mut all;
         if let Some((key, operand)) = numbers() {
-            let records = record.chunks_exact(size_of::<K>() + size_of::<C::Operand>());
-            writes.extend(records.map(|bytes| (key.read(bytes), operand.read(&bytes[size_of::<K>()..]))));
+            let size = size_of::<K>() + size_of::<C::Operand>();
+            let read = |bytes: &[u8]| (key.read(bytes), operand.read(&bytes[size_of::<K>()..]));
+            if Writer::<K, V, C>::MAY_GROUP {
+                let decode =
+                    |mut bytes: &[u8]| codec::take_slice(&mut bytes, size).map(|bytes| writes.push(read(bytes)));
+                *undecoded = unpack(&mut record, *check, runs, decode)?;
+            }
+            writes.extend(record.chunks_exact(size).map(read));
             return Ok(all);
         }
         let expected = (record.len() / size_of::<(K, C::Operand)>().max(5)).min(4096);
         if const { may_be_text::<K>() } && is_text::<K>() && writes.is_empty() {
             let (mut text, mut ends) = (Vec::with_capacity(record.len()), Vec::with_capacity(2 * expected));
             let mut operands = Vec::with_capacity(2 * expected);
-            *undecoded = unpack(record, |write| {
+            *undecoded = unpack(&mut record, u64::MAX, runs, |write| {
                 codec::decode_text_and_push(write, &mut text, &mut operands).map(|()| ends.push(text.len()))
             })?;
             *to_texts = Some((Texts::new(text, ends)?, operands));
             return Ok(all);
         }
         writes.reserve(expected);
-        *undecoded = unpack(record, |write| codec::decode_and_push(write, writes))?;
+        *undecoded = unpack(&mut record, u64::MAX, runs, |write| codec::decode_and_push(write, writes))?;
         if undecoded.is_none() {
             key::verify(writes.iter().map(|write| &write.0), *check).map_err(Error::Decode)?;
         }
@@ -141,42 +178,76 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     }
 
     async fn run(self, _: &World) -> Option<String> {
-        let Self(map, _, writes, (to_texts, undecoded)) = self;
+        let Self(map, _, writes, (to_texts, runs, undecoded)) = self;
         let apply = move |entries: &mut Entries<K, V>| {
             if const { may_be_text::<K>() }
                 && let Some((keys, operands)) = to_texts
             {
-                return apply_to_texts::<V, C>(cast_mut(entries), &keys, operands);
+                return apply_to_texts::<V, C>(cast_mut(entries), &keys, operands, runs);
             }
-            apply_all::<K, V, C>(entries, writes);
+            apply_all::<K, V, C>(entries, writes, runs);
         };
         map.0.with_entries(apply).await;
         undecoded
     }
 }
 
-fn apply_all<K: Hash + Eq, V, C: Change<V>>(entries: &mut Entries<K, V>, writes: Vec<(K, C::Operand)>) {
-    let (prefetcher, mut writes) = (Prefetcher::new(entries, writes.len()), writes.into_iter());
+fn apply_all<K: Wire + Hash + Eq, V: Wire, C: Change<V>>(
+    entries: &mut Entries<K, V>,
+    writes: Vec<(K, C::Operand)>,
+    mut runs: Arrived,
+) {
+    let (count, prefetcher, mut writes) = (writes.len(), Prefetcher::new(entries, writes.len()), writes.into_iter());
     despite_panics(|| {
-        while let Some((key, operand)) = writes.next() {
-            C::apply(entries.entry(key), operand);
-            prefetcher.prefetch(writes.as_slice().get(AHEAD).map(|later| &later.0));
+        loop {
+            let left_at_run = count - runs.next_write().unwrap_or(count);
+            while writes.len() > left_at_run
+                && let Some((key, operand)) = writes.next()
+            {
+                C::apply(entries.entry(key), operand);
+                prefetcher.prefetch(writes.as_slice().get(AHEAD).map(|later| &later.0));
+            }
+            if const { !Writer::<K, V, C>::MAY_GROUP } {
+                return;
+            }
+            let Some(((key, _), number)) = writes.next().zip(Number::new()) else { return };
+            let run = &mut runs.take(number);
+            apply_run::<V, C>(C::occupy(entries.entry(key), run), run);
         }
     });
 }
 
-fn apply_to_texts<V, C: Change<V>>(entries: &mut Entries<String, V>, keys: &Texts, operands: Vec<C::Operand>) {
+fn apply_to_texts<V: Wire, C: Change<V>>(
+    entries: &mut Entries<String, V>,
+    keys: &Texts,
+    operands: Vec<C::Operand>,
+    mut runs: Arrived,
+) {
     let (prefetcher, mut operands) = (Prefetcher::new(entries, keys.len()), operands.into_iter().enumerate());
     despite_panics(|| {
         for (at, operand) in &mut operands {
             let key = keys.get(at).expect("each operand has a key");
-            match entries.get_mut(key) {
-                Some(value) => C::Update::apply(value, operand),
-                None => C::apply(entries.entry(key.into()), operand),
+            if Writer::<String, V, C>::MAY_GROUP
+                && let Some(number) = Number::new().filter(|_| runs.next_write() == Some(at))
+            {
+                let run = &mut runs.take(number);
+                match entries.get_mut(key) {
+                    Some(value) => apply_run::<V, C>(value, run),
+                    None => apply_run::<V, C>(C::occupy(entries.entry(key.into()), run), run),
+                }
+            } else if let Some(value) = entries.get_mut(key) {
+                C::Update::apply(value, operand);
+            } else {
+                C::apply(entries.entry(key.into()), operand);
             }
             prefetcher.prefetch(keys.get(at + AHEAD + 1));
         }
     });
+}
+
+#[inline(never)]
+fn apply_run<V, C: Change<V>>(value: &mut V, run: &mut impl Iterator<Item = C::Operand>) {
+    despite_panics(|| run.for_each(|operand| C::Update::apply(value, operand)));
 }
 
 /// A write that panics does not keep the others from being applied. The first panic is passed on afterwards.
@@ -229,10 +300,32 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
             self.probe(&probe)?;
         }
         let Probe(Key(key)) = probe;
-        let owner = |write: &(K, _)| key::world_owner(key::hash(&write.0), self.team());
+        let owner = |key: &K| key::world_owner(key::hash(key), self.team());
         let open = || table.writes.opening(Writer::<K, V, C>::new(self));
         let subject = std::ptr::from_ref(table).addr();
-        let left = rt.messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), owner, open)?;
+        if Number::<C::Operand>::new().is_some() {
+            if Writer::<K, V, C>::MAY_QUEUE {
+                return Ok(rt.messaging.enqueue::<Writer<K, V, C>, _>(
+                    rt,
+                    subject,
+                    (key, operand),
+                    |write| owner(&write.0),
+                    open,
+                )?);
+            }
+            if Writer::<K, V, C>::MAY_BE_SHORT
+                && let Some(short) = Short::new(&key)
+            {
+                return Ok(rt.messaging.enqueue::<Writer<K, V, C>, _>(
+                    rt,
+                    subject,
+                    (short, operand),
+                    |_| owner(&key),
+                    open,
+                )?);
+            }
+        }
+        let left = rt.messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), |write| owner(&write.0), open)?;
         left.map_or(Ok(()), |write| self.write_alone::<C>(write))
     }
 

@@ -3,6 +3,8 @@
 //! A thread's outbox has a *packer* for each object that it has lately written to, with a row of encoded requests for each
 //! PE. A row joins the frame as a call when it is full, when the thread sends that PE something else, and when the packer
 //! is closed. So requests keep their order among the thread's messages, though not among those to other objects.
+//!
+//! Short requests that own nothing can first gather in a [queue](super::queue).
 
 use std::any::TypeId;
 use std::sync::Arc;
@@ -12,15 +14,13 @@ use lamellae_core::Pe;
 
 use super::frame::Frame;
 use super::outbox::{Frames, Outbox, ThreadOutbox};
+use super::queue::{QUEUED, Queue};
+use super::rows::{Row, Rows};
 use super::{Fill, Messaging, ReplyTarget};
 use crate::Wire;
 use crate::base::{Claimed, Progress, may_wait};
-use crate::codec::{self, Spare, Step};
 use crate::error::ThinResult;
-use crate::lifetimes::{Exports, Imports, Lifetimes, Recipients};
-
-/// A longer request gains nothing from a row.
-const LONGEST: usize = 2048;
+use crate::lifetimes::{Exports, Recipients};
 
 /// The most packers that a thread has open.
 const MAX_OPEN: usize = 16;
@@ -46,6 +46,9 @@ pub(crate) trait Packing: Send + 'static {
     /// Pushes `request`, or holds it back to combine it with others. One that no row takes is returned.
     fn add(&mut self, rows: &mut Rows, request: Self::Request) -> ThinResult<Option<Self::Request>>;
 
+    /// The same for requests that were [queued](Messaging::enqueue), all of which it must take.
+    fn add_queued(&mut self, rows: &mut Rows, queue: &mut Queue);
+
     /// About how many requests it is holding back.
     fn held(&self) -> usize;
 
@@ -55,6 +58,7 @@ pub(crate) trait Packing: Send + 'static {
 
 trait AnyPacking: Send {
     fn add_head(&self, service: &Messaging, frame: &mut Frame, ticket: u64, check: u64) -> ThinResult<()>;
+    fn add_queued(&mut self, rows: &mut Rows, queue: &mut Queue);
     fn held(&self) -> usize;
     fn release(&mut self, rows: &mut Rows) -> ThinResult<()>;
 }
@@ -62,6 +66,10 @@ trait AnyPacking: Send {
 impl<P: Packing> AnyPacking for P {
     fn add_head(&self, service: &Messaging, frame: &mut Frame, ticket: u64, check: u64) -> ThinResult<()> {
         frame.add(service, Some((ticket, 0)), &self.head(check))
+    }
+
+    fn add_queued(&mut self, rows: &mut Rows, queue: &mut Queue) {
+        Packing::add_queued(self, rows, queue)
     }
 
     fn held(&self) -> usize {
@@ -97,122 +105,17 @@ impl Opening {
     }
 }
 
-#[derive(Default)]
-struct Row {
-    bytes: Vec<u8>,
-    check: u64,
-    is_listed: bool,
-}
-
-impl Row {
-    #[cold]
-    fn list(&mut self, pe: Pe, listed: &mut Vec<Pe>) {
-        listed.extend((!std::mem::replace(&mut self.is_listed, true)).then_some(pe));
-    }
-}
-
-/// A row for each PE of the world.
-pub(crate) struct Rows {
-    rows: Box<[Row]>,
-    /// Every PE whose row holds something, and perhaps others.
-    listed: Vec<Pe>,
-    /// A row of this many bytes is full, and this is one that is.
-    batch: usize,
-    full: Option<Pe>,
-    lifetimes: Arc<Lifetimes>,
-}
-
-impl Rows {
-    /// Adds a request whose length the receiver knows, in two parts, and returns that length.
-    #[inline(always)]
-    pub(crate) fn push_bytes(&mut self, pe: Pe, [first, second]: [&[u8]; 2]) -> usize {
-        let (row, len) = (&mut self.rows[pe], first.len() + second.len());
-        let start = row.bytes.len();
-        if !row.is_listed {
-            row.list(pe, &mut self.listed);
-        }
-        row.bytes.reserve(len);
-        let (head, tail) = row.bytes.spare_capacity_mut()[..len].split_at_mut(first.len());
-        head.write_copy_of_slice(first);
-        tail.write_copy_of_slice(second);
-        // SAFETY: those bytes were just written.
-        unsafe { row.bytes.set_len(start + len) };
-        if start >= self.batch {
-            self.full = Some(pe);
-        }
-        len
-    }
-
-    /// Adds `request` to the row of `pe` after its length, and returns how many bytes that is. It takes none that is long or holds a handle.
-    #[inline(always)]
-    pub(crate) fn push<T: Wire>(&mut self, pe: Pe, check: u64, request: &T) -> ThinResult<Option<usize>> {
-        let row = &mut self.rows[pe];
-        let start = row.bytes.len();
-        if let Some((prefix, rest)) = row.bytes.spare_capacity_mut().split_at_mut_checked(4)
-            && let (room, mut spare) = (rest.len(), Spare(rest))
-            && row.is_listed
-            && Step::Compact.take(request, &mut spare)
-            && !Exports::discard_any()
-        {
-            let len = room - spare.0.len();
-            prefix.write_copy_of_slice(&(len as u32).to_le_bytes());
-            // SAFETY: the prefix and the request were just written.
-            unsafe { row.bytes.set_len(start + 4 + len) };
-            row.check = row.check.wrapping_add(check);
-            if start + len >= self.batch {
-                self.full = Some(pe);
-            }
-            return Ok(Some(4 + len));
-        }
-        let is_long = codec::size(request) > LONGEST;
-        self.push_slowly(pe, check, is_long, &|bytes| codec::encode_to_vec(request, bytes))
-    }
-
-    /// Takes back the request of length `len` that has just been pushed.
-    pub(crate) fn pop(&mut self, pe: Pe, check: u64, len: usize) {
-        let row = &mut self.rows[pe];
-        row.bytes.truncate(row.bytes.len() - len);
-        row.check = row.check.wrapping_sub(check);
-    }
-
-    /// For a request that is the first of its row, does not fit in its capacity, or needs a trial.
-    #[cold]
-    #[inline(never)]
-    fn push_slowly(
-        &mut self,
-        pe: Pe,
-        check: u64,
-        is_long: bool,
-        encode: &dyn Fn(&mut Vec<u8>) -> crate::Result<()>,
-    ) -> ThinResult<Option<usize>> {
-        if Exports::discard_any() || is_long {
-            return Ok(None);
-        }
-        let (row, mut bytes) = (&mut self.rows[pe], Vec::with_capacity(64));
-        let encoded = Imports::own(&self.lifetimes).lend(|| encode(&mut bytes));
-        if Exports::discard_any() {
-            return Ok(None);
-        }
-        encoded?;
-        row.list(pe, &mut self.listed);
-        row.bytes.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
-        row.bytes.extend_from_slice(&bytes);
-        row.check = row.check.wrapping_add(check);
-        self.full = self.full.or((row.bytes.len() >= self.batch).then_some(pe));
-        Ok(Some(4 + bytes.len()))
-    }
-}
-
 /// While it is open, it counts as a call of its group, and as work that the job's end waits for.
 pub(super) struct Packer {
     /// The address of the object.
     subject: usize,
     parts: Opening,
+    queue: Queue,
     rows: Rows,
     /// Catches the handles in requests, and makes a call to the runtime from the program's `Hash` or `Serialize` an error.
     unsent: Exports,
     budget: u32,
-    /// The PE that a full row has just gone to.
+    /// A PE that a full row has just gone to: one that has asked for a pause, if any has.
     crowded: Option<Pe>,
     /// The progress thread's tick when it was opened.
     opened: u64,
@@ -259,10 +162,65 @@ impl Messaging {
         let encoding = unsent.collect();
         let left = packing.add(rows, request);
         drop(encoding);
-        if rows.full.is_some() {
+        if !rows.full.is_empty() {
             self.ship_full_rows(outbox)?;
         }
         left
+    }
+
+    /// Packs a request of a type that a [`Queue`] takes, and that is the same for every call with this `P`. If it cannot be encoded, the
+    /// group fails. The rest is as for [`pack`](Self::pack), whose requests can overtake these.
+    #[inline(always)]
+    pub(crate) fn enqueue<P: Packing, R: Send + 'static>(
+        &self,
+        rt: &impl Progress,
+        subject: usize,
+        request: R,
+        owner: impl FnOnce(&R) -> Pe,
+        open: impl Fn() -> Opening,
+    ) -> ThinResult<()> {
+        if let Some(mut outbox) = self.claim_own()
+            && let Some(packer) = outbox.packers.iter_mut().find(|packer| packer.subject == subject)
+            && let Some(vacancy) = packer.queue.vacancy::<P, R>()
+        {
+            vacancy.fill(request);
+            return Ok(());
+        }
+        std::hint::cold_path();
+        let (index, mut outbox) = self.make_vacancy(rt, (subject, TypeId::of::<P>()), owner(&request), &{ open })?;
+        let queue = &mut outbox.packers[index].queue;
+        queue.prepare::<P, R>();
+        queue.vacancy::<P, R>().expect("the queue is not full").fill(request);
+        Ok(())
+    }
+
+    /// Finds or opens the packer, and drains its queue if that is full.
+    #[inline(never)]
+    fn make_vacancy(
+        &self,
+        rt: &impl Progress,
+        (subject, kind): (usize, TypeId),
+        pe: Pe,
+        open: &dyn Fn() -> Opening,
+    ) -> ThinResult<(usize, Claimed<'_, Outbox>)> {
+        let mut outbox = self.claim("send", self.thread()?)?;
+        loop {
+            let Outbox { frames, packers, .. } = &mut *outbox;
+            if let Some(index) = packers.iter().position(|it| it.subject == subject && it.parts.kind == kind) {
+                let packer = &mut packers[index];
+                if packer.queue.is_full() {
+                    packer.budget = packer.budget.saturating_sub(QUEUED as u32);
+                    self.catch_up_packer(packer, false)?;
+                    self.add_full_rows(frames, packer)?;
+                }
+                if packer.budget > 0 {
+                    return Ok((index, outbox));
+                }
+            }
+            drop(outbox);
+            // Handlers that run meanwhile may fill the queue again.
+            (_, outbox) = self.prepare_packer(rt, (subject, kind), pe, open)?;
+        }
     }
 
     /// Waits for room, serves other PEs, and finds or opens the packer.
@@ -311,15 +269,10 @@ impl Messaging {
     ) -> ThinResult<usize> {
         std::mem::forget(self.admit()?);
         parts.group.join();
-        let rows = outbox.spare_rows.pop().unwrap_or_else(|| Rows {
-            rows: (0..self.base.pes).map(|_| Row::default()).collect(),
-            listed: Vec::new(),
-            batch: outbox.frames.batch,
-            full: None,
-            lifetimes: self.lifetimes.clone(),
-        });
+        let rows = outbox.spare_rows.pop().unwrap_or_else(|| Rows::new(&self.lifetimes, outbox.frames.batch));
         let (unsent, opened) = (Exports::new(&self.lifetimes, Recipients::One(self.base.me)), self.ticks.load(Relaxed));
-        outbox.packers.push(Packer { subject, parts, rows, unsent, budget: 0, crowded: None, opened, used: opened });
+        let (queue, budget, crowded) = (Queue::new(), 0, None);
+        outbox.packers.push(Packer { subject, parts, queue, rows, unsent, budget, crowded, opened, used: opened });
         thread.unsent.store(true, Relaxed);
         self.base.engine.wake_progress_thread();
         Ok(outbox.packers.len() - 1)
@@ -328,11 +281,14 @@ impl Messaging {
     #[inline(never)]
     fn ship_full_rows(&self, mut outbox: Option<Claimed<'_, Outbox>>) -> ThinResult<()> {
         let Some(Outbox { frames, packers, .. }) = outbox.as_deref_mut() else { return Ok(()) };
-        for packer in packers {
-            if let Some(pe) = packer.rows.full.take() {
-                (packer.budget, packer.crowded) = (0, Some(pe));
-                self.add_row(frames, packer, pe)?;
-            }
+        packers.iter_mut().try_for_each(|packer| self.add_full_rows(frames, packer))
+    }
+
+    fn add_full_rows(&self, frames: &mut Frames, packer: &mut Packer) -> ThinResult<()> {
+        while let Some(pe) = packer.rows.full.pop() {
+            let paused = packer.crowded.filter(|&earlier| self.suspended.is_paused_by(Some(earlier)));
+            (packer.budget, packer.crowded) = (0, paused.or(Some(pe)));
+            self.add_row(frames, packer, pe)?;
         }
         Ok(())
     }
@@ -359,11 +315,30 @@ impl Messaging {
         added.map_err(|error| self.base.fail(error.into()).into())
     }
 
-    fn release_held(&self, Packer { parts, rows, unsent, .. }: &mut Packer) -> ThinResult<()> {
+    /// Drains the queue, and then has the packing `release` what it holds, if asked. To fail or panic would lose some, so that ends the job.
+    fn catch_up_packer(
+        &self,
+        Packer { parts: Opening { packing, group, .. }, rows, queue, unsent, .. }: &mut Packer,
+        release: bool,
+    ) -> ThinResult<()> {
         let _encoding = unsent.collect();
-        let released = self.base.guard("combining or encoding requests", || parts.packing.release(rows));
-        rows.full = None;
-        released.and_then(|released| released).map_err(|error| self.base.fail(error.into()).into())
+        let outcome = self.base.guard("combining or encoding requests", || {
+            if !queue.is_empty() {
+                packing.add_queued(rows, queue);
+            }
+            if release { packing.release(rows) } else { Ok(()) }
+        });
+        if let Some(refusal) = rows.refusal.take() {
+            group.join();
+            group.fill_from(Err(refusal));
+        }
+        outcome.and_then(|outcome| outcome).map_err(|error| self.base.fail(error.into()).into())
+    }
+
+    fn release_held(&self, packer: &mut Packer) -> ThinResult<()> {
+        let released = self.catch_up_packer(packer, true);
+        packer.rows.full.clear();
+        released
     }
 
     /// Puts all requests for `pe` in its frame, because another message is about to follow them.

@@ -27,6 +27,7 @@ mod portable {
     pub mod ordering;
     mod plans;
     mod regions;
+    pub mod runs;
     #[cfg(all(feature = "files", feature = "grid"))]
     mod saving;
     mod sequence;

@@ -11,6 +11,7 @@ use lamellae_core::sim::{self, Atomics, Options, Outcome};
 
 use crate::harness::pattern;
 use crate::portable::ordering;
+use crate::portable::runs::Chain;
 
 fn simulate<T: Send>(
     pes: usize,
@@ -323,4 +324,17 @@ fn tasks_that_loop_on_a_lock_take_few_turns_in_a_pass() {
         Ok(group.wait().map(|()| early)?)
     });
     assert!((1..100).contains(&outcome.results[0]), "{:?}", outcome.results);
+}
+
+/// Where time is real, a thread that is held up sends its writes before they can be grouped.
+#[test]
+fn writes_to_few_keys_cross_the_network_as_little_more_than_their_operands() {
+    let outcome = simulate(2, &Options::new(1), |world, _| {
+        let (map, before) = (world.distributed_map()?, world.backend_bytes());
+        map.batch_update(Chain, (0..50_000).map(|step| ([u64::from(step % 50); 3], step)))?;
+        map.count()?;
+        Ok(world.backend_bytes() - before)
+    });
+    // The keys alone would take 600,000.
+    assert!(outcome.results.iter().all(|bytes| (1..250_000).contains(bytes)), "{:?}", outcome.results);
 }

@@ -21,11 +21,12 @@ use lamellae::{Max, World};
 
 type Program = fn(&Stage<'_>) -> Result<()>;
 
-const PROGRAMS: [(&str, Program); 18] = [
+const PROGRAMS: [(&str, Program); 19] = [
     ("kmers", counting::kmers),
     ("hot_keys", counting::hot_keys),
     ("threads", counting::threads),
     ("words", words::words),
+    ("group", records::group_by_day),
     ("join", records::join),
     ("sort", records::sort),
     ("pagerank", graph::pagerank),

@@ -4,9 +4,11 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use lamellae::Sum;
 use lamellae::array::Layout;
-use lamellae::update::Update;
+use lamellae::update::{Add, Update};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
+use crate::counting::{count_parts, merge};
 use crate::{Stage, draw};
 
 const SALES: usize = 3_000_000;
@@ -89,6 +91,46 @@ pub(crate) fn join(stage: &Stage<'_>) -> Result<()> {
         result.sort_by(|a, b| a[0].cmp(&b[0])).map(|()| result)
     })?;
     ensure!(expected.is_none() || expected == Some(result.to_vec()?), "wrong rows");
+    Ok(())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+enum Channel {
+    Shop,
+    Web,
+    Phone,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Day {
+    region: u16,
+    number: u32,
+    channel: Channel,
+}
+
+/// Floating-point totals of 10 million sales, by a struct with 4,380 values. The amounts are whole, so any order gives the same.
+pub(crate) fn group_by_day(stage: &Stage<'_>) -> Result<()> {
+    let (world, len) = (stage.world, 10_000_000 / stage.scale);
+    let sale = |at| {
+        let (bits, channels) = (draw(at), [Channel::Shop, Channel::Web, Channel::Phone]);
+        let day = Day {
+            region: bits as u16 % 4,
+            number: (bits >> 8) as u32 % 365,
+            channel: channels[(bits >> 40) as usize % 3],
+        };
+        (day, (bits >> 54) as f64)
+    };
+    let [all, mine] = [stage.whole(len), stage.share(len)].map(|part| Vec::from_iter(part.map(sale)));
+    let total = |part: std::ops::Range<usize>| merge(HashMap::default(), all[part].iter().copied());
+    let expected = stage.references(|| total(0..len), || count_parts(len, total), PartialEq::eq)?;
+    let totals = world.distributed_map::<Day, f64>()?;
+    let count = stage.together("update", || {
+        mine.iter().try_for_each(|&(day, amount)| totals.update(Add, day, amount)).and_then(|()| totals.count())
+    })?;
+    if let Some(expected) = expected {
+        let found = totals.batch_get(expected.keys().copied())?;
+        ensure!(count == expected.len() && found.into_iter().eq(expected.into_values().map(Some)), "wrong totals");
+    }
     Ok(())
 }
 
