@@ -88,7 +88,7 @@ impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
         None
     }
 
-    /// Holds a write whose key it does not have, if there is room. It has been pushed, which shows that it can be.
+    /// Holds a write, if there is room. It has been pushed, which shows that it can be.
     #[inline(always)]
     pub(super) fn take_back(&mut self, rows: &mut Rows, pushed: Pushed, write: (K, C::Operand)) {
         if self.has_room() && pushed.len <= HOT_BYTES {
@@ -101,6 +101,8 @@ impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
     /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
     #[inline(never)]
     fn remember(&mut self, (key, operand): (K, C::Operand)) {
+        // The last write of a rest has not been looked up.
+        let Some((key, operand)) = self.combine((key, operand)) else { return };
         self.totals.insert(key, Cell::new(operand));
         let len = self.totals.len();
         if len >= 1024 && self.hits < len * len / (2 * KEYS) {
@@ -136,5 +138,22 @@ impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
         }
         (self.hits, self.rest) = (0, REST);
         std::mem::take(&mut self.totals).into_iter().try_for_each(|(key, total)| send((key, total.into_inner())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::map::write::FromDefault;
+    use crate::update::Add;
+
+    #[test]
+    fn the_write_that_ends_a_rest_adds_to_its_key_s_total() {
+        let (mut hot, mut totals) = (Hot::<u16, u32, FromDefault<Add>>::new(), Vec::new());
+        (0..1024).for_each(|key| hot.remember((key, 5)));
+        assert!(hot.skips(REST as usize - 1) && !hot.has_room() && hot.skips(1) && hot.has_room());
+        hot.remember((7, 1));
+        assert_eq!(hot.release(|total| Ok(_ = totals.push_mut(total))).map_err(Error::from), Ok(()));
+        assert!(totals.len() == 1024 && totals.contains(&(7, 6)));
     }
 }

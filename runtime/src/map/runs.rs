@@ -14,6 +14,7 @@ use super::MapHasher;
 use super::misses::Misses;
 use crate::codec::Number;
 use crate::messaging::{Drain, Pushed, QUEUED, Rows};
+use crate::{Error, Result};
 
 /// Set in the length of a packed write, it means that these are operands, which replace that of the next write.
 pub(super) const RUN: u32 = 1 << 31;
@@ -34,7 +35,7 @@ const MEAN_RUN: usize = 16;
 const LOG_BYTES: Range<usize> = 64 << 10..2 << 20;
 
 /// The bytes that an operand takes in a run. One that has none takes a zero, so that it can be counted.
-const fn stride<O>() -> usize {
+pub(super) const fn stride<O>() -> usize {
     if size_of::<O>() == 0 { 1 } else { size_of::<O>() }
 }
 
@@ -235,11 +236,16 @@ pub(super) struct Arrived {
 }
 
 impl Arrived {
-    /// At most `left` more bytes are to come.
-    pub(super) fn push(&mut self, write: usize, operands: &[u8], left: usize) {
+    /// Refuses anything but a whole number of operands, each of `stride` bytes; and any run if there is no stride. At most `left` more
+    /// bytes are to come.
+    pub(super) fn push(&mut self, write: usize, operands: &[u8], stride: Option<usize>, left: usize) -> Result<()> {
+        if operands.is_empty() || !stride.is_some_and(|stride| operands.len().is_multiple_of(stride)) {
+            return Err(Error::Decode("a run of a map's writes has no whole operands".into()));
+        }
         self.runs.push_back((write, self.operands.len()..self.operands.len() + operands.len()));
         self.operands.reserve(operands.len() + left);
         self.operands.extend_from_slice(operands);
+        Ok(())
     }
 
     /// The index of the next write that has a run, if any has.

@@ -11,7 +11,7 @@ use super::DistributedMap;
 use super::key::{self, Key};
 use super::pack::Writer;
 use super::prefetch::{AHEAD, Prefetcher};
-use super::runs::{Arrived, RUN};
+use super::runs::{Arrived, RUN, stride};
 use super::short::Short;
 use super::table::Entries;
 use super::text::{Texts, cast_mut, is_text, may_be_text};
@@ -112,7 +112,7 @@ type Unpacked<O> = (Option<(Texts, Vec<O>)>, Arrived, Option<String>);
 fn unpack(
     packed: &mut &[u8],
     mut most: u64,
-    runs: &mut Arrived,
+    (runs, stride): (&mut Arrived, Option<usize>),
     mut decode: impl FnMut(&[u8]) -> ThinResult<()>,
 ) -> Result<Option<String>> {
     let (mut undecoded, mut decoded, mut run) = (None, 0, None);
@@ -125,7 +125,7 @@ fn unpack(
         }
         match decode(bytes).map_err(Error::from) {
             Ok(()) => {
-                run.inspect(|run| runs.push(decoded, run, packed.len()));
+                run.map_or(Ok(()), |run| runs.push(decoded, run, stride, packed.len()))?;
                 decoded += 1;
             }
             Err(Error::Decode(cause)) => _ = undecoded.get_or_insert(cause),
@@ -144,6 +144,8 @@ impl<K: Wire + Hash + Eq, V: Wire, C: Change<V>> Am for Writes<K, V, C> {
     fn decode_call(mut record: &[u8], _: Private) -> Result<Self> {
         let mut all: Self = codec::decode(&mut record)?;
         let Self(_, check, writes, (to_texts, runs, undecoded)) = &mut all;
+        let may_group = Writer::<K, V, C>::MAY_GROUP && Number::<C::Operand>::new().is_some();
+        let runs = (runs, may_group.then_some(stride::<C::Operand>()));
         if let Some((key, operand)) = numbers() {
             let size = size_of::<K>() + size_of::<C::Operand>();
             let read = |bytes: &[u8]| (key.read(bytes), operand.read(&bytes[size_of::<K>()..]));

@@ -290,6 +290,10 @@ impl Messaging {
             (packer.budget, packer.crowded) = (0, paused.or(Some(pe)));
             self.add_row(frames, packer, pe)?;
         }
+        if packer.budget == 0 {
+            // The next request is to meet flow control, even if an earlier one has been refused by that.
+            packer.queue.close_if_empty();
+        }
         Ok(())
     }
 
@@ -335,23 +339,21 @@ impl Messaging {
         outcome.and_then(|outcome| outcome).map_err(|error| self.base.fail(error.into()).into())
     }
 
-    fn release_held(&self, packer: &mut Packer) -> ThinResult<()> {
-        let released = self.catch_up_packer(packer, true);
-        packer.rows.full.clear();
-        released
-    }
-
     /// Puts all requests for `pe` in its frame, because another message is about to follow them.
     #[cold]
     pub(super) fn unpack_for(&self, Outbox { frames, packers, .. }: &mut Outbox, pe: Pe) -> ThinResult<()> {
-        packers
-            .iter_mut()
-            .try_for_each(|packer| self.release_held(packer).and_then(|()| self.add_row(frames, packer, pe)))
+        for packer in packers {
+            self.catch_up_packer(packer, true)?;
+            self.add_full_rows(frames, packer)?;
+            self.add_row(frames, packer, pe)?;
+        }
+        Ok(())
     }
 
     fn close_packer(&self, Outbox { frames, packers, spare_rows }: &mut Outbox, index: usize) -> ThinResult<()> {
         let mut packer = packers.remove(index);
-        let mut outcome = self.release_held(&mut packer);
+        let mut outcome = self.catch_up_packer(&mut packer, true);
+        packer.rows.full.clear();
         while let Some(pe) = packer.rows.listed.pop() {
             packer.rows.rows[pe].is_listed = false;
             outcome = outcome.and(self.add_row(frames, &mut packer, pe));

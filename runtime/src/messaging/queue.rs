@@ -4,6 +4,7 @@
 //! program's to the next. The queue has no type of its own, so that a call finds it without following another pointer.
 
 use std::any::TypeId;
+use std::marker::PhantomData;
 use std::mem::{MaybeUninit, needs_drop};
 
 /// The longest request, and the most that a queue holds.
@@ -69,10 +70,17 @@ impl Queue {
         }
     }
 
+    /// Takes an empty queue's room away, until it is next prepared.
+    pub(super) fn close_if_empty(&mut self) {
+        if self.is_empty() {
+            self.kind = TypeId::of::<()>();
+        }
+    }
+
     /// The place of one more request, if it has been [prepared](Self::prepare) for those and has room.
     #[inline(always)]
     pub(super) fn vacancy<P: 'static, R: 'static>(&mut self) -> Option<Vacancy<'_, R>> {
-        (self.kind == kind_of::<P, R>() && self.next != self.end).then_some(Vacancy(self, std::marker::PhantomData))
+        (self.kind == kind_of::<P, R>() && self.next != self.end).then_some(Vacancy(self, PhantomData))
     }
 
     /// Takes out all the requests, which must be `R`s.
@@ -86,7 +94,7 @@ impl Queue {
     }
 }
 
-pub(super) struct Vacancy<'q, R>(&'q mut Queue, std::marker::PhantomData<R>);
+pub(super) struct Vacancy<'q, R>(&'q mut Queue, PhantomData<fn(R) -> R>);
 
 impl<R> Vacancy<'_, R> {
     #[inline(always)]

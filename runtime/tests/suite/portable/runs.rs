@@ -6,10 +6,10 @@ use std::hash::Hash;
 
 use fastrand::Rng;
 use lamellae::update::{Add, Sub, Update};
-use lamellae::{DistributedMap, Error, Wire, World};
+use lamellae::{Builder, DistributedMap, Error, Wire, World};
 use serde::{Deserialize, Serialize};
 
-use crate::harness::job;
+use crate::harness::{job, job_with};
 
 /// Its outcome depends on every operand, and on their order.
 pub struct Chain;
@@ -153,6 +153,23 @@ fn a_write_that_fails_takes_no_other_of_its_run_or_its_queue_with_it() {
         assert_error!(Err::<(), _>(failure), Error::Encode(_), "Unknown");
         let failure = with_one_bad(world, [0, 2, 4].map(|number| Even(u32::from(me) * 6 + number)), (Even(1), 0))?;
         assert_error!(Err::<(), _>(failure), Error::Decode(_), "it is odd");
+        Ok(())
+    });
+}
+
+message!(Flood(map: DistributedMap<u64, u64>) -> usize = |world| {
+    let mut keys = (0..).filter(|key| map.owner(key) == world.my_pe());
+    let taken = keys.by_ref().take_while(|&key| map.insert(key, 1).is_ok()).count();
+    keys.take(1000).for_each(|key| assert_error!(map.insert(key, 1), Error::BacklogFull { .. }));
+    taken
+});
+
+#[test]
+fn a_handler_that_has_filled_the_backlog_can_queue_no_more() {
+    job_with(Builder::new().backlog_limit(64 << 10), |world| {
+        let map = world.distributed_map()?;
+        let taken = if world.my_pe() == 0 { world.call(0, Flood(map.clone()))? } else { 0 };
+        assert_eq!(map.count()?, world.broadcast(0, taken)?);
         Ok(())
     });
 }
