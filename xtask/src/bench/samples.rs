@@ -4,23 +4,29 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-/// One program's values for one kernel, in rising order.
+/// One program's values for one kernel, in the order of the runs.
 #[derive(Default)]
 pub struct Series(Vec<f64>);
 
 impl Series {
     pub fn add(&mut self, value: f64) {
         self.0.push(value);
-        self.0.sort_by(f64::total_cmp);
+    }
+
+    /// The least, the median and the greatest.
+    fn summary(&self) -> [f64; 3] {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        [0, sorted.len() / 2, sorted.len() - 1].map(|at| sorted[at])
     }
 
     pub fn median(&self) -> f64 {
-        self.0[self.0.len() / 2]
+        self.summary()[1]
     }
 
     /// The median and the range.
     pub fn spread(&self) -> String {
-        let [middle, low, high] = [self.median(), self.0[0], self.0[self.0.len() - 1]].map(short);
+        let [low, middle, high] = self.summary().map(short);
         format!("{middle} ({low} to {high})")
     }
 }
@@ -32,9 +38,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// How many times better the first is.
+    /// How many times better the first is: the median over the runs, since a host's speed can change from one to the next. If either
+    /// has missed a run, it is the ratio of their medians.
     pub fn lead(&self, first: &Series, second: &Series) -> f64 {
-        let ratio = first.median() / second.median();
+        let each = Series(first.0.iter().zip(&second.0).map(|(first, second)| first / second).collect());
+        let ratio = if first.0.len() == second.0.len() { each.median() } else { first.median() / second.median() };
         if self.unit.ends_with("/s") { ratio } else { ratio.recip() }
     }
 }
@@ -66,4 +74,20 @@ impl Samples {
 /// About three significant digits.
 pub fn short(value: f64) -> String {
     format!("{value:.0$}", usize::from(value < 100.0) + usize::from(value < 10.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_slows_down_between_two_programs_gives_neither_a_lead() {
+        let mut samples = Samples::default();
+        for [ours, theirs] in [[100, 100], [100, 300], [300, 300]] {
+            samples.add_named(&format!("ours barrier {ours} ns\ntheirs barrier {theirs} ns")).unwrap();
+        }
+        let kernel = &samples.0[0];
+        assert_eq!(kernel.lead(&kernel.programs["ours"], &kernel.programs["theirs"]), 1.0);
+        assert_eq!(kernel.programs["theirs"].spread(), "300 (100 to 300)");
+    }
 }
