@@ -53,8 +53,23 @@ fn add((sum, weighted): (u64, u64), word: u64) -> (u64, u64) {
 
 type Row = [[u8; 8]; COLUMNS];
 
-/// Both sums of each column. In a function of its own, the compiler keeps them in vector registers.
+/// [`sum_columns`] with the widest vectors that the CPU has. In a function of its own, the compiler keeps the sums in registers.
 #[inline(never)]
+fn sum_columns_quickly(rows: &[Row]) -> [[u64; COLUMNS]; 2] {
+    #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(rows: &[Row]) -> [[u64; COLUMNS]; 2] {
+            sum_columns(rows)
+        }
+        // SAFETY: the CPU has that feature.
+        return unsafe { with_avx2(rows) };
+    }
+    sum_columns(rows)
+}
+
+/// Both sums of each column.
+#[inline(always)]
 fn sum_columns(rows: &[Row]) -> [[u64; COLUMNS]; 2] {
     let (mut sums, mut weighted) = ([0u64; COLUMNS], [0u64; COLUMNS]);
     for row in rows {
@@ -66,7 +81,7 @@ fn sum_columns(rows: &[Row]) -> [[u64; COLUMNS]; 2] {
 
 /// What [`add`] makes of these words one by one.
 fn sum_rows(rows: &[Row]) -> (u64, u64) {
-    let [sums, weighted] = sum_columns(rows);
+    let [sums, weighted] = sum_columns_quickly(rows);
     // A word's weight is the number of words after it: those in later rows, and those later in its own.
     let for_later_rows = weighted.into_iter().fold(0, u64::wrapping_add).wrapping_mul(COLUMNS as u64);
     sums.into_iter().fold((0, for_later_rows), add)
