@@ -50,7 +50,7 @@ mod launched {
         let pes = pe_counts().into_iter().take(3).max().unwrap();
         let job = run(env!("CARGO_BIN_EXE_programs"), pes, &["--scale", "1000", "all"], b"");
         assert!(
-            job.status.success() && job.stdout.lines().filter(|line| line.contains(" serial ")).count() == 20,
+            job.status.success() && job.stdout.lines().filter(|line| line.contains(" serial ")).count() == 21,
             "{job:?}"
         );
     }

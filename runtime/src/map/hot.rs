@@ -97,6 +97,8 @@ impl<K: Hash + Eq, V, C: Change<V>> Hot<K, V, C> {
         }
     }
 
+    /// Adds a write to its key's total, or starts one.
+    ///
     /// Random draws from `n` keys repeat about `len² / 2n` times before `len` different ones are seen. So a few thousand
     /// writes show whether the table will ever pay. If not, later writes pass it by, as their order does not matter.
     #[inline(never)]

@@ -305,29 +305,24 @@ impl<K: Wire + Hash + Eq, V: Wire> DistributedMap<K, V> {
         let owner = |key: &K| key::world_owner(key::hash(key), self.team());
         let open = || table.writes.opening(Writer::<K, V, C>::new(self));
         let subject = std::ptr::from_ref(table).addr();
-        if Number::<C::Operand>::new().is_some() {
-            if Writer::<K, V, C>::MAY_QUEUE {
-                return Ok(rt.messaging.enqueue::<Writer<K, V, C>, _>(
-                    rt,
-                    subject,
-                    (key, operand),
-                    |write| owner(&write.0),
-                    open,
-                )?);
-            }
-            if Writer::<K, V, C>::MAY_BE_SHORT
-                && let Some(short) = Short::new(&key)
-            {
-                return Ok(rt.messaging.enqueue::<Writer<K, V, C>, _>(
-                    rt,
-                    subject,
-                    (short, operand),
-                    |_| owner(&key),
-                    open,
-                )?);
-            }
+        let (messaging, is_number) = (&rt.messaging, Number::<C::Operand>::new().is_some());
+        if Writer::<K, V, C>::MAY_QUEUE && is_number {
+            let owner = |write: &(K, _)| owner(&write.0);
+            return Ok(messaging.enqueue::<Writer<K, V, C>, _>(rt, subject, (key, operand), owner, open)?);
         }
-        let left = rt.messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), |write| owner(&write.0), open)?;
+        if Writer::<K, V, C>::MAY_BE_SHORT
+            && is_number
+            && let Some(short) = Short::new(&key)
+        {
+            return Ok(messaging.enqueue::<Writer<K, V, C>, _>(
+                rt,
+                subject,
+                (short, operand),
+                |_| owner(&key),
+                open,
+            )?);
+        }
+        let left = messaging.pack::<Writer<K, V, C>>(rt, subject, (key, operand), |write| owner(&write.0), open)?;
         left.map_or(Ok(()), |write| self.write_alone::<C>(write))
     }
 
