@@ -162,7 +162,7 @@ impl Messaging {
         let encoding = unsent.collect();
         let left = packing.add(rows, request);
         drop(encoding);
-        if !rows.full.is_empty() {
+        if rows.has_full() {
             self.ship_full_rows(outbox)?;
         }
         left

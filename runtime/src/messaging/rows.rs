@@ -65,6 +65,7 @@ impl Rows {
     }
 
     /// Whether a row is ready to leave.
+    #[inline]
     pub(crate) fn has_full(&self) -> bool {
         !self.full.is_empty()
     }
@@ -100,21 +101,10 @@ impl Rows {
     /// Adds a request whose length the receiver knows, in two parts.
     #[inline(always)]
     pub(crate) fn push_bytes(&mut self, pe: Pe, [first, second]: [&[u8]; 2]) -> Pushed {
-        let (row, len) = (&mut self.rows[pe], first.len() + second.len());
-        let start = row.bytes.len();
-        if !row.is_listed {
-            row.list(pe, &mut self.listed);
-        }
-        row.bytes.reserve(len);
-        let (head, tail) = row.bytes.spare_capacity_mut()[..len].split_at_mut(first.len());
-        head.write_copy_of_slice(first);
-        tail.write_copy_of_slice(second);
-        // SAFETY: those bytes were just written.
-        unsafe { row.bytes.set_len(start + len) };
-        if start >= self.batch {
-            note_full(pe, &mut self.full);
-        }
-        Pushed { pe, check: 0, len }
+        self.push_with(pe, 0, |bytes| {
+            bytes.extend_from_slice(first);
+            bytes.extend_from_slice(second);
+        })
     }
 
     /// The same for several. Many virtual machines let no load pass a store whose address is unknown, so this finds all the places first.
