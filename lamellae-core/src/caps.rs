@@ -8,6 +8,8 @@ use crate::{AtomicOp, AtomicType, Collective};
 pub struct Caps {
     /// The longest message that [`Context::try_send`](crate::Context::try_send) takes; at least 4,000, and the same on every PE.
     pub max_message: usize,
+    /// The longest put that [`Context::try_put_notify`](crate::Context::try_put_notify) takes; zero if the transport has none.
+    pub max_put_notify: usize,
     /// Whether the transport's atomics are atomic with respect to the CPU's own on the same word.
     pub atomics_match_cpu: bool,
     /// A hint that a message costs no more than a put, and [registering](crate::CommMem::register) memory less than
@@ -33,6 +35,7 @@ impl Caps {
     pub const fn new(max_message: usize) -> Self {
         Self {
             max_message,
+            max_put_notify: 0,
             atomics_match_cpu: false,
             software_rma: false,
             shared_memory: false,

@@ -1,5 +1,6 @@
 //! A stream of operations.
 
+use crate::backend::check_put_notify;
 use crate::{Atomic, Completion, Error, Pe, RemoteSegment, Result};
 
 /// One of the independent message queues into a PE. A full or unread lane never holds up another lane, a put, a get or
@@ -55,6 +56,25 @@ pub unsafe trait Context: Send + Sync {
         len: usize,
         done: &Completion,
     ) -> Result<usize>;
+
+    /// Starts a put of `len` bytes, from one to [`max_put_notify`](crate::Caps::max_put_notify), that carries `notification`: a
+    /// message on [`Lane::Control`], which the target's owner receives only once all the bytes are visible. Returns `false` for
+    /// "would block". `done` finishes when the source is reusable. The target need not answer, so no quiet or fence covers it.
+    ///
+    /// # Safety
+    /// As for [`try_put`](Self::try_put).
+    unsafe fn try_put_notify(
+        &self,
+        target: &RemoteSegment,
+        offset: usize,
+        source: *const u8,
+        len: usize,
+        notification: [u8; 4],
+        done: &Completion,
+    ) -> Result<bool> {
+        let _ = (target, offset, source, notification, done);
+        check_put_notify(len, 0).map(|()| false)
+    }
 
     /// Starts to copy `len` bytes, which is not zero, from `offset` in `source`. Returns how many leading bytes it took
     /// on; zero means "would block". `done` finishes when they have arrived.

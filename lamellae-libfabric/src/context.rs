@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use lamellae_core::backend::check_put_notify;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len};
 
 use crate::endpoint::Route;
-use crate::request::{KeepAlive, Stream};
+use crate::request::{KeepAlive, Request, Stream};
 use crate::shared::Shared;
 
 #[derive(Clone)]
@@ -74,6 +75,23 @@ unsafe impl Context for FabricContext {
     ) -> Result<usize> {
         // SAFETY: the caller's promise; a put only reads its buffer.
         unsafe { self.transfer(true, (target, offset), (source.cast_mut(), len), done, None) }
+    }
+
+    unsafe fn try_put_notify(
+        &self,
+        target: &RemoteSegment,
+        offset: usize,
+        source: *const u8,
+        len: usize,
+        notification: [u8; 4],
+        done: &Completion,
+    ) -> Result<bool> {
+        check_put_notify(len, self.shared.caps.get().map_or(0, |caps| caps.max_put_notify))?;
+        let (place, request) = (self.place(target, offset)?, || Request::local(done));
+        // SAFETY: the caller's promise.
+        let started =
+            self.shared.with(|engine| unsafe { engine.put_notify(place, (source, len), notification, request) });
+        Ok(self.count(started?, len))
     }
 
     unsafe fn try_get(

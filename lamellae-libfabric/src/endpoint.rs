@@ -12,7 +12,7 @@ use lamellae_core::{Atomic, AtomicOp, AtomicType, Error, Result};
 use crate::atomics::translate;
 use crate::choose::is_bare_tcp;
 use crate::discover::Info;
-use crate::ffi::{self, check, fi_addr_t, fi_cq_msg_entry, fid};
+use crate::ffi::{self, check, fi_addr_t, fi_cq_data_entry, fid};
 
 /// What the provider allows and requires.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +27,8 @@ pub(crate) struct Limits {
     pub(crate) needs_flush: bool,
     /// Local buffers must lie in a region. `cxi` would register others itself, and cache that beyond their life.
     pub(crate) needs_local_regions: bool,
+    /// A write can carry a word of remote CQ data, which takes no posted receive.
+    pub(crate) has_cq_data: bool,
     mr_mode: c_int,
     key_size: usize,
     atomics: bool,
@@ -62,8 +64,18 @@ pub(crate) type Route = [u64; 2];
 
 /// What a read of the completion queue gave.
 pub(crate) enum Reaped<'a> {
-    Done(&'a [fi_cq_msg_entry]),
-    Failed { context: *mut c_void, code: c_int, cause: String },
+    Done(&'a [fi_cq_data_entry]),
+    Failed { context: *mut c_void, flags: u64, code: c_int, cause: String },
+}
+
+/// What a transfer does.
+#[derive(Clone, Copy)]
+pub(crate) enum Rma {
+    Read,
+    /// It completes when it is visible, unless it [needs a flush](Limits::needs_flush).
+    Write,
+    /// A write with this remote CQ data. It completes when its buffer is reusable.
+    Notify(u64),
 }
 
 /// Dropping it discards every operation in flight.
@@ -102,6 +114,7 @@ impl Endpoint {
                 receive_depth: (*(*info).rx_attr).size,
                 needs_flush: provider == "verbs;ofi_rxm",
                 needs_local_regions: provider == "cxi" || (*(*info).domain_attr).mr_mode & ffi::FI_MR_LOCAL != 0,
+                has_cq_data: (*(*info).domain_attr).cq_data_size >= 8 && (*info).mode & ffi::FI_RX_CQ_DATA == 0,
                 mr_mode: (*(*info).domain_attr).mr_mode,
                 key_size: (*(*info).domain_attr).mr_key_size,
                 atomics: (*info).caps & ffi::FI_ATOMIC != 0,
@@ -117,7 +130,7 @@ impl Endpoint {
             check("fi_av_open", ffi::fi_av_open(it.domain, &mut av, &mut it.av, null_mut()))?;
             let mut open_queue = |wait_obj| {
                 let mut cq =
-                    ffi::fi_cq_attr { size: depth, format: ffi::FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
+                    ffi::fi_cq_attr { size: depth, format: ffi::FI_CQ_FORMAT_DATA, wait_obj, ..Default::default() };
                 check("fi_cq_open", ffi::fi_cq_open(it.domain, &mut cq, &mut it.cq, null_mut()))
             };
             open_queue(ffi::FI_WAIT_FD).or_else(|_| open_queue(ffi::FI_WAIT_NONE))?;
@@ -267,11 +280,11 @@ impl Endpoint {
         unsafe { ffi::fi_sendmsg(self.ep, &message, ffi::FI_COMPLETION | self.inject_flag(len)) }
     }
 
-    /// Starts a write, which completes when it is visible unless it [needs a flush](Limits::needs_flush), or else a read.
+    /// Starts a read or a write.
     ///
     /// # Safety
     /// See [`receive`](Self::receive).
-    pub(crate) unsafe fn transfer(&mut self, write: bool, addr: fi_addr_t, [key, at]: Route, local: Local) -> isize {
+    pub(crate) unsafe fn transfer(&mut self, rma: Rma, addr: fi_addr_t, [key, at]: Route, local: Local) -> isize {
         let Local { base, len, mut desc, context } = local;
         let message = ffi::fi_msg_rma {
             msg_iov: &ffi::iovec { iov_base: base.cast(), iov_len: len },
@@ -281,18 +294,15 @@ impl Endpoint {
             rma_iov: &ffi::fi_rma_iov { addr: at, len, key },
             rma_iov_count: 1,
             context,
-            data: 0,
+            data: if let Rma::Notify(data) = rma { data } else { 0 },
         };
+        let flags = ffi::FI_COMPLETION | self.inject_flag(len);
         // SAFETY: the caller's promise.
         unsafe {
-            if write {
-                ffi::fi_writemsg(
-                    self.ep,
-                    &message,
-                    ffi::FI_COMPLETION | ffi::FI_DELIVERY_COMPLETE | self.inject_flag(len),
-                )
-            } else {
-                ffi::fi_readmsg(self.ep, &message, ffi::FI_COMPLETION)
+            match rma {
+                Rma::Read => ffi::fi_readmsg(self.ep, &message, ffi::FI_COMPLETION),
+                Rma::Write => ffi::fi_writemsg(self.ep, &message, flags | ffi::FI_DELIVERY_COMPLETE),
+                Rma::Notify(_) => ffi::fi_writemsg(self.ep, &message, flags | ffi::FI_REMOTE_CQ_DATA),
             }
         }
     }
@@ -344,7 +354,7 @@ impl Endpoint {
 
     /// Drives the provider, and reads completions into `entries`.
     #[inline]
-    pub(crate) fn reap<'a>(&mut self, entries: &'a mut [MaybeUninit<fi_cq_msg_entry>]) -> Result<Reaped<'a>> {
+    pub(crate) fn reap<'a>(&mut self, entries: &'a mut [MaybeUninit<fi_cq_data_entry>]) -> Result<Reaped<'a>> {
         // SAFETY: the queue has this entry format, and writes no more entries than fit.
         let mut code = unsafe { ffi::fi_cq_read(self.cq, entries.as_mut_ptr().cast(), entries.len()) } as c_int;
         if code == -(ffi::FI_EAVAIL as c_int) {
@@ -353,7 +363,12 @@ impl Endpoint {
             code = unsafe { ffi::fi_cq_readerr(self.cq, &mut entry, 0) } as c_int;
             if code > 0 {
                 let cause = format!("{} (provider error {})", ffi::explain(entry.err), entry.prov_errno);
-                return Ok(Reaped::Failed { context: entry.op_context, code: entry.err.abs(), cause });
+                return Ok(Reaped::Failed {
+                    context: entry.op_context,
+                    flags: entry.flags,
+                    code: entry.err.abs(),
+                    cause,
+                });
             }
         }
         if code == -ffi::FI_EAGAIN {

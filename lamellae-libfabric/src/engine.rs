@@ -9,7 +9,7 @@ use lamellae_core::backend::{MessageQueues, copy, local_failure};
 use lamellae_core::{Atomic, Error, Lane, Lifeline, Mapping, Pe, Result, racy};
 
 use crate::connections::Connections;
-use crate::endpoint::{Endpoint, Local, Reaped, Route};
+use crate::endpoint::{Endpoint, Local, Reaped, Rma, Route};
 use crate::ffi::{self, fi_addr_t};
 use crate::flush::Flushes;
 use crate::memory;
@@ -17,12 +17,13 @@ use crate::request::Request;
 use crate::slots::{self, Slots};
 
 /// The longest single transfer, so that others get their turn on the link.
-const MAX_CHUNK: usize = 16 << 20;
+pub(crate) const MAX_CHUNK: usize = 16 << 20;
 /// How soon to try again what the provider refused with `FI_EAGAIN`, since nothing announces that it has room.
 pub(crate) const RETRY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy)]
 enum Kind {
+    /// A message, or a put that carries one.
     Send,
     Transfer,
     /// A get into the slot's buffer, to be copied to its real target.
@@ -30,6 +31,12 @@ enum Kind {
     Atomic,
     /// A read that shows the puts before it to be visible.
     Flush,
+}
+
+/// Whether a completion with these flags is that of a peer's put, and of none of this PE's operations.
+fn is_notification(flags: u64) -> bool {
+    const BOTH: u64 = ffi::FI_REMOTE_WRITE | ffi::FI_REMOTE_CQ_DATA;
+    flags & BOTH == BOTH
 }
 
 struct Operation {
@@ -190,10 +197,34 @@ impl Engine {
                 racy::copy(buffer, slot.base, len);
             }
             let local = in_place.map_or(slot, |desc| Local { base: buffer, len, desc, ..slot });
-            endpoint.transfer(put, address, route, local)
+            endpoint.transfer(if put { Rma::Write } else { Rma::Read }, address, route, local)
         })?;
         unflushed.into_iter().for_each(|request| self.flushes.note_put(pe, request));
         Ok(if started { len } else { 0 })
+    }
+
+    /// Starts a put that carries `notification`, on a provider that needs no local regions.
+    ///
+    /// # Safety
+    /// `source` must be readable for `len` bytes until the request completes.
+    pub(crate) unsafe fn put_notify(
+        &mut self,
+        (pe, route): (Pe, Route),
+        (source, len): (*const u8, usize),
+        notification: [u8; 4],
+        request: impl FnOnce() -> Request,
+    ) -> Result<bool> {
+        let Some((frame, immediate)) = self.queues.immediate_for(self.me, pe, notification) else { return Ok(false) };
+        // SAFETY: the caller's promise; a write only reads its buffer.
+        let post = |endpoint: &mut Endpoint, address, slot| unsafe {
+            let local = Local { base: source.cast_mut(), len, desc: ptr::null_mut(), ..slot };
+            endpoint.transfer(Rma::Notify(immediate), address, route, local)
+        };
+        let started = self.start((pe, Kind::Send, 0), || Some(request()), post)?;
+        if started {
+            self.queues.sent(pe, frame, notification.len());
+        }
+        Ok(started)
     }
 
     /// Starts a read behind the puts that have none. Their own completions bring the poll that calls this.
@@ -203,7 +234,8 @@ impl Engine {
         while let Some(pe) = self.flushes.due(from) {
             let probe_area = self.probe_areas[pe];
             // SAFETY: the slot holds a word, and stays taken until the completion.
-            let post = |endpoint: &mut Endpoint, to, slot| unsafe { endpoint.transfer(false, to, probe_area, slot) };
+            let post =
+                |endpoint: &mut Endpoint, to, slot| unsafe { endpoint.transfer(Rma::Read, to, probe_area, slot) };
             if self.start((pe, Kind::Flush, 8), || None, post)? {
                 self.flushes.read_started(pe);
             }
@@ -288,7 +320,9 @@ impl Engine {
         let mut entries = [MaybeUninit::uninit(); 8];
         let entries = match self.port.endpoint.reap(&mut entries)? {
             Reaped::Done(entries) => entries,
-            Reaped::Failed { context, code, cause } => return self.failed(context, code, cause).map(|()| true),
+            Reaped::Failed { context, flags, code, cause } => {
+                return self.failed(context, flags, code, cause).map(|()| true);
+            }
         };
         for entry in entries {
             (self.idle_sleeps, self.wake) = (0, true);
@@ -305,7 +339,10 @@ impl Engine {
         Ok(self.wake)
     }
 
-    fn complete(&mut self, entry: &ffi::fi_cq_msg_entry) -> Result<()> {
+    fn complete(&mut self, entry: &ffi::fi_cq_data_entry) -> Result<()> {
+        if is_notification(entry.flags) {
+            return self.queues.accept_immediate(entry.data);
+        }
         let Some(slot) = self.port.slots.of_context(entry.op_context) else { return Ok(()) };
         let buffer = self.port.slots.local(slot, 0).base;
         if Slots::is_receive(slot) {
@@ -336,10 +373,15 @@ impl Engine {
     }
 
     #[cold]
-    fn failed(&mut self, context: *mut std::ffi::c_void, code: i32, cause: String) -> Result<()> {
+    fn failed(&mut self, context: *mut std::ffi::c_void, flags: u64, code: i32, cause: String) -> Result<()> {
         let is_cut_off =
             [ffi::FI_ECANCELED, libc::ENOTCONN, libc::ECONNRESET, libc::ETIMEDOUT, libc::EPIPE].contains(&code);
         match self.port.slots.of_context(context) {
+            // As for a receive, below.
+            _ if is_notification(flags) && is_cut_off => {
+                tracing::warn!(cause, "a put into this PE was cut off");
+                Ok(())
+            }
             // No PE of this job sends more than a buffer holds. A receive that is cut off does not name its sender, so the failure
             // detector or the numbers of the frames have to show whether that was a PE.
             Some(slot) if Slots::is_receive(slot) && (code == ffi::FI_ETRUNC as i32 || is_cut_off) => {

@@ -120,7 +120,8 @@ impl Libfabric {
         let detector = Lifeline::open(bootstrap, &hosts, interface.address, timeout)?;
 
         port.endpoint.limits.max_transfer = peers.iter().fold(usize::MAX, |least, peer| least.min(peer.max_transfer));
-        let max_message = port.endpoint.limits.max_message.min(port.endpoint.limits.max_transfer - wire::HEADER);
+        let limits = port.endpoint.limits;
+        let max_message = limits.max_message.min(limits.max_transfer - wire::HEADER);
         let addresses = peers.iter().map(|peer| port.endpoint.insert(peer.name)).collect::<Result<_>>();
         let shared = addresses.and_then(|addresses| {
             // `net` became `tcp` in 1.18.0, and learnt to clear its descriptor in 1.18.1.
@@ -134,7 +135,7 @@ impl Libfabric {
                 Engine::new(port, Job { me, key: peers[0].key, addresses, probe_areas, detector, connections });
             Ok((Shared::new(engine, wakeup, me, pes, max_message)?, Vec::new()))
         });
-        let mut fabric = Self::new(exchange(bootstrap, shared)?.0, provider, hosts);
+        let mut fabric = Self::new(exchange(bootstrap, shared)?.0, &limits, provider, hosts);
         fabric.warning = warning;
 
         let claims = all_gather_outcome(bootstrap, fabric.probe(&peers, timeout), &mut || drop(fabric.poll()))?;

@@ -42,6 +42,11 @@ impl Request {
         Self { keep: keep.cloned(), token: done.map(Completion::begin), entries: streams.map(Stream::issue) }
     }
 
+    /// Counts an operation that no quiet waits for.
+    pub(crate) fn local(done: &Completion) -> Self {
+        Self { keep: None, token: Some(done.begin()), entries: [None, None] }
+    }
+
     /// Takes away the part that a quiet waits for, and leaves the part that concerns the buffer.
     pub(crate) fn split_off_quiet(&mut self) -> Self {
         Self { keep: None, token: None, entries: mem::take(&mut self.entries) }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use lamellae_core::backend::wire;
+use lamellae_core::backend::{MessageQueues, wire};
 use lamellae_core::{
     Caps, CommInfo, CommMem, CommProgress, CommShutdown, Completion, Context, Error, Hosts, Lane, Mapping,
     MessageBarrier, Pe, RemoteSegment, Result, Segment, SegmentId, SegmentTable, Ticket, wait_until,
@@ -14,7 +14,8 @@ use lamellae_core::{
 use parking_lot::Mutex;
 
 use crate::context::FabricContext;
-use crate::endpoint::RegionId;
+use crate::endpoint::{Limits, RegionId};
+use crate::engine::MAX_CHUNK;
 use crate::memory;
 use crate::shared::Shared;
 use crate::{Provider, ffi};
@@ -33,12 +34,17 @@ pub struct Libfabric {
 }
 
 impl Libfabric {
-    pub(crate) fn new(shared: Shared, provider: Provider, hosts: Hosts) -> Self {
+    pub(crate) fn new(shared: Shared, limits: &Limits, provider: Provider, hosts: Hosts) -> Self {
         let (mut caps, segments, barrier) =
             (Caps::new(shared.max_message), Mutex::default(), MessageBarrier::default());
         caps.software_rma = crate::choose::uses_sockets(&provider);
         // Such providers share libfabric's own implementation, which is the compiler's atomic built-ins.
         caps.atomics_match_cpu = caps.software_rma;
+        // On a card, the notification might be seen before the data, and the source would need a region.
+        let can_notify = caps.software_rma && limits.has_cq_data && !limits.needs_flush && !limits.needs_local_regions;
+        if can_notify && shared.pes <= MessageQueues::MAX_NOTIFYING {
+            caps.max_put_notify = limits.max_transfer.min(MAX_CHUNK);
+        }
         Self { shared: Arc::new(shared), caps, warning: None, provider, hosts, segments, barrier }
     }
 

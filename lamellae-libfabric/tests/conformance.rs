@@ -12,7 +12,8 @@ fn conforms(provider: &'static str, pes: usize) {
         assert!(fabric.provider().address.is_none_or(|address| address.is_loopback()));
         assert_eq!((fabric.name(), fabric.bytes_moved()), ("libfabric", 0));
         let report = conformance::run(&fabric).unwrap();
-        assert_eq!(report.not_run, ["direct pointers", "own collectives"]);
+        let notifying: &[_] = if provider == "shm" { &["put with notification"] } else { &[] };
+        assert_eq!(report.not_run, [&["direct pointers"], notifying, &["own collectives"]].concat());
         assert!(fabric.bytes_moved() > 1 << 20);
         fabric.caps().clone()
     });
@@ -42,7 +43,8 @@ fn a_provider_without_atomics() {
         common::job(pes, move |bootstrap| {
             let fabric = Libfabric::open(bootstrap, &common::without_atomics()).unwrap();
             assert!(["net", "tcp"].contains(&&*fabric.provider().name) && fabric.caps().max_message > 64 << 10);
-            assert!(conformance::run(&fabric).unwrap().not_run.contains(&"atomic operations"));
+            let report = conformance::run(&fabric).unwrap();
+            assert!(report.not_run.contains(&"atomic operations") && report.passed.contains(&"put with notification"));
         });
     }
 }

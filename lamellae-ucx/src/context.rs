@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 
+use lamellae_core::backend::check_put_notify;
 use lamellae_core::{Atomic, Completion, Context, Error, Lane, Pe, RemoteSegment, Result, message_len, racy};
 
 use crate::engine::Engine;
@@ -114,6 +115,23 @@ unsafe impl Context for UcxContext {
     ) -> Result<usize> {
         // SAFETY: the caller's promise; a put only reads its buffer.
         unsafe { self.transfer(true, (target, offset), (source.cast_mut(), len), done) }
+    }
+
+    unsafe fn try_put_notify(
+        &self,
+        target: &RemoteSegment,
+        offset: usize,
+        source: *const u8,
+        len: usize,
+        notification: [u8; 4],
+        done: &Completion,
+    ) -> Result<bool> {
+        check_put_notify(len, self.shared.max_put_notify)?;
+        let place = (target.pe, target.route[1] as usize + offset);
+        // SAFETY: the caller's promise.
+        let started =
+            self.shared.with(|main| unsafe { main.engine.put_notify(place, (source, len), notification, done) });
+        Ok(self.count(started?, len))
     }
 
     unsafe fn try_get(

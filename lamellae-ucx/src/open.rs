@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lamellae_core::backend::{random_u64, rdma, wire};
+use lamellae_core::backend::{MessageQueues, random_u64, rdma, wire};
 use lamellae_core::bootstrap::all_gather_outcome;
 use lamellae_core::{Atomic, Bootstrap, Caps, Hosts, Interface, Lifeline, Mapping, MessageBarrier, Pe, Result};
 
@@ -14,6 +14,7 @@ use crate::peers::PeerInfo;
 use crate::pool::WorkerConfig;
 use crate::segments::Segments;
 use crate::shared::Shared;
+use crate::transfer::PIECE;
 use crate::worker::{Context, Worker};
 use crate::{Options, Ucx, atomics, ports};
 
@@ -106,8 +107,11 @@ impl Ucx {
         let (mut caps, barrier) = (Caps::new(max_message), MessageBarrier::default());
         // Without a card, UCX makes each atomic with one of the CPU's own.
         (caps.software_rma, caps.atomics_match_cpu) = (software_rma, software_rma);
+        if software_rma && pes <= MessageQueues::MAX_NOTIFYING {
+            caps.max_put_notify = PIECE;
+        }
         let main = MainWorker { engine: Engine::new(worker, me, infos.clone()), segments, detector, leaving: false };
-        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, longest_by_messages, max_message)
+        let ucx = Shared::new(main, WorkerConfig { defaults, settings, me, infos }, longest_by_messages, &caps)
             .map(|shared| Self { shared: Arc::new(shared), me, hosts, caps, barrier, warning });
         let probed = ucx.as_ref().map_err(Clone::clone).and_then(|ucx| {
             ucx.shared.main.lock().engine.peers.endpoint((me + 1) % pes)?;

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use lamellae_core::backend::{Engine as _, EngineLock};
-use lamellae_core::{Completion, Error, Lane, Pe, Result, Ticket};
+use lamellae_core::{Caps, Completion, Error, Lane, Pe, Result, Ticket};
 use parking_lot::MutexGuard;
 
 use crate::engine::Engine;
@@ -24,6 +24,7 @@ pub(crate) struct Shared {
     /// For each PE, the longest put or get that goes there as [messages of ours](crate::transfer).
     pub(crate) longest_by_messages: Box<[usize]>,
     pub(crate) max_message: usize,
+    pub(crate) max_put_notify: usize,
     pub(crate) bytes_moved: AtomicU64,
 }
 
@@ -32,7 +33,7 @@ impl Shared {
         main: MainWorker,
         config: WorkerConfig,
         longest_by_messages: Box<[usize]>,
-        max_message: usize,
+        &Caps { max_message, max_put_notify, .. }: &Caps,
     ) -> Result<Self> {
         let detector = main.detector.as_fd().try_clone_to_owned().map_err(|error| Error::os("dup", error))?;
         let (descriptors, me, pes) = ([main.engine.worker.descriptor()?, detector], config.me, config.infos.len());
@@ -44,6 +45,7 @@ impl Shared {
             pes,
             longest_by_messages,
             max_message,
+            max_put_notify,
             bytes_moved: 0.into(),
         })
     }

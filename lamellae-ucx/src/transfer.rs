@@ -3,6 +3,7 @@
 //! UCX emulates its own with messages too. But it copies the data at both ends, may store a word twice, and needs a second round
 //! trip to flush a put. Here the data goes from where it is to the socket, in *pieces* that each name their target. A transfer holds
 //! a slot until it has been answered: a get by its data, and a put by an empty piece. Nothing relies on the order of the pieces.
+//! A put that notifies is one piece, and has no answer.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -21,7 +22,7 @@ use crate::worker::Events;
 pub(crate) const TRANSFER: u32 = 1;
 
 /// The most data in one message, which takes a system call. It just fits in six of the kernel's largest packets.
-const PIECE: usize = 6 * (63 << 10);
+pub(crate) const PIECE: usize = 6 * (63 << 10);
 
 /// The default of `UCX_TCP_TX_SEG_SIZE`, which has room for a piece and its headers. UCX would copy a piece once more if it had to
 /// cut it up.
@@ -36,12 +37,13 @@ pub(crate) const SHORT_GET: usize = 16 << 10;
 const PUT: u64 = 0;
 const GET: u64 = 1;
 const ANSWER: u64 = 2;
+const NOTIFY: u64 = 3;
 
 #[derive(Clone, Copy)]
 struct Header {
     job_key: u64,
     kind: u64,
-    /// The transfer's slot on the worker that started it.
+    /// The transfer's slot on the worker that started it, or the immediate data of a put that notifies.
     slot: usize,
     /// The bytes of the whole transfer, and the addresses of the first of them that this message is about.
     len: usize,
@@ -88,19 +90,52 @@ impl Engine {
             return Ok(0);
         }
         let (endpoint, local, len) = (self.peers.endpoint(pe)?, buffer.expose_provenance(), len.min(MAX_TRANSFER));
-        // A C program's wild pointer is to fault here. If the kernel found it, UCX would report a lost peer.
-        for at in (0..len).step_by(4096).chain([len - 1]).filter(|_| put) {
-            // SAFETY: the caller vouches for the source.
-            unsafe { racy::copy_one(buffer.add(at), std::hint::black_box(&mut 0)) };
-        }
         let token = (!put).then(|| (Kind::Transfer, done.begin()));
         let operation = Operation { pe, stream: Some(stream), token, request: null_mut(), then_read: false };
         let (kind, source, target) = if put { (PUT, local, remote) } else { (GET, remote, local) };
         let (job_key, slot) = (self.worker.events.borrow().job_key, self.requests.begin(operation));
+        // SAFETY: the caller's promise.
+        unsafe { self.send_pieces((pe, endpoint), Header { job_key, kind, slot, len, source, target }, done) }?;
+        Ok(len)
+    }
+
+    /// Starts a put to `target` on `pe` that carries `notification`. This must be the main worker, which has the message queues.
+    ///
+    /// # Safety
+    /// As for [`try_put_notify`](lamellae_core::Context::try_put_notify).
+    pub(crate) unsafe fn put_notify(
+        &mut self,
+        (pe, target): (Pe, usize),
+        (source, len): (*const u8, usize),
+        notification: [u8; 4],
+        done: &Completion,
+    ) -> Result<bool> {
+        let (endpoint, mut events) = (self.peers.endpoint(pe)?, self.worker.events.borrow_mut());
+        let carried = events.queues.immediate_for(self.me, pe, notification).filter(|_| self.requests.has_room(pe));
+        let Some((frame, immediate)) = carried else { return Ok(false) };
+        events.queues.sent(pe, frame, notification.len());
+        let (job_key, slot, source) = (events.job_key, immediate as usize, source.expose_provenance());
+        drop(events);
+        // A put to this PE arrives inside the call.
+        self.wake |= pe == self.me;
+        // SAFETY: the caller's promise.
+        unsafe { self.send_pieces((pe, endpoint), Header { job_key, kind: NOTIFY, slot, len, source, target }, done) }?;
+        Ok(true)
+    }
+
+    /// # Safety
+    /// Unless this is a get, its source must be readable until `done` finishes.
+    unsafe fn send_pieces(&mut self, (pe, endpoint): (Pe, ucp_ep_h), whole: Header, done: &Completion) -> Result<()> {
+        let Header { kind, len, source, .. } = whole;
+        // A C program's wild pointer is to fault here. If the kernel found it, UCX would report a lost peer.
+        for at in (0..len).step_by(4096).chain([len - 1]).filter(|_| kind != GET) {
+            // SAFETY: the caller vouches for the source.
+            unsafe { racy::copy_one(with_exposed_provenance::<u8>(source + at), std::hint::black_box(&mut 0)) };
+        }
         let (ucp, mut parameters) = (self.worker.ucp, self.worker.parameters());
         parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-        parameters.flags = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_REPLY;
-        for (header, data, count) in (Header { job_key, kind, slot, len, source, target }).pieces() {
+        parameters.flags = UCP_AM_SEND_FLAG_EAGER | if kind == NOTIFY { 0 } else { UCP_AM_SEND_FLAG_REPLY };
+        for (header, data, count) in whole.pieces() {
             let words = &mut self.requests.next_buffers().words;
             words.clear();
             words.extend(header);
@@ -116,9 +151,9 @@ impl Engine {
                     &parameters,
                 )
             };
-            self.track(returned, pe, None, put.then_some((Kind::Transfer, done)))?;
+            self.track(returned, pe, None, (kind != GET).then_some((Kind::Transfer, done)))?;
         }
-        Ok(len)
+        Ok(())
     }
 }
 
@@ -152,7 +187,7 @@ pub(crate) unsafe fn receive(events: &RefCell<Events>, endpoint: ucp_ep_h, heade
         return tracing::warn!(len = data.len(), "refused a put or get that lacks this job's key");
     };
     if !data.is_empty() {
-        // SAFETY: only this job's PEs have the key. The origin's caller vouches for the target until the transfer is answered.
+        // SAFETY: only this job's PEs have the key. The origin's caller vouches for the target until all of it has arrived.
         unsafe { racy::copy(data.as_ptr(), with_exposed_provenance_mut(header.target), data.len()) };
     }
     if !events.borrow_mut().arrivals.is_last(endpoint, header, data.len()) {
@@ -160,6 +195,7 @@ pub(crate) unsafe fn receive(events: &RefCell<Events>, endpoint: ucp_ep_h, heade
     }
     let answered = match header.kind {
         ANSWER => return events.borrow_mut().arrivals.answered.push(header.slot),
+        NOTIFY => events.borrow_mut().queues.accept_immediate(header.slot as u64),
         // SAFETY: this is the callback, and the origin's caller vouches for the source of a get until it has all of it.
         PUT | GET if !endpoint.is_null() => unsafe { answer(endpoint, header) },
         _ => Err(stray()),

@@ -38,6 +38,14 @@ pub fn random_u64() -> Result<u64> {
     Ok(u64::from_le_bytes(bytes))
 }
 
+/// Fails unless `len` bytes suit a [put that notifies](crate::Context::try_put_notify), on a transport with this
+/// [`limit`](crate::Caps::max_put_notify).
+pub fn check_put_notify(len: usize, limit: usize) -> Result<()> {
+    let refusal =
+        || Error::Unsupported(format!("a put of {len} bytes with a notification; `max_put_notify` is {limit}"));
+    if (1..=limit).contains(&len) { Ok(()) } else { Err(refusal()) }
+}
+
 /// Explains the `errno` with which a transfer of PE `me` has ended, if the fault is that PE's own. From a socket call, such an
 /// error leaves the connection open, and says nothing about the target.
 pub fn local_failure(errno: i32, me: Pe) -> Option<String> {

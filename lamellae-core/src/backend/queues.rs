@@ -61,6 +61,9 @@ pub struct MessageQueues {
 }
 
 impl MessageQueues {
+    /// The most PEs that [immediate data](Self::immediate_for) can tell apart.
+    pub const MAX_NOTIFYING: usize = 1 << 16;
+
     /// Empty queues for a job of `pes` PEs, which is not zero, and payloads of up to `max_message` bytes, which is at most 256 KiB.
     /// The other methods panic on a PE outside the job.
     pub fn new(pes: usize, max_message: usize) -> Self {
@@ -113,6 +116,24 @@ impl MessageQueues {
             self.queues[lane as usize].push_back((pe, message));
         }
         Ok(())
+    }
+
+    /// A whole frame in one word of immediate data, for a [put that notifies](crate::Context::try_put_notify) `pe`, or `None` for
+    /// "would block". `me` is the sender, in a job of at most [`MAX_NOTIFYING`](Self::MAX_NOTIFYING) PEs. The frame takes credit and a
+    /// number as any other does, so the loss of its put is noticed. Tell [`sent`](Self::sent) of it, with the notification's length.
+    pub fn immediate_for(&self, me: Pe, pe: Pe, notification: [u8; 4]) -> Option<(Frame, u64)> {
+        let (lane, number) = (Lane::Control, self.numberings[pe].next());
+        let immediate = (me as u64) << 48 | u64::from(number) << 32 | u64::from(u32::from_le_bytes(notification));
+        self.frame_for(pe, lane, notification.len()).map(|_| (Frame::Message { lane, credit: 0, number }, immediate))
+    }
+
+    /// Takes in what [`immediate_for`](Self::immediate_for) gave, once its put is visible.
+    pub fn accept_immediate(&mut self, immediate: u64) -> Result<()> {
+        let (pe, number) = ((immediate >> 48) as Pe, (immediate >> 32) as u16);
+        if pe >= self.accounts.len() {
+            return Err(Error::Corrupt(format!("a put names PE {pe} as its origin, which is not in the job")));
+        }
+        self.accept(pe, Frame::Message { lane: Lane::Control, credit: 0, number }, &[&(immediate as u32).to_le_bytes()])
     }
 
     /// Keeps the memory of a message that has been read, for a later one.
@@ -217,6 +238,23 @@ mod tests {
         assert_eq!(probe(&mut sender), None, "an idle PE sends nothing");
         receiver.accept(0, last, &[]).and_then(|()| receiver.check_for_losses()).unwrap();
         assert!(matches!(receiver.check_for_losses(), Err(Error::PeerFailed { pe: 0, .. })));
+    }
+
+    #[test]
+    fn a_notification_is_a_message_whose_loss_is_found() {
+        let (mut sender, mut receiver) = (MessageQueues::new(3, MAX_MESSAGE), MessageQueues::new(3, MAX_MESSAGE));
+        let mut notify = |notification| {
+            let (frame, immediate) = sender.immediate_for(2, 1, notification).unwrap();
+            sender.sent(1, frame, notification.len());
+            immediate
+        };
+        let (first, _lost) = (notify([1, 2, 3, 255]), notify([0; 4]));
+        receiver.accept_immediate(first).unwrap();
+        assert_eq!(receiver.take(Lane::Control), Some((2, vec![1, 2, 3, 255])));
+        assert!(matches!(receiver.accept_immediate(first | 3 << 48), Err(Error::Corrupt(_))));
+        let last = std::iter::from_fn(|| probe(&mut sender)).take(100).last().unwrap();
+        receiver.accept(2, last, &[]).and_then(|()| receiver.check_for_losses()).unwrap();
+        assert!(matches!(receiver.check_for_losses(), Err(Error::PeerFailed { pe: 2, .. })));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Rig, pattern};
-use crate::{Error, Lane, Result, wait_until};
+use crate::{Completion, Error, Lane, Result, racy, wait_until};
 
 pub(super) fn sizes(rig: &Rig<'_>) -> Result<bool> {
     let (context, limit) = (rig.link.context(), rig.transport.caps().max_message);
@@ -20,6 +20,54 @@ pub(super) fn sizes(rig: &Rig<'_>) -> Result<bool> {
         }
     }
     Ok(true)
+}
+
+/// Whenever a notification comes, all of its put is there, though the source was overwritten as soon as it was free.
+pub(super) fn put_notify(rig: &Rig<'_>) -> Result<bool> {
+    const PUTS: usize = 6;
+    let (context, limit) = (rig.link.context(), rig.transport.caps().max_put_notify);
+    let longest = limit.min(1 << 20);
+    let (segment, len_of) =
+        (rig.transport.create_segment(PUTS * longest + 1)?, |put: usize| longest.div_ceil(1 << (4 * put)));
+    rig.share(&segment, |parts| {
+        let done = Completion::new();
+        // SAFETY: a length of zero touches nothing.
+        let refused = unsafe { context.try_put_notify(&parts[rig.next], 0, [].as_ptr(), 0, [0; 4], &done) };
+        assert!(matches!(refused, Err(Error::Unsupported(_))), "an empty put gave {refused:?}");
+        let targets = if limit == 0 { &[][..] } else { &[(rig.next, rig.previous()), (rig.me, rig.me)] };
+        for (round, &(to, from)) in targets.iter().enumerate() {
+            for put in 0..PUTS {
+                let (mut source, at) = (pattern(rig.me + put + round, len_of(put)), 1 + put * longest);
+                let notification = [put as u8, 0, 255, 128];
+                // SAFETY: the range lies inside the segment, and the source is kept until `done` finishes or the transport fails.
+                let start = || unsafe {
+                    context.try_put_notify(&parts[to], at, source.as_ptr(), source.len(), notification, &done)
+                };
+                wait_until(rig.transport, &[], || Ok(start()?.then_some(())))?;
+                rig.link.wait(&done)?;
+                source.fill(0);
+            }
+            let mut missing = Vec::from_iter(0..PUTS);
+            while !missing.is_empty() {
+                let (sender, notification) = rig.link.receive(Lane::Control)?;
+                let put = usize::from(notification[0]);
+                assert_eq!((sender, &notification[1..]), (from, &[0, 255, 128][..]));
+                assert!(missing.contains(&put), "a notification came twice");
+                missing.retain(|&other| other != put);
+                let mut found = vec![0; len_of(put)];
+                if let Some(base) = segment.base {
+                    // SAFETY: the range lies inside this PE's segment. No call comes between, which might finish a late put.
+                    unsafe { racy::copy(base.as_ptr().add(1 + put * longest), found.as_mut_ptr(), found.len()) };
+                } else {
+                    found = rig.get(&parts[rig.me], 1 + put * longest, found.len())?;
+                }
+                assert!(found == pattern(from + put + round, found.len()), "a notification came before its data");
+            }
+            rig.transport.barrier()?;
+        }
+        Ok(())
+    })?;
+    Ok(limit > 0)
 }
 
 /// Every PE sends to every PE at once, and each message arrives exactly once.

@@ -35,6 +35,7 @@ impl SimTransport {
     pub(super) fn new(fabric: Arc<Fabric>, me: Pe, options: &Options) -> Self {
         let mut caps = Caps::new(options.max_message);
         (caps.cooperative, caps.software_rma) = (true, options.seed % 2 == 1);
+        caps.max_put_notify = if caps.software_rma { LARGEST } else { 0 };
         for (ty, op) in Atomic::kinds() {
             let basic = ty == ty.unsigned() && matches!(op, AtomicOp::CompareExchange | AtomicOp::Add);
             if options.atomics == Atomics::All || options.atomics == Atomics::Few && basic {
@@ -206,13 +207,16 @@ impl SimContext {
         &self,
         target: &RemoteSegment,
         (offset, len): (usize, usize),
+        notification: Option<[u8; 4]>,
         make: impl FnOnce(bool, u64) -> (Access, Option<&'c Completion>),
     ) -> Result<bool> {
         let state = &mut *self.fabric.lock();
         let (refuse, late, latency, lag) = (state.whim(8), state.whim(2), state.latency(), state.random.u64(1..500));
+        let lane = (self.me, Lane::Control);
+        let is_full = notification.is_some() && state.nodes[target.pe].unread.get(&lane) >= Some(&QUEUE);
         let node = &mut state.nodes[self.me];
         node.check()?;
-        if refuse || node.operations.len() >= OPERATIONS {
+        if refuse || is_full || node.operations.len() >= OPERATIONS {
             node.refused = true;
             return Ok(false);
         }
@@ -225,10 +229,34 @@ impl SimContext {
         node.bytes_moved += len as u64;
         node.operations
             .insert(node.serial, Operation { token: done.map(Completion::begin), context: self.index, epochs });
-        let envelope = Envelope { origin: self.me, number: node.serial, segment: SegmentId(target.route[0]), offset };
+        let (number, segment) = (node.serial, SegmentId(target.route[0]));
+        let envelope = Envelope { origin: self.me, number, segment, offset, notification };
+        if notification.is_some() {
+            *state.nodes[target.pe].unread.entry(lane).or_default() += 1;
+        }
         self.fabric.count(state, self.me, target.pe, None);
         state.post(target.pe, time, Event::Access(envelope, access));
         Ok(true)
+    }
+
+    /// # Safety
+    /// As for [`Context::try_put`].
+    unsafe fn put(
+        &self,
+        (target, offset): (&RemoteSegment, usize),
+        (source, len): (*const u8, usize),
+        notification: Option<[u8; 4]>,
+        done: &Completion,
+    ) -> Result<bool> {
+        self.start(target, (offset, len), notification, |late, _| {
+            if late {
+                return (Access::WriteLate(Buffer(source.cast_mut()), len), Some(done));
+            }
+            let mut bytes = vec![0; len];
+            // SAFETY: the caller vouches for the source.
+            unsafe { crate::racy::copy(source, bytes.as_mut_ptr(), len) };
+            (Access::Write(bytes), None)
+        })
     }
 }
 
@@ -243,16 +271,22 @@ unsafe impl Context for SimContext {
         done: &Completion,
     ) -> Result<usize> {
         let len = len.min(LARGEST);
-        let started = self.start(target, (offset, len), |late, _| {
-            if late {
-                return (Access::WriteLate(Buffer(source.cast_mut()), len), Some(done));
-            }
-            let mut bytes = vec![0; len];
-            // SAFETY: the caller vouches for the source.
-            unsafe { crate::racy::copy(source, bytes.as_mut_ptr(), len) };
-            (Access::Write(bytes), None)
-        });
-        Ok(if started? { len } else { 0 })
+        // SAFETY: the caller's promise.
+        Ok(if unsafe { self.put((target, offset), (source, len), None, done) }? { len } else { 0 })
+    }
+
+    unsafe fn try_put_notify(
+        &self,
+        target: &RemoteSegment,
+        offset: usize,
+        source: *const u8,
+        len: usize,
+        notification: [u8; 4],
+        done: &Completion,
+    ) -> Result<bool> {
+        crate::backend::check_put_notify(len, self.caps.max_put_notify)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.put((target, offset), (source, len), Some(notification), done) }
     }
 
     unsafe fn try_get(
@@ -264,7 +298,7 @@ unsafe impl Context for SimContext {
         done: &Completion,
     ) -> Result<usize> {
         let len = len.min(LARGEST);
-        Ok(if self.start(source, (offset, len), |_, _| (Access::Read(Buffer(target), len), Some(done)))? {
+        Ok(if self.start(source, (offset, len), None, |_, _| (Access::Read(Buffer(target), len), Some(done)))? {
             len
         } else {
             0
@@ -281,7 +315,7 @@ unsafe impl Context for SimContext {
         if !self.caps.atomic_op(atomic.ty, atomic.op) {
             return Err(Error::Unsupported(format!("{:?} on {:?}", atomic.op, atomic.ty)));
         }
-        self.start(target, (offset, atomic.ty.size()), |_, lag| (Access::Atomic(atomic, lag), fetch))
+        self.start(target, (offset, atomic.ty.size()), None, |_, lag| (Access::Atomic(atomic, lag), fetch))
     }
 
     fn try_send(&self, pe: Pe, lane: Lane, parts: &[&[u8]]) -> Result<bool> {

@@ -31,6 +31,8 @@ pub(super) struct Envelope {
     pub(super) number: u64,
     pub(super) segment: SegmentId,
     pub(super) offset: usize,
+    /// The message that a put carries.
+    pub(super) notification: Option<[u8; 4]>,
 }
 
 pub(super) enum Event {
@@ -196,6 +198,9 @@ impl State {
                 (old, None)
             }
         };
+        if let Some(notification) = at.notification {
+            self.post_soon(pe, Event::Message(at.origin, Lane::Control, notification.into()));
+        }
         self.post_soon(at.origin, Event::Answer(at.number, answer.0, answer.1));
         Ok(())
     }

@@ -3,6 +3,7 @@
 
 mod arrival_query;
 mod hierarchy;
+mod landings;
 mod matching;
 mod team_state;
 mod unchecked;
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub(crate) use hierarchy::Hierarchy;
 use lamellae_core::Pe;
+pub(crate) use landings::LandingId;
 pub(crate) use matching::{Address, Header, Message, ONE_WAY, OfferHeader};
 use parking_lot::Mutex;
 pub(crate) use team_state::{Native, Race, TeamState};
@@ -39,6 +41,8 @@ const LEAVING: u8 = 2;
 const QUERY: u8 = 3;
 /// An [`OfferHeader`], and then the data that travels with the signature.
 pub(crate) const OFFER: u8 = 4;
+/// The notification of a put: the [`LandingId`] of its block.
+pub(crate) const LANDED: u8 = 5;
 
 pub(crate) struct Collectives {
     base: Arc<Base>,
@@ -51,6 +55,7 @@ pub(crate) struct Collectives {
     teams_proposed: AtomicU64,
     unexpected: matching::UnexpectedQueue,
     pub(crate) offers: matching::Offers,
+    pub(crate) landings: landings::Landings,
     /// For each team that a member has finished with: how many collectives that member made, and who it is.
     leavers: Mutex<BTreeMap<u64, (u64, Pe)>>,
     has_leavers: AtomicBool,
@@ -68,7 +73,7 @@ impl Collectives {
     ) -> Result<Self> {
         let everyone = Members::new((0..base.pes).collect(), base.me);
         let world = TeamState::new(base, memory, 0, everyone.ok_or(Error::InvalidPe { pe: base.me, size: base.pes })?);
-        let (teams_proposed, unexpected, offers, leavers, has_leavers, queries) = Default::default();
+        let (teams_proposed, unexpected, offers, landings, leavers, has_leavers, queries) = Default::default();
         let (base, rendezvous, lifetimes) = (base.clone(), rendezvous.clone(), lifetimes.clone());
         Ok(Self {
             base,
@@ -80,6 +85,7 @@ impl Collectives {
             teams_proposed,
             unexpected,
             offers,
+            landings,
             leavers,
             has_leavers,
             queries,
@@ -172,6 +178,12 @@ impl Service for Collectives {
             }
             EAGER => self.add_fragment(from, take(&mut body)?, matching::keep(body)),
             RENDEZVOUS => self.rendezvous.receive_ready_to_send(from, Some(take(&mut body)?), body).map(drop),
+            LANDED => {
+                if let Some(team) = self.landings.count(take(&mut body)?, from)? {
+                    self.with_team(team, |team| team.news.signal());
+                }
+                Ok(())
+            }
             LEAVING => {
                 let [team, made, pe] = take::<[u64; 3]>(&mut body)?;
                 self.note_leaver(team, made, pe as Pe)

@@ -10,7 +10,7 @@ use lamellae_core::{Completion, Pe, Segment, Transport};
 
 use super::Rendezvous;
 use crate::base::{Base, Wakeup};
-use crate::memory::{Pool, PoolKey};
+use crate::memory::{Pool, PoolKey, Route};
 use crate::{Bytes, Result};
 
 /// The most zero-copy parts in one payload, so that its ready-to-send fits in a message.
@@ -69,8 +69,20 @@ impl ZeroCopy {
     }
 }
 
+/// The puts that a block of `len` bytes is made of, in order, if the transport takes up to `longest` bytes in one.
+pub(crate) fn puts_of(len: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
+    // On AMD's Zen 3 the kernel's copies are many times slower if the target is 1 to 31 bytes further into its page than the
+    // source. A header in an idle socket gives most buffers that shift, so the block starts halfway through a page instead.
+    // Where it needs several puts anyway, what is left for last is about the short one.
+    let last = if len > longest { len % longest } else { len / 2 };
+    let cut = ((last + 2048).next_multiple_of(4096) - 2048).min(len);
+    let pieces = move |half: Range<usize>| half.clone().step_by(longest).map(move |at| at..half.end.min(at + longest));
+    [cut..len, 0..cut].into_iter().flat_map(pieces)
+}
+
 impl Rendezvous {
-    /// Puts `source` in the [registered](Registration) memory of `pe` that has `key`, and waits until it is there.
+    /// Puts `source` in the [registered](Registration) memory of `pe` that has `key`, and waits until the source is free. Each of
+    /// [its puts](puts_of) carries `notification`, which is a control message.
     ///
     /// # Safety
     /// If this fails or is dropped unfinished, the transport must be closed before `source` is let go.
@@ -78,28 +90,19 @@ impl Rendezvous {
         &self,
         (pe, key): (Pe, &PoolKey),
         source: &[u8],
+        notification: [u8; 4],
         describe: impl Fn() -> String,
     ) -> Result<()> {
         let (pool, done) = (Pool::attach(&self.base.transport, pe, key, source.len())?, Completion::new());
-        // On AMD's Zen 3 the kernel's copies are many times slower if the target is 1 to 31 bytes further into its page than the
-        // source. A header in an idle socket gives most buffers that shift, so the put starts halfway through a page instead.
-        let cut = ((source.len() / 8192) * 4096 + 2048).min(source.len());
-        let (pool, done, mut left) = (&pool, &done, [cut..source.len(), 0..cut]);
-        let start_rest = move || {
-            while let Some(range) = left.iter_mut().find(|range| range.start < range.end) {
-                let (route, at, rest) = (&pool.routes[0], range.start, &source[range.clone()]);
-                // SAFETY: the pool was attached for this range, and the caller keeps the source.
-                match unsafe { self.context.try_put(&route.segment, route.skew + at, rest.as_ptr(), rest.len(), done) }?
-                {
-                    0 => return Ok(None),
-                    taken => range.start += taken,
-                }
-                // Deadlock detection counts no puts.
-                self.base.engine.stir();
-            }
-            Ok(Some(self.context.quiet(done)?))
-        };
-        self.base.until(Wakeup::Poll, &describe, start_rest).await?;
+        let (Route { segment, skew, .. }, done) = (&pool.routes[0], &done);
+        for range in puts_of(source.len(), self.base.transport.caps().max_put_notify) {
+            let (at, piece) = (skew + range.start, &source[range]);
+            // SAFETY: the pool was attached for this range, and the caller keeps the source.
+            let start =
+                || unsafe { self.context.try_put_notify(segment, at, piece.as_ptr(), piece.len(), notification, done) };
+            self.base.engine.count_control(1);
+            self.base.until(Wakeup::Poll, &describe, || Ok(start()?.then_some(()))).await?;
+        }
         let is_done = || if let Poll::Ready(status) = done.status() { Ok(Some(status?)) } else { Ok(None) };
         self.base.until(Wakeup::Transport, &describe, is_done).await.map(drop)
     }

@@ -231,6 +231,19 @@ unsafe impl Context for HybridContext {
         unsafe { self.to(target).try_put(target, offset, source, len, done) }
     }
 
+    unsafe fn try_put_notify(
+        &self,
+        target: &RemoteSegment,
+        offset: usize,
+        source: *const u8,
+        len: usize,
+        notification: [u8; 4],
+        done: &Completion,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.far.try_put_notify(target, offset, source, len, notification, done) }
+    }
+
     unsafe fn try_get(
         &self,
         source: &RemoteSegment,

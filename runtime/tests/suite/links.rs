@@ -92,24 +92,55 @@ fn a_reset_after_a_silence_ends_the_job() {
     check_reset(|world| call_across_a_reset(world, 12, "", 1100), "connect");
 }
 
-/// After so many `seconds`, the first PE makes a call of `len` bytes. A firewall resets the connection at its first long packet or, if
-/// `which` is "over", at the second.
+/// The root may have finished the broadcast by then, since nothing answers its puts.
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_reset_that_loses_a_long_block_ends_the_job() {
+    check_reset(|world| broadcast_across_a_reset(world, ""), "connect");
+}
+
+#[test]
+#[ignore = "needs two hosts and `nft`"]
+fn a_reset_in_the_middle_of_a_long_block_ends_the_job() {
+    check_reset(|world| broadcast_across_a_reset(world, "over"), "connect");
+}
+
+/// A firewall resets a connection at the first long packet or, if `which` is "over", at the second.
+fn plan_reset(which: &str) {
+    filter(&[&format!(
+        "meta length > 1000 meta l4proto tcp limit rate {which} 1/day burst 1 packets reject with tcp reset"
+    )]);
+}
+
+/// After so many `seconds`, the first PE makes a call of `len` bytes.
 fn call_across_a_reset(world: &World, seconds: u64, which: &str, len: usize) -> anyhow::Result<()> {
     world.barrier()?;
     if world.my_pe() == 0 {
         std::thread::sleep(Duration::from_secs(seconds));
-        filter(&[&format!(
-            "meta length > 1000 meta l4proto tcp limit rate {which} 1/day burst 1 packets reject with tcp reset"
-        )]);
+        plan_reset(which);
         world.call(1, Ballast(vec![0; len].into()))?;
     }
+    Ok(world.barrier()?)
+}
+
+fn broadcast_across_a_reset(world: &World, which: &str) -> anyhow::Result<()> {
+    let mut block = vec![u8::from(world.my_pe() == 0); 250_000];
+    // The socket's buffer grows until it holds a whole block.
+    (0..20).try_for_each(|_| world.broadcast(0, &mut vec![0u8; 1 << 20]).map(drop))?;
+    world.barrier()?;
+    if world.my_pe() == 0 {
+        plan_reset(which);
+    }
+    world.broadcast(0, &mut block)?;
+    anyhow::ensure!(!block.contains(&0), "the broadcast ended without its data");
     Ok(world.barrier()?)
 }
 
 fn check_reset(program: impl Program, cause: &str) {
     let job = observe(builder(), 2, program);
     firewall("delete table inet cut");
-    assert!(!job.status.success() && job.stderr.contains(cause) && !job.stderr.contains("provider reports"), "{job:?}");
+    assert!(!job.status.success() && job.stderr.contains(cause), "{job:?}");
+    assert!(["provider reports", "without its data"].iter().all(|wrong| !job.stderr.contains(wrong)), "{job:?}");
 }
 
 #[test]
