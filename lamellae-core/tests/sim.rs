@@ -17,13 +17,15 @@ fn conform(pes: usize, seed: u64, atomics: Atomics) -> u64 {
             .all(|report| report.passed.contains(&"fence") && report.not_run.contains(&"direct pointers"))
     );
     assert_eq!(outcome.results[0].passed.contains(&"contended atomics"), atomics != Atomics::None);
-    assert_eq!(outcome.results[0].passed.contains(&"put with notification"), seed % 2 == 1);
+    assert_eq!(outcome.results[0].passed.contains(&"put with notification"), seed % 4 == 1);
     outcome.trace
 }
 
 #[test]
 fn it_conforms() {
-    for (pes, atomics) in [(1, Atomics::All), (2, Atomics::None), (3, Atomics::Few), (8, Atomics::All)] {
+    for (pes, atomics) in
+        [(1, Atomics::All), (2, Atomics::None), (3, Atomics::Few), (5, Atomics::Few), (8, Atomics::All)]
+    {
         conform(pes, pes as u64, atomics);
     }
 }

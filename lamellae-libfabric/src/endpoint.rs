@@ -27,8 +27,9 @@ pub(crate) struct Limits {
     pub(crate) needs_flush: bool,
     /// Local buffers must lie in a region. `cxi` would register others itself, and cache that beyond their life.
     pub(crate) needs_local_regions: bool,
-    /// A write can carry a word of remote CQ data, which takes no posted receive.
-    pub(crate) has_cq_data: bool,
+    /// A write from any memory can carry a word of remote CQ data. Only TCP with no layer counts: `ofi_rxm` crashes the target
+    /// of such a write if that is cut off.
+    pub(crate) can_notify: bool,
     mr_mode: c_int,
     key_size: usize,
     atomics: bool,
@@ -106,6 +107,7 @@ impl Endpoint {
         ffi::keeping_signal_handlers(|| unsafe {
             // Each operation names its completion level. As a default, delivery could cost every message an answer.
             (*(*info).tx_attr).op_flags = 0;
+            let needs_local_regions = provider == "cxi" || (*(*info).domain_attr).mr_mode & ffi::FI_MR_LOCAL != 0;
             let limits = Limits {
                 max_transfer: (*(*info).ep_attr).max_msg_size,
                 max_message: if is_bare_tcp(provider) { wire::MAX_LONG_MESSAGE } else { wire::MAX_MESSAGE },
@@ -113,8 +115,8 @@ impl Endpoint {
                 transmit_depth: (*(*info).tx_attr).size,
                 receive_depth: (*(*info).rx_attr).size,
                 needs_flush: provider == "verbs;ofi_rxm",
-                needs_local_regions: provider == "cxi" || (*(*info).domain_attr).mr_mode & ffi::FI_MR_LOCAL != 0,
-                has_cq_data: (*(*info).domain_attr).cq_data_size >= 8 && (*info).mode & ffi::FI_RX_CQ_DATA == 0,
+                needs_local_regions,
+                can_notify: is_bare_tcp(provider) && !needs_local_regions && (*(*info).domain_attr).cq_data_size >= 8,
                 mr_mode: (*(*info).domain_attr).mr_mode,
                 key_size: (*(*info).domain_attr).mr_key_size,
                 atomics: (*info).caps & ffi::FI_ATOMIC != 0,

@@ -203,7 +203,7 @@ impl Engine {
         Ok(if started { len } else { 0 })
     }
 
-    /// Starts a put that carries `notification`, on a provider that needs no local regions.
+    /// Starts a put that carries `notification`, on a provider that [can](crate::endpoint::Limits::can_notify).
     ///
     /// # Safety
     /// `source` must be readable for `len` bytes until the request completes.
@@ -377,8 +377,8 @@ impl Engine {
         let is_cut_off =
             [ffi::FI_ECANCELED, libc::ENOTCONN, libc::ECONNRESET, libc::ETIMEDOUT, libc::EPIPE].contains(&code);
         match self.port.slots.of_context(context) {
-            // As for a receive, below.
-            _ if is_notification(flags) && is_cut_off => {
+            // It is none of this PE's operations. The failure detector or the numbers of the frames will show whose it was.
+            _ if is_notification(flags) && local_failure(code, self.me).is_none() => {
                 tracing::warn!(cause, "a put into this PE was cut off");
                 Ok(())
             }

@@ -40,9 +40,7 @@ impl Libfabric {
         caps.software_rma = crate::choose::uses_sockets(&provider);
         // Such providers share libfabric's own implementation, which is the compiler's atomic built-ins.
         caps.atomics_match_cpu = caps.software_rma;
-        // On a card, the notification might be seen before the data, and the source would need a region.
-        let can_notify = caps.software_rma && limits.has_cq_data && !limits.needs_flush && !limits.needs_local_regions;
-        if can_notify && shared.pes <= MessageQueues::MAX_NOTIFYING {
+        if limits.can_notify && shared.pes <= MessageQueues::MAX_NOTIFYING {
             caps.max_put_notify = limits.max_transfer.min(MAX_CHUNK);
         }
         Self { shared: Arc::new(shared), caps, warning: None, provider, hosts, segments, barrier }

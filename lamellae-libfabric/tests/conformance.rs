@@ -12,8 +12,7 @@ fn conforms(provider: &'static str, pes: usize) {
         assert!(fabric.provider().address.is_none_or(|address| address.is_loopback()));
         assert_eq!((fabric.name(), fabric.bytes_moved()), ("libfabric", 0));
         let report = conformance::run(&fabric).unwrap();
-        let notifying: &[_] = if provider == "shm" { &["put with notification"] } else { &[] };
-        assert_eq!(report.not_run, [&["direct pointers"], notifying, &["own collectives"]].concat());
+        assert_eq!(report.not_run, ["direct pointers", "put with notification", "own collectives"]);
         assert!(fabric.bytes_moved() > 1 << 20);
         fabric.caps().clone()
     });

@@ -35,7 +35,7 @@ impl SimTransport {
     pub(super) fn new(fabric: Arc<Fabric>, me: Pe, options: &Options) -> Self {
         let mut caps = Caps::new(options.max_message);
         (caps.cooperative, caps.software_rma) = (true, options.seed % 2 == 1);
-        caps.max_put_notify = if caps.software_rma { LARGEST } else { 0 };
+        caps.max_put_notify = if options.seed % 4 == 1 { LARGEST } else { 0 };
         for (ty, op) in Atomic::kinds() {
             let basic = ty == ty.unsigned() && matches!(op, AtomicOp::CompareExchange | AtomicOp::Add);
             if options.atomics == Atomics::All || options.atomics == Atomics::Few && basic {

@@ -123,9 +123,7 @@ pub(crate) unsafe fn fi_cq_read(cq: *mut fid_cq, entries: *mut c_void, room: usi
     // SAFETY: the real call's contract; the backend's queue has this format, and each context is still valid.
     unsafe {
         let count = sys::fi_cq_read(cq, entries, room);
-        let entries = slice::from_raw_parts(entries.cast::<sys::fi_cq_data_entry>(), count.max(0) as usize);
-        // A peer's write has no context.
-        for entry in entries.iter().filter(|entry| entry.flags & sys::FI_REMOTE_WRITE == 0) {
+        for entry in slice::from_raw_parts(entries.cast::<sys::fi_cq_data_entry>(), count.max(0) as usize) {
             let intact = !rules().context2 || *entry.op_context.cast::<[u8; SCRIBBLE.len()]>() == SCRIBBLE;
             let _ = ensure(intact, "FI_CONTEXT2: the context was written while the provider owned it");
             STATE.with_borrow_mut(|state| state.contexts.retain(|context| *context != entry.op_context));

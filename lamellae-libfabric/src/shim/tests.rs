@@ -32,10 +32,7 @@ fn job<const N: usize>(
 }
 
 fn conform(fabric: &Libfabric) -> Result<()> {
-    let rules = STATE.with_borrow(|state| state.rules);
-    let is_card = rules.mr_mode & FI_MR_LOCAL != 0 || rules.provider.is_some();
-    let notifying: &[_] = if is_card { &["put with notification"] } else { &[] };
-    assert_eq!(conformance::run(fabric)?.not_run, [&["direct pointers"], notifying, &["own collectives"]].concat());
+    assert_eq!(conformance::run(fabric)?.not_run, ["direct pointers", "put with notification", "own collectives"]);
     Ok(())
 }
 

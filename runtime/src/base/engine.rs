@@ -118,7 +118,7 @@ impl Engine {
         self.is_stirred.swap(false, SeqCst)
     }
 
-    /// Counts a control message that has been sent, with 1, or handled, with -1.
+    /// Counts control messages that have been sent or, if `change` is negative, handled.
     #[inline]
     pub(crate) fn count_control(&self, change: i64) {
         self.stir();

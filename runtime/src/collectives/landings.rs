@@ -11,7 +11,7 @@ pub(crate) type LandingId = u16;
 struct Landing {
     team: u64,
     from: Pe,
-    /// How many of its puts have yet to arrive.
+    /// How many of its notifications have yet to arrive.
     missing: usize,
 }
 
@@ -20,19 +20,19 @@ struct Landing {
 pub(crate) struct Landings(Mutex<Vec<Option<Landing>>>);
 
 impl Landings {
-    /// Awaits so many `puts` of `from`. `None` if every id is taken.
-    pub(crate) fn open(&self, team: u64, from: Pe, puts: usize) -> Option<LandingId> {
+    /// Awaits so many `notifications` of `from`. `None` if every id is taken.
+    pub(crate) fn open(&self, team: u64, from: Pe, notifications: usize) -> Option<LandingId> {
         let mut landings = self.0.lock();
         let free = landings.iter().position(Option::is_none).unwrap_or(landings.len());
         let id = LandingId::try_from(free).ok()?;
         if free == landings.len() {
             landings.push(None);
         }
-        landings[free] = Some(Landing { team, from, missing: puts });
+        landings[free] = Some(Landing { team, from, missing: notifications });
         Some(id)
     }
 
-    /// Counts a put that has arrived. If it was the last of its block, this returns the team.
+    /// Counts a notification that has arrived. If it was the last of its block, this returns the team.
     pub(super) fn count(&self, id: LandingId, from: Pe) -> Result<Option<u64>> {
         let mut landings = self.0.lock();
         let landing = landings.get_mut(usize::from(id)).and_then(Option::as_mut);

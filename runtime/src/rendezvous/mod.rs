@@ -14,7 +14,7 @@ pub(crate) use fetch::Arrival;
 use lamellae_core::{Context, Pe};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-pub(crate) use zero_copy::{MAX_ZERO_COPIES, Registration, ZeroCopy, puts_of};
+pub(crate) use zero_copy::{MAX_ZERO_COPIES, Registration, ZeroCopy};
 
 use crate::base::{Base, Channel, Event, Mode, Progress, Service, TICK, Tickets, unknown_kind};
 use crate::codec::{self, take};

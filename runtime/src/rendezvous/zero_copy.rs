@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Poll;
 
-use lamellae_core::{Completion, Pe, Segment, Transport};
+use lamellae_core::{Completion, Lane, Pe, Segment, Transport};
 
 use super::Rendezvous;
 use crate::base::{Base, Wakeup};
@@ -70,7 +70,7 @@ impl ZeroCopy {
 }
 
 /// The puts that a block of `len` bytes is made of, in order, if the transport takes up to `longest` bytes in one.
-pub(crate) fn puts_of(len: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
+fn puts_of(len: usize, longest: usize) -> impl Iterator<Item = Range<usize>> {
     // On AMD's Zen 3 the kernel's copies are many times slower if the target is 1 to 31 bytes further into its page than the
     // source. A header in an idle socket gives most buffers that shift, so the block starts halfway through a page instead.
     // Where it needs several puts anyway, what is left for last is about the short one.
@@ -81,8 +81,16 @@ pub(crate) fn puts_of(len: usize, longest: usize) -> impl Iterator<Item = Range<
 }
 
 impl Rendezvous {
-    /// Puts `source` in the [registered](Registration) memory of `pe` that has `key`, and waits until the source is free. Each of
-    /// [its puts](puts_of) carries `notification`, which is a control message.
+    /// How many notifications come with a [put](Self::put) of `len` bytes.
+    pub(crate) fn notifications_of(&self, len: usize) -> usize {
+        match self.base.transport.caps().max_put_notify {
+            0 => 1,
+            longest => puts_of(len, longest).count(),
+        }
+    }
+
+    /// Puts `source` in the [registered](Registration) memory of `pe` that has `key`, and waits until the source is free. Once `pe`
+    /// has had the control message `notification` [so many times](Self::notifications_of), all of it is there.
     ///
     /// # Safety
     /// If this fails or is dropped unfinished, the transport must be closed before `source` is let go.
@@ -93,17 +101,68 @@ impl Rendezvous {
         notification: [u8; 4],
         describe: impl Fn() -> String,
     ) -> Result<()> {
-        let (pool, done) = (Pool::attach(&self.base.transport, pe, key, source.len())?, Completion::new());
+        let (base, context, longest) = (&self.base, &self.context, self.base.transport.caps().max_put_notify);
+        let (pool, done, notifies) =
+            (Pool::attach(&base.transport, pe, key, source.len())?, Completion::new(), longest > 0);
         let (Route { segment, skew, .. }, done) = (&pool.routes[0], &done);
-        for range in puts_of(source.len(), self.base.transport.caps().max_put_notify) {
-            let (at, piece) = (skew + range.start, &source[range]);
-            // SAFETY: the pool was attached for this range, and the caller keeps the source.
-            let start =
-                || unsafe { self.context.try_put_notify(segment, at, piece.as_ptr(), piece.len(), notification, done) };
-            self.base.engine.count_control(1);
-            self.base.until(Wakeup::Poll, &describe, || Ok(start()?.then_some(()))).await?;
+        // Deadlock detection counts no puts, but it takes these to be in flight from now on.
+        base.engine.count_control(self.notifications_of(source.len()) as i64);
+        for mut left in puts_of(source.len(), if notifies { longest } else { source.len() }) {
+            let start_rest = || {
+                while !left.is_empty() {
+                    let (at, bytes, len) = (skew + left.start, source[left.clone()].as_ptr(), left.len());
+                    // SAFETY: the pool was attached for this range, and the caller keeps the source.
+                    let taken = unsafe {
+                        match notifies {
+                            true => {
+                                len * usize::from(context.try_put_notify(
+                                    segment,
+                                    at,
+                                    bytes,
+                                    len,
+                                    notification,
+                                    done,
+                                )?)
+                            }
+                            false => context.try_put(segment, at, bytes, len, done)?,
+                        }
+                    };
+                    if taken == 0 {
+                        return Ok(None);
+                    }
+                    left.start += taken;
+                }
+                Ok(Some(()))
+            };
+            base.until(Wakeup::Poll, &describe, start_rest).await?;
+        }
+        if !notifies {
+            context.quiet(done)?;
         }
         let is_done = || if let Poll::Ready(status) = done.status() { Ok(Some(status?)) } else { Ok(None) };
-        self.base.until(Wakeup::Transport, &describe, is_done).await.map(drop)
+        base.until(Wakeup::Transport, &describe, is_done).await?;
+        let has_told = || Ok((notifies || context.try_send(pe, Lane::Control, &[&notification])?).then_some(()));
+        base.until(Wakeup::Poll, &describe, has_told).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_covered_once_by_puts_that_fit_and_starts_halfway_through_a_page() {
+        for (len, longest) in [8192, 12_289, 387_072, 774_144, 1 << 20, 40 << 20]
+            .into_iter()
+            .flat_map(|len| [4096, 387_072, 16 << 20].map(|longest| (len, longest)))
+        {
+            let mut puts = Vec::from_iter(puts_of(len, longest));
+            assert!(puts[0].start % 4096 == 2048 && puts.len() <= len.div_ceil(longest) + 2, "{len} by {longest}");
+            puts.sort_by_key(|put| put.start);
+            let end = puts
+                .iter()
+                .try_fold(0, |at, put| (put.start == at && (1..=longest).contains(&put.len())).then_some(put.end));
+            assert_eq!(end, Some(len), "{len} by {longest}");
+        }
     }
 }

@@ -9,7 +9,7 @@ use crate::base::{Boxed, Unwinding, Wakeup};
 use crate::collectives::{LANDED, LandingId};
 use crate::memory::PoolKey;
 use crate::observe::Flow;
-use crate::rendezvous::{Registration, puts_of};
+use crate::rendezvous::Registration;
 use crate::{Result, codec};
 
 /// In messages, it goes in pieces of this many bytes, this many ahead of those received, so that few wait to be matched.
@@ -22,7 +22,7 @@ type ClearToSend = Option<(PoolKey, LandingId)>;
 impl CollectiveOp<'_> {
     /// Whether a block of `len` bytes would be put straight into its target across the network. Every PE gets the same answer.
     pub(super) fn is_zero_copy(&self, len: usize) -> bool {
-        self.rt.software_rma && self.rt.transport.caps().max_put_notify > 0 && len > self.longest_eager()
+        self.rt.software_rma && len > self.longest_eager()
     }
 
     /// Sends `source` to one PE while it fills `target` from another.
@@ -65,10 +65,10 @@ impl CollectiveOp<'_> {
     /// # Safety
     /// As for [`Registration::new`].
     unsafe fn open_landing(&self, from: Pe, target: &mut [u8]) -> Option<(Registration, LandingId)> {
-        let puts = puts_of(target.len(), self.rt.transport.caps().max_put_notify).count();
+        let notifications = self.rt.rendezvous.notifications_of(target.len());
         // SAFETY: the caller's promise.
         let memory = unsafe { Registration::new(self.rt, NonNull::from(target)) }?;
-        Some((memory, self.rt.collectives.landings.open(self.state.id, from, puts)?))
+        Some((memory, self.rt.collectives.landings.open(self.state.id, from, notifications)?))
     }
 
     /// Awaits the clear-to-send of `to`. If that has a key, this puts `source` there and returns `true`.

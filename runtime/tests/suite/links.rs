@@ -76,40 +76,41 @@ fn check_cut(program: impl Program) {
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_that_loses_a_message_ends_the_job() {
-    check_reset(|world| call_across_a_reset(world, 0, "", 1100), "connection");
+    check_reset(|world| call_across_a_reset(world, 0, FIRST, 1100), "connection");
 }
 
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_in_the_middle_of_a_message_ends_the_job() {
-    check_reset(|world| call_across_a_reset(world, 0, "over", 60_000), "connect");
+    check_reset(|world| call_across_a_reset(world, 0, SECOND, 60_000), "connect");
 }
 
 /// Only the caller's host hears of it, and the other PE has long since sent all that it had to.
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_after_a_silence_ends_the_job() {
-    check_reset(|world| call_across_a_reset(world, 12, "", 1100), "connect");
+    check_reset(|world| call_across_a_reset(world, 12, FIRST, 1100), "connect");
 }
 
 /// The root may have finished the broadcast by then, since nothing answers its puts.
 #[test]
 #[ignore = "needs two hosts and `nft`"]
-fn a_reset_that_loses_a_long_block_ends_the_job() {
-    check_reset(|world| broadcast_across_a_reset(world, ""), "connect");
+fn a_reset_that_loses_the_end_of_a_long_block_ends_the_job() {
+    check_reset(|world| broadcast_across_a_reset(world, "quota over 200000 bytes"), "connect");
 }
 
 #[test]
 #[ignore = "needs two hosts and `nft`"]
 fn a_reset_in_the_middle_of_a_long_block_ends_the_job() {
-    check_reset(|world| broadcast_across_a_reset(world, "over"), "connect");
+    check_reset(|world| broadcast_across_a_reset(world, SECOND), "connect");
 }
 
-/// A firewall resets a connection at the first long packet or, if `which` is "over", at the second.
+const FIRST: &str = "limit rate 1/day burst 1 packets";
+const SECOND: &str = "limit rate over 1/day burst 1 packets";
+
+/// A firewall resets a connection at the long packet `which`.
 fn plan_reset(which: &str) {
-    filter(&[&format!(
-        "meta length > 1000 meta l4proto tcp limit rate {which} 1/day burst 1 packets reject with tcp reset"
-    )]);
+    filter(&[&format!("meta length > 1000 meta l4proto tcp {which} reject with tcp reset")]);
 }
 
 /// After so many `seconds`, the first PE makes a call of `len` bytes.
@@ -139,7 +140,7 @@ fn broadcast_across_a_reset(world: &World, which: &str) -> anyhow::Result<()> {
 fn check_reset(program: impl Program, cause: &str) {
     let job = observe(builder(), 2, program);
     firewall("delete table inet cut");
-    assert!(!job.status.success() && job.stderr.contains(cause), "{job:?}");
+    assert!(!job.status.success() && job.stderr.to_lowercase().contains(cause), "{job:?}");
     assert!(["provider reports", "without its data"].iter().all(|wrong| !job.stderr.contains(wrong)), "{job:?}");
 }
 
