@@ -107,11 +107,17 @@ extern "C" fn lamellae_active_set(
     sync: *const u8,
     call: &Call,
 ) -> TeamHandle {
+    let set = [start, if size == 1 { 0 } else { log_stride }, size];
+    let is_world = |job: &Job| set == [0, 0, job.world.num_pes() as c_int];
+    // This is the usual case, and costs less than entering the runtime.
+    if Job::get().is_some_and(|job| is_world(job) && !job.is_threaded()) {
+        return TeamHandle::WORLD;
+    }
     call.run(|job| {
-        let (world, set) = (&job.world, [start, if size == 1 { 0 } else { log_stride }, size]);
+        let world = &job.world;
         // Threads may use one set at once, each with its own `pSync`. Nothing else is done with that array.
         let tag = if job.is_threaded() { Place::find(job, sync, 0).map_or(0, |place| place.identity() + 1) } else { 0 };
-        if set == [0, 0, world.num_pes() as c_int] && tag == 0 {
+        if is_world(job) && tag == 0 {
             return Ok(TeamHandle::WORLD);
         }
         if let Some(&known) = job.teams.active_sets.lock().get(&(tag, set)) {

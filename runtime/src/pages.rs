@@ -2,6 +2,7 @@
 //! faults and page-table walks.
 
 use bytemuck::Zeroable;
+pub(crate) use lamellae_core::backend::prefetch;
 use rustix::mm::{Advice, madvise};
 
 const HUGE: usize = 2 << 20;
@@ -14,16 +15,6 @@ pub(crate) const LINE: usize = 64;
 
 /// Data of up to this many bytes stays in the nearest caches.
 pub(crate) const CACHED: usize = 256 << 10;
-
-/// Starts to bring memory into the cache.
-#[inline(always)]
-pub(crate) fn prefetch<T>(_address: *const T) {
-    #[cfg(all(target_arch = "x86_64", not(lamellae_portable)))]
-    // SAFETY: a prefetch is a hint, which any address may be given to.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-    }
-}
 
 /// The advice covers every page that the vector touches. Advice for only some would split the allocator's mapping, which could then
 /// grow only by a copy.

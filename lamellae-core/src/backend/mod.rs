@@ -3,7 +3,7 @@
 //! | For | Here | At the crate's root |
 //! |---|---|---|
 //! | Start-up | [`rdma`], [`random_u64`], [`with_environment`], and `load` with the feature of that name | [`Interface`](crate::Interface), [`all_gather_outcome`](crate::bootstrap::all_gather_outcome) |
-//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`], [`host_memory`], [`spare_memory`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
+//! | Memory | [`Ranges`], [`copy`], [`discard_shared_pages`], [`host_memory`], [`prefetch`], [`spare_memory`] | [`SegmentTable`](crate::SegmentTable), [`Mapping`](crate::Mapping), [`racy`] |
 //! | Messages | [`MessageQueues`], [`wire`] | [`message_len`](crate::message_len), [`MessageBarrier`](crate::MessageBarrier) |
 //! | Progress | [`EngineLock`] | [`Ledger`](crate::Ledger), [`FdSleeper`](crate::FdSleeper), [`wait_until`](crate::wait_until) |
 //! | Failures | [`local_failure`], [`print_line`], [`TcpConnection`] | [`Lifeline`](crate::Lifeline) |
@@ -44,6 +44,19 @@ pub fn check_put_notify(len: usize, limit: usize) -> Result<()> {
     let refusal =
         || Error::Unsupported(format!("a put of {len} bytes with a notification; `max_put_notify` is {limit}"));
     if (1..=limit).contains(&len) { Ok(()) } else { Err(refusal()) }
+}
+
+/// Starts to bring a copy of the line at `_address` into this core's cache.
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    // SAFETY: a prefetch is a hint, which any address may be given to.
+    #[cfg(not(lamellae_portable))]
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
+    }
 }
 
 /// Explains the `errno` with which a transfer of PE `me` has ended, if the fault is that PE's own. From a socket call, such an

@@ -14,7 +14,7 @@ pub(super) fn own_collectives(rig: &Rig<'_>) -> Result<bool> {
     // SAFETY: these are the members' own keys, and each keeps its group until the barrier below. All make the same calls.
     unsafe { group.connect(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>()) }?;
     // The kinds alternate with no barrier between them, which shows one that overwrites what another still reads.
-    for (round, len) in [0, 3, 48, 495, 498, 6000, 900_003].into_iter().enumerate() {
+    for (round, len) in [0, 3, 48, 495, 498, 1011, 2046, 6000, 900_003].into_iter().enumerate() {
         all_reduce(rig, &mut **group, len)?;
         data_movement(rig, &mut **group, round % rig.pes, len / 3)?;
     }

@@ -8,10 +8,7 @@ use std::task::Poll;
 
 use lamellae_core::Verdict;
 
-use super::{BUFFERS, CHUNK, Group, Phase, copy};
-
-/// The parts of a buffer that different members read start on this boundary.
-const CACHE_LINE: usize = 64;
+use super::{BUFFERS, CACHE_LINE, CHUNK, Group, Phase, copy};
 
 impl Group {
     pub(super) fn broadcast(&mut self, root: usize, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
@@ -38,6 +35,7 @@ impl Group {
 
     pub(super) fn all_to_all(&mut self, input: &[u8], output: &mut [u8]) -> Poll<Verdict> {
         let (me, members) = (self.rank, self.members.len());
+        // The parts of a buffer that different members read share no cache line.
         let (len, stride) = (input.len() / members, CHUNK / (members - 1).max(1) / CACHE_LINE * CACHE_LINE);
         assert!(input.len() == len * members && output.len() == input.len(), "both must hold a block for each member");
         if stride == 0 {
@@ -88,20 +86,25 @@ impl Group {
                     return self.finish(Verdict::Done);
                 }
             }
-            if sends && !self.has_buffers {
-                self.has_buffers = self.node.space.backing.reserve(self.offset + BUFFERS, 2 * CHUNK).is_ok();
-            }
-            if sends && self.has_buffers {
-                // SAFETY: the buffer is reserved, and every member finished reading it before posting the last step.
-                write(unsafe { &mut *self.buffer(self.rank, self.step.wrapping_add(1)) }, range(next));
-            }
-            self.post(self.has_buffers || !sends, 0, &[]);
+            let has_memory = !sends || self.fill_buffer(|buffer| write(buffer, range(next)));
+            self.post(has_memory, 0, &[]);
             self.phase = Phase::Copied(next);
         }
     }
 
+    /// Lends this member's buffer for the next step to `write`, or returns `false` if there is no memory for it.
+    pub(super) fn fill_buffer(&mut self, write: impl FnOnce(&mut [u8])) -> bool {
+        self.has_buffers =
+            self.has_buffers || self.node.space.backing.reserve(self.offset + BUFFERS, 2 * CHUNK).is_ok();
+        if self.has_buffers {
+            // SAFETY: the buffer is reserved, and every member finished reading it before posting the last step.
+            write(unsafe { &mut *self.buffer(self.rank, self.step.wrapping_add(1)) });
+        }
+        self.has_buffers
+    }
+
     /// The buffer that `rank` fills before it posts `step`.
-    fn buffer(&self, rank: usize, step: u32) -> *mut [u8] {
+    pub(super) fn buffer(&self, rank: usize, step: u32) -> *mut [u8] {
         let offset = BUFFERS + step as usize % 2 * CHUNK;
         std::ptr::slice_from_raw_parts_mut(self.blocks[rank].as_ptr().wrapping_add(offset), CHUNK)
     }

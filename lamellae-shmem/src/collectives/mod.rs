@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | 0 | The two slots, and the `WAITING` flag | From the start |
 //! | `SCRATCH` | The scratch area of [`reduce`] | At first use |
-//! | `BUFFERS` | The two buffers of [`exchange`] | At first use |
+//! | `BUFFERS` | The two buffers of [`exchange`], and of a medium all-reduce | At first use |
 
 mod exchange;
 mod reduce;
@@ -20,11 +20,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::task::Poll;
 
-use lamellae_core::backend::copy;
+use lamellae_core::backend::{copy, prefetch};
 use lamellae_core::{AllReduce, Collectives, Error, Pe, Result, Verdict};
 
 use crate::node::Node;
 use crate::prefetch::prefetch_for_write;
+
+const CACHE_LINE: usize = 64;
+/// A member that awaits a post of up to so many lines fetches them all at each look, so that their misses overlap. With more, it
+/// would take lines away while they are still being written.
+const WATCHED_LINES: usize = 5;
 
 const SMALL: usize = 1008;
 const CHUNK: usize = 128 << 10;
@@ -71,6 +76,8 @@ pub(crate) struct Group {
     has_scratch: bool,
     has_buffers: bool,
     step: u32,
+    /// How many cache lines its latest post to each slot filled.
+    lines: [usize; 2],
     /// How many members, in order, are known to have posted the current step.
     arrived: usize,
     has_fenced: bool,
@@ -95,6 +102,7 @@ impl Group {
             has_scratch: false,
             has_buffers: false,
             step: 0,
+            lines: [0; 2],
             arrived: 0,
             has_fenced: true,
             phase: Phase::Idle,
@@ -124,6 +132,7 @@ impl Group {
     fn post(&mut self, has_memory: bool, signature: u64, data: &[u8]) {
         assert!(data.len() <= SMALL);
         (self.step, self.arrived, self.has_fenced) = (self.step.wrapping_add(1), 0, false);
+        self.lines[self.step as usize % 2] = (size_of::<Slot>() - SMALL + data.len()).div_ceil(CACHE_LINE);
         let slot = self.slot(self.rank);
         let body = slot.body.get();
         // SAFETY: this member owns the slot, and every other finished reading it before posting the last step.
@@ -145,12 +154,23 @@ impl Group {
         rank == self.rank || self.slot(rank).step.load(Acquire) == self.step
     }
 
+    /// The cache lines after the first that a post of `step` fills in the slot of `rank`, if it is as long as this member's was.
+    #[inline(always)]
+    fn data_lines(&self, rank: usize, step: u32) -> impl Iterator<Item = *const u8> + use<> {
+        let slot = std::ptr::from_ref(self.slot_at(rank, step)).cast::<u8>();
+        (1..self.lines[step as usize % 2]).map(move |line| slot.wrapping_add(line * CACHE_LINE))
+    }
+
     #[inline(always)]
     fn count_arrivals(&mut self) -> bool {
         while self.arrived < self.members.len() && self.has_posted(self.arrived) {
             self.arrived += 1;
         }
-        self.arrived == self.members.len()
+        let is_complete = self.arrived == self.members.len();
+        if !is_complete && (2..=WATCHED_LINES).contains(&self.lines[self.step as usize % 2]) {
+            self.data_lines(self.arrived, self.step).for_each(prefetch);
+        }
+        is_complete
     }
 
     /// Whether everybody has posted.
@@ -172,6 +192,7 @@ impl Group {
             self.waiting(self.rank).store(false, Relaxed);
             // Everybody has finished with the other slot, which takes the next post.
             prefetch_for_write(self.slot_at(self.rank, self.step.wrapping_add(1)));
+            self.data_lines(self.rank, self.step.wrapping_add(1)).for_each(prefetch_for_write);
         }
         is_complete
     }

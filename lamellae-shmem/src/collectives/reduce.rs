@@ -1,9 +1,11 @@
 //! Barrier and all-reduce.
 //!
-//! A small all-reduce is one step, with the data in the slots. A large one is a reduce-scatter and an all-gather for each
-//! chunk, through the scratch areas: each member copies the chunk to its area (one step), reduces its own share of every
-//! area and writes the result back over each (a second step), and copies the results from its own area. Writing to the
-//! lines that were just read moves each line between two caches twice, where a separate area would take four moves.
+//! A small all-reduce is one step, with the data in the slots; and so is a medium one, with the data in the buffers.
+//!
+//! A large one is a reduce-scatter and an all-gather for each chunk, through the scratch areas: each member copies the chunk
+//! to its area (one step), reduces its own share of every area and writes the result back over each (a second step), and
+//! copies the results from its own area. Writing to the lines that were just read moves each line between two caches twice,
+//! where a separate area would take four moves.
 
 use std::ops::Range;
 use std::task::Poll;
@@ -12,10 +14,14 @@ use lamellae_core::{AllReduce, Combine, Verdict};
 
 use super::{CHUNK, Group, PIECE, Phase, SCRATCH, SMALL, copy};
 
+/// An all-reduce is medium if a member would read no more than this of the others' data. That takes less than a second step.
+const MEDIUM: usize = 4096;
+
 impl Group {
     #[inline]
     pub(super) fn all_reduce(&mut self, call: &mut AllReduce<'_>) -> Poll<Verdict> {
         let small = call.data.len() <= SMALL;
+        let medium = call.data.len() * (self.members.len() - 1).max(1) <= MEDIUM;
         loop {
             let phase = self.phase;
             match phase {
@@ -23,6 +29,7 @@ impl Group {
                     self.post(self.has_scratch, call.signature, call.input.unwrap_or(call.data));
                     self.phase = Phase::Copied(0);
                 }
+                Phase::Idle if medium => self.offer_whole(call),
                 Phase::Idle => self.copy_in(call, 0),
                 _ if !self.all_posted() => return Poll::Pending,
                 Phase::Copied(0) if self.others().any(|rank| self.body(rank).signature != call.signature) => {
@@ -35,6 +42,10 @@ impl Group {
                 Phase::Copied(0) if !self.all_have_memory() => {
                     return self.finish(Verdict::Declined);
                 }
+                Phase::Copied(_) if medium => {
+                    self.reduce_whole(call);
+                    return self.finish(Verdict::Done);
+                }
                 Phase::Copied(start) => self.reduce_share(call, start),
                 Phase::Reduced(start) => match self.copy_out(call, start) {
                     end if end == call.data.len() => return self.finish(Verdict::Done),
@@ -42,6 +53,27 @@ impl Group {
                 },
             }
         }
+    }
+
+    fn offer_whole(&mut self, call: &AllReduce<'_>) {
+        let input = call.input.unwrap_or(call.data);
+        let has_memory = self.fill_buffer(|buffer| copy(&mut buffer[..input.len()], input));
+        self.post(has_memory, call.signature, &[]);
+        self.phase = Phase::Copied(0);
+    }
+
+    /// Every member folds the buffers in rank order, and so gets the same bits.
+    fn reduce_whole(&self, call: &mut AllReduce<'_>) {
+        let (len, own) = (call.data.len(), call.input);
+        let input_of = |rank: usize| match own {
+            Some(own) if rank == self.rank => own,
+            // SAFETY: every member has reserved and filled its buffer, and writes it again only after this member's next post.
+            _ => unsafe { &(&*self.buffer(rank, self.step))[..len] },
+        };
+        if self.rank != 0 || own.is_some() {
+            copy(call.data, input_of(0));
+        }
+        fold(call.combine, call.data, 0..self.members.len(), &input_of);
     }
 
     /// A range of the scratch area of `rank`.

@@ -41,6 +41,8 @@ const IN_FLIGHT: &str = "it panicked while a transfer was in flight";
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
     Nothing,
+    /// A look after each pass while it is awake. It is woken from a sleep.
+    Looks,
     Polls,
     QuickPolls,
 }
@@ -462,7 +464,7 @@ impl<P: Progress> SlowPath<'_, P> {
             NEED.set(Need::Nothing);
             poll().is_pending().then(|| {
                 _counted = (self.mode == Mode::Handlers).then(|| Counted::new(&rt.engine.handler_sleepers));
-                let must_poll = NEED.get() != Need::Nothing || self.mode == Mode::Handlers && rt.tasks.has_pollers();
+                let must_poll = NEED.get() >= Need::Polls || self.mode == Mode::Handlers && rt.tasks.has_pollers();
                 if must_poll { polling_sleep(idle) } else { LONG_SLEEP }
             })
         });

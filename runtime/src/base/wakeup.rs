@@ -25,6 +25,8 @@ pub(crate) enum Wakeup<'a> {
     By(&'a Event),
     /// The change wakes threads that sleep in the transport, but no task.
     Transport,
+    /// The other members' step in a collective of the transport's own. That ends a sleep, but a pass of progress does not see it.
+    Step,
     /// Nothing tells it, so it has to poll.
     Poll,
     /// The same, for a store by a peer, which is worth staying awake for.
@@ -158,9 +160,12 @@ impl Base {
     #[inline]
     fn not_yet(&self, cx: &Context<'_>, wakeup: Wakeup<'_>, describe: &dyn Fn() -> String) -> Poll<crate::Error> {
         match (wakeup, self.is_own(cx.waker())) {
+            (Wakeup::Step, true) => Need::Looks.note(),
             (Wakeup::Poll, true) => Need::Polls.note(),
             (Wakeup::Store, true) => Need::QuickPolls.note(),
-            (Wakeup::Poll | Wakeup::Store | Wakeup::Transport, false) => self.tasks.poll_again(cx.waker()),
+            (Wakeup::Poll | Wakeup::Store | Wakeup::Step | Wakeup::Transport, false) => {
+                self.tasks.poll_again(cx.waker())
+            }
             _ => {}
         }
         self.stay_pending(describe)

@@ -22,6 +22,12 @@ use crate::base::{Mode, Progress, RAN_HANDLERS, Service, Unwinding};
 /// One in this many collectives that wait makes passes, and up to this many while they find work.
 const PASS_EVERY: u64 = 8;
 
+/// Whether an all-reduce of `len` bytes takes this path. Beside a longer one, a future costs little.
+#[inline(always)]
+pub(super) fn is_quick(len: usize, element: usize) -> bool {
+    len <= 16 << 10 && element <= AllReduce::MAX_ELEMENT
+}
+
 impl Team {
     /// Takes a place in the team's order and tries `call`. Returns the place, unless the collective is done.
     #[inline(always)]
@@ -50,7 +56,8 @@ impl Team {
         } else {
             true
         };
-        for _ in (0..rt.wait_policy().first_spins()).filter(|_| passed) {
+        // Between far cores a step takes longer than one word's spins.
+        for _ in (0..4 * rt.wait_policy().first_spins()).filter(|_| passed) {
             if poll.is_ready() {
                 break;
             }
@@ -92,8 +99,10 @@ impl Team {
     #[track_caller]
     pub(super) fn all_reduce_quickly<D: DataMut, O: Op<D::Element>>(&self, mut data: D, op: O) -> Result<D> {
         let combine = |left: &mut [u8], right: &[u8]| fold(&op, left, right);
-        let small = data.lend(Private).filter(|slice| (1..=SMALL).contains(&size_of_val(*slice)));
-        let call = small.map(|slice| {
+        let quick = data
+            .lend(Private)
+            .filter(|slice| size_of_val(*slice) > 0 && is_quick(size_of_val(*slice), size_of::<D::Element>()));
+        let call = quick.map(|slice| {
             AllReduce::new(all_reduce_call::<_, O>(slice).digest, bytes_mut(slice), size_of::<D::Element>(), &combine)
         });
         let Some(number) = self.try_quickly("all_reduce", call)? else { return Ok(data) };

@@ -50,6 +50,6 @@ impl CollectiveOp<'_> {
             native.note_steps(self.rt);
             self.check_leavers().map(|()| None)
         };
-        self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step).await
+        self.rt.until(Wakeup::Step, move || self.waiting_for(&missing()), step).await
     }
 }

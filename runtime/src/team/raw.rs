@@ -5,7 +5,7 @@ use std::fmt;
 use lamellae_core::AllReduce;
 
 use super::broadcast::Buffer;
-use super::signature::SMALL;
+use super::fast_path::is_quick;
 use super::{Call, Members, Team, TeamState, World};
 use crate::digest::mix;
 use crate::{Error, Result};
@@ -54,13 +54,14 @@ impl Team {
     /// An [`all_reduce`](Self::all_reduce) of bytes. With none, it is a [`sync`](Self::sync) that checks `signature`.
     #[inline]
     #[track_caller]
-    pub fn all_reduce_raw(&self, signature: Signature, mut reduction: AllReduce<'_>) -> Result<()> {
+    pub fn all_reduce_raw(&self, signature: Signature, reduction: AllReduce<'_>) -> Result<()> {
         let call = signature.of(&reduction)?;
-        let small = (reduction.data.len() <= SMALL).then(|| {
-            reduction.input.take().inspect(|input| reduction.data.copy_from_slice(input));
-            AllReduce::new(call.digest, reduction.data, reduction.element, reduction.combine)
+        let quick = is_quick(reduction.data.len(), reduction.element).then(|| {
+            let mut quick = AllReduce::new(call.digest, reduction.data, reduction.element, reduction.combine);
+            quick.input = reduction.input;
+            quick
         });
-        let rest = self.try_quickly(call.name, small)?;
+        let rest = self.try_quickly(call.name, quick)?;
         let run = |number| self.run_at(call.name, number, async |coll| coll.all_reduce_bytes(call, reduction).await);
         self.unless_raced(rest.map_or(Ok(()), run))
     }

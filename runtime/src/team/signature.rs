@@ -182,7 +182,7 @@ impl CollectiveOp<'_> {
             native.note_steps(self.rt);
             self.check_leavers().map(|()| None)
         };
-        self.rt.until(Wakeup::Transport, move || self.waiting_for(&missing()), step)
+        self.rt.until(Wakeup::Step, move || self.waiting_for(&missing()), step)
     }
 
     /// Runs the [`rounds`] of `group`, and returns whether all had the same `digest`. An offer is one message with a queue of

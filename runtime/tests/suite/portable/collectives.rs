@@ -4,7 +4,24 @@ use crate::harness::{job, pattern};
 
 /// Lengths in words on both sides of each algorithm's threshold.
 fn lengths(team: &Team) -> Vec<usize> {
-    vec![0, 1, team.num_pes() - 1, team.num_pes() + 1, 125, 126, 490, 510, 2048, 2049, 4080, 4096, 16_384 + 700]
+    vec![
+        0,
+        1,
+        team.num_pes() - 1,
+        team.num_pes() + 1,
+        125,
+        126,
+        127,
+        256,
+        490,
+        510,
+        513,
+        2048,
+        2049,
+        4080,
+        4096,
+        16_384 + 700,
+    ]
 }
 
 fn sum_over(pes: std::ops::Range<usize>, len: usize) -> Vec<u64> {
@@ -105,6 +122,14 @@ fn short_exchanges_wait_for_a_late_pe() {
         assert!(world.all_to_all(&outgoing)?.into_iter().eq(incoming.clone()));
         late();
         assert!(world.all_to_all_into(&outgoing, vec![9; pes])?.into_iter().eq(incoming));
+        for len in [20, 200, 2000] {
+            late();
+            assert!(world.all_reduce(pattern(me, len), Sum)? == sum_over(0..pes, len), "{len}");
+            // A blocking call meets one that runs as a task.
+            let mine = pattern(me, len);
+            let sum = if me == 0 { world.all_reduce_async(mine, Sum).wait() } else { world.all_reduce(mine, Sum) };
+            assert!(sum? == sum_over(0..pes, len), "{len}");
+        }
         Ok(())
     });
 }
@@ -149,6 +174,10 @@ fn different_exchanges_fail_on_every_pe() {
                 assert_error!(world.all_to_all(data(1 + usize::from(is_odd))), Error::Mismatch { .. });
                 assert_error!(world.all_gather(data(if is_odd { 1 } else { 7 })), Error::Mismatch { .. });
                 assert_error!(world.broadcast(usize::from(is_odd), data(1)), Error::Mismatch { .. });
+                assert_error!(
+                    world.all_reduce(vec![1u64; if is_odd { 200 } else { len }], Sum),
+                    Error::Mismatch { .. }
+                );
             }
             assert!(world.all_to_all(data(1))? == data(1));
         }
@@ -192,7 +221,7 @@ fn every_operator() {
 #[test]
 fn float_sums_have_the_same_bits_everywhere_every_time() {
     job(|world| {
-        for len in [3, 3000] {
+        for len in [3, 200, 3000] {
             let mut random = fastrand::Rng::with_seed(world.my_pe() as u64);
             let mine: Vec<_> = (0..len).map(|_| (random.f64() - 0.5) * 10f64.powi(random.i32(-8..8))).collect();
             let bits =
