@@ -4,10 +4,11 @@
 //! Globals are entered too, but two ranges of them may share a granule, and the loser is found by a search.
 
 use std::ffi::c_int;
+use std::hint::cold_path;
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use lamellae::{Part, Result, SharedRegion};
 
@@ -26,12 +27,30 @@ type Leaf = [AtomicPtr<Area>; LEAF];
 
 static TABLE: [AtomicPtr<Leaf>; LEAVES] = [const { AtomicPtr::new(null_mut()) }; LEAVES];
 
+/// The leaf in which the heap began, and its place in the table. A look-up there need not wait for the first level.
+static HOME_LEAF: Leaf = [const { AtomicPtr::new(null_mut()) }; LEAF];
+static HOME: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+/// The parts of so many PEs are listed in an area itself, which saves another dependent load.
+const INLINE_PES: usize = 128;
+
+/// Call it before making an area of the heap at `address`. Like that, it is for one thread at a time.
+pub(crate) fn expect_heap_at(address: usize) {
+    let index = address / GRANULE / LEAF;
+    if HOME.load(Relaxed) == usize::MAX && TABLE[index % LEAVES].load(Acquire).is_null() {
+        TABLE[index % LEAVES].store((&raw const HOME_LEAF).cast_mut(), Release);
+        HOME.store(index, Relaxed);
+    }
+}
+
 /// A region, and the addresses at which the program sees this PE's part. It is in the table while it lives.
 pub(crate) struct Area {
     pub(crate) start: usize,
+    /// Whole pages.
     pub(crate) len: usize,
-    /// Each PE's part, if the job is direct; otherwise empty.
-    peers: Box<[usize]>,
+    /// Each PE's part, if the job is direct. Zero stands for none.
+    first_peers: [usize; INLINE_PES],
+    later_peers: Box<[usize]>,
     /// The same on every PE, and on no other area.
     number: u64,
     region: SharedRegion<u8>,
@@ -43,8 +62,10 @@ impl Area {
         let (team, len) = (region.team(), region.len());
         let address = |pe| Ok(region.at(pe).as_ptr()?.map_or(0, |first| first.as_ptr().expose_provenance()));
         let pes = 0..if team.world().is_direct() { team.num_pes() } else { 0 };
-        let peers = pes.map(|pe| if pe == team.my_pe() { Ok(start) } else { address(pe) }).collect::<Result<_>>()?;
-        let area = Box::new(Self { start, len, peers, number, region });
+        let peers = pes.map(|pe| if pe == team.my_pe() { Ok(start) } else { address(pe) });
+        let mut peers = peers.collect::<Result<Vec<_>>>()?.into_iter();
+        let first_peers = std::array::from_fn(|_| peers.next().unwrap_or(0));
+        let area = Box::new(Self { start, len, first_peers, later_peers: peers.collect(), number, region });
         area.entries().for_each(|entry| entry.store((&raw const *area).cast_mut(), Release));
         Ok(area)
     }
@@ -92,8 +113,13 @@ impl<'a> Place<'a> {
     fn in_table(address: usize, len: usize) -> Option<Self> {
         let granule = address / GRANULE;
         // SAFETY: leaves are never freed, and an area only once the program has freed all that is in it.
-        let area =
-            unsafe { TABLE[granule / LEAF % LEAVES].load(Acquire).as_ref()?[granule % LEAF].load(Acquire).as_ref() };
+        let area = unsafe {
+            let leaf = match granule / LEAF == HOME.load(Relaxed) {
+                true => &HOME_LEAF,
+                false => (cold_path(), TABLE[granule / LEAF % LEAVES].load(Acquire).as_ref()?).1,
+            };
+            leaf[granule % LEAF].load(Acquire).as_ref()
+        };
         area?.place(address, len)
     }
 
@@ -131,7 +157,11 @@ impl<'a> Place<'a> {
     /// Its address on the world's `pe`, if the job is direct and has such a PE.
     #[inline(always)]
     pub(crate) fn on(self, pe: usize) -> Option<*mut u8> {
-        Some(std::ptr::with_exposed_provenance_mut(self.area.peers.get(pe)? + self.offset))
+        let first = match self.area.first_peers.get(pe) {
+            Some(&first) => first,
+            None => (cold_path(), *self.area.later_peers.get(pe - INLINE_PES)?).1,
+        };
+        (first != 0).then(|| std::ptr::with_exposed_provenance_mut(first + self.offset))
     }
 }
 
@@ -151,6 +181,12 @@ fn refuse<T>(job: &Job, what: &str, address: *const u8, len: usize) -> Result<T>
 #[inline(always)]
 pub(crate) fn direct(context: ContextHandle, address: *const u8, len: usize, pe: c_int) -> Option<*mut u8> {
     Place::in_table(address.addr(), len)?.on(context.to_world_quickly(pe)?)
+}
+
+/// The same for a word of `size` bytes, if it is aligned. It then lies within one page, and so within its area.
+#[inline(always)]
+pub(crate) fn direct_word(context: ContextHandle, address: *const u8, size: usize, pe: c_int) -> Option<*mut u8> {
+    if address.addr().is_multiple_of(size) { direct(context, address, 1, pe) } else { None }
 }
 
 #[unsafe(no_mangle)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use lamellae::raw::{Atomic, AtomicType, Completion};
 use lamellae::{AtomicOp, Result};
 
-use crate::address::{Place, direct};
+use crate::address::{Place, direct_word};
 use crate::call::{Call, invalid};
 use crate::context::{Context, ContextHandle, lamellae_fence};
 use crate::job::Job;
@@ -61,7 +61,7 @@ unsafe fn perform(
     call: &Call,
 ) -> u64 {
     let Atomic { ty, op, operand, .. } = atomic();
-    let word = direct(context, dest, ty.size(), pe).filter(|word| word.addr() % ty.size() == 0);
+    let word = direct_word(context, dest, ty.size(), pe);
     // SAFETY: the caller's promise; and the word is symmetric and aligned.
     unsafe {
         let Some(word) = word else { return through_runtime(context, dest, atomic(), fetch, pe, call) };

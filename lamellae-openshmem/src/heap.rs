@@ -8,7 +8,7 @@ use lamellae::raw::Signature;
 use lamellae::{Error, Result};
 use lamellae_core::backend::{Ranges, print_line};
 
-use crate::address::{Area, GRANULE, Place};
+use crate::address::{Area, GRANULE, Place, expect_heap_at};
 use crate::call::{Call, invalid};
 use crate::job::Job;
 use crate::{collective, exit};
@@ -71,6 +71,7 @@ impl Heap {
             outcome => outcome,
         }?;
         let start = region.local().as_ptr()?.expect("a PE maps its own part").as_ptr().expose_provenance();
+        expect_heap_at(start);
         let area = Area::new(region, start, job.statics.areas() + self.chunks_made)?;
         self.chunks_made += 1;
         self.chunks.push(Chunk { free: Ranges::new(area.len), area, align, untouched: 0 });

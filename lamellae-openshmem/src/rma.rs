@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, fence};
 
 use lamellae_core::racy;
 
-use crate::address::{Place, direct};
+use crate::address::{Place, direct, direct_word};
 use crate::call::{Call, invalid};
 use crate::context::ContextHandle;
 use crate::job::is_direct;
@@ -112,24 +112,22 @@ contiguous! {
 /// Defines the put and the get of one value of each size, which travels in the low bytes of a word.
 macro_rules! single {
     ($($size:literal: $atomic:ty;)*) => {$(const _: () = {
-        #[inline(always)]
-        fn word(context: ContextHandle, address: *mut u8, pe: c_int) -> Option<&'static $atomic> {
-            let mapped = direct(context, address, $size, pe)?.cast::<$atomic>();
-            // SAFETY: symmetric memory, which the program keeps during the call.
-            mapped.is_aligned().then(|| unsafe { &*mapped })
-        }
-
         #[unsafe(export_name = concat!("lamellae_p", $size))]
         extern "C" fn put(context: ContextHandle, dest: *mut u8, bits: u64, pe: c_int, call: &Call) {
-            match word(context, dest, pe) {
-                Some(word) => word.store(bits as _, Relaxed),
+            match direct_word(context, dest, $size, pe) {
+                // SAFETY: an aligned word of symmetric memory, which the program keeps during the call.
+                Some(word) => unsafe { <$atomic>::from_ptr(word.cast()) }.store(bits as _, Relaxed),
                 None => _ = one(context, dest, bits, pe, call, Transfer::Put),
             }
         }
 
         #[unsafe(export_name = concat!("lamellae_g", $size))]
         extern "C" fn get(context: ContextHandle, source: *mut u8, pe: c_int, call: &Call) -> u64 {
-            word(context, source, pe).map_or_else(|| one(context, source, 0, pe, call, Transfer::Get), |word| word.load(Acquire) as _)
+            match direct_word(context, source, $size, pe) {
+                // SAFETY: as for the put.
+                Some(word) => unsafe { <$atomic>::from_ptr(word.cast()) }.load(Acquire) as _,
+                None => one(context, source, 0, pe, call, Transfer::Get),
+            }
         }
     };)*};
 }

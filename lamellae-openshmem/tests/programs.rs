@@ -100,6 +100,13 @@ cases! {
     start_pes_needs_no_finalize: process start_pes;
 }
 
+/// The addresses of PEs from the 129th on are kept apart.
+#[test]
+#[ignore = "starts 130 processes"]
+fn transfers_reach_every_pe_of_a_wide_host() {
+    assert_eq!(succeed(&job(130, &format!("{} transfers", build("one_sided")))), "done\n");
+}
+
 #[test]
 fn cxx_has_overloads_and_a_tool_can_replace_a_routine() {
     passes(&build_with("profiled", "profiled.cpp", "oshc++ -std=c++11 -pedantic profiled.cpp"), "");

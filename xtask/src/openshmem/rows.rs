@@ -27,6 +27,7 @@ pub fn rows() -> Vec<Row> {
     let sample = format!("{ELSEWHERE} --skip a_mistake --skip the_heap");
     let mut rows = vec![
         row("shmem", "", "").on("1 2 3 4", RUN),
+        row("shmem, a wide host", "", "--ignored a_wide_host").on("130", RUN),
         row("shmem", "", ELSEWHERE).on("3", "hydra"),
         row("beside MPICH", "UCX_TLS=sm,self", "--ignored mpi_shares").on("3", "hydra").needs(&[MPICH_HEADERS]),
         row("shmem", "", "globals exit start_pes").on("2", "openmpi"),
