@@ -5,10 +5,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lamellae_core::backend::TcpConnection;
 use lamellae_core::{Error, Pe, Result};
+use rustix::time::{ClockId, clock_gettime};
 
 /// How many checks there are in one time-out.
 const CHECKS: u32 = 4;
@@ -18,13 +19,20 @@ pub(crate) struct Connections {
     addresses: Vec<SocketAddr>,
     me: Pe,
     timeout: Duration,
-    next_check: Instant,
+    /// By [`now`].
+    next_check: Duration,
     /// The PEs for which the provider has said "try again" since the last check.
     refused: BTreeSet<Pe>,
     /// For how many checks in a row each of those has had no connection.
     unconnected: BTreeMap<Pe, u32>,
     /// The connections at the last check, if it looked.
     established: Established,
+}
+
+/// Every poll asks, so this is the clock that costs least. It may be a few milliseconds behind.
+#[inline]
+fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::MonotonicCoarse)).unwrap_or_default()
 }
 
 /// The address in a `sockaddr_in` or `sockaddr_in6`, which is what these providers' endpoints are named by.
@@ -54,7 +62,7 @@ impl Connections {
         let (addresses, timeout) =
             (names.map(socket_address).collect::<Option<_>>()?, timeout.max(Duration::from_secs(4)));
         let (next_check, (refused, unconnected, established)) =
-            (Instant::now().checked_add(timeout / CHECKS)?, Default::default());
+            (now().checked_add(timeout / CHECKS)?, Default::default());
         Some(Self { addresses, me, timeout, next_check, refused, unconnected, established })
     }
 
@@ -75,19 +83,19 @@ impl Connections {
     /// The time until the next check is due.
     #[inline]
     pub(crate) fn time_to_check(&self) -> Duration {
-        self.next_check.saturating_duration_since(Instant::now())
+        self.next_check.saturating_sub(now())
     }
 
     /// Fails if a PE cannot be reached. A provider that `is_busy` with other operations may refuse one for want of room.
     pub(crate) fn check(&mut self, is_busy: bool) -> Result<()> {
-        self.next_check = Instant::now() + self.timeout / CHECKS;
+        self.next_check = now() + self.timeout / CHECKS;
         let mut refused = std::mem::take(&mut self.refused);
-        let now = if is_busy || refused.is_empty() { BTreeSet::new() } else { established() };
+        let current = if is_busy || refused.is_empty() { BTreeSet::new() } else { established() };
         // A stopped PE's kernel accepts a connection, which lasts. One that missed the end of the last hangs up on each new one.
-        let connected = BTreeSet::from_iter(now.intersection(&self.established).map(|&(peer, _)| peer));
+        let connected = BTreeSet::from_iter(current.intersection(&self.established).map(|&(peer, _)| peer));
         // The failure detector has connections too, so a list of none means nothing.
-        refused.retain(|&pe| !now.is_empty() && !connected.contains(&self.addresses[pe]));
-        self.established = now;
+        refused.retain(|&pe| !current.is_empty() && !connected.contains(&self.addresses[pe]));
+        self.established = current;
         self.unconnected = refused.into_iter().map(|pe| (pe, self.unconnected.get(&pe).unwrap_or(&0) + 1)).collect();
         let Some((&pe, _)) = self.unconnected.iter().find(|&(_, &checks)| checks > CHECKS) else { return Ok(()) };
         let Self { addresses, me, timeout, .. } = self;
