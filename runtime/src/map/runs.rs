@@ -261,3 +261,19 @@ impl Arrived {
         self.operands[place].chunks_exact(stride::<O>()).map(move |bytes| number.read(bytes))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_run_of_whole_operands_is_taken() {
+        let mut arrived = Arrived::default();
+        for (operands, stride) in [(&[][..], Some(2)), (&[1, 0, 2], Some(2)), (&[1, 0], None)] {
+            assert!(matches!(arrived.push(0, operands, stride, 0), Err(Error::Decode(_))), "{operands:?}");
+        }
+        assert_eq!((arrived.next_write(), arrived.push(3, &[1, 0, 2, 0], Some(2), 0)), (None, Ok(())));
+        assert_eq!(arrived.next_write(), Some(3));
+        assert!(arrived.take(Number::<u16>::new().unwrap()).eq([1, 2]));
+    }
+}

@@ -173,3 +173,24 @@ fn a_handler_that_has_filled_the_backlog_can_queue_no_more() {
         Ok(())
     });
 }
+
+message!(FloodAmongMessages(map: DistributedMap<u64, u64>) -> usize = |world| {
+    let (keys, other) = ((0..).filter(|key| map.owner(key) == world.my_pe()), world.num_pes() - 1);
+    // Each message empties the queue before it is full. Whether that is refused too does not matter.
+    let write = |&(step, key): &(usize, u64)| {
+        _ = (step % 100 == 0).then(|| world.send(other, Nothing()));
+        map.insert(key, 1).is_ok()
+    };
+    keys.take(100_000).enumerate().take_while(write).count()
+});
+
+#[test]
+fn writes_among_messages_to_another_pe_fill_the_backlog_too() {
+    job_with(Builder::new().backlog_limit(64 << 10), |world| {
+        let map = world.distributed_map()?;
+        let taken = if world.my_pe() == 0 { world.call(0, FloodAmongMessages(map.clone()))? } else { 0 };
+        assert!(taken < 50_000, "{taken} writes were taken");
+        assert_eq!(map.count()?, world.broadcast(0, taken)?);
+        Ok(())
+    });
+}
