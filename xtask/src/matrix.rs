@@ -128,7 +128,8 @@ fn one_host(full: &Build) -> Vec<Row> {
             format!(
                 "TEST_SMALL_SHM=1 {small_shm} {}",
                 plain.suite(
-                    "--test-threads 1 --include-ignored portable:: launched:: pressure::idle_pools_go_back_before"
+                    "--test-threads 1 --include-ignored portable:: launched:: pressure::idle_pools_go_back_before \
+                     pressure::collectives_go_on"
                 )
             ),
         )

@@ -23,7 +23,7 @@ pub(crate) struct TeamState {
     pub(crate) serving: AtomicU64,
     /// Those that have been called and cannot run yet.
     waiting: WaitQueue,
-    /// Signalled when a collective finishes, a message is whole, or a member leaves.
+    /// Signalled when a collective finishes, a message or a block is whole, or a member leaves.
     pub(crate) news: Event,
     pub(crate) race: Race,
     pub(crate) unchecked: Unchecked,

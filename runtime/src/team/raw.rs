@@ -6,6 +6,8 @@ use lamellae_core::AllReduce;
 
 use super::broadcast::Buffer;
 use super::fast_path::is_quick;
+use super::signature::SMALL;
+use super::vectors::take_input;
 use super::{Call, Members, Team, TeamState, World};
 use crate::digest::mix;
 use crate::{Error, Result};
@@ -54,8 +56,12 @@ impl Team {
     /// An [`all_reduce`](Self::all_reduce) of bytes. With none, it is a [`sync`](Self::sync) that checks `signature`.
     #[inline]
     #[track_caller]
-    pub fn all_reduce_raw(&self, signature: Signature, reduction: AllReduce<'_>) -> Result<()> {
+    pub fn all_reduce_raw(&self, signature: Signature, mut reduction: AllReduce<'_>) -> Result<()> {
         let call = signature.of(&reduction)?;
+        // The future does this too, and must give the transport the same arguments if it takes over.
+        if reduction.data.len() <= SMALL {
+            take_input(&mut reduction);
+        }
         let quick = is_quick(reduction.data.len(), reduction.element).then(|| {
             let mut quick = AllReduce::new(call.digest, reduction.data, reduction.element, reduction.combine);
             quick.input = reduction.input;

@@ -301,7 +301,7 @@ fn absorb(data: &mut [u8], earlier: &mut [u8], combine: Combine<'_>) {
 }
 
 #[inline]
-fn take_input(reduction: &mut AllReduce<'_>) {
+pub(super) fn take_input(reduction: &mut AllReduce<'_>) {
     if let Some(input) = reduction.input.take() {
         copy(reduction.data, input);
     }

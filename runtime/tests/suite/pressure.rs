@@ -200,6 +200,28 @@ fn idle_pools_go_back_before_an_allocation_fails() {
     assert!(job.status.success(), "{job:?}");
 }
 
+/// Shared memory's own collectives then get no buffers, and decline.
+#[test]
+#[ignore = "it needs a /dev/shm of 64 MiB to itself"]
+fn collectives_go_on_when_shared_memory_is_full() {
+    assert!(std::env::var_os("TEST_SMALL_SHM").is_some(), "not run: this test fills /dev/shm");
+    let job = observe(Builder::new(), 2, |world| {
+        world.barrier()?;
+        let name = format!("/dev/shm/filler-{}", world.my_pe());
+        let mut filler = std::fs::File::create(&name)?;
+        std::fs::remove_file(name)?;
+        let filled = std::io::copy(&mut std::io::repeat(1), &mut filler);
+        assert_eq!(filled.unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+        world.barrier()?;
+        for len in [200, 600, 5000] {
+            assert!(world.all_reduce(vec![world.my_pe() + 1; len], lamellae::Sum)? == vec![3; len], "{len}");
+            assert!(world.broadcast(1, vec![world.my_pe(); len])? == vec![1; len], "{len}");
+        }
+        Ok(world.barrier()?)
+    });
+    assert!(job.status.success(), "{job:?}");
+}
+
 message!(Wide(taken: Darc<AtomicUsize>, more: usize, _ballast: Bytes) -> () = |world| {
     // It weighs as many small handlers would, if it had to wait behind the call.
     let weight = std::mem::MaybeUninit::<[u8; 40_000]>::uninit();
