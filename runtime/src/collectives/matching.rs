@@ -94,28 +94,36 @@ impl Message {
     }
 }
 
-/// An offer starts with its address, whose last word numbers the exchange; its sender's signature; and how many zeros have been
-/// left out before its data. Those after it are left out too.
-pub(crate) type OfferHeader = [u64; 5];
+/// A piece of an offer starts with its address, whose last word numbers the exchange and the piece; and then the first three fields
+/// of a [`Piece`].
+pub(crate) type OfferHeader = [u64; 6];
 
-/// A signature, that number of zeros, and the data.
-type Offer = (u64, usize, Vec<u8>);
+/// One message of an offer. Most offers have no other.
+pub(crate) struct Piece {
+    pub(crate) signature: u64,
+    /// Where `data` lies in the vector. Whatever no piece has is zeros.
+    pub(crate) start: usize,
+    /// How many bytes follow in later pieces.
+    pub(crate) left: usize,
+    pub(crate) data: Vec<u8>,
+}
 
 /// The offers of signature exchanges that have arrived and have not been matched.
 #[derive(Default)]
-pub(crate) struct Offers(Mutex<HashMap<(Address, Pe), Offer, FixedState>>);
+pub(crate) struct Offers(Mutex<HashMap<(Address, Pe), Piece, FixedState>>);
 
 impl Offers {
     pub(super) fn add(&self, from: Pe, header: OfferHeader, data: &[u8]) -> Result<()> {
-        let [team, number, exchange, digest, start] = header;
-        match self.0.lock().insert(([team, number, exchange], from), (digest, start as usize, keep(data))) {
+        let [team, number, exchange, signature, start, left] = header;
+        let piece = Piece { signature, start: start as usize, left: left as usize, data: keep(data) };
+        match self.0.lock().insert(([team, number, exchange], from), piece) {
             None => Ok(()),
             Some(_) => Err(Error::Decode("a collective's signature has come twice".into())),
         }
     }
 
     #[inline]
-    pub(crate) fn take(&self, address: Address, from: Pe) -> Option<Offer> {
+    pub(crate) fn take(&self, address: Address, from: Pe) -> Option<Piece> {
         let mut offers = self.0.lock();
         if offers.is_empty() { None } else { offers.remove(&(address, from)) }
     }

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 pub(crate) use hierarchy::Hierarchy;
 use lamellae_core::Pe;
 pub(crate) use landings::LandingId;
-pub(crate) use matching::{Address, Header, Message, ONE_WAY, OfferHeader};
+pub(crate) use matching::{Address, Header, Message, ONE_WAY, OfferHeader, Piece};
 use parking_lot::Mutex;
 pub(crate) use team_state::{Native, Race, TeamState};
 pub(crate) use unchecked::OneWay;

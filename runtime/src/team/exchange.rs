@@ -77,9 +77,11 @@ impl CollectiveOp<'_> {
     fn all_gather_bytes<'a>(&'a mut self, call: Call, mine: &'a [u8], target: &'a mut [u8]) -> Boxed<'a, ()> {
         Box::pin(async move {
             let all = &*self.hierarchy.all;
-            if self.agree_or_merge_into(Merge::of_all(call, all, mine), target).await?
-                || self.native_all_gather(mine, target).await?
-            {
+            if target.len() <= self.longest_gathered_with_signature() {
+                return self.merge_into(Merge::of_all(call, all, mine), target).await;
+            }
+            self.agree(call).await?;
+            if self.native_all_gather(mine, target).await? {
                 return Ok(());
             }
             if self.hierarchy.has_two() {

@@ -7,6 +7,7 @@ use lamellae_core::backend::copy;
 
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
+use crate::base::Boxed;
 
 /// One PE's part in such a collective.
 #[derive(Clone, Copy)]
@@ -122,18 +123,18 @@ pub(super) fn pick_blocks(all: &Members, whole: &[u8], target: &mut [u8]) {
 impl CollectiveOp<'_> {
     /// Makes the agreement, and returns the whole vector if that is short enough to travel with it.
     pub(super) async fn agree_or_merge(&mut self, merge: Merge<'_>) -> Result<Option<Vec<u8>>> {
-        let mut whole = vec![0; if merge.len <= self.longest_with_signature() { merge.len } else { 0 }];
-        Ok(self.agree_or_merge_into(merge, &mut whole).await?.then_some(whole))
+        if merge.len > self.longest_with_signature() {
+            return self.agree(merge.call).await.map(|()| None);
+        }
+        let mut whole = vec![0; merge.len];
+        self.merge_into(merge, &mut whole).await.map(|()| Some(whole))
     }
 
-    /// The same into memory that may hold anything. Returns whether it has filled that.
-    pub(super) async fn agree_or_merge_into(&mut self, merge: Merge<'_>, whole: &mut [u8]) -> Result<bool> {
-        if merge.len > self.longest_with_signature() {
-            return self.agree(merge.call).await.map(|()| false);
-        }
+    /// Makes the agreement, and fills `whole`, whatever it held.
+    pub(super) fn merge_into<'a>(&'a mut self, merge: Merge<'_>, whole: &'a mut [u8]) -> Boxed<'a, ()> {
         let mut whole = Partial { bytes: whole, span: 0..0 };
         whole.merge(merge.at, merge.mine);
-        self.exchange_signature(merge.call, whole, None).await.map(|()| true)
+        self.exchange_signature(merge.call, whole, None)
     }
 }
 

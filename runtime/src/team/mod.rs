@@ -11,6 +11,7 @@ mod fast_path;
 mod gateways;
 mod merge;
 mod native;
+mod offers;
 #[cfg(feature = "raw")]
 mod one_way;
 mod operation;

@@ -7,59 +7,19 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
-use lamellae_core::backend::copy;
-use lamellae_core::{AllReduce, Combine, Lane, Verdict};
+use lamellae_core::{AllReduce, Verdict};
 
 use super::merge::{Partial, or};
+use super::offers::{Operator, POISON};
 use super::race::race_call;
-use super::{Call, CollectiveOp, Members};
-use crate::base::{Boxed, CONTROL_HEADER, Wakeup};
-use crate::collectives::{Native, OFFER, OfferHeader};
+use super::{Call, CollectiveOp};
+use crate::base::{Boxed, Wakeup};
+use crate::collectives::Native;
 use crate::digest::mix;
-use crate::observe::Flow;
 use crate::{Error, Result};
 
 /// So many bytes can travel with the signature on every transport, and [on some](CollectiveOp::longest_with_signature) more.
 pub(super) const SMALL: usize = 1000;
-
-/// The signature of a PE that already knows of a mismatch.
-const POISON: u64 = 0;
-
-/// The size of an element, and what combines elements. An exchange that has none [merges](or).
-type Operator<'a> = (usize, Combine<'a>);
-
-/// What a member does with its partner in one round.
-#[derive(Clone, Copy)]
-enum Round {
-    /// It sends its data, and receives the final result.
-    Delegate,
-    /// It receives the data of a member that delegates, and combines it with its own.
-    Collect,
-    /// Each sends its data, and combines the two.
-    Swap,
-    /// It sends the final result to the member that delegated.
-    Return,
-}
-
-/// Recursive doubling: the partners of `rank` among `size` members, in order. If that is not a power of two, the first members
-/// pair up beforehand, and one of each pair acts for both.
-#[inline]
-fn rounds(rank: usize, size: usize) -> impl Iterator<Item = (usize, Round)> {
-    let (swaps, pairs) = (size.ilog2(), size - (1 << size.ilog2()));
-    let steps = match rank < 2 * pairs {
-        true if rank % 2 == 1 => 0..1,
-        true => 0..swaps + 2,
-        false => 1..swaps + 1,
-    };
-    steps.map(move |step| match step {
-        0 => (rank ^ 1, if rank % 2 == 1 { Round::Delegate } else { Round::Collect }),
-        _ if step > swaps => (rank ^ 1, Round::Return),
-        _ => {
-            let seat = (rank - pairs.min(rank / 2)) ^ 1 << (step - 1);
-            (seat + pairs.min(seat), Round::Swap)
-        }
-    })
-}
 
 impl Native {
     #[inline]
@@ -89,15 +49,42 @@ impl CollectiveOp<'_> {
         self.hierarchy.spans_hosts() || !self.has_native()
     }
 
-    /// The most bytes that travel with the signature. Over TCP a whole message costs less than one more round of short ones.
-    /// Every PE gets the same answer.
     #[inline]
-    pub(super) fn longest_with_signature(&self) -> usize {
-        let has_packets = self.rt.software_rma && self.exchanges_messages();
-        if has_packets { self.rt.max_message - CONTROL_HEADER - size_of::<OfferHeader>() } else { SMALL }
+    fn has_packets(&self) -> bool {
+        self.rt.software_rma && self.exchanges_messages()
     }
 
-    /// All-reduces at most [so many](Self::longest_with_signature) bytes. Every PE gets the same bits.
+    /// The most bytes that any collective sends with the signature. Over TCP a whole message costs less than one more round of short
+    /// ones. Every PE gets the same answer, here and for the next two.
+    #[inline]
+    pub(super) fn longest_with_signature(&self) -> usize {
+        if self.has_packets() { self.offer_room() } else { SMALL }
+    }
+
+    /// The same for an all-reduce of elements of this size. Every round moves all of the data, so fewer rounds allow more.
+    #[inline]
+    pub(super) fn longest_reduced_with_signature(&self, element: usize) -> usize {
+        if element > AllReduce::MAX_ELEMENT.min(self.offer_room()) {
+            return SMALL;
+        }
+        let rounds = self.hierarchy.all.len().next_power_of_two().ilog2().max(1) as usize;
+        self.longest_in_one_level().map_or(0, |longest| longest / rounds).max(self.longest_with_signature())
+    }
+
+    /// The same for the result of an all-gather. Among a power of two, the rounds move no more bytes than Bruck's would.
+    #[inline]
+    pub(super) fn longest_gathered_with_signature(&self) -> usize {
+        let longest = self.longest_in_one_level().filter(|_| self.hierarchy.all.len().is_power_of_two());
+        longest.map_or(self.longest_with_signature(), |last_round| 2 * last_round)
+    }
+
+    /// The most that one round should move, if it may take several messages. In two levels, each host would all-reduce it twice.
+    #[inline]
+    fn longest_in_one_level(&self) -> Option<usize> {
+        (self.has_packets() && !self.hierarchy.has_two()).then(|| self.longest_eager())
+    }
+
+    /// All-reduces `data`, which should be [short](Self::longest_with_signature). Every PE gets the same bits.
     pub(super) fn exchange_signature<'a>(
         &'a mut self,
         mut call: Call,
@@ -183,67 +170,6 @@ impl CollectiveOp<'_> {
             self.check_leavers().map(|()| None)
         };
         self.rt.until(Wakeup::Step, move || self.waiting_for(&missing()), step)
-    }
-
-    /// Runs the [`rounds`] of `group`, and returns whether all had the same `digest`. An offer is one message with a queue of
-    /// its own, because over a network every instruction here adds to the time of every collective.
-    async fn exchange_offers(
-        &self,
-        group: &Members,
-        exchange: u64,
-        mut digest: u64,
-        data: &mut Partial<'_>,
-        operator: Option<Operator<'_>>,
-    ) -> Result<bool> {
-        let (rt, [team, number, _]) = (self.rt, self.address(exchange));
-        for (rank, round) in rounds(group.rank, group.len()) {
-            let partner = group.pes[rank];
-            let describe = move || self.waiting_for(&[partner]);
-            if !matches!(round, Round::Collect) {
-                let kind = rt.collectives.channel.header(OFFER);
-                let (start, data) = if data.len() <= SMALL { (0, &*data.complete()) } else { data.trimmed() };
-                let header: OfferHeader = [team, number, exchange, digest, start as u64];
-                let parts = [&kind, bytemuck::bytes_of(&header), data];
-                let sent = || Ok(rt.sends.context.try_send(partner, Lane::Control, &parts)?.then_some(()));
-                rt.count(Flow::Collective, partner, 1, size_of_val(&digest) + data.len())?;
-                rt.engine.count_control(1);
-                if sent()?.is_none() {
-                    rt.until(Wakeup::Poll, describe, sent).await?;
-                }
-            }
-            if matches!(round, Round::Return) {
-                continue;
-            }
-            let arrived =
-                || self.check_leavers().map(|()| rt.collectives.offers.take([team, number, exchange], partner));
-            let (theirs, start, mut other) = rt.until(Wakeup::By(&self.state.news), describe, arrived).await?;
-            let is_cut_short = data.len() <= SMALL && other.len() < data.len();
-            if theirs != digest || is_cut_short || start.saturating_add(other.len()) > data.len() {
-                digest = POISON;
-            }
-            if digest == POISON || data.len() == 0 {
-                continue;
-            }
-            let Some((_, combine)) = operator else {
-                data.merge(start, &other);
-                continue;
-            };
-            let data = data.complete();
-            if other.len() < data.len() {
-                let trimmed = std::mem::replace(&mut other, vec![0; data.len()]);
-                other[start..][..trimmed.len()].copy_from_slice(&trimmed);
-            }
-            // The lower rank's data goes on the left, so that both partners get the same bits.
-            match round {
-                Round::Delegate => copy(data, &other),
-                _ if group.rank < rank => combine(data, &other),
-                _ => {
-                    combine(&mut other, data);
-                    copy(data, &other);
-                }
-            }
-        }
-        Ok(digest != POISON)
     }
 
     /// After every PE has learnt of a mismatch: finds two that differ, and what they called.

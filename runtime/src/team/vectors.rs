@@ -10,7 +10,6 @@ use lamellae_core::{AllReduce, Combine, Pe, Verdict};
 
 use super::broadcast::Buffer;
 use super::merge::{Merge, Partial};
-use super::signature::SMALL;
 use super::{Call, CollectiveOp, Members};
 use crate::Result;
 use crate::base::Boxed;
@@ -59,9 +58,7 @@ impl CollectiveOp<'_> {
     /// All-reduces `input`, or else `data` in place. Every PE gets the same bits, and gets them again in the next run.
     pub(super) fn all_reduce_bytes<'a>(&'a mut self, call: Call, mut reduction: AllReduce<'a>) -> Boxed<'a, ()> {
         Box::pin(async move {
-            let longest =
-                if reduction.element > AllReduce::MAX_ELEMENT { SMALL } else { self.longest_with_signature() };
-            if reduction.data.len() > longest {
+            if reduction.data.len() > self.longest_reduced_with_signature(reduction.element) {
                 return Box::pin(self.all_reduce_large(call, reduction)).await;
             }
             take_input(&mut reduction);

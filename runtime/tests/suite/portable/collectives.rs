@@ -84,7 +84,7 @@ fn data_movement_at_every_size() {
     });
 }
 
-/// Over TCP, the zeros at both ends of a vector that travels with the signature are left out.
+/// Over TCP, the zeros at both ends of a vector that is merged with the signature are left out.
 #[test]
 fn zeros_count_wherever_they_are() {
     job(|world| {
@@ -102,6 +102,21 @@ fn zeros_count_wherever_they_are() {
         assert!(world.broadcast(0, vec![u8::from(me > 0); 2000])? == [0; 2000]);
         Ok(())
     });
+}
+
+/// Over TCP these travel with the signature in several pieces, and no message holds a whole number of them. A simulated one holds
+/// less than one of the longest.
+#[test]
+fn wide_elements_are_reduced_whole() {
+    fn check<const N: usize>(team: &Team) -> anyhow::Result<()> {
+        for words in [600, 1400, 9000, 12_000, 24_000] {
+            let rows = |words: Vec<u64>| words.as_chunks::<N>().0.to_vec();
+            let sum = team.all_reduce(rows(pattern(team.my_pe(), words)), Sum)?;
+            assert!(sum == rows(sum_over(0..team.num_pes(), words)), "{words} words in rows of {N}");
+        }
+        Ok(())
+    }
+    job(|world| check::<7>(world).and_then(|()| check::<512>(world)));
 }
 
 /// A call that has waited for a moment hands over to its future, which must carry on from the same point.
@@ -166,7 +181,7 @@ fn long_exchanges_follow_each_other() {
 fn different_exchanges_fail_on_every_pe() {
     job(|world| {
         let (is_odd, pes) = (world.my_pe() == 1, world.num_pes());
-        for len in [1, 100, 5000] {
+        for len in [1, 100, 5000, 11_000] {
             let data = |blocks: usize| vec![1u64; blocks * pes * len];
             if pes > 1 {
                 let other_call = if is_odd { world.all_gather(data(1)) } else { world.all_to_all(data(1)) };
@@ -180,6 +195,7 @@ fn different_exchanges_fail_on_every_pe() {
                 );
             }
             assert!(world.all_to_all(data(1))? == data(1));
+            assert!(world.all_reduce(vec![1u64; len], Sum)? == vec![pes as u64; len]);
         }
         Ok(())
     });
