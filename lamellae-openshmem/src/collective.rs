@@ -19,7 +19,7 @@ use crate::team::{Team, TeamHandle};
 /// The most bytes that this library sends with the signature. The runtime would take more.
 const SHORT: usize = 512;
 
-/// Over a network, so many of a `collect` go with it, since blocks of different lengths would take two more exchanges.
+/// The same for a `collect` over a network, where blocks of different lengths would otherwise take two more exchanges.
 const PACKET: usize = 8 << 10;
 
 /// From this mean length, a broadcast of each block of a `collect` into its place costs less than copies of them all.
@@ -159,22 +159,6 @@ unsafe extern "C" fn lamellae_broadcast(
     });
 }
 
-/// Joins every member's `source`, of which each has as many bytes as this one.
-fn all_gather(job: &Job, team: &Team, dest: &mut [u8], source: &[u8]) -> Result<()> {
-    let (len, signature) = (source.len(), Signature::new("fcollect", &["bytes"], [source.len() as i64]));
-    if dest.len() <= SHORT {
-        dest.fill(0);
-        dest[team.team.my_pe() * len..][..len].copy_from_slice(source);
-        return merge(&team.team, signature, dest);
-    }
-    let pieces = (0..team.pes.len()).map(|rank| (rank, 0, len));
-    if pull(job, team, signature, (source.as_ptr(), len), pieces, dest)? {
-        Ok(())
-    } else {
-        team.team.all_gather_into(source, dest).map(drop)
-    }
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn lamellae_fcollect(team: TeamHandle, dest: *mut u8, source: *mut u8, count: usize, call: &Call) {
     call.run(|job| {
@@ -182,7 +166,18 @@ unsafe extern "C" fn lamellae_fcollect(team: TeamHandle, dest: *mut u8, source: 
         let dest = array("dest", dest, call.bytes(count.saturating_mul(team.pes.len())))?;
         // SAFETY: the routine's contract.
         let (dest, source) = unsafe { slices(dest, array("source", source, call.bytes(count))?) };
-        all_gather(job, team, dest, &source)
+        let (len, signature) = (source.len(), Signature::new("fcollect", &["bytes"], [source.len() as i64]));
+        if dest.len() <= SHORT {
+            dest.fill(0);
+            dest[team.team.my_pe() * len..][..len].copy_from_slice(&source);
+            return merge(&team.team, signature, dest);
+        }
+        let pieces = (0..team.pes.len()).map(|rank| (rank, 0, len));
+        if pull(job, team, signature, (source.as_ptr(), len), pieces, dest)? {
+            Ok(())
+        } else {
+            team.team.all_gather_into(&*source, dest).map(drop)
+        }
     });
 }
 
@@ -190,14 +185,29 @@ unsafe extern "C" fn lamellae_fcollect(team: TeamHandle, dest: *mut u8, source: 
 unsafe extern "C" fn lamellae_collect(team: TeamHandle, dest: *mut u8, source: *mut u8, count: usize, call: &Call) {
     call.run(|job| {
         let (team, len) = (job.teams.get(team)?, call.bytes(count));
-        let mut lens = vec![[0; 8]; team.pes.len()];
-        all_gather(job, team, lens.as_flattened_mut(), &len.to_le_bytes())?;
-        let lens = lens.into_iter().map(usize::from_le_bytes);
+        let named = array("source", source, len)?;
+        // In shared memory, longer heads cost as much as the exchange that they would save.
+        let (room, short) = if is_direct() { (0, SHORT) } else { (PACKET / team.pes.len(), PACKET) };
+        // A head is a block's length, and the block too if it has no more than its share. It is made of words, so that it matches no `fcollect`.
+        let mut head = vec![[0; 8]; 1 + room.div_ceil(8)];
+        head[0] = len.to_le_bytes();
+        if len <= room {
+            // SAFETY: the routine's contract.
+            head[1..].as_flattened_mut()[..len].copy_from_slice(unsafe { &*named });
+        }
+        let heads = team.team.all_gather(&head[..])?;
+        let heads = heads.chunks(head.len()).map(|head| (usize::from_le_bytes(head[0]), head[1..].as_flattened()));
+        let lens = heads.clone().map(|(len, _)| len);
         let (total, before) = (lens.clone().sum(), lens.clone().take(team.team.my_pe()).sum::<usize>());
         // SAFETY: the routine's contract.
-        let (dest, own) = unsafe { slices(array("dest", dest, total)?, array("source", source, len)?) };
+        let (dest, own) = unsafe { slices(array("dest", dest, total)?, named) };
+        if lens.clone().all(|len| len <= room) {
+            let mut rest = dest;
+            heads.for_each(|(len, block)| copy(rest.split_off_mut(..len).expect("the blocks fit"), &block[..len]));
+            return Ok(());
+        }
         let signature = Signature::new("collect", &[], []);
-        if total <= if is_direct() { SHORT } else { PACKET } {
+        if total <= short {
             dest.fill(0);
             dest[before..][..len].copy_from_slice(&own);
             return merge(&team.team, signature, dest);

@@ -6,7 +6,7 @@
 
 #include "check.h"
 
-static const size_t COUNTS[] = {0, 1, 7, 64, 65, 130, 5000, 70000};
+static const size_t COUNTS[] = {0, 1, 7, 64, 65, 130, 512, 513, 1100, 5000, 12000, 70000};
 enum { MOST = 70000 };
 static long sync_array[SHMEM_SYNC_SIZE];
 static long *source, *dest;
@@ -40,6 +40,10 @@ static void move(shmem_team_t team, const int set[3]) {
     EITHER(collect, dest, source, n * rank / size);
     for (int from = 0; from < size; from++)
       for (size_t i = 0; i < n * from / size; i++) CHECK(dest[at++] == element(from, i));
+    /* Equal blocks, each in the place where the result begins. */
+    for (size_t i = 0; i <= all; i++) dest[i] = i < n ? element(rank, i) : -1;
+    EITHER(collect, dest, dest, n);
+    for (size_t i = 0; i <= all; i++) CHECK(dest[i] == (i == all ? -1 : element(i / n, i % n)));
 
     fill(rank, 3 * all);
     EITHER(alltoall, dest, source, n);
