@@ -114,7 +114,7 @@ fn a_pipe_is_read_in_bounded_memory_and_standard_output_written_in_order() {
             .open_files(["-"])?
             .skip_while(|line| Ok(line == b"title"))?
             .lines(|line| Ok(line.trim().parse().map(|it: u64| sum += it)?))?;
-        assert!(crate::host::resident_kib() - before < 16 << 10);
+        assert!(crate::host::resident_kib() < before + (16 << 10));
         anyhow::Ok(
             world
                 .write_file("/dev/stdout", format!("<{} {}>", world.my_pe(), world.all_reduce(sum, lamellae::Sum)?))?,

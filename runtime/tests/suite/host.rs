@@ -210,10 +210,12 @@ fn a_job_fits_itself_into_a_small_address_space() {
     assert!(job.status.success(), "{job:?}");
 }
 
+/// The peak, less the pages of files. A kernel with large folios maps tens of megabytes of this binary, used or not.
 pub fn resident_kib() -> usize {
     let mut status = String::new();
     std::fs::File::open("/proc/self/status").unwrap().read_to_string(&mut status).unwrap();
-    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    let field = |name| status.split(name).nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap();
+    field("VmHWM:") - field("RssFile:")
 }
 
 message!(Forward(bytes: lamellae::Bytes, hops: u8) -> () = |world| match hops.checked_sub(1) {
