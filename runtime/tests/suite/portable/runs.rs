@@ -181,7 +181,7 @@ message!(FloodAmongMessages(map: DistributedMap<u64, u64>) -> usize = |world| {
         _ = (step % 100 == 0).then(|| world.send(other, Nothing()));
         map.insert(key, 1).is_ok()
     };
-    keys.take(100_000).enumerate().take_while(write).count()
+    keys.take(200_000).enumerate().take_while(write).count()
 });
 
 #[test]
@@ -189,7 +189,8 @@ fn writes_among_messages_to_another_pe_fill_the_backlog_too() {
     job_with(Builder::new().backlog_limit(64 << 10), |world| {
         let map = world.distributed_map()?;
         let taken = if world.my_pe() == 0 { world.call(0, FloodAmongMessages(map.clone()))? } else { 0 };
-        assert!(taken < 50_000, "{taken} writes were taken");
+        // The limit counts once the staging window is full, which over a network takes about 70,000 writes.
+        assert!(taken < 100_000, "{taken} writes were taken");
         assert_eq!(map.count()?, world.broadcast(0, taken)?);
         Ok(())
     });
