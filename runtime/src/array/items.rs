@@ -71,6 +71,16 @@ impl<I> Items<I> {
     }
 
     #[inline(always)]
+    pub(super) fn fold<S>(self, mut state: S, mut step: impl FnMut(S, I) -> S) -> S {
+        let (mut values, mut ahead) = (self.values.into_iter(), self.ahead);
+        while values.len() > 0 {
+            ahead.step();
+            state = values.by_ref().take(STRIDE / 2).fold(state, &mut step);
+        }
+        state
+    }
+
+    #[inline(always)]
     pub(super) fn enumerate(self) -> Items<(usize, I)> {
         let Some(Range { mut start, .. }) = self.indices.as_run() else {
             let mut indices = self.indices.list().into_iter();

@@ -273,12 +273,17 @@ impl<I> Iter<'_, I> {
             let mut state = S::default();
             let starts = std::iter::repeat_with(|| next.fetch_add(self.batch, Relaxed));
             for start in starts.take_while(|&start| start < self.positions) {
-                take(&mut state, (self.pipeline)(start..self.positions.min(start + self.batch), wanted)?)?;
+                take(&mut state, self.batch_at(start, wanted)?)?;
             }
             states.lock().push(state);
             Ok(())
         };
         run_on_threads(self.team, self.positions / self.batch, &work).map(|()| states.into_inner())
+    }
+
+    /// Runs the stages on the batch that begins at position `start`.
+    fn batch_at(&self, start: usize, wanted: Wanted) -> Result<Items<I>> {
+        (self.pipeline)(start..self.positions.min(start + self.batch), wanted)
     }
 
     /// Calls `visit` on every item, in no particular order, and returns when every PE has done so.
@@ -312,6 +317,31 @@ impl<I> Iter<'_, I> {
             (0..rounds).try_for_each(|_| run_together(&mut items.by_ref().take(BATCH)))
         };
         self.drain(take).map(drop)
+    }
+
+    /// Folds this PE's items, in the order of their indices, and returns what **this PE** has made of them. The state may be
+    /// anything, such as a table, since only the calling thread is used.
+    ///
+    /// ```
+    /// # use lamellae::array::Layout;
+    /// # lamellae::run(|world| {
+    /// let ages = world.array::<usize>(25, Layout::Block)?;
+    /// ages.for_each_mut(|index, age| *age = index)?;
+    /// let mine = ages.iter().fold_local(vec![0u64; 3], |mut decades, age| {
+    ///     decades[age / 10] += 1;
+    ///     decades
+    /// })?;
+    /// assert_eq!(world.all_reduce(mine, lamellae::Sum)?, [10, 10, 5]);
+    /// # Ok::<(), lamellae::Error>(()) }).unwrap();
+    /// ```
+    #[doc(alias = "fold", alias = "histogram")]
+    #[track_caller]
+    pub fn fold_local<S>(self, start: S, mut step: impl FnMut(S, I) -> S) -> Result<S> {
+        self.begin()?;
+        let mine = (0..self.positions)
+            .step_by(self.batch)
+            .try_fold(start, |state, first| Ok(self.batch_at(first, Wanted::Items)?.fold(state, &mut step)));
+        self.team.settle(self.call.midway(), "the iteration", mine)
     }
 
     /// How many items there are, on all PEs together.

@@ -19,7 +19,7 @@ impl<V: Send + 'static> Update<Vec<V>> for Push {
 
 impl Team {
     /// Makes a map of the values that the PEs give for each key. Those from one PE keep their order; those from different
-    /// PEs come in any. Collective.
+    /// PEs come in any. Every PE's values are in it when this returns. Collective.
     ///
     /// ```
     /// # lamellae::run(|world| {

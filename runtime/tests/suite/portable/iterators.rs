@@ -64,6 +64,24 @@ fn long_arrays_are_walked_by_threads_futures_and_one_pe() {
     });
 }
 
+#[test]
+fn a_fold_takes_this_pes_items_in_order() {
+    job_with(Builder::new().workers(usize::from(crate::harness::launcher() != "sim")), |world| {
+        let (random, len) = (&mut Rng::with_seed(7), 2200 * world.num_pes());
+        for shape in [(Layout::Block, len, 700..len), (Layout::Cyclic, len, 1..len), (Layout::Block, 1, 0..1)] {
+            let (array, model) = filled(world, shape, random)?;
+            let texts = array.iter().filter(|value| value % 3 != 0).map(|value| value.to_string()).enumerate();
+            let found = texts.fold_local(Vec::new(), |mut all, item| {
+                all.push(item);
+                all
+            })?;
+            let kept = array.local_indices().filter(|&index| model[index] % 3 != 0);
+            assert_eq!(found, Vec::from_iter(kept.map(|index| (index, model[index].to_string()))));
+        }
+        Ok(())
+    });
+}
+
 /// The arrays are several batches long on each PE.
 #[test]
 fn filters_keep_their_indices_through_every_later_stage() {

@@ -124,10 +124,11 @@ fn a_pe_that_catches_a_panic_and_calls_again_does_not_get_out_of_step() {
     job(|world| {
         let array = || world.array::<u8>(world.num_pes(), Layout::Block);
         let (left, right) = (array()?, array()?);
-        let calls: [Visiting<'_>; 4] = [
+        let calls: [Visiting<'_>; 5] = [
             &|visit| left.for_each_mut(|_, _| visit()),
             &|visit| left.zip_mut(&right, |_, _| visit()),
             &|visit| left.iter().for_each(|_| visit()),
+            &|visit| left.iter().fold_local((), |(), _| visit()),
             &|visit| left.iter().map(|element| (visit(), element).1).reduce(Sum).map(drop),
         ];
         for call in calls.into_iter().filter(|_| world.num_pes() > 1) {
