@@ -20,6 +20,8 @@ use crate::slots::{self, Slots};
 pub(crate) const MAX_CHUNK: usize = 16 << 20;
 /// How soon to try again what the provider refused with `FI_EAGAIN`, since nothing announces that it has room.
 pub(crate) const RETRY: Duration = Duration::from_millis(1);
+/// While every poll has completions, one in so many checks for failures.
+const POLLS_PER_CHECK: u8 = 8;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -104,6 +106,8 @@ pub(crate) struct Engine {
     pub(crate) idle_sleeps: u32,
     /// The number of polls since the last completion.
     pub(crate) idle_polls: u32,
+    /// The number of polls, all with completions, since the last check for failures.
+    unchecked_polls: u8,
     /// Finished operations with the bits they fetched, to be reported once the lock is released.
     pub(crate) finished: Vec<(Request, Option<u64>)>,
     /// Something happened that a sleeping thread or task may be waiting for.
@@ -131,6 +135,7 @@ impl Engine {
             retry_at: None,
             idle_sleeps: 0,
             idle_polls: 0,
+            unchecked_polls: 0,
             finished: Vec::new(),
             wake: false,
         }
@@ -334,7 +339,11 @@ impl Engine {
         if self.queues.has_credit() {
             self.return_credit()?;
         }
-        self.check_failures()?;
+        // The clocks can wait until what has arrived is answered.
+        self.unchecked_polls = if entries.is_empty() { 0 } else { (self.unchecked_polls + 1) % POLLS_PER_CHECK };
+        if self.unchecked_polls == 0 {
+            self.check_failures()?;
+        }
         self.wake |= self.retry_at.take_if(|at| *at <= Instant::now()).is_some();
         Ok(self.wake)
     }

@@ -227,20 +227,24 @@ impl Rma {
             early.insert((from, number), body.to_vec());
             return Ok(());
         }
-        acks.extend(self.perform(body)?);
+        let ack = self.perform(body)?;
         *performed += 1;
         while let Some(next) = early.remove(&(from, *performed + 1)) {
             acks.extend(self.perform(&next)?);
             *performed += 1;
         }
         drop(state);
-        acks.into_iter().try_for_each(|ack| self.send(from, ACK, &ack))
+        ack.into_iter().chain(acks).try_for_each(|ack| self.send(from, ACK, &ack))
     }
 
     /// Performs a batch, and returns its ack if it asks for one.
     fn perform(&self, mut batch: &[u8]) -> Result<Option<Vec<u8>>> {
         let ([number, _, asks], windows): (Header, _) = (take(&mut batch)?, self.windows.lock());
-        let mut ack = if asks == 0 { Vec::new() } else { number.to_ne_bytes().to_vec() };
+        let mut ack = Vec::new();
+        if asks != 0 {
+            ack.reserve(64);
+            ack.extend_from_slice(&number.to_ne_bytes());
+        }
         while !batch.is_empty() {
             let [scope, number, offset, action]: Record = take(&mut batch)?;
             let locate = |len: usize| {
