@@ -17,7 +17,6 @@ fn conform(pes: usize, seed: u64, atomics: Atomics) -> u64 {
             .all(|report| report.passed.contains(&"fence") && report.not_run.contains(&"direct pointers"))
     );
     assert_eq!(outcome.results[0].passed.contains(&"contended atomics"), atomics != Atomics::None);
-    assert_eq!(outcome.results[0].passed.contains(&"put with notification"), seed % 4 == 1);
     outcome.trace
 }
 

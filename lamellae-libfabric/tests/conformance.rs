@@ -12,7 +12,7 @@ fn conforms(provider: &'static str, pes: usize) {
         assert!(fabric.provider().address.is_none_or(|address| address.is_loopback()));
         assert_eq!((fabric.name(), fabric.bytes_moved()), ("libfabric", 0));
         let report = conformance::run(&fabric).unwrap();
-        assert_eq!(report.not_run, ["direct pointers", "put with notification", "own collectives"]);
+        assert_eq!(report.not_run, ["direct pointers", "own collectives"]);
         assert!(fabric.bytes_moved() > 1 << 20);
         fabric.caps().clone()
     });
@@ -43,7 +43,7 @@ fn a_provider_without_atomics() {
             let fabric = Libfabric::open(bootstrap, &common::without_atomics()).unwrap();
             assert!(["net", "tcp"].contains(&&*fabric.provider().name) && fabric.caps().max_message > 64 << 10);
             let report = conformance::run(&fabric).unwrap();
-            assert!(report.not_run.contains(&"atomic operations") && report.passed.contains(&"put with notification"));
+            assert!(report.not_run.contains(&"atomic operations") && fabric.caps().max_put_notify > 0);
         });
     }
 }

@@ -50,10 +50,7 @@ fn conform(pmi: &Pmi, provider: &str) {
     let chosen = rofi.provider().map(ToString::to_string);
     assert_eq!(chosen, (pmi.size() > 1).then(|| format!("{provider};ofi_rxm on lo")));
     assert_eq!([rofi.caps().once_per_process, rofi.caps().own_startup], [pmi.size() > 1; 2]);
-    assert_eq!(
-        conformance::run(&rofi).unwrap().not_run,
-        ["direct pointers", "registered memory", "put with notification", "own collectives"]
-    );
+    assert_eq!(conformance::run(&rofi).unwrap().not_run, ["direct pointers", "registered memory", "own collectives"]);
 }
 
 #[test]

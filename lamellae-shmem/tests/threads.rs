@@ -21,7 +21,7 @@ fn each<I: Send + 'static>(inputs: Vec<I>, pe: impl Fn(I) + Clone + Send + 'stat
 }
 
 fn conform(transport: Shmem) {
-    assert_eq!(conformance::run(&transport).unwrap().not_run, ["registered memory", "put with notification"]);
+    assert_eq!(conformance::run(&transport).unwrap().not_run, ["registered memory"]);
 }
 
 #[test]

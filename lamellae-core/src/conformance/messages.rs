@@ -19,11 +19,12 @@ pub(super) fn sizes(rig: &Rig<'_>) -> Result<bool> {
             rig.transport.barrier()?;
         }
     }
-    Ok(true)
+    // A put's notification is a message too, which every transport has to carry or refuse.
+    put_notify(rig)
 }
 
 /// Whenever a notification comes, all of its put is there, though the source was overwritten as soon as it was free.
-pub(super) fn put_notify(rig: &Rig<'_>) -> Result<bool> {
+fn put_notify(rig: &Rig<'_>) -> Result<bool> {
     const PUTS: usize = 6;
     let (context, limit) = (rig.link.context(), rig.transport.caps().max_put_notify);
     let longest = limit.min(1 << 20);
@@ -66,8 +67,7 @@ pub(super) fn put_notify(rig: &Rig<'_>) -> Result<bool> {
             rig.transport.barrier()?;
         }
         Ok(())
-    })?;
-    Ok(limit > 0)
+    })
 }
 
 /// Every PE sends to every PE at once, and each message arrives exactly once.

@@ -37,7 +37,6 @@ const CHECKS: &[(&str, Check)] = &[
     ("atomic operations", memory::atomic_operations),
     ("contended atomics", memory::contended_atomics),
     ("message sizes", messages::sizes),
-    ("put with notification", messages::put_notify),
     ("flood", messages::flood),
     ("back-pressure", messages::back_pressure),
     ("sleep and wake", messages::sleep_and_wake),

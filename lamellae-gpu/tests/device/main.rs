@@ -11,14 +11,7 @@ use lamellae_gpu::{Address, Device, DeviceHeap, Gpu, OpenError, Transfer};
 use lamellae_shmem::Shmem;
 
 fn conform(gpu: &Gpu) {
-    let not_run = [
-        "direct pointers",
-        "registered memory",
-        "atomic operations",
-        "contended atomics",
-        "put with notification",
-        "own collectives",
-    ];
+    let not_run = ["direct pointers", "registered memory", "atomic operations", "contended atomics", "own collectives"];
     assert_eq!(conformance::run(gpu).unwrap().not_run, not_run);
 }
 

@@ -32,7 +32,7 @@ fn job<const N: usize>(
 }
 
 fn conform(fabric: &Libfabric) -> Result<()> {
-    assert_eq!(conformance::run(fabric)?.not_run, ["direct pointers", "put with notification", "own collectives"]);
+    assert_eq!(conformance::run(fabric)?.not_run, ["direct pointers", "own collectives"]);
     Ok(())
 }
 

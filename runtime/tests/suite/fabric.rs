@@ -30,12 +30,7 @@ fn the_transport_conforms() {
     let test = || ();
     if is_job() {
         let report = conformance::run(&*open_rdma()).unwrap();
-        return assert!(
-            report
-                .not_run
-                .iter()
-                .all(|check| ["direct pointers", "put with notification", "own collectives"].contains(check))
-        );
+        return assert!(report.not_run.iter().all(|check| ["direct pointers", "own collectives"].contains(check)));
     }
     for pes in pe_counts() {
         let job = finish(command(&test, pes).spawn().unwrap(), b"");

@@ -34,7 +34,7 @@ fn shared_memory_and_pmi_conform_between_processes() {
         assert!(all.iter().enumerate().all(|(rank, bytes)| *bytes == vec![rank as u8; 3000 * rank]));
         assert_eq!(
             conformance::run(&Shmem::open(&pmi, &Options::default()).unwrap()).unwrap().not_run,
-            ["registered memory", "put with notification"]
+            ["registered memory"]
         );
         return pmi.finalize().unwrap();
     }
