@@ -29,17 +29,31 @@ pub(super) enum Cause<E> {
 
 pub(super) struct Failure<E> {
     pub(super) cause: Cause<E>,
-    /// It probably only follows from the failure of another PE.
-    pub(super) secondary: bool,
+    pub(super) blame: Blame,
 }
 
-fn is_secondary(error: &Error) -> bool {
-    matches!(error, Error::PeerFailed { .. } | Error::Transport(lamellae_core::Error::Backend { .. }))
+/// Whose failure it is. Of several, the least is the one to report.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Blame {
+    Own,
+    /// The transport has failed, perhaps only because another PE did.
+    Unclear,
+    Peer,
+}
+
+impl Blame {
+    fn of(error: &Error) -> Self {
+        match error {
+            Error::PeerFailed { .. } => Self::Peer,
+            Error::Transport(lamellae_core::Error::Backend { .. }) => Self::Unclear,
+            _ => Self::Own,
+        }
+    }
 }
 
 impl<E: From<Error>> From<Error> for Failure<E> {
     fn from(error: Error) -> Self {
-        Self { secondary: is_secondary(&error), cause: Cause::Error(error.into()) }
+        Self { blame: Blame::of(&error), cause: Cause::Error(error.into()) }
     }
 }
 
@@ -99,7 +113,7 @@ impl Life {
             let own = if let Cause::Panic(_) = cause { "the program panicked" } else { "an error was returned" };
             rt.record_failure(&ending.as_ref().err().map_or(own.into(), Error::to_string));
         }
-        Failure { cause, secondary: ending.is_err_and(|error| is_secondary(&error)) }
+        Failure { cause, blame: ending.as_ref().err().map_or(Blame::Own, Blame::of) }
     }
 
     /// Runs `main` between the start and the end. If it fails, `report` hears of it before the peers do.

@@ -24,7 +24,7 @@ pub use guard::{WorldGuard, init};
 use lamellae_core::backend::print_line;
 use lamellae_core::bootstrap::Threads;
 use lamellae_core::{Bootstrap, Transport};
-use life::{Cause, Failure, live};
+use life::{Blame, Cause, Failure, live};
 use process::Launched;
 
 use crate::base::OnFault;
@@ -144,12 +144,12 @@ fn run_threads<T, E: From<Error> + Display>(
     let mut own = None;
     // The error type need not be `Send`, so it leaves a thread as text.
     let other = |pe, transport| {
-        let Failure { cause, secondary } = live(transport, settings.clone(), None, main).err()?;
+        let Failure { cause, blame } = live(transport, settings.clone(), None, main).err()?;
         let cause = match cause {
             Cause::Error(error) => Cause::Error(Error::PeerFailed { pe, cause: format!("{error:#}") }),
             Cause::Panic(panic) => Cause::Panic(panic),
         };
-        Some(Failure { cause, secondary })
+        Some(Failure { cause, blame })
     };
     let running = Arc::new(());
     let on_fault = || Some(exit_if_held_up(Arc::downgrade(&running)));
@@ -157,7 +157,7 @@ fn run_threads<T, E: From<Error> + Display>(
         on_threads(transports, &mut |first| own = Some(live(first, settings.clone(), on_fault(), main)), &other)?;
     match (own.expect("PE 0 has run"), other) {
         (Ok(value), None) => Ok(value),
-        (Ok(_) | Err(Failure { secondary: true, .. }), Some(other)) => Err(other.resume().into()),
+        (Ok(_) | Err(Failure { blame: Blame::Unclear | Blame::Peer, .. }), Some(other)) => Err(other.resume().into()),
         (Err(own), _) => Err(own.resume()),
     }
 }
@@ -199,6 +199,6 @@ fn on_threads(
         let failures = threads
             .into_iter()
             .filter_map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        Ok(failures.min_by_key(|failure| failure.secondary))
+        Ok(failures.min_by_key(|failure| failure.blame))
     })
 }

@@ -14,7 +14,7 @@ use lamellae_core::bootstrap::{Launcher, Pmi};
 use parking_lot::Mutex;
 use rustix::process::{Signal, getppid, parent_process_death_signal, set_parent_process_death_signal};
 
-use super::life::{Cause, Failure, Life};
+use super::life::{Blame, Cause, Failure, Life};
 use super::{backend, seat};
 use crate::base::{OnFault, in_handler, panic_message, panics};
 use crate::settings::{Overrides, Settings};
@@ -119,13 +119,11 @@ impl Launched {
     }
 }
 
-pub(super) fn report<E: Display>(launcher: Option<&dyn Bootstrap>, Failure { cause, secondary }: &Failure<E>) -> ! {
+pub(super) fn report<E: Display>(launcher: Option<&dyn Bootstrap>, Failure { cause, blame }: &Failure<E>) -> ! {
     let pe = launcher.map_or(0, Bootstrap::rank);
     match cause {
-        Cause::Error(error) => abort(launcher, *secondary, 1, &format!("PE {pe} failed: {error:#}")),
-        Cause::Panic(panic) => {
-            abort(launcher, *secondary, 101, &format!("PE {pe} panicked: {}", panic_message(&**panic)))
-        }
+        Cause::Error(error) => abort(launcher, *blame, 1, &format!("PE {pe} failed: {error:#}")),
+        Cause::Panic(panic) => abort(launcher, *blame, 101, &format!("PE {pe} panicked: {}", panic_message(&**panic))),
     }
 }
 
@@ -187,11 +185,14 @@ pub(super) fn fail_at_exit(pe: usize, error: &Error) {
 }
 
 /// Asks the launcher to end the job, and waits to be ended with it. With none, the job is this process.
-pub(super) fn abort(launcher: Option<&dyn Bootstrap>, secondary: bool, status: u8, message: &str) -> ! {
-    if secondary {
-        // The PE that failed first, or the launcher that saw it die, has more to say.
-        std::thread::sleep(Duration::from_millis(500));
-    }
+pub(super) fn abort(launcher: Option<&dyn Bootstrap>, blame: Blame, status: u8, message: &str) -> ! {
+    // The PE that failed first, or the launcher that saw it die, has more to say. A transport that fails tells its peers at once, so
+    // they wait longer than its own PE does.
+    std::thread::sleep(Duration::from_millis(match blame {
+        Blame::Own => 0,
+        Blame::Unclear => 300,
+        Blame::Peer => 500,
+    }));
     panics::print_older(Duration::ZERO);
     // Another thread may hold the lock on standard output for good, so this does not wait for it.
     let flusher = std::thread::Builder::new().spawn(|| std::io::stdout().flush());

@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use lamellae_core::sim::{self, Atomics};
 use lamellae_core::{Pe, Transport};
 
+use super::life::Blame;
 use super::life::{self, Cause, Life};
 use super::{Builder, backend};
 use crate::base::{Enrolled, OnFault, panic_message};
@@ -210,7 +211,7 @@ impl Job {
             seen.transports.iter().for_each(|transport| transport.force_shutdown());
         }
         seen.follow(events, GRACE, |_| false);
-        if !timed_out && let Some((_, pe, what)) = seen.failures.iter().min_by_key(|(secondary, ..)| secondary) {
+        if !timed_out && let Some((_, pe, what)) = seen.failures.iter().min_by_key(|(blame, ..)| blame) {
             return Err((Some(*pe), format!("PE {pe} of {} {what}", self.pes)));
         }
         // In a simulation, the PE that keeps its turn holds up all the others.
@@ -229,8 +230,8 @@ impl Job {
 enum Event<T> {
     Started(Arc<dyn Transport>),
     LeftClosure(Pe),
-    /// Whether it only follows from another failure, the PE, and the end of a sentence about it.
-    Failed(bool, Pe, String),
+    /// Whose failure it is, the PE, and the end of a sentence about it.
+    Failed(Blame, Pe, String),
     /// The virtual clock has passed the time-out.
     OutOfTime,
     Ended(Pe, Option<T>),
@@ -241,7 +242,7 @@ struct Seen<T> {
     transports: Vec<Arc<dyn Transport>>,
     in_closure: Vec<Pe>,
     running: Vec<Pe>,
-    failures: Vec<(bool, Pe, String)>,
+    failures: Vec<(Blame, Pe, String)>,
     out_of_time: bool,
     values: Vec<Option<T>>,
 }
@@ -262,7 +263,7 @@ impl<T> Seen<T> {
             match event {
                 Event::Started(transport) => self.transports.push(transport),
                 Event::LeftClosure(pe) => self.in_closure.retain(|&other| other != pe),
-                Event::Failed(secondary, pe, what) => self.failures.push((secondary, pe, what)),
+                Event::Failed(blame, pe, what) => self.failures.push((blame, pe, what)),
                 Event::OutOfTime => self.out_of_time = true,
                 Event::Ended(pe, value) => {
                     self.running.retain(|&other| other != pe);
@@ -288,10 +289,8 @@ fn be_a_pe<T: Send + 'static>(
     let report = Arc::new(move |failure: &life::Failure<AnyError>| {
         tell_failure(match &failure.cause {
             _ if virtual_limit.is_some_and(|limit| clock.now() > limit) => Event::OutOfTime,
-            Cause::Error(error) => Event::Failed(failure.secondary, pe, format!("failed: {}", with_causes(&**error))),
-            Cause::Panic(panic) => {
-                Event::Failed(failure.secondary, pe, format!("panicked: {}", panic_message(&**panic)))
-            }
+            Cause::Error(error) => Event::Failed(failure.blame, pe, format!("failed: {}", with_causes(&**error))),
+            Cause::Panic(panic) => Event::Failed(failure.blame, pe, format!("panicked: {}", panic_message(&**panic))),
         })
     });
     let report_fault = report.clone();
