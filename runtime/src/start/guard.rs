@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::life::{Blame, Cause, Failure, Life};
+use super::life::{Cause, Failure, Life};
 use super::process::{self, Launched};
 use super::{Builder, Start};
 use crate::{Error, Result, World};
@@ -98,7 +98,7 @@ impl WorldGuard {
 
     /// Ends every PE at once, wherever it is, and the job with `status`, which may be 0. `message` is shown unless it is empty.
     pub fn abort(&self, status: u8, message: &str) -> ! {
-        process::abort(self.launched.as_ref().map(Launched::bootstrap), Blame::Own, status, message)
+        process::abort(self.launched.as_ref().map(Launched::bootstrap), super::life::Blame::Own, status, message)
     }
 }
 
